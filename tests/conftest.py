@@ -1,0 +1,56 @@
+"""Fixtures that all tests share: seeds, devices and the real data sets."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nplayers.autograd.backend import resolve_device
+from tests import standin
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu",
+        action="store_true",
+        help='run "cuda" tests on a real GPU instead of the stand-in; add -m gpu for only those',
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", 'gpu: runs on "cuda": the stand-in, or a GPU with --gpu')
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real data sets and reference vectors."""
+    folder = os.environ.get("NPLAYERS_TEST_DATA")
+    if not folder:
+        pytest.skip("NPLAYERS_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture
+def stand_in(request, monkeypatch):
+    """Install the stand-in as CuPy, and give its count of transfers and waits."""
+    if request.config.getoption("--gpu"):
+        pytest.skip("counts the stand-in's transfers")
+    for name, module in standin.MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    standin.traffic.reset()
+    return standin.traffic
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each device in turn."""
+    if request.param == "cuda" and not request.config.getoption("--gpu"):
+        request.getfixturevalue("stand_in")
+    return resolve_device(request.param)

@@ -1,0 +1,84 @@
+"""The stand-in is strict where CuPy is. With --gpu, the same tests check CuPy itself."""
+
+import importlib
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from nplayers.autograd.backend import fused, sparse_module, to_device, to_host, ufuncs
+
+on_cuda = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture
+def cupy(device):
+    return importlib.import_module("cupy")
+
+
+REFUSED = {
+    "conversion": lambda xp, a: np.asarray(a),
+    "host operand": lambda xp, a: a + np.ones(3),
+    "host on the left": lambda xp, a: np.ones(3) * a,
+    "list operand": lambda xp, a: xp.add(a, [1, 2, 3]),
+    "host matmul": lambda xp, a: a @ np.ones((3, 3)),
+    "host assignment": lambda xp, a: a.__setitem__(..., np.ones((2, 3))),
+    "host concatenation": lambda xp, a: xp.concatenate([a, np.ones((2, 3))]),
+    "where=": lambda xp, a: xp.add(a, a, out=a, where=a > 0),
+    "initial=": lambda xp, a: a.max(initial=0),
+    "take(mode=)": lambda xp, a: xp.take(a, xp.arange(2), mode="clip"),
+    "einsum(out=)": lambda xp, a: xp.einsum("ij->ij", a, out=a),
+    "errstate": lambda xp, a: xp.errstate,
+    "writeable": lambda xp, a: a.flags.writeable,
+    "range of an array": lambda xp, a: range(a.argmax()),
+    "fused branch": lambda xp, a: xp.fuse(kernel_name="k")(lambda x: x if x > 0 else -x)(a),
+    "fused abs()": lambda xp, a: xp.fuse(kernel_name="k")(lambda x: abs(x))(a),
+}
+
+
+@on_cuda
+@pytest.mark.parametrize("name", REFUSED)
+def test_refuses(cupy, name):
+    with pytest.raises((TypeError, ValueError, AttributeError)):
+        REFUSED[name](cupy, cupy.ones((2, 3)))
+
+
+@on_cuda
+def test_results_are_device_arrays_in_c_order(cupy):
+    a = cupy.arange(6, dtype=np.float32).reshape(2, 3)
+    for scalar in (a.sum(), a[0, 1], cupy.max(a)):
+        assert isinstance(scalar, cupy.ndarray) and scalar.shape == ()
+    assert (a.T * 2).flags.c_contiguous
+    assert (np.float32(2) * a).dtype == (2.0 * a).dtype == np.float32
+    cupy.add.at(a, (cupy.asarray([0, 0]), slice(1, 2)), 1)
+    assert a.tolist() == [[0, 3, 2], [3, 4, 5]]
+
+
+@on_cuda
+def test_sparse_product_is_in_fortran_order(device):
+    dense = to_device(np.ones((3, 2)), device)
+    product = sparse_module(dense).csr_matrix(scipy.sparse.eye(3, format="csr")) @ dense
+    assert product.flags.f_contiguous
+    np.testing.assert_array_equal(to_host(product), np.ones((3, 2)))
+
+
+def test_fused_function_keeps_float32_beside_python_numbers(device):
+    @fused
+    def leak(x, slope):
+        return ufuncs(x).where(x > 0, x, slope * x), 2.0 * x
+
+    leaked, doubled = leak(to_device(np.float32([-2, 4]), device), 0.5)
+    assert leaked.dtype == doubled.dtype == np.float32
+    assert leaked.tolist() == [-1, 4]
+
+
+def test_counts_transfers_and_waits(stand_in):
+    a = to_device(np.ones(4), "cuda")
+    total = (a * a).sum()
+    assert (stand_in.to_device, stand_in.bytes_to_device, stand_in.waits) == (1, 32, 0)
+    assert float(total) == total.item() == 4 and bool(total)
+    assert (stand_in.to_host, stand_in.waits) == (3, 3)
+    assert len(a[a > 0]) == 4
+    assert (stand_in.to_host, stand_in.waits) == (3, 4)
