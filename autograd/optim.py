@@ -1,0 +1,318 @@
+"""Optimisers with PyTorch's names, arguments, defaults and results.
+
+A step rebinds each parameter's array and never writes into it, so a backward pass that is still
+pending keeps the weights of its forward pass. The optimiser's own state is updated in place.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .backend import Array, array_module, device_of, fused, to_device, to_host, ufuncs
+from .tensor import Tensor
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
+
+Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+
+# The averages of a weight without gradient (behind a dead ReLU) decay into denormal numbers and
+# stick there, which slows many CPUs severalfold. Flushing more often costs more than it saves.
+_FLUSH_EVERY = 32
+
+
+class Optimizer:
+    """The base of the optimisers: a subclass gives `buffers` and `update`.
+
+    `params` holds parameters, or groups of them such as `{"params": [...], "lr": 0.1}` whose keys
+    override `defaults`. The groups are in `param_groups`, where their options may be changed.
+    """
+
+    def __init__(self, params: Parameters, defaults: Mapping[str, Any]) -> None:
+        given: list[Any] = [] if isinstance(params, Tensor) else list(params)
+        if not given:
+            raise ValueError("an optimiser needs a list of parameters, such as model.parameters()")
+        groups = given if isinstance(given[0], Mapping) else [{"params": given}]
+        self.param_groups: list[dict[str, Any]] = [
+            {**defaults, **group, "params": list(group["params"])} for group in groups
+        ]
+        for group in self.param_groups:
+            _check_options(group)
+        self._parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
+        self._state: dict[int, dict[str, Any]] = {id(p): {} for p in self._parameters}
+        if len(self._state) < len(self._parameters):
+            raise ValueError("a parameter was given to the optimiser twice")
+
+    def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        """The names of the arrays kept for each parameter, which start as zeros of its shape."""
+        raise NotImplementedError
+
+    def update(
+        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    ) -> Array:
+        """The new weight. `state` has the buffers and "step", which counts from 1."""
+        raise NotImplementedError
+
+    def zero_grad(self) -> None:
+        """Forget the parameters' gradients."""
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient."""
+        for group in self.param_groups:
+            names, options = self.buffers(group), _options(group)
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                weight, state = parameter.data, self._state[id(parameter)]
+                state["step"] = state.get("step", 0) + 1
+                for name in names:
+                    state[name] = _buffer_like(weight, state.get(name))
+                new = self.update(weight, parameter.grad, state, options)
+                parameter.data = array_module(weight).asarray(new, dtype=weight.dtype)
+                if state["step"] % _FLUSH_EVERY == 0 and device_of(weight) == "cpu":
+                    for name in names:
+                        state[name] *= abs(state[name]) >= np.finfo(weight.dtype).tiny
+
+    def state_dict(self) -> dict[str, Any]:
+        """The groups' options and, in the parameters' order, host copies of their state."""
+        return {
+            "param_groups": [_options(group) for group in self.param_groups],
+            "state": [_copy(self._state[id(parameter)]) for parameter in self._parameters],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict()`. One that does not fit changes nothing."""
+        groups, states = state_dict["param_groups"], state_dict["state"]
+        if (len(groups), len(states)) != (len(self.param_groups), len(self._parameters)):
+            raise ValueError(
+                f"the state is of {len(states)} parameters in {len(groups)} groups, but the "
+                f"optimiser has {len(self._parameters)} in {len(self.param_groups)}"
+            )
+        remaining = iter(states)
+        for own, group in zip(self.param_groups, groups, strict=True):
+            if missing := sorted(own.keys() - group.keys() - {"params", "initial_lr"}):
+                raise ValueError(f"the state is not {type(self).__name__}'s: it lacks {missing}")
+            _check_options(group)
+            for parameter in own["params"]:
+                _check_state(next(remaining), self.buffers(group), parameter.shape)
+        for own, group in zip(self.param_groups, groups, strict=True):
+            own.update(_options(group))
+        self._state = {id(p): _copy(s) for p, s in zip(self._parameters, states, strict=True)}
+
+
+class SGD(Optimizer):
+    """Gradient descent: b = momentum·b + (1 − dampening)·g, and w = w − lr·b.
+
+    g includes weight_decay·w, and b starts as g. Nesterov's form steps along g + momentum·b.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("nesterov needs a momentum above 0 and no dampening")
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
+        super().__init__(params, defaults | {"weight_decay": weight_decay, "nesterov": nesterov})
+
+    def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+    def update(
+        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    ) -> Array:
+        if group["weight_decay"]:
+            grad = _add_scaled(grad, weight, group["weight_decay"])
+        if momentum := group["momentum"]:
+            velocity = state["momentum_buffer"]
+            _blend(velocity, grad, momentum, 1.0 if state["step"] == 1 else 1 - group["dampening"])
+            grad = _add_scaled(grad, velocity, momentum) if group["nesterov"] else velocity
+        return _add_scaled(weight, grad, -group["lr"])
+
+
+class Adam(Optimizer):
+    """Adam: w = w − lr·m̂ / (√v̂ + eps), with m̂ and v̂ the unbiased running means of g and g².
+
+    g includes weight_decay·w. With `amsgrad`, v̂ comes from the largest running mean so far.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"amsgrad": amsgrad})
+
+    def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *(("max_exp_avg_sq",) if group["amsgrad"] else ()))
+
+    def update(
+        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    ) -> Array:
+        if group["weight_decay"]:
+            weight, grad = self._decay(weight, grad, group)
+        beta1, beta2 = group["betas"]
+        mean, square = state["exp_avg"], state["exp_avg_sq"]
+        # Both bias corrections go into two numbers, which saves two passes over the arrays.
+        root = (1 - beta2 ** state["step"]) ** 0.5
+        rate, eps = group["lr"] * root / (1 - beta1 ** state["step"]), group["eps"] * root
+        if not group["amsgrad"]:
+            return _adam(weight, grad, mean, square, beta1, beta2, rate, eps)
+        _blend(mean, grad, beta1, 1 - beta1)
+        _blend_square(square, grad, beta2)
+        state["max_exp_avg_sq"][...] = array_module(weight).maximum(state["max_exp_avg_sq"], square)
+        return _add_scaled(weight, _over_root(mean, state["max_exp_avg_sq"], eps), -rate)
+
+    def _decay(self, weight: Array, grad: Array, group: Mapping[str, Any]) -> tuple[Array, Array]:
+        return weight, _add_scaled(grad, weight, group["weight_decay"])
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay: each step first scales w by 1 − lr·weight_decay."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+
+    def _decay(self, weight: Array, grad: Array, group: Mapping[str, Any]) -> tuple[Array, Array]:
+        return weight * (1 - group["lr"] * group["weight_decay"]), grad
+
+
+class RMSprop(Optimizer):
+    """RMSprop: w = w − lr·g / (√v + eps), with v the running mean of g² (decay `alpha`).
+
+    g includes weight_decay·w. `centered` makes v the variance; `momentum` sums the scaled steps.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"momentum": momentum, "centered": centered})
+
+    def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        optional = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        return ("square_avg", *(name for name, used in optional.items() if used))
+
+    def update(
+        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    ) -> Array:
+        if group["weight_decay"]:
+            grad = _add_scaled(grad, weight, group["weight_decay"])
+        square, alpha = state["square_avg"], group["alpha"]
+        _blend_square(square, grad, alpha)
+        if group["centered"]:
+            _blend(state["grad_avg"], grad, alpha, 1 - alpha)
+            square = square - state["grad_avg"] * state["grad_avg"]
+        direction = _over_root(grad, square, group["eps"])
+        if group["momentum"]:
+            _blend(state["momentum_buffer"], direction, group["momentum"], 1.0)
+            direction = state["momentum_buffer"]
+        return _add_scaled(weight, direction, -group["lr"])
+
+
+@fused
+def _add_scaled(base: Array, other: Array, scale: float) -> Array:
+    return base + other * scale
+
+
+@fused
+def _blend(average: Array, value: Array, decay: float, share: float) -> None:
+    average *= decay
+    average += value * share
+
+
+@fused
+def _blend_square(average: Array, value: Array, decay: float) -> None:
+    average *= decay
+    average += value * value * (1 - decay)
+
+
+@fused
+def _over_root(value: Array, square: Array, eps: float) -> Array:
+    return value / (ufuncs(value).sqrt(square) + eps)
+
+
+@fused
+def _adam(
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    beta1: float,
+    beta2: float,
+    rate: float,
+    eps: float,
+) -> Array:
+    mean *= beta1
+    mean += grad * (1 - beta1)
+    square *= beta2
+    square += grad * grad * (1 - beta2)
+    return weight - mean / (ufuncs(weight).sqrt(square) + eps) * rate
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's options as Python numbers: a NumPy float64 would promote float32 arrays."""
+    return {key: _plain(value) for key, value in group.items() if key != "params"}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _buffer_like(weight: Array, buffer: Array | None) -> Array:
+    """The buffer on the weight's device and in its dtype, which `Module.to` may have changed."""
+    if buffer is None:
+        return array_module(weight).zeros(weight.shape, weight.dtype)
+    if type(buffer) is type(weight) and buffer.dtype == weight.dtype:
+        return buffer
+    return to_device(buffer, device_of(weight)).astype(weight.dtype, copy=False)
+
+
+def _copy(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value if key == "step" else to_host(value).copy() for key, value in state.items()}
+
+
+def _check_options(group: Mapping[str, Any]) -> None:
+    for key in ("lr", "eps", "weight_decay", "momentum", "dampening", "alpha"):
+        if not 0 <= group.get(key, 0) < float("inf"):
+            raise ValueError(f"{key} must be a finite number, 0 or more; got {group[key]}")
+    betas = group.get("betas", (0, 0))
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas must be two numbers from 0 to below 1; got {betas}")
+
+
+def _check_state(state: Mapping[str, Any], names: tuple[str, ...], shape: tuple[int, ...]) -> None:
+    if state and not (isinstance(state.get("step"), int) and state["step"] > 0):
+        raise ValueError(f"the state's step count is {state.get('step')!r}")
+    for name in names if state else ():
+        if (found := getattr(state.get(name), "shape", None)) != shape:
+            raise ValueError(f"the state's {name} has shape {found}, but its parameter {shape}")

@@ -1,0 +1,195 @@
+"""Learning-rate schedules with PyTorch's names, arguments, defaults and results.
+
+Make one after its optimiser, and call its `step()` after the optimiser's. To resume, load the
+optimiser's state and then the schedule's.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .optim import Optimizer
+
+__all__ = ["CosineAnnealingLR", "LRScheduler", "OneCycleLR", "ReduceLROnPlateau"]
+
+
+class LRScheduler:
+    """The base of the schedules that depend only on `last_epoch`, the count of `step()` calls."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self._go_to(0)
+
+    def options(self, index: int) -> dict[str, Any]:
+        """What to set in the optimiser's group `index` at `last_epoch`: "lr", at least."""
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Move on by one step."""
+        self._go_to(self.last_epoch + 1)
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's current learning rate."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the schedule. Its shape is not saved: that comes from the constructor."""
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict()`."""
+        self._go_to(int(state_dict["last_epoch"]))
+
+    def _go_to(self, step: int) -> None:
+        self.last_epoch = step
+        for index, group in enumerate(self.optimizer.param_groups):
+            group.update(self.options(index))
+
+
+class CosineAnnealingLR(LRScheduler):
+    """lr = eta_min + (initial lr − eta_min) · (1 + cos(π t / T_max)) / 2 at step t."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
+        if T_max < 1:
+            raise ValueError(f"T_max must be at least 1; got {T_max}")
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer)
+
+    def options(self, index: int) -> dict[str, Any]:
+        initial = self.optimizer.param_groups[index]["initial_lr"]
+        return {"lr": _cosine(initial, self.eta_min, self.last_epoch / self.T_max)}
+
+
+class OneCycleLR(LRScheduler):
+    """Rise from max_lr / div_factor to max_lr, then fall to the start / final_div_factor.
+
+    The rise takes the share `pct_start` of `total_steps` (or of epochs × steps_per_epoch). With
+    `cycle_momentum`, the momentum (Adam's β₁) falls to `base_momentum` and rises again.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float = 0.85,
+        max_momentum: float = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+    ) -> None:
+        self.total_steps = total_steps or (epochs or 0) * (steps_per_epoch or 0)
+        if self.total_steps < 1:
+            raise ValueError("give total_steps, or epochs and steps_per_epoch, of at least 1")
+        if not 0 <= pct_start <= 1:
+            raise ValueError(f"pct_start must be from 0 to 1; got {pct_start}")
+        if anneal_strategy not in ("cos", "linear"):
+            raise ValueError(f"anneal_strategy must be cos or linear; got {anneal_strategy!r}")
+        groups = len(optimizer.param_groups)
+        peaks = list(max_lr) if isinstance(max_lr, Sequence) else [max_lr] * groups
+        if len(peaks) != groups:
+            raise ValueError(f"max_lr has {len(peaks)} rates for {groups} parameter groups")
+        self._rates = [(lr / div_factor, lr, lr / div_factor / final_div_factor) for lr in peaks]
+        self._momenta = (max_momentum, base_momentum, max_momentum) if cycle_momentum else None
+        self._peak_step = pct_start * self.total_steps - 1
+        self._anneal = _cosine if anneal_strategy == "cos" else _linear
+        super().__init__(optimizer)
+
+    def options(self, index: int) -> dict[str, Any]:
+        if self.last_epoch > self.total_steps:
+            raise ValueError(f"the cycle has {self.total_steps} steps, and all were taken")
+        options: dict[str, Any] = {"lr": self._between(*self._rates[index])}
+        if self._momenta:
+            momentum, group = self._between(*self._momenta), self.optimizer.param_groups[index]
+            if "betas" in group:
+                options["betas"] = (momentum, group["betas"][1])
+            else:
+                options["momentum"] = momentum
+        return options
+
+    def _between(self, start: float, middle: float, end: float) -> float:
+        last, peak = self.total_steps - 1, self._peak_step
+        step = min(self.last_epoch, last)
+        if step <= peak:
+            return self._anneal(start, middle, step / peak if peak else 1.0)
+        return self._anneal(middle, end, (step - peak) / (last - peak))
+
+
+class ReduceLROnPlateau:
+    """Multiply the learning rate by `factor` after more than `patience` epochs without progress.
+
+    Progress is a metric better than the best so far by `threshold`, a share of it ("rel") or an
+    amount ("abs"). After a cut, `cooldown` epochs do not count. A cut under `eps` is not made.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be min or max; got {mode!r}")
+        if threshold_mode not in ("rel", "abs"):
+            raise ValueError(f"threshold_mode must be rel or abs; got {threshold_mode!r}")
+        if not 0 < factor < 1:
+            raise ValueError(f"factor must be between 0 and 1; got {factor}")
+        self.optimizer, self.factor, self.min_lr, self.eps = optimizer, factor, min_lr, eps
+        self.patience, self.cooldown = patience, cooldown
+        self.mode, self.threshold, self.threshold_mode = mode, threshold, threshold_mode
+        self.best = math.inf if mode == "min" else -math.inf
+        self.num_bad_epochs = self.cooldown_counter = 0
+
+    def step(self, metrics: float) -> None:
+        """Take an epoch's metric, such as its validation loss."""
+        if self._is_progress(float(metrics)):
+            self.best, self.num_bad_epochs = float(metrics), 0
+        else:
+            self.num_bad_epochs += 1
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            for group in self.optimizer.param_groups:
+                lower = max(group["lr"] * self.factor, self.min_lr)
+                if group["lr"] - lower > self.eps:
+                    group["lr"] = lower
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's current learning rate."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best metric and the counters. The rates themselves are the optimiser's state."""
+        return {key: getattr(self, key) for key in ("best", "num_bad_epochs", "cooldown_counter")}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict()`."""
+        self.best = float(state_dict["best"])
+        self.num_bad_epochs = int(state_dict["num_bad_epochs"])
+        self.cooldown_counter = int(state_dict["cooldown_counter"])
+
+    def _is_progress(self, value: float) -> bool:
+        margin = -self.threshold if self.mode == "min" else self.threshold
+        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        return value < bar if self.mode == "min" else value > bar
+
+
+def _cosine(start: float, end: float, share: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+
+
+def _linear(start: float, end: float, share: float) -> float:
+    return start + (end - start) * share
