@@ -1,0 +1,74 @@
+"""Check that each part of the package imports only the parts below it."""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+ORDER = [
+    "extras",
+    "autograd",
+    "datasets",
+    "kernels",
+    "storage",
+    "plotting",
+    "runtime",
+    "layers",
+    "folding",
+    "export",
+    "models",
+    "training",
+    "robustness",
+    "cli",
+    "__init__",
+    "__main__",
+]
+BESIDE_THE_PACKAGE = ("autograd", "datasets")
+BACKEND_ONLY = ("kernels", "storage", "runtime")
+
+
+def imports(source: Path, package: str) -> Iterator[tuple[int, str]]:
+    """The line and the absolute name of everything that `source` imports."""
+    for node in ast.walk(ast.parse(source.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
+
+
+def objection(part: str, name: str) -> str | None:
+    """Why `part` may not import `name`, if it may not."""
+    top, other, module, *_ = [*name.split("."), "", ""]
+    if top in BESIDE_THE_PACKAGE:
+        return f"the bare name {top} belongs to another project"
+    if top != "nplayers" or other == part:
+        return None
+    if part in BESIDE_THE_PACKAGE:
+        return f"{part} imports no other part"
+    if other not in ORDER[: ORDER.index(part)]:
+        return f"{part} imports only the parts before it in {Path(__file__).name}"
+    if part in BACKEND_ONLY and other == "autograd" and module != "backend":
+        return f"{part} takes only the backend from autograd"
+    return None
+
+
+def faults() -> Iterator[str]:
+    """One line for each import that goes the wrong way."""
+    for folder in ("nplayers", *BESIDE_THE_PACKAGE):
+        for source in sorted((ROOT / folder).rglob("*.py")):
+            path = source.relative_to(ROOT)
+            inside = path.with_suffix("").parts[folder == "nplayers" :]
+            if inside[0] not in ORDER:
+                yield f"{path}: give {inside[0]} a place in {Path(__file__).name}"
+                continue
+            for line, name in imports(source, ".".join(["nplayers", *inside[:-1]])):
+                if reason := objection(inside[0], name):
+                    yield f"{path}:{line}: {name}: {reason}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults()) or None)

@@ -1,0 +1,83 @@
+import math
+
+import h5py
+import numpy as np
+import pytest
+
+from nplayers import storage
+
+ARRAYS = {
+    "transposed": np.arange(6.0).reshape(2, 3).T,
+    "scalar": np.array(7, np.int64),
+    "empty": np.zeros((0, 3), np.float32),
+    "mask": np.array([True, False]),
+    "half": np.array([1.5, np.inf, np.nan], np.float16),
+    "broadcast": np.broadcast_to(np.uint8(3), (2, 2)),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.h5"
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_an_array_keeps_its_shape_type_and_values(path, name):
+    storage.write(path, "artifact", {"nested": [{"array": ARRAYS[name]}]})
+    array = storage.read(path, "artifact")["nested"][0]["array"]
+    np.testing.assert_array_equal(array, ARRAYS[name], strict=True)
+    assert array.flags.writeable
+
+
+def test_arrays_are_stored_little_endian(path):
+    storage.write(path, "artifact", {"array": np.arange(3, dtype=">f4")})
+    np.testing.assert_array_equal(
+        storage.read(path, "artifact")["array"], np.arange(3, dtype="<f4"), strict=True
+    )
+
+
+def test_plain_data_is_exact(path):
+    tree = {"floats": [0.1, 5e-324, -math.inf], "state": 2**127 + 1, "name": "é猫", "none": None}
+    storage.write(path, "checkpoint", {**tree, "pair": (np.int32(1), True), "nan": math.nan})
+    found = storage.read(path, "checkpoint")
+    assert math.isnan(found.pop("nan"))
+    assert found == {**tree, "pair": [1, True]}
+
+
+def test_more_than_ten_arrays_keep_their_order(path):
+    storage.write(path, "artifact", {"layers": [np.array([i]) for i in range(120)]})
+    assert np.concatenate(storage.read(path, "artifact")["layers"]).tolist() == list(range(120))
+
+
+def test_the_same_tree_gives_the_same_bytes(path, tmp_path):
+    storage.write(path, "artifact", ARRAYS)
+    storage.write(tmp_path / "again.h5", "artifact", storage.read(path, "artifact"))
+    assert path.read_bytes() == (tmp_path / "again.h5").read_bytes()
+
+
+@pytest.mark.parametrize("value", [object(), np.array(["text"]), np.array([None]), np.array([1j])])
+def test_what_would_need_a_pickle_is_refused(path, value):
+    with pytest.raises(TypeError, match="cannot store"):
+        storage.write(path, "artifact", {"value": value})
+    assert not list(path.parent.iterdir())
+
+
+def test_a_file_that_h5py_has_open_is_read(path):
+    storage.write(path, "artifact", {"a": 1})
+    with h5py.File(path):
+        assert storage.read(path, "artifact") == {"a": 1}
+
+
+def test_a_missing_file_is_not_called_damaged(path):
+    with pytest.raises(FileNotFoundError, match=path.name):
+        storage.read(path, "artifact")
+
+
+@pytest.mark.parametrize(
+    ("name", "needed"), [("max_bytes", 160), ("max_arrays", 2), ("max_description_bytes", 99)]
+)
+def test_a_limit_says_how_to_raise_it(path, name, needed):
+    storage.write(path, "artifact", {"a": [np.ones(10), np.ones(10)]})
+    with pytest.raises(storage.ArtifactError, match=rf"Limits\({name}={needed}\)"):
+        storage.read(path, "artifact", storage.Limits(**{name: needed - 1}))
+    assert len(storage.read(path, "artifact", storage.Limits(**{name: needed}))["a"]) == 2
