@@ -1,0 +1,93 @@
+"""Unpacking tar and zip archives into the cache, and nowhere else."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+from .cache import cached
+
+MAX_BYTES = 8 << 30
+MAX_MEMBERS = 1_000_000
+
+
+class DamagedArchive(ValueError):
+    """A file is not a whole tar or zip archive."""
+
+
+def unpack(archive: Path) -> Path:
+    """A folder in the cache with the ordinary files of `archive`. Links are left out."""
+    status = archive.stat()
+    version = f"{status.st_size} {status.st_mtime_ns}"
+    return cached("unpacked", str(archive.resolve()), version, lambda to: _extract(archive, to))
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    import gzip
+    import lzma
+    import tarfile
+    import zipfile
+    import zlib
+
+    from tqdm import tqdm
+
+    damage = tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error
+    try:
+        members = _tar_members(archive) if tarfile.is_tarfile(archive) else _zip_members(archive)
+        for name, source in tqdm(members, archive.name, unit=" files", disable=None, delay=1):
+            # Read as a Windows path, a name splits at either slash and shows its drive.
+            member = PureWindowsPath(name)
+            if member.anchor or ".." in member.parts:
+                raise ValueError(f"{archive} is refused: its member {name!r} points outside it")
+            target = folder.joinpath(*member.parts)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with source, target.open("wb") as file:
+                shutil.copyfileobj(source, file)
+    except (*damage, EOFError) as error:
+        raise DamagedArchive(
+            f"{archive} is not a whole tar or zip archive: it may be an error page, or a download "
+            "that was cut short"
+        ) from error
+
+
+def _tar_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    import tarfile
+
+    with tarfile.open(archive) as tar:
+        size = 0
+        for count, member in enumerate(tar, 1):
+            size += member.size
+            _check_size(archive, size, count)
+            if member.isfile() and (source := tar.extractfile(member)):
+                yield member.name, source
+        # A compressed stream is compared with its own checksum only when it is read to its end.
+        if tar.fileobj is not None:
+            tar.fileobj.read(1 << 20)
+
+
+def _zip_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    import stat
+    import zipfile
+
+    with zipfile.ZipFile(archive) as zip_file:
+        members = zip_file.infolist()
+        _check_size(archive, sum(member.file_size for member in members), len(members))
+        for member in members:
+            if member.is_dir() or stat.S_ISLNK(member.external_attr >> 16):
+                continue
+            try:
+                source = zip_file.open(member)
+            except RuntimeError as error:  # a password, or a compression that Python lacks
+                raise ValueError(
+                    f"{archive} is encrypted or compressed in an unusual way: "
+                    "unpack it yourself and give the folder"
+                ) from error
+            yield member.filename, source
+
+
+def _check_size(archive: Path, size: int, count: int) -> None:
+    if size > MAX_BYTES or count > MAX_MEMBERS:
+        raise ValueError(
+            f"{archive} holds more than {MAX_BYTES >> 30} GiB or {MAX_MEMBERS:,} files: "
+            "if you trust it, unpack it yourself and give the folder"
+        )

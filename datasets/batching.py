@@ -1,0 +1,109 @@
+"""Shuffled, augmented batches, prepared while the ones before them are in use."""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .augmentation import cropped, mirror
+from .dataset import Data, as_dataset
+
+# Batches are prepared this many bytes at a time. Each NumPy call of the background thread takes
+# the interpreter's lock from the training loop, so calls are few and large; more costs memory.
+_GROUP_BYTES = 2 << 20
+
+
+class Batch(NamedTuple):
+    """Samples `offset` to `offset + len(labels)` of a global batch of `total` samples."""
+
+    inputs: NDArray[Any]
+    labels: NDArray[np.int64]
+    offset: int
+    total: int
+
+
+def count_batches(n: int, batch_size: int, min_size: int = 1) -> int:
+    """How many batches `batches` makes of `n` samples."""
+    if batch_size < 1:
+        raise ValueError(f"the batch size must be at least 1, not {batch_size}")
+    full, rest = divmod(n, batch_size)
+    return full + (rest > 0 and (rest >= min_size or full == 0))
+
+
+def batches(
+    dataset: Data,
+    batch_size: int,
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    epoch: int = 0,
+    crop: int = 0,
+    flip: bool = False,
+    rank: int = 0,
+    ranks: int = 1,
+    min_size: int = 1,
+) -> Generator[Batch, None, None]:
+    """One pass over `dataset`, as host arrays of the stored type.
+
+    Order and augmentation depend only on `seed` and `epoch`, not on the number of processes.
+
+    Args:
+        crop: Shift each sample by up to this many places along every axis after the channels,
+            filling with zeros.
+        flip: Mirror half of the samples along the last axis.
+        rank, ranks: Yield the `rank`-th of `ranks` contiguous shares of each batch. A share may
+            be empty.
+        min_size: A last batch that is smaller than this joins the one before.
+    """
+    data = as_dataset(dataset)
+    n, shape = len(data), data.sample_shape
+    edges = [index * batch_size for index in range(count_batches(n, batch_size, min_size))] + [n]
+    if not 0 <= rank < ranks:
+        raise ValueError(f"rank {rank} is not one of {ranks} ranks")
+    if (crop or flip) and len(shape) < 2:
+        raise ValueError(f"crop and flip need an axis after the channels, and samples are {shape}")
+    if crop and not 0 < crop < min(shape[1:]):
+        raise ValueError(f"crop must be from 0 to {min(shape[1:]) - 1} for {shape}, not {crop}")
+
+    ordering, cropping, flipping = np.random.default_rng([seed, epoch]).spawn(3)
+    order = ordering.permutation(n) if shuffle else np.arange(n)
+
+    def prepare(group: Sequence[int]) -> list[Batch]:
+        totals = np.diff(group)
+        offsets = totals * rank // ranks
+        sizes = totals * (rank + 1) // ranks - offsets
+        starts = np.cumsum(sizes) - sizes
+        mine = np.repeat(np.cumsum(totals) - totals + offsets - starts, sizes)
+        mine += np.arange(len(mine))
+        rows = order[group[0] + mine]
+        inputs, labels = data.take(rows), data.labels[rows]
+        # Every rank draws for the whole group, and so stays in step with the others.
+        if crop:
+            draws = cropping.random((totals.sum(), len(shape) - 1))[mine]
+            inputs = cropped(inputs, (draws * (2 * crop + 1)).astype(np.intp), crop)
+        if flip:
+            mirror(inputs, flipping.random(totals.sum())[mine] < 0.5)
+        return [
+            Batch(inputs[start : start + size], labels[start : start + size], offset, total)
+            for start, size, offset, total in np.stack([starts, sizes, offsets, totals], 1).tolist()
+        ]
+
+    step = max(1, _GROUP_BYTES // max(1, batch_size * math.prod(shape) * data.dtype.itemsize))
+    return _prefetch(prepare, [edges[i : i + step + 1] for i in range(0, len(edges) - 1, step)])
+
+
+def _prefetch(
+    prepare: Callable[[Sequence[int]], list[Batch]], groups: Sequence[Sequence[int]]
+) -> Generator[Batch, None, None]:
+    """The batches of each group in turn, with one group under way in a thread."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, "nplayers-batches") as thread:
+        ready: list[Batch] = []
+        for group in groups:
+            coming = thread.submit(prepare, group)
+            yield from ready
+            ready = coming.result()
+        yield from ready

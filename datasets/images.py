@@ -1,0 +1,136 @@
+"""How an image file becomes a sample: the one path for training and for prediction."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 80_000_000
+# Pillow opens other formats too, some of them by running other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
+    ".ppm", ".pgm", ".pbm", ".pnm",
+)  # fmt: skip
+
+
+class UnreadableImage(ValueError):
+    """An image file is damaged, too large, or not an image."""
+
+
+def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[str, Any]:
+    """The JSON-ready recipe by which `read_image` makes samples of `shape`, which is (C, H, W).
+
+    `resize` says what becomes of a picture of other proportions: "crop" keeps its middle, "pad"
+    puts white beside it, and "stretch" distorts it.
+    """
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise ValueError(f"images have the shape (1, H, W) or (3, H, W), not {tuple(shape)}")
+    if min(shape) < 1 or shape[1] * shape[2] > MAX_PIXELS:
+        raise ValueError(f"an image cannot have the size {shape[1]}×{shape[2]}")
+    if resize not in ("crop", "pad", "stretch"):
+        raise ValueError(f"resize must be crop, pad or stretch, not {resize!r}")
+    return {"shape": [int(side) for side in shape], "resize": resize}
+
+
+def read_image(path: str | os.PathLike[str], preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
+    """The file as a uint8 sample (C, H, W): upright, in true colours, on white, and resized.
+
+    `preprocessing` is that of a data set or of an artifact.
+    """
+    from PIL import ImageOps
+
+    with open_image(path) as image:
+        try:
+            # A JPEG decodes several times faster at a reduced size; twice the target keeps detail.
+            image.draft(None, (2 * max(preprocessing["shape"][1:]),) * 2)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            opaque = _on_white(_in_eight_bits(image))
+        except Exception as error:  # decoders raise all kinds on damaged files
+            raise UnreadableImage(f"cannot read the image {path}: {error}") from error
+        return _as_sample(opaque, preprocessing)
+
+
+def open_image(path: str | os.PathLike[str]) -> "Image":
+    """The image with only its header read, if it is within the size limit."""
+    import PIL.Image
+
+    too_large = f"the image {path} has more than {MAX_PIXELS:,} pixels: scale it down"
+    try:
+        image = PIL.Image.open(path, formats=_FORMATS)
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
+        raise UnreadableImage(too_large) from error
+    except PIL.UnidentifiedImageError as error:
+        formats = ", ".join(_FORMATS)
+        raise UnreadableImage(f"{path} is damaged, or is none of {formats}") from error
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UnreadableImage(f"cannot read the image {path}: {reason}") from error
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise UnreadableImage(too_large)
+    return image
+
+
+def resized(images: NDArray[np.uint8], preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
+    """What `read_image` would make of each of the (N, C, H, W) `images`, were it a file."""
+    import PIL.Image
+
+    result = np.empty((len(images), *preprocessing["shape"]), np.uint8)
+    for sample, image in zip(result, images, strict=True):
+        pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
+        sample[...] = _as_sample(PIL.Image.fromarray(pixels), preprocessing)
+    return result
+
+
+def _in_eight_bits(image: "Image") -> "Image":
+    """Scale 16-bit and floating-point grey, which Pillow's own conversion would clip."""
+    import PIL.Image
+
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values are not within 0 to {white}")
+    grey = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return PIL.Image.fromarray(grey)
+
+
+def _on_white(image: "Image") -> "Image":
+    import PIL.Image
+
+    if not image.has_transparency_data:
+        return image
+    white = PIL.Image.new("RGBA", image.size, "white")
+    return PIL.Image.alpha_composite(white, image.convert("RGBA"))
+
+
+def _as_sample(image: "Image", preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
+    import PIL.Image
+    from PIL import ImageOps
+
+    channels, height, width = preprocessing["shape"]
+    mode, size = "L" if channels == 1 else "RGB", (width, height)
+    if image.mode != mode:
+        image = image.convert(mode)
+    if image.size != size:
+        bilinear = PIL.Image.Resampling.BILINEAR  # which Pillow widens to average when shrinking
+        if preprocessing["resize"] == "crop":
+            image = ImageOps.fit(image, size, bilinear)
+        elif preprocessing["resize"] == "stretch":
+            image = image.resize(size, bilinear)
+        else:
+            scale = min(width / image.width, height / image.height)
+            across, down = (max(1, round(side * scale)) for side in image.size)
+            inner = image.resize((across, down), bilinear)
+            image = PIL.Image.new(mode, size, "white")
+            image.paste(inner, ((width - across) // 2, (height - down) // 2))
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)

@@ -1,0 +1,84 @@
+"""Finding a published data set: where the user says, in the cache, or else by download."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from .archives import DamagedArchive, unpack
+from .cache import cache_folder
+from .download import Remote, download
+
+Root: TypeAlias = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a data set's files are to be found.
+
+    Attributes:
+        name: The set's name, and that of its folder in the cache.
+        folders: What its folder is usually called.
+        markers: Patterns of file names. A folder holds the set if one of them matches.
+        archives: Archives that each hold the whole set. The first is the one to download.
+        files: The files to download, for a set that is not published as an archive.
+    """
+
+    name: str
+    folders: tuple[str, ...]
+    markers: tuple[str, ...]
+    archives: tuple[Remote, ...] = ()
+    files: tuple[Remote, ...] = ()
+
+
+def locate(source: Source, root: Root) -> Path:
+    """The folder with the files of `source`, given that folder, its parent or an archive.
+
+    A set that is not under `root` comes from the cache, or is downloaded into it.
+    """
+    home = cache_folder() / source.name
+    if root is not None:
+        root = Path(root).expanduser()
+        if root.is_file():
+            return _in_archive(source, root)
+        if found := _in_folder(source, root) or _in_archive_under(source, root):
+            return found
+        if root.suffix in (".gz", ".tgz", ".tar", ".zip") and not root.exists():
+            raise FileNotFoundError(f"there is no archive {root}")
+    try:
+        for remote in source.files:
+            download(remote, home)
+        if found := _in_folder(source, home):
+            return found
+        present = [remote for remote in source.archives if (home / remote.name).is_file()]
+        return _in_archive(source, download((present or source.archives)[0], home))
+    except OSError as error:
+        if root is None:
+            raise
+        raise OSError(f"{source.name} is not in {root}, and {error}") from error
+
+
+def _in_folder(source: Source, root: Path) -> Path | None:
+    for folder in (*(root / name for name in source.folders), root):
+        if any(any(folder.glob(marker)) for marker in source.markers):
+            return folder
+    return None
+
+
+def _in_archive(source: Source, archive: Path) -> Path:
+    unpacked = unpack(archive)
+    for folder in (unpacked, *sorted(unpacked.iterdir())):
+        if found := _in_folder(source, folder):
+            return found
+    raise ValueError(f"{archive} does not hold {source.name}: it has no {source.markers[0]}")
+
+
+def _in_archive_under(source: Source, root: Path) -> Path | None:
+    for remote in source.archives:
+        if (root / remote.name).is_file():
+            try:
+                return _in_archive(source, root / remote.name)
+            except DamagedArchive as error:
+                warnings.warn(f"{error}. It fails the checksum and is ignored", stacklevel=2)
+    return None
