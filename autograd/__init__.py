@@ -1,1 +1,20 @@
-"""Reverse-mode differentiation."""
+"""Reverse-mode differentiation over NumPy or CuPy arrays."""
+
+from .backend import DeviceError
+from .checking import gradcheck
+from .contraction import einsum
+from .random import manual_seed
+from .tape import no_grad
+from .tensor import Parameter, Tensor, grad, record
+
+__all__ = [
+    "DeviceError",
+    "Parameter",
+    "Tensor",
+    "einsum",
+    "grad",
+    "gradcheck",
+    "manual_seed",
+    "no_grad",
+    "record",
+]

@@ -1,0 +1,306 @@
+"""Arrays that remember how they were computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
+from .tape import Backward, Node, recording, walk_back
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+
+class Tensor:
+    """A NumPy or CuPy array, `data`, whose operations are recorded for differentiation.
+
+    After `backward()`, each tensor made with `requires_grad=True` has its gradient in `grad`,
+    a plain array of its own shape and type. To change a value, assign a new array to `data`:
+    a backward pass that is still to come then keeps the numbers that its forward pass saw.
+    """
+
+    __slots__ = ("__weakref__", "_node", "data", "grad", "requires_grad")
+    __array_ufunc__ = None  # So that `array * tensor` is handled here, and not by the array.
+
+    def __init__(self, array: Any, requires_grad: bool = False) -> None:
+        array = array.data if isinstance(array, Tensor) else array
+        self.data: Array = np.asarray(array) if array_module(array) is np else array
+        if requires_grad and self.data.dtype.kind != "f":
+            raise TypeError(f"only floats can require a gradient, not {self.data.dtype}")
+        self.requires_grad = requires_grad
+        self.grad: Array | None = None
+        self._node: Node | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return tuple(self.data.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return int(self.data.ndim)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return int(self.data.size)
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy type of the elements."""
+        return self.data.dtype
+
+    @property
+    def device(self) -> str:
+        """Where the data is: "cpu" or "cuda"."""
+        return device_of(self.data)
+
+    def numpy(self) -> Array:
+        """The value as a NumPy array, which on the CPU shares this tensor's memory."""
+        return to_host(self.data)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self.data.item()
+
+    def detach(self) -> Tensor:
+        """The same data, outside any graph."""
+        return Tensor(self.data)
+
+    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
+        """Add the gradient of `sum(self * grad)` to each leaf's `grad`; a scalar needs no grad."""
+        for node, gradient in _walk(self, grad, retain_graph):
+            leaf = node.leaf
+            if leaf is not None:
+                if leaf.grad is not None:
+                    gradient = leaf.grad + gradient
+                leaf.grad = _owned(gradient)
+
+    def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
+        """This tensor on another device or of another type; itself if nothing would change."""
+        home = self.device
+        data = to_device(self.data, device or home)
+        if dtype is not None and data.dtype != dtype:
+            data = data.astype(dtype)
+        return self if data is self.data else record(data, [self], lambda g: [to_device(g, home)])
+
+    def __add__(self, other: Any) -> Tensor:
+        return record(self.data + self._operand(other), [self, other], lambda g: [g, g])
+
+    def __sub__(self, other: Any) -> Tensor:
+        return record(self.data - self._operand(other), [self, other], lambda g: [g, -g])
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return record(self._operand(other) - self.data, [self], lambda g: [-g])
+
+    def __neg__(self) -> Tensor:
+        return record(-self.data, [self], lambda g: [-g])
+
+    def __mul__(self, other: Any) -> Tensor:
+        a, b, both = self.data, self._operand(other), _tracked(other)
+        return record(a * b, [self, other], lambda g: [g * b, g * a if both else None])
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Tensor:
+        b, both = self._operand(other), _tracked(other)
+        y = self.data / b
+        return record(y, [self, other], lambda g: [g / b, -g * y / b if both else None])
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        x = self.data
+        y = self._operand(other) / x
+        return record(y, [self], lambda g: [-g * y / x])
+
+    def __pow__(self, exponent: float) -> Tensor:
+        x, p = self.data, float(exponent)
+        return record(x**p, [self], lambda g: [g * p * x ** (p - 1) if p else g * 0])
+
+    def __matmul__(self, other: Any) -> Tensor:
+        a, b = self.data, self._operand(other)
+
+        def backward(g: Array) -> list[Array]:
+            left, right = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
+            g = g[..., None] if b.ndim == 1 else g
+            g = g[..., None, :] if a.ndim == 1 else g
+            to_b = left.swapaxes(-1, -2) @ g
+            return [g @ right.swapaxes(-1, -2), to_b[..., 0] if b.ndim == 1 else to_b]
+
+        return record(a @ b, [self, other], backward)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return Tensor(self._operand(other)) @ self
+
+    def __getitem__(self, index: Any) -> Tensor:
+        parts = index if isinstance(index, tuple) else (index,)
+        parts = tuple(part.data if isinstance(part, Tensor) else part for part in parts)
+        xp, shape = array_module(self.data), self.shape
+
+        def backward(g: Array) -> list[Array]:
+            spread = xp.zeros(shape, g.dtype)
+            if any(isinstance(part, list | tuple) or hasattr(part, "dtype") for part in parts):
+                xp.add.at(spread, parts, g)  # An index array may name an element twice.
+            else:
+                spread[parts] = g
+            return [spread]
+
+        return record(self.data[parts], [self], backward)
+
+    def abs(self) -> Tensor:
+        """|x|, with gradient 0 at 0."""
+        x, xp = self.data, array_module(self.data)
+        return record(xp.abs(x), [self], lambda g: [g * xp.sign(x)])
+
+    __abs__ = abs
+
+    def exp(self) -> Tensor:
+        """e to the power of each element."""
+        y = array_module(self.data).exp(self.data)
+        return record(y, [self], lambda g: [g * y])
+
+    def log(self) -> Tensor:
+        """The natural logarithm of each element."""
+        x = self.data
+        return record(array_module(x).log(x), [self], lambda g: [g / x])
+
+    def sqrt(self) -> Tensor:
+        """The square root of each element."""
+        return self**0.5
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The sum over `axis`, or over everything."""
+        xp, shape = array_module(self.data), self.shape
+        kept = self.data.sum(axis=axis, keepdims=True)
+        return record(
+            kept if keepdims else kept.squeeze(axis),
+            [self],
+            lambda g: [xp.broadcast_to(g.reshape(kept.shape), shape)],
+        )
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The mean over `axis`, or over everything."""
+        axes = range(self.ndim) if axis is None else np.atleast_1d(axis)
+        return self.sum(axis, keepdims) / math.prod(self.shape[each] for each in axes)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The largest value over `axis`, or over everything. Ties share the gradient."""
+        x = self.data
+        kept = x.max(axis=axis, keepdims=True)
+
+        def backward(g: Array) -> list[Array]:
+            winners = (x == kept).astype(x.dtype)
+            return [winners * (g.reshape(kept.shape) / winners.sum(axis=axis, keepdims=True))]
+
+        return record(kept if keepdims else kept.squeeze(axis), [self], backward)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in another shape, given as a tuple or as separate sizes."""
+        before = self.shape
+        return record(self.data.reshape(*shape), [self], lambda g: [g.reshape(before)])
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """The axes in the given order, as NumPy's `transpose`; reversed by default."""
+        order = [int(axis) for axis in np.ravel(axes)] or list(reversed(range(self.ndim)))
+        undo = sorted(range(self.ndim), key=lambda place: order[place] % self.ndim)
+        return record(self.data.transpose(order), [self], lambda g: [g.transpose(undo)])
+
+    @property
+    def T(self) -> Tensor:
+        """The axes reversed."""
+        return self.transpose()
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        flag = ", requires_grad=True" if self.requires_grad else ""
+        return f"{type(self).__name__}({self.data!r}{flag})"
+
+    def _operand(self, other: Any) -> Any:
+        """The other side of an operator, in a form that does not widen float32 by accident."""
+        if isinstance(other, int | float | np.generic):
+            return other.item() if isinstance(other, np.generic) else other
+        array = Tensor(other).data
+        if not isinstance(other, Tensor) and array.ndim == 0 and device_of(array) == "cpu":
+            return array.item()
+        if device_of(array) != self.device:
+            raise DeviceError(f"cannot combine {self.device} and {device_of(array)} arrays")
+        is_exact = array.dtype.kind != "f" or isinstance(other, list | tuple)
+        return array.astype(self.dtype) if is_exact and self.dtype.kind == "f" else array
+
+    def _source(self) -> Node:
+        # A leaf gets a new node for each use, as a lasting one would form a reference cycle.
+        return self._node or Node(self.data, leaf=self)
+
+
+class Parameter(Tensor):
+    """A tensor that a module learns: `Module.parameters()` finds it, and it has a gradient."""
+
+    __slots__ = ()
+
+    def __init__(self, array: Any, requires_grad: bool = True) -> None:
+        super().__init__(array, requires_grad)
+
+
+def record(output: Array, inputs: Sequence[Any], backward: Backward) -> Tensor:
+    """Add an op to the tape, and return its result as a tensor.
+
+    `output` was computed from `inputs`, of which only the tensors count. `backward` maps the
+    output's gradient, which it must not change, to one gradient or None for each input. The tape
+    sums each over any broadcast axes and gives it the input's type.
+    """
+    result = Tensor(output)
+    if recording.get() and any(map(_tracked, inputs)):
+        parents = [each._source() if _tracked(each) else None for each in inputs]
+        result._node = Node(result.data, parents, backward)
+        result.requires_grad = True
+    return result
+
+
+def grad(output: Tensor, inputs: Sequence[Tensor], output_grad: Any = None) -> list[Array]:
+    """The gradient of `sum(output * output_grad)` for each of `inputs`. No `.grad` changes."""
+    totals = [array_module(each.data).zeros_like(each.data) for each in inputs]
+    for node, gradient in _walk(output, output_grad, retain=False):
+        for each, total in zip(inputs, totals, strict=True):
+            if node.leaf is each or node is each._node:
+                total += gradient
+    return totals
+
+
+def _tracked(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _owned(gradient: Array) -> Array:
+    """A copy, since an op may hand one array to several inputs."""
+    return array_module(gradient).array(gradient, order="C")
+
+
+def _walk(output: Tensor, gradient: Any, retain: bool) -> Any:
+    if not output.requires_grad:
+        raise RuntimeError(
+            "this tensor has no graph: none of its inputs requires a gradient, "
+            "or it was computed under no_grad()"
+        )
+    if gradient is None:
+        if output.size != 1:
+            raise ValueError(f"backward from shape {output.shape} needs a gradient of that shape")
+        gradient = array_module(output.data).ones(output.shape, output.dtype)
+    gradient = Tensor(gradient).to(output.device, output.dtype).data
+    if gradient.shape != output.shape:
+        raise ValueError(f"the gradient has shape {gradient.shape}, expected {output.shape}")
+    return walk_back(output._source(), gradient, retain)
