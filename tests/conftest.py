@@ -23,6 +23,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", 'gpu: runs on "cuda": the stand-in, or a GPU with --gpu')
 
 
+@pytest.fixture(scope="session", autouse=True)
+def offline(tmp_path_factory):
+    """No test, and no process that one starts, downloads or touches the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NPLAYERS_OFFLINE", "1")
+        patch.setenv("NPLAYERS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -59,10 +59,23 @@ def _traced(argument):
     raise TypeError(f"Unsupported type {type(argument)} in cupy.fuse")
 
 
+def _check_python_numbers(values):
+    """With no typed operand of its kind, CuPy 14.2 computes a Python number in float16 or int8."""
+    kinds = {value.dtype.kind for value in values if isinstance(value, np.ndarray | np.generic)}
+    for value in values:
+        if type(value) in (int, float) and not kinds & set("f" if type(value) is float else "fiu"):
+            raise TypeError(
+                "in cupy.fuse a Python number must meet a float array at once: before CuPy 14.3, "
+                "1 - beta, sqrt(beta) and (x > 0) * beta are float16. Compute them outside"
+            )
+
+
 def _apply(function, *arguments, out=None):
+    values = [_traced(argument) for argument in arguments]
+    _check_python_numbers(values)
     keywords = {} if out is None else {"out": _traced(out)}
     with np.errstate(all="ignore"):
-        return Tracer(function(*map(_traced, arguments), **keywords))
+        return Tracer(function(*values, **keywords))
 
 
 def traceable(name, plain, function=None):

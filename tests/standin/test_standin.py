@@ -74,6 +74,15 @@ def test_fused_function_keeps_float32_beside_python_numbers(device):
     assert leaked.tolist() == [-1, 4]
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x, beta: x * (1 - beta), lambda x, beta: (x > 0) * beta]
+)
+def test_refuses_to_fuse_what_older_cupy_computes_in_half_precision(stand_in, function):
+    kernel = importlib.import_module("cupy").fuse(kernel_name="k")(function)
+    with pytest.raises(TypeError, match="float16"):
+        kernel(to_device(np.ones(2), "cuda"), 0.999)
+
+
 def test_counts_transfers_and_waits(stand_in):
     a = to_device(np.ones(4), "cuda")
     total = (a * a).sum()
