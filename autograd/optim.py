@@ -169,9 +169,9 @@ class Adam(Optimizer):
         root = (1 - beta2 ** state["step"]) ** 0.5
         rate, eps = group["lr"] * root / (1 - beta1 ** state["step"]), group["eps"] * root
         if not group["amsgrad"]:
-            return _adam(weight, grad, mean, square, beta1, beta2, rate, eps)
+            return _adam(weight, grad, mean, square, beta1, 1 - beta1, beta2, 1 - beta2, rate, eps)
         _blend(mean, grad, beta1, 1 - beta1)
-        _blend_square(square, grad, beta2)
+        _blend_square(square, grad, beta2, 1 - beta2)
         state["max_exp_avg_sq"][...] = array_module(weight).maximum(state["max_exp_avg_sq"], square)
         return _add_scaled(weight, _over_root(mean, state["max_exp_avg_sq"], eps), -rate)
 
@@ -226,7 +226,7 @@ class RMSprop(Optimizer):
         if group["weight_decay"]:
             grad = _add_scaled(grad, weight, group["weight_decay"])
         square, alpha = state["square_avg"], group["alpha"]
-        _blend_square(square, grad, alpha)
+        _blend_square(square, grad, alpha, 1 - alpha)
         if group["centered"]:
             _blend(state["grad_avg"], grad, alpha, 1 - alpha)
             square = square - state["grad_avg"] * state["grad_avg"]
@@ -235,6 +235,9 @@ class RMSprop(Optimizer):
             _blend(state["momentum_buffer"], direction, group["momentum"], 1.0)
             direction = state["momentum_buffer"]
         return _add_scaled(weight, direction, -group["lr"])
+
+
+# Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
 
 
 @fused
@@ -249,9 +252,9 @@ def _blend(average: Array, value: Array, decay: float, share: float) -> None:
 
 
 @fused
-def _blend_square(average: Array, value: Array, decay: float) -> None:
+def _blend_square(average: Array, value: Array, decay: float, share: float) -> None:
     average *= decay
-    average += value * value * (1 - decay)
+    average += value * value * share
 
 
 @fused
@@ -266,14 +269,16 @@ def _adam(
     mean: Array,
     square: Array,
     beta1: float,
+    share1: float,
     beta2: float,
+    share2: float,
     rate: float,
     eps: float,
 ) -> Array:
     mean *= beta1
-    mean += grad * (1 - beta1)
+    mean += grad * share1
     square *= beta2
-    square += grad * grad * (1 - beta2)
+    square += grad * grad * share2
     return weight - mean / (ufuncs(weight).sqrt(square) + eps) * rate
 
 

@@ -18,8 +18,7 @@ class LRScheduler:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        for group in optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"])
+        _note_initial_rates(optimizer)
         self._go_to(0)
 
     def options(self, index: int) -> dict[str, Any]:
@@ -149,6 +148,7 @@ class ReduceLROnPlateau:
         self.optimizer, self.factor, self.min_lr, self.eps = optimizer, factor, min_lr, eps
         self.patience, self.cooldown = patience, cooldown
         self.mode, self.threshold, self.threshold_mode = mode, threshold, threshold_mode
+        _note_initial_rates(optimizer)
         self.best = math.inf if mode == "min" else -math.inf
         self.num_bad_epochs = self.cooldown_counter = 0
 
@@ -185,6 +185,11 @@ class ReduceLROnPlateau:
         margin = -self.threshold if self.mode == "min" else self.threshold
         bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
         return value < bar if self.mode == "min" else value > bar
+
+
+def _note_initial_rates(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group.setdefault("initial_lr", group["lr"])
 
 
 def _cosine(start: float, end: float, share: float) -> float:

@@ -54,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _UsageError as error:
         _tell(f"error: {error}")
         return 2
-    except KeyboardInterrupt:
-        _tell("interrupted")
+    except KeyboardInterrupt as interrupt:
+        _tell(str(interrupt) or "interrupted")
         return 130
     except BrokenPipeError:
         # The reader (`head`, say) has had enough; Python would complain again when it flushes.

@@ -10,15 +10,17 @@ from nplayers.layers import Module
 from nplayers.training import load_checkpoint, read_checkpoint
 from nplayers.training.building import rebuild_model
 
+_DATA_OPTIONS = ("image_size", "channels", "resize", "labels", "skip_unreadable")
+
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add --dataset, --data, --image-size and --data-option, which `load_data` reads."""
+    """Add --dataset, --data and the readers' options, which `load_data` reads."""
     group = parser.add_argument_group("data")
     group.add_argument(
         "--dataset",
+        choices=datasets.NAMES,
         metavar="NAME",
-        help="cifar10, cifar100, mnist, fashion-mnist, tiny-imagenet, folder (one folder a "
-        "class), npz, or shapes (generated)",
+        help=f"{', '.join(datasets.NAMES)}; folder has one folder a class, and shapes is generated",
     )
     group.add_argument(
         "--data",
@@ -26,29 +28,31 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         help="the data's folder, its parent or its archive (default: downloaded to a cache)",
     )
     group.add_argument(
-        "--image-size", type=positive, metavar="N", help="resize the images to N×N pixels"
+        "--image-size", type=_image_size, metavar="N|HxW", help="resize the images to this size"
     )
+    group.add_argument("--channels", type=int, choices=(1, 3), help="make images grey or colour")
     group.add_argument(
-        "--data-option",
-        type=key_value,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="an option of datasets.load; may be repeated",
+        "--resize", choices=("crop", "pad", "stretch"), help="how to change an image's proportions"
+    )
+    group.add_argument("--labels", choices=("fine", "coarse"), help="CIFAR-100's 100 or 20 classes")
+    group.add_argument(
+        "--skip-unreadable",
+        action="store_true",
+        default=None,
+        help="leave out and count the images that cannot be read",
     )
 
 
 def data_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `datasets.load` that the command line gives."""
-    size = {} if args.image_size is None else {"image_size": args.image_size}
-    return size | dict(args.data_option)
+    return {key: getattr(args, key) for key in _DATA_OPTIONS if getattr(args, key) is not None}
 
 
-def load_data(args: argparse.Namespace, split: str) -> datasets.Dataset:
-    """A split of the data set that the arguments of `add_data_arguments` name."""
+def load_data(args: argparse.Namespace, split: str, **options: Any) -> datasets.Dataset:
+    """A split of the data set that the arguments name; `options` go to `datasets.load`."""
     if args.dataset is None:
         raise ValueError("say which data to use, with --dataset NAME and perhaps --data PATH")
-    return datasets.load(args.dataset, root=args.data, split=split, **data_options(args))
+    return datasets.load(args.dataset, args.data, split, **options | data_options(args))
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -89,3 +93,8 @@ def key_value(text: str) -> tuple[str, Any]:
     except (ValueError, SyntaxError):
         parsed = value
     return key.replace("-", "_"), parsed
+
+
+def _image_size(text: str) -> int | tuple[int, int]:
+    height, cross, width = text.lower().partition("x")
+    return (positive(height), positive(width)) if cross else positive(text)

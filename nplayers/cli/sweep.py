@@ -1,0 +1,109 @@
+"""Search for the best optimiser, learning rate and batch size.
+
+A Bayesian search with Hyperband stopping, judged on validation accuracy. Run the same command again
+to resume it, or several times at once to share the work. It ends by printing the best run's
+`nplayers train` command. --epochs is the longest trial: by default, --min-epochs × η².
+
+example:
+  nplayers sweep --model lenet-cl --dataset shapes --trials 12 --min-epochs 1 --out sweep
+"""
+
+import argparse
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from nplayers.cli.arguments import positive
+from nplayers.cli.train import add_run_arguments, given_settings
+from nplayers.training import Search, Settings, run_sweep
+from nplayers.training.optimisers import OPTIMIZERS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    parser.add_argument("--out", type=Path, default="sweep", metavar="DIR", help="(default: sweep)")
+    group, default = parser.add_argument_group("search"), "(default: %(default)s)"
+    group.add_argument(
+        "--trials", type=positive, default=40, metavar="N", help=f"over all workers {default}"
+    )
+    group.add_argument(
+        "--optimizers", nargs="+", choices=OPTIMIZERS, default=Search.optimizers, help="(all)"
+    )
+    group.add_argument(
+        "--lr-range",
+        nargs=2,
+        type=float,
+        default=Search.lr_range,
+        metavar=("LOW", "HIGH"),
+        help=default,
+    )
+    group.add_argument(
+        "--batch-sizes",
+        nargs="+",
+        type=positive,
+        default=Search.batch_sizes,
+        metavar="N",
+        help=default,
+    )
+    group.add_argument(
+        "--min-epochs",
+        type=positive,
+        default=Search.min_epochs,
+        metavar="N",
+        help=f"before a trial may be stopped {default}",
+    )
+    group.add_argument(
+        "--reduction-factor",
+        "--eta",
+        type=positive,
+        default=Search.reduction_factor,
+        metavar="N",
+        help=f"Hyperband's η: one trial in N passes each comparison {default}",
+    )
+    group.add_argument(
+        "--storage", metavar="URL", help="a database that workers share (default: OUT/study.db)"
+    )
+    group.add_argument(
+        "--study", default="sweep", metavar="NAME", help=f"in the database {default}"
+    )
+    add_run_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run the command."""
+    low, high = args.lr_range
+    search = Search(
+        args.optimizers, (low, high), args.batch_sizes, args.min_epochs, args.reduction_factor
+    )
+    longest = {"epochs": search.min_epochs * search.reduction_factor**2}
+    best = run_sweep(
+        Settings.from_recipe(**longest | given_settings(args)),
+        args.out,
+        search,
+        trials=args.trials,
+        storage=args.storage,
+        study=args.study,
+        device=args.device,
+        threads=args.threads,
+        progress=not args.quiet,
+    )
+    print(f"best: {best.folder}, validation accuracy {best.validation_accuracy:.2%}. To repeat it:")
+    device = [] if args.device == "cpu" else ["--device", args.device]
+    out = ["--out", str(args.out / "best")]
+    print(shlex.join(["nplayers", "train", *_flags(best.settings), *device, *out]))
+
+
+def _flags(settings: Settings) -> Iterator[str]:
+    """The flags of `nplayers train` that give these settings."""
+    values = settings.to_json()
+    for key, value in values.pop("options").items():
+        yield from ("--option", f"{key}={value!r}")
+    data_options = values.pop("data_options")
+    for key, value in (values | data_options).items():
+        flag = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, list):
+            yield from (f"--{flag}", "x".join(map(str, value)))
+        elif value is not None:
+            yield from (f"--{flag}", str(value))

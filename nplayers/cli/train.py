@@ -1,0 +1,145 @@
+"""Train a model, fold it into an artifact, and test that.
+
+Writes model.h5, checkpoint.h5, metrics.json and curves.png into --out. A setting that is not given
+comes from the preset's recipe, or with --resume, from the checkpoint. Under mpiexec, the processes
+share each batch.
+
+examples:
+  nplayers train --model lenet-cl --dataset shapes --epochs 3 --out run
+  nplayers train --model mine.py:build --dataset folder --data photos --image-size 64 --out mine
+  nplayers train --out run --resume --epochs 6
+"""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from nplayers.cli.arguments import (
+    add_data_arguments,
+    add_device_argument,
+    data_options,
+    key_value,
+    positive,
+)
+from nplayers.models import PRESETS
+from nplayers.training import Settings, mpi_group, run_experiment
+from nplayers.training.experiment import CHECKPOINT
+from nplayers.training.optimisers import OPTIMIZERS, SCHEDULES
+from nplayers.training.settings import DEFAULT_MODEL
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    parser.add_argument("--out", type=Path, default="run", metavar="DIR", help="(default: run)")
+    parser.add_argument("--resume", action="store_true", help="continue the run in --out, if any")
+    recipe = add_run_arguments(parser)
+    recipe.add_argument("--optimizer", choices=OPTIMIZERS)
+    recipe.add_argument("--lr", type=float, help="the learning rate, or a schedule's highest")
+    recipe.add_argument("--batch-size", type=positive, metavar="N", help="over all processes")
+    recipe.add_argument("--momentum", type=float, help="for sgd (default: 0.9) or rmsprop (0)")
+    recipe.add_argument(
+        "--max-steps",
+        type=positive,
+        metavar="N",
+        help="stop at this step, and print the loss by step; --resume continues exactly",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run the command."""
+    checkpoint, given = args.out / CHECKPOINT, given_settings(args)
+    with mpi_group() as group:
+        settings = None
+        if group.rank == 0 and args.resume and checkpoint.exists():
+            settings = Settings.from_checkpoint(checkpoint, **given)
+        settings = group.broadcast(settings) or Settings.from_recipe(**given)
+        try:
+            run_experiment(
+                settings,
+                args.out,
+                resume=args.resume,
+                device=args.device,
+                threads=args.threads,
+                progress=not args.quiet,
+                group=group,
+            )
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("interrupted: add --resume to continue") from None
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """Add the flags that a sweep takes too, and return the group of the recipe's."""
+    add_device_argument(parser)
+    parser.add_argument(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="for each process (default: its share of the cores)",
+    )
+    parser.add_argument("--quiet", action="store_true", help="print no progress")
+    model = parser.add_argument_group("model")
+    model.add_argument(
+        "--model",
+        metavar="NAME",
+        help=f"{', '.join(PRESETS)}; or your own, as file.py:function (default: {DEFAULT_MODEL}, "
+        "and for --dataset, the preset's usual one)",
+    )
+    model.add_argument(
+        "--option",
+        type=key_value,
+        action="append",
+        metavar="KEY=VALUE",
+        help="an argument of the preset or the function, such as depth=8; may be repeated",
+    )
+    add_data_arguments(parser)
+    recipe = parser.add_argument_group("recipe")
+    switch = argparse.BooleanOptionalAction
+    recipe.add_argument("--epochs", type=positive, metavar="N", help="in all, also on resuming")
+    recipe.add_argument("--schedule", choices=SCHEDULES, help="of the learning rate")
+    recipe.add_argument("--weight-decay", type=float, metavar="X")
+    recipe.add_argument(
+        "--validation",
+        type=_validation,
+        metavar="SIZE",
+        help="a count or a fraction of the training set to hold out, 0 for none; auto (default): "
+        "the data's own validation split, or else a fifth; test: train on everything and watch "
+        "the test set, which makes the test accuracy optimistic",
+    )
+    recipe.add_argument(
+        "--patience",
+        type=positive,
+        metavar="N",
+        help="stop after N epochs without a new lowest validation loss, and keep the best weights",
+    )
+    recipe.add_argument("--normalize", action=switch, help="standardise each input channel")
+    recipe.add_argument("--crop", type=int, metavar="PIXELS", help="shift images by up to this")
+    recipe.add_argument("--flip", action=switch, help="mirror half of the training images")
+    recipe.add_argument(
+        "--keep",
+        type=float,
+        metavar="SHARE",
+        help="for masked layers: train, keep this share of the weights, rewind and train again",
+    )
+    recipe.add_argument("--seed", type=int, metavar="N", help="(default: 0)")
+    return recipe
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `Settings` that the command line sets."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    given |= {
+        "options": dict(args.option or []) or None,
+        "data_options": data_options(args) or None,
+    }
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _validation(text: str) -> float | str:
+    if text in ("auto", "test"):
+        return text
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        message = f"expected a count, a fraction, auto or test, not {text!r}"
+        raise argparse.ArgumentTypeError(message) from None

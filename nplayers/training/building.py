@@ -1,0 +1,71 @@
+"""The model of a run: a preset or a user's own function, fitted to the data."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nplayers import models
+from nplayers.autograd.backend import Shape
+from nplayers.layers import Module, Normalize, Sequential
+from nplayers.training.checkpoints import Checkpoint
+
+
+def build_model(
+    name: str,
+    input_shape: Shape,
+    num_classes: int,
+    normalize: Sequence[Sequence[float]] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Module:
+    """Build a preset, or call "file.py:function"; `normalize=(mean, std)` adds a first layer.
+
+    The function gets `options`, and `num_classes` and `input_shape` if it has such parameters.
+    """
+    facts = {"num_classes": num_classes, "input_shape": input_shape}
+    options = dict(options or {})
+    if fixed := sorted(options.keys() & {*facts, "normalize"}):
+        raise ValueError(f"{fixed[0]} comes from the data, and cannot be given as an option")
+    if ":" not in name:
+        statistics = None if normalize is None else (normalize[0], normalize[1])
+        try:
+            return models.build(name, num_classes, input_shape, statistics, **options)
+        except TypeError as error:
+            raise ValueError(f"cannot build {name} with the options {options}: {error}") from error
+    function = _import_function(name)
+    signature = inspect.signature(function)
+    options |= {k: v for k, v in facts.items() if k in signature.parameters}
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise ValueError(f"cannot call {name}: {error}") from None
+    model = function(**options)
+    if not isinstance(model, Module):
+        raise ValueError(f"{name} must return a Module, not {type(model).__name__}")
+    return model if normalize is None else Sequential(Normalize(*normalize), model)
+
+
+def rebuild_model(name: str, checkpoint: Checkpoint) -> Module:
+    """Build `name` with the arguments that the checkpoint's run gave it, without its weights."""
+    statistics = checkpoint.settings.get("statistics")
+    options = checkpoint.settings.get("options")
+    return build_model(name, checkpoint.input_shape, len(checkpoint.classes), statistics, options)
+
+
+def _import_function(name: str) -> Callable[..., Any]:
+    file, _, attribute = name.rpartition(":")
+    path = Path(file).resolve()
+    spec = importlib.util.spec_from_file_location(f"nplayers_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise FileNotFoundError(f"there is no Python file {file}; a model is file.py:function")
+    # As when the file is run as a script, it may import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        raise ValueError(f"{file} has no function named {attribute!r}")
+    return function

@@ -1,0 +1,81 @@
+"""Accuracy, loss and confusion of a model or an artifact on a data set."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd.backend import Array, to_device, to_host
+from nplayers.datasets import Data, as_dataset, batches
+from nplayers.layers import Module, cross_entropy
+from nplayers.runtime import Program, as_floats
+from nplayers.training.parallel import Group
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The mean cross-entropy, and `confusion[i, j]`: how often class i was taken for class j."""
+
+    loss: float
+    confusion: Array
+
+    @property
+    def accuracy(self) -> float:
+        """The share of samples whose largest logit is their label's."""
+        return float(self.confusion.trace() / self.confusion.sum())
+
+    @property
+    def class_accuracy(self) -> Array:
+        """The accuracy on each class; NaN for a class without samples."""
+        counts = self.confusion.sum(axis=1)
+        return self.confusion.diagonal() / np.where(counts > 0, counts, np.nan)
+
+    def __repr__(self) -> str:
+        return f"Evaluation(accuracy={self.accuracy:.4f}, loss={self.loss:.4f})"
+
+
+def evaluate(
+    model: Module | Program, data: Data, batch_size: int = 128, *, group: Group | None = None
+) -> Evaluation:
+    """Score a model or a folded program on a data set or an `(inputs, labels)` pair.
+
+    uint8 inputs are divided by 255. A model runs in evaluation mode and is left in the mode it
+    had. The ranks of a `group` share each batch, and all get the whole result.
+    """
+    dataset, group = as_dataset(data), group or Group()
+    if len(dataset) == 0:
+        raise ValueError("there are no samples to evaluate")
+    loss, pairs = 0.0, []
+    with _evaluation_mode(model), no_grad():
+        for batch in batches(dataset, batch_size, rank=group.rank, ranks=group.size):
+            logits = _logits(model, batch.inputs)
+            loss += cross_entropy(Tensor(logits), batch.labels, reduction="sum").item()
+            classes = logits.shape[1]
+            pairs.append(batch.labels * classes + logits.argmax(axis=1))
+    confusion = np.bincount(np.concatenate(pairs), minlength=classes**2).reshape(classes, classes)
+    return Evaluation(float(group.sum(np.array(loss))) / len(dataset), group.sum(confusion))
+
+
+def model_inputs(model: Module, inputs: Array) -> Array:
+    """A batch as floats on the model's device. uint8 travels as it is, being 4 times smaller."""
+    return as_floats(to_device(inputs, model.device), model.dtype)
+
+
+def _logits(model: Module | Program, inputs: Array) -> Array:
+    if isinstance(model, Module):
+        return model(model_inputs(model, inputs)).numpy()
+    return to_host(model(inputs))
+
+
+@contextmanager
+def _evaluation_mode(model: Module | Program) -> Iterator[None]:
+    training = [m for m in model.modules() if m.training] if isinstance(model, Module) else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
