@@ -12,7 +12,7 @@ def cropped(samples: NDArray[Any], corners: NDArray[Any], padding: int) -> NDArr
     size = samples.shape[2:]
     padded = np.zeros((*samples.shape[:2], *(side + 2 * padding for side in size)), samples.dtype)
     padded[:, :, *(slice(padding, padding + side) for side in size)] = samples
-    windows = sliding_window_view(padded, (samples.shape[1], *size), tuple(range(1, samples.ndim)))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (samples.shape[1], *size), tuple(range(1, samples.ndim)))
     return np.asarray(windows[np.arange(len(samples)), 0, *corners.T])
 
 

@@ -75,7 +75,8 @@ def read_cifar10(root: Root, split: str) -> Dataset:
 def read_cifar100(root: Root, split: str, *, labels: str = "fine") -> Dataset:
     """50,000 training or 10,000 test images of 3×32×32, in 100 fine or 20 coarse classes."""
     _check_split(CIFAR100, split)
-    if labels not in ("coarse", "fine"):
+    counts = {"fine": 100, "coarse": 20}
+    if labels not in counts:
         raise ValueError(f"labels must be fine or coarse, not {labels!r}")
     folder = locate(CIFAR100, root)
     if (folder / "meta").exists():
@@ -85,6 +86,8 @@ def read_cifar100(root: Root, split: str, *, labels: str = "fine") -> Dataset:
         path = folder / f"{split}.bin"
         images, numbers = _read_binary(path, label_bytes=2, label=int(labels == "fine"))
         classes = read_lines(folder / f"{labels}_label_names.txt")
+    if len(classes) != counts[labels]:
+        raise ValueError(f"{folder} has {len(classes)} {labels} class names, not {counts[labels]}")
     return Dataset(images, numbers, classes, "cifar100", describe_preprocessing(_SHAPE))
 
 

@@ -26,6 +26,10 @@ class Dataset:
         name: What reports call the data.
         preprocessing: How an image file becomes a sample, as JSON-ready data.
         generated: Whether a program drew the samples, which reports then say.
+
+    Attributes:
+        labels: The class numbers, as int64.
+        skipped: The image files that a reader was allowed to leave out as unreadable.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class Dataset:
         self.name = name
         self.preprocessing = preprocessing
         self.generated = generated
+        self.skipped: list[str] = []
 
     @property
     def images(self) -> NDArray[Any]:
@@ -123,7 +128,9 @@ def number_labels(
             f"labels must have shape (N,), not {array.shape}; for one-hot rows, take argmax(axis=1)"
         )
     names = None if classes is None else [str(name) for name in classes]
-    if array.dtype.kind in "USO":
+    if array.dtype.kind == "O":  # as pandas gives both numbers and names
+        array = np.array(array.tolist())
+    if array.dtype.kind not in "biuf":
         return _number_names(array.astype(str), names)
     count = _MAX_CLASSES if names is None else len(names)
     valid = (array >= 0) & (array < np.int64(count))

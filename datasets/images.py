@@ -1,7 +1,10 @@
 """How an image file becomes a sample: the one path for training and for prediction."""
 
+import functools
 import os
+import stat
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,16 +14,40 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 80_000_000
-# Pillow opens other formats too, some of them by running other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# Phones' formats are listed even where Pillow cannot read them, so that none is lost in silence.
 SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-    ".ppm", ".pgm", ".pbm", ".pnm",
+    ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif",
 )  # fmt: skip
 
 
 class UnreadableImage(ValueError):
     """An image file is damaged, too large, or not an image."""
+
+
+@dataclass(frozen=True)
+class Framing:
+    """What a user asks of pictures. None leaves the choice to the data."""
+
+    image_size: int | Sequence[int] | None = None
+    channels: int | None = None
+    resize: str | None = None
+
+    def following(self, shape: Sequence[int], preprocessing: Mapping[str, Any] | None) -> "Framing":
+        """With the choices that are left open made as for a model whose input has `shape`."""
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            return self
+        resize = self.resize or (preprocessing or {}).get("resize")
+        return Framing(self.image_size or tuple(shape[1:]), self.channels or shape[0], resize)
+
+    def preprocessing(self, shape: Sequence[int]) -> dict[str, Any]:
+        """The recipe for pictures whose own shape is `shape`."""
+        size = np.asarray(shape[1:] if self.image_size is None else self.image_size)
+        if size.dtype.kind not in "iu" or size.shape not in ((), (2,)):
+            raise ValueError(f"image_size must be a side or (height, width): {self.image_size!r}")
+        channels = shape[0] if self.channels is None else self.channels
+        height, width = np.broadcast_to(size, 2).tolist()
+        return describe_preprocessing((channels, height, width), self.resize or "crop")
 
 
 def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[str, Any]:
@@ -63,11 +90,13 @@ def open_image(path: str | os.PathLike[str]) -> "Image":
 
     too_large = f"the image {path} has more than {MAX_PIXELS:,} pixels: scale it down"
     try:
-        image = PIL.Image.open(path, formats=_FORMATS)
+        if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
+            raise OSError("it is not a file")
+        image = PIL.Image.open(path, formats=_formats())
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
         raise UnreadableImage(too_large) from error
     except PIL.UnidentifiedImageError as error:
-        formats = ", ".join(_FORMATS)
+        formats = ", ".join(_formats())
         raise UnreadableImage(f"{path} is damaged, or is none of {formats}") from error
     except Exception as error:
         reason = getattr(error, "strerror", None) or error
@@ -87,6 +116,16 @@ def resized(images: NDArray[np.uint8], preprocessing: Mapping[str, Any]) -> NDAr
         pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
         sample[...] = _as_sample(PIL.Image.fromarray(pixels), preprocessing)
     return result
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    """The formats that are opened. Pillow knows others, some of which run other programs."""
+    import PIL.Image
+
+    known = set(PIL.Image.registered_extensions().values())
+    wanted = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
+    return tuple(name for name in wanted if name in known)
 
 
 def _in_eight_bits(image: "Image") -> "Image":

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from .dataset import Dataset, MissingSplit
 from .images import describe_preprocessing
+from .sources import Root
 
 _SIDE = 32
 _SIZES = {"train": 5000, "test": 1000}
@@ -28,13 +29,16 @@ _FIGURES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def read_shapes(split: str, *, size: int | None = None, seed: int = 0) -> Dataset:
-    """Ten kinds of bright figure on dark, noisy ground, of random place, size, tilt and colour."""
+def read_shapes(root: Root, split: str, *, size: int | None = None, seed: int = 0) -> Dataset:
+    """Ten kinds of bright figure on dark, noisy ground, of random place, size, tilt and colour.
+
+    There are 5,000 for training and 1,000 for testing, or `size`. Nothing is read from `root`.
+    """
     if split not in _SIZES:
         raise MissingSplit(f"shapes has the splits train and test, not {split}")
     size = _SIZES[split] if size is None else size
-    if size < 1:
-        raise ValueError(f"size must be at least 1, not {size}")
+    if not (isinstance(size, int) and size > 0):
+        raise ValueError(f"size must be a whole number, 1 or more, not {size!r}")
     rng = np.random.default_rng([seed, list(_SIZES).index(split)])
     labels = rng.permutation(size) % len(_FIGURES)
     images = np.empty((size, 3, _SIDE, _SIDE), np.uint8)
@@ -59,7 +63,7 @@ def _draw(labels: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     cover = np.clip((1 - level) * radius + 0.5, 0, 1)[:, None]  # edges one pixel soft
     ground, ink = uniform(0, 70, 3), uniform(110, 224, 3)
     noise = rng.integers(0, 32, (len(labels), 3, _SIDE, _SIDE), np.uint8)
-    return (ground + cover * (ink - ground)).astype(np.uint8) + noise
+    return np.asarray(ground + cover * (ink - ground) + noise, np.uint8)
 
 
 def _bar(along: Any, across: Any) -> Any:

@@ -59,6 +59,16 @@ def locate(source: Source, root: Root) -> Path:
         raise OSError(f"{source.name} is not in {root}, and {error}") from error
 
 
+def existing(root: Root, expected: str) -> Path:
+    """The path of a user's own data, which no download can stand in for."""
+    if root is None:
+        raise ValueError(f"say where the data is (root, or --data): {expected}")
+    path = Path(root).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    return path
+
+
 def _in_folder(source: Source, root: Path) -> Path | None:
     for folder in (*(root / name for name in source.folders), root):
         if any(any(folder.glob(marker)) for marker in source.markers):

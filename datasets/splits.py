@@ -1,9 +1,46 @@
 """Holding out part of a data set."""
 
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from .dataset import Data, Dataset, as_dataset
+from .dataset import Data, Dataset, MissingSplit, as_dataset
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+"""The split that each usual name of a folder or an array stands for."""
+
+
+class Plan(NamedTuple):
+    """The stored parts that make a split, whether it is one side of them, and what to call it."""
+
+    parts: list[str]
+    divided: bool
+    name: str
+
+
+def plan_split(path: Path, present: Collection[str], split: str, test_size: float) -> Plan:
+    """Where a split of a user's data comes from. Training data that is alone gives up a share."""
+    if not (isinstance(test_size, int | float) and 0 <= test_size < 1):
+        raise ValueError(f"test_size must be a share, at least 0 and below 1, not {test_size!r}")
+    name = path.resolve().name
+    if split == "all":
+        return Plan(list(present), False, name)
+    if list(present) == ["train"] and test_size and split in ("train", "test"):
+        return Plan(["train"], True, name + f" (held-out {test_size:.0%})" * (split == "test"))
+    if split not in present:
+        raise MissingSplit(f"{path} has no {split} split, only {' and '.join(present)}")
+    return Plan([split], False, name)
 
 
 def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, Dataset]:

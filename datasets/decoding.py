@@ -1,0 +1,122 @@
+"""Image files decoded once, into a memory-mapped cache."""
+
+import array
+import hashlib
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .cache import cached
+from .dataset import Dataset
+from .images import UnreadableImage, read_image
+
+Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]
+"""Yields each file's path and label. It is called again for each pass, so no list is held."""
+
+# Raise this when `read_image` changes its pixels, and every cache is rebuilt.
+_VERSION = 1
+# Files handed to the threads at a time.
+_CHUNK = 256
+# Pillow decodes without the interpreter's lock, which pays only for files of some size.
+_THREADED_BYTES = 20_000
+_MAX_THREADS = 8
+
+
+def decoded_dataset(
+    listing: Listing,
+    subject: str,
+    classes: list[str],
+    name: str,
+    preprocessing: dict[str, Any],
+    skip_unreadable: bool,
+) -> Dataset:
+    """The files of `listing`, decoded again only if one was added, removed, moved or changed.
+
+    `subject` tells this listing from others, whose caches are left alone.
+    """
+    fingerprint, count = hashlib.sha256(), 0
+    for path, label in listing():
+        fingerprint.update(os.fsencode(f"{path}\0{label} {_file_state(path)}\0"))
+        count += 1
+    folder = cached(
+        "decoded",
+        json.dumps([subject, preprocessing, skip_unreadable]),
+        f"{_VERSION} {fingerprint.hexdigest()}",
+        lambda to: _decode(listing(), count, preprocessing, skip_unreadable, to),
+    )
+    labels = np.fromfile(folder / "labels", np.int64)
+    shape = (len(labels), *preprocessing["shape"])
+    if (folder / "images").stat().st_size != np.prod(shape):
+        raise ValueError(f"the cache is damaged: delete {folder}")
+    images = np.memmap(folder / "images", np.uint8, "r", shape=shape)
+    dataset = Dataset(images, labels, classes, name, preprocessing)
+    dataset.skipped = json.loads((folder / "skipped.json").read_bytes())
+    if dataset.skipped:
+        warnings.warn(
+            f"skipped {len(dataset.skipped)} of {count:,} images as unreadable, "
+            f"the first being {dataset.skipped[0]}",
+            stacklevel=2,
+        )
+    return dataset
+
+
+def read_images(
+    paths: list[str], preprocessing: Mapping[str, Any]
+) -> list[NDArray[np.uint8] | UnreadableImage]:
+    """For each path its sample, or the reason why it has none."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def read(path: str) -> NDArray[np.uint8] | UnreadableImage:
+        try:
+            return read_image(path, preprocessing)
+        except UnreadableImage as error:
+            return UnreadableImage(str(error))  # without the traceback, which holds the pixels
+
+    if not paths or _file_state(paths[0])[0] < _THREADED_BYTES:
+        return [read(path) for path in paths]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+        return list(threads.map(read, paths))
+
+
+def _file_state(path: str) -> tuple[int, int, int]:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path would take longer than the call)
+    except OSError:  # a broken link, which is reported when it is read
+        return 0, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _decode(
+    files: Iterator[tuple[str, int]],
+    count: int,
+    preprocessing: dict[str, Any],
+    skip_unreadable: bool,
+    folder: Path,
+) -> None:
+    from tqdm import tqdm
+
+    labels, skipped = array.array("q"), []
+    bar = tqdm(desc="decoding", total=count, unit=" images", disable=None, delay=1)
+    with bar, (folder / "images").open("wb") as images:
+        while chunk := list(itertools.islice(files, _CHUNK)):
+            samples = read_images([path for path, _ in chunk], preprocessing)
+            for (path, label), sample in zip(chunk, samples, strict=True):
+                if not isinstance(sample, UnreadableImage):
+                    images.write(sample.tobytes())
+                    labels.append(label)
+                elif skip_unreadable:
+                    skipped.append(path)
+                else:
+                    raise UnreadableImage(f"{sample} (skip_unreadable=True leaves such files out)")
+            bar.update(len(chunk))
+    if not labels:
+        raise ValueError(f"none of the {count} images can be read")
+    (folder / "labels").write_bytes(labels)
+    (folder / "skipped.json").write_text(json.dumps(skipped))

@@ -1,0 +1,107 @@
+"""Arrays of any rank in an .npz file, or in a folder of .npy files."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .archives import unpack
+from .dataset import Dataset, MissingSplit, as_samples, number_labels
+from .images import describe_preprocessing
+from .sources import Root, existing
+from .splits import SPLIT_NAMES, balanced_split, plan_split
+
+_ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
+_ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
+# Numbers checked at a time.
+_CHUNK = 1 << 20
+
+
+def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
+    """A split of arrays named like `x` and `y`, or `x_train`, `y_train`, `x_test` and so on."""
+    given = existing(root, "an .npz file")
+    folder = unpack(given) if given.is_file() else given
+    files = _files(given, folder)
+    plan = plan_split(given, files, split, test_size)
+
+    # All labels are numbered together, so that a class has one number in every split.
+    labels = {part: read_npy(roles["labels"]) for part, roles in files.items()}
+    names = folder / "classes.npy"
+    classes = read_npy(names).astype(str).tolist() if names.exists() else None
+    try:
+        _, classes = number_labels(np.concatenate(list(labels.values())), classes)
+        parts = [Dataset(_inputs(files[p]["inputs"]), labels[p], classes) for p in plan.parts]
+    except ValueError as error:
+        raise ValueError(f"{given}: {error}") from error
+    inputs = parts[0].images if len(parts) == 1 else np.concatenate([p.images for p in parts])
+    pictures = inputs.dtype == np.uint8 and inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+    preprocessing = describe_preprocessing(inputs.shape[1:]) if pictures else None
+    numbers = np.concatenate([part.labels for part in parts])
+    dataset = Dataset(inputs, numbers, classes, plan.name, preprocessing)
+    if plan.divided:
+        dataset = balanced_split(dataset, test_size)[split == "test"]
+    if not len(dataset):
+        raise MissingSplit(f"{given} has no samples in its {split} split")
+    return dataset
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    """An .npy file, memory-mapped. Nothing is unpickled."""
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, "r"))
+    except (ValueError, EOFError, OverflowError) as error:
+        raise ValueError(
+            f"{path.name} is not a whole .npy file of numbers or text ({error})"
+        ) from error
+
+
+def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
+    """uint8 pictures as other libraries store them, (N, S, S) or (N, H, W, C), as (N, C, H, W)."""
+    if samples.dtype != np.uint8:
+        return samples
+    if samples.ndim == 3 and samples.shape[1] == samples.shape[2]:
+        return samples[:, None]
+    if samples.ndim == 4 and samples.shape[3] in (1, 3) and samples.shape[1] not in (1, 3):
+        return np.moveaxis(samples, 3, 1)
+    return samples
+
+
+def check_finite(samples: NDArray[Any], name: str) -> None:
+    """Refuse NaN and infinity, which would spread to every weight and output."""
+    if samples.dtype.kind != "f":
+        return
+    step = max(1, _CHUNK // max(1, math.prod(samples.shape[1:])))
+    for start in range(0, len(samples), step):
+        finite = np.isfinite(samples[start : start + step]).all(tuple(range(1, samples.ndim)))
+        if not finite.all():
+            raise ValueError(f"sample {start + finite.argmin()} of {name} holds NaN or infinity")
+
+
+def _inputs(path: Path) -> NDArray[Any]:
+    samples = as_samples(read_npy(path))
+    check_finite(samples, path.stem)
+    return channels_first(samples)
+
+
+def _files(given: Path, folder: Path) -> dict[str, dict[str, Path]]:
+    """For each split, the files of its inputs and its labels."""
+    paths = sorted(folder.glob("*.npy"))
+    files: dict[str, dict[str, Path]] = {}
+    for path in paths:
+        words = path.stem.lower().split("_")
+        splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
+        rest = "_".join(word for word in words if word not in SPLIT_NAMES)
+        if rest in _ROLES:
+            other = files.setdefault(splits[0] if splits else "train", {}).setdefault(
+                _ROLES[rest], path
+            )
+            if other != path:
+                raise ValueError(f"{given}: both {other.stem} and {path.stem} are {_ROLES[rest]}")
+    if not files or any(len(roles) != 2 for roles in files.values()):
+        raise ValueError(
+            f"{given} must hold arrays named x and y, or x_train, y_train, x_test and y_test; "
+            f"it holds {', '.join(path.stem for path in paths) or 'none'}"
+        )
+    return {split: files[split] for split in ("train", "val", "test") if split in files}

@@ -1,0 +1,84 @@
+"""Tiny ImageNet (Stanford CS231N, from ImageNet)."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .dataset import Dataset, MissingSplit
+from .decoding import decoded_dataset
+from .download import Remote
+from .images import Framing
+from .sources import Root, Source, locate
+from .text import read_lines
+from .walking import image_files
+
+TINY_IMAGENET = Source(
+    "tiny-imagenet",
+    folders=("tiny-imagenet-200",),
+    markers=("wnids.txt",),
+    archives=(
+        Remote(
+            "tiny-imagenet-200.zip",
+            ("http://cs231n.stanford.edu/", "https://zenodo.org/records/10720917/files/"),
+            "md5:90528d7ca1a48142e341f4ef8d21d0de",
+            max_bytes=300_000_000,
+        ),
+    ),
+)
+
+
+def read_tiny_imagenet(
+    root: Root, split: str, *, framing: Framing, skip_unreadable: bool = False
+) -> Dataset:
+    """100,000 training or 10,000 validation images of 3×64×64, in 200 classes by sorted id.
+
+    The official test images have no labels, so "test" is "val", as in published results.
+    """
+    if split not in ("train", "val", "test"):
+        raise MissingSplit(f"tiny-imagenet has the splits train, val and test, not {split}")
+    top = locate(TINY_IMAGENET, root).resolve()
+    ids = sorted({row[0] for row in _table(top / "wnids.txt", columns=1)})
+    # A heading would shift the numbers of the classes after it.
+    if odd := [w for w in ids if not (re.fullmatch(r"n\d+", w) or (top / "train" / w).is_dir())]:
+        raise ValueError(f"{top / 'wnids.txt'}: {odd[0]!r} is not a class id")
+    numbers = {wnid: number for number, wnid in enumerate(ids)}
+    folder = top / ("train" if split == "train" else "val")
+    annotations = folder / "val_annotations.txt"
+    annotated = {row[0]: row[1] for row in _table(annotations, 2)} if annotations.exists() else {}
+
+    def listing() -> Iterator[tuple[str, int]]:
+        for path in image_files(folder):
+            *above, name = Path(path.removeprefix(str(folder))).parts
+            wnid = next((part for part in above if part in numbers), annotated.get(name))
+            if wnid not in numbers:
+                raise ValueError(
+                    f"{path} has no class: neither its folder nor {annotations.name} "
+                    "gives an id that is in wnids.txt"
+                )
+            yield path, numbers[wnid]
+
+    if not folder.is_dir() or not any(listing()):
+        raise MissingSplit(f"there are no pictures in {folder}")
+    classes, preprocessing = _names(top / "words.txt", ids), framing.preprocessing((3, 64, 64))
+    return decoded_dataset(
+        listing, str(folder), classes, "tiny-imagenet", preprocessing, skip_unreadable
+    )
+
+
+def _table(path: Path, columns: int) -> Iterator[list[str]]:
+    """Each line's first `columns` words, followed by the rest of it."""
+    for line in read_lines(path):
+        row = line.split(maxsplit=columns)
+        if len(row) < columns:
+            raise ValueError(f"{path}: expected {columns} columns between tabs, not {line!r}")
+        yield row
+
+
+def _names(words: Path, ids: list[str]) -> list[str]:
+    """The first synonym of each id, with the id beside it if two classes would share a name."""
+    synonyms = {row[0]: row[-1] for row in _table(words, columns=1)} if words.exists() else {}
+    names = [synonyms.get(wnid, wnid).split(",")[0].strip() for wnid in ids]
+    return [
+        name if names.count(name) == 1 else f"{name} ({wnid})"
+        for name, wnid in zip(names, ids, strict=True)
+    ]

@@ -1,0 +1,108 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from nplayers.datasets import UnreadableImage, read_image
+from tests.datasets.layouts import pictures, save_picture
+
+RED, WHITE = [255, 0, 0], [255, 255, 255]
+
+
+def read(path, height, width, channels=3, resize="crop"):
+    return read_image(path, {"shape": [channels, height, width], "resize": resize})
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
+def test_exif_orientation_6_is_turned_upright(suffix, tmp_path):
+    upright = np.zeros((3, 32, 16), np.uint8)
+    upright[:, :16, :8] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = save_picture(tmp_path / f"a.{suffix}", np.rot90(upright, 1, (1, 2)), exif=exif)
+    assert np.array_equal(read(path, 32, 16) > 127, upright > 127)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+def test_16_bit_grey_is_scaled(suffix, tmp_path):
+    values = np.array([[0, 256, 32768, 65535]], np.int32 if suffix == "pgm" else np.uint16)
+    Image.fromarray(values).save(tmp_path / f"a.{suffix}")
+    assert read(tmp_path / f"a.{suffix}", 1, 4).tolist() == [[[0, 1, 128, 255]]] * 3
+
+
+def test_floats_from_0_to_1_are_scaled_and_others_refused(tmp_path):
+    Image.fromarray(np.float32([[0, 0.2, 1]])).save(tmp_path / "a.tif")
+    assert read(tmp_path / "a.tif", 1, 3, channels=1).tolist() == [[[0, 51, 255]]]
+    Image.fromarray(np.float32([[0, 0.2, 900]])).save(tmp_path / "a.tif")
+    with pytest.raises(UnreadableImage, match="not within 0 to 1"):
+        read(tmp_path / "a.tif", 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "name", "options", "expected"),
+    [
+        ("P", (255, 0, 0), "a.png", {}, RED),
+        ("P", (255, 0, 0), "a.gif", {"transparency": 0}, WHITE),
+        ("CMYK", (0, 255, 255, 0), "a.jpg", {}, RED),
+        ("CMYK", (0, 255, 255, 0), "a.tif", {}, RED),
+        ("L", 90, "a.png", {}, [90] * 3),
+        ("1", 1, "a.png", {}, WHITE),
+        ("LA", (0, 0), "a.png", {}, WHITE),
+        ("RGBA", (255, 0, 0, 128), "a.png", {}, [255, 127, 127]),
+        ("RGB", (1, 2, 3), "a.png", {"transparency": (1, 2, 3)}, WHITE),
+        ("RGB", (255, 0, 0), "misnamed.jpg", {"format": "PNG"}, RED),
+    ],
+)
+def test_true_colours_on_white(mode, colour, name, options, expected, tmp_path):
+    Image.new(mode, (40, 24), colour).save(tmp_path / name, **options)
+    pixels = read(tmp_path / name, 8, 8).transpose(1, 2, 0)
+    np.testing.assert_allclose(pixels, np.broadcast_to(expected, (8, 8, 3)), atol=2)
+
+
+@pytest.mark.parametrize(
+    ("resize", "row", "column"),
+    [
+        ("crop", [100] * 3, [100] * 3),
+        ("stretch", [0, 100, 200], [100] * 3),
+        ("pad", [0, 100, 200], [255, 100, 255]),
+    ],
+)
+def test_other_proportions(resize, row, column, tmp_path):
+    thirds = np.repeat(np.uint8([0, 100, 200]), 90) * np.ones((1, 90, 1), np.uint8)
+    (pixels,) = read(save_picture(tmp_path / "a.png", thirds), 15, 15, 1, resize)
+    assert (pixels[7, 2::5].tolist(), pixels[2::5, 7].tolist()) == (row, column)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_shrinking_averages(suffix, tmp_path):
+    pixels = read(save_picture(tmp_path / f"a.{suffix}", pictures(1, (3, 256, 256))[0]), 4, 4)
+    assert abs(pixels - 127.5).max() < 8
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "stretch"])
+def test_a_sliver(resize, tmp_path):
+    path = save_picture(tmp_path / "a.png", np.zeros((1, 1, 500), np.uint8))
+    assert read(path, 8, 8, resize=resize).min() == 0
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [9000, 10_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(side, tmp_path):
+    png = save_picture(tmp_path / "a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">2I", side, side) + png[24:29]
+    (tmp_path / "a.png").write_bytes(
+        png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    )
+    with pytest.raises(UnreadableImage, match=r"a\.png has more than 80,000,000 pixels"):
+        read(tmp_path / "a.png", 8, 8)
+
+
+@pytest.mark.parametrize("keep", [0, 20, 700])
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_truncated_image_is_named(name, keep, tmp_path):
+    path = save_picture(tmp_path / name, pictures(1)[0])
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(UnreadableImage, match=name):
+        read(path, 8, 8)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+from nplayers.datasets import MissingSplit, load
+from tests.datasets.layouts import pictures
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data.npz"
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 50), (2, 3, 4, 5)])
+def test_arrays_of_any_rank_are_split_reproducibly(shape, path, rng):
+    x, y = rng.normal(size=(20, *shape)).astype(np.float32), np.arange(20) % 2
+    np.savez_compressed(path, x=x, y=y, classes=["still", "moving"])
+    train, test, everything = (load("npz", path, split) for split in ("train", "test", "all"))
+    np.testing.assert_array_equal(everything.images, x, strict=True)
+    assert np.bincount(test.labels).tolist() == [2, 2]
+    assert sorted(np.concatenate([train.images, test.images]).flat) == sorted(x.flat)
+    assert (train.classes, train.preprocessing) == (["still", "moving"], None)
+
+
+@pytest.mark.parametrize("names", [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("X_{}", "y_{}")])
+def test_stored_splits_share_one_numbering(names, path):
+    stored = {"train": ["a", "b", "c"], "val": ["b"], "test": ["c", "c"]}
+    arrays = {names[1].format(split): labels for split, labels in stored.items()}
+    arrays |= {names[0].format(split): np.ones((len(y), 2)) for split, y in stored.items()}
+    np.savez(path, **arrays)
+    assert [load("npz", path, s).labels.tolist() for s in stored] == [[0, 1, 2], [1], [2, 2]]
+    assert len(load("npz", path, "all")) == 6
+
+
+def test_a_folder_of_npy_files(tmp_path):
+    for name in ("x_train", "y_train", "x_val", "y_val"):
+        np.save(tmp_path / name, np.zeros((3, 1)))
+    assert len(load("npz", tmp_path, "val")) == 3
+    with pytest.raises(MissingSplit, match="only train and val"):
+        load("npz", tmp_path, "test")
+
+
+def test_pictures_as_keras_stores_them(path):
+    colour = pictures(3, (3, 6, 6))
+    for stored, expected in [(colour.transpose(0, 2, 3, 1), colour), (colour[:, 0], colour[:, :1])]:
+        np.savez(path, x=stored, y=[[0], [1], [2]])
+        np.testing.assert_array_equal(load("npz", path, "all").images, expected)
+        assert load("npz", path, "all", image_size=4).sample_shape[1:] == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"arr_0": [[1]], "arr_1": [0]}, "it holds arr_0, arr_1"),
+        ({"x": [[1]]}, "it holds x"),
+        ({"x": [[1]], "data": [[1]], "y": [0]}, "both data and x"),
+        ({"x": [[1], [np.nan]], "y": [0, 1]}, "sample 1 of x holds NaN"),
+        ({"x": [[1], [2]], "y": [0, -1]}, "label -1"),
+        ({"x": [[1], [2]], "y": [0]}, "2 samples but 1 labels"),
+        ({"x": np.array([[print]]), "y": [0]}, "x.npy is not .* numbers or text"),
+    ],
+)
+def test_faults_are_named(arrays, message, path):
+    np.savez(path, **arrays)
+    with pytest.raises(ValueError, match=message):
+        load("npz", path)
+
+
+def test_only_pictures_can_be_resized(path):
+    np.savez(path, x=np.ones((4, 2, 9)), y=[0, 1, 0, 1])
+    with pytest.raises(ValueError, match="for uint8 pictures"):
+        load("npz", path, image_size=4)
