@@ -58,31 +58,40 @@ def decoded_dataset(
     images = np.memmap(folder / "images", np.uint8, "r", shape=shape)
     dataset = Dataset(images, labels, classes, name, preprocessing)
     dataset.skipped = json.loads((folder / "skipped.json").read_bytes())
-    if dataset.skipped:
-        warnings.warn(
-            f"skipped {len(dataset.skipped)} of {count:,} images as unreadable, "
-            f"the first being {dataset.skipped[0]}",
-            stacklevel=2,
-        )
+    warn_of_skipped(dataset.skipped, count)
     return dataset
 
 
+def warn_of_skipped(skipped: list[str], total: int) -> None:
+    """Say how many images were left out, if any."""
+    if skipped:
+        message = f"skipped {len(skipped)} of {total:,} images as unreadable, first {skipped[0]}"
+        warnings.warn(message, stacklevel=2)
+
+
 def read_images(
-    paths: list[str], preprocessing: Mapping[str, Any]
-) -> list[NDArray[np.uint8] | UnreadableImage]:
-    """For each path its sample, or the reason why it has none."""
+    paths: list[str], preprocessing: Mapping[str, Any], skipped: list[str] | None
+) -> dict[int, NDArray[np.uint8]]:
+    """The samples by their place in `paths`. Unreadable files join `skipped`, if that is a list."""
     from concurrent.futures import ThreadPoolExecutor
 
-    def read(path: str) -> NDArray[np.uint8] | UnreadableImage:
+    def read(path: str) -> NDArray[np.uint8] | None:
         try:
             return read_image(path, preprocessing)
         except UnreadableImage as error:
-            return UnreadableImage(str(error))  # without the traceback, which holds the pixels
+            if skipped is None:
+                hint = "skip_unreadable, or --skip-unreadable, leaves such files out"
+                raise UnreadableImage(f"{error} ({hint})") from error
+            return None
 
-    if not paths or _file_state(paths[0])[0] < _THREADED_BYTES:
-        return [read(path) for path in paths]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
-        return list(threads.map(read, paths))
+    if _file_state(paths[0])[0] < _THREADED_BYTES:
+        samples = [read(path) for path in paths]
+    else:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+            samples = list(threads.map(read, paths))
+    if skipped is not None:
+        skipped += [path for path, sample in zip(paths, samples, strict=True) if sample is None]
+    return {place: sample for place, sample in enumerate(samples) if sample is not None}
 
 
 def _file_state(path: str) -> tuple[int, int, int]:
@@ -102,19 +111,14 @@ def _decode(
 ) -> None:
     from tqdm import tqdm
 
-    labels, skipped = array.array("q"), []
+    labels, skipped = array.array("q"), list[str]()
     bar = tqdm(desc="decoding", total=count, unit=" images", disable=None, delay=1)
     with bar, (folder / "images").open("wb") as images:
         while chunk := list(itertools.islice(files, _CHUNK)):
-            samples = read_images([path for path, _ in chunk], preprocessing)
-            for (path, label), sample in zip(chunk, samples, strict=True):
-                if not isinstance(sample, UnreadableImage):
-                    images.write(sample.tobytes())
-                    labels.append(label)
-                elif skip_unreadable:
-                    skipped.append(path)
-                else:
-                    raise UnreadableImage(f"{sample} (skip_unreadable=True leaves such files out)")
+            paths = [path for path, _ in chunk]
+            samples = read_images(paths, preprocessing, skipped if skip_unreadable else None)
+            images.writelines(sample.tobytes() for sample in samples.values())
+            labels.extend(chunk[place][1] for place in samples)
             bar.update(len(chunk))
     if not labels:
         raise ValueError(f"none of the {count} images can be read")

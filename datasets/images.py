@@ -35,7 +35,7 @@ class Framing:
 
     def following(self, shape: Sequence[int], preprocessing: Mapping[str, Any] | None) -> "Framing":
         """With the choices that are left open made as for a model whose input has `shape`."""
-        if len(shape) != 3 or shape[0] not in (1, 3):
+        if not is_picture(shape):
             return self
         resize = self.resize or (preprocessing or {}).get("resize")
         return Framing(self.image_size or tuple(shape[1:]), self.channels or shape[0], resize)
@@ -50,13 +50,18 @@ class Framing:
         return describe_preprocessing((channels, height, width), self.resize or "crop")
 
 
+def is_picture(shape: Sequence[int]) -> bool:
+    """Whether an image file can become a sample of `shape`."""
+    return len(shape) == 3 and shape[0] in (1, 3)
+
+
 def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[str, Any]:
     """The JSON-ready recipe by which `read_image` makes samples of `shape`, which is (C, H, W).
 
     `resize` says what becomes of a picture of other proportions: "crop" keeps its middle, "pad"
     puts white beside it, and "stretch" distorts it.
     """
-    if len(shape) != 3 or shape[0] not in (1, 3):
+    if not is_picture(shape):
         raise ValueError(f"images have the shape (1, H, W) or (3, H, W), not {tuple(shape)}")
     if min(shape) < 1 or shape[1] * shape[2] > MAX_PIXELS:
         raise ValueError(f"an image cannot have the size {shape[1]}×{shape[2]}")

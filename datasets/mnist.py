@@ -53,6 +53,13 @@ FASHION_MNIST = _source(
     "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
     "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
 )
+# The two sets have the same file names, and would pass for each other but for their labels' CRCs.
+_KNOWN_LABELS = {
+    0xBA07E8EF: "mnist",
+    0xEE8604D9: "mnist",
+    0x2ED6E46A: "fashion-mnist",
+    0x242BC73F: "fashion-mnist",
+}
 _GARMENTS = [
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
     "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
@@ -61,24 +68,22 @@ _GARMENTS = [
 
 def read_mnist(root: Root, split: str) -> Dataset:
     """60,000 training or 10,000 test digits of 1×28×28, light on black."""
-    return _read(MNIST, FASHION_MNIST, list("0123456789"), root, split)
+    return _read(MNIST, list("0123456789"), root, split)
 
 
 def read_fashion_mnist(root: Root, split: str) -> Dataset:
     """60,000 training or 10,000 test garments of 1×28×28, light on black."""
-    return _read(FASHION_MNIST, MNIST, _GARMENTS, root, split)
+    return _read(FASHION_MNIST, _GARMENTS, root, split)
 
 
-def _read(source: Source, twin: Source, classes: list[str], root: Root, split: str) -> Dataset:
+def _read(source: Source, classes: list[str], root: Root, split: str) -> Dataset:
     if split not in _PREFIXES:
         raise MissingSplit(f"{source.name} has the splits train and test, not {split}")
     folder = locate(source, root)
-    label_file = _find(folder, f"{_PREFIXES[split]}-labels?idx1-ubyte")
-    # The two sets have the same file names, and would otherwise pass for each other.
-    if any(remote.matches(label_file) for remote in twin.files):
-        raise ValueError(f"{folder} holds {twin.name}, not {source.name}")
+    labels = _read_idx(_find(folder, f"{_PREFIXES[split]}-labels?idx1-ubyte"), rank=1)
+    if (found := _KNOWN_LABELS.get(zlib.crc32(labels.data), source.name)) != source.name:
+        raise ValueError(f"{folder} holds {found}, not {source.name}")
     images = _read_idx(_find(folder, f"{_PREFIXES[split]}-images?idx3-ubyte"), rank=3)[:, None]
-    labels = _read_idx(label_file, rank=1)
     return Dataset(images, labels, classes, source.name, describe_preprocessing(images.shape[1:]))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .archives import unpack
 from .dataset import Dataset, MissingSplit, as_samples, number_labels
-from .images import describe_preprocessing
+from .images import describe_preprocessing, is_picture
 from .sources import Root, existing
 from .splits import SPLIT_NAMES, balanced_split, plan_split
 
@@ -36,7 +36,7 @@ def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
     except ValueError as error:
         raise ValueError(f"{given}: {error}") from error
     inputs = parts[0].images if len(parts) == 1 else np.concatenate([p.images for p in parts])
-    pictures = inputs.dtype == np.uint8 and inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+    pictures = inputs.dtype == np.uint8 and is_picture(inputs.shape[1:])
     preprocessing = describe_preprocessing(inputs.shape[1:]) if pictures else None
     numbers = np.concatenate([part.labels for part in parts])
     dataset = Dataset(inputs, numbers, classes, plan.name, preprocessing)

@@ -1,6 +1,8 @@
 """Tiny ImageNet (Stanford CS231N, from ImageNet)."""
 
+import csv
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,14 +39,14 @@ def read_tiny_imagenet(
     if split not in ("train", "val", "test"):
         raise MissingSplit(f"tiny-imagenet has the splits train, val and test, not {split}")
     top = locate(TINY_IMAGENET, root).resolve()
-    ids = sorted({row[0] for row in _table(top / "wnids.txt", columns=1)})
+    ids = sorted(set(read_lines(top / "wnids.txt")))
     # A heading would shift the numbers of the classes after it.
     if odd := [w for w in ids if not (re.fullmatch(r"n\d+", w) or (top / "train" / w).is_dir())]:
         raise ValueError(f"{top / 'wnids.txt'}: {odd[0]!r} is not a class id")
     numbers = {wnid: number for number, wnid in enumerate(ids)}
     folder = top / ("train" if split == "train" else "val")
     annotations = folder / "val_annotations.txt"
-    annotated = {row[0]: row[1] for row in _table(annotations, 2)} if annotations.exists() else {}
+    annotated = {name: cell.split(" ")[0] for name, cell in _pairs(annotations).items()}
 
     def listing() -> Iterator[tuple[str, int]]:
         for path in image_files(folder):
@@ -65,18 +67,22 @@ def read_tiny_imagenet(
     )
 
 
-def _table(path: Path, columns: int) -> Iterator[list[str]]:
-    """Each line's first `columns` words, followed by the rest of it."""
-    for line in read_lines(path):
-        row = line.split(maxsplit=columns)
-        if len(row) < columns:
-            raise ValueError(f"{path}: expected {columns} columns between tabs, not {line!r}")
-        yield row
+def _pairs(path: Path) -> dict[str, str]:
+    """The second column of a tab-separated file by its first. Empty if there is no such file."""
+    pairs = {}
+    for line in read_lines(path) if path.exists() else []:
+        row = next(csv.reader([line], delimiter="\t")) if "\t" in line else line.split(maxsplit=1)
+        if len(row) < 2:
+            raise ValueError(f"{path}: expected columns between tabs, not {line!r}")
+        pairs[row[0].strip()] = row[1].strip()
+    return pairs
 
 
 def _names(words: Path, ids: list[str]) -> list[str]:
     """The first synonym of each id, with the id beside it if two classes would share a name."""
-    synonyms = {row[0]: row[-1] for row in _table(words, columns=1)} if words.exists() else {}
+    synonyms = _pairs(words)
+    if words.exists() and (unnamed := [wnid for wnid in ids if wnid not in synonyms]):
+        warnings.warn(f"{words} has no name for {unnamed[0]}, so the id is used", stacklevel=2)
     names = [synonyms.get(wnid, wnid).split(",")[0].strip() for wnid in ids]
     return [
         name if names.count(name) == 1 else f"{name} ({wnid})"

@@ -45,6 +45,19 @@ def test_text_files_read_the_same_however_saved(folder, form):
     assert_reads(folder)
 
 
+@pytest.mark.parametrize("line", ['"{}"\t"{}"\t"0"', "{} {} 0 0 9 9"])
+def test_annotations_in_quotes_or_between_spaces(folder, line):
+    lines = [line.format(f"val_{index}.JPEG", f"n0{3 - index}") for index in range(3)]
+    (folder / "val/val_annotations.txt").write_text("\n".join(lines))
+    assert_reads(folder)
+
+
+def test_a_class_without_a_name_keeps_its_id(folder):
+    (folder / "words.txt").write_text("n01\tfrog\nn03\tcat\n")
+    with pytest.warns(UserWarning, match="no name for n02"):
+        assert load("tiny-imagenet", folder).classes == ["frog", "n02", "cat"]
+
+
 def test_a_picture_without_a_class_is_named(folder):
     save_picture(folder / "val/images/val_9.JPEG")
     with pytest.raises(ValueError, match=r"val_9\.JPEG has no class"):

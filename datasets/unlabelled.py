@@ -1,0 +1,95 @@
+"""Files without labels, read a batch at a time as a trained model expects them."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .catalogue import Trained
+from .dataset import as_samples
+from .decoding import read_images, warn_of_skipped
+from .images import SUFFIXES, Framing, is_picture
+from .npz import channels_first, check_finite, read_npy
+from .sources import existing
+from .walking import image_files
+
+
+class Samples(NamedTuple):
+    """A batch, and where each sample is from: a file, and a row if that holds several."""
+
+    inputs: NDArray[Any]
+    origins: list[tuple[str, int | None]]
+
+
+def read_samples(
+    paths: Sequence[str], model: Trained, batch_size: int, skip_unreadable: bool = False
+) -> Iterator[Samples]:
+    """The samples in image files, .npy files and folders, in order.
+
+    A folder gives its images, or its .npy files if the model does not take pictures.
+    """
+    shape = tuple(model.input_shape)
+    suffixes = SUFFIXES if is_picture(shape) else (".npy",)
+    folders = {path for path in paths if existing(path, "a file").is_dir()}
+    if empty := [path for path in folders if not any(image_files(path, suffixes))]:
+        raise ValueError(f"{empty[0]} has no {'pictures' if is_picture(shape) else '.npy files'}")
+    files = (
+        f for path in paths for f in (image_files(path, suffixes) if path in folders else [path])
+    )
+
+    count, skipped = 0, list[str]()
+    for are_arrays, run in itertools.groupby(files, lambda file: file.lower().endswith(".npy")):
+        if are_arrays:
+            stream = _arrays(run, model, batch_size)
+        else:
+            stream = _pictures(run, model, batch_size, skipped if skip_unreadable else None)
+        for samples in stream:
+            count += len(samples.inputs)
+            yield samples
+    warn_of_skipped(skipped, count + len(skipped))
+    if not count:
+        raise ValueError("the inputs hold no sample that can be read")
+
+
+def _pictures(
+    files: Iterator[str], model: Trained, batch_size: int, skipped: list[str] | None
+) -> Iterator[Samples]:
+    shape = tuple(model.input_shape)
+    if not is_picture(shape):
+        raise ValueError(f"the model takes arrays of shape {shape}: give .npy, not {next(files)}")
+    preprocessing = Framing().following(shape, model.preprocessing).preprocessing(shape)
+    while chunk := list(itertools.islice(files, batch_size)):
+        if samples := read_images(chunk, preprocessing, skipped):
+            yield Samples(np.stack(list(samples.values())), [(chunk[i], None) for i in samples])
+
+
+def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[Samples]:
+    for path in files:
+        batch, single = _as_batch(path, tuple(model.input_shape))
+        check_finite(batch, path)
+        if model.preprocessing and batch.dtype != np.uint8 and batch.max(initial=0) > 16:
+            warnings.warn(
+                f"{path} has values up to {batch.max():g}, and the model was trained on 0 to 1: "
+                "only uint8 is divided by 255",
+                stacklevel=2,
+            )
+        for start in range(0, len(batch), batch_size):
+            inputs = batch[start : start + batch_size]
+            rows = range(start, start + len(inputs))
+            yield Samples(inputs, [(path, None if single else row) for row in rows])
+
+
+def _as_batch(path: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], bool]:
+    """The file's array as a batch of `shape`, and whether it was a single sample."""
+    array = read_npy(Path(path))
+    for arrange in (np.asarray, channels_first):
+        for batch, single in ((array, False), (array[None], True)):
+            if arrange(batch).shape[1:] == shape:
+                return as_samples(arrange(batch)), single
+    raise ValueError(
+        f"{path} has shape {array.shape}, and the model takes {shape} or a batch of it"
+    )
