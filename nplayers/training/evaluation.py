@@ -48,7 +48,7 @@ def evaluate(
     if len(dataset) == 0:
         raise ValueError("there are no samples to evaluate")
     loss, pairs = 0.0, []
-    with _evaluation_mode(model), no_grad():
+    with evaluation_mode(model), no_grad():
         for batch in batches(dataset, batch_size, rank=group.rank, ranks=group.size):
             logits = _logits(model, batch.inputs)
             loss += cross_entropy(Tensor(logits), batch.labels, reduction="sum").item()
@@ -70,7 +70,8 @@ def _logits(model: Module | Program, inputs: Array) -> Array:
 
 
 @contextmanager
-def _evaluation_mode(model: Module | Program) -> Iterator[None]:
+def evaluation_mode(model: Module | Program) -> Iterator[None]:
+    """Run the block in evaluation mode, then give each layer back the mode that it had."""
     training = [m for m in model.modules() if m.training] if isinstance(model, Module) else []
     for module in training:
         module.training = False
