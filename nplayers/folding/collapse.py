@@ -1,0 +1,97 @@
+"""A block, and the linear layers after it, as one matrix and one quadratic form."""
+
+import functools
+import math
+
+import numpy as np
+
+from nplayers.autograd.backend import Shape
+from nplayers.runtime import Block, Collapsed, primitive
+from nplayers.runtime.primitive import Stages
+
+from . import cost
+from .banding import Band, choose_band, to_blocks
+from .form import Form, bias_terms
+from .probing import Target, dense_matrix, offset
+
+
+class Collapse:
+    """The plan for one collapse, which tells its cost before anything large is allocated."""
+
+    def __init__(self, block: Block, head: Stages, shape: Shape, target: Target) -> None:
+        self.block, self.head, self.shape, self.target = block, head, shape, target
+        self.chain = [*block.inner(), *head]
+        self.output_shape = primitive.shapes(self.chain, shape)[-1]
+        self.inputs, self.outputs = math.prod(shape), math.prod(self.output_shape)
+
+    @functools.cached_property
+    def form(self) -> Form:
+        """Q, not yet built."""
+        return Form(self.block, self.shape, self.target)
+
+    def memory(self) -> int:
+        """The bytes that building takes. Each part is estimated only if those before it fit."""
+        size = self.target.dtype.itemsize
+        needed = self.outputs * self.inputs * (8 + 2 * size)
+        if needed <= self.target.max_memory:
+            needed += self.inputs * math.prod(self.form.window) * size
+        if needed <= self.target.max_memory:
+            needed += 2 * math.prod(self._foreseen[1].layout.blocks) * size
+        return int(needed)
+
+    def build_seconds(self) -> float:
+        """The time that building takes."""
+        lines = cost.seconds(self.chain, self.shape, min(self.inputs, self.outputs))
+        return 2 * (lines + cost.seconds(self.form.stages, self.shape, math.prod(self.form.probes)))
+
+    def pays(self) -> bool:
+        """Whether the result would run faster than the layers do."""
+        batch = self.target.batch_size
+        saved = cost.seconds([self.block, *self.head], self.shape, batch)
+        saved -= cost.matrix_seconds(self.outputs, self.inputs, batch)
+        return (
+            saved > 0
+            and self.memory() <= self.target.max_memory
+            and saved > cost.form_seconds(self._foreseen[1].layout, batch)
+        )
+
+    def build(self) -> Collapsed:
+        """Build M and Q."""
+        form_scale = self._foreseen[0]
+        stencils = self.form.stencils(form_scale)
+        band = self._band(stencils.reshape(-1, *self.form.window), form_scale)
+        form_bias, constant = bias_terms(self.block, self.shape)
+
+        # The block's biases are divided by the denominator; those of the head are not.
+        numerator = dense_matrix(self.chain, self.shape, self.target.device)
+        inside = offset([*self.block.inner(), *(each.unbiased() for each in self.head)], self.shape)
+        extremes = [0.0] if inside is None else np.abs(inside)
+        size = max(numerator.max(), -numerator.min(), np.max(extremes)) or 1.0
+        numerator /= size
+        return Collapsed(
+            shape=self.output_shape,
+            numerator=numerator.astype(self.target.dtype, copy=False),
+            numerator_bias=None if inside is None else inside / size,
+            scale=self.block.scale * size,
+            form=to_blocks(stencils, band),
+            form_bias=None if form_bias is None else form_bias / form_scale,
+            form_scale=form_scale,
+            constant=constant,
+            tile=band.layout.tile,
+            band=band.layout.band,
+            bias=offset(self.head, self.block.output_shape(self.shape)),
+            dropped=band.dropped,
+        )
+
+    @functools.cached_property
+    def _foreseen(self) -> tuple[float, Band]:
+        """The size of Q's entries and its band, as a few of its rows suggest."""
+        sample = self.form.sample()
+        scale = float(np.abs(sample).max()) or max(self.block.weights, default=0) or 1.0
+        return scale, self._band(sample / scale, scale)
+
+    def _band(self, stencils: np.ndarray, scale: float) -> Band:
+        target, form = self.target, self.form
+        return choose_band(
+            stencils, form.tail / scale, form.grid, target.tolerance, target.batch_size
+        )

@@ -1,0 +1,44 @@
+"""How long a stage takes to run: the estimate behind `strategy="auto"`.
+
+The constants were fitted on two AVX2 cores. Only their ratios decide anything.
+"""
+
+import math
+
+from nplayers.autograd.backend import Shape
+from nplayers.kernels.banded import Layout
+from nplayers.runtime import primitive
+from nplayers.runtime.primitive import Stages
+
+CALL = 15e-6  # Python's time for one kernel.
+MULTIPLY_ADD = 1 / 55e9  # In a large matrix product.
+MOVE = 0.25e-9  # To read or write one number of a batch.
+FETCH = 0.2e-9  # To read one weight from memory, once for the whole batch.
+
+
+def seconds(stages: Stages, shape: Shape, batch: int) -> float:
+    """The time for a batch to pass through a chain, layer by layer."""
+    total = 0.0
+    for stage, before in primitive.walk(stages, shape):
+        moved = stage.workspace(before) + math.prod(stage.output_shape(before))
+        total += CALL * (1 + 2 * len(stage.values().get("weights", ())))
+        total += batch * (stage.multiply_adds(before) * MULTIPLY_ADD + moved * MOVE)
+        total += sum(array.size for array in stage.arrays()) * FETCH
+    return total
+
+
+def matrix_seconds(outputs: int, inputs: int, batch: int) -> float:
+    """The time to multiply a batch by a dense matrix."""
+    return CALL + outputs * inputs * (FETCH + batch * MULTIPLY_ADD) + batch * inputs * MOVE
+
+
+def form_seconds(layout: Layout, batch: int) -> float:
+    """The time to evaluate a banded quadratic form on a batch."""
+    across, down, _, window = layout.blocks
+    weights = math.prod(layout.blocks)
+    packed = (
+        across * down * (window + 400 / batch)
+    )  # BLAS copies each window, and has its own call.
+    copied = across * layout.grid[0] * layout.grid[1] * layout.window[1]
+    moved = 0.5 * packed + copied + 4 * math.prod(layout.grid)
+    return 6 * CALL + weights * (FETCH + batch * MULTIPLY_ADD) + batch * moved * MOVE

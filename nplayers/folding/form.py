@@ -1,0 +1,168 @@
+"""The quadratic form of a block: Q = Σ w_l P_lᵀ P_l, with P_l the layers before ReSPro l."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
+from nplayers.kernels import banded, pointwise
+from nplayers.runtime import Block, primitive
+
+from .probing import Target, for_probes, unbiased
+
+# The share of the tolerance that deep terms may use up. More would build Q sooner, and leave
+# less for narrowing its band.
+_TAIL_SHARE = 0.1
+# Rows of Q that are computed beforehand, to foresee its size and its band.
+_SAMPLE_ROWS = 6
+# Weights beyond this factor from 1 would take float32 products out of range.
+_FLOAT32_SPAN = 1e20
+
+
+class Form:
+    """Q as an operator, without the deep terms that provably do not matter.
+
+    A *stencil* holds rows of Q on the grid of `kernels.banded`: for a point, its couplings
+    (2·reach[0] + 1, depth, 2·reach[1] + 1) to the points around it.
+
+    Attributes:
+        terms: How many of the ReSPros are kept.
+        tail: A bound on the largest absolute row sum of the others' terms.
+        reach: The most rows and columns by which two coupled points can lie apart.
+    """
+
+    def __init__(self, block: Block, shape: Shape, target: Target) -> None:
+        self.block, self.shape, self.target = block, shape, target
+        self.grid = banded.grid(shape)
+        self.boundaries = block.boundaries(shape)
+        self.terms, self.tail = self._truncate()
+        self.reach = self._reach(1, self.grid[0]), self._reach(2, self.grid[2])
+        self.window = (2 * self.reach[0] + 1, self.grid[1], 2 * self.reach[1] + 1)
+
+    @property
+    def stages(self) -> primitive.Stages:
+        """The layers that the kept terms pass through."""
+        return [stage for segment in self.block.segments[: self.terms] for stage in segment]
+
+    @property
+    def probes(self) -> Shape:
+        """The grid of the probes. Impulses a window apart cannot meet, and so share one."""
+        return tuple(map(min, self.window, self.grid))
+
+    def sample(self) -> Array:
+        """The stencils of a few points near the middle, in float64."""
+        points = self._middle()
+        responses = self._respond(self._operator(np.float64, 1.0), self._impulses(points), "cpu")
+        return np.stack(
+            [self._cut(each, *at)[0, 0] for each, at in zip(responses, points, strict=True)]
+        )
+
+    def stencils(self, scale: float) -> Array:
+        """The stencils of Q / scale for all points, as (rows, depth, columns, *window)."""
+        dtype, device = self.target.dtype, self.target.device
+        weights = np.array(self.block.weights[: self.terms]) / scale
+        in_range = ((weights > 1 / _FLOAT32_SPAN) & (weights < _FLOAT32_SPAN)).all()
+        precision = np.dtype(dtype if in_range else np.float64)
+        operator = self._operator(precision, scale, device)
+        found = np.empty((*self.grid, *self.window), dtype)
+        points = list(itertools.product(*map(range, self.probes)))
+
+        def work(part: slice) -> None:
+            impulses = self._impulses(points[part], shared=True).astype(precision)
+            responses = self._respond(operator, impulses, device)
+            for response, at in zip(responses, points[part], strict=True):
+                found[self._comb(*at)] = self._cut(response, *at)
+
+        held = sum(map(math.prod, self.boundaries[: self.terms + 1])) * precision.itemsize
+        for_probes(work, len(points), held, device, "building Q")
+        return found
+
+    def _operator(self, dtype: Any, scale: float, device: str = "cpu") -> Any:
+        """x ↦ Qx / scale = U₁ᵀ(w₁ + U₂ᵀ(w₂ + …)U₂)U₁ x: one pass up, and one down."""
+        segments = [unbiased(each, dtype, device) for each in self.block.segments[: self.terms]]
+        places = [primitive.placed(*each) for each in zip(segments, self.boundaries, strict=False)]
+
+        def apply(x: Array) -> Array:
+            zs = list(itertools.accumulate(segments, lambda z, s: primitive.run(s, z), initial=x))
+            total = None
+            for term in reversed(range(self.terms)):
+                own = zs.pop() * (self.block.weights[term] / scale)
+                own = own if total is None else pointwise.add(own, total)
+                total = primitive.transpose(places[term], own)
+            return array_module(x).zeros_like(x) if total is None else total
+
+        return apply
+
+    def _truncate(self) -> tuple[int, float]:
+        """Drop the last terms while ‖tail‖∞ ≤ √n · Σ w_l ‖P_l‖₂² stays within its share.
+
+        Q's largest row sum is at least any entry on the diagonal of its first term.
+        """
+        block, count = self.block, len(self.block.weights)
+        if count < 2 or not self.target.tolerance:
+            return count, 0.0
+        impulses = banded.from_grid(self._impulses(self._middle()), self.shape)
+        first = primitive.run(unbiased(block.segments[0], np.float64, "cpu"), impulses)
+        least = block.weights[0] * np.square(first).reshape(len(first), -1).sum(axis=1).max()
+        norms = map(primitive.norm, block.segments[:count], self.boundaries)
+        with np.errstate(over="ignore", invalid="ignore"):
+            bounds = np.array(block.weights) * np.cumprod(list(norms)) ** 2
+            tails = math.sqrt(math.prod(self.shape)) * np.append(np.cumsum(bounds[::-1])[::-1], 0)
+        terms = 1 + int(np.argmax(tails[1:] <= _TAIL_SHARE * self.target.tolerance * least))
+        return terms, float(tails[terms])
+
+    def _reach(self, axis: int, size: int) -> int:
+        """Two points are coupled only if one output of some P_l reads them both."""
+        if size == 1:
+            return 0
+        field = primitive.field(self.stages, self.shape, axis)
+        return size - 1 if field is None else min(size - 1, math.floor(field.high - field.low))
+
+    def _middle(self) -> list[Shape]:
+        """A few points near the middle, which differ in channel and in their phase of a stride."""
+        rows, depth, columns = self.grid
+        return [
+            ((rows // 2 + i) % rows, i * depth // _SAMPLE_ROWS, (columns // 2 + i) % columns)
+            for i in range(_SAMPLE_ROWS)
+        ]
+
+    def _comb(self, row: int, level: int, column: int) -> tuple[slice, int, slice]:
+        """The points that share a probe."""
+        return slice(row, None, self.window[0]), level, slice(column, None, self.window[2])
+
+    def _impulses(self, points: list[Shape], shared: bool = False) -> Array:
+        impulses = np.zeros((len(points), *self.grid))
+        for impulse, at in zip(impulses, points, strict=True):
+            impulse[self._comb(*at) if shared else at] = 1
+        return impulses
+
+    def _respond(self, operator: Any, impulses: Array, device: str) -> Array:
+        """Q times each impulse, on the grid, with `reach` zeros around it."""
+        x = to_device(banded.from_grid(impulses, self.shape), device)
+        (rows, columns), none = ((n, n) for n in self.reach), (0, 0)
+        return np.pad(banded.to_grid(to_host(operator(x))), (none, rows, none, columns))
+
+    def _cut(self, response: Array, row: int, level: int, column: int) -> Array:
+        """The stencils of a point, and of those after it that would share its probe."""
+        windows = np.lib.stride_tricks.sliding_window_view(response, self.window)
+        return windows[self._comb(row, 0, column)]
+
+
+def bias_terms(block: Block, shape: Shape) -> tuple[Array | None, float]:
+    """With z_l = P_l x + p_l, the denominator gains q·x + k. Returns q, or None for 0, and k.
+
+    q = 2 Σ w_l P_lᵀ p_l, and k = Σ w_l ‖p_l‖².
+    """
+    segments, boundaries = block.segments[:-1], block.boundaries(shape)
+    zero = np.zeros((1, *shape))
+    offsets = list(itertools.accumulate(segments, lambda p, s: primitive.run(s, p), initial=zero))
+    constant = sum(w * np.square(p).sum() for w, p in zip(block.weights, offsets[1:], strict=True))
+    if not constant:
+        return None, 0.0
+    total: Array = 0
+    for term in reversed(range(len(segments))):
+        total = total + 2 * block.weights[term] * offsets[term + 1]
+        total = primitive.transpose(primitive.placed(segments[term], boundaries[term]), total)
+    return total.reshape(-1), float(constant)

@@ -1,0 +1,97 @@
+"""From a model to a faster program."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd.backend import Shape
+from nplayers.kernels import release_buffers, samples
+from nplayers.kernels.threads import serial_blas
+from nplayers.layers import Module, lower
+from nplayers.layers.respro import warn_if_vanished
+from nplayers.runtime import Block, Program, primitive
+from nplayers.runtime.primitive import Stages, as_shape
+
+from .merging import merge
+from .probing import Target
+from .strategy import collapse_stages
+
+STRATEGIES = ("auto", "collapse", "layers")
+
+
+def fold(
+    model: Module,
+    input_shape: Sequence[int],
+    *,
+    strategy: str = "auto",
+    tolerance: float = 1e-4,
+    batch_size: int = 64,
+    classes: Sequence[str] | None = None,
+    preprocessing: dict[str, Any] | None = None,
+    max_memory: int | None = None,
+) -> Program:
+    """A snapshot of `model` in evaluation mode, as a program for samples of `input_shape`.
+
+    The program has the model's type and device, and the model is left as it was.
+
+    Args:
+        strategy: "collapse" turns every ReSPro block into a matrix M and a quadratic form Q.
+            "layers" runs layer by layer, with constants and BatchNorm merged in. "auto" takes
+            for each block whichever it estimates to be faster.
+        tolerance: A bound on what is dropped from Q: its largest absolute row sum, over Q's.
+        batch_size: The batch that the program is planned for. It runs any.
+        classes, preprocessing: Stored in the artifact, for `nplayers predict`.
+        max_memory: The bytes that one collapse may take; by default half of the machine's.
+    """
+    if strategy not in STRATEGIES:
+        raise ValueError(f"unknown strategy {strategy!r}: choose from {', '.join(STRATEGIES)}")
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be at least 0 and below 1, not {tolerance}")
+    shape, (batch_size,) = (
+        as_shape(input_shape, "input_shape"),
+        as_shape([batch_size], "batch_size"),
+    )
+    memory = _default_memory() if max_memory is None else max_memory
+    target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
+
+    lowered = [stage.map_arrays(primitive.host_float64) for stage in lower(model, shape)]
+    report = {
+        "strategy": strategy,
+        "tolerance": target.tolerance,
+        "batch_size": batch_size,
+        "multiply_adds": primitive.multiply_adds(lowered, shape),
+    }
+
+    def program(stages: Stages) -> Program:
+        return Program(stages, shape, target.dtype, classes, preprocessing, report, target.device)
+
+    try:
+        with serial_blas:
+            _check(lowered, shape, target)
+            stages = merge(lowered, shape)
+            unfolded = program(stages)  # Also refuses bad class names before the long work.
+            if strategy == "layers":
+                return unfolded
+            stages = collapse_stages(stages, shape, target, forced=strategy == "collapse")
+            return program(merge(stages, shape))
+    finally:
+        release_buffers()
+
+
+def _check(stages: Stages, shape: Shape, target: Target) -> None:
+    """Refuse weights that are not finite, and warn of a block whose output underflows."""
+    for stage, before in primitive.walk(stages, shape):
+        if not all(np.isfinite(array).all() for array in stage.arrays()):
+            raise ValueError(f"cannot fold: a {stage.kind} has weights that are NaN or infinite")
+        if isinstance(stage, Block) and stage.scale < np.finfo(target.dtype).eps:
+            y = stage.run(np.random.default_rng(0).random((1, *before)))
+            warn_if_vanished(samples.norms(y), np.ones(1), y.shape[1:], target.dtype)
+
+
+def _default_memory() -> int:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    except (AttributeError, ValueError):  # Windows has no sysconf.
+        return 4 << 30

@@ -1,0 +1,98 @@
+"""A quadratic form that only couples nearby pixels, as dense blocks for a batched product.
+
+A sample is seen as a grid of (rows, depth, columns), which is cut into tiles. A tile's *window*
+is the tile, `band[0]` more rows below it and `band[1]` more columns on each side, with zeros
+beyond the grid. Then xᵀQx = Σ tileᵀ · block · window, both flattened in (row, depth, column)
+order. Q is symmetric, so rows above are left out, and a block's entries for rows below are doubled.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module
+
+from .buffers import empty, scratch
+from .layout import gather, strided
+from .threads import sum_tiles, tiles
+
+# Multiply-adds in a tile. Less work than this is done before another thread has woken.
+_TILE_WORK = 1 << 24
+
+
+class Layout(NamedTuple):
+    """A `grid` of (rows, depth, columns), with a `tile` and a `band` of (rows, columns)."""
+
+    grid: Shape
+    tile: Shape
+    band: Shape
+
+    @property
+    def window(self) -> Shape:
+        """A window's rows and columns."""
+        return self.tile[0] + self.band[0], self.tile[1] + 2 * self.band[1]
+
+    @property
+    def blocks(self) -> Shape:
+        """The shape of all blocks: (tiles across, tiles down, tile's numbers, window's numbers)."""
+        rows, depth, columns = self.grid
+        across, down = -(-columns // self.tile[1]), -(-rows // self.tile[0])
+        return across, down, depth * math.prod(self.tile), depth * math.prod(self.window)
+
+
+def grid(shape: Shape) -> Shape:
+    """(rows, depth, columns) for a sample (C, rows, columns, *rest), where depth is C·Π rest."""
+    channels, rows, columns, *rest = (*shape, 1, 1, 1)
+    return rows, channels * math.prod(rest), columns
+
+
+def to_grid(x: Array) -> Array:
+    """A batch as (N, rows, depth, columns)."""
+    rows, depth, columns = grid(x.shape[1:])
+    channels = x.shape[1] if x.ndim > 1 else 1
+    split = x.reshape(len(x), channels, rows, columns, depth // channels)
+    return split.transpose(0, 2, 1, 4, 3).reshape(len(x), rows, depth, columns)
+
+
+def from_grid(x: Array, shape: Shape) -> Array:
+    """The inverse of `to_grid`."""
+    count, rows, _, columns = x.shape
+    split = x.reshape(count, rows, shape[0] if shape else 1, -1, columns)
+    return split.transpose(0, 2, 1, 4, 3).reshape(count, *shape)
+
+
+def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
+    """xᵀQx for each sample of a batch, in float64.
+
+    The batch goes last, so that a column of tiles is copied in long runs. Within such a strip
+    each window is one matrix, which BLAS reads in place.
+    """
+    xp, count = array_module(x), len(x)
+    if not count:
+        return xp.zeros(0)
+    (rows, depth, columns), (tall, wide), (below, beside) = layout
+    across, down, _, reach = blocks.shape
+    height, span = down * tall + below, layout.window[1]
+    padded = empty((height, depth, across * wide + 2 * beside, count), x)
+    padded.fill(0)
+    padded[:rows, :, beside : beside + columns] = to_grid(x).transpose(1, 2, 3, 0)
+
+    def work(part: slice) -> Array:
+        first, strips = part.start * wide * count, part.stop - part.start
+        strip = scratch("strip", (strips, height, depth, span * count), x)
+        line = padded.shape[2] * count
+        gather(padded.reshape(-1)[first:], (wide * count, depth * line, line, 1), strip)
+        row = depth * span * count
+        windows = strided(strip, (strips, down, reach, count), (height * row, tall * row, count, 1))
+        products = scratch("products", (*blocks[part].shape[:3], count), x)
+        xp.matmul(blocks[part], windows, out=products)
+        own = strip[:, : down * tall, :, beside * count : (beside + wide) * count]
+        terms = products.reshape(own.shape)
+        terms *= own
+        terms = terms.reshape(-1, count)
+        return (xp.ones(len(terms), x.dtype) @ terms).astype(np.float64)
+
+    # Reading a block from memory takes about as long as using it for eight samples.
+    work_a_strip = blocks[0].size * (count + 8)
+    return sum_tiles(work, tiles(across, work_a_strip, x, _TILE_WORK), x)

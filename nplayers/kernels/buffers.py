@@ -1,0 +1,96 @@
+"""Reused memory. A fresh large array costs a page fault every 4 kB, often more than its use.
+
+CuPy pools its memory already, so on a GPU these are plain allocations.
+"""
+
+import collections
+import math
+import threading
+import weakref
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module
+
+# Below this size, malloc reuses memory by itself.
+POOLED_BYTES = 1 << 17
+# Idle memory may exceed the peak in use by this much, so that changing sizes do not thrash.
+SLACK_BYTES = 64 << 20
+
+
+class _Pool:
+    """Blocks of memory that come back when the last view of them dies."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # Finalizers run at any time, even under the lock, so they only append here.
+        self._returned: collections.deque[Array] = collections.deque()
+        self._idle: list[Array] = []
+        self._held = self._used = self._peak = 0
+
+    def take(self, size: int) -> Array:
+        with self._lock:
+            self._collect()
+            self._used += size
+            self._peak = max(self._peak, self._used)
+            block = self._reuse(size)
+        lease = np.frombuffer(block.data, np.uint8)  # Every view keeps this array alive.
+        weakref.finalize(lease, self._returned.append, block).atexit = False
+        return lease
+
+    def release(self) -> None:
+        with self._lock:
+            self._collect()
+            self._idle.clear()
+            self._held = self._peak = self._used
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+            self._used -= self._idle[-1].size
+
+    def _reuse(self, size: int) -> Array:
+        for place in reversed(range(len(self._idle))):  # The latest may still be in a cache.
+            if self._idle[place].size == size:
+                return self._idle.pop(place)
+        self._held += size
+        while self._idle and self._held > self._peak + self._peak // 4 + SLACK_BYTES:
+            self._held -= self._idle.pop(0).size
+        return _aligned(size)
+
+
+_pool = _Pool()
+_local = threading.local()
+
+
+def empty(shape: Shape, like: Array) -> Array:
+    """An uninitialised array with the type and device of `like`."""
+    xp, size = array_module(like), math.prod(shape) * like.dtype.itemsize
+    if xp is not np or size < POOLED_BYTES:
+        return xp.empty(shape, like.dtype)
+    return _pool.take(size).view(like.dtype).reshape(shape)
+
+
+def scratch(name: str, shape: Shape, like: Array) -> Array:
+    """As `empty`, but valid only until this thread asks for `name` again."""
+    xp, size = array_module(like), math.prod(shape) * like.dtype.itemsize
+    if xp is not np:
+        return xp.empty(shape, like.dtype)
+    block = _local.__dict__.get(name)
+    if block is None or block.size < size:
+        block = _local.__dict__[name] = _aligned(size)
+    return np.ndarray(shape, like.dtype, block)
+
+
+def release_buffers() -> None:
+    """Hand the memory that the CPU kernels keep for reuse back to the system."""
+    global _local
+    _local = threading.local()
+    _pool.release()
+
+
+def _aligned(size: int) -> Array:
+    """Bytes that start on a cache line, so that no vector load straddles two."""
+    block = np.empty(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    return block[start : start + size]

@@ -1,0 +1,142 @@
+"""Any convolution as matrix products over its windows, a few images at a time.
+
+Arrays here are channels-last: images (N, *size, C), and kernels (*taps, C / groups, O).
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module
+
+from .buffers import scratch
+from .layout import gather, strided
+from .threads import TILE_BYTES, map_tiles, sum_tiles, tiles
+from .window import Axes, counts, sizes
+
+# What a window costs, in multiply-adds of a large product: for each contiguous run that is
+# copied, and for each number that is copied and then packed by BLAS. They set the widening.
+_RUN_COST = 200
+_NUMBER_COST = 10
+
+
+class Im2col:
+    """A convolution's windows, laid out as the rows of a matrix.
+
+    With few channels that matrix is large for the work it holds. So one row is *widened* to serve
+    several neighbouring outputs, against a kernel repeated as a small dense Toeplitz block.
+    """
+
+    def __init__(self, axes: Axes, channels: int, outputs: int, groups: int, widen: bool) -> None:
+        self.groups, self.outputs, self.channels, self.last = groups, outputs, channels, axes[-1]
+        adjacent = groups == 1 and self.last.dilation == 1
+        self.spread = _best_spread(axes, channels, outputs) if widen and adjacent else 1
+        self.kernel_shape = (*(axis.taps for axis in axes), channels // groups, outputs)
+
+        self.pads = any(a.start != 0 or a.extent > a.size for a in axes)
+        self.padded = (*(tuple(a.extent for a in axes) if self.pads else sizes(axes)), channels)
+        spans = [(max(a.start, 0), max(min(a.start + a.extent, a.size), a.start, 0)) for a in axes]
+        self.source = (slice(None), *(slice(low, high) for low, high in spans))
+        self.target = (
+            slice(None),
+            *(slice(lo - a.start, hi - a.start) for a, (lo, hi) in zip(axes, spans, strict=True)),
+        )
+
+        wide = self.last._replace(
+            count=self.last.count // self.spread,
+            taps=self.last.taps + (self.spread - 1) * self.last.stride,
+            stride=self.last.stride * self.spread,
+        )
+        axes = (*axes[:-1], wide)
+        pitch = [math.prod(self.padded[place + 1 :]) for place in range(len(axes))]
+        self.taps = tuple(axis.taps for axis in axes)
+        window = [*self.taps, channels // groups]
+        window_steps = [*(a.dilation * step for a, step in zip(axes, pitch, strict=True)), 1]
+        if adjacent:  # A row of the window is then one run of memory.
+            window[-2:], window_steps[-2:] = [wide.taps * channels], [1]
+        self.windows: Shape = (*counts(axes), *window)
+        self.steps = (
+            channels // groups,
+            math.prod(self.padded),
+            *(axis.stride * step for axis, step in zip(axes, pitch, strict=True)),
+            *window_steps,
+        )
+        self.depth = math.prod(window)
+
+    def prepare(self, kernel: Array) -> Array:
+        """The kernel as the matrices (groups, depth, outputs) that multiply the windows."""
+        if self.spread > 1:
+            wide = np.zeros((*self.taps, self.channels, self.spread, self.outputs), kernel.dtype)
+            self._copies(wide)[...] = kernel
+            return wide.reshape(1, self.depth, -1)
+        matrices = kernel.reshape(self.depth, self.groups, -1).transpose(1, 0, 2)
+        return array_module(kernel).ascontiguousarray(matrices)
+
+    def run(self, x: Array, matrices: Array, bias: Array | None, out: Array) -> None:
+        """Write the convolution of `x` into `out`, which may be strided."""
+        xp, direct = array_module(x), out.flags.c_contiguous
+
+        def work(images: slice) -> None:
+            result = out[images] if direct else scratch("result", out[images].shape, x)
+            xp.matmul(self._rows(x[images]), matrices, out=self._by_group(result))
+            if bias is not None:
+                result += bias
+            if not direct:
+                out[images] = result
+
+        map_tiles(work, self._tiles(x), x)
+
+    def kernel_gradient(self, x: Array, g: Array) -> Array:
+        """The gradient of the kernel, for a batch that is not empty."""
+
+        def work(images: slice) -> Array:
+            return self._rows(x[images]).transpose(0, 2, 1) @ self._by_group(g[images])
+
+        matrices = sum_tiles(work, self._tiles(x), x)
+        if self.spread > 1:
+            wide = matrices.reshape(*self.taps, self.channels, self.spread, self.outputs)
+            return self._copies(wide).sum(axis=0)
+        return matrices.transpose(1, 0, 2).reshape(self.kernel_shape)
+
+    def _rows(self, x: Array) -> Array:
+        if self.pads:
+            padded = scratch("padded", (len(x), *self.padded), x)
+            padded.fill(0)
+            padded[self.target] = x[self.source]
+            x = padded
+        rows = scratch("rows", (self.groups, len(x), *self.windows), x)
+        gather(x, self.steps, rows)
+        return rows.reshape(self.groups, -1, self.depth)
+
+    def _by_group(self, y: Array) -> Array:
+        width = self.spread * self.outputs // self.groups
+        return y.reshape(-1, self.groups, width).transpose(1, 0, 2)
+
+    def _copies(self, wide: Array) -> Array:
+        """The places of the kernel's copies in a widened one, as (spread, *kernel_shape)."""
+        *taps, channel, copy, output = (step // wide.itemsize for step in wide.strides)
+        steps = (copy + self.last.stride * taps[-1], *taps, channel, output)
+        return strided(wide, (self.spread, *self.kernel_shape), steps)
+
+    def _tiles(self, x: Array) -> list[slice]:
+        # A large kernel is packed anew for each tile, so it needs larger tiles to pay for it.
+        tile = max(TILE_BYTES, 2 * math.prod(self.kernel_shape) * x.itemsize)
+        return tiles(len(x), self.groups * math.prod(self.windows) * x.itemsize, x, tile)
+
+
+@functools.lru_cache(maxsize=256)
+def plan(axes: Axes, channels: int, outputs: int, groups: int, widen: bool) -> Im2col:
+    """The layout for one geometry, worked out once."""
+    return Im2col(axes, channels, outputs, groups, widen)
+
+
+def _best_spread(axes: Axes, channels: int, outputs: int) -> int:
+    last = axes[-1]
+
+    def cost(spread: int) -> float:
+        run = (last.taps + (spread - 1) * last.stride) * channels
+        columns = -(-spread * outputs // 4) * 4  # BLAS works on at least four at a time.
+        return (_RUN_COST + run * (_NUMBER_COST + columns)) / spread
+
+    return min((n for n in range(1, 33) if last.count % n == 0), key=cost)

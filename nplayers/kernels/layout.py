@@ -1,0 +1,95 @@
+"""Memory order. Shapes are channels-first in public; strides are whatever is fastest."""
+
+import math
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module
+
+from .buffers import empty
+from .threads import map_tiles, tiles
+
+# Up to this many innermost elements, one strided copy for each beats NumPy's tiny inner loops.
+_FEW = 4
+
+
+def contiguous(x: Array) -> Array:
+    """`x` in C order: itself if it is, else a copy made in parallel."""
+    if x.flags.c_contiguous:
+        return x
+    out = empty(x.shape, x)
+    by_element = array_module(x) is np and x.ndim > 2 and x.shape[-1] <= _FEW
+
+    def copy(rows: slice) -> None:
+        if by_element:
+            for last in range(x.shape[-1]):
+                out[rows, ..., last] = x[rows, ..., last]
+        else:
+            out[rows] = x[rows]
+
+    map_tiles(copy, tiles(len(x), x.nbytes // len(x), x), x)
+    return out
+
+
+def reshape(x: Array, sample_shape: Shape) -> Array:
+    """Give each sample another shape."""
+    return contiguous(x).reshape(len(x), *sample_shape)
+
+
+def channels_last(x: Array) -> Array:
+    """(N, C, *size) as a contiguous (N, *size, C)."""
+    return contiguous(x.transpose(0, *range(2, x.ndim), 1))
+
+
+def channels_first(x: Array) -> Array:
+    """A view of (N, *size, C) as (N, C, *size)."""
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def strided(x: Array, shape: Shape, steps: Shape) -> Array:
+    """A view into the contiguous `x`, with strides counted in elements. It may overlap itself."""
+    xp, strides = array_module(x), tuple(step * x.dtype.itemsize for step in steps)
+    if xp is np:
+        return np.ndarray(shape, x.dtype, x, 0, strides)  # Quicker, and it checks the bounds.
+    return xp.lib.stride_tricks.as_strided(x, shape, strides)
+
+
+def gather(x: Array, steps: Shape, out: Array) -> None:
+    """Fill the contiguous `out` from `strided(x, out.shape, steps)`, whose last step is 1.
+
+    The cost of a strided copy is mostly per element, so whole runs move as single elements: on
+    the CPU of any size, and on a GPU of 16 bytes.
+    """
+    run, itemsize = out.shape[-1], x.dtype.itemsize
+    if array_module(x) is np:
+        whole = np.dtype((np.void, run * itemsize))
+        source = np.ndarray(out.shape[:-1], whole, x, 0, [s * itemsize for s in steps[:-1]])
+        np.ndarray(out.shape[:-1], whole, out)[...] = source
+        return
+    packed = 16 // itemsize
+    if all(n % packed == 0 for n in (run, x.size, *steps[:-1])) and x.data.ptr % 16 == 0:
+        x, out = x.reshape(-1).view(np.complex128), out.view(np.complex128)
+        steps = (*(step // packed for step in steps[:-1]), 1)
+    out[...] = strided(x, out.shape, steps)
+
+
+class Rows:
+    """Arrays of one shape as matrices of one row a sample, in the memory order of the first.
+
+    Element-wise kernels work on these, so they never reorder memory or meet a short inner loop.
+    """
+
+    def __init__(self, x: Array) -> None:
+        strides = x.strides
+        self.order = (0, *sorted(range(1, x.ndim), key=lambda axis: -abs(strides[axis])))
+        self.shape: Shape = tuple(x.shape[axis] for axis in self.order)
+        self.width = math.prod(self.shape[1:])
+
+    def of(self, x: Array) -> Array:
+        """`x` as a contiguous (N, width) matrix; a view if it has this order already."""
+        return contiguous(x.transpose(self.order)).reshape(self.shape[0], self.width)
+
+    def restore(self, rows: Array) -> Array:
+        """The inverse of `of`, as a view."""
+        undo = sorted(range(len(self.order)), key=self.order.__getitem__)
+        return rows.reshape(self.shape).transpose(undo)

@@ -1,0 +1,80 @@
+"""Element-wise kernels that keep their input's memory order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, array_module, fused, ufuncs
+
+from .buffers import empty
+from .layout import Rows
+from .threads import TILE_BYTES, map_tiles, tiles
+
+
+def relu(x: Array) -> Array:
+    """max(x, 0)."""
+    xp = array_module(x)
+
+    def work(part: Array, out: Array) -> None:
+        # NumPy vectorises `maximum` of two arrays, but not of an array and a number.
+        xp.maximum(part, _zeros(x.dtype)[: len(part)] if xp is np else 0, out=out)
+
+    return _map(work, x)
+
+
+def relu_gradient(y: Array, g: Array) -> Array:
+    """The gradient of `y = relu(x)`."""
+    return _map(_where_positive, y, g)
+
+
+def add(a: Array, b: Array) -> Array:
+    """a + b, for arrays of one shape."""
+    return _map(array_module(a).add, a, b)
+
+
+def hardtanh(x: Array, low: float, high: float) -> Array:
+    """x clipped to [low, high]."""
+    return _map(lambda part, out: array_module(x).clip(part, low, high, out=out), x)
+
+
+def sign(x: Array) -> Array:
+    """1 where x ≥ 0, and -1 elsewhere."""
+    return _map(_sign, x)
+
+
+def pass_between(x: Array, g: Array, low: float, high: float) -> Array:
+    """g where low < x < high, and 0 elsewhere."""
+    return _map(lambda part, share, out: _where_between(part, share, low, high, out), x, g)
+
+
+def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
+    """Call `work` on flat tiles of the inputs and of a new output."""
+    rows = Rows(x)
+    out = empty((x.size,), x)
+    flat = [*(rows.of(each).reshape(-1) for each in (x, *others)), out]
+    map_tiles(lambda part: work(*(each[part] for each in flat)), tiles(x.size, x.itemsize, x), x)
+    return rows.restore(out)
+
+
+@functools.cache
+def _zeros(dtype: Any) -> Array:
+    return np.zeros(TILE_BYTES // dtype.itemsize, dtype)
+
+
+@fused
+def _where_positive(y: Array, g: Array, out: Array) -> None:
+    ufuncs(y).multiply(g, y > 0, out)
+
+
+@fused
+def _where_between(x: Array, g: Array, low: float, high: float, out: Array) -> None:
+    ufuncs(x).multiply(g, (x > low) & (x < high), out)
+
+
+@fused
+def _sign(x: Array, out: Array) -> None:
+    out[...] = x >= 0
+    out *= 2
+    out -= 1

@@ -1,0 +1,74 @@
+"""Kernels with one number for each sample. Those numbers are float64, whatever the samples are."""
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, array_module
+
+from .buffers import empty
+from .layout import Rows
+from .threads import map_tiles, tiles
+
+
+def norms(x: Array) -> Array:
+    """The Euclidean norm of each sample, also where its square is out of the type's range."""
+    rows = Rows(x).of(x)
+    if array_module(x) is not np:
+        return _scaled_norms(rows)
+    with np.errstate(over="ignore", under="ignore"):
+        squares = _row_dots(rows, rows)
+    limits = np.finfo(x.dtype)
+    result = np.sqrt(squares)
+    doubtful = (squares < limits.tiny / limits.eps**2) | (squares > limits.max)
+    if doubtful.any():
+        result[doubtful] = _scaled_norms(rows[doubtful])
+    return result
+
+
+def dots(a: Array, b: Array) -> Array:
+    """The inner product of each sample of `a` with that of `b`."""
+    rows = Rows(a)
+    return _row_dots(rows.of(a), rows.of(b))
+
+
+def scale(x: Array, factors: Array) -> Array:
+    """Each sample times its factor."""
+    xp, layout = array_module(x), Rows(x)
+    rows = layout.of(x)
+    if xp is np:
+        limits, sizes = np.finfo(x.dtype), np.abs(factors[factors != 0])
+        if ((limits.tiny < sizes) & (sizes < limits.max)).all():
+            factors = factors.astype(x.dtype)  # Quicker, but the factors may not fit.
+    out = empty(rows.shape, x)
+    map_tiles(
+        lambda part: xp.multiply(rows[part], factors[part, None], out=out[part]),
+        tiles(len(x), rows[:1].nbytes, x),
+        x,
+    )
+    return layout.restore(out)
+
+
+def reciprocal(values: Array) -> Array:
+    """1 / values, and 0 where a value is 0."""
+    zero = values == 0
+    return ~zero / (values + zero)
+
+
+def _row_dots(a: Array, b: Array) -> Array:
+    xp = array_module(a)
+    if xp is not np:
+        return (a * b).sum(axis=1, dtype=np.float64)
+    out = np.empty(len(a))
+
+    def work(part: slice) -> None:
+        out[part] = np.vecdot(a[part], b[part])
+
+    map_tiles(work, tiles(len(a), a[:1].nbytes // 2, a), a)
+    return out
+
+
+def _scaled_norms(rows: Array) -> Array:
+    xp = array_module(rows)
+    if rows.dtype != np.float64 or not rows.size:  # float64 holds the square of any float32.
+        return xp.sqrt(xp.square(rows.astype(np.float64)).sum(axis=1))
+    largest = xp.abs(rows).max(axis=1)
+    return largest * xp.sqrt(xp.square(rows / (largest + (largest == 0))[:, None]).sum(axis=1))

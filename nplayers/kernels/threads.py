@@ -1,0 +1,163 @@
+"""Work split into cache-sized tiles, and run on one Python thread a core.
+
+NumPy releases the GIL inside copies, ufuncs and matrix products, so tiles really run side by
+side. BLAS is held to one thread meanwhile, because its idle threads spin and starve ours.
+Tiles never depend on the number of threads, and so neither do results.
+"""
+
+import contextvars
+import functools
+import operator
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, array_module
+
+# Smaller tiles stay in a faster cache; larger ones hand the GIL over less often.
+TILE_BYTES = 1 << 20
+# One tile on a GPU is as large as may be, short of running out of memory.
+GPU_TILE_BYTES = 1 << 30
+# Partial sums kept at once: more balance the threads better, and take more memory.
+LANES = 32
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_in_tile = contextvars.ContextVar("in_tile", default=False)
+_threads: int | None = None
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads the CPU kernels use."""
+    global _threads
+    if count < 1:
+        raise ValueError(f"the number of threads must be at least 1, not {count}")
+    _threads = count
+
+
+def get_num_threads() -> int:
+    """How many threads the CPU kernels use: by default `OMP_NUM_THREADS`, or the cores, up to 8.
+
+    Beyond that the threads mostly wait for the GIL.
+    """
+    return _threads or _default_threads()
+
+
+def tiles(count: int, item_bytes: int, like: Array, tile_bytes: int = 0) -> list[slice]:
+    """Cut `count` items into near-equal slices of about a tile each, for the device of `like`."""
+    on_host = array_module(like) is np
+    target = (tile_bytes or TILE_BYTES) if on_host else max(tile_bytes, GPU_TILE_BYTES)
+    parts = -(-count * max(item_bytes, 1) // target)
+    if parts > 1:
+        parts += parts % 2  # An odd tile would leave a thread idle.
+    parts = min(parts, count)
+    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+
+
+def map_tiles(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], like: Array
+) -> list[_Result]:
+    """`work(item)` for every item, in order; in parallel if `like` is on the CPU."""
+    if _in_tile.get() or array_module(like) is not np:
+        return [work(item) for item in items]
+    with serial_blas:
+        helpers = min(get_num_threads(), len(items)) - 1
+        if helpers < 1 or _blas_libraries() is None:
+            return [work(item) for item in items]
+        return _share(work, items, helpers)
+
+
+def sum_tiles(work: Callable[[_Item], Array], items: Sequence[_Item], like: Array) -> Array:
+    """The sum of `work(item)` over the items, in a fixed order; 0 if there are none."""
+
+    def lane(first: int) -> Array:
+        return functools.reduce(operator.iadd, map(work, items[first::LANES]))
+
+    partial = map_tiles(lane, range(min(LANES, len(items))), like)
+    return functools.reduce(operator.iadd, partial) if partial else 0
+
+
+def _share(work: Callable[[_Item], _Result], items: Sequence[_Item], helpers: int) -> list[_Result]:
+    """The caller and its helpers each take the next item until none is left."""
+    results: list[Any] = [None] * len(items)
+    waiting = list(enumerate(items))[::-1]
+
+    def drain() -> None:
+        _in_tile.set(True)
+        try:
+            while True:
+                try:
+                    place, item = waiting.pop()
+                except IndexError:
+                    return
+                results[place] = work(item)
+        finally:
+            waiting.clear()  # After an error or Ctrl-C, the others stop too.
+
+    # Each thread runs in a copy of the caller's context, which holds NumPy's error settings.
+    pool = _pool(get_num_threads() - 1, os.getpid())
+    futures = [pool.submit(contextvars.copy_context().run, drain) for _ in range(helpers)]
+    try:
+        contextvars.copy_context().run(drain)
+    finally:
+        for future in futures:
+            if not future.cancel():
+                future.result()
+    return results
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Keyed by the process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(workers, thread_name_prefix="nplayers")
+
+
+@functools.cache
+def _default_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked) > 0:
+        return int(asked)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 8)
+
+
+@functools.cache
+def _blas_libraries() -> list[Any] | None:
+    """The loaded BLAS libraries; None without threadpoolctl, when BLAS alone runs in parallel."""
+    try:
+        from threadpoolctl import ThreadpoolController
+    except ImportError:
+        return None
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+class _SerialBlas:
+    """Holds BLAS to one thread while any thread is inside, then restores the user's setting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._saved: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._saved = [(each, each.get_num_threads()) for each in _blas_libraries() or []]
+                for library, _ in self._saved:
+                    library.set_num_threads(1)
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                for library, count in self._saved:
+                    library.set_num_threads(count)
+
+
+serial_blas = _SerialBlas()

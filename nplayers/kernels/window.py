@@ -1,0 +1,137 @@
+"""The geometry of a window that slides over any number of axes."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nplayers.autograd.backend import Shape
+
+
+class Axis(NamedTuple):
+    """One axis of a sliding window: output i reads inputs `start + i·stride + tap·dilation`.
+
+    Inputs outside `range(size)` are padding.
+    """
+
+    size: int
+    count: int  # type: ignore[assignment]
+    taps: int
+    stride: int
+    dilation: int
+    start: int
+
+    @property
+    def extent(self) -> int:
+        """How many inputs, padding included, lie from the first read to the last."""
+        return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def reads(self, tap: int) -> tuple[slice, slice]:
+        """The outputs for which `tap` reads a real input, and those inputs."""
+        origin = self.start + tap * self.dilation
+        first = max(0, -(origin // self.stride))
+        stop = min(self.count, (self.size - 1 - origin) // self.stride + 1)
+        if stop <= first:
+            return slice(0, 0), slice(0, 0)
+        last = origin + (stop - 1) * self.stride
+        return slice(first, stop), slice(origin + first * self.stride, last + 1, self.stride)
+
+
+Axes = tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """PyTorch's arguments for a convolution or a pooling, with one entry for each spatial axis."""
+
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        rank = len(self.kernel_size)
+        for name, least in (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1)):
+            value = tuple(getattr(self, name))
+            if not 0 < len(value) == rank or any(type(n) is not int or n < least for n in value):
+                raise ValueError(
+                    f"{name} must be {rank} whole number(s) of at least {least}, not {value}"
+                )
+            object.__setattr__(self, name, value)
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.kernel_size)
+
+    def axes(self, size: Shape) -> Axes:
+        """The window placed over an input of spatial shape `size`."""
+        axes = []
+        for n, taps, stride, padding, dilation in zip(size, *self._columns(), strict=True):
+            room = n + 2 * padding - dilation * (taps - 1) - 1
+            if room < 0 or n < 1:
+                least = tuple(
+                    max(1, d * (k - 1) + 1 - 2 * p)
+                    for k, _, p, d in zip(*self._columns(), strict=True)
+                )
+                raise ValueError(f"a size of at least {least} for its kernel {self.kernel_size}")
+            count = room // stride + 1
+            if self.ceil_mode and room % stride and count * stride < n + padding:
+                count += 1
+            axes.append(Axis(n, count, taps, stride, dilation, -padding))
+        return tuple(axes)
+
+    def output_size(self, size: Shape) -> Shape:
+        """The spatial shape of the output."""
+        return counts(self.axes(size))
+
+    def transposed_size(self, size: Shape, output_padding: Shape) -> Shape:
+        """The spatial shape of a transposed convolution's output."""
+        return tuple(
+            (n - 1) * stride - 2 * padding + dilation * (taps - 1) + extra + 1
+            for n, extra, taps, stride, padding, dilation in zip(
+                size, output_padding, *self._columns(), strict=True
+            )
+        )
+
+    def check_output_padding(self, output_padding: Shape) -> None:
+        """Refuse what PyTorch refuses of a transposed convolution."""
+        limits = tuple(map(max, self.stride, self.dilation))
+        if len(output_padding) != self.rank or any(map(operator.ge, output_padding, limits)):
+            raise ValueError(
+                f"output_padding {output_padding} must be below the stride or dilation, {limits}"
+            )
+
+    def transposed_axes(self, size: Shape, output_padding: Shape) -> Axes:
+        """The convolution whose transpose maps `size` to `transposed_size`."""
+        outer = self.transposed_size(size, output_padding)
+        if min(*outer, *size) < 1:
+            raise ValueError(f"a size larger than its padding {self.padding} removes")
+        return tuple(
+            Axis(n, count, taps, stride, dilation, -padding)
+            for n, count, taps, stride, padding, dilation in zip(
+                outer, size, *self._columns(), strict=True
+            )
+        )
+
+    def _columns(self) -> tuple[Shape, Shape, Shape, Shape]:
+        return self.kernel_size, self.stride, self.padding, self.dilation
+
+
+def counts(axes: Axes) -> Shape:
+    """The spatial shape of the output."""
+    return tuple(axis.count for axis in axes)
+
+
+def sizes(axes: Axes) -> Shape:
+    """The spatial shape of the input."""
+    return tuple(axis.size for axis in axes)
+
+
+def tap_slices(axes: Axes) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """For each tap of the whole window, in C order: which outputs read which inputs."""
+    for reads in itertools.product(*([a.reads(tap) for tap in range(a.taps)] for a in axes)):
+        outputs, inputs = zip(*reads, strict=True)
+        yield outputs, inputs

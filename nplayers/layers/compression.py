@@ -1,0 +1,47 @@
+"""Layers with binarised or masked weights: the first paper's two compressed baselines."""
+
+import numpy as np
+
+from nplayers.autograd import Tensor, record
+from nplayers.autograd.backend import Shape, array_module
+from nplayers.kernels import pointwise
+
+from .convolution import Conv2d
+from .linear import Linear
+from .module import Buffer
+from .weighted import _Weighted
+
+
+class _Binary(_Weighted):
+    def effective_weight(self) -> Tensor:
+        """sign(weight) · mean|weight|. The gradient passes straight through to the weight."""
+        w = self.weight.data
+        binary = pointwise.sign(w) * array_module(w).abs(w).mean()
+        return record(binary, [self.weight], lambda g: [g])
+
+
+class BinaryConv2d(_Binary, Conv2d):
+    """A `Conv2d` that applies sign(weight) · mean|weight|, and learns the real weight behind it."""
+
+
+class BinaryLinear(_Binary, Linear):
+    """A `Linear` that applies sign(weight) · mean|weight|, and learns the real weight behind it."""
+
+
+class Masked(_Weighted):
+    """A layer that applies weight · mask. The `mask`, a buffer of 0s and 1s, starts as 1s."""
+
+    def effective_weight(self) -> Tensor:
+        return self.weight * self.mask
+
+    def _initialise(self, shape: Shape, outputs: int, bias: bool) -> None:
+        super()._initialise(shape, outputs, bias)
+        self.mask = Buffer(np.ones(shape, np.float32))
+
+
+class MaskedConv2d(Masked, Conv2d):
+    """A `Conv2d` that is `Masked`."""
+
+
+class MaskedLinear(Masked, Linear):
+    """A `Linear` that is `Masked`."""

@@ -1,0 +1,300 @@
+"""The base of every layer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from nplayers.autograd import Parameter, Tensor
+from nplayers.autograd.backend import Shape, resolve_device, sparse_module, to_device, to_host
+from nplayers.runtime import Primitive, ShapeError, primitive
+
+LIBRARY: dict[str, type[Module]] = {}
+"""The library's own layers by name: all that `from_config` will ever build."""
+
+
+class Buffer(Tensor):
+    """A tensor that a module keeps, saves and moves, but does not learn."""
+
+    __slots__ = ("keeps_dtype",)
+
+    def __init__(self, array: Any, keeps_dtype: bool = False) -> None:
+        super().__init__(array)
+        self.keeps_dtype = keeps_dtype or self.dtype.kind != "f"
+
+
+class Module:
+    """A layer or a model. Call it on a batch of floats, as an array or a Tensor.
+
+    A subclass defines `forward`, and keeps its `Parameter`s, `Buffer`s and modules as attributes,
+    or in lists of them. With `lower` it also folds, saves and exports. If it computes `U x + b` in
+    evaluation mode, it sets `linear = True` and can then stand inside a ReSPro block.
+    """
+
+    training = True
+    _dtype: Any = np.dtype(np.float32)
+    _device = "cpu"
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
+            LIBRARY[cls.__name__] = cls
+
+    def __call__(self, x: Any) -> Tensor:
+        """`forward`, once `x` has the type and device of the module's weights."""
+        x = x if isinstance(x, Tensor) else Tensor(x)
+        if x.dtype.kind != "f":
+            raise TypeError(
+                f"{type(self).__name__} takes floats, not {x.dtype}: divide uint8 pixels by 255"
+            )
+        if (like := self._weights()) is not None:
+            x = x.to(like.device, like.dtype)
+        elif x.dtype.itemsize < 4:
+            x = x.to(dtype=np.float32)
+        try:
+            if not x.ndim:
+                raise ValueError(f"{type(self).__name__} got shape (), but expects (N, ...)")
+            return self.forward(x)
+        except ShapeError as error:
+            if error.shape != x.shape[1:]:
+                raise
+            message = f"{self._title()} got shape {x.shape}, but expects {error.expected}"
+            raise ValueError(message) from None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The output for a batch."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward()")
+
+    def lower(self, input_shape: Shape) -> list[Primitive]:
+        """The layer's meaning in evaluation mode, for samples of one shape, as a snapshot."""
+        raise TypeError(
+            f"{type(self).__name__} has no lower(), so it cannot be folded, saved or exported: "
+            "give it one that returns primitives of nplayers.runtime"
+        )
+
+    @property
+    def linear(self) -> bool:
+        """Whether this computes `U x + b` in evaluation mode."""
+        return False
+
+    def gain(self) -> Tensor | float:
+        """A linear layer's factor in the automatic α of the next ReSPro."""
+        return 1.0
+
+    def fuse(self, following: Module) -> Callable[[Tensor], Tensor] | None:
+        """A faster way to run this layer and then `following`, if there is one."""
+        return None
+
+    def output_shape(self, input_shape: Sequence[int]) -> Shape:
+        """The shape of one output sample."""
+        shape = primitive.as_shape(input_shape, "input_shape")
+        return primitive.shapes(lower(self, shape), shape)[-1]
+
+    def matrix(self, input_shape: Sequence[int]) -> Any:
+        """A linear layer's sparse matrix over one flattened sample, bias left out."""
+        if not self.linear:
+            raise TypeError(f"{type(self).__name__} is not linear, so it has no matrix")
+        shape = primitive.as_shape(input_shape, "input_shape")
+        return self._placed(primitive.matrix(lower(self, shape), shape).astype(self.dtype))
+
+    def summary(self, input_shape: Sequence[int]) -> str:
+        """A table of the layers' output shapes, parameters and multiply-adds for one sample."""
+        from .summary import summary
+
+        return summary(self, primitive.as_shape(input_shape, "input_shape"))
+
+    def config(self) -> dict[str, Any]:
+        """The layer's name, as `type`, and its arguments, as JSON-ready data.
+
+        Each argument is read from the attribute of its own name.
+        """
+        names = inspect.signature(type(self)).parameters
+        arguments = {name: _plain(getattr(self, name)) for name in names if hasattr(self, name)}
+        if "bias" in arguments:
+            arguments["bias"] = bool(arguments["bias"])
+        return {"type": self._type_name(), **arguments}
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly inside this one."""
+        return ((name, each) for name, each in self._members() if isinstance(each, Module))
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all inside it, by dotted name."""
+        yield prefix, self
+        for name, child in self.named_children():
+            yield from child.named_modules(f"{prefix}.{name}" if prefix else name)
+
+    def modules(self) -> list[Module]:
+        """This module and all inside it, each once."""
+        return list({id(each): each for _, each in self.named_modules()}.values())
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """The parameters in definition order, each once, with their `state_dict` keys."""
+        found: dict[int, tuple[str, Parameter]] = {}
+        for name, tensor in self._state():
+            if isinstance(tensor, Parameter):
+                found.setdefault(id(tensor), (name, tensor))
+        return list(found.values())
+
+    def parameters(self) -> list[Parameter]:
+        """The parameters in definition order, each once."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def zero_grad(self) -> None:
+        """Forget the parameters' gradients."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """NumPy copies of the parameters and buffers, under PyTorch's keys."""
+        return {name: snapshot(tensor) for name, tensor in self._state()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy `state` in. Every fault is reported before anything changes.
+
+        Without `strict`, missing and unexpected keys are let pass.
+        """
+        own = dict(self._state())
+        given = {name: to_host(Tensor(state[name]).data) for name in own if name in state}
+        faults = [
+            f"{name} is {array.dtype} of shape {array.shape}, expected {own[name].shape}"
+            for name, array in given.items()
+            if array.shape != own[name].shape or array.dtype.kind not in "fiub"
+        ]
+        if strict:
+            faults += [f"{name} is missing" for name in own if name not in state]
+            faults += [f"{name} is unexpected" for name in state if name not in own]
+        if faults:
+            raise ValueError(f"the state does not fit this model: {'; '.join(faults)}")
+        for name, array in given.items():
+            own[name].data = to_device(array.astype(own[name].dtype, "C"), own[name].device)
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch to training mode, or out of it."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """Switch to evaluation mode: no dropout, and running statistics."""
+        return self.train(False)
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move to "cpu", "cuda" or "auto", or to float32 or float64, in place."""
+        if dtype is None and device is not None and not isinstance(device, str):
+            device, dtype = None, device  # As PyTorch's `to(dtype)`.
+        device = self.device if device is None else resolve_device(device)
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        if dtype not in (np.float32, np.float64):
+            raise ValueError(f"a model computes in float32 or float64, not {dtype}")
+        for _, tensor in self._state():
+            kind = tensor.dtype if getattr(tensor, "keeps_dtype", False) else dtype
+            tensor.data = to_device(tensor.data, device).astype(kind, copy=False)
+            if tensor.grad is not None:
+                tensor.grad = to_device(tensor.grad, device).astype(kind, copy=False)
+        for module in self.modules():
+            module._device, module._dtype = device, dtype
+        return self
+
+    @property
+    def device(self) -> str:
+        """Where the weights are."""
+        return next((tensor.device for _, tensor in self._state()), self._device)
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the weights."""
+        like = self._weights()
+        return self._dtype if like is None else like.dtype
+
+    def __repr__(self) -> str:
+        children = [f"({name}): {child!r}" for name, child in self.named_children()]
+        if not children:
+            return self._title()
+        body = "\n".join(children).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+    def _title(self) -> str:
+        """The layer as it would be typed, without the arguments that are at their defaults."""
+        shown, config = [], self.config()
+        for name, argument in inspect.signature(type(self)).parameters.items():
+            value = config.get(name, argument.default)
+            if isinstance(value, list):
+                same = len(set(map(repr, value))) == 1 and "int" in str(argument.annotation)
+                value = value[0] if same and "|" in str(argument.annotation) else tuple(value)
+            if argument.kind is not argument.VAR_POSITIONAL and value != argument.default:
+                required = argument.default is argument.empty
+                shown.append(repr(value) if required else f"{name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _type_name(self) -> str:
+        """A user's layer that shares a name with one of the library's must not be taken for it."""
+        name = type(self).__name__
+        return name if LIBRARY.get(name, type(self)) is type(self) else f"{self.__module__}.{name}"
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        for name, value in vars(self).items():
+            if isinstance(value, Module | Tensor):
+                yield name, value
+            elif isinstance(value, list | tuple):
+                yield from ((f"{name}.{place}", each) for place, each in enumerate(value))
+            elif isinstance(value, dict):
+                yield from ((f"{name}.{key}", each) for key, each in value.items())
+
+    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        for name, member in self._members():
+            if isinstance(member, Module):
+                yield from member._state(f"{prefix}{name}.")
+            elif isinstance(member, Parameter | Buffer):
+                yield prefix + name, member
+
+    def _weights(self) -> Tensor | None:
+        """The first tensor that has the module's type."""
+        typed = (each for _, each in self._state() if not getattr(each, "keeps_dtype", False))
+        return next(typed, None)
+
+    def _placed(self, matrix: Any) -> Any:
+        """A SciPy matrix on this module's device."""
+        return sparse_module(to_device(np.empty(0), self.device)).csr_matrix(matrix)
+
+
+def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
+    """`model.lower`, checked against the shape, with errors that name the layer."""
+    shape = primitive.as_shape(input_shape, "input_shape")
+    try:
+        stages = primitive.as_stages(model.lower(shape))
+        primitive.shapes(stages, shape)
+    except ShapeError as error:
+        if error.shape != shape:
+            raise
+        raise ValueError(str(ShapeError(model._title(), shape, error.expected))) from None
+    return list(stages)
+
+
+def from_config(config: Mapping[str, Any]) -> Module:
+    """Build the library's layers from their `config()`, with fresh weights."""
+    arguments = dict(config)
+    name = arguments.pop("type", None)
+    if name not in LIBRARY:
+        raise ValueError(f"{name} is not one of the library's layers: build the model yourself")
+    layers = map(from_config, arguments.pop("layers", ()))
+    return LIBRARY[name](*layers, **arguments)
+
+
+def snapshot(tensor: Tensor | None) -> Any:
+    """A NumPy copy of a tensor's value; None for None."""
+    return None if tensor is None else np.array(tensor.numpy())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Module):
+        return value.config()
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Tensor):
+        return True
+    return value if isinstance(value, str | int | float | None) else type(value).__name__

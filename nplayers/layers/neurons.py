@@ -1,0 +1,104 @@
+"""Convolutions whose neurons are small tensors (Chen and Crandall)."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nplayers.autograd import Parameter, Tensor, record
+from nplayers.autograd.backend import Shape
+from nplayers.autograd.random import generator
+from nplayers.kernels import neurons
+from nplayers.kernels.window import Window
+from nplayers.runtime import Primitive, Reshape, ShapeError, TensorConvolution, Transpose
+from nplayers.runtime.convolution import kept_axes
+from nplayers.runtime.primitive import as_shape
+
+from .arguments import Size, algorithm_name, count, per_axis
+from .convolution import convolve
+from .module import Module
+from .weighted import _Weighted
+
+
+class TensorConv2d(_Weighted):
+    """From (N, in_channels, H, W, *kept, *contract) to (N, out_channels, H', W', *kept, *produce).
+
+    A convolution in which each product of two numbers is a contraction of two tensors. The weight
+    is (out_channels, in_channels, kh, kw, *reversed(contract), *produce), and starts He normal.
+    The bias, if asked for, has one number for each output channel, and starts at 0.
+
+    It runs as an ordinary convolution from in_channels·Π contract to out_channels·Π produce
+    channels, over N·Π kept images.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        contract: Sequence[int],
+        produce: Sequence[int],
+        stride: Size = 1,
+        padding: Size = 0,
+        bias: bool = False,
+        *,
+        algorithm: str = "auto",
+    ) -> None:
+        self.in_channels = count(in_channels, "in_channels")
+        self.out_channels = count(out_channels, "out_channels")
+        self.kernel_size = per_axis(kernel_size, 2, "kernel_size")
+        self.contract, self.produce = as_shape(contract, "contract"), as_shape(produce, "produce")
+        self.stride = per_axis(stride, 2, "stride")
+        self.padding = per_axis(padding, 2, "padding", 0)
+        self.algorithm = algorithm_name(algorithm)
+        self._window = Window(self.kernel_size, self.stride, self.padding, (1, 1))
+
+        summed = (in_channels, *self.kernel_size, *reversed(self.contract))
+        deviation = math.sqrt(2 / math.prod(summed))
+        weight = generator().normal(0, deviation, (out_channels, *summed, *self.produce))
+        self.weight = Parameter(weight.astype(np.float32))
+        self.bias = Parameter(np.zeros(out_channels, np.float32)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        before, taken, made = x.shape, len(self.contract), len(self.produce)
+        kept = kept_axes("TensorConv2d", before[1:], self.in_channels, self.contract)
+        try:
+            axes = self._window.axes(before[2:4])
+        except ValueError as error:
+            raise ShapeError("TensorConv2d", before[1:], str(error)) from None
+        bias = self.bias
+        if bias is not None:
+            copies = math.prod(self.produce)
+            bias = record(
+                bias.data.repeat(copies), [bias], lambda g: [g.reshape(-1, copies).sum(1)]
+            )
+
+        images = neurons.to_images(x.data, taken)
+        x = record(images, [x], lambda g: [neurons.from_images(g, before, taken)])
+        weight = neurons.image_weight(self.effective_weight(), taken)
+        y = convolve(x, weight, bias, axes, 1, self.algorithm)
+        after = (before[0], self.out_channels, *y.shape[2:], *kept, *self.produce)
+        output = neurons.from_images(y.data, after, made)
+        return record(output, [y], lambda g: [neurons.to_images(g, made)])
+
+    def lower(self, input_shape: Shape) -> list[Primitive]:
+        weight, bias = self._snapshot()
+        return [TensorConvolution(weight, len(self.contract), bias, self.stride, self.padding)]
+
+
+class ToNeurons(Module):
+    """From (N, C, H, W) to (N, 1, H, W, C, 1): each pixel becomes one C×1 neuron."""
+
+    linear = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = self._shape(x.shape[1:])
+        return x.transpose(0, 2, 3, 1).reshape(len(x), *shape)
+
+    def lower(self, input_shape: Shape) -> list[Primitive]:
+        return [Transpose((1, 2, 0)), Reshape(self._shape(input_shape))]
+
+    def _shape(self, shape: Shape) -> Shape:
+        if len(shape) != 3:
+            raise ShapeError("ToNeurons", shape, "(N, C, H, W)")
+        return (1, *shape[1:], shape[0], 1)

@@ -1,0 +1,71 @@
+"""The training step in progress: where this process's samples lie in the global batch.
+
+Batch statistics and dropout go through it, so results do not depend on how a batch is shared out.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from nplayers.autograd.backend import Array
+from nplayers.autograd.random import generator
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """See `training_step`. The default is a batch on its own, outside any training loop."""
+
+    key: tuple[int, int] | None = None
+    offset: int = 0
+    total: int | None = None
+    all_reduce: Callable[[Array], Array] | None = None
+    draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    def samples(self, own: int) -> int:
+        """The size of the global batch, of which this process has `own` samples."""
+        return own if self.total is None else self.total
+
+    def sum(self, array: Array) -> Array:
+        """The sum of `array` over all processes."""
+        return array if self.all_reduce is None else self.all_reduce(array)
+
+    def draw(self) -> list[int]:
+        """Two new random 32-bit words, the same in every process."""
+        if self.key is None:
+            words = generator().integers(0, 2**32, 2)
+        else:
+            words = np.random.SeedSequence([*self.key, next(self.draws)]).generate_state(2)
+        return [int(word) for word in words]
+
+
+_step: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+def current_step() -> Step:
+    """The step that `training_step` has begun, or the default."""
+    return _step.get() or Step()
+
+
+@contextmanager
+def training_step(
+    seed: int,
+    index: int,
+    offset: int = 0,
+    total: int | None = None,
+    all_reduce: Callable[[Array], Array] | None = None,
+) -> Iterator[None]:
+    """Surround the forward and backward pass of step `index` of a run.
+
+    This process holds the samples from `offset` on of a global batch of `total`, and `all_reduce`
+    sums a float64 array over all processes. Dropout draws from the seed, the index and each
+    sample's place; BatchNorm and Rescale use the whole batch's statistics.
+    """
+    token = _step.set(Step((seed, index), offset, total, all_reduce))
+    try:
+        yield
+    finally:
+        _step.reset(token)

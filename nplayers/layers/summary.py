@@ -1,0 +1,26 @@
+"""A model's layers as a table."""
+
+import math
+
+from nplayers.autograd.backend import Shape
+from nplayers.runtime import primitive
+from nplayers.runtime.program import table
+
+from .containers import spliced
+from .module import Module, lower
+
+
+def summary(model: Module, shape: Shape) -> str:
+    """Each layer's output shape, parameters and multiply-adds for one sample, and the totals."""
+    rows = [("layer", "output", "parameters", "multiply-adds"), ("input", str(shape), "", "")]
+    cost = primitive.multiply_adds(lower(model, shape), shape)
+    for layer in spliced([model], blocks_too=True):
+        stages = lower(layer, shape)
+        own = primitive.multiply_adds(stages, shape)
+        shape = primitive.shapes(stages, shape)[-1]
+        rows.append((layer._title(), str(shape), f"{_count(layer):,}", f"{own:,}"))
+    return "\n".join(table([*rows, ("total", "", f"{_count(model):,}", f"{cost:,}")]))
+
+
+def _count(module: Module) -> int:
+    return sum(math.prod(parameter.shape) for parameter in module.parameters())

@@ -1,0 +1,53 @@
+"""What the layers with a weight and a bias share."""
+
+import math
+
+import numpy as np
+
+from nplayers.autograd import Parameter, Tensor, no_grad, record
+from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.random import generator
+
+from .module import Module, snapshot
+
+
+class _Weighted(Module):
+    """A linear layer with a `weight`, and a `bias` or None."""
+
+    linear = True
+    _input_axis = 1
+
+    weight: Parameter
+    bias: Parameter | None
+
+    def effective_weight(self) -> Tensor:
+        """The weight that the layer applies; a subclass may binarise or mask it."""
+        return self.weight
+
+    def gain(self) -> Tensor:
+        """|weight| summed over all but the input channel, at its maximum: Young's inequality."""
+        weight = self.effective_weight()
+        w, xp = weight.data, array_module(weight.data)
+        others = tuple(axis for axis in range(w.ndim) if axis != self._input_axis)
+        sums = xp.abs(w).sum(axis=others, keepdims=True, dtype=np.float64)
+        largest = sums.max()
+
+        def backward(g: Array) -> list[Array]:
+            winners = sums == largest
+            return [xp.sign(w) * (winners * (g / winners.sum())).astype(w.dtype)]
+
+        return record(largest, [weight], backward)
+
+    def _initialise(self, shape: Shape, outputs: int, bias: bool) -> None:
+        """PyTorch's default: uniform within ±1/√fan_in."""
+        bound = 1 / math.sqrt(math.prod(shape[1:]))
+        self.weight = _uniform(bound, shape)
+        self.bias = _uniform(bound, (outputs,)) if bias else None
+
+    def _snapshot(self) -> tuple[Array, Array | None]:
+        with no_grad():
+            return snapshot(self.effective_weight()), snapshot(self.bias)
+
+
+def _uniform(bound: float, shape: Shape) -> Parameter:
+    return Parameter(generator().uniform(-bound, bound, shape).astype(np.float32))

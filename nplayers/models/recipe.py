@@ -1,0 +1,28 @@
+"""Training settings that suit a network."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults of `nplayers train` for a model.
+
+    Attributes:
+        optimizer: "adam", "adamw", "sgd" or "rmsprop".
+        schedule: "constant", "cosine", "one-cycle" or "plateau"; `lr` is its peak.
+        normalize: Whether the model starts with a `Normalize` by the training set's statistics.
+        crop: The largest random shift of an image, in pixels.
+        flip: Whether images are mirrored at random.
+        keep: For masked layers, the share of weights that the second round of training keeps.
+    """
+
+    epochs: int = 10
+    batch_size: int = 64
+    optimizer: str = "adam"
+    lr: float = 0.003
+    schedule: str = "one-cycle"
+    weight_decay: float = 0.0
+    normalize: bool = True
+    crop: int = 0
+    flip: bool = False
+    keep: float | None = None

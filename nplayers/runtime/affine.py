@@ -1,0 +1,100 @@
+"""A dense matrix, and a scale and a shift for each channel."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module, to_host
+from nplayers.kernels import channels, dense
+
+from .convolution import scale_rows
+from .primitive import Field, LinearPrimitive, ShapeError, check_array, host_float64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense(LinearPrimitive):
+    """`x @ weight.T + bias` over the last axis; the weight is (out, in)."""
+
+    kind = "dense"
+    weight: Array
+    bias: Array | None = None
+
+    def __post_init__(self) -> None:
+        check_array(self.weight, "weight", (None, None))
+        check_array(self.bias, "bias", self.weight.shape[:1], optional=True)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if shape[-1:] != self.weight.shape[1:]:
+            raise ShapeError(self.kind, shape, f"(N, ..., {self.weight.shape[1]})")
+        return (*shape[:-1], len(self.weight))
+
+    def run(self, x: Array) -> Array:
+        return dense.linear(x, self.weight.T, self.bias)
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return math.prod(shape) * len(self.weight)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return dense.linear(g, self.weight)
+
+    def matrix(self, shape: Shape) -> Any:
+        from scipy import sparse
+
+        return sparse.block_diag([to_host(self.weight)] * math.prod(shape[:-1]), "csr")
+
+    def norm(self, shape: Shape) -> float:
+        return float(np.linalg.norm(host_float64(self.weight), 2))
+
+    def scaled(self, scale: Array, bias: Array, shape: Shape) -> Self | None:
+        return scale_rows(self, scale, bias) if len(shape) == 1 or scale.size == 1 else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScaleShift(LinearPrimitive):
+    """`scale·x + bias`, both with one number for each channel, or both with one for all."""
+
+    kind = "scale_shift"
+    scale: Array
+    bias: Array | None = None
+
+    def __post_init__(self) -> None:
+        check_array(self.scale, "scale", [None])
+        check_array(self.bias, "bias", self.scale.shape, optional=True)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return check_channels(self.kind, shape, len(self.scale))
+
+    def run(self, x: Array) -> Array:
+        bias = array_module(x).zeros(1) if self.bias is None else self.bias
+        return channels.scale_shift(x, self.scale, bias)
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return math.prod(shape)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return self.unbiased().run(g)
+
+    def matrix(self, shape: Shape) -> Any:
+        from scipy import sparse
+
+        diagonal = to_host(self.scale).repeat(math.prod(shape) // len(self.scale))
+        return sparse.diags(diagonal, format="csr")
+
+    def norm(self, shape: Shape) -> float:
+        return float(np.abs(to_host(self.scale)).max())
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        return Field()
+
+    def scaled(self, scale: Array, bias: Array, shape: Shape) -> "ScaleShift":
+        own = np.zeros_like(self.scale) if self.bias is None else self.bias
+        return ScaleShift(scale * self.scale, scale * own + bias)
+
+
+def check_channels(who: str, shape: Shape, count: int) -> Shape:
+    """`shape`, if `count` numbers are one for all of its channels or one for each."""
+    if count != 1 and shape[:1] != (count,):
+        raise ShapeError(who, shape, f"(N, {count}, ...)")
+    return shape

@@ -1,0 +1,160 @@
+"""A ReSPro block, layer by layer and collapsed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape
+from nplayers.kernels import banded, dense, layout, samples
+
+from . import primitive
+from .primitive import Primitive, ShapeError, Stages, as_number, as_shape, as_stages, check_array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block(Primitive):
+    """y = scale · z / (‖x‖ + Σ weights[l] · ‖z_l‖²), and 0 where the denominator is 0.
+
+    z_l is x after the linear `segments` 0 to l, where ReSPro l stands, and z is x after them all.
+    So there is one more segment than there are weights; any may be empty.
+    """
+
+    kind = "block"
+    segments: Sequence[Stages]
+    weights: Sequence[float]
+    scale: float
+
+    def __post_init__(self) -> None:
+        self._set(
+            segments=tuple(map(as_stages, self.segments)),
+            weights=tuple(as_number(weight, "a ReSPro's weight") for weight in self.weights),
+            scale=as_number(self.scale, "a block's scale"),
+        )
+        if len(self.segments) != len(self.weights) + 1 or min(self.weights, default=0) < 0:
+            raise ValueError("a block needs one weight, not negative, between each two segments")
+        for stage in self.inner():
+            if not stage.linear:
+                raise ValueError(f"a block cannot hold a {stage.kind}, which is not linear")
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return primitive.shapes(self.inner(), shape)[-1]
+
+    def run(self, x: Array) -> Array:
+        o = samples.norms(x)
+        for segment, weight in zip(self.segments, self.weights, strict=False):
+            x = primitive.run(segment, x)
+            o += weight * samples.norms(x) ** 2
+        z = primitive.run(self.segments[-1], x)
+        return samples.scale(z, self.scale * samples.reciprocal(o))
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return sum(math.prod(each) for each in self.boundaries(shape))
+
+    def boundaries(self, shape: Shape) -> list[Shape]:
+        """The shape before each segment, and after the last."""
+        found = [shape]
+        for segment in self.segments:
+            found.append(primitive.shapes(segment, found[-1])[-1])
+        return found
+
+    def inner(self) -> Stages:
+        return [stage for segment in self.segments for stage in segment]
+
+    def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
+        return dataclasses.replace(self, segments=[change(each) for each in self.segments])
+
+    def matrices(self, shape: Shape) -> tuple[Any, Any]:
+        """The paper's L_M = diag(M, c) and bottom slice of L_T = diag(cQ, 0), in float64.
+
+        Both are sparse, and act on X = (x, ‖x‖). c is 1 / scale.
+        """
+        from scipy import sparse
+
+        exact = self.map_arrays(primitive.host_float64)
+        if any(
+            primitive.run(segment, np.zeros((1, *before))).any()
+            for segment, before in zip(exact.segments, self.boundaries(shape), strict=False)
+        ):
+            raise ValueError("L_M and L_T describe a block without biases; `fold` takes any block")
+        product = primitive.matrix([], shape).astype(np.float64)
+        form = sparse.csr_matrix(product.shape)
+        for segment, weight, before in zip(
+            exact.segments, (*self.weights, 0), self.boundaries(shape), strict=False
+        ):
+            product = primitive.matrix(segment, before) @ product
+            if weight:
+                form = form + weight / self.scale * (product.T @ product)
+        l_m = sparse.block_diag([product, np.array([[1 / self.scale]])], "csr")
+        return l_m, sparse.block_diag([form, sparse.csr_matrix((1, 1))], "csr")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Collapsed(Primitive):
+    """y = scale · (M x + m) / o + bias, with o = ‖x‖ + form_scale · (xᵀQx + q·x) + constant.
+
+    x and y are flattened samples, and y then takes `shape`. M is `numerator`, m `numerator_bias`,
+    and q `form_bias`. Q is `form`, in the layout of `kernels.banded` with the given `tile` and
+    `band`. The first term is 0 where o is 0. The two scales keep the arrays within float32's range.
+    `dropped` bounds the largest absolute row sum left out of Q, as a share of Q's own.
+    """
+
+    kind = "collapsed"
+    shape: Shape
+    numerator: Array
+    scale: float
+    form: Array
+    form_scale: float
+    tile: Shape
+    band: Shape
+    numerator_bias: Array | None = None
+    form_bias: Array | None = None
+    constant: float = 0.0
+    bias: Array | None = None
+    dropped: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._set(
+            shape=as_shape(self.shape, "shape"),
+            tile=as_shape(self.tile, "tile"),
+            band=as_shape(self.band, "band", 0),
+        )
+        for name in ("scale", "form_scale", "constant", "dropped"):
+            self._set(**{name: as_number(getattr(self, name), name)})
+        if not len(self.tile) == len(self.band) == 2:
+            raise ValueError(f"tile {self.tile} and band {self.band} must each be two numbers")
+        outputs = math.prod(self.shape)
+        check_array(self.numerator, "numerator", (outputs, None))
+        check_array(self.form, "form", (None,) * 4)
+        check_array(self.numerator_bias, "numerator_bias", [outputs], optional=True)
+        check_array(self.form_bias, "form_bias", self.numerator.shape[1:], optional=True)
+        check_array(self.bias, "bias", [outputs], optional=True)
+
+    def layout(self, shape: Shape) -> banded.Layout:
+        """How `form` covers a sample."""
+        return banded.Layout(banded.grid(shape), self.tile, self.band)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if (
+            math.prod(shape) != self.numerator.shape[1]
+            or self.layout(shape).blocks != self.form.shape
+        ):
+            raise ShapeError(self.kind, shape, "the shape that it was folded for")
+        return self.shape
+
+    def run(self, x: Array) -> Array:
+        flat = layout.reshape(x, self.numerator.shape[1:])
+        form = banded.quadratic(flat.reshape(x.shape), self.form, self.layout(x.shape[1:]))
+        if self.form_bias is not None:
+            form += dense.matmul(flat, self.form_bias[:, None])[:, 0]
+        o = samples.norms(flat) + self.form_scale * form + self.constant
+        z = dense.linear(flat, self.numerator.T, self.numerator_bias)
+        y = samples.scale(z, self.scale * samples.reciprocal(o))
+        if self.bias is not None:
+            y += self.bias
+        return y.reshape(len(x), *self.shape)
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return int(self.numerator.size + self.form.size) + 2 * math.prod(shape)

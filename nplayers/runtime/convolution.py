@@ -1,0 +1,295 @@
+"""The convolutions: plain, transposed, and over tensor neurons."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, to_host
+from nplayers.kernels import channels, convolution, neurons, toeplitz
+from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
+
+from .primitive import Field, LinearPrimitive, ShapeError, as_shape, check_array, host_float64
+
+
+def image_axes(
+    who: str, shape: Shape, rank: int, depth: int | None, place: Callable[[Shape], Axes]
+) -> Axes:
+    """A window `place`d over an image of `depth` channels, or a ShapeError."""
+    if len(shape) != rank + 1 or depth not in (None, shape[0]):
+        names = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"{rank} sizes")
+        raise ShapeError(who, shape, f"(N, {depth or 'C'}, {names})")
+    try:
+        return place(shape[1:])
+    except ValueError as error:
+        raise ShapeError(who, shape, str(error)) from None
+
+
+def window_field(axis: Axis) -> Field:
+    """The receptive field of a sliding window."""
+    end = axis.start + (axis.taps - 1) * axis.dilation
+    return Field(Fraction(axis.stride), Fraction(axis.start), Fraction(end))
+
+
+def window_workspace(axes: Axes, depth: int) -> int:
+    """The numbers in a padded image or in all of its windows, whichever is more."""
+    padded = math.prod(max(axis.extent, axis.size) for axis in axes)
+    return depth * max(padded, math.prod(axis.count * axis.taps for axis in axes))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Filter(LinearPrimitive):
+    """What a convolution and its transpose share. A stride left out is 1, a padding 0."""
+
+    weight: Array
+    bias: Array | None = None
+    stride: Shape = ()
+    padding: Shape = ()
+    dilation: Shape = ()
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        rank = max(getattr(self.weight, "ndim", 0) - 2, 1)
+        check_array(self.weight, "weight", (None,) * (rank + 2))
+        self._set(
+            stride=as_shape(self.stride or (1,) * rank, "stride"),
+            padding=as_shape(self.padding or (0,) * rank, "padding", 0),
+            dilation=as_shape(self.dilation or (1,) * rank, "dilation"),
+        )
+        if len(self.weight) % as_shape([self.groups], "groups")[0]:
+            raise ValueError(f"{self.groups} groups do not divide {len(self.weight)} channels")
+
+    @functools.cached_property
+    def window(self) -> Window:
+        """The geometry of the sliding window."""
+        return Window(self.weight.shape[2:], self.stride, self.padding, self.dilation)
+
+    def axes(self, shape: Shape) -> Axes:
+        """The window placed over the larger of the input and the output."""
+        raise NotImplementedError
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return int(self.weight.size) * math.prod(counts(self.axes(shape)))
+
+    def workspace(self, shape: Shape) -> int:
+        windows = window_workspace(self.axes(shape), self.weight.shape[1] * self.groups)
+        return max(windows, super().workspace(shape))
+
+    def norm(self, shape: Shape) -> float:
+        # The Fourier transform turns a convolution into one small matrix for each frequency, and
+        # strides, dilation and borders only leave parts out. A trigonometric polynomial sampled 16
+        # times in its shortest period is at most 1 / cos(π/16) times its largest sample.
+        weight = host_float64(self.weight)
+        spectrum, margin = weight.reshape(self.groups, -1, *weight.shape[1:]), 1.0
+        for taps in weight.shape[2:]:
+            turns = np.linspace(0, 1, max(8 * (taps - 1), 1), endpoint=False)
+            waves = np.exp(-2j * np.pi * np.outer(np.arange(taps), turns))
+            spectrum = np.tensordot(spectrum, waves, axes=(3, 0))
+            margin /= math.cos(math.pi / 16) if taps > 1 else 1
+        matrices = np.moveaxis(spectrum, (1, 2), (-2, -1))
+        return margin * float(np.linalg.svd(matrices, compute_uv=False).max())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Convolution(_Filter):
+    """PyTorch's convolution over any number of axes; the weight is (O, C / groups, *kernel)."""
+
+    kind = "convolution"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_array(self.bias, "bias", self.weight.shape[:1], optional=True)
+
+    def axes(self, shape: Shape) -> Axes:
+        depth = self.weight.shape[1] * self.groups
+        return image_axes(self.kind, shape, self.window.rank, depth, self.window.axes)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (len(self.weight), *counts(self.axes(shape)))
+
+    def run(self, x: Array) -> Array:
+        shape = x.shape[1:]
+        if shape not in self._convolvers:
+            made = convolution.convolver(self.weight, self.bias, self.axes(shape), self.groups)
+            self._convolvers[shape] = made
+        return self._convolvers[shape](x)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return convolution.transpose(g, self.weight, self.axes(shape), self.groups)
+
+    def matrix(self, shape: Shape) -> Any:
+        return toeplitz.convolution_matrix(to_host(self.weight), self.axes(shape), self.groups)
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        return window_field(self.axes(shape)[axis - 1])
+
+    def scaled(self, scale: Array, bias: Array, shape: Shape) -> Self:
+        return scale_rows(self, scale, bias)
+
+    @functools.cached_property
+    def _convolvers(self) -> dict[Shape, Callable[[Array], Array]]:
+        return {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TransposedConvolution(_Filter):
+    """PyTorch's transposed convolution; the weight is (C, O / groups, *kernel)."""
+
+    kind = "transposed_convolution"
+    output_padding: Shape = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_array(self.bias, "bias", [self.weight.shape[1] * self.groups], optional=True)
+        extra = self.output_padding or (0,) * self.window.rank
+        self._set(output_padding=as_shape(extra, "output_padding", 0))
+        self.window.check_output_padding(self.output_padding)
+
+    def axes(self, shape: Shape) -> Axes:
+        place = functools.partial(self.window.transposed_axes, output_padding=self.output_padding)
+        return image_axes(self.kind, shape, self.window.rank, len(self.weight), place)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (self.weight.shape[1] * self.groups, *sizes(self.axes(shape)))
+
+    def run(self, x: Array) -> Array:
+        y = convolution.transpose(x, self.weight, self.axes(x.shape[1:]), self.groups)
+        return channels.shift(y, self.bias)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return convolution.convolve(g, self.weight, self.axes(shape), self.groups)
+
+    def matrix(self, shape: Shape) -> Any:
+        return toeplitz.convolution_matrix(to_host(self.weight), self.axes(shape), self.groups).T
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        step, low, high = window_field(self.axes(shape)[axis - 1])
+        return Field(1 / step, -high / step, -low / step)
+
+    def scaled(self, scale: Array, bias: Array, shape: Shape) -> Self:
+        grouped = self.weight.reshape(self.groups, -1, *self.weight.shape[1:])
+        each = np.broadcast_to(scale, self.output_shape(shape)[:1])
+        weight = grouped * each.reshape(self.groups, 1, -1, *(1,) * self.window.rank)
+        return dataclasses.replace(
+            self, weight=weight.reshape(self.weight.shape), bias=_scale_bias(self, each, bias)
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorConvolution(LinearPrimitive):
+    """From (C, H, W, *kept, *contract) to (O, H', W', *kept, *produce).
+
+    The weight is (O, C, kh, kw, *reversed(contract), *produce), where `contract` has `modes`
+    entries. The bias has one number for each of the O channels.
+    """
+
+    kind = "tensor_convolution"
+    weight: Array
+    modes: int
+    bias: Array | None = None
+    stride: Shape = (1, 1)
+    padding: Shape = (0, 0)
+
+    def __post_init__(self) -> None:
+        least = 4 + as_shape([self.modes], "modes", 0)[0]
+        if getattr(self.weight, "ndim", 0) < least:
+            raise ValueError(f"weight must be an array of at least {least} axes")
+        check_array(self.weight, "weight", (None,) * self.weight.ndim)
+        check_array(self.bias, "bias", self.weight.shape[:1], optional=True)
+        self._set(
+            stride=as_shape(self.stride, "stride"), padding=as_shape(self.padding, "padding", 0)
+        )
+
+    @property
+    def contract(self) -> Shape:
+        """The last axes of an input neuron, which are summed over."""
+        return tuple(reversed(self.weight.shape[4 : 4 + self.modes]))
+
+    @property
+    def produce(self) -> Shape:
+        """The axes that replace them."""
+        return tuple(self.weight.shape[4 + self.modes :])
+
+    @functools.cached_property
+    def plain(self) -> Convolution:
+        """The ordinary convolution that does the work, on one image for each kept index."""
+        bias = None if self.bias is None else self.bias.repeat(math.prod(self.produce))
+        weight = neurons.image_weight(self.weight, self.modes)
+        return Convolution(weight, bias, self.stride, self.padding)
+
+    def kept(self, shape: Shape) -> Shape:
+        """The axes of an input neuron that pass through."""
+        return kept_axes(self.kind, shape, self.weight.shape[1], self.contract)
+
+    def image_shape(self, shape: Shape) -> Shape:
+        """The shape of the images that `plain` takes."""
+        return (self.plain.weight.shape[1], *shape[1:3])
+
+    def output_shape(self, shape: Shape) -> Shape:
+        kept = self.kept(shape)
+        try:
+            size = self.plain.output_shape(self.image_shape(shape))[1:]
+        except ShapeError as error:
+            raise ShapeError(self.kind, shape, error.expected) from None
+        return (len(self.weight), *size, *kept, *self.produce)
+
+    def run(self, x: Array) -> Array:
+        y = self.plain.run(neurons.to_images(x, self.modes))
+        return neurons.from_images(y, (len(x), *self.output_shape(x.shape[1:])), len(self.produce))
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return math.prod(self.kept(shape)) * self.plain.multiply_adds(self.image_shape(shape))
+
+    def workspace(self, shape: Shape) -> int:
+        return math.prod(self.kept(shape)) * self.plain.workspace(self.image_shape(shape))
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        x = self.plain.transpose(neurons.to_images(g, len(self.produce)), self.image_shape(shape))
+        return neurons.from_images(x, (len(g), *shape), self.modes)
+
+    def matrix(self, shape: Shape) -> Any:
+        from scipy import sparse
+
+        def places(sample: Shape, modes: int) -> Array:
+            numbered = np.arange(math.prod(sample)).reshape(1, *sample)
+            return neurons.to_images(numbered, modes).reshape(-1)
+
+        copies = [self.plain.matrix(self.image_shape(shape))] * math.prod(self.kept(shape))
+        entries = sparse.block_diag(copies, "coo")
+        rows = places(self.output_shape(shape), len(self.produce))[entries.row]
+        columns = places(shape, self.modes)[entries.col]
+        return sparse.csr_matrix((entries.data, (rows, columns)), entries.shape)
+
+    def norm(self, shape: Shape) -> float:
+        return self.plain.norm(self.image_shape(shape))
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        return self.plain.field(self.image_shape(shape), axis)
+
+    def scaled(self, scale: Array, bias: Array, shape: Shape) -> Self:
+        return scale_rows(self, scale, bias)
+
+
+def kept_axes(who: str, shape: Shape, depth: int, contract: Shape) -> Shape:
+    """The neuron's axes before `contract`, or a ShapeError that shows both neurons."""
+    split = len(shape) - len(contract)
+    if split < 3 or shape[0] != depth or shape[split:] != contract:
+        layout = ", ".join(map(str, ("N", depth, "H", "W", "*kept", *contract)))
+        expected = f"({layout}): neurons that end in {contract}, where these are {shape[3:]}"
+        raise ShapeError(who, shape, expected)
+    return shape[3:split]
+
+
+def scale_rows(primitive: Any, scale: Array, bias: Array) -> Any:
+    """`Primitive.scaled`, for a weight whose first axis is the output channel."""
+    each = np.broadcast_to(scale, len(primitive.weight))
+    weight = primitive.weight * each.reshape(-1, *(1,) * (primitive.weight.ndim - 1))
+    return dataclasses.replace(primitive, weight=weight, bias=_scale_bias(primitive, each, bias))
+
+
+def _scale_bias(primitive: Any, scale: Array, bias: Array) -> Array:
+    return scale * (0 if primitive.bias is None else primitive.bias) + bias

@@ -1,0 +1,188 @@
+"""A chain of primitives that runs, saves and loads: the artifact."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nplayers import storage
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    array_module,
+    device_of,
+    resolve_device,
+    to_device,
+    to_host,
+)
+from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
+
+from . import primitive
+from .encoding import decode, encode
+from .primitive import Stages, as_shape, as_stages
+
+
+def as_floats(array: Array, dtype: Any) -> Array:
+    """Samples as `dtype`: uint8 pixels are divided by 255, and floats pass unscaled."""
+    if array.dtype == np.uint8:
+        floats = array.astype(dtype)
+        floats /= 255
+        return floats
+    if array.dtype.kind != "f":
+        raise TypeError(f"inputs must be uint8 pixels or floats, not {array.dtype}: convert them")
+    return array.astype(dtype, copy=False)
+
+
+class Program:
+    """A folded model, from `fold` or `load`. Call it on a batch; several threads may at once.
+
+    Attributes:
+        stages: The primitives, in order.
+        input_shape, output_shape: The shapes of one sample.
+        dtype: The type of the arrays and of the output, float32 or float64.
+        device: "cpu" or "cuda".
+        classes: The class names, or None.
+        preprocessing: How an image file becomes a sample, or None.
+        report: What `fold` was asked for, and the multiply-adds before folding.
+    """
+
+    def __init__(
+        self,
+        stages: Stages,
+        input_shape: Sequence[int],
+        dtype: Any = np.float32,
+        classes: Sequence[str] | None = None,
+        preprocessing: dict[str, Any] | None = None,
+        report: dict[str, Any] | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.dtype, self.device = np.dtype(dtype), resolve_device(device)
+        if self.dtype not in (np.float32, np.float64):
+            raise ValueError(f"a program computes in float32 or float64, not {self.dtype}")
+        self.stages = tuple(stage.map_arrays(self._adopt) for stage in as_stages(stages))
+        self.input_shape = as_shape(input_shape, "input_shape")
+        self.output_shape = primitive.shapes(self.stages, self.input_shape)[-1]
+        self.classes = None if classes is None else [str(name) for name in classes]
+        if self.classes is not None and (len(self.classes),) != self.output_shape:
+            raise ValueError(
+                f"{len(self.classes)} class names do not fit outputs of shape {self.output_shape}"
+            )
+        self.preprocessing = None if preprocessing is None else dict(preprocessing)
+        self.report = dict(report or {})
+
+        places = list(primitive.walk(self.stages, self.input_shape))
+        shapes = [self.output_shape, *(shape for _, shape in places)]
+        self._sample_bytes = self.dtype.itemsize * max(map(math.prod, shapes))
+        # A chunk stays in the cache from stage to stage, but must be worth reading the weights.
+        weights = (array.nbytes for stage, _ in places for array in stage.arrays())
+        self._chunk_bytes = max(TILE_BYTES, 2 * max(weights, default=0))
+
+    def __call__(self, inputs: Any) -> Array:
+        """The outputs for a batch of uint8 pixels or floats, on the batch's own device."""
+        batch = inputs if array_module(inputs) is not np else np.asarray(inputs)
+        if batch.shape[1:] != self.input_shape or not batch.ndim:
+            wanted = ", ".join(map(str, ("N", *self.input_shape)))
+            raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
+        home = device_of(batch)
+        out = array_module(batch).empty((len(batch), *self.output_shape), self.dtype)
+        like = out if home == self.device else to_device(out[:0], self.device)
+
+        def work(chunk: slice) -> None:
+            x = as_floats(to_device(batch[chunk], self.device), self.dtype)
+            out[chunk] = to_device(primitive.run(self.stages, x), home)
+
+        map_tiles(work, tiles(len(batch), self._sample_bytes, like, self._chunk_bytes), like)
+        return out
+
+    def to(self, device: str) -> Program:
+        """The same program on another device."""
+        return Program(self.stages, **self._settings(), device=device)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact, atomically."""
+        stages = encode([stage.map_arrays(to_host) for stage in self.stages])
+        storage.write(path, "artifact", {**self._settings(), "stages": stages})
+
+    @property
+    def multiply_adds(self) -> int:
+        """The arithmetic for one sample."""
+        return primitive.multiply_adds(self.stages, self.input_shape)
+
+    def summary(self) -> str:
+        """A table of the stages, with their sizes and cost, and what folding dropped."""
+        rows = [
+            ("stage", "output", "bytes", "multiply-adds"),
+            *_rows(self.stages, self.input_shape),
+        ]
+        lines = [f"input {self.input_shape}, {self.dtype}", *table(rows)]
+        before = self.report.get("multiply_adds")
+        unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
+        lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
+        for stage, _ in primitive.walk(self.stages, self.input_shape):
+            if "dropped" in (fields := stage.values()):
+                lines.append(
+                    f"collapsed: Q has tile {fields['tile']} and band {fields['band']};"
+                    f" dropped at most {fields['dropped']:.2g} of its largest row sum"
+                )
+        if self.classes is not None:
+            lines.append(f"{len(self.classes)} classes: {', '.join(self.classes)}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(stage.kind for stage in self.stages)
+        return f"Program({self.input_shape} -> {self.output_shape}: {kinds})"
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("input_shape", "classes", "preprocessing", "report")
+        return {"dtype": self.dtype.name, **{name: getattr(self, name) for name in names}}
+
+    def _adopt(self, array: Array) -> Array:
+        """An array in this program's type and place, without denormals, which are slow."""
+        array = np.ascontiguousarray(to_host(array), self.dtype)
+        denormal = (np.abs(array) < np.finfo(self.dtype).tiny) & (array != 0)
+        return to_device(array * ~denormal if denormal.any() else array, self.device)
+
+
+def load(
+    path: str | os.PathLike[str], device: str = "cpu", limits: storage.Limits | None = None
+) -> Program:
+    """Read an artifact. One that is damaged, foreign or over `limits` raises ArtifactError."""
+    device, limits = resolve_device(device), limits or storage.Limits()
+    tree = storage.read(path, "artifact", limits)
+    try:
+        program = Program(decode(tree.pop("stages")), **tree, device=device)
+        places = primitive.walk(program.stages, program.input_shape)
+        sizes = [math.prod(program.input_shape), *(each.workspace(at) for each, at in places)]
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        raise storage.ArtifactError(f"{path} does not describe a valid model: {error}") from error
+    needed = max(sizes) * program.dtype.itemsize
+    if needed > limits.max_bytes:
+        raise storage.ArtifactError(
+            f"{path} needs {needed:,} bytes to run one sample, over the limit of "
+            f"{limits.max_bytes:,}: if you trust it, raise max_bytes in Limits"
+        )
+    return program
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Rows as aligned lines: two columns of text, then numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if place < 2 else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]
+
+
+def _rows(stages: Stages, shape: Shape, indent: str = "") -> Iterator[tuple[str, ...]]:
+    for stage, before in primitive.placed(stages, shape):
+        size = sum(array.nbytes for array in stage.arrays())
+        cost = stage.multiply_adds(before)
+        yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
+        yield from _rows(stage.inner(), before, indent + "  ")

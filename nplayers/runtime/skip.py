@@ -1,0 +1,60 @@
+"""The residual connection."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+from nplayers.autograd.backend import Array, Shape
+from nplayers.kernels import pointwise
+
+from . import primitive
+from .primitive import Field, Primitive, ShapeError, Stages, as_stages
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skip(Primitive):
+    """x plus what `stages` make of it. It is linear if they all are."""
+
+    kind = "skip"
+    stages: Stages
+
+    def __post_init__(self) -> None:
+        self._set(stages=as_stages(self.stages))
+
+    @property
+    def linear(self) -> bool:
+        return all(stage.linear for stage in self.stages)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return check_kept(self.kind, shape, primitive.shapes(self.stages, shape)[-1])
+
+    def run(self, x: Array) -> Array:
+        return pointwise.add(primitive.run(self.stages, x), x)
+
+    def inner(self) -> Stages:
+        return self.stages
+
+    def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
+        return dataclasses.replace(self, stages=change(self.stages))
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return pointwise.add(primitive.transpose(primitive.placed(self.stages, shape), g), g)
+
+    def matrix(self, shape: Shape) -> Any:
+        return primitive.matrix(self.stages, shape) + primitive.matrix([], shape)
+
+    def norm(self, shape: Shape) -> float:
+        return 1 + primitive.norm(self.stages, shape)
+
+    def field(self, shape: Shape, axis: int) -> Field | None:
+        branch, same = primitive.field(self.stages, shape, axis), Field()
+        if branch is None or branch.step != 1:
+            return None
+        return Field(same.step, min(branch.low, same.low), max(branch.high, same.high))
+
+
+def check_kept(who: str, before: Shape, after: Shape) -> Shape:
+    """`before`, if a residual's branch kept that shape."""
+    if after != before:
+        raise ShapeError(who, before, f"its layers to keep that shape; they give {after} a sample")
+    return before
