@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -42,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     A mistake gets one line on stderr. Set NPLAYERS_TRACEBACK=1 to see where it was raised.
     """
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class or file name need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parser(argv).parse_args(argv)
         with warnings.catch_warnings():

@@ -10,7 +10,7 @@ from nplayers.layers import Module
 from nplayers.training import load_checkpoint, read_checkpoint
 from nplayers.training.building import rebuild_model
 
-_DATA_OPTIONS = ("image_size", "channels", "resize", "labels", "skip_unreadable")
+_DATA_OPTIONS = ("image_size", "channels", "resize", "labels", "test_size", "skip_unreadable")
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,12 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         "--resize", choices=("crop", "pad", "stretch"), help="how to change an image's proportions"
     )
     group.add_argument("--labels", choices=("fine", "coarse"), help="CIFAR-100's 100 or 20 classes")
+    group.add_argument(
+        "--test-size",
+        type=float,
+        metavar="SHARE",
+        help="of a folder or npz without splits, to hold out for testing (default: 0.2)",
+    )
     group.add_argument(
         "--skip-unreadable",
         action="store_true",

@@ -30,10 +30,7 @@ def build_model(
         raise ValueError(f"{fixed[0]} comes from the data, and cannot be given as an option")
     if ":" not in name:
         statistics = None if normalize is None else (normalize[0], normalize[1])
-        try:
-            return models.build(name, num_classes, input_shape, statistics, **options)
-        except TypeError as error:
-            raise ValueError(f"cannot build {name} with the options {options}: {error}") from error
+        return models.build(name, num_classes, input_shape, statistics, **options)
     function = _import_function(name)
     signature = inspect.signature(function)
     options |= {k: v for k, v in facts.items() if k in signature.parameters}

@@ -62,8 +62,8 @@ def load_checkpoint(
         return model.eval()
     with blaming(path):
         model = from_config(checkpoint.config)
-        if dtypes := [a.dtype for a in checkpoint.weights.values() if a.dtype.kind == "f"]:
-            model.to(dtype=dtypes[0])
+        if not any(array.dtype == np.float32 for array in checkpoint.weights.values()):
+            model.to(dtype=np.float64)
         model.load_state_dict(checkpoint.weights)
     return model.eval()
 
