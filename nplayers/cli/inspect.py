@@ -1,0 +1,25 @@
+"""Check an artifact, and list its stages.
+
+Prints each stage's output shape, size and multiply-adds, the multiply-adds before and after
+folding, and what folding dropped. A damaged file gives an error and a non-zero exit.
+
+example:
+  nplayers inspect run/model.h5
+"""
+
+import argparse
+from pathlib import Path
+
+from nplayers.runtime import load
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    parser.add_argument("model", type=Path, metavar="MODEL.h5", help="an artifact")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run the command."""
+    program = load(args.model)
+    print(f"{args.model}: {args.model.stat().st_size:,} bytes, checksum correct")
+    print(program.summary())

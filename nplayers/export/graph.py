@@ -1,0 +1,53 @@
+"""An ONNX graph under construction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd.backend import Array
+from nplayers.extras import require
+
+
+class Graph:
+    """Nodes and constants, in order. A value in the graph is known by its name."""
+
+    def __init__(self) -> None:
+        self.onnx = require("onnx", "onnx")
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def add(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
+        """Add a node, and return its output. An input is a value's name or a constant array."""
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        output = f"{operator}_{len(self.nodes)}"
+        self.nodes.append(
+            self.onnx.helper.make_node(operator, names, [output], name=output, **attributes)
+        )
+        return output
+
+    def cast(self, x: str, dtype: Any) -> str:
+        """`x` as a NumPy `dtype`."""
+        return self.add("Cast", x, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, x: str, shape: Sequence[int]) -> str:
+        """`x` with samples of `shape`, and as many of them as that takes."""
+        return self.add("Reshape", x, integers([-1, *shape]))
+
+    def transpose(self, x: str, axes: Sequence[int]) -> str:
+        """`x` with its axes, the batch's among them, in this order."""
+        return self.add("Transpose", x, perm=list(axes))
+
+    def shift(self, x: str, bias: Array | None) -> str:
+        """`x + bias`, if there is a bias."""
+        return x if bias is None else self.add("Add", x, bias)
+
+    def _constant(self, array: Array) -> str:
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(self.onnx.numpy_helper.from_array(np.asarray(array), name))
+        return name
+
+
+def integers(values: Sequence[int]) -> Array:
+    """Sizes or axes, in the type in which ONNX takes them."""
+    return np.array(values, np.int64)

@@ -1,0 +1,167 @@
+"""The ONNX nodes for each kind of primitive."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from nplayers import runtime
+from nplayers.autograd.backend import Array, Shape
+from nplayers.export import respro
+from nplayers.export.graph import Graph, integers
+from nplayers.kernels import pooling
+from nplayers.kernels.window import Axes, Window
+from nplayers.runtime.primitive import Stages, placed
+
+
+def chain(stages: Stages, graph: Graph, x: str, shape: Shape) -> str:
+    """Add float32 `stages` for a batch `x` with samples of `shape`, and return their output."""
+    for stage, before in placed(stages, shape):
+        x = _convert(stage, graph, x, before)
+    return x
+
+
+@functools.singledispatch
+def _convert(stage: runtime.Primitive, graph: Graph, x: str, shape: Shape) -> str:
+    raise TypeError(
+        f"{type(stage).__name__} has no ONNX form: lower to the primitives of nplayers.runtime"
+    )
+
+
+@_convert.register
+def _convolution(stage: runtime.Convolution, graph: Graph, x: str, shape: Shape) -> str:
+    steps, pads = _steps(stage.window), stage.padding * 2
+    return graph.add("Conv", x, *stage.arrays(), group=stage.groups, pads=pads, **steps)
+
+
+@_convert.register
+def _transposed(stage: runtime.TransposedConvolution, graph: Graph, x: str, shape: Shape) -> str:
+    # ONNX Runtime refuses an output_padding that reaches the stride, as PyTorch's may. So cut that
+    # much less from the end, and where that is not enough, lengthen the kernel with zeros.
+    ends = np.subtract(stage.padding, stage.output_padding)
+    taps = np.maximum(0, -(ends // stage.dilation))
+    weight = np.pad(stage.weight, [(0, 0), (0, 0), *((0, count) for count in taps)])
+    pads = [*stage.padding, *(ends + taps * stage.dilation).tolist()]
+    y = graph.add("ConvTranspose", x, weight, group=stage.groups, pads=pads, **_steps(stage.window))
+    return graph.shift(y, _by_channel(stage.bias, shape))
+
+
+@_convert.register
+def _tensor(stage: runtime.TensorConvolution, graph: Graph, x: str, shape: Shape) -> str:
+    channels, height, width = shape[:3]
+    kept, image = math.prod(stage.kept(shape)), stage.image_shape(shape)
+    result = stage.output_shape(shape)
+    x = graph.reshape(x, (channels, height * width, kept, math.prod(stage.contract)))
+    images = graph.reshape(graph.transpose(x, (0, 3, 1, 4, 2)), image)
+    y = _convert(stage.plain, graph, images, image)
+    y = graph.reshape(y, (kept, result[0], math.prod(stage.produce), result[1] * result[2]))
+    return graph.reshape(graph.transpose(y, (0, 2, 4, 1, 3)), result)
+
+
+@_convert.register
+def _average_pool(stage: runtime.AveragePool, graph: Graph, x: str, shape: Shape) -> str:
+    axes, with_padding = stage.axes(shape), bool(stage.count_include_pad)
+    y = graph.add(
+        "AveragePool",
+        x,
+        kernel_shape=stage.kernel_size,
+        strides=stage.stride,
+        pads=[*stage.padding, *_end_padding(axes)],
+        count_include_pad=int(with_padding),
+    )
+    if with_padding and stage.ceil_mode:  # What a window overhangs does not count as padding.
+        divisors = pooling.divisors(axes, True, np, np.float32)
+        y = graph.add("Mul", y, math.prod(stage.kernel_size) / divisors)
+    return y
+
+
+@_convert.register
+def _max_pool(stage: runtime.MaxPool, graph: Graph, x: str, shape: Shape) -> str:
+    # A dilated window may need more padding than ONNX Runtime's MaxPool accepts.
+    pads = [0, 0, *stage.padding, 0, 0, *_end_padding(stage.axes(shape))]
+    if any(pads):
+        x = graph.add("Pad", x, integers(pads), np.float32(-np.inf))
+    return graph.add("MaxPool", x, kernel_shape=stage.kernel_size, **_steps(stage.window))
+
+
+@_convert.register
+def _dense(stage: runtime.Dense, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.shift(graph.add("MatMul", x, stage.weight.T), stage.bias)
+
+
+@_convert.register
+def _scale_shift(stage: runtime.ScaleShift, graph: Graph, x: str, shape: Shape) -> str:
+    scaled = graph.add("Mul", x, _by_channel(stage.scale, shape))
+    return graph.shift(scaled, _by_channel(stage.bias, shape))
+
+
+@_convert.register
+def _rectifier(stage: runtime.Rectifier, graph: Graph, x: str, shape: Shape) -> str:
+    if stage.slope is None:
+        return graph.add("Relu", x)
+    return graph.add("PRelu", x, _by_channel(stage.slope, shape))
+
+
+@_convert.register
+def _clip(stage: runtime.Clip, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.add("Clip", x, np.float32(stage.low), np.float32(stage.high))
+
+
+@_convert.register
+def _binarize(stage: runtime.Binarize, graph: Graph, x: str, shape: Shape) -> str:
+    not_negative = graph.add("GreaterOrEqual", x, np.float32(0))
+    return graph.add("Where", not_negative, np.float32(1), np.float32(-1))
+
+
+@_convert.register
+def _reshape(stage: runtime.Reshape, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.reshape(x, stage.shape)
+
+
+@_convert.register
+def _transpose(stage: runtime.Transpose, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.transpose(x, [0, *(axis + 1 for axis in stage.axes)])
+
+
+@_convert.register
+def _skip(stage: runtime.Skip, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.add("Add", chain(stage.stages, graph, x, shape), x)
+
+
+@_convert.register
+def _block(stage: runtime.Block, graph: Graph, x: str, shape: Shape) -> str:
+    boundaries = stage.boundaries(shape)
+    o = respro.norms(graph, x)
+    for segment, before, weight in zip(stage.segments, boundaries, stage.weights, strict=False):
+        x = chain(segment, graph, x, before)
+        o = respro.add_term(graph, o, weight, respro.squared_norms(graph, x))
+    z = chain(stage.segments[-1], graph, x, boundaries[-2])
+    return graph.reshape(respro.divide(graph, z, stage.scale, o), boundaries[-1])
+
+
+@_convert.register
+def _collapsed(stage: runtime.Collapsed, graph: Graph, x: str, shape: Shape) -> str:
+    flat = graph.add("Flatten", x)
+    o = graph.add("Add", respro.norms(graph, flat), np.float64(stage.constant))
+    o = respro.add_term(graph, o, stage.form_scale, respro.quadratic(graph, flat, stage, shape))
+    if stage.form_bias is not None:
+        linear = graph.cast(graph.add("MatMul", flat, stage.form_bias[:, None]), np.float64)
+        o = respro.add_term(graph, o, stage.form_scale, linear)
+    z = graph.shift(graph.add("MatMul", flat, stage.numerator.T), stage.numerator_bias)
+    y = graph.shift(respro.divide(graph, z, stage.scale, o), stage.bias)
+    return graph.reshape(y, stage.shape)
+
+
+def _steps(window: Window) -> dict[str, Any]:
+    return {"strides": window.stride, "dilations": window.dilation}
+
+
+def _end_padding(axes: Axes) -> list[int]:
+    """What the last window needs. It replaces `ceil_mode`, on which ONNX's runtimes disagree."""
+    return [max(0, axis.start + axis.extent - axis.size) for axis in axes]
+
+
+def _by_channel(values: Array | None, shape: Shape) -> Array | None:
+    """`values`, shaped to broadcast along the first axis of samples of `shape`."""
+    return None if values is None else values.reshape(-1, *(1,) * (len(shape) - 1))
