@@ -9,9 +9,10 @@ _root = _Path(__file__).resolve().parent.parent
 if (_root / "setup.cfg").is_file() and (_root / "autograd").is_dir():
     __path__.append(str(_root))
 
-from . import autograd, datasets, layers, models, runtime
+from . import autograd, datasets, export, layers, models, robustness, runtime, training
 from .autograd import DeviceError, Parameter, Tensor, einsum, gradcheck, manual_seed, no_grad
 from .autograd.optim import SGD, Adam, AdamW, RMSprop
+from .autograd.schedules import CosineAnnealingLR, OneCycleLR, ReduceLROnPlateau
 from .folding import fold
 from .kernels import get_num_threads, set_num_threads
 from .layers import (
@@ -59,6 +60,7 @@ from .layers import (
 )
 from .runtime import Program, load
 from .storage import ArtifactError, Limits
+from .training import evaluate, fit, load_checkpoint
 
 __all__ = [
     "SGD",
@@ -82,6 +84,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CosineAnnealingLR",
     "DeviceError",
     "Dropout",
     "Flatten",
@@ -96,12 +99,14 @@ __all__ = [
     "MaxPool3d",
     "Module",
     "Normalize",
+    "OneCycleLR",
     "PReLU",
     "Parameter",
     "Program",
     "RMSprop",
     "ReLU",
     "ReSPro",
+    "ReduceLROnPlateau",
     "Rescale",
     "Residual",
     "Sequential",
@@ -113,16 +118,22 @@ __all__ = [
     "cross_entropy",
     "datasets",
     "einsum",
+    "evaluate",
+    "export",
+    "fit",
     "fold",
     "from_config",
     "get_num_threads",
     "gradcheck",
     "layers",
     "load",
+    "load_checkpoint",
     "manual_seed",
     "models",
     "mse_loss",
     "no_grad",
+    "robustness",
     "runtime",
     "set_num_threads",
+    "training",
 ]

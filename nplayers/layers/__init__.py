@@ -1,13 +1,14 @@
 """The layers and losses. Each ties a kernel to the tape, and lowers to primitives."""
 
 from .activations import Hardtanh, PReLU, ReLU, Sign
+from .building import from_config
 from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, MaskedLinear
 from .containers import ConformalLayers, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
 from .linear import Linear
 from .losses import cross_entropy, mse_loss
-from .module import Buffer, Module, from_config, lower
+from .module import Buffer, Module, lower
 from .neurons import TensorConv2d, ToNeurons
 from .normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalize
 from .pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d

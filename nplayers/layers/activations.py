@@ -9,6 +9,7 @@ from nplayers.runtime import Binarize, Clip, Primitive, Rectifier
 from nplayers.runtime.affine import check_channels
 
 from .arguments import count
+from .building import reserve
 from .module import Module, snapshot
 
 
@@ -28,7 +29,7 @@ class PReLU(Module):
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         self.num_parameters, self.init = count(num_parameters, "num_parameters"), float(init)
-        self.weight = Parameter(np.full(num_parameters, init, np.float32))
+        self.weight = Parameter(np.full(reserve((num_parameters,)), init, np.float32))
 
     def forward(self, x: Tensor) -> Tensor:
         check_channels("PReLU", x.shape[1:], self.num_parameters)

@@ -273,16 +273,6 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     return list(stages)
 
 
-def from_config(config: Mapping[str, Any]) -> Module:
-    """Build the library's layers from their `config()`, with fresh weights."""
-    arguments = dict(config)
-    name = arguments.pop("type", None)
-    if name not in LIBRARY:
-        raise ValueError(f"{name} is not one of the library's layers: build the model yourself")
-    layers = map(from_config, arguments.pop("layers", ()))
-    return LIBRARY[name](*layers, **arguments)
-
-
 def snapshot(tensor: Tensor | None) -> Any:
     """A NumPy copy of a tensor's value; None for None."""
     return None if tensor is None else np.array(tensor.numpy())

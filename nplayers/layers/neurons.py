@@ -15,6 +15,7 @@ from nplayers.runtime.convolution import kept_axes
 from nplayers.runtime.primitive import as_shape
 
 from .arguments import Size, algorithm_name, count, per_axis
+from .building import reserve
 from .convolution import convolve
 from .module import Module
 from .weighted import _Weighted
@@ -55,7 +56,7 @@ class TensorConv2d(_Weighted):
 
         summed = (in_channels, *self.kernel_size, *reversed(self.contract))
         deviation = math.sqrt(2 / math.prod(summed))
-        weight = generator().normal(0, deviation, (out_channels, *summed, *self.produce))
+        weight = generator().normal(0, deviation, reserve((out_channels, *summed, *self.produce)))
         self.weight = Parameter(weight.astype(np.float32))
         self.bias = Parameter(np.zeros(out_channels, np.float32)) if bias else None
 

@@ -15,6 +15,7 @@ from nplayers.runtime.affine import check_channels
 
 from .activations import PReLU
 from .arguments import count
+from .building import reserve
 from .module import Buffer, Module, snapshot
 from .step import current_step
 
@@ -69,6 +70,7 @@ class BatchNorm(Module):
             raise ValueError(f"BatchNorm needs eps ≥ 0, momentum in [0, 1]; not {eps}, {momentum}")
         self.num_features, self.affine = count(num_features, "num_features"), bool(affine)
         self.eps, self.momentum = float(eps), None if momentum is None else float(momentum)
+        reserve((2, num_features))
         self.weight = Parameter(np.ones(num_features, np.float32)) if affine else None
         self.bias = Parameter(np.zeros(num_features, np.float32)) if affine else None
         self.running_mean = Buffer(np.zeros(num_features, np.float32))

@@ -8,6 +8,7 @@ from nplayers.autograd import Parameter, Tensor, no_grad, record
 from nplayers.autograd.backend import Array, Shape, array_module
 from nplayers.autograd.random import generator
 
+from .building import reserve
 from .module import Module, snapshot
 
 
@@ -50,4 +51,4 @@ class _Weighted(Module):
 
 
 def _uniform(bound: float, shape: Shape) -> Parameter:
-    return Parameter(generator().uniform(-bound, bound, shape).astype(np.float32))
+    return Parameter(generator().uniform(-bound, bound, reserve(shape)).astype(np.float32))

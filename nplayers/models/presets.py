@@ -33,7 +33,7 @@ class Preset:
 
 _LINEAR_HEAD = Recipe(lr=0.001)
 _PAPER = Recipe(epochs=13, lr=0.001, schedule="constant", normalize=False)
-_MNIST = Recipe(epochs=20, lr=0.01, normalize=False, crop=2)
+_MNIST = Recipe(epochs=20, lr=0.01, schedule="one-cycle", normalize=False, crop=2)
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 2, 5, 5))
 
@@ -49,7 +49,7 @@ PRESETS: dict[str, Preset] = {
     "tcnn0": Preset(tensor.tcnn, _PAPER),
     "tcnn1": Preset(tensor.tcnn, _PAPER, "cifar100", num_classes=100),
     "tcnn2": Preset(_tcnn2, _PAPER, "tiny-imagenet", (3, 64, 64), 200),
-    "tcnn-mini": Preset(_mini, Recipe(epochs=8, lr=0.01)),
+    "tcnn-mini": Preset(_mini, Recipe(epochs=8, lr=0.01, schedule="one-cycle")),
     "tcnn-mnist": Preset(tensor.tcnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
 }

@@ -19,8 +19,8 @@ class Recipe:
     epochs: int = 10
     batch_size: int = 64
     optimizer: str = "adam"
-    lr: float = 0.003
-    schedule: str = "one-cycle"
+    lr: float = 0.001
+    schedule: str = "constant"
     weight_decay: float = 0.0
     normalize: bool = True
     crop: int = 0

@@ -15,7 +15,7 @@ from nplayers.autograd.backend import Array, Shape, to_host
 
 
 class Field(NamedTuple):
-    """A receptive field along one axis: output i reads inputs from i·step + low to i·step + high."""
+    """A receptive field on one axis: output i reads inputs from i·step + low to i·step + high."""
 
     step: Fraction = Fraction(1)
     low: Fraction = Fraction(0)
