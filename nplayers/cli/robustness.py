@@ -1,0 +1,96 @@
+"""Score artifacts on common corruptions: errors, mCE and relative mCE.
+
+The 19 corruptions of CIFAR-10-C are generated from any image data set, or read from the official
+files. Only scores on those compare with published ones. Writes robustness.md, robustness.json and
+robustness.png into --out.
+
+examples:
+  nplayers robustness relu/model.h5 respro/model.h5 --dataset shapes
+  nplayers robustness run/model.h5 --baseline lenet/model.h5 --data data --official CIFAR-10-C
+"""
+
+import argparse
+from pathlib import Path
+
+from nplayers.cli.arguments import add_device_argument
+from nplayers.cli.comparison import add_comparison_arguments, load_shared_data, name_files
+from nplayers.datasets import CIFAR10C, CORRUPTIONS
+from nplayers.robustness import corruption_errors
+from nplayers.robustness import corruption_report as report
+from nplayers.robustness.reports import optional_plots, publish
+from nplayers.runtime import load
+
+_GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    parser.add_argument("artifacts", nargs="+", type=Path, metavar="MODEL.h5")
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="MODEL.h5",
+        help="the model that mCE is measured against (default: the first, if there are several)",
+    )
+    parser.add_argument(
+        "--corruptions",
+        nargs="+",
+        choices=[*_GROUPS, *CORRUPTIONS],
+        metavar="NAME",
+        help=f"15 for the benchmark without its extras, or any of {', '.join(CORRUPTIONS)} "
+        "(default: all)",
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--official",
+        metavar="PATH",
+        help="the CIFAR-10-C folder or archive to read, instead of generating the corruptions",
+    )
+    source.add_argument(
+        "--frost",
+        nargs="+",
+        default=(),
+        metavar="PHOTO",
+        help="photographs of frost (default: a generated texture)",
+    )
+    add_comparison_arguments(parser, out="robustness")
+    add_device_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run the command."""
+    files = name_files(([args.baseline] if args.baseline else []) + args.artifacts)
+    baseline = next(iter(files)) if args.baseline or len(files) > 1 else None
+    programs = {name: load(path, device=args.device) for name, path in files.items()}
+    official = None
+    if args.official is not None:
+        official, args.dataset = CIFAR10C(args.official), args.dataset or "cifar10"
+    data = load_shared_data(args, programs)
+    corruptions = args.corruptions and [c for g in args.corruptions for c in _GROUPS.get(g, [g])]
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    results = corruption_errors(
+        programs,
+        data,
+        corruptions,
+        official=official,
+        seed=args.seed,
+        frost_photographs=args.frost,
+        batch_size=args.batch_size,
+        progress=not args.quiet,
+    )
+    facts = {
+        "dataset": args.dataset,
+        "split": args.split,
+        "seed": args.seed,
+        "frost_photographs": args.frost,
+        "files": {name: str(path) for name, path in files.items()},
+    }
+    paragraphs = [
+        f"{args.dataset}, {args.split} split. {report.provenance(results)}",
+        *report.corruption_table(results, baseline),
+        *report.score_tables(results, baseline),
+    ]
+    publish(args.out / "robustness", paragraphs, facts | report.summary(results, baseline))
+    with optional_plots():
+        report.plot_errors(args.out / "robustness.png", results)

@@ -1,0 +1,191 @@
+"""Adversarial images: L∞ attacks on pixels in 0 to 1."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nplayers.autograd import Tensor, grad
+from nplayers.autograd.backend import Array, array_module, to_host
+from nplayers.datasets import Dataset, batches
+from nplayers.layers import Module
+from nplayers.training.evaluation import evaluation_mode, model_inputs
+
+
+def fgsm(
+    model: Module, images: ArrayLike, labels: ArrayLike, epsilon: float, *, batch_size: int = 128
+) -> np.ndarray:
+    """The fast gradient sign method: `clip(x + ε sign(∇ₓ cross-entropy), 0, 1)`.
+
+    `images` are uint8, or floats in 0 to 1. The result is a NumPy array of floats in 0 to 1. The
+    model runs in evaluation mode, and keeps its weights, gradients and mode. A warning gives the
+    share of images, if any, whose loss has a zero gradient.
+    """
+    return _attack_all(Attack.named("fgsm", epsilon), model, images, labels, batch_size)
+
+
+def pgd(
+    model: Module,
+    images: ArrayLike,
+    labels: ArrayLike,
+    epsilon: float,
+    *,
+    steps: int = 20,
+    step_size: float | None = None,
+    random_start: bool = True,
+    seed: int = 0,
+    batch_size: int = 128,
+) -> np.ndarray:
+    """Projected gradient descent: repeated steps of `fgsm` that stay within ε of each pixel.
+
+    It starts at a uniformly random point within ε, and a step is 2.5 ε / steps by default.
+    """
+    attack = Attack(epsilon, steps, step_size, seed if random_start else None)
+    return _attack_all(attack, model, images, labels, batch_size)
+
+
+class Attacked(NamedTuple):
+    """A batch of adversarial images, with two masks taken at the attack's first step.
+
+    Attributes:
+        zero_gradient: Where the loss's gradient is zero in the model's precision.
+        stuck: Those of them that give no direction even without the loss's vanishing factor.
+    """
+
+    images: Array
+    labels: np.ndarray
+    zero_gradient: Array
+    stuck: Array
+
+
+@dataclass(frozen=True)
+class Attack:
+    """Steps along the sign of the gradient, from a random start if there is a seed."""
+
+    epsilon: float
+    steps: int
+    step_size: float | None
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.epsilon <= 1:
+            raise ValueError(
+                f"epsilon is on the pixels' scale of 0 to 1, such as 8/255, not {self.epsilon}"
+            )
+        if self.steps < 1:
+            raise ValueError(f"an attack takes at least one step, not {self.steps}")
+        if self.step_size is not None and not 0 <= self.step_size < np.inf:
+            raise ValueError(f"the step size must be finite and not negative: {self.step_size}")
+
+    @classmethod
+    def named(cls, name: str, epsilon: float, steps: int = 20, seed: int = 0) -> "Attack":
+        """The attack "fgsm" or "pgd"."""
+        if name not in ("fgsm", "pgd"):
+            raise ValueError(f"unknown attack {name!r}: choose fgsm or pgd")
+        return cls(epsilon, 1, epsilon, None) if name == "fgsm" else cls(epsilon, steps, None, seed)
+
+    def run(self, model: Module, data: Dataset, batch_size: int) -> Iterator[Attacked]:
+        """Attack `data` a batch at a time, on the model's device."""
+        if not isinstance(model, Module):
+            raise TypeError(
+                f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
+                "use load_checkpoint"
+            )
+        # Python numbers keep float32 arrays in float32.
+        epsilon = float(self.epsilon)
+        step = float(2.5 * epsilon / self.steps if self.step_size is None else self.step_size)
+        rng = None if self.seed is None else np.random.default_rng(self.seed)
+        for batch in batches(data, batch_size):
+            least, most = batch.inputs.min(), batch.inputs.max()
+            if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
+                raise ValueError(
+                    f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
+                    "normalise inside the model, with a Normalize layer"
+                )
+            x = model_inputs(model, batch.inputs)
+            xp = array_module(x)
+            low, high = xp.maximum(x - epsilon, 0), xp.minimum(x + epsilon, 1)
+            if rng is not None:
+                start = rng.uniform(-epsilon, epsilon, x.shape).astype(x.dtype)
+                x = xp.clip(x + xp.asarray(start), low, high)
+            with evaluation_mode(model), _frozen(model):
+                for index in range(self.steps if epsilon else 1):
+                    direction, saturated = _ascent(model, x, batch.labels)
+                    if index == 0:
+                        stuck = ~direction.reshape(len(x), -1).any(axis=1)
+                        zero_gradient = stuck | saturated
+                    x = xp.clip(x + step * xp.sign(direction), low, high)
+            if not xp.isfinite(x).all():
+                raise ValueError("the model's gradient is NaN, so it cannot be attacked")
+            yield Attacked(x, batch.labels, zero_gradient, stuck)
+
+
+def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array]:
+    """A positive multiple of each image's cross-entropy gradient, and where that underflows.
+
+    With p the softmax, the gradient by the logits is (1 − p[label]) × (q − one-hot), where q is
+    the softmax of the wrong classes alone. The first factor vanishes for a confident model, which
+    would then look robust. It has no bearing on the sign, so it is left out.
+    """
+    xp = array_module(x)
+    inputs = Tensor(x, requires_grad=True)
+    logits = model(inputs)
+    if len(logits.shape) != 2 or logits.shape[1] < 2:
+        raise ValueError(f"attacks need logits of two or more classes, not shape {logits.shape}")
+    if labels.max() >= logits.shape[1]:
+        raise ValueError(f"label {labels.max()} is beyond the model's {logits.shape[1]} classes")
+    right = xp.asarray(labels[:, None] == np.arange(logits.shape[1]))
+    wrong = xp.where(right, -np.inf, logits.data)
+    rival = wrong.max(axis=1, keepdims=True)
+    odds = xp.exp(wrong - rival)
+    (direction,) = grad(logits, [inputs], odds / odds.sum(axis=1, keepdims=True) - right)
+    lead = logits.data.max(axis=1) - rival[:, 0]
+    return direction, xp.exp(-lead) == 0
+
+
+@contextmanager
+def _frozen(model: Module) -> Iterator[None]:
+    """Spare the backward pass the weights' gradients."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad = True
+
+
+def _attack_all(
+    attack: Attack, model: Module, images: ArrayLike, labels: ArrayLike, batch_size: int
+) -> np.ndarray:
+    data = Dataset(to_host(images), to_host(labels))
+    result = np.empty((len(data), *data.sample_shape), model.dtype)
+    done = zero_gradient = stuck = 0
+    for batch in attack.run(model, data, batch_size):
+        result[done : done + len(batch.labels)] = to_host(batch.images)
+        done += len(batch.labels)
+        zero_gradient += int(batch.zero_gradient.sum())
+        stuck += int(batch.stuck.sum())
+    if zero_gradient:
+        warnings.warn(describe_zero_gradient(zero_gradient / done, stuck / done), stacklevel=3)
+    return result
+
+
+def describe_zero_gradient(share: float, stuck: float) -> str:
+    """What to tell a user about the shares that `Attacked` marks."""
+    text = f"the loss gradient is zero for {100 * share:.3g}% of the images"
+    if share > stuck:
+        text += (
+            f"; {100 * (share - stuck):.3g}% only have logits far apart, and were attacked "
+            "through the gradient of the gap"
+        )
+    if stuck:
+        text += (
+            f"; {100 * stuck:.3g}% gave the attack no direction, so they say nothing of robustness"
+        )
+    return text

@@ -1,0 +1,104 @@
+"""Measuring the errors of models on corrupted images."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+
+import numpy as np
+
+from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, Data, Dataset, as_dataset, corrupt
+from nplayers.layers import Module
+from nplayers.robustness.scores import CorruptionErrors
+from nplayers.runtime import Program
+from nplayers.training import evaluate
+
+# The most corrupted images held at once. CIFAR-10's test set fits whole.
+_BLOCK_BYTES = 64 << 20
+
+
+def corruption_errors(
+    models: Mapping[str, Module | Program],
+    data: Data,
+    corruptions: Sequence[str] | None = None,
+    *,
+    official: CIFAR10C | None = None,
+    seed: int = 0,
+    frost_photographs: Sequence[str | os.PathLike[str]] = (),
+    batch_size: int = 256,
+    progress: bool = False,
+) -> dict[str, CorruptionErrors]:
+    """The errors of each named model or artifact on `data`, clean and corrupted.
+
+    Each corrupted set is made once, a block at a time, and shown to all the models.
+
+    Args:
+        data: Clean uint8 images.
+        corruptions: By default all 19, or all that `official` holds.
+        official: Read the corrupted images from these files instead of generating them. `data`
+            is then CIFAR-10's test set, or its first images.
+        seed, frost_photographs: As for `datasets.corrupt`.
+        progress: Show a progress bar.
+    """
+    from tqdm import tqdm
+
+    clean = as_dataset(data)
+    if corruptions is None:
+        corruptions = official.corruptions if official else CORRUPTIONS
+    if not len(clean) or not corruptions:
+        raise ValueError("there are no images or no corruptions to score")
+    if official:
+        clean = _originals(clean, official)
+
+    def corrupted(corruption: str, severity: int) -> Iterator[Dataset]:
+        if official:
+            yield official.load(corruption, severity).subset(slice(len(clean)))
+            return
+        step = max(_BLOCK_BYTES // prod(clean.sample_shape), 1)
+        for number, start in enumerate(range(0, len(clean), step)):
+            rows = slice(start, start + step)
+            images = corrupt(
+                clean.take(rows),
+                corruption,
+                severity,
+                (seed, number),
+                frost_photographs=frost_photographs,
+            )
+            yield Dataset(images, clean.labels[rows], clean.classes)
+
+    def errors(blocks: Iterable[Dataset]) -> dict[str, float]:
+        wrong = dict.fromkeys(models, 0)
+        for block in blocks:
+            for name, model in models.items():
+                accuracy = evaluate(model, block, batch_size=batch_size).accuracy
+                wrong[name] += round((1 - accuracy) * len(block))
+        return {name: count / len(clean) for name, count in wrong.items()}
+
+    # A bad name or file should not come to light minutes into the work.
+    for corruption in corruptions:
+        if official:
+            official.load(corruption, 1)
+        else:
+            corrupt(clean.take(slice(1)), corruption, 1, frost_photographs=frost_photographs)
+
+    results = {
+        name: CorruptionErrors(error, {}, official is not None, len(clean))
+        for name, error in errors([clean]).items()
+    }
+    sets = [(name, severity) for name in dict.fromkeys(corruptions) for severity in SEVERITIES]
+    with tqdm(sets, unit="set", disable=not progress) as bar:
+        for corruption, severity in bar:
+            bar.set_description(f"{corruption} {severity}", refresh=False)
+            for name, error in errors(corrupted(corruption, severity)).items():
+                results[name].corrupted.setdefault(corruption, []).append(error)
+    return results
+
+
+def _originals(clean: Dataset, official: CIFAR10C) -> Dataset:
+    """The clean images of which there are official corruptions."""
+    count = min(len(clean), len(official.labels))
+    if not np.array_equal(clean.labels[:count], official.labels[:count]):
+        raise ValueError(
+            f"the labels in {official.folder} are not those of {clean.name}: "
+            "the official images go with CIFAR-10's test set, in its order and numbering"
+        )
+    return clean.subset(slice(count))

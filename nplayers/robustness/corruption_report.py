@@ -1,0 +1,118 @@
+"""Corruption errors as tables, JSON and a plot."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nplayers.datasets import CORRUPTIONS
+from nplayers.plotting import figure
+from nplayers.robustness.reports import percent, table
+from nplayers.robustness.scores import CorruptionErrors
+from nplayers.robustness.significance import welch
+
+Results: TypeAlias = Mapping[str, CorruptionErrors]
+
+
+def provenance(results: Results) -> str:
+    """Where the images came from, which decides what the scores compare with."""
+    first = next(iter(results.values()))
+    if first.official:
+        return f"Official CIFAR-10-C images, {first.images:,} a set."
+    return (
+        f"Generated corruptions, {first.images:,} images a set: "
+        "not comparable with scores on the official files."
+    )
+
+
+def summary(results: Results, baseline: str | None) -> dict[str, Any]:
+    """Every error and score, as JSON-ready fractions. An undefined score is None."""
+    first = next(iter(results.values()))
+    models: dict[str, Any] = {}
+    for name, errors in results.items():
+        models[name] = asdict(errors) | {"scores": []}
+        for group in _groups(first):
+            part = errors.select(group)
+            scores: dict[str, Any] = {"corruptions": len(group), "mean": part.mean}
+            if baseline is not None:
+                base = results[baseline].select(group)
+                scores |= {"mce": part.mce(base), "relative_mce": part.relative_mce(base)}
+            models[name]["scores"].append(scores)
+        if baseline is not None and name != baseline:
+            models[name]["welch_pvalue"] = pvalues(errors, results[baseline])
+    source = "official" if first.official else "generated"
+    return {"source": source, "baseline": baseline, "models": models}
+
+
+def pvalues(a: CorruptionErrors, b: CorruptionErrors) -> dict[str, float]:
+    """Welch's test between two models, over each corruption's five severities."""
+    return {name: welch(a.corrupted[name], b.corrupted[name]).pvalue for name in a.corrupted}
+
+
+def score_tables(results: Results, baseline: str | None) -> list[str]:
+    """Paragraphs with each model's clean error, mean error, mCE and relative mCE."""
+    paragraphs = []
+    for group in _groups(next(iter(results.values()))):
+        parts = {name: errors.select(group) for name, errors in results.items()}
+        title, header = (
+            f"Over {len(group)} corruptions, in %",
+            ["Model", "Clean error", "Mean error"],
+        )
+        rows = [[name, percent(part.clean), percent(part.mean)] for name, part in parts.items()]
+        if baseline is None:
+            paragraphs += [f"{title}:", table(header, rows)]
+            continue
+        base = parts[baseline]
+        for row, part in zip(rows, parts.values(), strict=True):
+            row += [percent(part.mce(base)), percent(part.relative_mce(base))]
+        paragraphs += [
+            f"{title}, against {baseline}:",
+            table([*header, "mCE", "Relative mCE"], rows),
+        ]
+        if harmless := base.harmless():
+            reason = f"{baseline} does not degrade under {', '.join(harmless)}"
+            paragraphs.append(f"Relative mCE is undefined: {reason}.")
+    if baseline is not None:
+        paragraphs.append("Relative mCE flatters a weak model: read it beside the clean error.")
+    return paragraphs
+
+
+def corruption_table(results: Results, baseline: str | None) -> list[str]:
+    """Paragraphs with the mean error under each corruption, and Welch's test against a baseline."""
+    columns = []
+    for name, errors in results.items():
+        cells = {c: percent(float(np.mean(values))) for c, values in errors.corrupted.items()}
+        if baseline is not None and name != baseline:
+            tests = pvalues(errors, results[baseline])
+            cells = {c: f"{cell} (p {tests[c]:.2f})" for c, cell in cells.items()}
+        columns.append(cells)
+    title = "Error in %, as a mean over the five severities"
+    if baseline is not None:
+        title += f", with the p-value of Welch's t-test against {baseline}"
+    rows = ([c, *(column[c] for column in columns)] for c in columns[0])
+    return [f"{title}:", table(["Corruption", *results], rows)]
+
+
+def plot_errors(path: Path, *panels: Results) -> None:
+    """The mean and standard deviation of the error over the severities, for each corruption."""
+    size = 11, 1.3 + 3.4 * len(panels)
+    with figure(path, nrows=len(panels), sharex=True, squeeze=False, figsize=size) as (fig, grid):
+        for axes, results in zip(grid[:, 0], panels, strict=True):
+            names = list(next(iter(results.values())).corrupted)
+            for index, (name, errors) in enumerate(results.items()):
+                values = 100 * np.array([[errors.clean] * 5, *errors.corrupted.values()])
+                places = np.arange(len(values)) + 0.7 * ((index + 0.5) / len(results) - 0.5)
+                axes.errorbar(places, values.mean(1), values.std(1), fmt="o", lw=1, label=name)
+            axes.set_xticks(range(len(names) + 1), ["clean", *names], rotation=40, ha="right")
+            axes.set_ylabel("Error (%), mean ± deviation over severities")
+            axes.grid(False, axis="x")
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        fig.suptitle(provenance(panels[0]), fontsize="medium")
+
+
+def _groups(errors: CorruptionErrors) -> list[list[str]]:
+    """What was scored, and when that is all 19, also the benchmark's 15."""
+    scored = list(errors.corrupted)
+    return [scored, list(CORRUPTIONS[:15])] if set(scored) == set(CORRUPTIONS) else [scored]

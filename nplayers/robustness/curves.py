@@ -1,0 +1,88 @@
+"""Accuracy under attack, against the attack's strength."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nplayers.autograd import no_grad
+from nplayers.autograd.backend import Array, to_host
+from nplayers.datasets import Data, as_dataset
+from nplayers.layers import Module
+from nplayers.robustness.attacks import Attack
+from nplayers.training.evaluation import evaluation_mode, model_inputs
+
+
+@dataclass
+class AttackCurve:
+    """One model under one attack. The lists hold a fraction of the images for each ε.
+
+    Attributes:
+        images: The number of images attacked.
+        accuracy: The share that the model still classifies correctly.
+        zero_gradient: The share whose loss had a zero gradient, in the model that was attacked.
+        stuck: The part of that share that gave the attack no direction at all. Whatever the model
+            makes of these images is no evidence of robustness.
+    """
+
+    epsilons: list[float]
+    images: int
+    accuracy: list[float] = field(default_factory=list)
+    zero_gradient: list[float] = field(default_factory=list)
+    stuck: list[float] = field(default_factory=list)
+
+
+def attack_curves(
+    models: Mapping[str, Module],
+    data: Data,
+    epsilons: Sequence[float],
+    attack: str = "fgsm",
+    *,
+    source: Module | None = None,
+    steps: int = 20,
+    seed: int = 0,
+    batch_size: int = 128,
+    progress: bool = False,
+) -> dict[str, AttackCurve]:
+    """The accuracy of each named model at each ε, under "fgsm" or "pgd".
+
+    Each model is attacked with its own gradients (white-box). With a `source`, the images are
+    made once from that model's gradients and shown to them all (black-box, by transfer).
+    `steps` and `seed` are PGD's.
+    """
+    from tqdm import tqdm
+
+    dataset = as_dataset(data)
+    if not len(dataset):
+        raise ValueError("there are no images to attack")
+    attacks = [Attack.named(attack, epsilon, steps, seed) for epsilon in epsilons]
+    curves = {name: AttackCurve([float(e) for e in epsilons], len(dataset)) for name in models}
+    rounds = [(model, [name]) for name, model in models.items()]
+    if source is not None:
+        rounds = [(source, list(models))]
+
+    total = len(rounds) * len(attacks) * len(dataset)
+    with tqdm(desc=attack, total=total, unit="image", disable=not progress) as bar:
+        for attacked, targets in rounds:
+            for strength in attacks:
+                correct = dict.fromkeys(targets, 0)
+                zero_gradient = stuck = 0
+                for batch in strength.run(attacked, dataset, batch_size):
+                    for name in targets:
+                        predicted = predict(models[name], batch.images)
+                        correct[name] += int((predicted == batch.labels).sum())
+                    zero_gradient += int(batch.zero_gradient.sum())
+                    stuck += int(batch.stuck.sum())
+                    bar.update(len(batch.labels))
+                for name in targets:
+                    curves[name].accuracy.append(correct[name] / len(dataset))
+                    curves[name].zero_gradient.append(zero_gradient / len(dataset))
+                    curves[name].stuck.append(stuck / len(dataset))
+    return curves
+
+
+def predict(model: Module, images: Array) -> np.ndarray:
+    """The class that `model` gives each of a batch of float images, from any device."""
+    with evaluation_mode(model), no_grad():
+        logits = model(model_inputs(model, images))
+    return np.asarray(to_host(logits.data.argmax(axis=1)))
