@@ -1,6 +1,7 @@
 """Data sets by name."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -112,14 +113,16 @@ def _renumber(dataset: Dataset, classes: list[str]) -> None:
     present = [dataset.classes[label] for label in np.unique(dataset.labels)]
     if unknown := [name for name in present if name not in numbers]:
         plain = {str(number): number for number in range(len(classes))}
-        if unknown == present and all(name in plain for name in present):
-            numbers = plain
-        elif numbers == plain and len(dataset.classes) == len(classes):
-            return
-        else:
+        data_is_numbered = unknown == present and all(name in plain for name in present)
+        if not (data_is_numbered or (numbers == plain and len(dataset.classes) == len(classes))):
             raise ValueError(
                 f"{dataset.name} has the class {unknown[0]!r}, which is not one of the model's "
                 f"{len(classes)}: {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}"
             )
+        message = f"{dataset.name} names its classes unlike the model: they are matched by number"
+        warnings.warn(message, stacklevel=3)
+        if not data_is_numbered:
+            return
+        numbers = plain
     table = np.array([numbers.get(name, -1) for name in dataset.classes], np.int64)
     dataset.labels, dataset.classes = table[dataset.labels], classes

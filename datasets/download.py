@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,7 @@ def download(remote: Remote, folder: Path) -> Path:
             problems.append("NPLAYERS_OFFLINE is set")
         else:
             for mirror in remote.mirrors:
+                print(f"downloading {mirror}{remote.name} into {folder}", file=sys.stderr)
                 try:
                     _fetch(remote, mirror + remote.name, path)
                 except OSError as error:

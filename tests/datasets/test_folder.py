@@ -182,24 +182,22 @@ def model(classes):
     return SimpleNamespace(input_shape=(1, 4, 6), classes=classes, preprocessing={"resize": "pad"})
 
 
-@pytest.mark.parametrize(
-    ("folders", "classes", "labels"),
-    [
-        (["cat", "dog"], ["dog", "ant", "cat"], [2, 0]),
-        (["10", "2"], list("abcdefghijk"), [10, 2]),
-    ],
-)
-def test_like_follows_a_model(folders, classes, labels, tmp_path):
-    fill(tmp_path, *(f"{name}/1.png" for name in folders))
-    data = load("folder", tmp_path, like=model(classes))
-    assert (data.classes, data.labels.tolist()) == (classes, labels)
+def test_like_follows_a_model(tmp_path):
+    fill(tmp_path, "cat/1.png", "dog/1.png")
+    data = load("folder", tmp_path, like=model(["dog", "ant", "cat"]))
+    assert (data.classes, data.labels.tolist()) == (["dog", "ant", "cat"], [2, 0])
     assert data.preprocessing == {"shape": [1, 4, 6], "resize": "pad"}
 
 
-def test_like_a_model_without_names_keeps_the_folders_order(tmp_path):
-    fill(tmp_path, "cat/1.png", "dog/1.png")
-    data = load("folder", tmp_path, like=model(["0", "1"]))
-    assert (data.classes, data.labels.tolist()) == (["cat", "dog"], [0, 1])
+@pytest.mark.parametrize(
+    ("folders", "classes", "named"),
+    [(["10", "2"], list("abcdefghijk"), ["k", "c"]), (["cat", "dog"], ["0", "1"], ["cat", "dog"])],
+)
+def test_like_matches_by_number_where_one_side_has_no_names(folders, classes, named, tmp_path):
+    fill(tmp_path, *(f"{name}/1.png" for name in folders))
+    with pytest.warns(UserWarning, match="matched by number"):
+        data = load("folder", tmp_path, like=model(classes))
+    assert [data.classes[label] for label in data.labels] == named
 
 
 def test_like_names_a_class_that_the_model_lacks(tmp_path):

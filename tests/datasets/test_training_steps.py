@@ -1,0 +1,27 @@
+"""The second paper's larger networks train on what the readers give."""
+
+import numpy as np
+
+from nplayers import datasets, models
+from nplayers.autograd import manual_seed
+from nplayers.training import evaluate, fit
+from tests.datasets.layouts import write_cifar100
+
+
+def assert_takes_steps(name, data):
+    manual_seed(0)
+    model = models.build(name, len(data.classes), data.sample_shape)
+    before = next(iter(model.parameters())).numpy().copy()
+    losses = fit(model, data, None, epochs=3, batch_size=len(data), progress=False).step_losses
+    assert losses[-1] < losses[0]
+    assert not np.array_equal(next(iter(model.parameters())).numpy(), before)
+    assert np.isfinite(evaluate(model, data).loss)
+
+
+def test_tcnn1_on_cifar100(tmp_path):
+    write_cifar100(tmp_path, "binary", count=2)
+    assert_takes_steps("tcnn1", datasets.load("cifar100", tmp_path))
+
+
+def test_tcnn2_on_the_tiny_imagenet_sample(test_data):
+    assert_takes_steps("tcnn2", datasets.load("tiny-imagenet", test_data).subset([0, 199]))
