@@ -75,9 +75,10 @@ def run(args: argparse.Namespace) -> None:
     search = Search(
         args.optimizers, (low, high), args.batch_sizes, args.min_epochs, args.reduction_factor
     )
-    longest = {"epochs": search.min_epochs * search.reduction_factor**2}
+    given = given_settings(args)
+    given.setdefault("epochs", search.min_epochs * search.reduction_factor**2)
     best = run_sweep(
-        Settings.from_recipe(**longest | given_settings(args)),
+        Settings.from_recipe(**given),
         args.out,
         search,
         trials=args.trials,

@@ -15,6 +15,7 @@ from nplayers.layers import Module, from_config
 from nplayers.storage import ArtifactError, Limits
 
 StrPath = str | os.PathLike[str]
+_SYMPTOMS = (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,8 @@ def read_checkpoint(path: StrPath, limits: Limits | None = None) -> Checkpoint:
     """Read a checkpoint without building its model. A bad file raises `ArtifactError`."""
     tree = storage.read(path, "checkpoint", limits)
     with blaming(path):
-        checkpoint = Checkpoint(**tree | {"input_shape": tuple(tree["input_shape"])})
+        tree["input_shape"] = tuple(tree["input_shape"])
+        checkpoint = Checkpoint(**tree)
         _check(checkpoint, limits or Limits())
     return checkpoint
 
@@ -61,7 +63,8 @@ def load_checkpoint(
         model.load_state_dict(checkpoint.weights)
         return model.eval()
     with blaming(path):
-        model = from_config(checkpoint.config)
+        stored = sum(array.size for array in checkpoint.weights.values())
+        model = from_config(checkpoint.config, max_size=stored)
         if not any(array.dtype == np.float32 for array in checkpoint.weights.values()):
             model.to(dtype=np.float64)
         model.load_state_dict(checkpoint.weights)
@@ -75,7 +78,7 @@ def blaming(path: StrPath) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ArtifactError(f"{path} is an inconsistent checkpoint: it lacks {error}") from error
-    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
+    except _SYMPTOMS as error:
         raise ArtifactError(f"cannot use the checkpoint {path}: {error}") from error
 
 

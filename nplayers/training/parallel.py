@@ -76,8 +76,8 @@ class Group:
     def select_gpu(self) -> None:
         """Make this rank's GPU the current one: a machine's ranks take its GPUs in turn."""
         if self.size > 1:
-            cuda = require("cupy", "cuda12").cuda
-            cuda.Device(self.local_rank % cuda.runtime.getDeviceCount()).use()
+            runtime = require("cupy", "cuda12").cuda.runtime
+            runtime.setDevice(self.local_rank % runtime.getDeviceCount())
 
 
 @contextmanager

@@ -42,6 +42,7 @@ class Settings(Recipe):
     @classmethod
     def from_recipe(cls, model: str = DEFAULT_MODEL, **changes: Any) -> Self:
         """A preset's own recipe on its usual data set, with `changes` to any fields."""
+        defaults: dict[str, Any]
         if model in PRESETS:
             defaults = asdict(PRESETS[model].recipe) | {"dataset": PRESETS[model].dataset}
         elif ":" not in model:
