@@ -1,0 +1,97 @@
+"""Random damage ends in ArtifactError or in the right content, never in wrong numbers."""
+
+import copy
+import re
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers import storage
+from tests.storage import tampering
+
+KINDS = ("artifact", "checkpoint")
+ODD_VALUES = [None, True, -1, 0, 2, 2.5, 10**400, float("nan"), "x", [], [0], [3, 3], [[1]], {}]
+
+
+def mutated(data, rng):
+    """`data` with a bit flipped, a run overwritten, a run removed, or its end cut off."""
+    data, way = bytearray(data), rng.integers(5)
+    place, length = rng.integers(len(data)), rng.integers(1, 64)
+    if way == 0:  # Aim at the sizes in HDF5's headers, which it uses before their checksums.
+        headers = [m.start() for m in re.finditer(rb"\x89HDF|OHDR|OCHK|FRHP|FHDB|BT[HL]", data)]
+        data[rng.choice(headers) + rng.integers(4, 16)] ^= 1 << rng.integers(8)
+    elif way == 1:
+        data[place] ^= 1 << rng.integers(8)
+    elif way == 2:
+        data[place : place + length] = [rng.choice([0, 255, rng.integers(256)])] * length
+    elif way == 3:
+        del data[place : place + length]
+    else:
+        del data[place:]
+    return data
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_damaged_bytes(kind, rng, tmp_path):
+    path, sound = tmp_path / "file.h5", tampering.SAMPLES[kind]
+    data, tree, refusals = sound.read_bytes(), storage.read(sound, kind), 0
+    for _ in range(300):
+        path.write_bytes(mutated(data, rng))
+        try:
+            found = storage.read(path, kind)
+        except nl.ArtifactError:
+            refusals += 1
+        else:
+            np.testing.assert_equal(found, tree)
+    assert refusals > 200
+
+
+def model_of(kind):
+    """The sample's tree, without the part that has no bearing on the model."""
+    tree = storage.read(tampering.SAMPLES[kind], kind)
+    return tree | {"state" if kind == "checkpoint" else "report": {}}
+
+
+def use(kind, path):
+    """Open the file, and do with it what the commands do."""
+    if kind == "artifact":
+        program = nl.load(path)
+        program.summary()
+        with np.errstate(all="ignore"):
+            output = program(np.ones((2, *program.input_shape), np.float32))
+        assert output.shape == (2, *program.output_shape)
+    else:
+        assert nl.load_checkpoint(path).state_dict()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_odd_values_under_a_correct_checksum(kind, rng, tmp_path):
+    """Such a file may describe another valid model. If not, it is refused when it is opened."""
+    path, sound, refusals = tmp_path / "file.h5", model_of(kind), 0
+    for _ in range(100):
+        tree = copy.deepcopy(sound)
+        places = list(tampering.places(tree))
+        container, key = places[rng.integers(len(places))]
+        if (choice := rng.integers(len(ODD_VALUES) + 1)) < len(ODD_VALUES):
+            container[key] = ODD_VALUES[choice]
+        else:
+            del container[key]
+        storage.write(path, kind, tree)
+        try:
+            use(kind, path)
+        except nl.ArtifactError:
+            refusals += 1
+    assert refusals > 50
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_weight_in_a_wrong_shape(kind, tmp_path):
+    path, tree = tmp_path / "file.h5", model_of(kind)
+    for container, key in list(tampering.places(tree)):
+        if isinstance(array := container[key], np.ndarray):
+            container[key] = np.ones([size + 5 for size in array.shape] or [5], array.dtype)
+            storage.write(path, kind, tree)
+            with pytest.raises(nl.ArtifactError):
+                use(kind, path)
+            container[key] = array
