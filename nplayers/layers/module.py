@@ -41,6 +41,9 @@ class Module:
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
             LIBRARY[cls.__name__] = cls
+        elif "forward" in vars(cls) and not cls.__module__.startswith(f"{__package__}."):
+            for name in {"lower", "linear"} - vars(cls).keys():  # They describe the old forward.
+                setattr(cls, name, vars(Module)[name])
 
     def __call__(self, x: Any) -> Tensor:
         """`forward`, once `x` has the type and device of the module's weights."""

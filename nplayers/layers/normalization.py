@@ -114,8 +114,11 @@ class BatchNorm(Module):
             return None
 
         def both(x: Tensor) -> Tensor:
-            check_channels("PReLU", x.shape[1:], following.num_parameters)
-            return self.forward(x, following.weight)
+            try:
+                check_channels("PReLU", x.shape[1:], following.num_parameters)
+                return self.forward(x, following.weight)
+            except ShapeError:
+                return following(self(x))  # Raises again, under the right layer's name.
 
         return both
 

@@ -31,6 +31,7 @@ class Rescale(Module):
         self.num_batches_tracked = Buffer(np.zeros((), np.int64))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.device)
         return self.scale(x, Tensor(array_module(x.data).ones(len(x))))
 
     def scale(self, z: Tensor, factors: Tensor) -> Tensor:
