@@ -1,11 +1,17 @@
-"""All that the stand-in allows is in the real CuPy, which can be imported without a GPU."""
+"""All that the stand-in allows is in the real CuPy, and the library's kernels compile in it.
 
+Neither takes a GPU: CuPy imports and traces without a driver, and NVRTC compiles without one.
+"""
+
+import contextlib
 import inspect
 import re
+import sys
 from pkgutil import resolve_name
 
 import pytest
 
+from nplayers.autograd.backend import fused
 from tests import standin
 from tests.standin import allowed, sparse
 
@@ -78,3 +84,53 @@ def test_members_of_sparse_matrices():
     sources = "".join(inspect.getsource(base) for real in classes for base in real.__mro__[:3])
     members = set(re.findall(r"self\.(\w+) =", sources)).union(*map(public, classes))
     assert set(allowed.SPARSE_ATTRIBUTES.split()) <= members
+
+
+def fused_functions():
+    marker = fused(abs).__code__
+    modules = [module for name, module in sys.modules.items() if name.startswith("nplayers.")]
+    members = {id(member): member for module in modules for member in vars(module).values()}
+    found = [f.__wrapped__ for f in members.values() if getattr(f, "__code__", None) is marker]
+    assert found
+    return found
+
+
+def traced(function, dtype):
+    """The kernel that CuPy makes of `function`. The arrays are empty, so it is never launched."""
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    arguments = [0.5 if p.annotation is float else addressless((0,), dtype) for p in parameters]
+    fusion = cupy.fuse(function)
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # Comes after the tracing.
+        fusion(*arguments)
+    ((kernel, _),) = fusion._memo.values()
+    return kernel
+
+
+each_function = pytest.mark.parametrize("function", fused_functions(), ids=lambda f: f.__name__)
+
+
+@each_function
+@pytest.mark.parametrize(("dtype", "ctype"), [("float32", "float"), ("float64", "double")])
+def test_fused_function_is_one_kernel_in_its_arrays_precision(function, dtype, ctype):
+    kernel = traced(function, dtype)
+    assert isinstance(kernel, cupy.ElementwiseKernel)
+    assert set(re.findall(r"typedef (.+) \w+_type;", kernel.preamble)) <= {ctype, "bool"}
+
+
+@each_function
+def test_fused_function_compiles(function):
+    nvrtc = cupy.cuda.nvrtc
+    try:
+        nvrtc.getVersion()
+    except (OSError, RuntimeError):
+        pytest.skip("needs NVRTC")
+    kernel = traced(function, "float32")
+    parameters = ", ".join(f"{p.ctype} &{p.name}" for p in kernel.in_params + kernel.out_params)
+    source = f"{kernel.preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}"
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)

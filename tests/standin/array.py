@@ -12,7 +12,7 @@ from tests.standin import allowed
 
 @dataclass
 class Traffic:
-    """Copies to and from the device, and waits for it. Each copy to the host is also a wait."""
+    """Copies to and from the device, unless empty, and waits. A copy to the host is also a wait."""
 
     to_device: int = 0
     to_host: int = 0
@@ -24,13 +24,13 @@ class Traffic:
         self.__init__()
 
     def upload(self, array):
-        self.to_device += 1
+        self.to_device += array.size > 0
         self.bytes_to_device += array.nbytes
 
     def download(self, array):
-        self.to_host += 1
+        self.to_host += array.size > 0
         self.bytes_to_host += array.nbytes
-        self.waits += 1
+        self.waits += array.size > 0
 
 
 traffic = Traffic()

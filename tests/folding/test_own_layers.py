@@ -1,0 +1,63 @@
+"""A user's own layer trains with `forward`, and folds once it has `lower`."""
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.runtime import ScaleShift
+from tests.checks import assert_close
+
+
+class Gate(nl.Module):
+    """One learnt factor for each channel of (N, C, L)."""
+
+    linear = True
+
+    def __init__(self, channels):
+        self.factors = nl.Parameter(np.linspace(0.5, 2, channels, dtype=np.float32))
+
+    def forward(self, x):
+        return x * self.factors[:, None]
+
+
+class LoweringGate(Gate):
+    def lower(self, input_shape):
+        return [ScaleShift(self.factors.numpy())]
+
+
+def around(layer):
+    nl.manual_seed(0)
+    return nl.Sequential(nl.Conv1d(2, 3, 3), nl.ReSPro(), layer, nl.Conv1d(3, 2, 3), nl.ReSPro())
+
+
+def test_it_trains_inside_a_block(rng):
+    model = around(Gate(3)).to(dtype=np.float64)
+    x = rng.standard_normal((2, 2, 7))
+    assert nl.gradcheck(model, x)
+    model(x).sum().backward()
+    assert dict(model.named_parameters())["2.factors"].grad.all()
+
+
+def test_without_lower_it_is_named():
+    with pytest.raises(TypeError, match="Gate has no lower"):
+        nl.fold(around(nl.Residual(Gate(3))), (2, 7))
+
+
+@pytest.mark.parametrize("strategy", ["layers", "collapse"])
+def test_with_lower_it_folds_and_saves(strategy, rng, tmp_path):
+    model, x = around(LoweringGate(3)), rng.standard_normal((2, 2, 7), np.float32)
+    expected = model(x).numpy()
+    program = nl.fold(model, (2, 7), strategy=strategy)
+    model[2].factors.data[...] = 0  # The fold is a snapshot, although `lower` made no copy.
+    program.save(tmp_path / "model.h5")
+    assert len(program.stages) == 1
+    assert_close(nl.load(tmp_path / "model.h5")(x), expected, 1e-4)
+
+
+def test_a_subclass_that_changes_forward_does_not_fold_as_its_parent():
+    class Doubled(nl.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(TypeError, match="Doubled"):
+        nl.fold(nl.Sequential(Doubled(2, 2)), (2,))

@@ -1,0 +1,67 @@
+"""The losses against PyTorch, and at the ends of their range."""
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.autograd.backend import to_device
+from tests.checks import TOLERANCE, assert_close
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("name", ["cross_entropy", "mse_loss"])
+def test_against_pytorch(name, reduction, dtype, rng, device):
+    torch = pytest.importorskip("torch")
+    scores = (5 * rng.standard_normal((7, 4))).astype(dtype)
+    if name == "cross_entropy":
+        target = ours = rng.integers(4, size=7)
+    else:
+        target = rng.standard_normal((7, 4)).astype(dtype)
+        ours = to_device(target, device)
+    x = nl.Tensor(to_device(scores, device), requires_grad=True)
+    twin = torch.tensor(scores, requires_grad=True)
+    loss = getattr(nl, name)(x, ours, reduction=reduction)
+    expected = getattr(torch.nn.functional, name)(twin, torch.tensor(target), reduction=reduction)
+    upstream = np.array(rng.standard_normal(loss.shape), dtype)
+    loss.backward(to_device(upstream, device))
+    expected.backward(torch.tensor(upstream))
+    assert loss.dtype == x.grad.dtype == dtype
+    assert_close(loss.data, expected.detach().numpy(), TOLERANCE[dtype])
+    assert_close(x.grad, twin.grad.numpy(), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("logits", "loss", "gradient"),
+    [([1e8, 1e8], np.log(2), [0.5, -0.5]), ([1000, 0], 1000, [1, -1]), ([-np.inf, 0], 0, [0, 0])],
+)
+def test_cross_entropy_of_extreme_logits(logits, loss, gradient, device):
+    x = nl.Tensor(to_device(np.float32([logits]), device), requires_grad=True)
+    result = nl.cross_entropy(x, np.array([1]))
+    result.backward()
+    assert result.item() == pytest.approx(loss)
+    assert x.grad.tolist() == [gradient]
+
+
+@pytest.mark.parametrize("label", [-1, 7])
+def test_names_a_label_out_of_range(label, device):
+    with pytest.raises(ValueError, match=rf"(?<!\d){label}\b"):
+        nl.cross_entropy(nl.Tensor(to_device(np.zeros((2, 7)), device)), np.array([0, label]))
+
+
+@pytest.mark.parametrize("labels", [[0], [[0], [1]], [0.5, 1.0]])
+def test_refuses_labels_of_another_shape_or_kind(labels):
+    with pytest.raises((ValueError, TypeError), match="label"):
+        nl.cross_entropy(nl.Tensor(np.zeros((2, 3))), np.array(labels))
+
+
+def test_mse_refuses_a_target_that_would_broadcast():
+    with pytest.raises(ValueError, match=r"\(3, 1\)"):
+        nl.mse_loss(nl.Tensor(np.zeros((3, 1))), np.zeros(3))
+
+
+def test_the_sum_over_no_samples_is_zero(device):
+    x = nl.Tensor(to_device(np.zeros((0, 3)), device), requires_grad=True)
+    loss = nl.cross_entropy(x, np.zeros(0, np.int64), reduction="sum")
+    loss.backward()
+    assert loss.item() == 0 and x.grad.shape == (0, 3)
