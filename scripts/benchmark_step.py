@@ -9,7 +9,7 @@ import statistics
 import numpy as np
 from benchmarking.presets import SPEC_HELP, build_preset, random_images
 from benchmarking.report import Report, make_parser
-from benchmarking.timing import Sides, add_timing_arguments
+from benchmarking.timing import MEMORY_NOTE, Sides, add_timing_arguments
 from benchmarking.workloads import NplayersStep, TorchStep
 
 from nplayers.cli.arguments import positive
@@ -57,7 +57,7 @@ def main() -> None:
                 },
                 seconds={"nplayers": ours.seconds, "PyTorch": theirs.seconds},
             )
-    report.note("MB is peak memory, less that of the interpreter with its library imported.")
+    report.note(MEMORY_NOTE)
 
 
 if __name__ == "__main__":

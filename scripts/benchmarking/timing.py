@@ -19,6 +19,11 @@ from . import memory
 from .energy import EnergyMeter
 from .workloads import Call, Workload
 
+MEMORY_NOTE = (
+    "Memory on a CPU is the process's peak, less what it held once its library was imported. "
+    "On a GPU it is the peak of the library's memory pool."
+)
+
 
 @dataclass
 class Measurement:
@@ -32,7 +37,7 @@ class Measurement:
     """Energy for each call, where there is a meter."""
     co2_grams: list[float] = field(default_factory=list)
     peak_bytes: float = 0
-    """On a CPU, peak resident memory above the bare library's. On a GPU, its pool's peak."""
+    """As `MEMORY_NOTE` defines it."""
 
     @property
     def ms(self) -> float:

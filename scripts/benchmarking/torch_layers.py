@@ -40,8 +40,8 @@ class Rescale(nn.Module):
         if not self.training:
             return self.running_rms
         rms = ((_norms(z) / o).square().sum() / z.numel()).sqrt()
-        weight = torch.where(self.num_batches_tracked > 0, self.momentum, 1.0)
-        self.running_rms.lerp_(rms.detach(), weight.double())
+        average = self.running_rms.lerp(rms, self.momentum)
+        self.running_rms = torch.where(self.num_batches_tracked > 0, average, rms).detach()
         self.num_batches_tracked += 1
         return rms
 
