@@ -33,6 +33,7 @@ def tensor_network(num_classes):
     )
 
 class Mortal(nl.Identity):
+    lower = nl.Identity.lower
     calls = 0
 
     def forward(self, x):
