@@ -19,43 +19,43 @@ from nplayers.robustness.reports import optional_plots, publish
 from nplayers.training import load_checkpoint
 
 NETWORKS = reproduction.mnist_networks("tcnn-37k", "tcnn-47k", "cnn-48k", "cnn-300k", "cnn-1200k")
+EPOCHS = 8  # fewer than the recipe's, to fit in about an hour on two cores
 EPSILONS = [0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3]
 # Attacks transfer best between networks of a kind, so there is a source of each kind.
 ATTACKS = [("fgsm", None), ("pgd", None), ("fgsm", "cnn-300k"), ("fgsm", "tcnn-37k")]
 
 
 def attack_all(args: argparse.Namespace) -> report.Results:
-    """Every curve, kept a network and an attack at a time."""
+    """Every curve, kept an attack at a time."""
     files = {name: args.out / name / "checkpoint.h5" for name in NETWORKS}
     device = resolve_device(args.device)
     models = {name: load_checkpoint(path).to(device) for name, path in files.items()}
     test = datasets.load("mnist", args.data, "test")
 
-    def measure(name: str, attack: str, source: str | None, images: int) -> dict[str, object]:
+    def measure(attack: str, source: str | None, images: int) -> dict[str, object]:
         curves = attack_curves(
-            {name: models[name]},
+            {name: model for name, model in models.items() if name != source},
             test.subset(slice(images)),
             EPSILONS,
             attack,
-            source=models[source or name],
+            source=None if source is None else models[source],
             steps=args.steps,
             seed=args.seed,
             progress=True,
         )
-        return asdict(curves[name])
+        return {name: asdict(curve) for name, curve in curves.items()}
 
-    results: dict[str, dict[str, AttackCurve]] = {}
+    results = {}
     for attack, source in ATTACKS:
-        curves = results[report.title(attack, args.steps, source)] = {}
         images = min(args.limit, args.pgd_limit) if attack == "pgd" else args.limit
-        for name in (name for name in NETWORKS if name != source):
-            kept = reproduction.remembered(
-                args.out / "scores" / f"{name}-{attack}-{source or 'white-box'}.json",
-                [files[name], files[source or name]],
-                (EPSILONS, images, args.steps, args.seed),
-                partial(measure, name, attack, source, images),
-            )
-            curves[name] = AttackCurve(**kept)
+        kept = reproduction.remembered(
+            args.out / "scores" / f"{attack}-{source or 'white-box'}.json",
+            files.values(),
+            (EPSILONS, images, args.steps, args.seed),
+            partial(measure, attack, source, images),
+        )
+        curves = {name: AttackCurve(**curve) for name, curve in kept.items()}
+        results[report.title(attack, args.steps, source)] = curves
     return results
 
 
@@ -70,7 +70,7 @@ def main() -> None:
         text = f"{meaning} (default: {default})"
         parser.add_argument(flag, type=positive, default=default, metavar="N", help=text)
     args = parser.parse_args()
-    runs = reproduction.train(args, NETWORKS, **reproduction.mnist_recipe(crop=0))
+    runs = reproduction.train(args, NETWORKS, **reproduction.mnist_recipe(epochs=EPOCHS, crop=0))
     if args.only:
         return
 

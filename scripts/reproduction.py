@@ -27,7 +27,7 @@ def make_parser(description: str | None, networks: Networks, out: str) -> argpar
     )
     parser.add_argument("--out", type=Path, default=out, metavar="DIR", help=f"(default: {out})")
     parser.add_argument("--data", metavar="PATH", help="the data (default: downloaded to a cache)")
-    parser.add_argument("--epochs", type=positive, metavar="N", help="instead of the recipe's")
+    parser.add_argument("--epochs", type=positive, metavar="N", help="for every network")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     parser.add_argument("--threads", type=positive, metavar="N", help="for training")
     parser.add_argument(
@@ -90,7 +90,7 @@ def training_table(runs: Mapping[str, Any]) -> list[str]:
         for name, run in runs.items()
     ]
     return [
-        "Each network was trained once, with these settings and no search:",
+        "The script runs no search. Each network was trained once, with these settings:",
         table(["Network", "Parameters", "Test accuracy (%)", *keys], rows),
     ]
 

@@ -73,15 +73,19 @@ def run(args: argparse.Namespace) -> None:
     }
     targets = {n: models[n] for n in files if any(map(files[n].samefile, args.checkpoints))}
     sources = [name for name in files if args.source and files[name].samefile(args.source)]
+    if sources == list(targets):
+        raise ValueError("--source is the only model: give another to transfer the attack to")
     data = load_shared_data(args, checkpoints)
     epsilons = sorted(set(args.epsilons))
     args.out.mkdir(parents=True, exist_ok=True)
 
     results, records = {}, []
     for source in [None, *sources]:
+        # A model's own gradients are no black-box attack on it.
+        shown = {name: model for name, model in targets.items() if name != source}
         for attack in dict.fromkeys(args.attacks):
             curves = results[report.title(attack, args.steps, source)] = attack_curves(
-                targets,
+                shown,
                 data,
                 epsilons,
                 attack,

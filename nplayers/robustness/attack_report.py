@@ -57,7 +57,13 @@ def plot_curves(path: Path, results: Results) -> None:
                 accuracy = [100 * share for share in curve.accuracy]
                 colour = f"C{names.index(name)}"
                 (lines[name],) = axes.plot(curve.epsilons, accuracy, "o-", color=colour)
-            axes.set(title=attack, xlabel="ε", ylabel="Accuracy (%)", ylim=(-2, 102))
+            images = next(iter(curves.values())).images
+            axes.set(
+                title=attack,
+                xlabel="ε",
+                ylabel=f"Accuracy (% of {images:,} images)",
+                ylim=(-2, 102),
+            )
         for unused in grid.flat[len(results) :]:
             unused.remove()
         fig.legend(lines.values(), lines.keys(), loc="outside right upper")
@@ -78,7 +84,8 @@ def plot_examples(
                 pixels = image.transpose(1, 2, 0) if len(image) == 3 else image.mean(axis=0)
                 axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
                 text = data.classes[guess] if guess < len(data.classes) else str(guess)
-                axes.set_title(text[:14], fontsize=9, color="black" if guess == label else "red")
+                colour = "black" if guess == label else "red"
+                axes.set_title(text[:14], fontsize=9, color=colour, parse_math=False)
                 axes.set(xticks=[], yticks=[])
             row[0].set_ylabel(f"ε {strength.epsilon:.3g}")
         fig.suptitle(heading, fontsize="medium")

@@ -57,7 +57,7 @@ def score_tables(results: Results, baseline: str | None) -> list[str]:
     for group in _groups(next(iter(results.values()))):
         parts = {name: errors.select(group) for name, errors in results.items()}
         title, header = (
-            f"Over {len(group)} corruptions, in %",
+            f"Over {len(group)} corruption{'s' * (len(group) > 1)}, in %",
             ["Model", "Clean error", "Mean error"],
         )
         rows = [[name, percent(part.clean), percent(part.mean)] for name, part in parts.items()]
@@ -71,6 +71,8 @@ def score_tables(results: Results, baseline: str | None) -> list[str]:
             f"{title}, against {baseline}:",
             table([*header, "mCE", "Relative mCE"], rows),
         ]
+        if base.mce(base) is None:
+            paragraphs.append(f"mCE is undefined: {baseline} makes no error under some corruption.")
         if harmless := base.harmless():
             reason = f"{baseline} does not degrade under {', '.join(harmless)}"
             paragraphs.append(f"Relative mCE is undefined: {reason}.")
@@ -103,7 +105,7 @@ def plot_errors(path: Path, *panels: Results) -> None:
             names = list(next(iter(results.values())).corrupted)
             for index, (name, errors) in enumerate(results.items()):
                 values = 100 * np.array([[errors.clean] * 5, *errors.corrupted.values()])
-                places = np.arange(len(values)) + 0.7 * ((index + 0.5) / len(results) - 0.5)
+                places = np.arange(len(values)) + 0.6 * ((index + 0.5) / len(results) - 0.5)
                 axes.errorbar(places, values.mean(1), values.std(1), fmt="o", lw=1, label=name)
             axes.set_xticks(range(len(names) + 1), ["clean", *names], rotation=40, ha="right")
             axes.set_ylabel("Error (%), mean ± deviation over severities")

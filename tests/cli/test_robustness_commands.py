@@ -126,6 +126,7 @@ def test_attack_reports_zero_gradients_of_a_users_own_model(command, tmp_path, c
         ("robustness a/model.h5 --dataset shapes --frost absent.jpg", "absent.jpg"),
         ("robustness a/model.h5 --official absent", "absent"),
         ("robustness a/model.h5 small.h5 --dataset shapes", "same images"),
+        ("attack a/checkpoint.h5 --source a/checkpoint.h5 --dataset shapes", "only model"),
         ("attack a/model.h5 --dataset shapes", "artifact"),
         ("attack a/checkpoint.h5 --dataset shapes --epsilons 8", "8/255"),
     ],
