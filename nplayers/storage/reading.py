@@ -134,7 +134,7 @@ def _check_limit(limits: Limits, name: str, amount: int, unit: str) -> None:
     if amount > getattr(limits, name):
         raise ArtifactError(
             f"has {amount:,} {unit}, over the limit of {getattr(limits, name):,}: "
-            f"to raise it, pass limits=nplayers.storage.Limits({name}={amount})"
+            f"to raise it, pass limits=nplayers.Limits({name}={amount})"
         )
 
 
