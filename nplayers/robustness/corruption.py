@@ -12,7 +12,7 @@ from nplayers.robustness.scores import CorruptionErrors
 from nplayers.runtime import Program
 from nplayers.training import evaluate
 
-# The most corrupted images held at once. CIFAR-10's test set fits whole.
+# How much of a set is corrupted at once. CIFAR-10's test set fits whole.
 _BLOCK_BYTES = 64 << 20
 
 

@@ -56,10 +56,8 @@ def score_tables(results: Results, baseline: str | None) -> list[str]:
     paragraphs = []
     for group in _groups(next(iter(results.values()))):
         parts = {name: errors.select(group) for name, errors in results.items()}
-        title, header = (
-            f"Over {len(group)} corruption{'s' * (len(group) > 1)}, in %",
-            ["Model", "Clean error", "Mean error"],
-        )
+        title = f"Over {len(group)} corruption{'s' * (len(group) > 1)}, in %"
+        header = ["Model", "Clean error", "Mean error"]
         rows = [[name, percent(part.clean), percent(part.mean)] for name, part in parts.items()]
         if baseline is None:
             paragraphs += [f"{title}:", table(header, rows)]

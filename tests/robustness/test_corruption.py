@@ -1,4 +1,4 @@
-import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -45,19 +45,22 @@ def test_each_set_is_made_once_for_all_models(images, monkeypatch):
     assert made == [(name, severity) for name in CORRUPTIONS for severity in SEVERITIES]
 
 
-def test_streams_a_set_in_blocks(images, monkeypatch):
-    models, many = {"a": linear(0)}, np.tile(images, (100, 1, 1, 1))
-    labels = guesses(models["a"], many)
-    whole = corruption_errors(models, (images, labels[:20]), ["contrast"])["a"]
-    monkeypatch.setattr(corruption, "_BLOCK_BYTES", 30 * 3072)
-    tracemalloc.start()
-    try:
-        blocks = corruption_errors(models, (many, labels), ["contrast"], batch_size=30)["a"]
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert blocks.corrupted == whole.corrupted
-    assert peak < many.nbytes
+def test_holds_one_block_of_a_set_at_a_time(images, monkeypatch):
+    models = {"a": linear(0)}
+    data = images, guesses(models["a"], images)
+    whole = corruption_errors(models, data, ["contrast"])
+    blocks, held = [], []
+
+    def watching(*arguments, **options):
+        block = corrupt(*arguments, **options)
+        blocks.append(weakref.ref(block.base))
+        held.append(sum(len(alive()) for alive in blocks if alive() is not None))
+        return block
+
+    monkeypatch.setattr(corruption, "corrupt", watching)
+    monkeypatch.setattr(corruption, "_BLOCK_BYTES", 3 * 3072)
+    assert corruption_errors(models, data, ["contrast"]) == whole
+    assert 3 <= max(held) <= 6  # a block lives until the next one replaces it
 
 
 def test_official_and_generated_agree_where_the_images_do(test_data):
