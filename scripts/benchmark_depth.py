@@ -14,7 +14,7 @@ from typing import Any
 from benchmarking import onnx_peer
 from benchmarking.energy import WORLD_CARBON_INTENSITY, EnergyMeter
 from benchmarking.presets import build_preset, random_images, relative_error
-from benchmarking.report import Report, make_parser
+from benchmarking.report import Report, make_parser, run
 from benchmarking.timing import MEMORY_NOTE, Measurement, Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference, TorchInference, Workload
 
@@ -174,4 +174,4 @@ def draw(ax: Any, curve: Curve, value: Callable[[Measurement], float]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

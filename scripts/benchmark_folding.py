@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarking import memory
 from benchmarking.presets import SPEC_HELP, build_preset, random_images, relative_error
-from benchmarking.report import Report, make_parser
+from benchmarking.report import Report, make_parser, run
 from benchmarking.timing import new_process
 
 from nplayers.autograd import no_grad
@@ -53,4 +53,4 @@ def measure(spec: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from benchmarking import onnx_peer
 from benchmarking.presets import SPEC_HELP, build_preset, random_images
-from benchmarking.report import Report, make_parser
+from benchmarking.report import Report, make_parser, run
 from benchmarking.timing import Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference
 
@@ -150,7 +150,7 @@ def cold_starts(subjects: list[Subject], python: Path, report: Report) -> None:
     packages = set()
     for subject in subjects:
         path = subject.artifact("auto", 1)
-        command = [python, "-m", "benchmarking.cold_start", path]
+        command = [str(python), "-m", "benchmarking.cold_start", str(path)]
         found = json.loads(subprocess.check_output(command, env=environment))
         report.row({"Model": subject.name, "File MB": path.stat().st_size / 1e6} | found["row"])
         packages.update(found["packages"])
@@ -158,4 +158,4 @@ def cold_starts(subjects: list[Subject], python: Path, report: Report) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -8,7 +8,7 @@ import statistics
 
 import numpy as np
 from benchmarking.presets import SPEC_HELP, build_preset, random_images
-from benchmarking.report import Report, make_parser
+from benchmarking.report import Report, make_parser, run
 from benchmarking.timing import MEMORY_NOTE, Sides, add_timing_arguments
 from benchmarking.workloads import NplayersStep, TorchStep
 
@@ -61,4 +61,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -9,9 +9,11 @@ import os
 import platform
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nplayers.autograd.backend import DeviceError, resolve_device
 from nplayers.extras import require
 from nplayers.storage import atomic
 
@@ -25,6 +27,14 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--out", type=Path, default="runs/benchmarks", help="folder for results")
     return parser
+
+
+def run(main: Callable[[], None]) -> None:
+    """Call a script's `main`, and turn a mistake in its arguments into one line."""
+    try:
+        main()
+    except (ValueError, OSError, ImportError, DeviceError) as error:
+        sys.exit(f"error: {error}")
 
 
 class Report:
@@ -80,7 +90,7 @@ def _describe_machine(device: str) -> dict[str, Any]:
     machine: dict[str, Any] = {"CPU": _processor(), "cores": os.cpu_count()}
     if hasattr(os, "getloadavg"):
         machine["load average at the start"] = round(os.getloadavg()[0], 2)
-    if device == "cuda":
+    if resolve_device(device) == "cuda":
         properties = require("cupy", "cuda12").cuda.runtime.getDeviceProperties(0)
         machine["GPU"] = properties["name"].decode()
     machine |= {"system": platform.system(), "Python": platform.python_version()}

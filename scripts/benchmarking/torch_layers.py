@@ -137,10 +137,9 @@ class BatchNorm(nn.BatchNorm1d):
             y = self._handwritten(dense.reshape(-1))
         else:
             y = super().forward(dense.reshape(len(x), 1, -1))
-        return y.view(dense.shape).permute([order.index(axis) for axis in range(x.ndim)])
+        return torch.permute(y.view(dense.shape), [order.index(axis) for axis in range(x.ndim)])
 
-    def _handwritten(self: Any, x: Tensor) -> Tensor:
-        y: Tensor
+    def _handwritten(self: Any, x: Tensor) -> Any:
         y, mean, variance = _one_channel_norm(x, self.weight, self.bias, self.eps)
         self.running_mean.lerp_(mean, self.momentum)
         self.running_var.lerp_(variance * (len(x) / (len(x) - 1)), self.momentum)
@@ -190,6 +189,6 @@ def handwritten_is_faster(device: torch.device) -> bool:
         lambda: _one_channel_norm(x.view(-1), weight, bias, 1e-5)[0],
         lambda: functional.batch_norm(x, None, None, weight, bias, training=True),
     )
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         handwritten, built_in = (min(seconds(norm) for _ in range(3)) for norm in norms)
     return handwritten < built_in
