@@ -126,7 +126,8 @@ def test_fused_function_compiles(function):
         pytest.skip("needs NVRTC")
     kernel = traced(function, "float32")
     parameters = ", ".join(f"{p.ctype} &{p.name}" for p in kernel.in_params + kernel.out_params)
-    source = f"{kernel.preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}"
+    preamble = re.sub(r"#include.*", "", kernel.preamble)  # For float16, which needs the toolkit.
+    source = f"{preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}"
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, [])

@@ -75,7 +75,10 @@ def _apply(function, *arguments, out=None):
     _check_python_numbers(values)
     keywords = {} if out is None else {"out": _traced(out)}
     with np.errstate(all="ignore"):
-        return Tracer(function(*values, **keywords))
+        result = Tracer(function(*values, **keywords))
+    if result.dtype == bool and int in map(type, values):
+        raise TypeError("CuPy 14.1 fuses x > 0 into one element-wise kernel only as x > 0.0")
+    return result
 
 
 def traceable(name, plain, function=None):

@@ -33,7 +33,6 @@ REFUSED = {
     "errstate": lambda xp, a: xp.errstate,
     "writeable": lambda xp, a: a.flags.writeable,
     "range of an array": lambda xp, a: range(a.argmax()),
-    "fused branch": lambda xp, a: xp.fuse(kernel_name="k")(lambda x: x if x > 0 else -x)(a),
     "fused abs()": lambda xp, a: xp.fuse(kernel_name="k")(lambda x: abs(x))(a),
 }
 
@@ -67,7 +66,7 @@ def test_sparse_product_is_in_fortran_order(device):
 def test_fused_function_keeps_float32_beside_python_numbers(device):
     @fused
     def leak(x, slope):
-        return ufuncs(x).where(x > 0, x, slope * x), 2.0 * x
+        return ufuncs(x).where(x > 0.0, x, slope * x), 2.0 * x
 
     leaked, doubled = leak(to_device(np.float32([-2, 4]), device), 0.5)
     assert leaked.dtype == doubled.dtype == np.float32
@@ -75,11 +74,17 @@ def test_fused_function_keeps_float32_beside_python_numbers(device):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x, beta: x * (1 - beta), lambda x, beta: (x > 0) * beta]
+    ("function", "reason"),
+    [
+        (lambda x, beta: x * (1 - beta), "float16"),
+        (lambda x, beta: (x > 0.0) * beta, "float16"),
+        (lambda x, beta: x > 0, "x > 0.0"),
+        (lambda x, beta: x if x > beta else -x, "Python scalar"),
+    ],
 )
-def test_refuses_to_fuse_what_older_cupy_computes_in_half_precision(stand_in, function):
+def test_refuses_to_fuse_what_older_cupy_mistraces(stand_in, function, reason):
     kernel = importlib.import_module("cupy").fuse(kernel_name="k")(function)
-    with pytest.raises(TypeError, match="float16"):
+    with pytest.raises(TypeError, match=reason):
         kernel(to_device(np.ones(2), "cuda"), 0.999)
 
 
