@@ -13,7 +13,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
 
-from .buffers import empty, scratch
+from .buffers import constant, empty, scratch
 from .layout import gather, strided
 from .threads import sum_tiles, tiles
 
@@ -91,7 +91,7 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
         terms = products.reshape(own.shape)
         terms *= own
         terms = terms.reshape(-1, count)
-        return (xp.ones(len(terms), x.dtype) @ terms).astype(np.float64)
+        return (xp.dot(constant(1, len(terms), x), terms)).astype(np.float64)
 
     # Reading a block from memory takes about as long as using it for eight samples.
     work_a_strip = blocks[0].size * (count + 8)

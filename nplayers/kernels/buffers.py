@@ -4,9 +4,11 @@ CuPy pools its memory already, so on a GPU these are plain allocations.
 """
 
 import collections
+import functools
 import math
 import threading
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -82,11 +84,22 @@ def scratch(name: str, shape: Shape, like: Array) -> Array:
     return np.ndarray(shape, like.dtype, block)
 
 
+def constant(value: int, size: int, like: Array) -> Array:
+    """A vector of `size` equal numbers, not to be written to. A GPU is spared filling one."""
+    return _constants(value, 1 << size.bit_length(), like.dtype, array_module(like))[:size]
+
+
 def release_buffers() -> None:
     """Hand the memory that the CPU kernels keep for reuse back to the system."""
     global _local
     _local = threading.local()
+    _constants.cache_clear()
     _pool.release()
+
+
+@functools.lru_cache(maxsize=64)
+def _constants(value: int, size: int, dtype: Any, xp: Any) -> Array:
+    return xp.full(size, value, dtype)
 
 
 def _aligned(size: int) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, array_module
 
 from .buffers import scratch
-from .layout import gather, strided
+from .layout import assign, gather, strided
 from .threads import TILE_BYTES, map_tiles, sum_tiles, tiles
 from .window import Axes, counts, sizes
 
@@ -63,27 +63,29 @@ class Im2col:
             *window_steps,
         )
         self.depth = math.prod(window)
+        # CuPy copies the operands of a stack of products, even of one, but not of a plain product.
+        self.stack = (groups,) if groups > 1 else ()
 
     def prepare(self, kernel: Array) -> Array:
-        """The kernel as the matrices (groups, depth, outputs) that multiply the windows."""
-        if self.spread > 1:
-            wide = np.zeros((*self.taps, self.channels, self.spread, self.outputs), kernel.dtype)
-            self._copies(wide)[...] = kernel
-            return wide.reshape(1, self.depth, -1)
-        matrices = kernel.reshape(self.depth, self.groups, -1).transpose(1, 0, 2)
-        return array_module(kernel).ascontiguousarray(matrices)
+        """The kernel as the matrix (depth, outputs) that multiplies the windows."""
+        if self.spread == 1:
+            return array_module(kernel).ascontiguousarray(kernel).reshape(self.depth, -1)
+        wide = np.zeros((*self.taps, self.channels, self.spread, self.outputs), kernel.dtype)
+        self._copies(wide)[...] = kernel
+        return wide.reshape(self.depth, -1)
 
-    def run(self, x: Array, matrices: Array, bias: Array | None, out: Array) -> None:
+    def run(self, x: Array, matrix: Array, bias: Array | None, out: Array) -> None:
         """Write the convolution of `x` into `out`, which may be strided."""
-        xp, direct = array_module(x), out.flags.c_contiguous
+        xp, direct, matrices = array_module(x), out.flags.c_contiguous, self._by_group(matrix)
 
         def work(images: slice) -> None:
-            result = out[images] if direct else scratch("result", out[images].shape, x)
+            target = out[images]
+            result = target if direct else scratch("result", target.shape, x)
             xp.matmul(self._rows(x[images]), matrices, out=self._by_group(result))
             if bias is not None:
                 result += bias
             if not direct:
-                out[images] = result
+                assign(target, result)
 
         map_tiles(work, self._tiles(x), x)
 
@@ -91,27 +93,28 @@ class Im2col:
         """The gradient of the kernel, for a batch that is not empty."""
 
         def work(images: slice) -> Array:
-            return self._rows(x[images]).transpose(0, 2, 1) @ self._by_group(g[images])
+            return self._rows(x[images]).swapaxes(-1, -2) @ self._by_group(g[images])
 
-        matrices = sum_tiles(work, self._tiles(x), x)
+        total = sum_tiles(work, self._tiles(x), x)
         if self.spread > 1:
-            wide = matrices.reshape(*self.taps, self.channels, self.spread, self.outputs)
+            wide = total.reshape(*self.taps, self.channels, self.spread, self.outputs)
             return self._copies(wide).sum(axis=0)
-        return matrices.transpose(1, 0, 2).reshape(self.kernel_shape)
+        return (total if self.groups == 1 else total.swapaxes(0, 1)).reshape(self.kernel_shape)
 
     def _rows(self, x: Array) -> Array:
         if self.pads:
             padded = scratch("padded", (len(x), *self.padded), x)
             padded.fill(0)
-            padded[self.target] = x[self.source]
+            assign(padded[self.target], x[self.source])
             x = padded
         rows = scratch("rows", (self.groups, len(x), *self.windows), x)
         gather(x, self.steps, rows)
-        return rows.reshape(self.groups, -1, self.depth)
+        return rows.reshape(*self.stack, -1, self.depth)
 
     def _by_group(self, y: Array) -> Array:
-        width = self.spread * self.outputs // self.groups
-        return y.reshape(-1, self.groups, width).transpose(1, 0, 2)
+        """Outputs as a matrix, or as a stack of one for each group."""
+        matrix = y.reshape(-1, *self.stack, self.spread * self.outputs // self.groups)
+        return matrix.swapaxes(0, 1) if self.stack else matrix
 
     def _copies(self, wide: Array) -> Array:
         """The places of the kernel's copies in a widened one, as (spread, *kernel_shape)."""

@@ -46,6 +46,16 @@ def channels_first(x: Array) -> Array:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
+def assign(target: Array, source: Array) -> None:
+    """`target[...] = source`, for two arrays of one shape whose last axes are contiguous.
+
+    The cost of a strided copy is mostly per element, so a GPU moves 16 bytes as one element.
+    """
+    if array_module(target) is not np and _packs(target) and _packs(source):
+        target, source = target.view(np.complex128), source.view(np.complex128)
+    target[...] = source
+
+
 def strided(x: Array, shape: Shape, steps: Shape) -> Array:
     """A view into the contiguous `x`, with strides counted in elements. It may overlap itself."""
     xp, strides = array_module(x), tuple(step * x.dtype.itemsize for step in steps)
@@ -57,20 +67,15 @@ def strided(x: Array, shape: Shape, steps: Shape) -> Array:
 def gather(x: Array, steps: Shape, out: Array) -> None:
     """Fill the contiguous `out` from `strided(x, out.shape, steps)`, whose last step is 1.
 
-    The cost of a strided copy is mostly per element, so whole runs move as single elements: on
-    the CPU of any size, and on a GPU of 16 bytes.
+    As in `assign`; the CPU moves each whole run as one element.
     """
     run, itemsize = out.shape[-1], x.dtype.itemsize
     if array_module(x) is np:
         whole = np.dtype((np.void, run * itemsize))
         source = np.ndarray(out.shape[:-1], whole, x, 0, [s * itemsize for s in steps[:-1]])
         np.ndarray(out.shape[:-1], whole, out)[...] = source
-        return
-    packed = 16 // itemsize
-    if all(n % packed == 0 for n in (run, x.size, *steps[:-1])) and x.data.ptr % 16 == 0:
-        x, out = x.reshape(-1).view(np.complex128), out.view(np.complex128)
-        steps = (*(step // packed for step in steps[:-1]), 1)
-    out[...] = strided(x, out.shape, steps)
+    else:
+        assign(out, strided(x, out.shape, steps))
 
 
 class Rows:
@@ -89,7 +94,17 @@ class Rows:
         """`x` as a contiguous (N, width) matrix; a view if it has this order already."""
         return contiguous(x.transpose(self.order)).reshape(self.shape[0], self.width)
 
+    def flat(self, x: Array) -> Array:
+        """As `of`, as one vector."""
+        return contiguous(x.transpose(self.order)).ravel()
+
     def restore(self, rows: Array) -> Array:
         """The inverse of `of`, as a view."""
         undo = sorted(range(len(self.order)), key=self.order.__getitem__)
         return rows.reshape(self.shape).transpose(undo)
+
+
+def _packs(x: Array) -> bool:
+    """Whether a GPU array can be seen as one of 16-byte elements."""
+    sizes = (x.data.ptr, x.shape[-1] * x.itemsize, *x.strides[:-1])
+    return x.size > 0 and x.strides[-1] == x.itemsize and all(size % 16 == 0 for size in sizes)

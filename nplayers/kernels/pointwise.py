@@ -1,6 +1,5 @@
 """Element-wise kernels that keep their input's memory order."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,9 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, array_module, fused, ufuncs
 
-from .buffers import empty
+from .buffers import constant, empty
 from .layout import Rows
-from .threads import TILE_BYTES, map_tiles, tiles
+from .threads import map_tiles, tiles
 
 
 def relu(x: Array) -> Array:
@@ -19,7 +18,7 @@ def relu(x: Array) -> Array:
 
     def work(part: Array, out: Array) -> None:
         # NumPy vectorises `maximum` of two arrays, but not of an array and a number.
-        xp.maximum(part, _zeros(x.dtype)[: len(part)] if xp is np else 0, out=out)
+        xp.maximum(part, constant(0, len(part), x) if xp is np else 0, out=out)
 
     return _map(work, x)
 
@@ -53,19 +52,14 @@ def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
     """Call `work` on flat tiles of the inputs and of a new output."""
     rows = Rows(x)
     out = empty((x.size,), x)
-    flat = [*(rows.of(each).reshape(-1) for each in (x, *others)), out]
+    flat = [*(rows.flat(each) for each in (x, *others)), out]
     map_tiles(lambda part: work(*(each[part] for each in flat)), tiles(x.size, x.itemsize, x), x)
     return rows.restore(out)
 
 
-@functools.cache
-def _zeros(dtype: Any) -> Array:
-    return np.zeros(TILE_BYTES // dtype.itemsize, dtype)
-
-
 @fused
 def _where_positive(y: Array, g: Array, out: Array) -> None:
-    ufuncs(y).multiply(g, y > 0, out)
+    ufuncs(y).multiply(g, y > 0.0, out)
 
 
 @fused
@@ -75,6 +69,6 @@ def _where_between(x: Array, g: Array, low: float, high: float, out: Array) -> N
 
 @fused
 def _sign(x: Array, out: Array) -> None:
-    out[...] = x >= 0
+    out[...] = x >= 0.0
     out *= 2
     out -= 1

@@ -147,7 +147,8 @@ class _SerialBlas:
     def __enter__(self) -> None:
         with self._lock:
             if not self._inside:
-                self._saved = [(each, each.get_num_threads()) for each in _blas_libraries() or []]
+                counts = ((each, each.get_num_threads()) for each in _blas_libraries() or [])
+                self._saved = [(library, count) for library, count in counts if count != 1]
                 for library, _ in self._saved:
                     library.set_num_threads(1)
             self._inside += 1

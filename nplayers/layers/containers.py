@@ -1,12 +1,13 @@
 """Layers in sequence, and the ReSPro blocks that they form."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import pointwise
+from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, Primitive, Skip, primitive
 from nplayers.runtime.skip import check_kept
 
@@ -160,16 +161,16 @@ def _associative(layer: Module) -> bool:
 
 
 def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
-    waiting = find_blocks(layers)[::-1]
-    while waiting:
-        step = waiting.pop()
-        if waiting and isinstance(step, Module) and isinstance(waiting[-1], Module):
-            both = step.fuse(waiting[-1])
-            if both is not None:
-                x = both(x)
-                waiting.pop()
-                continue
-        x = step(x)
+    steps: list[Callable[[Tensor], Tensor]] = []
+    for step in find_blocks(layers):
+        last = steps[-1] if steps else None
+        if isinstance(last, Module) and isinstance(step, Module) and (both := last.fuse(step)):
+            steps[-1] = both
+        else:
+            steps.append(step)
+    with serial_blas:  # Once for all layers is quicker than once for each kernel.
+        for run in steps:
+            x = run(x)
     return x
 
 

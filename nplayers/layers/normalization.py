@@ -9,7 +9,7 @@ import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
 from nplayers.autograd.backend import Array, Shape, array_module
-from nplayers.kernels import channels
+from nplayers.kernels import batch_norm, channels
 from nplayers.runtime import Primitive, ScaleShift, ShapeError
 from nplayers.runtime.affine import check_channels
 
@@ -83,30 +83,23 @@ class BatchNorm(Module):
         inputs, step = x.data, current_step()
         size = step.samples(len(x)) * math.prod(x.shape[2:])
 
-        def average(sums: Array) -> Array:
-            return step.sum(sums) / size
-
         by_batch = self.training and size > 0
         if by_batch:
             if size == 1:
                 raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
-            mean, square = average(channels.moments(inputs))
-            variance = array_module(inputs).maximum(square - mean * mean, 0)
-            self._track(mean, variance * (size / (size - 1)))
+            mean, variance = batch_norm.statistics(inputs, size, step.sum_each)
+            self._track(mean, variance, size)
         else:
             mean, variance = self.running_mean.data, self.running_var.data
-        statistics = mean, (variance + self.eps) ** -0.5
-        affine = self._affine(lambda tensor: tensor.data, array_module(inputs))
-        bend = None if slope is None else slope.data
+        weight, bias = self._affine(lambda tensor: tensor.data, array_module(inputs))
+        norm = batch_norm.norm(mean, variance, self.eps, weight, bias)
+        bend, sum_each = None if slope is None else slope.data, step.sum_each if by_batch else None
 
         def backward(g: Array) -> list[Array | None]:
-            shares = channels.batch_norm_gradients(
-                inputs, g, statistics, affine, bend, average if by_batch else None
-            )
+            shares = batch_norm.gradients(inputs, g, norm, bend, size, sum_each)
             return shares if slope is not None else [*shares, None]
 
-        scale = affine[0] * statistics[1]
-        y = channels.scale_shift(inputs, scale, affine[1] - scale * mean, bend)
+        y = channels.scale_shift(inputs, norm.scale, norm.shift, bend)
         return record(y, [x, self.weight, self.bias, slope], backward)
 
     def fuse(self, following: Module) -> Callable[[Tensor], Tensor] | None:
@@ -139,12 +132,12 @@ class BatchNorm(Module):
             wanted = " or ".join(f"(N, {self.num_features}{rest})" for rest in layouts.values())
             raise ShapeError("BatchNorm", shape, wanted)
 
-    def _track(self, mean: Array, variance: Array) -> None:
-        seen = self.num_batches_tracked
+    def _track(self, mean: Array, variance: Array, size: int) -> None:
+        seen, means, variances = self.num_batches_tracked, self.running_mean, self.running_var
         seen.data = array_module(mean).asarray(seen.data + 1)
         share = 1 / seen.data if self.momentum is None else self.momentum
-        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
-            running.data = (running.data + share * (value - running.data)).astype(running.dtype)
+        means.data = batch_norm.blend(means.data, mean, 1.0, share)
+        variances.data = batch_norm.blend(variances.data, variance, size / (size - 1), share)
 
 
 class BatchNorm1d(BatchNorm):

@@ -11,8 +11,9 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import Array, array_module
 from nplayers.autograd.random import generator
+from nplayers.kernels.threads import serial_blas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Step:
     def sum(self, array: Array) -> Array:
         """The sum of `array` over all processes."""
         return array if self.all_reduce is None else self.all_reduce(array)
+
+    def sum_each(self, arrays: list[Array]) -> list[Array]:
+        """The sums of several arrays of one shape, in one exchange."""
+        if self.all_reduce is None:
+            return arrays
+        return list(self.all_reduce(array_module(arrays[0]).stack(arrays).astype(np.float64)))
 
     def draw(self) -> list[int]:
         """Two new random 32-bit words, the same in every process."""
@@ -66,6 +73,7 @@ def training_step(
     """
     token = _step.set(Step((seed, index), offset, total, all_reduce))
     try:
-        yield
+        with serial_blas:  # Once for the step is quicker than once for each kernel.
+            yield
     finally:
         _step.reset(token)

@@ -28,6 +28,7 @@ class _Pool(Primitive):
         kernel = as_shape(self.kernel_size, "kernel_size")
         self._set(
             kernel_size=kernel,
+            ceil_mode=bool(self.ceil_mode),
             stride=as_shape(self.stride or kernel, "stride"),
             padding=as_shape(self.padding or (0,) * len(kernel), "padding", 0),
         )
@@ -38,7 +39,7 @@ class _Pool(Primitive):
     def window(self) -> Window:
         """The geometry of the sliding window."""
         dilation = getattr(self, "dilation", ()) or (1,) * len(self.kernel_size)
-        return Window(self.kernel_size, self.stride, self.padding, dilation, bool(self.ceil_mode))
+        return Window(self.kernel_size, self.stride, self.padding, dilation, self.ceil_mode)
 
     def axes(self, shape: Shape) -> Axes:
         """The window placed over an input."""
@@ -62,8 +63,12 @@ class AveragePool(_Pool, LinearPrimitive):
     kind = "average_pool"
     count_include_pad: bool = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(count_include_pad=bool(self.count_include_pad))
+
     def run(self, x: Array) -> Array:
-        return pooling.average(x, self.axes(x.shape[1:]), bool(self.count_include_pad))
+        return pooling.average(x, self.axes(x.shape[1:]), self.count_include_pad)
 
     def multiply_adds(self, shape: Shape) -> int:
         return math.prod(self.output_shape(shape)) * math.prod(self.kernel_size)

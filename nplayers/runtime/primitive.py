@@ -136,6 +136,8 @@ def as_shape(values: Any, name: str, least: int = 1) -> Shape:
     shape = tuple(values)
     if any(isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least for n in shape):
         raise ValueError(f"{name} must be whole numbers of at least {least}, not {shape}")
+    if max(shape, default=0) >= 2**31:
+        raise ValueError(f"{name} must be below 2**31, not {shape}")
     return tuple(int(n) for n in shape)
 
 
@@ -148,6 +150,8 @@ def as_number(value: Any, name: str, finite: bool = True) -> float:
 
 def as_stages(values: Any) -> Stages:
     """`values` as a tuple of primitives."""
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"stages must be a list of primitives, not {type(values).__name__}")
     for value in (stages := tuple(values)):
         if not isinstance(value, Primitive):
             raise TypeError(f"a stage must be a primitive, not {type(value).__name__}")

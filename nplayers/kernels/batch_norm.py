@@ -1,0 +1,149 @@
+"""Batch normalisation of (N, C, ...), with the PReLU that may follow it.
+
+The arithmetic on per-channel numbers is fused too: on a GPU each operation would cost a launch.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, fused, ufuncs
+
+from .buffers import empty, scratch
+from .channels import Channels, unbend
+from .threads import map_tiles
+
+SumEach = Callable[[list[Array]], list[Array]]
+"""Sums each array over the processes that share a batch."""
+
+
+class Norm(NamedTuple):
+    """y = scale·x + shift = scale·(x − mean) + bias, where scale = weight·inverse_std."""
+
+    mean: Array
+    inverse_std: Array
+    scale: Array
+    shift: Array
+    bias: Array
+
+
+def statistics(x: Array, size: int, sum_each: SumEach) -> tuple[Array, Array]:
+    """The float64 mean and variance of each channel, which has `size` values in the whole batch.
+
+    Values are centred on the first tile's mean, so that a large mean costs float32 no digits.
+    """
+    view = Channels(x, x.shape[1])
+    first = view.x[view.tiles[0]] if view.tiles else view.x
+    pivot = view.sums(first) / max(first.size // view.count, 1)
+    centre = view.spread(pivot)
+
+    def work(part: slice) -> list[Array]:
+        rows = view.x[part]
+        centred = view.xp.subtract(rows, centre, out=scratch("centred", rows.shape, x))
+        return [view.sums(centred), view.dots(centred, centred)]
+
+    total, squares = view.totals(work)
+    own = _uncentre(pivot.astype(np.float64), total, squares, float(x.size // view.count))
+    total, squares = sum_each(list(own))
+    return _mean_and_variance(total, squares, float(size))
+
+
+def norm(mean: Array, variance: Array, eps: float, weight: Array, bias: Array) -> Norm:
+    """The per-channel numbers of the forward and backward passes, in the weight's type."""
+    return Norm(*_norm(weight, bias, mean, variance, eps), bias)
+
+
+def gradients(
+    x: Array, g: Array, by: Norm, slope: Array | None, size: int, sum_each: SumEach | None
+) -> list[Array]:
+    """The gradients for x, the weight, the bias and, if a PReLU follows, each channel's slope.
+
+    `sum_each` is None if the statistics were not the batch's own. Only x was saved, so the PReLU's
+    input is computed again.
+    """
+    view = Channels(x, x.shape[1])
+    g, out = view.of(g), empty(view.x.shape, x)
+    centre, gain = view.spread(by.mean), view.spread(by.scale)
+    bend = None if slope is None else (view.spread(slope), view.spread(by.bias))
+
+    def sums(part: slice) -> list[Array]:
+        rows, upstream = view.x[part], g[part]
+        centred = scratch("centred", rows.shape, x)
+        if bend is None:
+            view.xp.subtract(rows, centre, out=centred)
+            return [view.sums(upstream), view.dots(upstream, centred)]
+        normal, unbent = scratch("normal", rows.shape, x), out[part]
+        _normalise(rows, centre, gain, bend[1], centred, normal)
+        to_slope = unbend(view, normal, upstream, bend[0], unbent)
+        return [view.sums(unbent), view.dots(unbent, centred), to_slope]
+
+    to_bias, along, *to_slope = view.totals(sums)
+    whole = [to_bias * 0, along * 0] if sum_each is None else sum_each([to_bias, along])
+    terms = _terms(by.scale, by.inverse_std, by.mean, whole[0], whole[1], float(max(size, 1)))
+    (tilt, lift), upstream = map(view.spread, terms), g if slope is None else out
+
+    def combine(part: slice) -> None:
+        rows = view.x[part]
+        _combine(
+            upstream[part], gain, rows, tilt, lift, scratch("normal", rows.shape, x), out[part]
+        )
+
+    map_tiles(combine, view.tiles, x)
+    return [view.layout.restore(out), along * by.inverse_std, to_bias, *to_slope]
+
+
+@fused
+def blend(running: Array, value: Array, factor: float, share: float) -> Array:
+    """`running`, moved by `share` of the way to value·factor."""
+    return (running + (value * factor - running) * share).astype(running.dtype)
+
+
+@fused
+def _uncentre(pivot: Array, total: Array, squares: Array, count: float) -> tuple[Array, Array]:
+    """From Σ(x − pivot) and Σ(x − pivot)² to Σx and Σx²."""
+    whole = pivot * count + total
+    return whole, pivot * (whole + total) + squares
+
+
+@fused
+def _mean_and_variance(total: Array, squares: Array, size: float) -> tuple[Array, Array]:
+    mean = total / size
+    return mean, ufuncs(total).maximum(squares / size - mean * mean, 0.0)
+
+
+@fused
+def _norm(
+    weight: Array, bias: Array, mean: Array, variance: Array, eps: float
+) -> tuple[Array, Array, Array, Array]:
+    inverse_std = 1.0 / ufuncs(weight).sqrt(variance + eps)
+    scale, kind = weight * inverse_std, weight.dtype
+    shift = bias - scale * mean
+    return mean.astype(kind), inverse_std.astype(kind), scale.astype(kind), shift.astype(kind)
+
+
+@fused
+def _normalise(x: Array, mean: Array, scale: Array, bias: Array, centred: Array, y: Array) -> None:
+    ufuncs(x).subtract(x, mean, centred)
+    ufuncs(x).multiply(centred, scale, y)
+    y += bias
+
+
+@fused
+def _terms(
+    scale: Array, inverse_std: Array, mean: Array, total: Array, along: Array, size: float
+) -> tuple[Array, Array]:
+    """The statistics depend on x, which adds tilt·x + lift to its gradient."""
+    tilt = -scale * inverse_std * (inverse_std * along / size)
+    lift = -scale * (total / size) - tilt * mean
+    return tilt.astype(scale.dtype), lift.astype(scale.dtype)
+
+
+@fused
+def _combine(
+    g: Array, scale: Array, x: Array, tilt: Array, lift: Array, spare: Array, out: Array
+) -> None:
+    ufuncs(g).multiply(x, tilt, spare)
+    spare += lift
+    ufuncs(g).multiply(g, scale, out)
+    out += spare
