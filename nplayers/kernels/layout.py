@@ -7,7 +7,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, array_module
 
 from .buffers import empty
-from .threads import map_tiles, tiles
+from .threads import stream_tiles, tiles
 
 # Up to this many innermost elements, one strided copy for each beats NumPy's tiny inner loops.
 _FEW = 4
@@ -27,7 +27,7 @@ def contiguous(x: Array) -> Array:
         else:
             out[rows] = x[rows]
 
-    map_tiles(copy, tiles(len(x), x.nbytes // len(x), x), x)
+    stream_tiles(copy, tiles(len(x), x.nbytes // len(x), x), x)
     return out
 
 

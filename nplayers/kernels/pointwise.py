@@ -9,7 +9,7 @@ from nplayers.autograd.backend import Array, array_module, fused, ufuncs
 
 from .buffers import constant, empty
 from .layout import Rows
-from .threads import map_tiles, tiles
+from .threads import stream_tiles, tiles
 
 
 def relu(x: Array) -> Array:
@@ -53,7 +53,7 @@ def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
     rows = Rows(x)
     out = empty((x.size,), x)
     flat = [*(rows.flat(each) for each in (x, *others)), out]
-    map_tiles(lambda part: work(*(each[part] for each in flat)), tiles(x.size, x.itemsize, x), x)
+    stream_tiles(lambda part: work(*(each[part] for each in flat)), tiles(x.size, x.itemsize, x), x)
     return rows.restore(out)
 
 

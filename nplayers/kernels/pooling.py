@@ -10,7 +10,7 @@ from nplayers.autograd.backend import Array, Shape, array_module
 
 from .buffers import empty, scratch
 from .layout import channels_first, channels_last, gather
-from .threads import map_tiles, tiles
+from .threads import stream_tiles, tiles
 from .window import Axes, Axis, counts, sizes, tap_slices
 
 
@@ -96,8 +96,11 @@ def _by_tiles(work: Callable[..., None], size: Shape, *inputs: Array) -> Array:
     arrays = [channels_last(each) for each in inputs]
     x = arrays[0]
     out = empty((len(x), *size, x.shape[-1]), x)
-    parts = tiles(len(x), max(x[:1].nbytes, out[:1].nbytes), x)
-    map_tiles(lambda images: work(*(each[images] for each in arrays), out[images]), parts, x)
+    larger = x if x.size > out.size else out
+    parts = tiles(len(x), larger[:1].nbytes, x)
+    stream_tiles(
+        lambda images: work(*(each[images] for each in arrays), out[images]), parts, larger
+    )
     return channels_first(out)
 
 

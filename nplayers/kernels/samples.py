@@ -6,7 +6,7 @@ from nplayers.autograd.backend import Array, array_module
 
 from .buffers import empty
 from .layout import Rows
-from .threads import map_tiles, tiles
+from .threads import serial_blas, stream_tiles, tiles
 
 
 def norms(x: Array) -> Array:
@@ -39,7 +39,7 @@ def scale(x: Array, factors: Array) -> Array:
         if ((limits.tiny < sizes) & (sizes < limits.max)).all():
             factors = factors.astype(x.dtype)  # Quicker, but the factors may not fit.
     out = empty(rows.shape, x)
-    map_tiles(
+    stream_tiles(
         lambda part: xp.multiply(rows[part], factors[part, None], out=out[part]),
         tiles(len(x), rows[:1].nbytes, x),
         x,
@@ -62,7 +62,8 @@ def _row_dots(a: Array, b: Array) -> Array:
     def work(part: slice) -> None:
         out[part] = np.vecdot(a[part], b[part])
 
-    map_tiles(work, tiles(len(a), a[:1].nbytes // 2, a), a)
+    with serial_blas:
+        stream_tiles(work, tiles(len(a), a[:1].nbytes, a), a)
     return out
 
 

@@ -22,6 +22,8 @@ from nplayers.autograd.backend import Array, array_module
 TILE_BYTES = 1 << 20
 # One tile on a GPU is as large as may be, short of running out of memory.
 GPU_TILE_BYTES = 1 << 30
+# A kernel that only streams through memory has finished this much before a thread has woken.
+STREAM_BYTES = 3 << 20
 # Partial sums kept at once: more balance the threads better, and take more memory.
 LANES = 32
 
@@ -70,6 +72,15 @@ def map_tiles(
         if helpers < 1 or _blas_libraries() is None:
             return [work(item) for item in items]
         return _share(work, items, helpers)
+
+
+def stream_tiles(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], like: Array
+) -> list[_Result]:
+    """`map_tiles` for a kernel that passes over `like` once or twice, without matrix products."""
+    if like.nbytes < STREAM_BYTES:
+        return [work(item) for item in items]
+    return map_tiles(work, items, like)
 
 
 def sum_tiles(work: Callable[[_Item], Array], items: Sequence[_Item], like: Array) -> Array:

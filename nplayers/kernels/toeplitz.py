@@ -85,7 +85,7 @@ def _pattern(axes: Axes, outputs: int, channels: int, groups: int, xp: Any) -> l
     """The matrix in CSR form, with each entry's index into the flat weight for its value."""
     inputs, taps = math.prod(sizes(axes)), math.prod(axis.taps for axis in axes)
     pixels = np.arange(inputs).reshape(sizes(axes))
-    read = np.full((*counts(axes), taps), -1)
+    read: Array = np.full((*counts(axes), taps), -1)
     for tap, (written, source) in enumerate(tap_slices(axes)):
         read[(*written, tap)] = pixels[source]
     read = read.reshape(-1, 1, taps)

@@ -97,7 +97,8 @@ class _Conv(_Filter):
 
     def lower(self, input_shape: Shape) -> list[Primitive]:
         geometry = self.stride, self.padding, self.dilation, self.groups
-        return [Convolution(*self._snapshot(), *geometry)]
+        weight, bias = self._snapshot()
+        return [Convolution(weight, bias, *geometry)]
 
 
 class _ConvTranspose(_Filter):
@@ -143,7 +144,8 @@ class _ConvTranspose(_Filter):
 
     def lower(self, input_shape: Shape) -> list[Primitive]:
         geometry = self.stride, self.padding, self.dilation, self.groups, self.output_padding
-        return [TransposedConvolution(*self._snapshot(), *geometry)]
+        weight, bias = self._snapshot()
+        return [TransposedConvolution(weight, bias, *geometry)]
 
 
 class Conv1d(_Conv):

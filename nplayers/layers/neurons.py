@@ -67,7 +67,7 @@ class TensorConv2d(_Weighted):
             axes = self._window.axes(before[2:4])
         except ValueError as error:
             raise ShapeError("TensorConv2d", before[1:], str(error)) from None
-        bias = self.bias
+        bias: Tensor | None = self.bias
         if bias is not None:
             copies = math.prod(self.produce)
             bias = record(

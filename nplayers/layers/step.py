@@ -43,9 +43,8 @@ class Step:
     def draw(self) -> list[int]:
         """Two new random 32-bit words, the same in every process."""
         if self.key is None:
-            words = generator().integers(0, 2**32, 2)
-        else:
-            words = np.random.SeedSequence([*self.key, next(self.draws)]).generate_state(2)
+            return [int(word) for word in generator().integers(0, 2**32, 2)]
+        words = np.random.SeedSequence([*self.key, next(self.draws)]).generate_state(2)
         return [int(word) for word in words]
 
 

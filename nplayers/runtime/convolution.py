@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from nplayers.kernels import channels, convolution, neurons, toeplitz
 from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
 
 from .primitive import Field, LinearPrimitive, ShapeError, as_shape, check_array, host_float64
+
+_Weighted = TypeVar("_Weighted", bound=Any)
 
 
 def image_axes(
@@ -284,7 +286,7 @@ def kept_axes(who: str, shape: Shape, depth: int, contract: Shape) -> Shape:
     return shape[3:split]
 
 
-def scale_rows(primitive: Any, scale: Array, bias: Array) -> Any:
+def scale_rows(primitive: _Weighted, scale: Array, bias: Array) -> _Weighted:
     """`Primitive.scaled`, for a weight whose first axis is the output channel."""
     each = np.broadcast_to(scale, len(primitive.weight))
     weight = primitive.weight * each.reshape(-1, *(1,) * (primitive.weight.ndim - 1))
