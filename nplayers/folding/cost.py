@@ -7,10 +7,10 @@ import math
 
 from nplayers.autograd.backend import Shape
 from nplayers.kernels.banded import Layout
-from nplayers.runtime import primitive
+from nplayers.runtime import Block, primitive
 from nplayers.runtime.primitive import Stages
 
-CALL = 15e-6  # Python's time for one kernel.
+CALL = 30e-6  # Python's time for one kernel.
 MULTIPLY_ADD = 1 / 55e9  # In a large matrix product.
 MOVE = 0.25e-9  # To read or write one number of a batch.
 FETCH = 0.2e-9  # To read one weight from memory, once for the whole batch.
@@ -21,7 +21,7 @@ def seconds(stages: Stages, shape: Shape, batch: int) -> float:
     total = 0.0
     for stage, before in primitive.walk(stages, shape):
         moved = stage.workspace(before) + math.prod(stage.output_shape(before))
-        total += CALL * (1 + 2 * len(stage.values().get("weights", ())))
+        total += CALL * (1 + 2 * len(stage.weights) if isinstance(stage, Block) else 1)
         total += batch * (stage.multiply_adds(before) * MULTIPLY_ADD + moved * MOVE)
         total += sum(array.size for array in stage.arrays()) * FETCH
     return total
@@ -40,5 +40,5 @@ def form_seconds(layout: Layout, batch: int) -> float:
         across * down * (window + 400 / batch)
     )  # BLAS copies each window, and has its own call.
     copied = across * layout.grid[0] * layout.grid[1] * layout.window[1]
-    moved = 0.5 * packed + copied + 4 * math.prod(layout.grid)
-    return 6 * CALL + weights * (FETCH + batch * MULTIPLY_ADD) + batch * moved * MOVE
+    moved = packed + copied + 4 * math.prod(layout.grid)
+    return 4 * CALL + weights * (FETCH + batch * MULTIPLY_ADD) + batch * moved * MOVE

@@ -76,7 +76,7 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
     height, span = down * tall + below, layout.window[1]
     padded = empty((height, depth, across * wide + 2 * beside, count), x)
     padded.fill(0)
-    padded[:rows, :, beside : beside + columns] = to_grid(x).transpose(1, 2, 3, 0)
+    padded[:rows, :, beside : beside + columns] = _staggered(to_grid(x)).transpose(1, 2, 3, 0)
 
     def work(part: slice) -> Array:
         first, strips = part.start * wide * count, part.stop - part.start
@@ -96,3 +96,16 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
     # Reading a block from memory takes about as long as using it for eight samples.
     work_a_strip = blocks[0].size * (count + 8)
     return sum_tiles(work, tiles(across, work_a_strip, x, _TILE_WORK), x)
+
+
+def _staggered(x: Array) -> Array:
+    """A batch that is quick to transpose.
+
+    Samples a multiple of 1 kB apart compete for a few lines of the CPU's cache, which makes
+    reading across them six times slower than copying them to another spacing first.
+    """
+    if array_module(x) is not np or len(x) <= 8 or x.strides[0] % 1024:
+        return x
+    spaced = scratch("staggered", (len(x), x[0].size + 16), x)[:, :-16].reshape(x.shape)
+    spaced[...] = x
+    return spaced

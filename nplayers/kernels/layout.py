@@ -1,5 +1,6 @@
 """Memory order. Shapes are channels-first in public; strides are whatever is fastest."""
 
+import functools
 import math
 
 import numpy as np
@@ -85,9 +86,8 @@ class Rows:
     """
 
     def __init__(self, x: Array) -> None:
-        strides = x.strides
-        self.order = (0, *sorted(range(1, x.ndim), key=lambda axis: -abs(strides[axis])))
-        self.shape: Shape = tuple(x.shape[axis] for axis in self.order)
+        self.order, self.undo = _memory_order(x.strides)
+        self.shape: Shape = x.transpose(self.order).shape
         self.width = math.prod(self.shape[1:])
 
     def of(self, x: Array) -> Array:
@@ -100,8 +100,14 @@ class Rows:
 
     def restore(self, rows: Array) -> Array:
         """The inverse of `of`, as a view."""
-        undo = sorted(range(len(self.order)), key=self.order.__getitem__)
-        return rows.reshape(self.shape).transpose(undo)
+        return rows.reshape(self.shape).transpose(self.undo)
+
+
+@functools.lru_cache(maxsize=1024)
+def _memory_order(strides: Shape) -> tuple[Shape, Shape]:
+    """The batch axis, then the others from the longest stride to the shortest; and the inverse."""
+    order = (0, *sorted(range(1, len(strides)), key=lambda axis: -abs(strides[axis])))
+    return order, tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def _packs(x: Array) -> bool:

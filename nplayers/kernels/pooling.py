@@ -1,6 +1,7 @@
 """Average and maximum pooling over any number of axes, for images (N, C, *size)."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,16 @@ from nplayers.autograd.backend import Array, Shape, array_module
 
 from .buffers import empty, scratch
 from .layout import channels_first, channels_last, gather
-from .threads import stream_tiles, tiles
+from .threads import serial_blas, stream_tiles, tiles
 from .window import Axes, Axis, counts, sizes, tap_slices
+
+# Up to this many numbers in a window, a matrix product sums them sooner than NumPy's short loops.
+_SHORT_RUN = 32
 
 
 def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
     """The mean of each window, summed along one axis after another."""
-    divisor = _divisor(axes, count_include_pad, x)
+    factor = _factor(axes, count_include_pad, array_module(x), x.dtype)
 
     def work(part: Array, out: Array) -> None:
         for place, axis in enumerate(axes, 1):
@@ -24,17 +28,18 @@ def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
             total = out if last else scratch(f"pool{place}", _resized(part, place, axis.count), x)
             _sum_windows(part, place, axis, total)
             part = total
-        out /= divisor
+        out *= factor
 
     return _by_tiles(work, counts(axes), x)
 
 
 def average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     """The transpose of `average`: from an output's gradient to its input's."""
-    divisor, xp = _divisor(axes, count_include_pad, g), array_module(g)
+    xp = array_module(g)
+    factor = _factor(axes, count_include_pad, xp, g.dtype)
 
     def work(part: Array, out: Array) -> None:
-        part = xp.divide(part, divisor, out=scratch("pool0", part.shape, g))
+        part = xp.multiply(part, factor, out=scratch("pool0", part.shape, g))
         for place, axis in reversed(list(enumerate(axes, 1))):
             first = place == 1
             spread = out if first else scratch(f"pool{place}", _resized(part, place, axis.size), g)
@@ -83,12 +88,11 @@ def divisors(axes: Axes, count_include_pad: bool, xp: Any, dtype: Any) -> Array:
     return xp.asarray(functools.reduce(np.multiply.outer, lengths).astype(dtype))
 
 
-def _divisor(axes: Axes, count_include_pad: bool, like: Array) -> Any:
-    """`divisors` for channels-last images: one number where all agree, which is quicker."""
-    host = divisors(axes, count_include_pad, np, like.dtype)
-    if host.min() == host.max():
-        return host.item(0)
-    return divisors(axes, count_include_pad, array_module(like), like.dtype)[..., None]
+@functools.lru_cache(maxsize=64)
+def _factor(axes: Axes, count_include_pad: bool, xp: Any, dtype: Any) -> Any:
+    """1 / `divisors` for channels-last images: one number where all agree, which is quicker."""
+    factors = 1 / divisors(axes, count_include_pad, np, dtype)
+    return factors.item(0) if factors.min() == factors.max() else xp.asarray(factors[..., None])
 
 
 def _by_tiles(work: Callable[..., None], size: Shape, *inputs: Array) -> Array:
@@ -98,17 +102,21 @@ def _by_tiles(work: Callable[..., None], size: Shape, *inputs: Array) -> Array:
     out = empty((len(x), *size, x.shape[-1]), x)
     larger = x if x.size > out.size else out
     parts = tiles(len(x), larger[:1].nbytes, x)
-    stream_tiles(
-        lambda images: work(*(each[images] for each in arrays), out[images]), parts, larger
-    )
+    with serial_blas:
+        stream_tiles(lambda part: work(*(each[part] for each in arrays), out[part]), parts, larger)
     return channels_first(out)
 
 
 def _sum_windows(x: Array, place: int, axis: Axis, out: Array) -> None:
-    before = (slice(None),) * place
+    xp, before = array_module(x), (slice(None),) * place
+    run = math.prod(x.shape[place + 1 :])
+    if xp is np and _tiled(axis) and run * axis.taps <= _SHORT_RUN:
+        summing = _summing_matrix(axis.taps, run, x.dtype)
+        np.matmul(x.reshape(-1, len(summing)), summing, out=out.reshape(-1, run))
+        return
     reads = [axis.reads(tap) for tap in range(axis.taps)]
     if axis.taps > 1 and reads[0][0] == reads[1][0] == slice(0, axis.count):
-        array_module(x).add(x[(*before, reads[0][1])], x[(*before, reads[1][1])], out=out)
+        xp.add(x[(*before, reads[0][1])], x[(*before, reads[1][1])], out=out)
         del reads[:2]
     else:
         out.fill(0)
@@ -117,16 +125,25 @@ def _sum_windows(x: Array, place: int, axis: Axis, out: Array) -> None:
 
 
 def _spread_windows(g: Array, place: int, axis: Axis, out: Array) -> None:
-    before = (slice(None),) * place
-    if axis.start == 0 and axis.stride == axis.taps and axis.extent == axis.size:
-        # The windows tile the axis, so each input has exactly one source.
-        copies = out.reshape(-1, axis.taps, g[(0,) * (place + 1)].size)
-        gather(g, (copies.shape[-1], 0, 1), copies)
+    if _tiled(axis):
+        run = math.prod(g.shape[place + 1 :])
+        gather(g, (run, 0, 1), out.reshape(-1, axis.taps, run))
         return
+    before = (slice(None),) * place
     out.fill(0)
     for tap in range(axis.taps):
         outputs, inputs = axis.reads(tap)
         out[(*before, inputs)] += g[(*before, outputs)]
+
+
+def _tiled(axis: Axis) -> bool:
+    """Whether each input lies in exactly one window."""
+    return axis.start == 0 and axis.stride == axis.taps and axis.extent == axis.size
+
+
+@functools.lru_cache(maxsize=64)
+def _summing_matrix(taps: int, run: int, dtype: Any) -> Array:
+    return np.tile(np.eye(run, dtype=dtype), (taps, 1))
 
 
 def _resized(x: Array, place: int, size: int) -> Shape:

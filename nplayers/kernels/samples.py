@@ -1,5 +1,8 @@
 """Kernels with one number for each sample. Those numbers are float64, whatever the samples are."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module
@@ -16,10 +19,9 @@ def norms(x: Array) -> Array:
         return _scaled_norms(rows)
     with np.errstate(over="ignore", under="ignore"):
         squares = _row_dots(rows, rows)
-    limits = np.finfo(x.dtype)
-    result = np.sqrt(squares)
-    doubtful = (squares < limits.tiny / limits.eps**2) | (squares > limits.max)
-    if doubtful.any():
+    result, (least, most) = np.sqrt(squares), _range(x.dtype)
+    if not _within(squares, least, most):
+        doubtful = (squares < least) | (squares > most)
         result[doubtful] = _scaled_norms(rows[doubtful])
     return result
 
@@ -34,10 +36,8 @@ def scale(x: Array, factors: Array) -> Array:
     """Each sample times its factor."""
     xp, layout = array_module(x), Rows(x)
     rows = layout.of(x)
-    if xp is np:
-        limits, sizes = np.finfo(x.dtype), np.abs(factors[factors != 0])
-        if ((limits.tiny < sizes) & (sizes < limits.max)).all():
-            factors = factors.astype(x.dtype)  # Quicker, but the factors may not fit.
+    if xp is np and _within(np.abs(factors), *_range(x.dtype)):
+        factors = factors.astype(x.dtype)  # Quicker, but the factors may not fit.
     out = empty(rows.shape, x)
     stream_tiles(
         lambda part: xp.multiply(rows[part], factors[part, None], out=out[part]),
@@ -57,14 +57,21 @@ def _row_dots(a: Array, b: Array) -> Array:
     xp = array_module(a)
     if xp is not np:
         return (a * b).sum(axis=1, dtype=np.float64)
-    out = np.empty(len(a))
+    with serial_blas:  # On one thread, since `vecdot` keeps the GIL.
+        return np.vecdot(a, b).astype(np.float64)
 
-    def work(part: slice) -> None:
-        out[part] = np.vecdot(a[part], b[part])
 
-    with serial_blas:
-        stream_tiles(work, tiles(len(a), a[:1].nbytes, a), a)
-    return out
+@functools.cache
+def _range(dtype: Any) -> tuple[float, float]:
+    """The magnitudes at which a type is far from underflow, and short of overflow."""
+    limits = np.finfo(dtype)
+    return float(limits.tiny / limits.eps**2), float(limits.max)
+
+
+def _within(values: Array, least: float, most: float) -> bool:
+    # For a batch's few numbers, Python's own functions are quicker than NumPy's.
+    listed = values.tolist()
+    return not listed or (least <= min(listed) and max(listed) <= most)
 
 
 def _scaled_norms(rows: Array) -> Array:

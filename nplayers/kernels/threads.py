@@ -55,9 +55,9 @@ def tiles(count: int, item_bytes: int, like: Array, tile_bytes: int = 0) -> list
     on_host = array_module(like) is np
     target = (tile_bytes or TILE_BYTES) if on_host else max(tile_bytes, GPU_TILE_BYTES)
     parts = -(-count * max(item_bytes, 1) // target)
-    if parts > 1:
-        parts += parts % 2  # An odd tile would leave a thread idle.
-    parts = min(parts, count)
+    if parts == 1:
+        return [slice(0, count)]
+    parts = min(parts + parts % 2, count)  # An odd tile would leave a thread idle.
     return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
@@ -68,7 +68,7 @@ def map_tiles(
     if _in_tile.get() or array_module(like) is not np:
         return [work(item) for item in items]
     with serial_blas:
-        helpers = min(get_num_threads(), len(items)) - 1
+        helpers = 0 if len(items) < 2 else min(get_num_threads(), len(items)) - 1
         if helpers < 1 or _blas_libraries() is None:
             return [work(item) for item in items]
         return _share(work, items, helpers)

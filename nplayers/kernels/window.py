@@ -1,5 +1,6 @@
 """The geometry of a window that slides over any number of axes."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterator
@@ -68,6 +69,15 @@ class Window:
 
     def axes(self, size: Shape) -> Axes:
         """The window placed over an input of spatial shape `size`."""
+        if size not in self._placed:
+            self._placed[size] = self._place(size)
+        return self._placed[size]
+
+    @functools.cached_property
+    def _placed(self) -> dict[Shape, Axes]:
+        return {}
+
+    def _place(self, size: Shape) -> Axes:
         axes = []
         for n, taps, stride, padding, dilation in zip(size, *self._columns(), strict=True):
             room = n + 2 * padding - dilation * (taps - 1) - 1
@@ -82,10 +92,6 @@ class Window:
                 count += 1
             axes.append(Axis(n, count, taps, stride, dilation, -padding))
         return tuple(axes)
-
-    def output_size(self, size: Shape) -> Shape:
-        """The spatial shape of the output."""
-        return counts(self.axes(size))
 
     def transposed_size(self, size: Shape, output_padding: Shape) -> Shape:
         """The spatial shape of a transposed convolution's output."""
