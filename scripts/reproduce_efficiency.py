@@ -20,7 +20,7 @@ from nplayers.robustness.reports import optional_plots, publish, table
 NETWORKS = reproduction.mnist_networks(
     "tcnn-22k", "tcnn-47k", "tcnn-171k", "cnn-22k", "cnn-171k", "cnn-1200k"
 )
-# Tables 2 and 5 of Chen and Crandall, arXiv:2303.17061. Our copy garbles three Tiny ImageNet rows:
+# Tables 2 and 5 of Chen and Crandall. Our copy garbles three Tiny ImageNet rows:
 # convnext_small is left out, and the sizes of resnet18 and mobilenet_v3_small come from their
 # stated ratios to tcnn2's.
 PUBLISHED = Path(__file__).with_name("published_accuracy.csv")
