@@ -31,21 +31,21 @@ class Preset:
         return {parameter.name: parameter.default for parameter in parameters}
 
 
-_LINEAR_HEAD = Recipe(lr=0.001)
+_WIDE_HEAD = Recipe(lr=0.0001)
 _PAPER = Recipe(epochs=13, lr=0.001, schedule="constant", normalize=False)
 _MNIST = Recipe(epochs=20, lr=0.01, schedule="one-cycle", normalize=False, crop=2)
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 2, 5, 5))
 
 PRESETS: dict[str, Preset] = {
-    "lenet": Preset(conformal.lenet),
+    "lenet": Preset(conformal.lenet, Recipe(lr=0.002)),
     "lenet-cl": Preset(conformal.lenet_cl),
-    "lenet-binary": Preset(conformal.lenet_binary),
-    "lenet-masked": Preset(conformal.lenet_masked, Recipe(keep=0.2)),
+    "lenet-binary": Preset(conformal.lenet_binary, Recipe(lr=0.003)),
+    "lenet-masked": Preset(conformal.lenet_masked, Recipe(lr=0.002, keep=0.2)),
     "base-relu": Preset(conformal.base_relu),
-    "base-respro": Preset(conformal.base_respro, _LINEAR_HEAD),
-    "dk": Preset(conformal.dk, _LINEAR_HEAD),
-    "dk-cl": Preset(conformal.dk_cl, _LINEAR_HEAD),
+    "base-respro": Preset(conformal.base_respro, _WIDE_HEAD),
+    "dk": Preset(conformal.dk),
+    "dk-cl": Preset(conformal.dk_cl, _WIDE_HEAD),
     "tcnn0": Preset(tensor.tcnn, _PAPER),
     "tcnn1": Preset(tensor.tcnn, _PAPER, "cifar100", num_classes=100),
     "tcnn2": Preset(_tcnn2, _PAPER, "tiny-imagenet", (3, 64, 64), 200),
