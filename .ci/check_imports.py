@@ -15,6 +15,7 @@ ORDER = [
     "kernels",
     "storage",
     "plotting",
+    "reports",
     "runtime",
     "layers",
     "folding",

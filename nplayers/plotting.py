@@ -1,6 +1,7 @@
 """The one style of every plot that nplayers saves."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +9,6 @@ from typing import Any
 
 from nplayers.extras import require
 from nplayers.storage import atomic
-
-__all__ = ["figure"]
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
@@ -40,3 +39,12 @@ def figure(path: str | os.PathLike[str], **options: Any) -> Iterator[tuple[Any, 
         yield fig, fig.subplots(**options)
         with atomic(path) as temporary:
             fig.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=130)
+
+
+@contextmanager
+def optional_plots() -> Iterator[None]:
+    """Without matplotlib, warn instead of failing: the figures are already in the JSON."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        warnings.warn(f"no plots were drawn, as {error}", stacklevel=3)

@@ -14,11 +14,12 @@ from typing import Any
 from benchmarking import onnx_peer
 from benchmarking.energy import WORLD_CARBON_INTENSITY, EnergyMeter
 from benchmarking.presets import build_preset, random_images, relative_error
-from benchmarking.report import Report, make_parser, run
+from benchmarking.report import Report, make_parser
 from benchmarking.timing import MEMORY_NOTE, Measurement, Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference, TorchInference, Workload
 
 from nplayers.cli.arguments import positive
+from nplayers.cli.errors import exit_status
 from nplayers.folding import fold
 from nplayers.plotting import figure
 from nplayers.robustness import welch
@@ -174,4 +175,4 @@ def draw(ax: Any, curve: Curve, value: Callable[[Measurement], float]) -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    raise SystemExit(exit_status(main))

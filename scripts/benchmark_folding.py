@@ -7,10 +7,11 @@ from typing import Any
 
 from benchmarking import memory
 from benchmarking.presets import SPEC_HELP, build_preset, random_images, relative_error
-from benchmarking.report import Report, make_parser, run
+from benchmarking.report import Report, make_parser
 from benchmarking.timing import new_process
 
 from nplayers.autograd import no_grad
+from nplayers.cli.errors import exit_status
 from nplayers.folding import fold
 
 
@@ -53,4 +54,4 @@ def measure(spec: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run(main)
+    raise SystemExit(exit_status(main))

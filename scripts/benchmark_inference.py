@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from benchmarking import onnx_peer
 from benchmarking.presets import SPEC_HELP, build_preset, random_images
-from benchmarking.report import Report, make_parser, run
+from benchmarking.report import Report, make_parser
 from benchmarking.timing import Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference
 
@@ -26,7 +26,8 @@ from nplayers import datasets, runtime
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
 from nplayers.cli.arguments import positive
-from nplayers.folding import fold
+from nplayers.cli.errors import exit_status
+from nplayers.folding import STRATEGIES, fold
 from nplayers.layers import Module
 from nplayers.training import load_checkpoint, read_checkpoint
 
@@ -133,8 +134,7 @@ def score(
 
 
 def strategies(subject: Subject, sides: Sides, batch_size: int) -> dict[str, Any]:
-    names = ("auto", "collapse", "layers")
-    found = sides.compare({name: subject.workload(name, batch_size) for name in names})
+    found = sides.compare({name: subject.workload(name, batch_size) for name in STRATEGIES})
     return (
         {"Model": subject.name, "Batch": batch_size}
         | {f"{name} ms": side.ms for name, side in found.items()}
@@ -158,4 +158,4 @@ def cold_starts(subjects: list[Subject], python: Path, report: Report) -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    raise SystemExit(exit_status(main))

@@ -16,8 +16,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import PIL.Image
+from benchmarking import memory
 
 from nplayers import datasets
+from nplayers.cli.errors import exit_status
 
 # The cost of an image may grow by this factor, and memory by this many bytes for each further
 # image. An image has 3072 bytes; its label, its place in the epoch and its name take some tens.
@@ -61,13 +63,13 @@ def write_pictures(folder: Path, numbers: range) -> None:
         (class_folder / f"{number}.png").write_bytes(content)
 
 
-def measure(folder: Path) -> tuple[float, float, float, int]:
+def measure(folder: Path) -> tuple[float, float, float, float]:
     """Seconds to decode, to load from the cache and to batch, and the peak of allocated bytes."""
-    readings, done = [0], threading.Event()
+    readings, done = [0.0], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.01):
-            readings[0] = max(readings[0], allocated())
+            readings[0] = max(readings[0], memory.anonymous())
 
     threading.Thread(target=watch, daemon=True).start()
     times = [time.perf_counter()]
@@ -80,10 +82,5 @@ def measure(folder: Path) -> tuple[float, float, float, int]:
     return times[1] - times[0], times[2] - times[1], times[3] - times[2], readings[0]
 
 
-def allocated() -> int:
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
-
-
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main))

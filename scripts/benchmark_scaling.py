@@ -19,6 +19,7 @@ from benchmarking.presets import build_preset
 from benchmarking.report import Report, make_parser
 
 from nplayers.autograd.backend import Array
+from nplayers.cli.errors import exit_status
 from nplayers.extras import require
 from nplayers.kernels import get_num_threads, set_num_threads
 from nplayers.training import Group, fit
@@ -115,4 +116,4 @@ def work(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main))

@@ -8,11 +8,12 @@ import statistics
 
 import numpy as np
 from benchmarking.presets import SPEC_HELP, build_preset, random_images
-from benchmarking.report import Report, make_parser, run
+from benchmarking.report import Report, make_parser
 from benchmarking.timing import MEMORY_NOTE, Sides, add_timing_arguments
 from benchmarking.workloads import NplayersStep, TorchStep
 
 from nplayers.cli.arguments import positive
+from nplayers.cli.errors import exit_status
 
 
 def main() -> None:
@@ -61,4 +62,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    raise SystemExit(exit_status(main))

@@ -17,6 +17,7 @@ import numpy as np
 import PIL.Image
 
 from nplayers import cli, datasets
+from nplayers.cli.errors import exit_status
 
 
 def main() -> None:
@@ -77,4 +78,4 @@ def run(*command: str) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main))

@@ -13,9 +13,10 @@ import reproduction
 from nplayers import datasets
 from nplayers.cli.arguments import positive
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
+from nplayers.plotting import optional_plots
+from nplayers.reports import percent, publish, table
 from nplayers.robustness import CorruptionErrors, corruption_errors
 from nplayers.robustness import corruption_report as report
-from nplayers.robustness.reports import optional_plots, percent, publish, table
 from nplayers.runtime import load
 
 NETWORKS: reproduction.Networks = {

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import reproduction
 
 from nplayers.extras import require
-from nplayers.plotting import figure
-from nplayers.robustness.reports import optional_plots, publish, table
+from nplayers.plotting import figure, optional_plots
+from nplayers.reports import publish, table
 
 NETWORKS = reproduction.mnist_networks(
     "tcnn-22k", "tcnn-47k", "tcnn-171k", "cnn-22k", "cnn-171k", "cnn-1200k"

@@ -10,10 +10,10 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from nplayers.autograd.backend import DeviceError
 from nplayers.cli.arguments import add_device_argument, positive
+from nplayers.cli.errors import exit_status
 from nplayers.models import PRESETS, Recipe, build
-from nplayers.robustness.reports import percent, save_json, table
+from nplayers.reports import percent, save_json, table
 from nplayers.training import Settings, run_experiment
 
 Networks = Mapping[str, tuple[str, dict[str, Any]]]
@@ -115,12 +115,7 @@ def remembered(path: Path, files: Iterable[Path], options: Any, work: Callable[[
 
 def run(main: Callable[[], None]) -> None:
     """Run a script, and tell of a stop or a mistake in one line."""
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit("stopped: run the same command to continue")
-    except (ValueError, OSError, ImportError, DeviceError) as error:
-        sys.exit(f"error: {error}")
+    sys.exit(exit_status(main, "stopped: run the same command to continue"))
 
 
 def _read(path: Path) -> Any:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nplayers.autograd.backend import DeviceError
+from .errors import UsageError, exit_status
 
 __all__ = ["main"]
 
@@ -25,16 +25,11 @@ _COMMANDS = (
     "robustness",
     "attack",
 )
-_EXPECTED = (ValueError, OSError, ImportError, MemoryError, FloatingPointError, DeviceError)
-
-
-class _UsageError(Exception):
-    pass
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _UsageError(f"{message} (see {self.prog} --help)")
+        raise UsageError(f"{message} (see {self.prog} --help)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,31 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class or file name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        args = _parser(argv).parse_args(argv)
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _tell(f"warning: {message}")
-            args.run(args)
-    except SystemExit as request:  # --help
-        if not isinstance(request.code, int):
-            raise
-        return request.code
-    except _UsageError as error:
-        _tell(f"error: {error}")
-        return 2
-    except KeyboardInterrupt as interrupt:
-        _tell(str(interrupt) or "interrupted")
-        return 130
-    except BrokenPipeError:
-        # The reader (`head`, say) has had enough; Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except _EXPECTED as error:
-        if os.environ.get("NPLAYERS_TRACEBACK"):
-            raise
-        _tell(f"error: {_explain(error)}")
-        return 1
-    return 0
+    return exit_status(lambda: _run(argv))
+
+
+def _run(argv: Sequence[str]) -> None:
+    args = _parser(argv).parse_args(argv)
+    args.run(args)
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
@@ -89,18 +65,3 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
-
-
-def _explain(error: Exception) -> str:
-    # CuPy's error is a MemoryError, known here by name so that CuPy need not be imported.
-    if type(error).__name__ == "OutOfMemoryError":
-        return f"the GPU's memory is full: use a smaller --batch-size, or --device cpu ({error})"
-    if isinstance(error, MemoryError) and not str(error):
-        return "out of memory: use a smaller --batch-size or a smaller model"
-    if isinstance(error, OSError) and error.filename and error.strerror:
-        return f"{error.filename}: {error.strerror}"
-    return str(error)
-
-
-def _tell(message: str) -> None:
-    print("nplayers:", " ".join(message.splitlines()), file=sys.stderr, flush=True)

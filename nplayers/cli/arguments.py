@@ -3,9 +3,13 @@
 import argparse
 import ast
 import os
+from pathlib import Path
 from typing import Any
 
 from nplayers import datasets
+from nplayers.datasets import Dataset, MissingSplit
+from nplayers.datasets.catalogue import Trained
+from nplayers.datasets.splits import SPLIT_NAMES
 from nplayers.layers import Module
 from nplayers.training import load_checkpoint, read_checkpoint
 from nplayers.training.building import rebuild_model
@@ -54,11 +58,27 @@ def data_options(args: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(args, key) for key in _DATA_OPTIONS if getattr(args, key) is not None}
 
 
-def load_data(args: argparse.Namespace, split: str, **options: Any) -> datasets.Dataset:
+def load_data(args: argparse.Namespace, split: str, **options: Any) -> Dataset:
     """A split of the data set that the arguments name; `options` go to `datasets.load`."""
     if args.dataset is None:
         raise ValueError("say which data to use, with --dataset NAME and perhaps --data PATH")
     return datasets.load(args.dataset, args.data, split, **options | data_options(args))
+
+
+def load_split(args: argparse.Namespace, like: Trained) -> tuple[str, Dataset]:
+    """The split to score and its data: `args.split`, or else test, or else val."""
+    split = args.split
+    if not split and args.dataset in ("folder", "npz") and args.data:
+        split = "all" if Path(args.data).resolve().stem.lower() in SPLIT_NAMES else None
+    try:
+        return split or "test", load_data(args, split or "test", like=like)
+    except MissingSplit as error:
+        if split:
+            raise
+        try:
+            return "val", load_data(args, "val", like=like)
+        except MissingSplit:
+            raise ValueError(f"{error}: --split all scores everything") from error
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

@@ -17,10 +17,11 @@ from nplayers.autograd.backend import resolve_device
 from nplayers.cli.arguments import add_device_argument, load_model, positive
 from nplayers.cli.comparison import add_comparison_arguments, load_shared_data, name_files
 from nplayers.models import PRESETS
+from nplayers.plotting import optional_plots
+from nplayers.reports import publish
 from nplayers.robustness import attack_curves
 from nplayers.robustness import attack_report as report
 from nplayers.robustness.attacks import Attack
-from nplayers.robustness.reports import optional_plots, publish
 from nplayers.training import Checkpoint, read_checkpoint
 
 

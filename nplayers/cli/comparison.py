@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nplayers.cli.arguments import add_data_arguments, positive
-from nplayers.cli.evaluate import load_split
+from nplayers.cli.arguments import add_data_arguments, load_split, positive
 from nplayers.datasets import Dataset
 from nplayers.datasets.catalogue import Trained
 

@@ -15,12 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.cli.arguments import add_data_arguments, add_device_argument, load_data, positive
-from nplayers.datasets import Dataset, MissingSplit
-from nplayers.datasets.catalogue import Trained
-from nplayers.datasets.splits import SPLIT_NAMES
-from nplayers.plotting import figure
-from nplayers.robustness.reports import optional_plots, percent, publish, table
+from nplayers.cli.arguments import add_data_arguments, add_device_argument, load_split, positive
+from nplayers.plotting import figure, optional_plots
+from nplayers.reports import percent, publish, table
 from nplayers.runtime import load
 from nplayers.training import evaluate
 
@@ -81,22 +78,6 @@ def run(args: argparse.Namespace) -> None:
     with optional_plots():
         _plot(scores.confusion, classes[: len(counts)], headline, args.out / "confusion.png")
         print(f"\nThe confusion matrix is in {args.out / 'confusion.png'}")
-
-
-def load_split(args: argparse.Namespace, like: Trained) -> tuple[str, Dataset]:
-    """The split to score and its data: `args.split`, or else test, or else val."""
-    split = args.split
-    if not split and args.dataset in ("folder", "npz") and args.data:
-        split = "all" if Path(args.data).resolve().stem.lower() in SPLIT_NAMES else None
-    try:
-        return split or "test", load_data(args, split or "test", like=like)
-    except MissingSplit as error:
-        if split:
-            raise
-        try:
-            return "val", load_data(args, "val", like=like)
-        except MissingSplit:
-            raise ValueError(f"{error}: --split all scores everything") from error
 
 
 def _plot(confusion: Array, classes: list[str], title: str, path: Path) -> None:

@@ -14,7 +14,7 @@ import re
 from pathlib import Path
 
 from nplayers.cli.arguments import load_model, positive
-from nplayers.folding import fold
+from nplayers.folding import STRATEGIES, fold
 from nplayers.training import read_checkpoint
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", type=Path, metavar="MODEL.h5", help="the artifact to write")
     add(
         "--strategy",
-        choices=("auto", "collapse", "layers"),
+        choices=STRATEGIES,
         help="how ReSPro blocks run; auto (default) takes the cheaper way for each",
     )
     add("--tolerance", type=float, metavar="X", help="share of Q to drop at most (default: 1e-4)")

@@ -15,9 +15,10 @@ from pathlib import Path
 from nplayers.cli.arguments import add_device_argument
 from nplayers.cli.comparison import add_comparison_arguments, load_shared_data, name_files
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
+from nplayers.plotting import optional_plots
+from nplayers.reports import publish
 from nplayers.robustness import corruption_errors
 from nplayers.robustness import corruption_report as report
-from nplayers.robustness.reports import optional_plots, publish
 from nplayers.runtime import load
 
 _GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}

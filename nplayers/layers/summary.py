@@ -3,8 +3,8 @@
 import math
 
 from nplayers.autograd.backend import Shape
+from nplayers.reports import plain_table
 from nplayers.runtime import primitive
-from nplayers.runtime.program import table
 
 from .containers import spliced
 from .module import Module, lower
@@ -19,7 +19,7 @@ def summary(model: Module, shape: Shape) -> str:
         own = primitive.multiply_adds(stages, shape)
         shape = primitive.shapes(stages, shape)[-1]
         rows.append((layer._title(), str(shape), f"{_count(layer):,}", f"{own:,}"))
-    return "\n".join(table([*rows, ("total", "", f"{_count(model):,}", f"{cost:,}")]))
+    return plain_table([*rows, ("total", "", f"{_count(model):,}", f"{cost:,}")])
 
 
 def _count(module: Module) -> int:

@@ -9,9 +9,9 @@ from nplayers.autograd.backend import to_host
 from nplayers.datasets import Dataset
 from nplayers.layers import Module
 from nplayers.plotting import figure
+from nplayers.reports import percent, table
 from nplayers.robustness.attacks import Attack, describe_zero_gradient
 from nplayers.robustness.curves import AttackCurve, predict
-from nplayers.robustness.reports import percent, table
 
 Results: TypeAlias = Mapping[str, Mapping[str, AttackCurve]]
 """The models' curves, under each attack's title."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from nplayers.datasets import CORRUPTIONS
 from nplayers.plotting import figure
-from nplayers.robustness.reports import percent, table
+from nplayers.reports import percent, table
 from nplayers.robustness.scores import CorruptionErrors
 from nplayers.robustness.significance import welch
 

@@ -20,6 +20,7 @@ from nplayers.autograd.backend import (
     to_host,
 )
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
+from nplayers.reports import plain_table
 
 from . import primitive
 from .encoding import decode, encode
@@ -118,7 +119,7 @@ class Program:
             ("stage", "output", "bytes", "multiply-adds"),
             *_rows(self.stages, self.input_shape),
         ]
-        lines = [f"input {self.input_shape}, {self.dtype}", *table(rows)]
+        lines = [f"input {self.input_shape}, {self.dtype}", plain_table(rows)]
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
         lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
@@ -166,18 +167,6 @@ def load(
             f"{limits.max_bytes:,}: if you trust it, raise max_bytes in Limits"
         )
     return program
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Rows as aligned lines: two columns of text, then numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if place < 2 else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]
 
 
 def _rows(stages: Stages, shape: Shape, indent: str = "") -> Iterator[tuple[str, ...]]:

@@ -15,8 +15,8 @@ from nplayers.datasets import Dataset, MissingSplit
 from nplayers.folding import fold
 from nplayers.kernels import get_num_threads, set_num_threads
 from nplayers.layers import Module, lower
+from nplayers.reports import save_text
 from nplayers.runtime import load
-from nplayers.storage import atomic
 from nplayers.training.building import build_model
 from nplayers.training.checkpoints import StrPath, read_checkpoint
 from nplayers.training.evaluation import evaluate
@@ -198,8 +198,7 @@ def _save_reports(metrics: dict[str, Any], history: History, out: Path) -> None:
     metrics["step_losses"] = [float(f"{loss:.5g}") for loss in history.step_losses]
     # A line for each key: indenting would give each of thousands of losses its own.
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items()]
-    with atomic(out / METRICS) as temporary:
-        temporary.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    save_text(out / METRICS, "{\n" + ",\n".join(lines) + "\n}")
     if importlib.util.find_spec("matplotlib"):
         history.plot(out / CURVES, "test" if metrics["validated_on_test"] else "validation")
 

@@ -12,6 +12,11 @@ def resident() -> float:
     return _status("VmRSS")
 
 
+def anonymous() -> float:
+    """Those of them that it allocated itself, and did not map from a file."""
+    return _status("RssAnon")
+
+
 def peak() -> float:
     """The most bytes that it has held since it started, or since `reset_peak`."""
     # getrusage would not do: its peak cannot be reset, and starts from the parent's.

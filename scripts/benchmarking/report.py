@@ -9,13 +9,12 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nplayers.autograd.backend import DeviceError, resolve_device
+from nplayers.autograd.backend import resolve_device
 from nplayers.extras import require
-from nplayers.storage import atomic
+from nplayers.reports import save_text
 
 _PACKAGES = "nplayers numpy torch onnxruntime codecarbon cupy cupy-cuda12x cupy-cuda13x"
 
@@ -27,14 +26,6 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--out", type=Path, default="runs/benchmarks", help="folder for results")
     return parser
-
-
-def run(main: Callable[[], None]) -> None:
-    """Call a script's `main`, and turn a mistake in its arguments into one line."""
-    try:
-        main()
-    except (ValueError, OSError, ImportError, DeviceError) as error:
-        sys.exit(f"error: {error}")
 
 
 class Report:
@@ -70,12 +61,10 @@ class Report:
     def _write(self, *lines: str) -> None:
         print(*lines, sep="\n", flush=True)
         self._lines += lines
-        for suffix, text in (
-            (".md", "\n".join(self._lines)),
-            (".json", json.dumps(self._data, indent=1, ensure_ascii=False)),
-        ):
-            with atomic(self.path.with_suffix(suffix)) as temporary:
-                temporary.write_text(text + "\n", encoding="utf-8")
+        save_text(self.path.with_suffix(".md"), "\n".join(self._lines))
+        save_text(
+            self.path.with_suffix(".json"), json.dumps(self._data, indent=1, ensure_ascii=False)
+        )
 
 
 def _format(cell: Any) -> str:

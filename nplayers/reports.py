@@ -1,9 +1,7 @@
-"""What the reports share: Markdown tables, and saving."""
+"""Figures as text: tables, and the files that hold them."""
 
 import json
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,25 +22,29 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def plain_table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows as aligned lines without rules: two columns of text, then numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])])
+        for row in rows
+    )
+
+
+def save_text(path: Path, text: str) -> None:
+    """Write `text` and a last newline as UTF-8, atomically."""
+    with atomic(path) as temporary:
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
 def save_json(path: Path, data: Any) -> None:
     """Write JSON, atomically."""
-    with atomic(path) as temporary:
-        temporary.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+    save_text(path, json.dumps(data, indent=1))
 
 
 def publish(stem: Path, paragraphs: Iterable[str], data: Any) -> None:
     """Write `stem`.json and `stem`.md, and print the latter."""
     text = "\n\n".join(paragraphs)
     save_json(stem.with_suffix(".json"), data)
-    with atomic(stem.with_suffix(".md")) as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
+    save_text(stem.with_suffix(".md"), text)
     print(text)
-
-
-@contextmanager
-def optional_plots() -> Iterator[None]:
-    """Without matplotlib, warn instead of failing: the figures are already in the JSON."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        warnings.warn(f"no plots were drawn, as {error}", stacklevel=3)
