@@ -1,4 +1,4 @@
-"""Check that each part of the package imports only the parts below it."""
+"""Check that each part of the package imports only the parts below it, and itself relatively."""
 
 import ast
 import importlib.util
@@ -31,23 +31,27 @@ BESIDE_THE_PACKAGE = ("autograd", "datasets")
 BACKEND_ONLY = ("kernels", "storage", "runtime")
 
 
-def imports(source: Path, package: str) -> Iterator[tuple[int, str]]:
-    """The line and the absolute name of everything that `source` imports."""
+def imports(source: Path, package: str) -> Iterator[tuple[int, str, bool]]:
+    """The line and the absolute name of each import in `source`, and whether it is relative."""
     for node in ast.walk(ast.parse(source.read_bytes())):
         if isinstance(node, ast.Import):
-            yield from ((node.lineno, alias.name) for alias in node.names)
+            yield from ((node.lineno, alias.name, False) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
+            yield from (
+                (node.lineno, f"{module}.{alias.name}", node.level > 0) for alias in node.names
+            )
 
 
-def objection(part: str, name: str) -> str | None:
+def objection(part: str, name: str, relative: bool) -> str | None:
     """Why `part` may not import `name`, if it may not."""
     top, other, module, *_ = [*name.split("."), "", ""]
     if top in BESIDE_THE_PACKAGE:
         return f"the bare name {top} belongs to another project"
-    if top != "nplayers" or other == part:
+    if top != "nplayers":
         return None
+    if other == part:
+        return None if relative else "within a part, imports are relative"
     if part in BESIDE_THE_PACKAGE:
         return f"{part} imports no other part"
     if other not in ORDER[: ORDER.index(part)]:
@@ -66,8 +70,8 @@ def faults() -> Iterator[str]:
             if inside[0] not in ORDER:
                 yield f"{path}: give {inside[0]} a place in {Path(__file__).name}"
                 continue
-            for line, name in imports(source, ".".join(["nplayers", *inside[:-1]])):
-                if reason := objection(inside[0], name):
+            for line, name, relative in imports(source, ".".join(["nplayers", *inside[:-1]])):
+                if reason := objection(inside[0], name, relative):
                     yield f"{path}:{line}: {name}: {reason}"
 
 

@@ -14,8 +14,6 @@ from fractions import Fraction
 from pathlib import Path
 
 from nplayers.autograd.backend import resolve_device
-from nplayers.cli.arguments import add_device_argument, load_model, positive
-from nplayers.cli.comparison import add_comparison_arguments, load_shared_data, name_files
 from nplayers.models import PRESETS
 from nplayers.plotting import optional_plots
 from nplayers.reports import publish
@@ -23,6 +21,9 @@ from nplayers.robustness import attack_curves
 from nplayers.robustness import attack_report as report
 from nplayers.robustness.attacks import Attack
 from nplayers.training import Checkpoint, read_checkpoint
+
+from .arguments import add_device_argument, load_model, positive
+from .comparison import add_comparison_arguments, load_shared_data, name_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from nplayers.cli.arguments import add_data_arguments, load_split, positive
 from nplayers.datasets import Dataset
 from nplayers.datasets.catalogue import Trained
+
+from .arguments import add_data_arguments, load_split, positive
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:

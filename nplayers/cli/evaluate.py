@@ -15,11 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.cli.arguments import add_data_arguments, add_device_argument, load_split, positive
 from nplayers.plotting import figure, optional_plots
 from nplayers.reports import percent, publish, table
 from nplayers.runtime import load
 from nplayers.training import evaluate
+
+from .arguments import add_data_arguments, add_device_argument, load_split, positive
 
 # With more classes than these, counts and then names are too small to read.
 _MAX_COUNTED, _MAX_NAMED = 20, 100

@@ -13,9 +13,10 @@ import argparse
 import re
 from pathlib import Path
 
-from nplayers.cli.arguments import load_model, positive
 from nplayers.folding import STRATEGIES, fold
 from nplayers.training import read_checkpoint
+
+from .arguments import load_model, positive
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 

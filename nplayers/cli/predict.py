@@ -22,10 +22,11 @@ from typing import NamedTuple, TextIO
 import numpy as np
 
 from nplayers.autograd.backend import to_host
-from nplayers.cli.arguments import add_device_argument, positive
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.runtime import Program, load
 from nplayers.storage import atomic
+
+from .arguments import add_device_argument, positive
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}+"
 # What a spreadsheet would run or rewrite: formulas, truth values, and numbers, dates and times,

@@ -12,14 +12,15 @@ examples:
 import argparse
 from pathlib import Path
 
-from nplayers.cli.arguments import add_device_argument
-from nplayers.cli.comparison import add_comparison_arguments, load_shared_data, name_files
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
 from nplayers.plotting import optional_plots
 from nplayers.reports import publish
 from nplayers.robustness import corruption_errors
 from nplayers.robustness import corruption_report as report
 from nplayers.runtime import load
+
+from .arguments import add_device_argument
+from .comparison import add_comparison_arguments, load_shared_data, name_files
 
 _GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}
 

@@ -13,10 +13,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from nplayers.cli.arguments import positive
-from nplayers.cli.train import add_run_arguments, given_settings
 from nplayers.training import Search, Settings, run_sweep
 from nplayers.training.optimisers import OPTIMIZERS
+
+from .arguments import positive
+from .train import add_run_arguments, given_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

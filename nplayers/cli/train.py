@@ -15,18 +15,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from nplayers.cli.arguments import (
+from nplayers.models import PRESETS
+from nplayers.training import Settings, mpi_group, run_experiment
+from nplayers.training.experiment import CHECKPOINT
+from nplayers.training.optimisers import OPTIMIZERS, SCHEDULES
+from nplayers.training.settings import DEFAULT_MODEL
+
+from .arguments import (
     add_data_arguments,
     add_device_argument,
     data_options,
     key_value,
     positive,
 )
-from nplayers.models import PRESETS
-from nplayers.training import Settings, mpi_group, run_experiment
-from nplayers.training.experiment import CHECKPOINT
-from nplayers.training.optimisers import OPTIMIZERS, SCHEDULES
-from nplayers.training.settings import DEFAULT_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

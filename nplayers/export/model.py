@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
-from nplayers.export.graph import Graph
-from nplayers.export.stages import chain
 from nplayers.runtime import Program
 from nplayers.runtime.primitive import walk
 from nplayers.storage import atomic
+
+from .graph import Graph
+from .stages import chain
 
 # The oldest that will do, so that older runtimes open the file.
 _OPSET, _IR_VERSION = 18, 8

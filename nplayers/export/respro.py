@@ -10,9 +10,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nplayers.autograd.backend import Array, Shape
-from nplayers.export.graph import Graph, integers
 from nplayers.kernels import banded
 from nplayers.runtime import Collapsed
+
+from .graph import Graph, integers
 
 
 def squared_norms(graph: Graph, x: str) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 
 from nplayers import runtime
 from nplayers.autograd.backend import Array, Shape
-from nplayers.export import respro
-from nplayers.export.graph import Graph, integers
 from nplayers.kernels import pooling
 from nplayers.kernels.window import Axes, Window
 from nplayers.runtime.primitive import Stages, placed
+
+from . import respro
+from .graph import Graph, integers
 
 
 def chain(stages: Stages, graph: Graph, x: str, shape: Shape) -> str:

@@ -1,10 +1,10 @@
 """How a classifier fares on corrupted and on adversarial images."""
 
-from nplayers.robustness.attacks import fgsm, pgd
-from nplayers.robustness.corruption import corruption_errors
-from nplayers.robustness.curves import AttackCurve, attack_curves
-from nplayers.robustness.scores import CorruptionErrors
-from nplayers.robustness.significance import welch
+from .attacks import fgsm, pgd
+from .corruption import corruption_errors
+from .curves import AttackCurve, attack_curves
+from .scores import CorruptionErrors
+from .significance import welch
 
 __all__ = [
     "AttackCurve",

@@ -10,8 +10,9 @@ from nplayers.datasets import Dataset
 from nplayers.layers import Module
 from nplayers.plotting import figure
 from nplayers.reports import percent, table
-from nplayers.robustness.attacks import Attack, describe_zero_gradient
-from nplayers.robustness.curves import AttackCurve, predict
+
+from .attacks import Attack, describe_zero_gradient
+from .curves import AttackCurve, predict
 
 Results: TypeAlias = Mapping[str, Mapping[str, AttackCurve]]
 """The models' curves, under each attack's title."""

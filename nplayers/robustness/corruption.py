@@ -8,9 +8,10 @@ import numpy as np
 
 from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, Data, Dataset, as_dataset, corrupt
 from nplayers.layers import Module
-from nplayers.robustness.scores import CorruptionErrors
 from nplayers.runtime import Program
 from nplayers.training import evaluate
+
+from .scores import CorruptionErrors
 
 # How much of a set is corrupted at once. CIFAR-10's test set fits whole.
 _BLOCK_BYTES = 64 << 20

@@ -10,8 +10,9 @@ import numpy as np
 from nplayers.datasets import CORRUPTIONS
 from nplayers.plotting import figure
 from nplayers.reports import percent, table
-from nplayers.robustness.scores import CorruptionErrors
-from nplayers.robustness.significance import welch
+
+from .scores import CorruptionErrors
+from .significance import welch
 
 Results: TypeAlias = Mapping[str, CorruptionErrors]
 

@@ -9,8 +9,9 @@ from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array, to_host
 from nplayers.datasets import Data, as_dataset
 from nplayers.layers import Module
-from nplayers.robustness.attacks import Attack
 from nplayers.training.evaluation import evaluation_mode, model_inputs
+
+from .attacks import Attack
 
 
 @dataclass

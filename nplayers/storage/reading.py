@@ -14,8 +14,9 @@ import h5py
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.storage import layout
-from nplayers.storage.layout import ArtifactError, Kind, Limits
+
+from . import layout
+from .layout import ArtifactError, Kind, Limits
 
 _KINDS = {
     "artifact": "an artifact (a folded model, which nplayers.load opens)",

@@ -10,8 +10,9 @@ import h5py
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.storage import layout
-from nplayers.storage.replacing import atomic
+
+from . import layout
+from .replacing import atomic
 
 
 def write(path: str | os.PathLike[str], kind: layout.Kind, tree: Mapping[str, Any]) -> None:

@@ -1,13 +1,13 @@
 """Training and evaluation: `fit`, checkpoints, whole runs, sweeps and data parallelism."""
 
-from nplayers.training.checkpoints import Checkpoint, load_checkpoint, read_checkpoint
-from nplayers.training.evaluation import Evaluation, evaluate
-from nplayers.training.experiment import run_experiment
-from nplayers.training.fitting import fit
-from nplayers.training.history import Epoch, History
-from nplayers.training.parallel import Group, mpi_group
-from nplayers.training.settings import Settings
-from nplayers.training.sweep import BestTrial, Search, run_sweep
+from .checkpoints import Checkpoint, load_checkpoint, read_checkpoint
+from .evaluation import Evaluation, evaluate
+from .experiment import run_experiment
+from .fitting import fit
+from .history import Epoch, History
+from .parallel import Group, mpi_group
+from .settings import Settings
+from .sweep import BestTrial, Search, run_sweep
 
 __all__ = [
     "BestTrial",

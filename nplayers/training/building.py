@@ -10,7 +10,8 @@ from typing import Any
 from nplayers import models
 from nplayers.autograd.backend import Shape
 from nplayers.layers import Module, Normalize, Sequential
-from nplayers.training.checkpoints import Checkpoint
+
+from .checkpoints import Checkpoint
 
 
 def build_model(

@@ -11,7 +11,8 @@ from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, as_dataset, batches
 from nplayers.layers import Module, cross_entropy
 from nplayers.runtime import Program, as_floats
-from nplayers.training.parallel import Group
+
+from .parallel import Group
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,14 +17,15 @@ from nplayers.kernels import get_num_threads, set_num_threads
 from nplayers.layers import Module, lower
 from nplayers.reports import save_text
 from nplayers.runtime import load
-from nplayers.training.building import build_model
-from nplayers.training.checkpoints import StrPath, read_checkpoint
-from nplayers.training.evaluation import evaluate
-from nplayers.training.fitting import fit, split_off
-from nplayers.training.history import Epoch, History
-from nplayers.training.parallel import Group
-from nplayers.training.progress import Progress
-from nplayers.training.settings import Settings
+
+from .building import build_model
+from .checkpoints import StrPath, read_checkpoint
+from .evaluation import evaluate
+from .fitting import fit, split_off
+from .history import Epoch, History
+from .parallel import Group
+from .progress import Progress
+from .settings import Settings
 
 ARTIFACT, CHECKPOINT, METRICS, CURVES = "model.h5", "checkpoint.h5", "metrics.json", "curves.png"
 _VALIDATION_SHARE = 0.2

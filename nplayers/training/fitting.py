@@ -14,13 +14,14 @@ from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split
 from nplayers.kernels import release_buffers
 from nplayers.layers import Module
-from nplayers.training.checkpoints import Checkpoint, StrPath, blaming, read_checkpoint
-from nplayers.training.history import Epoch, History
-from nplayers.training.loop import Sampling, Trainer
-from nplayers.training.optimisers import Schedule, initial_rates, make_optimizer, make_schedule
-from nplayers.training.parallel import Group
-from nplayers.training.progress import Progress
-from nplayers.training.pruning import masked_prefixes, prune
+
+from .checkpoints import Checkpoint, StrPath, blaming, read_checkpoint
+from .history import Epoch, History
+from .loop import Sampling, Trainer
+from .optimisers import Schedule, initial_rates, make_optimizer, make_schedule
+from .parallel import Group
+from .progress import Progress
+from .pruning import masked_prefixes, prune
 
 
 def fit(

@@ -16,11 +16,12 @@ from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.schedules import LRScheduler, ReduceLROnPlateau
 from nplayers.datasets import Batch, Dataset, batches, count_batches
 from nplayers.layers import Module, cross_entropy, training_step
-from nplayers.training.evaluation import evaluate, model_inputs
-from nplayers.training.history import Epoch, History
-from nplayers.training.optimisers import Schedule
-from nplayers.training.parallel import Group
-from nplayers.training.progress import Progress
+
+from .evaluation import evaluate, model_inputs
+from .history import Epoch, History
+from .optimisers import Schedule
+from .parallel import Group
+from .progress import Progress
 
 # Losses stay on the device for this many steps: reading one makes the host wait for a GPU.
 LOG_EVERY = 25

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nplayers.training.history import Epoch
+from .history import Epoch
 
 
 class Progress:

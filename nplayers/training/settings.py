@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from nplayers.models import PRESETS, Recipe
-from nplayers.training.checkpoints import StrPath, blaming, read_checkpoint
+
+from .checkpoints import StrPath, blaming, read_checkpoint
 
 DEFAULT_MODEL = "lenet-cl"
 _MODEL_AND_DATA = ("model", "options", "normalize", "dataset", "data", "data_options", "validation")

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from nplayers.extras import require
-from nplayers.training.checkpoints import StrPath
-from nplayers.training.experiment import run_experiment
-from nplayers.training.history import Epoch
-from nplayers.training.optimisers import OPTIMIZERS
-from nplayers.training.progress import Progress
-from nplayers.training.settings import Settings
+
+from .checkpoints import StrPath
+from .experiment import run_experiment
+from .history import Epoch
+from .optimisers import OPTIMIZERS
+from .progress import Progress
+from .settings import Settings
 
 # A trial whose worker has been silent for the grace period is taken over. A shorter one resumes
 # sooner after a kill, but may mistake a busy worker for a dead one.
