@@ -33,7 +33,15 @@ class Preset:
 
 _WIDE_HEAD = Recipe(lr=0.0001)
 _PAPER = Recipe(epochs=13, lr=0.001, schedule="constant", normalize=False)
-_MNIST = Recipe(epochs=20, lr=0.01, schedule="one-cycle", normalize=False, crop=2)
+_MNIST = Recipe(
+    epochs=20,
+    optimizer="adamw",
+    weight_decay=0.05,
+    lr=0.01,
+    schedule="one-cycle",
+    normalize=False,
+    crop=2,
+)
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 2, 5, 5))
 
