@@ -32,7 +32,7 @@ BACKEND_ONLY = ("kernels", "storage", "runtime")
 
 
 def imports(source: Path, package: str) -> Iterator[tuple[int, str, bool]]:
-    """The line and the absolute name of each import in `source`, and whether it is relative."""
+    """Each import in `source`: its line, its absolute name, and whether it is relative."""
     for node in ast.walk(ast.parse(source.read_bytes())):
         if isinstance(node, ast.Import):
             yield from ((node.lineno, alias.name, False) for alias in node.names)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .backend import Array, array_module
-from .tensor import Tensor, record
+from .tensor import Tensor, as_tensor, record
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:
@@ -11,7 +11,7 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
     from opt_einsum import contract, get_symbol
     from opt_einsum.parser import parse_einsum_input
 
-    tensors = [each if isinstance(each, Tensor) else Tensor(each) for each in operands]
+    tensors = [as_tensor(each) for each in operands]
     arrays = [tensor.data for tensor in tensors]
     wanted = [tensor.requires_grad for tensor in tensors]
     joined, output, _ = parse_einsum_input([subscripts, *arrays])

@@ -256,6 +256,11 @@ class Parameter(Tensor):
         super().__init__(array, requires_grad)
 
 
+def as_tensor(value: Any) -> Tensor:
+    """`value` itself if it is a tensor, so that its graph is kept; else a new one."""
+    return value if isinstance(value, Tensor) else Tensor(value)
+
+
 def record(output: Array, inputs: Sequence[Any], backward: Backward) -> Tensor:
     """Add an op to the tape, and return its result as a tensor.
 

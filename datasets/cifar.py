@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .dataset import Dataset, MissingSplit
+from .dataset import Dataset
 from .download import Remote
 from .images import describe_preprocessing
 from .sources import Root, Source, locate
+from .splits import check_split
 from .text import read_lines
 
 _SHAPE = (3, 32, 32)
@@ -61,7 +62,7 @@ CIFAR10_CLASSES = (
 
 def read_cifar10(root: Root, split: str) -> Dataset:
     """50,000 training or 10,000 test images of 3×32×32, in ten classes."""
-    _check_split(CIFAR10, split)
+    check_split(CIFAR10.name, split, "train", "test")
     folder = locate(CIFAR10, root)
     names = [f"data_batch_{i}" for i in range(1, 6)] if split == "train" else ["test_batch"]
     if any(folder.glob("*_batch*.bin")):
@@ -74,7 +75,7 @@ def read_cifar10(root: Root, split: str) -> Dataset:
 
 def read_cifar100(root: Root, split: str, *, labels: str = "fine") -> Dataset:
     """50,000 training or 10,000 test images of 3×32×32, in 100 fine or 20 coarse classes."""
-    _check_split(CIFAR100, split)
+    check_split(CIFAR100.name, split, "train", "test")
     counts = {"fine": 100, "coarse": 20}
     if labels not in counts:
         raise ValueError(f"labels must be fine or coarse, not {labels!r}")
@@ -89,11 +90,6 @@ def read_cifar100(root: Root, split: str, *, labels: str = "fine") -> Dataset:
     if len(classes) != counts[labels]:
         raise ValueError(f"{folder} has {len(classes)} {labels} class names, not {counts[labels]}")
     return Dataset(images, numbers, classes, "cifar100", describe_preprocessing(_SHAPE))
-
-
-def _check_split(source: Source, split: str) -> None:
-    if split not in ("train", "test"):
-        raise MissingSplit(f"{source.name} has the splits train and test, not {split}")
 
 
 def _read_binary(path: Path, label_bytes: int, label: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import archives
-from .dataset import Dataset, MissingSplit
+from .dataset import Dataset
 from .download import Remote
 from .images import describe_preprocessing
 from .sources import Root, Source, locate
+from .splits import check_split
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _FILES = [
@@ -77,8 +78,7 @@ def read_fashion_mnist(root: Root, split: str) -> Dataset:
 
 
 def _read(source: Source, classes: list[str], root: Root, split: str) -> Dataset:
-    if split not in _PREFIXES:
-        raise MissingSplit(f"{source.name} has the splits train and test, not {split}")
+    check_split(source.name, split, *_PREFIXES)
     folder = locate(source, root)
     labels = _read_idx(_find(folder, f"{_PREFIXES[split]}-labels?idx1-ubyte"), rank=1)
     if (found := _KNOWN_LABELS.get(zlib.crc32(labels.data), source.name)) != source.name:

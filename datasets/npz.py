@@ -1,6 +1,5 @@
 """Arrays of any rank in an .npz file, or in a folder of .npy files."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,12 @@ from numpy.typing import NDArray
 from .archives import unpack
 from .dataset import Dataset, MissingSplit, as_samples, number_labels
 from .images import describe_preprocessing, is_picture
+from .npy import channels_first, check_finite, read_npy
 from .sources import Root, existing
 from .splits import SPLIT_NAMES, balanced_split, plan_split
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
-# Numbers checked at a time.
-_CHUNK = 1 << 20
 
 
 def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
@@ -45,38 +43,6 @@ def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
     if not len(dataset):
         raise MissingSplit(f"{given} has no samples in its {split} split")
     return dataset
-
-
-def read_npy(path: Path) -> NDArray[Any]:
-    """An .npy file, memory-mapped. Nothing is unpickled."""
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
-    except (ValueError, EOFError, OverflowError) as error:
-        raise ValueError(
-            f"{path.name} is not a whole .npy file of numbers or text ({error})"
-        ) from error
-
-
-def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
-    """uint8 pictures as other libraries store them, (N, S, S) or (N, H, W, C), as (N, C, H, W)."""
-    if samples.dtype != np.uint8:
-        return samples
-    if samples.ndim == 3 and samples.shape[1] == samples.shape[2]:
-        return samples[:, None]
-    if samples.ndim == 4 and samples.shape[3] in (1, 3) and samples.shape[1] not in (1, 3):
-        return np.moveaxis(samples, 3, 1)
-    return samples
-
-
-def check_finite(samples: NDArray[Any], name: str) -> None:
-    """Refuse NaN and infinity, which would spread to every weight and output."""
-    if samples.dtype.kind != "f":
-        return
-    step = max(1, _CHUNK // max(1, math.prod(samples.shape[1:])))
-    for start in range(0, len(samples), step):
-        finite = np.isfinite(samples[start : start + step]).all(tuple(range(1, samples.ndim)))
-        if not finite.all():
-            raise ValueError(f"sample {start + finite.argmin()} of {name} holds NaN or infinity")
 
 
 def _inputs(path: Path) -> NDArray[Any]:

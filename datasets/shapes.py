@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .dataset import Dataset, MissingSplit
+from .dataset import Dataset
 from .images import describe_preprocessing
 from .sources import Root
+from .splits import check_split
 
 _SIDE = 32
 _SIZES = {"train": 5000, "test": 1000}
@@ -34,8 +35,7 @@ def read_shapes(root: Root, split: str, *, size: int | None = None, seed: int = 
 
     There are 5,000 for training and 1,000 for testing, or `size`. Nothing is read from `root`.
     """
-    if split not in _SIZES:
-        raise MissingSplit(f"shapes has the splits train and test, not {split}")
+    check_split("shapes", split, *_SIZES)
     size = _SIZES[split] if size is None else size
     if not (isinstance(size, int) and size > 0):
         raise ValueError(f"size must be a whole number, 1 or more, not {size!r}")

@@ -29,6 +29,14 @@ class Plan(NamedTuple):
     name: str
 
 
+def check_split(name: str, split: str, *present: str) -> None:
+    """Refuse a split that the published set `name` does not have."""
+    if split not in present:
+        raise MissingSplit(
+            f"{name} has the splits {', '.join(present[:-1])} and {present[-1]}, not {split}"
+        )
+
+
 def plan_split(path: Path, present: Collection[str], split: str, test_size: float) -> Plan:
     """Where a split of a user's data comes from. Training data that is alone gives up a share."""
     if not (isinstance(test_size, int | float) and 0 <= test_size < 1):

@@ -11,6 +11,7 @@ from .decoding import decoded_dataset
 from .download import Remote
 from .images import Framing
 from .sources import Root, Source, locate
+from .splits import check_split
 from .text import read_lines
 from .walking import image_files
 
@@ -36,8 +37,7 @@ def read_tiny_imagenet(
 
     The official test images have no labels, so "test" is "val", as in published results.
     """
-    if split not in ("train", "val", "test"):
-        raise MissingSplit(f"tiny-imagenet has the splits train, val and test, not {split}")
+    check_split(TINY_IMAGENET.name, split, "train", "val", "test")
     top = locate(TINY_IMAGENET, root).resolve()
     ids = sorted(set(read_lines(top / "wnids.txt")))
     # A heading would shift the numbers of the classes after it.

@@ -13,7 +13,7 @@ from .catalogue import Trained
 from .dataset import as_samples
 from .decoding import read_images, warn_of_skipped
 from .images import SUFFIXES, Framing, is_picture
-from .npz import channels_first, check_finite, read_npy
+from .npy import channels_first, check_finite, read_npy
 from .sources import existing
 from .walking import image_files
 

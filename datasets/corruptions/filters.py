@@ -46,9 +46,8 @@ def smear(x: Array, degrees: Array, radius: int, sigma: float) -> Array:
     padded = np.pad(x.astype(np.float32), [(0, 0), (0, 0), (reach, reach), (reach, reach)], "edge")
     shifted = sliding_window_view(padded, x.shape[2:], axis=(2, 3))
     angles = np.radians(degrees)
-    rows, columns = reach + np.rint(taps[:, None] * [[np.sin(angles)], [np.cos(angles)]]).astype(
-        int
-    )
+    shifts = np.rint(taps[:, None] * [[np.sin(angles)], [np.cos(angles)]])
+    rows, columns = reach + shifts.astype(int)
     total = np.zeros(x.shape, np.float32)
     for weight, row, column in zip(weights / weights.sum(), rows, columns, strict=True):
         total += float(weight) * shifted[np.arange(len(x)), :, row, column]

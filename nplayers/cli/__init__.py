@@ -3,9 +3,7 @@
 import argparse
 import importlib
 import io
-import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -51,6 +49,7 @@ def _run(argv: Sequence[str]) -> None:
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="nplayers", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"nplayers {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # A command starts sooner when the others are not imported.
     for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:

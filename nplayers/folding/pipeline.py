@@ -10,6 +10,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.kernels import release_buffers, samples
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module, lower
+from nplayers.layers.arguments import count
 from nplayers.layers.respro import warn_if_vanished
 from nplayers.runtime import Block, Program, primitive
 from nplayers.runtime.primitive import Stages, as_shape
@@ -49,10 +50,7 @@ def fold(
         raise ValueError(f"unknown strategy {strategy!r}: choose from {', '.join(STRATEGIES)}")
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be at least 0 and below 1, not {tolerance}")
-    shape, (batch_size,) = (
-        as_shape(input_shape, "input_shape"),
-        as_shape([batch_size], "batch_size"),
-    )
+    shape, batch_size = as_shape(input_shape, "input_shape"), count(batch_size, "batch_size")
     memory = _default_memory() if max_memory is None else max_memory
     target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
 

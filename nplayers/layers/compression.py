@@ -9,10 +9,10 @@ from nplayers.kernels import pointwise
 from .convolution import Conv2d
 from .linear import Linear
 from .module import Buffer
-from .weighted import _Weighted
+from .weighted import Weighted
 
 
-class _Binary(_Weighted):
+class _Binary(Weighted):
     def effective_weight(self) -> Tensor:
         """sign(weight) · mean|weight|. The gradient passes straight through to the weight."""
         w = self.weight.data
@@ -28,7 +28,7 @@ class BinaryLinear(_Binary, Linear):
     """A `Linear` that applies sign(weight) · mean|weight|, and learns the real weight behind it."""
 
 
-class Masked(_Weighted):
+class Masked(Weighted):
     """A layer that applies weight · mask. The `mask`, a buffer of 0s and 1s, starts as 1s."""
 
     def effective_weight(self) -> Tensor:

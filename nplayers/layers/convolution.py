@@ -11,7 +11,7 @@ from nplayers.runtime import Convolution, Primitive, TransposedConvolution
 from nplayers.runtime.convolution import image_axes
 
 from .arguments import Size, algorithm_name, count, per_axis
-from .weighted import _Weighted
+from .weighted import Weighted
 
 _KERNELS: dict[str, Any] = {"auto": convolution, "toeplitz": toeplitz}
 
@@ -37,7 +37,7 @@ def convolve(
     return record(y, [x, weight, bias], backward)
 
 
-class _Filter(_Weighted):
+class _Filter(Weighted):
     """The arguments that a convolution and its transpose share."""
 
     rank: ClassVar[int]

@@ -6,10 +6,10 @@ from nplayers.kernels import dense
 from nplayers.runtime import Dense, Primitive, ShapeError
 
 from .arguments import count
-from .weighted import _Weighted
+from .weighted import Weighted
 
 
-class Linear(_Weighted):
+class Linear(Weighted):
     """y = x Wᵀ + b, from (N, ..., in_features) to (N, ..., out_features).
 
     The weight is (out_features, in_features). It and the bias start uniform in ±1/√in_features.

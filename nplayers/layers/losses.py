@@ -6,6 +6,7 @@ import numpy as np
 
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Array, array_module, to_device
+from nplayers.autograd.tensor import as_tensor
 
 
 def cross_entropy(logits: Any, labels: Any, reduction: str = "mean") -> Tensor:
@@ -13,7 +14,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: str = "mean") -> Tensor:
 
     `reduction` is "mean", "sum" or "none". Labels are checked on the host, so pass them from there.
     """
-    logits = logits if isinstance(logits, Tensor) else Tensor(logits)
+    logits = as_tensor(logits)
     labels = Tensor(labels).numpy()
     if logits.ndim != 2 or labels.shape != logits.shape[:1]:
         raise ValueError(
@@ -42,7 +43,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: str = "mean") -> Tensor:
 
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Tensor:
     """(input − target)², for two of one shape. `reduction` is "mean", "sum" or "none"."""
-    input, target = (each if isinstance(each, Tensor) else Tensor(each) for each in (input, target))
+    input, target = as_tensor(input), as_tensor(target)
     if input.shape != target.shape:
         raise ValueError(f"mse_loss expects equal shapes, not {input.shape} and {target.shape}")
     return _reduce((input - target.to(input.device, input.dtype)) ** 2, reduction)

@@ -10,6 +10,7 @@ import numpy as np
 
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, resolve_device, sparse_module, to_device, to_host
+from nplayers.autograd.tensor import as_tensor
 from nplayers.runtime import Primitive, ShapeError, primitive
 
 LIBRARY: dict[str, type[Module]] = {}
@@ -39,15 +40,19 @@ class Module:
     _device = "cpu"
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
+        if (
+            _is_library(cls)
+            and not cls.__name__.startswith("_")
+            and cls.forward is not Module.forward
+        ):
             LIBRARY[cls.__name__] = cls
-        elif "forward" in vars(cls) and not cls.__module__.startswith(f"{__package__}."):
+        elif "forward" in vars(cls) and not _is_library(cls):
             for name in {"lower", "linear"} - vars(cls).keys():  # They describe the old forward.
                 setattr(cls, name, vars(Module)[name])
 
     def __call__(self, x: Any) -> Tensor:
         """`forward`, once `x` has the type and device of the module's weights."""
-        x = x if isinstance(x, Tensor) else Tensor(x)
+        x = as_tensor(x)
         if x.dtype.kind != "f":
             raise TypeError(
                 f"{type(self).__name__} takes floats, not {x.dtype}: divide uint8 pixels by 255"
@@ -63,7 +68,7 @@ class Module:
         except ShapeError as error:
             if error.shape != x.shape[1:]:
                 raise
-            message = f"{self._title()} got shape {x.shape}, but expects {error.expected}"
+            message = f"{describe(self)} got shape {x.shape}, but expects {error.expected}"
             raise ValueError(message) from None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -215,22 +220,9 @@ class Module:
     def __repr__(self) -> str:
         children = [f"({name}): {child!r}" for name, child in self.named_children()]
         if not children:
-            return self._title()
+            return describe(self)
         body = "\n".join(children).replace("\n", "\n  ")
         return f"{type(self).__name__}(\n  {body}\n)"
-
-    def _title(self) -> str:
-        """The layer as it would be typed, without the arguments that are at their defaults."""
-        shown, config = [], self.config()
-        for name, argument in inspect.signature(type(self)).parameters.items():
-            value = config.get(name, argument.default)
-            if isinstance(value, list):
-                same = len(set(map(repr, value))) == 1 and "int" in str(argument.annotation)
-                value = value[0] if same and "|" in str(argument.annotation) else tuple(value)
-            if argument.kind is not argument.VAR_POSITIONAL and value != argument.default:
-                required = argument.default is argument.empty
-                shown.append(repr(value) if required else f"{name}={value!r}")
-        return f"{type(self).__name__}({', '.join(shown)})"
 
     def _type_name(self) -> str:
         """A user's layer that shares a name with one of the library's must not be taken for it."""
@@ -272,13 +264,31 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     except ShapeError as error:
         if error.shape != shape:
             raise
-        raise ValueError(str(ShapeError(model._title(), shape, error.expected))) from None
+        raise ValueError(str(ShapeError(describe(model), shape, error.expected))) from None
     return list(stages)
+
+
+def describe(layer: Module) -> str:
+    """The layer as it would be typed, without the arguments that are at their defaults."""
+    shown, config = [], layer.config()
+    for name, argument in inspect.signature(type(layer)).parameters.items():
+        value = config.get(name, argument.default)
+        if isinstance(value, list):
+            same = len(set(map(repr, value))) == 1 and "int" in str(argument.annotation)
+            value = value[0] if same and "|" in str(argument.annotation) else tuple(value)
+        if argument.kind is not argument.VAR_POSITIONAL and value != argument.default:
+            required = argument.default is argument.empty
+            shown.append(repr(value) if required else f"{name}={value!r}")
+    return f"{type(layer).__name__}({', '.join(shown)})"
 
 
 def snapshot(tensor: Tensor | None) -> Any:
     """A NumPy copy of a tensor's value; None for None."""
     return None if tensor is None else np.array(tensor.numpy())
+
+
+def _is_library(cls: type) -> bool:
+    return cls.__module__.startswith(f"{__package__}.")
 
 
 def _plain(value: Any) -> Any:

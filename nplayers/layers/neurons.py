@@ -18,10 +18,10 @@ from .arguments import Size, algorithm_name, count, per_axis
 from .building import reserve
 from .convolution import convolve
 from .module import Module
-from .weighted import _Weighted
+from .weighted import Weighted
 
 
-class TensorConv2d(_Weighted):
+class TensorConv2d(Weighted):
     """From (N, in_channels, H, W, *kept, *contract) to (N, out_channels, H', W', *kept, *produce).
 
     A convolution in which each product of two numbers is a contraction of two tensors. The weight

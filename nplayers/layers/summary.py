@@ -7,7 +7,7 @@ from nplayers.reports import plain_table
 from nplayers.runtime import primitive
 
 from .containers import spliced
-from .module import Module, lower
+from .module import Module, describe, lower
 
 
 def summary(model: Module, shape: Shape) -> str:
@@ -18,7 +18,7 @@ def summary(model: Module, shape: Shape) -> str:
         stages = lower(layer, shape)
         own = primitive.multiply_adds(stages, shape)
         shape = primitive.shapes(stages, shape)[-1]
-        rows.append((layer._title(), str(shape), f"{_count(layer):,}", f"{own:,}"))
+        rows.append((describe(layer), str(shape), f"{_count(layer):,}", f"{own:,}"))
     return plain_table([*rows, ("total", "", f"{_count(model):,}", f"{cost:,}")])
 
 

@@ -12,7 +12,7 @@ from .building import reserve
 from .module import Module, snapshot
 
 
-class _Weighted(Module):
+class Weighted(Module):
     """A linear layer with a `weight`, and a `bias` or None."""
 
     linear = True

@@ -15,7 +15,7 @@ from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
 
 from .primitive import Field, LinearPrimitive, ShapeError, as_shape, check_array, host_float64
 
-_Weighted = TypeVar("_Weighted", bound=Any)
+_HasWeight = TypeVar("_HasWeight", bound=Any)
 
 
 def image_axes(
@@ -286,7 +286,7 @@ def kept_axes(who: str, shape: Shape, depth: int, contract: Shape) -> Shape:
     return shape[3:split]
 
 
-def scale_rows(primitive: _Weighted, scale: Array, bias: Array) -> _Weighted:
+def scale_rows(primitive: _HasWeight, scale: Array, bias: Array) -> _HasWeight:
     """`Primitive.scaled`, for a weight whose first axis is the output channel."""
     each = np.broadcast_to(scale, len(primitive.weight))
     weight = primitive.weight * each.reshape(-1, *(1,) * (primitive.weight.ndim - 1))

@@ -14,18 +14,19 @@ from nplayers.autograd.backend import resolve_device
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.folding import fold
 from nplayers.kernels import get_num_threads, set_num_threads
-from nplayers.layers import Module, lower
+from nplayers.layers import Module
+from nplayers.models import PRESETS
 from nplayers.reports import save_text
 from nplayers.runtime import load
 
-from .building import build_model
+from .building import build_model, check_model, compare_with_fold
 from .checkpoints import StrPath, read_checkpoint
 from .evaluation import evaluate
 from .fitting import fit, split_off
 from .history import Epoch, History
 from .parallel import Group
 from .progress import Progress
-from .settings import Settings
+from .settings import Settings, differences
 
 ARTIFACT, CHECKPOINT, METRICS, CURVES = "model.h5", "checkpoint.h5", "metrics.json", "curves.png"
 _VALIDATION_SHARE = 0.2
@@ -65,7 +66,7 @@ def run_experiment(
     model = build_model(
         settings.model, train.sample_shape, len(train.classes), statistics, settings.options
     )
-    _check_model(model, train)
+    check_model(model, train)
     model.to(device)
     facts = {
         "model": settings.model,
@@ -99,6 +100,8 @@ def run_experiment(
         )
         metrics: dict[str, Any] = {}
         if group.rank == 0:
+            if settings.model not in PRESETS:
+                compare_with_fold(model, train)
             metrics = _save_artifact(model, train, test_set, out, device) | facts
             metrics |= _training_metrics(history) | {"settings": settings.to_json()}
             _save_reports(metrics, history, out)
@@ -119,13 +122,9 @@ def _check_folder(out: Path, settings: Settings, resume: bool) -> None:
     if not resume:
         raise FileExistsError(f"{out} already holds a run: add --resume, or choose another --out")
     saved = read_checkpoint(out / CHECKPOINT).settings
-    changes = [
-        f"{key} was {saved.get(key)}, not {value}"
-        for key, value in settings.to_json().items()
-        if key not in _FREE_ON_RESUME and saved.get(key) != value
-    ]
-    if changes:
-        raise ValueError(f"cannot resume {out} with other settings: {'; '.join(changes)}")
+    bound = {key: value for key, value in settings.to_json().items() if key not in _FREE_ON_RESUME}
+    if changes := differences(saved, bound):
+        raise ValueError(f"cannot resume {out} with other settings: {changes}")
 
 
 def _load_data(settings: Settings, test: bool) -> tuple[Dataset, Dataset | None, Dataset | None]:
@@ -148,18 +147,6 @@ def _load_data(settings: Settings, test: bool) -> tuple[Dataset, Dataset | None,
         with suppress(MissingSplit):
             test_set = read("test")
     return *split_off(train, held_out, settings.seed), test_set
-
-
-def _check_model(model: Module, train: Dataset) -> None:
-    """Refuse now a model that could not be folded after hours of training."""
-    try:
-        lower(model, train.sample_shape)
-    except TypeError as error:
-        raise ValueError(f"the model could not be saved as an artifact: {error}") from error
-    if (shape := tuple(model.output_shape(train.sample_shape))) != (len(train.classes),):
-        raise ValueError(
-            f"the model's output has shape {shape}, but the data has {len(train.classes)} classes"
-        )
 
 
 def _save_artifact(

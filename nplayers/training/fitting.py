@@ -22,6 +22,7 @@ from .optimisers import Schedule, initial_rates, make_optimizer, make_schedule
 from .parallel import Group
 from .progress import Progress
 from .pruning import masked_prefixes, prune
+from .settings import differences
 
 
 def fit(
@@ -78,6 +79,8 @@ def fit(
     Raises:
         FloatingPointError: The loss or a weight became NaN or infinite.
     """
+    if not isinstance(model, Module):
+        raise TypeError(f"fit trains a Module, not a {type(model).__name__}: see load_checkpoint")
     group = group or Group()
     saved = group.broadcast(_find_checkpoint(checkpoint, resume) if group.rank == 0 else None)
     if seed is None:
@@ -85,6 +88,8 @@ def fit(
         if saved is not None:
             with blaming(str(checkpoint)):
                 seed = int(saved.state["plan"]["seed"])
+    if seed < 0:
+        raise ValueError(f"seed must be 0 or more; got {seed}")
     _check_counts(epochs=epochs, batch_size=batch_size, patience=patience, max_steps=max_steps)
     train, validation = split_off(as_dataset(train), validation, seed)
     if patience is not None and validation is None:
@@ -151,7 +156,7 @@ def split_off(
         return train, None
     if isinstance(validation, int | float | np.integer):
         return balanced_split(train, validation, seed) if validation else (train, None)
-    held_out = as_dataset(validation)
+    held_out = as_dataset(validation, train.classes)
     if len(held_out) == 0 or held_out.sample_shape != train.sample_shape:
         raise ValueError(
             f"the validation set needs samples of shape {train.sample_shape}, like the training "
@@ -204,14 +209,11 @@ def _resume(trainer: Trainer, saved: Checkpoint, plan: Mapping[str, Any], path: 
     with blaming(path):
         state = {"model": saved.weights, "best": saved.weights} | saved.state
         old, epochs, start = state["plan"], state["epochs"], state["start"]
-        changes = [
-            f"{key} was {old[key]}, not {plan[key]}" for key in plan if old[key] != plan[key]
-        ]
-        begun = len(state["history"]["step_losses"]) / trainer.sampling.steps_per_epoch(
-            trainer.train
-        )
+        changes = differences({key: old[key] for key in plan}, plan)
+        steps = len(state["history"]["step_losses"])
+    begun = steps / trainer.sampling.steps_per_epoch(trainer.train)
     if changes:
-        raise ValueError(f"cannot resume {path} with other settings: {'; '.join(changes)}")
+        raise ValueError(f"cannot resume {path} with other settings: {changes}")
     if begun > trainer.epochs:
         raise ValueError(f"{path} is {begun:.3g} epochs in, which is past epochs={trainer.epochs}")
     with blaming(path):

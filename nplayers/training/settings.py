@@ -1,6 +1,7 @@
 """The settings of a whole run: a preset's recipe, and the model and data that it is applied to."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -81,3 +82,9 @@ class Settings(Recipe):
             return dict(json.loads(json.dumps(asdict(self))))
         except TypeError as error:
             raise ValueError(f"settings must be numbers, text or lists of them: {error}") from None
+
+
+def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """Each setting in `given` that was saved otherwise, in words; empty if there is none."""
+    changed = [key for key in given if saved.get(key) != given[key]]
+    return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)

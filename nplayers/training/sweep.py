@@ -17,7 +17,7 @@ from .experiment import run_experiment
 from .history import Epoch
 from .optimisers import OPTIMIZERS
 from .progress import Progress
-from .settings import Settings
+from .settings import Settings, differences
 
 # A trial whose worker has been silent for the grace period is taken over. A shorter one resumes
 # sooner after a kill, but may mistake a busy worker for a dead one.
@@ -151,8 +151,8 @@ def _open_study(optuna: Any, url: str, name: str, settings: Settings, search: Se
     # A study whose trials all failed, from a mistyped option perhaps, is bound to nothing yet.
     used = any(trial.intermediate_values for trial in study.get_trials(deepcopy=False))
     old = study.user_attrs.get("settings", shared) if used else shared
-    if changes := [f"{k} was {old.get(k)}, not {v}" for k, v in shared.items() if old.get(k) != v]:
-        raise ValueError(f"the study {name} was begun with other settings: {'; '.join(changes)}")
+    if changes := differences(old, shared):
+        raise ValueError(f"the study {name} was begun with other settings: {changes}")
     study.set_user_attr("settings", shared)
     return study
 
