@@ -11,7 +11,7 @@ from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, Primitive, Skip, primitive
 from nplayers.runtime.skip import check_kept
 
-from .module import Module, lower
+from .module import Module, acts_as, lower
 from .rescale import Rescale
 from .respro import ReSPro, ReSProBlock, total_gain
 
@@ -129,10 +129,7 @@ class ConformalLayers(_Container):
 def spliced(layers: Iterable[Module], blocks_too: bool = False) -> Iterator[Module]:
     """The layers, with each `Sequential`, and on request each `ConformalLayers`, opened up."""
     for layer in layers:
-        plain = isinstance(layer, Sequential) and type(layer).forward is Sequential.forward
-        if isinstance(layer, _Container) and (
-            plain or (blocks_too and isinstance(layer, ConformalLayers))
-        ):
+        if acts_as(layer, Sequential) or (blocks_too and acts_as(layer, ConformalLayers)):
             yield from spliced(layer.layers, blocks_too)
         else:
             yield layer
@@ -149,7 +146,7 @@ def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
         end = max((i + 1 for i, each in enumerate(run) if isinstance(each, ReSPro)), default=0)
         if layer is not None:
             run.append(layer)
-        if end and isinstance(layer, Rescale):
+        if end and acts_as(layer, Rescale):
             end = len(run)
         steps += [ReSProBlock(run[:end]), *run[end:]] if end else run
         run = []
@@ -157,7 +154,7 @@ def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
 
 
 def _associative(layer: Module) -> bool:
-    return layer.linear or isinstance(layer, ReSPro)
+    return layer.linear or acts_as(layer, ReSPro)
 
 
 def _run(layers: Sequence[Module], x: Tensor) -> Tensor:

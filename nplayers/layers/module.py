@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, resolve_device, sparse_module, to_device, to_host
 from nplayers.autograd.tensor import as_tensor
 from nplayers.runtime import Primitive, ShapeError, primitive
+
+_Layer = TypeVar("_Layer", bound="Module")
 
 LIBRARY: dict[str, type[Module]] = {}
 """The library's own layers by name: all that `from_config` will ever build."""
@@ -40,15 +42,15 @@ class Module:
     _device = "cpu"
 
     def __init_subclass__(cls) -> None:
-        if (
-            _is_library(cls)
-            and not cls.__name__.startswith("_")
-            and cls.forward is not Module.forward
-        ):
-            LIBRARY[cls.__name__] = cls
-        elif "forward" in vars(cls) and not _is_library(cls):
-            for name in {"lower", "linear"} - vars(cls).keys():  # They describe the old forward.
-                setattr(cls, name, vars(Module)[name])
+        if _is_library(cls):
+            if not cls.__name__.startswith("_") and cls.forward is not Module.forward:
+                LIBRARY[cls.__name__] = cls
+            return
+        place = next(i for i, base in enumerate(cls.__mro__) if "forward" in vars(base))
+        if not _is_library(cls.__mro__[place]):
+            for name in ("lower", "linear"):  # Those of later bases describe another forward.
+                if not any(name in vars(base) for base in cls.__mro__[: place + 1]):
+                    setattr(cls, name, vars(Module)[name])
 
     def __call__(self, x: Any) -> Tensor:
         """`forward`, once `x` has the type and device of the module's weights."""
@@ -266,6 +268,11 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
             raise
         raise ValueError(str(ShapeError(describe(model), shape, error.expected))) from None
     return list(stages)
+
+
+def acts_as(layer: Module | None, kind: type[_Layer]) -> TypeGuard[_Layer]:
+    """Whether `layer` is a `kind` with that class's own `forward`, which may then be bypassed."""
+    return isinstance(layer, kind) and type(layer).forward is kind.forward
 
 
 def describe(layer: Module) -> str:

@@ -16,7 +16,7 @@ from nplayers.runtime.affine import check_channels
 from .activations import PReLU
 from .arguments import count
 from .building import reserve
-from .module import Buffer, Module, snapshot
+from .module import Buffer, Module, acts_as, snapshot
 from .step import current_step
 
 
@@ -103,7 +103,7 @@ class BatchNorm(Module):
         return record(y, [x, self.weight, self.bias, slope], backward)
 
     def fuse(self, following: Module) -> Callable[[Tensor], Tensor] | None:
-        if type(following) is not PReLU or type(self).forward is not BatchNorm.forward:
+        if type(following) is not PReLU or not acts_as(self, BatchNorm):
             return None
 
         def both(x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from nplayers.kernels import samples
 from nplayers.runtime import Block, Primitive, primitive
 
 from . import samplewise
-from .module import Module, lower
+from .module import Module, acts_as, lower
 from .rescale import Rescale
 from .step import current_step
 
@@ -53,7 +53,7 @@ class ReSProBlock:
 
     def __init__(self, layers: Sequence[Module]) -> None:
         last = layers[-1] if layers else None
-        self.rescale = last if isinstance(last, Rescale) else None
+        self.rescale = last if acts_as(last, Rescale) else None
         self.layers = layers if self.rescale is None else layers[:-1]
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -61,3 +61,36 @@ def test_a_subclass_that_changes_forward_does_not_fold_as_its_parent():
 
     with pytest.raises(TypeError, match="Doubled"):
         nl.fold(nl.Sequential(Doubled(2, 2)), (2,))
+
+
+def test_a_forward_from_a_mixin_does_not_fold_as_the_parent_either():
+    class Squaring:
+        def forward(self, x):
+            return super().forward(x) ** 2
+
+    class Squared(Squaring, nl.Linear):
+        pass
+
+    class Renamed(nl.Linear):
+        pass
+
+    assert not Squared(2, 2).linear
+    with pytest.raises(TypeError, match="Squared"):
+        nl.fold(Squared(2, 2), (2,))
+    assert Renamed(2, 2).linear
+    assert nl.fold(Renamed(2, 3), (2,)).output_shape == (3,)
+
+
+@pytest.mark.parametrize("parent", [nl.ReSPro, nl.Rescale])
+def test_a_block_does_not_bypass_the_forward_of_a_subclass(parent, rng):
+    class Shifted(parent):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    x = rng.standard_normal((3, 4))
+    model = nl.Sequential(nl.ReSPro(), Shifted())
+    assert_close(model(x).numpy(), parent()(nl.ReSPro()(x)).numpy() + 1, 1e-12)
+    with pytest.raises(TypeError, match="Shifted has no lower"):
+        nl.fold(model, (4,))
+    with pytest.raises(ValueError, match="cannot hold Shifted"):
+        nl.ConformalLayers(nl.ReSPro(), Shifted())
