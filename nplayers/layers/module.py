@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeGuard, TypeVar
 
 import numpy as np
@@ -33,8 +33,9 @@ class Module:
     """A layer or a model. Call it on a batch of floats, as an array or a Tensor.
 
     A subclass defines `forward`, and keeps its `Parameter`s, `Buffer`s and modules as attributes,
-    or in lists of them. With `lower` it also folds, saves and exports. If it computes `U x + b` in
-    evaluation mode, it sets `linear = True` and can then stand inside a ReSPro block.
+    or in lists and dicts at any depth. With `lower` it also folds, saves and exports. If it
+    computes `U x + b` in evaluation mode, it sets `linear = True` and can then stand inside a
+    ReSPro block.
     """
 
     training = True
@@ -232,13 +233,7 @@ class Module:
         return name if LIBRARY.get(name, type(self)) is type(self) else f"{self.__module__}.{name}"
 
     def _members(self) -> Iterator[tuple[str, Any]]:
-        for name, value in vars(self).items():
-            if isinstance(value, Module | Tensor):
-                yield name, value
-            elif isinstance(value, list | tuple):
-                yield from ((f"{name}.{place}", each) for place, each in enumerate(value))
-            elif isinstance(value, dict):
-                yield from ((f"{name}.{key}", each) for key, each in value.items())
+        return _find_members(vars(self).items())
 
     def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         for name, member in self._members():
@@ -292,6 +287,16 @@ def describe(layer: Module) -> str:
 def snapshot(tensor: Tensor | None) -> Any:
     """A NumPy copy of a tensor's value; None for None."""
     return None if tensor is None else np.array(tensor.numpy())
+
+
+def _find_members(items: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules and tensors among `items`, also in lists, tuples and dicts at any depth."""
+    for key, value in items:
+        if isinstance(value, (Module, Tensor)):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, (list, tuple, dict)):
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _find_members(inner, f"{prefix}{key}.")
 
 
 def _is_library(cls: type) -> bool:

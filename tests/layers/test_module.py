@@ -185,3 +185,15 @@ def test_summary_gives_shapes_parameters_and_multiply_adds():
     summary = small().summary((3, 8, 8)).replace(",", "")
     parameters, multiply_adds = 4 * 27 + 4, 4 * 8 * 8 * 27
     assert all(str(part) in summary for part in ("Conv2d", "Linear", parameters, multiply_adds))
+
+
+def test_layers_in_nested_lists_and_dicts_are_found():
+    class Nested(nl.Module):
+        def __init__(self):
+            self.stages = [(nl.Linear(2, 2, bias=False), nl.Dropout())]
+            self.heads = {"colour": [nl.Linear(2, 3, bias=False)]}
+
+    model = Nested().eval()
+    assert list(model.state_dict()) == ["stages.0.0.weight", "heads.colour.0.weight"]
+    assert len(model.parameters()) == 2
+    assert not model.stages[0][1].training
