@@ -34,7 +34,7 @@ class Optimizer:
             raise ValueError("an optimiser needs a list of parameters, such as model.parameters()")
         groups = given if isinstance(given[0], Mapping) else [{"params": given}]
         self.param_groups: list[dict[str, Any]] = [
-            {**defaults, **group, "params": list(group["params"])} for group in groups
+            {**defaults, **group, "params": _leaves(group["params"])} for group in groups
         ]
         for group in self.param_groups:
             _check_options(group)
@@ -280,6 +280,16 @@ def _adam(
     square *= beta2
     square += grad * grad * share2
     return weight - mean / (ufuncs(weight).sqrt(square) + eps) * rate
+
+
+def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """A group's parameters as a list. Anything but a leaf would never be updated."""
+    listed = [params] if isinstance(params, Tensor) else list(params)
+    for each in listed:
+        if not (isinstance(each, Tensor) and each.is_leaf):
+            kind = "computed tensor" if isinstance(each, Tensor) else type(each).__name__
+            raise ValueError(f"an optimiser takes parameters themselves, not a {kind}")
+    return listed
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,11 @@ class Tensor:
         """Where the data is: "cpu" or "cuda"."""
         return device_of(self.data)
 
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded operation made it. Only a leaf is given a `grad`."""
+        return self._node is None
+
     def numpy(self) -> Array:
         """The value as a NumPy array, which on the CPU shares this tensor's memory."""
         return to_host(self.data)
@@ -117,7 +122,9 @@ class Tensor:
         y = self._operand(other) / x
         return record(y, [self], lambda g: [-g * y / x])
 
-    def __pow__(self, exponent: float) -> Tensor:
+    def __pow__(self, exponent: float | Tensor) -> Tensor:
+        if _tracked(exponent):
+            raise TypeError("an exponent gets no gradient: write (x.log() * exponent).exp()")
         x, p = self.data, float(exponent)
         return record(x**p, [self], lambda g: [g * p * x ** (p - 1) if p else g * 0])
 

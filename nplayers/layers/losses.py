@@ -44,6 +44,8 @@ def cross_entropy(logits: Any, labels: Any, reduction: str = "mean") -> Tensor:
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Tensor:
     """(input − target)², for two of one shape. `reduction` is "mean", "sum" or "none"."""
     input, target = as_tensor(input), as_tensor(target)
+    if input.dtype.kind != "f":
+        raise TypeError(f"mse_loss takes an input of floats, not {input.dtype}")
     if input.shape != target.shape:
         raise ValueError(f"mse_loss expects equal shapes, not {input.shape} and {target.shape}")
     return _reduce((input - target.to(input.device, input.dtype)) ** 2, reduction)

@@ -41,6 +41,12 @@ def make_optimizer(optimizer: str | Optimizer, model: Module, **options: float |
     if isinstance(optimizer, Optimizer):
         if given:
             raise ValueError(f"give {' and '.join(given)} to the optimiser itself, not to fit")
+        updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if updated.isdisjoint(map(id, model.parameters())):
+            raise ValueError("the optimiser has none of this model's parameters")
+        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if held.isdisjoint(map(id, model.parameters())):
+            raise ValueError("the optimiser has none of this model's parameters: make a new one")
         return optimizer
     if optimizer not in OPTIMIZERS:
         raise ValueError(f"unknown optimizer {optimizer!r}: choose from {', '.join(OPTIMIZERS)}")
@@ -54,6 +60,8 @@ def make_schedule(schedule: str | Schedule, optimizer: Optimizer, steps: int) ->
     if not isinstance(schedule, str):
         if schedule.optimizer is not optimizer:
             raise ValueError("the schedule belongs to another optimiser: pass that as optimizer")
+        if isinstance(schedule, ReduceLROnPlateau) and schedule.mode != "min":
+            raise ValueError('fit shows a plateau schedule the loss, so it needs mode="min"')
         return schedule
     if schedule not in SCHEDULES:
         raise ValueError(f"unknown schedule {schedule!r}: choose from {', '.join(SCHEDULES)}")

@@ -195,3 +195,13 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make(Parameter(np.zeros(2)))
+
+
+def test_a_group_may_be_one_parameter_but_nothing_computed_from_it():
+    weight = Parameter(np.ones((2, 2)))
+    weight.grad = np.ones((2, 2))
+    optim.SGD([{"params": weight}], lr=0.5).step()
+    assert (weight.data == 0.5).all()
+    for wrong in (weight[0], weight.data, ("weight", weight)):
+        with pytest.raises(ValueError, match="parameters themselves"):
+            optim.SGD([wrong])

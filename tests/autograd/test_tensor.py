@@ -242,3 +242,9 @@ def test_gradcheck_passes_a_right_operation_and_fails_a_wrong_one(rng):
     gradcheck(cube, rng.standard_normal((3, 4)))
     with pytest.raises(AssertionError):
         gradcheck(lambda x: cube(x, slope=3.01), rng.standard_normal((3, 4)))
+
+
+def test_a_learnt_exponent_is_refused_rather_than_left_without_a_gradient():
+    with pytest.raises(TypeError, match="exponent"):
+        leaf([1, 2]) ** leaf(2)
+    assert (leaf([1, 2]) ** Tensor(2.0)).numpy().tolist() == [1, 4]

@@ -65,3 +65,8 @@ def test_the_sum_over_no_samples_is_zero(device):
     loss = nl.cross_entropy(x, np.zeros(0, np.int64), reduction="sum")
     loss.backward()
     assert loss.item() == 0 and x.grad.shape == (0, 3)
+
+
+def test_mse_does_not_round_its_target_to_whole_number_inputs():
+    with pytest.raises(TypeError, match="floats"):
+        nl.mse_loss(np.array([1, 2]), np.array([1.5, 2.5]))

@@ -10,7 +10,7 @@ import pytest
 from nplayers import layers
 from nplayers.autograd import manual_seed
 from nplayers.autograd.optim import SGD, Adam
-from nplayers.autograd.schedules import CosineAnnealingLR
+from nplayers.autograd.schedules import CosineAnnealingLR, ReduceLROnPlateau
 from nplayers.datasets import batches
 from nplayers.folding import fold
 from nplayers.training import evaluate, fit, load_checkpoint
@@ -159,6 +159,8 @@ def test_logs_get_lines_and_only_a_terminal_gets_a_bar(capsys, monkeypatch):
     [
         ({"epochs": 0}, "epochs must be at least 1"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"seed": -1}, "seed must be 0 or more"),
+        ({"optimizer": Adam(masked_network().parameters())}, "none of this model's parameters"),
         ({"optimizer": "lion"}, "unknown optimizer 'lion'"),
         ({"schedule": "steps"}, "unknown schedule 'steps'"),
         ({"momentum": 0.5}, "momentum is for sgd"),
@@ -202,3 +204,31 @@ def test_evaluate_leaves_the_model_as_it_was():
     assert evaluate(model, images()).loss == evaluate(model, images()).loss
     assert [module.training for module in model.modules()] == modes
     assert_same_state(model, state)
+
+
+def test_names_keep_their_numbers_where_a_class_is_missing():
+    (pixels, labels), names = images(), np.array(["ant", "bee", "cow"])
+    cows, model = labels == 2, network()
+    named, numbered = (pixels[cows], names[labels[cows]]), (pixels[cows], labels[cows])
+    history = fit(model, (pixels, names[labels]), named, epochs=1)
+    expected = evaluate(model, numbered).loss
+    assert history.epochs[0].validation_loss == pytest.approx(expected, rel=1e-5)
+    program = fold(model, (2, 8, 8), classes=names)
+    assert evaluate(program, named).loss == pytest.approx(expected, rel=1e-4)
+    assert evaluate(model, (pixels, names[labels])).loss == evaluate(model, images()).loss
+    with pytest.raises(ValueError, match="name 1 classes, but the model has 3"):
+        evaluate(model, named)
+
+
+def test_an_artifact_is_not_trained():
+    with pytest.raises(TypeError, match="not a Program"):
+        fit(fold(network(), (2, 8, 8)), images())
+
+
+def test_an_optimiser_or_a_schedule_that_could_not_work_is_refused():
+    model = network()
+    with pytest.raises(ValueError, match="none of this model's parameters"):
+        fit(model, images(), optimizer=SGD(network().parameters()))
+    optimizer = SGD(model.parameters())
+    with pytest.raises(ValueError, match='mode="min"'):
+        fit(model, images(), optimizer=optimizer, schedule=ReduceLROnPlateau(optimizer, "max"))
