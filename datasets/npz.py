@@ -33,6 +33,8 @@ def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
         parts = [Dataset(_inputs(files[p]["inputs"]), labels[p], classes) for p in plan.parts]
     except ValueError as error:
         raise ValueError(f"{given}: {error}") from error
+    if len({part.dtype == np.uint8 for part in parts}) > 1:
+        raise ValueError(f"{given} has splits of uint8 and of floats, whose scales differ")
     inputs = parts[0].images if len(parts) == 1 else np.concatenate([p.images for p in parts])
     pictures = inputs.dtype == np.uint8 and is_picture(inputs.shape[1:])
     preprocessing = describe_preprocessing(inputs.shape[1:]) if pictures else None

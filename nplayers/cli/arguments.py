@@ -102,6 +102,11 @@ def load_model(checkpoint: str | os.PathLike[str], model: str | None = None) -> 
     return load_checkpoint(checkpoint, rebuild_model(model, read_checkpoint(checkpoint)))
 
 
+def name_outputs(classes: list[str], outputs: int) -> list[str]:
+    """`classes`, then numbers: the data may know of fewer classes than a model has outputs."""
+    return classes + [str(number) for number in range(len(classes), outputs)]
+
+
 def positive(text: str) -> int:
     """An argument type: a whole number, 1 or more."""
     if not text.isdecimal() or int(text) < 1:

@@ -20,7 +20,7 @@ from nplayers.reports import percent, publish, table
 from nplayers.runtime import load
 from nplayers.training import evaluate
 
-from .arguments import add_data_arguments, add_device_argument, load_split, positive
+from .arguments import add_data_arguments, add_device_argument, load_split, name_outputs, positive
 
 # With more classes than these, counts and then names are too small to read.
 _MAX_COUNTED, _MAX_NAMED = 20, 100
@@ -49,8 +49,7 @@ def run(args: argparse.Namespace) -> None:
     program = load(args.model, device=args.device)
     split, data = load_split(args, program)
     scores = evaluate(program, data, args.batch_size)
-    # Without names in the artifact, the data may know of fewer classes than the model has.
-    classes = data.classes + [str(i) for i in range(len(data.classes), len(scores.confusion))]
+    classes = name_outputs(data.classes, len(scores.confusion))
     counts = scores.confusion.sum(axis=1).tolist()
     accuracies = [None if math.isnan(share) else share for share in scores.class_accuracy.tolist()]
     by_class = list(zip(classes, counts, accuracies, strict=False))

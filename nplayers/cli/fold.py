@@ -10,13 +10,14 @@ examples:
 """
 
 import argparse
+import math
 import re
 from pathlib import Path
 
 from nplayers.folding import STRATEGIES, fold
 from nplayers.training import read_checkpoint
 
-from .arguments import load_model, positive
+from .arguments import load_model, name_outputs, positive
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 
@@ -45,10 +46,11 @@ def run(args: argparse.Namespace) -> None:
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     model = load_model(args.checkpoint, args.model)
     try:
+        outputs = math.prod(model.output_shape(checkpoint.input_shape))
         program = fold(
             model,
             checkpoint.input_shape,
-            classes=checkpoint.classes,
+            classes=name_outputs(checkpoint.classes, outputs),
             preprocessing=checkpoint.preprocessing,
             **options,
         )

@@ -53,4 +53,6 @@ def _split(tree: Mapping[str, Any]) -> tuple[Array, list[Array]]:
         return layout.reference(len(arrays) - 1, arrays[-1])
 
     text = json.dumps(dict(tree), default=describe)
+    if text.count(f'"{layout.REFERENCE_KEY}":') > len(arrays):
+        raise ValueError(f"cannot store the key {layout.REFERENCE_KEY}, which marks an array")
     return np.frombuffer(text.encode(), np.uint8), arrays

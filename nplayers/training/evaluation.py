@@ -1,5 +1,7 @@
 """Accuracy, loss and confusion of a model or an artifact on a data set."""
 
+import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +10,8 @@ import numpy as np
 
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
-from nplayers.datasets import Data, as_dataset, batches
+from nplayers.datasets import Data, Dataset, as_dataset, batches
+from nplayers.datasets.dataset import has_named_labels
 from nplayers.layers import Module, cross_entropy
 from nplayers.runtime import Program, as_floats
 
@@ -45,7 +48,7 @@ def evaluate(
     uint8 inputs are divided by 255. A model runs in evaluation mode and is left in the mode it
     had. The ranks of a `group` share each batch, and all get the whole result.
     """
-    dataset, group = as_dataset(data), group or Group()
+    dataset, group = numbered_for(model, data), group or Group()
     if len(dataset) == 0:
         raise ValueError("there are no samples to evaluate")
     loss, pairs = 0.0, []
@@ -56,7 +59,26 @@ def evaluate(
             classes = logits.shape[1]
             pairs.append(batch.labels * classes + logits.argmax(axis=1))
     confusion = np.bincount(np.concatenate(pairs), minlength=classes**2).reshape(classes, classes)
-    return Evaluation(float(group.sum(np.array(loss))) / len(dataset), group.sum(confusion))
+    loss = float(group.sum(np.array(loss))) / len(dataset)
+    if math.isnan(loss):  # argmax takes a NaN for the largest logit.
+        warnings.warn("some outputs are NaN or infinite, so the accuracy is void", stacklevel=2)
+    return Evaluation(loss, group.sum(confusion))
+
+
+def numbered_for(model: Module | Program, data: Data) -> Dataset:
+    """`data` as a data set in which labels that are names have the model's class numbers."""
+    classes = model.classes if isinstance(model, Program) else None
+    dataset = as_dataset(data, classes)
+    if classes is None and has_named_labels(data) and len(dataset):
+        # Sorted names are numbered as in training only if none is missing.
+        with evaluation_mode(model), no_grad():
+            outputs = _logits(model, dataset.take([0])).shape[1]
+        if len(dataset.classes) != outputs:
+            raise ValueError(
+                f"the labels name {len(dataset.classes)} classes, but the model has {outputs}: "
+                "give them all, as in Dataset(inputs, labels, classes)"
+            )
+    return dataset
 
 
 def model_inputs(model: Module, inputs: Array) -> Array:

@@ -69,3 +69,10 @@ def test_only_pictures_can_be_resized(path):
     np.savez(path, x=np.ones((4, 2, 9)), y=[0, 1, 0, 1])
     with pytest.raises(ValueError, match="for uint8 pictures"):
         load("npz", path, image_size=4)
+
+
+def test_splits_of_pixels_and_of_floats_are_not_joined(path):
+    pixels = np.full((2, 4), 255, np.uint8)
+    np.savez(path, x_train=pixels, y_train=[0, 1], x_test=pixels / 255, y_test=[0, 1])
+    with pytest.raises(ValueError, match="scales differ"):
+        load("npz", path, "all")

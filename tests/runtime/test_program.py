@@ -1,5 +1,6 @@
 """Running a program."""
 
+import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,3 +111,9 @@ def test_what_is_stored_beside_the_stages(model, tmp_path):
     assert (loaded.classes, loaded.preprocessing) == (classes, preprocessing)
     assert (loaded.input_shape, loaded.output_shape, loaded.dtype) == (SHAPE, (3,), np.float32)
     assert (loaded.report, loaded.summary()) == (program.report, program.summary())
+
+
+def test_a_program_that_has_run_can_go_to_another_process(model, rng):
+    program, x = nl.fold(model, SHAPE, strategy="layers"), rng.random((2, *SHAPE))
+    expected = program(x)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(program))(x), expected)

@@ -81,3 +81,10 @@ def test_a_limit_says_how_to_raise_it(path, name, needed):
     with pytest.raises(storage.ArtifactError, match=rf"Limits\({name}={needed}\)"):
         storage.read(path, "artifact", storage.Limits(**{name: needed - 1}))
     assert len(storage.read(path, "artifact", storage.Limits(**{name: needed}))["a"]) == 2
+
+
+def test_a_tree_that_could_not_be_read_back_replaces_nothing(path):
+    storage.write(path, "artifact", {"names": ["$array"]})
+    with pytest.raises(ValueError, match="marks an array"):
+        storage.write(path, "artifact", {"settings": {"$array": 0}})
+    assert storage.read(path, "artifact") == {"names": ["$array"]}

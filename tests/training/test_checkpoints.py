@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nplayers import layers, storage
+from nplayers import cli, layers, load, storage
 from nplayers.storage import ArtifactError
 from nplayers.training import fit, load_checkpoint, loop, read_checkpoint
 from tests.training.tiny import assert_same_state, images, masked_network, network
@@ -220,3 +220,9 @@ def test_an_inconsistent_checkpoint_does_not_resume(route, value, path):
     rewrite(path, route, value)
     with pytest.raises(ArtifactError, match=r"checkpoint\.h5"):
         fit(network(), images(), epochs=2, checkpoint=path, resume=True)
+
+
+def test_a_checkpoint_folds_although_its_data_lacked_the_last_class(path):
+    fit(layers.Linear(2, 3), (np.eye(2), [0, 1]), epochs=1, checkpoint=path, progress=False)
+    assert cli.main(["fold", str(path), str(path.with_name("model.h5"))]) == 0
+    assert load(path.with_name("model.h5")).classes == ["0", "1", "2"]

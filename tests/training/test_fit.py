@@ -232,3 +232,8 @@ def test_an_optimiser_or_a_schedule_that_could_not_work_is_refused():
     optimizer = SGD(model.parameters())
     with pytest.raises(ValueError, match='mode="min"'):
         fit(model, images(), optimizer=optimizer, schedule=ReduceLROnPlateau(optimizer, "max"))
+
+
+def test_nan_outputs_do_not_pass_for_an_accuracy_in_silence():
+    with pytest.warns(UserWarning, match="NaN"):
+        evaluate(layers.Linear(2, 2), (np.full((3, 2), np.nan), [0, 0, 0]))
