@@ -32,6 +32,7 @@ Curve = dict[int, dict[str, Measurement]]
 
 
 def main() -> None:
+    """Measure every depth at every batch size, then report and plot."""
     args = parse_arguments()
     meter = None if args.no_energy else EnergyMeter(args.carbon_intensity)
     report = Report(args.out, "depth", args.device)
@@ -57,6 +58,7 @@ def main() -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
+    """The script's flags."""
     parser = make_parser(__doc__)
     add = parser.add_argument
     add("--depths", type=positive, nargs="+", default=[1, 2, 3, 4, 6, 8, 16, 32, 64], help="of dk")
@@ -69,6 +71,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def folded(path: Path, batch_size: int, device: str) -> Workload:
+    """The artifact at `path`, on random images."""
     inputs = random_images(batch_size, (3, 32, 32))
     return ArtifactInference(path=path, inputs=inputs, device=device)
 
@@ -91,6 +94,7 @@ def workloads(depth: int, path: Path, batch_size: int, device: str) -> dict[str,
 
 
 def report_time(report: Report, depth: int, sides: dict[str, Measurement]) -> None:
+    """Add one depth's row to the table of times."""
     ours, (peer_name, peer) = sides[FOLDED], list(sides.items())[-1]
     report.row(
         {"Depth": depth}
@@ -105,6 +109,7 @@ def report_time(report: Report, depth: int, sides: dict[str, Measurement]) -> No
 
 
 def report_costs(report: Report, curve: Curve, batch_size: int, meter: EnergyMeter | None) -> None:
+    """Add the tables of memory and, with a meter, of energy and CO₂."""
     costs: dict[str, Callable[[Measurement], float]] = {"Peak megabytes": lambda side: side.mb}
     if meter:
         costs["Joules"] = lambda side: statistics.median(side.joules)
@@ -119,12 +124,14 @@ def report_costs(report: Report, curve: Curve, batch_size: int, meter: EnergyMet
 
 
 def co2_micrograms(side: Measurement) -> float:
+    """A side's median over the rounds."""
     return 1e6 * statistics.median(side.co2_grams)
 
 
 def report_wins(
     report: Report, curve: Curve, quantity: str, samples: Callable[[Measurement], list[float]]
 ) -> None:
+    """Note from which depth folding beats each peer in `quantity`."""
     verdicts = []
     for peer in list(curve[min(curve)])[1:]:
         pairs = {d: (samples(sides[FOLDED]), samples(sides[peer])) for d, sides in curve.items()}
@@ -148,6 +155,7 @@ def winning_depth(pairs: dict[int, tuple[list[float], list[float]]]) -> int | No
 
 
 def plot(path: Path, curves: dict[int, Curve], meter: EnergyMeter | None) -> None:
+    """A panel for each batch size's time, and for the largest's memory and CO₂."""
     panels: list[tuple[str, int, Callable[[Measurement], float]]]
     panels = [("Time (ms)", batch_size, lambda side: side.ms) for batch_size in curves]
     panels.append(("Peak memory (MB)", max(curves), lambda side: side.mb))
@@ -163,6 +171,7 @@ def plot(path: Path, curves: dict[int, Curve], meter: EnergyMeter | None) -> Non
 
 
 def draw(ax: Any, curve: Curve, value: Callable[[Measurement], float]) -> None:
+    """One line for each side, against depth, on logarithmic axes."""
     for name in curve[min(curve)]:
         values = [value(sides[name]) for sides in curve.values()]
         ax.plot(list(curve), values, "o-", label=name, linewidth=2.4 if name == FOLDED else 1.3)

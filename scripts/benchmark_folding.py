@@ -16,6 +16,7 @@ from nplayers.folding import fold
 
 
 def main() -> None:
+    """Fold each model in a process of its own, and report."""
     parser = make_parser(__doc__)
     defaults = ["dk-cl:depth=32", "dk-cl:depth=8:input_shape=3,96,96"]
     parser.add_argument("models", nargs="*", default=defaults, help=SPEC_HELP)
@@ -30,6 +31,7 @@ def main() -> None:
 
 
 def measure(spec: str) -> dict[str, Any]:
+    """One model's row: fold it, run it and save it."""
     model, shape = build_preset(spec)
     start = time.perf_counter()
     program = fold(model, shape, strategy="collapse")

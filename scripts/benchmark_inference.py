@@ -58,6 +58,7 @@ class Subject:
 
 
 def main() -> None:
+    """Run the parts that were asked for."""
     args = parse_arguments()
     test = datasets.load("cifar10", root=args.data, split="test") if args.checkpoints else None
     report = Report(args.out, "inference")
@@ -87,6 +88,7 @@ def main() -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
+    """The script's flags."""
     parser = make_parser(__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
@@ -102,6 +104,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def beside_onnx(subject: Subject, sides: Sides, batch_sizes: list[int]) -> dict[str, Any]:
+    """A row with the folded model's time and its ReLU twin's, at each batch size."""
     row: dict[str, Any] = {"Model": subject.name}
     twin = onnx_peer.relu_twin(subject.model)
     for batch_size in batch_sizes:
@@ -134,6 +137,7 @@ def score(
 
 
 def strategies(subject: Subject, sides: Sides, batch_size: int) -> dict[str, Any]:
+    """A row with each strategy's time."""
     found = sides.compare({name: subject.workload(name, batch_size) for name in STRATEGIES})
     return (
         {"Model": subject.name, "Batch": batch_size}
@@ -143,6 +147,7 @@ def strategies(subject: Subject, sides: Sides, batch_size: int) -> dict[str, Any
 
 
 def cold_starts(subjects: list[Subject], python: Path, report: Report) -> None:
+    """Add a table of each artifact's start under the interpreter `python`."""
     report.table("A cold start at batch 1, in a bare environment")
     # The interpreter takes nplayers and the probe from this checkout.
     scripts = Path(__file__).resolve().parent

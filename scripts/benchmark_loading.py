@@ -27,6 +27,7 @@ MAX_SLOWDOWN, MAX_BYTES_AN_IMAGE = 1.5, 100
 
 
 def main() -> None:
+    """Measure each size, and fail if the cost grows faster than the limits."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 30_000, 100_000])
     sizes = sorted(parser.parse_args().sizes)
@@ -53,6 +54,7 @@ def main() -> None:
 
 
 def write_pictures(folder: Path, numbers: range) -> None:
+    """Add a PNG file to `folder` for each number, in class folders."""
     shapes, files = datasets.load("shapes", size=500), []
     for image, label in zip(shapes.images, shapes.labels, strict=True):
         PIL.Image.fromarray(image.transpose(1, 2, 0)).save(png := io.BytesIO(), "PNG")

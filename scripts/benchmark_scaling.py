@@ -36,6 +36,7 @@ class CountingGroup(Group):
 
 
 def main() -> None:
+    """Time each model on each layout of ranks and threads, or be one of their workers."""
     args = parse_arguments()
     if args.worker:
         return work(args)
@@ -58,6 +59,7 @@ def main() -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
+    """The script's flags."""
     parser = make_parser(__doc__)
     add = parser.add_argument
     beside_python = shutil.which("mpiexec", path=Path(sys.executable).parent)

@@ -17,6 +17,7 @@ from nplayers.cli.errors import exit_status
 
 
 def main() -> None:
+    """Time each model on both sides, and report."""
     parser = make_parser(__doc__)
     parser.add_argument(
         "models",

@@ -21,6 +21,7 @@ from nplayers.cli.errors import exit_status
 
 
 def main() -> None:
+    """Compare pixels, labels and accuracies, and fail at a difference."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL.h5", help="an artifact trained on the set")
     parser.add_argument("--dataset", default="cifar10", choices=datasets.NAMES)
@@ -58,6 +59,7 @@ def main() -> None:
 
 
 def write_pictures(data: datasets.Dataset, folder: Path) -> None:
+    """Write `data` as PNG files, one folder a class."""
     for name in data.classes:
         (folder / name).mkdir(parents=True)
     for number, (image, label) in enumerate(zip(data.images, data.labels, strict=True)):
@@ -66,11 +68,13 @@ def write_pictures(data: datasets.Dataset, folder: Path) -> None:
 
 
 def evaluated(model: str, source: list[str], out: Path) -> float:
+    """The accuracy that `nplayers evaluate` reports on the data that `source` names."""
     run("evaluate", model, *source, "--out", str(out))
     return float(json.loads((out / "evaluation.json").read_bytes())["accuracy"])
 
 
 def run(*command: str) -> str:
+    """What an nplayers command prints. A failure ends the script."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if status := cli.main(command):
             raise SystemExit(status)

@@ -14,6 +14,7 @@ from . import memory
 
 
 def main() -> None:
+    """Time the import, the load and the calls."""
     start = time.perf_counter()
     import numpy as np
 
