@@ -93,15 +93,25 @@ Data: TypeAlias = Dataset | tuple[ArrayLike, ArrayLike]
 """A `Dataset`, or an `(inputs, labels)` pair."""
 
 
-def as_dataset(data: Data) -> Dataset:
-    """`data` itself if it is a `Dataset`, else the one made of an `(inputs, labels)` pair."""
+def as_dataset(data: Data, classes: Sequence[str] | None = None) -> Dataset:
+    """`data` itself if it is a `Dataset`, else the one made of an `(inputs, labels)` pair.
+
+    A pair whose labels are names is numbered by `classes`, since it may lack some of them.
+    """
     if isinstance(data, Dataset):
         return data
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(
             f"expected a Dataset or an (inputs, labels) pair, not {type(data).__name__}"
         )
-    return Dataset(*data)
+    return Dataset(data[0], data[1], classes if has_named_labels(data) else None)
+
+
+def has_named_labels(data: Data) -> bool:
+    """Whether `data` is a pair whose labels are class names, not numbers."""
+    if not isinstance(data, tuple | list):
+        return False
+    return any(isinstance(label, str | bytes) for label in np.asarray(data[1]).flat[:1])
 
 
 def as_samples(inputs: ArrayLike) -> NDArray[Any]:

@@ -6,10 +6,10 @@ from math import prod
 
 import numpy as np
 
-from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, Data, Dataset, as_dataset, corrupt
+from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, Data, Dataset, corrupt
 from nplayers.layers import Module
 from nplayers.runtime import Program
-from nplayers.training import evaluate
+from nplayers.training.evaluation import evaluate, numbered_for
 
 from .scores import CorruptionErrors
 
@@ -42,7 +42,9 @@ def corruption_errors(
     """
     from tqdm import tqdm
 
-    clean = as_dataset(data)
+    if not models:
+        raise ValueError("there are no models to score")
+    clean = numbered_for(next(iter(models.values())), data)
     if corruptions is None:
         corruptions = official.corruptions if official else CORRUPTIONS
     if not len(clean) or not corruptions:

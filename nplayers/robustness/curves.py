@@ -7,9 +7,9 @@ import numpy as np
 
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array, to_host
-from nplayers.datasets import Data, as_dataset
+from nplayers.datasets import Data
 from nplayers.layers import Module
-from nplayers.training.evaluation import evaluation_mode, model_inputs
+from nplayers.training.evaluation import evaluation_mode, model_inputs, numbered_for
 
 from .attacks import Attack
 
@@ -53,7 +53,9 @@ def attack_curves(
     """
     from tqdm import tqdm
 
-    dataset = as_dataset(data)
+    if not models:
+        raise ValueError("there are no models to attack")
+    dataset = numbered_for(next(iter(models.values())), data)
     if not len(dataset):
         raise ValueError("there are no images to attack")
     attacks = [Attack.named(attack, epsilon, steps, seed) for epsilon in epsilons]

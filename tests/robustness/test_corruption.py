@@ -82,3 +82,12 @@ def test_bad_input_is_refused_before_any_work(images):
         corruption_errors(unusable, (images / 255, [0] * 20))
     with pytest.raises(ValueError, match="no images"):
         corruption_errors(unusable, (images[:0], []))
+
+
+def test_names_that_lack_a_class_are_not_renumbered():
+    model = nl.Sequential(nl.Flatten(), nl.Linear(3 * 8 * 8, 3))
+    data = np.zeros((2, 3, 8, 8), np.uint8), ["bee", "cow"]
+    with pytest.raises(ValueError, match="name 2 classes"):
+        nl.robustness.corruption_errors({"model": model}, data)
+    with pytest.raises(ValueError, match="name 2 classes"):
+        nl.robustness.attack_curves({"model": model}, data, [0.1])
