@@ -37,26 +37,23 @@ def locate(source: Source, root: Root) -> Path:
 
     A set that is not under `root` comes from the cache, or is downloaded into it.
     """
-    home = cache_folder() / source.name
-    if root is not None:
-        root = Path(root).expanduser()
-        if root.is_file():
-            return _in_archive(source, root)
-        if found := _in_folder(source, root) or _in_archive_under(source, root):
-            return found
-        if root.suffix in (".gz", ".tgz", ".tar", ".zip") and not root.exists():
-            raise FileNotFoundError(f"there is no archive {root}")
+    if root is None:
+        return _from_cache(source)
+    root = Path(root).expanduser()
+    if root.is_file():
+        return _in_archive(source, root)
+    if found := _in_folder(source, root) or _in_archive_under(source, root):
+        return found
+    if root.suffix in (".gz", ".tgz", ".tar", ".zip") and not root.exists():
+        raise FileNotFoundError(f"there is no archive {root}")
+    # Someone who forgot to name the data set must not take these images for their own.
+    hint = "Pictures of your own are the data set folder (--dataset folder)"
     try:
-        for remote in source.files:
-            download(remote, home)
-        if found := _in_folder(source, home):
-            return found
-        present = [remote for remote in source.archives if (home / remote.name).is_file()]
-        return _in_archive(source, download((present or source.archives)[0], home))
+        found = _from_cache(source)
     except OSError as error:
-        if root is None:
-            raise
-        raise OSError(f"{source.name} is not in {root}, and {error}") from error
+        raise OSError(f"{source.name} is not in {root}, and {error}. {hint}") from error
+    warnings.warn(f"{source.name} is not in {root}: using {found} instead. {hint}", stacklevel=2)
+    return found
 
 
 def existing(root: Root, expected: str) -> Path:
@@ -67,6 +64,16 @@ def existing(root: Root, expected: str) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     return path
+
+
+def _from_cache(source: Source) -> Path:
+    home = cache_folder() / source.name
+    for remote in source.files:
+        download(remote, home)
+    if found := _in_folder(source, home):
+        return found
+    present = [remote for remote in source.archives if (home / remote.name).is_file()]
+    return _in_archive(source, download((present or source.archives)[0], home))
 
 
 def _in_folder(source: Source, root: Path) -> Path | None:

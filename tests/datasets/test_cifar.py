@@ -85,7 +85,7 @@ def test_it_is_downloaded_into_the_cache_past_an_error_page(server, tmp_path, ca
     remote = server.publish(archive.name, archive.read_bytes())
     monkeypatch.setattr(cifar, "CIFAR10", dataclasses.replace(cifar.CIFAR10, archives=(remote,)))
     (tmp_path / archive.name).write_text("<html>Bad gateway</html>")
-    with pytest.warns(UserWarning, match="fails the checksum"):
+    with pytest.warns(match="is not in"), pytest.warns(match="fails the checksum"):
         assert_holds(load("cifar10", tmp_path), *splits["train"])
     assert_holds(load("cifar10", split="test"), *splits["test"])
     assert len(server.requests) == 1
@@ -98,6 +98,14 @@ def test_missing_data_says_which_file_to_put_where(tmp_path, cache):
         load("cifar10", tmp_path)
     for part in (f"not in {tmp_path}", "cifar-10-binary.tar.gz", f"put it in {cache / 'cifar10'}"):
         assert part in str(error.value)
+
+
+def test_the_cache_does_not_stand_in_for_a_folder_silently(tmp_path, cache):
+    with pytest.raises(OSError, match="--dataset folder"):
+        load("cifar10", tmp_path)
+    _, splits = write_cifar10(cache / "cifar10", "binary")
+    with pytest.warns(UserWarning, match="is not in .* using .*--dataset folder"):
+        assert_holds(load("cifar10", tmp_path), *splits["train"])
 
 
 def test_the_wrong_archive_or_split_is_named(tmp_path):
