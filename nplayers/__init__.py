@@ -61,6 +61,7 @@ from .layers import (
 from .runtime import Program, load
 from .storage import ArtifactError, Limits
 from .training import evaluate, fit, load_checkpoint
+from .version import __version__
 
 __all__ = [
     "SGD",
@@ -114,6 +115,7 @@ __all__ = [
     "Tensor",
     "TensorConv2d",
     "ToNeurons",
+    "__version__",
     "autograd",
     "cross_entropy",
     "datasets",

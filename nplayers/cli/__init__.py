@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from nplayers.version import __version__
+
 from .errors import UsageError, exit_status
 
 __all__ = ["main"]

@@ -39,6 +39,9 @@ def _build(config: Mapping[str, Any]) -> Module:
     arguments = dict(config)
     name = arguments.pop("type", None)
     if name not in LIBRARY:
-        raise ValueError(f"{name} is not one of the library's layers: build the model yourself")
+        raise ValueError(
+            f"{name} is not one of the library's layers: build the model yourself, and give it "
+            "to load_checkpoint, or to a command as --model FILE.py:FUNCTION"
+        )
     layers = [_build(each) for each in arguments.pop("layers", ())]
     return LIBRARY[name](*layers, **arguments)

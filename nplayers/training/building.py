@@ -3,15 +3,22 @@
 import importlib.util
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nplayers import models
+from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
-from nplayers.layers import Module, Normalize, Sequential
+from nplayers.datasets import Dataset
+from nplayers.folding import fold
+from nplayers.layers import Module, Normalize, Sequential, lower
 
 from .checkpoints import Checkpoint
+from .evaluation import evaluation_mode, model_inputs
 
 
 def build_model(
@@ -50,6 +57,35 @@ def rebuild_model(name: str, checkpoint: Checkpoint) -> Module:
     statistics = checkpoint.settings.get("statistics")
     options = checkpoint.settings.get("options")
     return build_model(name, checkpoint.input_shape, len(checkpoint.classes), statistics, options)
+
+
+def check_model(model: Module, train: Dataset) -> None:
+    """Refuse now a model that could not be folded after hours of training."""
+    try:
+        lower(model, train.sample_shape)
+    except TypeError as error:
+        raise ValueError(f"the model could not be saved as an artifact: {error}") from error
+    if (shape := tuple(model.output_shape(train.sample_shape))) != (len(train.classes),):
+        raise ValueError(
+            f"the model's output has shape {shape}, but the data has {len(train.classes)} classes"
+        )
+
+
+def compare_with_fold(model: Module, data: Dataset) -> None:
+    """Warn if a user's `lower()` describes another function than its `forward`.
+
+    It takes trained weights: the ones and zeros that layers start with hide most such slips.
+    """
+    inputs = data.take(slice(8))
+    with evaluation_mode(model), no_grad():
+        expected = model(model_inputs(model, inputs)).numpy()
+    error = np.abs(fold(model, data.sample_shape, strategy="layers")(inputs) - expected).max()
+    if error > 1e-3 * np.abs(expected).max():
+        warnings.warn(
+            f"the artifact's logits differ from the model's by up to {error:.2g}: check that each "
+            "lower() of your own matches its forward(), then run nplayers fold on the checkpoint",
+            stacklevel=3,
+        )
 
 
 def _import_function(name: str) -> Callable[..., Any]:

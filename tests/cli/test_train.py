@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,13 @@ class Double(layers.Module):
 
 class Named(layers.ReLU):
     pass
+
+class Misdescribed(Double):
+    def lower(self, input_shape):
+        return []
+
+def misdescribed():
+    return layers.Sequential(build(3, (3, 16, 16)), Misdescribed())
 
 def build(num_classes, input_shape, hidden=4):
     inputs = input_shape[0] * input_shape[1] * input_shape[2]
@@ -148,12 +156,26 @@ def test_lenet_masked_ends_with_a_fifth_of_its_weights(no_curves):
 def test_a_model_of_ones_own(flags, capsys, no_curves):
     metrics = train(f"--model mine.py:build --option hidden=6 {flags}")
     assert metrics["parameters"] == 769 * 6 + 7 * 3
+    assert "warning" not in capsys.readouterr().err
     inputs = images(5, (3, 16, 16))[0] / np.float32(255)
     model = load_model("run/checkpoint.h5", "mine.py:build")
     np.testing.assert_allclose(model(inputs).numpy(), load("run/model.h5")(inputs), atol=1e-4)
     assert main(["train", "--resume"]) == 1
     assert "name it again" in capsys.readouterr().err
     assert main(["train", "--resume", "--model", "mine.py:build", "--epochs", "3"]) == 0
+    assert main(["fold", "run/checkpoint.h5", "again.h5"]) == 1
+    assert "--model FILE.py:FUNCTION" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_lower_that_contradicts_forward_is_pointed_out(capsys, no_curves):
+    train("--model mine.py:misdescribed")
+    assert "lower() of your own" in capsys.readouterr().err
+
+
+def test_the_version_is_printed(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"nplayers {version('nplayers')}\n"
 
 
 @pytest.mark.parametrize(
