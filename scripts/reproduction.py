@@ -46,7 +46,7 @@ def mnist_networks(*names: str) -> Networks:
 
     def nearest(name: str) -> tuple[str, dict[str, Any]]:
         kind, thousands = name.removesuffix("k").split("-")
-        preset, widths = f"{kind}-mnist", [step / 100 for step in range(10, 1000)]
+        preset, widths = f"{kind}-mnist", [step / 100 for step in range(10, 2500)]
 
         def excess(width: float) -> int:
             parameters = build(preset, width=width).parameters()

@@ -33,6 +33,7 @@ class Preset:
 
 _WIDE_HEAD = Recipe(lr=0.0001)
 _PAPER = Recipe(epochs=13, lr=0.001, schedule="constant", normalize=False)
+_MINI = Recipe(epochs=8, optimizer="adamw", weight_decay=0.1, lr=0.01, schedule="one-cycle")
 _MNIST = Recipe(
     epochs=20,
     optimizer="adamw",
@@ -43,7 +44,7 @@ _MNIST = Recipe(
     crop=2,
 )
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
-_mini = functools.partial(tensor.tcnn, neuron=(2, 2, 5, 5))
+_mini = functools.partial(tensor.tcnn, neuron=(2, 6, 6))
 
 PRESETS: dict[str, Preset] = {
     "lenet": Preset(conformal.lenet, Recipe(lr=0.002)),
@@ -57,7 +58,7 @@ PRESETS: dict[str, Preset] = {
     "tcnn0": Preset(tensor.tcnn, _PAPER),
     "tcnn1": Preset(tensor.tcnn, _PAPER, "cifar100", num_classes=100),
     "tcnn2": Preset(_tcnn2, _PAPER, "tiny-imagenet", (3, 64, 64), 200),
-    "tcnn-mini": Preset(_mini, Recipe(epochs=8, lr=0.01, schedule="one-cycle")),
+    "tcnn-mini": Preset(_mini, _MINI),
     "tcnn-mnist": Preset(tensor.tcnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
 }

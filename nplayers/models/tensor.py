@@ -75,8 +75,11 @@ def tcnn_mnist(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
 
 
 def cnn_mnist(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
-    """Two convolutions and two dense layers; `width` scales the channels and the hidden units."""
-    first, second, hidden = _scaled((10, 20, 48), width)
+    """Two convolutions and two dense layers.
+
+    `width` scales the hidden units, and its square root the channels, which cost far more time.
+    """
+    (hidden,), (first, second) = _scaled([48], width), _scaled((10, 20), width**0.5)
     features = [
         *(Conv2d(shape[0], first, 5, bias=False), BatchNorm(first), ReLU(), MaxPool2d(2)),
         *(Conv2d(first, second, 5, bias=False), BatchNorm(second), ReLU(), MaxPool2d(2)),
