@@ -122,11 +122,31 @@ class Tensor:
         y = self._operand(other) / x
         return record(y, [self], lambda g: [-g * y / x])
 
-    def __pow__(self, exponent: float | Tensor) -> Tensor:
-        if _tracked(exponent):
-            raise TypeError("an exponent gets no gradient: write (x.log() * exponent).exp()")
-        x, p = self.data, float(exponent)
-        return record(x**p, [self], lambda g: [g * p * x ** (p - 1) if p else g * 0])
+    def __pow__(self, exponent: Any) -> Tensor:
+        x, p, xp = self.data, self._operand(exponent), array_module(self.data)
+        y, both = x**p, _tracked(exponent)
+
+        def backward(g: Array) -> list[Array]:
+            # Adding the comparisons keeps 0 to the power -1, and log 0, out of slopes that are 0.
+            to_base = g * p * x ** (p - 1 + (p == 0))
+            return [to_base, g * y * xp.log(x + (x == 0)) if both else None]
+
+        return record(y, [self, exponent], backward)
+
+    def __rpow__(self, base: Any) -> Tensor:
+        return Tensor(array_module(self.data).zeros_like(self.data) + self._operand(base)) ** self
+
+    def __lt__(self, other: Any) -> Tensor:
+        return Tensor(self.data < self._operand(other))
+
+    def __le__(self, other: Any) -> Tensor:
+        return Tensor(self.data <= self._operand(other))
+
+    def __gt__(self, other: Any) -> Tensor:
+        return Tensor(self.data > self._operand(other))
+
+    def __ge__(self, other: Any) -> Tensor:
+        return Tensor(self.data >= self._operand(other))
 
     def __matmul__(self, other: Any) -> Tensor:
         a, b = self.data, self._operand(other)
@@ -213,6 +233,8 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         """The axes in the given order, as NumPy's `transpose`; reversed by default."""
         order = [int(axis) for axis in np.ravel(axes)] or list(reversed(range(self.ndim)))
+        if len(order) != self.ndim:
+            raise ValueError(f"transpose takes the order of all {self.ndim} axes, not {order}")
         undo = sorted(range(self.ndim), key=lambda place: order[place] % self.ndim)
         return record(self.data.transpose(order), [self], lambda g: [g.transpose(undo)])
 

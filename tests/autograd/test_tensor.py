@@ -25,6 +25,7 @@ OPERATIONS = {
     "numbers": (lambda a: (2 - a) * 3 + 1 / a - 0.5 * (1 + a) / 4, (3,)),
     "negative": (lambda a: -a, (3,)),
     "power": (lambda a: a**3 + a**0.5 + a**-1, (3,)),
+    "tensor as exponent": (lambda a, b, c: a**b + a**c + 2**b, (3,), (2, 1), ()),
     "matmul": (lambda a, b: a @ b, (3, 4), (4, 2)),
     "batched matmul": (lambda a, b: a @ b, (2, 1, 3, 4), (5, 4, 2)),
     "matrix by vector": (lambda a, b: a @ b, (2, 3, 4), (4,)),
@@ -244,7 +245,20 @@ def test_gradcheck_passes_a_right_operation_and_fails_a_wrong_one(rng):
         gradcheck(lambda x: cube(x, slope=3.01), rng.standard_normal((3, 4)))
 
 
-def test_a_learnt_exponent_is_refused_rather_than_left_without_a_gradient():
-    with pytest.raises(TypeError, match="exponent"):
-        leaf([1, 2]) ** leaf(2)
-    assert (leaf([1, 2]) ** Tensor(2.0)).numpy().tolist() == [1, 4]
+def test_powers_have_finite_slopes_at_zero(device):
+    base, exponent = leaf([0, 0, -3], device), leaf([0, 2], device)
+    ((base[:2] ** exponent).sum() + (base**0 + base**2).sum()).backward()
+    assert to_host(base.grad).tolist() == [0, 0, -6]
+    assert to_host(exponent.grad).tolist() == [0, 0]
+
+
+def test_comparisons_make_masks(device):
+    x = leaf([-1, 0, 2], device, np.float32)
+    y = x * (x > 0) + 2 * x * (x >= 0) + 4 * x * (x < 0) + 8 * x * (x <= x * 0)
+    y.sum().backward()
+    assert (y.dtype, to_host(x.grad).tolist()) == (np.float32, [12, 10, 3])
+
+
+def test_a_transpose_in_pytorchs_manner_is_explained():
+    with pytest.raises(ValueError, match="order of all 3 axes"):
+        Tensor(np.zeros((2, 3, 4))).transpose(0, 1)
