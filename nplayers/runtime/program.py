@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -132,6 +133,11 @@ class Program:
         if self.classes is not None:
             lines.append(f"{len(self.classes)} classes: {', '.join(self.classes)}")
         return "\n".join(lines)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # For worker processes. Fresh stages hold none of the closures that running prepares.
+        build = functools.partial(Program, **self._settings(), device=self.device)
+        return build, ([stage.map_arrays(to_host) for stage in self.stages],)
 
     def __repr__(self) -> str:
         kinds = ", ".join(stage.kind for stage in self.stages)
