@@ -41,9 +41,6 @@ def make_optimizer(optimizer: str | Optimizer, model: Module, **options: float |
     if isinstance(optimizer, Optimizer):
         if given:
             raise ValueError(f"give {' and '.join(given)} to the optimiser itself, not to fit")
-        updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        if updated.isdisjoint(map(id, model.parameters())):
-            raise ValueError("the optimiser has none of this model's parameters")
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
         if held.isdisjoint(map(id, model.parameters())):
             raise ValueError("the optimiser has none of this model's parameters: make a new one")

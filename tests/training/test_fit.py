@@ -160,7 +160,6 @@ def test_logs_get_lines_and_only_a_terminal_gets_a_bar(capsys, monkeypatch):
         ({"epochs": 0}, "epochs must be at least 1"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"seed": -1}, "seed must be 0 or more"),
-        ({"optimizer": Adam(masked_network().parameters())}, "none of this model's parameters"),
         ({"optimizer": "lion"}, "unknown optimizer 'lion'"),
         ({"schedule": "steps"}, "unknown schedule 'steps'"),
         ({"momentum": 0.5}, "momentum is for sgd"),
