@@ -1,7 +1,6 @@
 """Running a program."""
 
 import pickle
-import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
