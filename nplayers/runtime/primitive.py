@@ -104,10 +104,6 @@ class Primitive:
         changes: dict[str, Any] = {"bias": None} if "bias" in self.values() else {}
         return dataclasses.replace(bare, **changes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Only the fields: what `run` caches may not pickle, and workers need a program."""
-        return self.values()
-
     def _set(self, **fields: Any) -> None:
         """Tidy a field of a frozen primitive while it is being made."""
         for name, value in fields.items():

@@ -113,12 +113,6 @@ def test_what_is_stored_beside_the_stages(model, tmp_path):
     assert (loaded.report, loaded.summary()) == (program.report, program.summary())
 
 
-def test_a_program_that_has_run_can_go_to_another_process(model, rng):
-    program, x = nl.fold(model, SHAPE, strategy="layers"), rng.random((2, *SHAPE))
-    expected = program(x)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(program))(x), expected)
-
-
 def test_a_program_that_has_run_can_be_sent_to_another_process(program, rng):
     images = rng.random((2, *SHAPE), np.float32)
     expected = program(images)
