@@ -161,7 +161,9 @@ def load(
     device, limits = resolve_device(device), limits or storage.Limits()
     tree = storage.read(path, "artifact", limits)
     try:
-        program = Program(decode(tree.pop("stages", None)), **tree, device=device)
+        if "stages" not in tree:
+            raise ValueError("it lacks 'stages'")
+        program = Program(decode(tree.pop("stages")), **tree, device=device)
         places = primitive.walk(program.stages, program.input_shape)
         sizes = [math.prod(program.input_shape), *(each.workspace(at) for each, at in places)]
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
