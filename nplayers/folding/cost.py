@@ -13,6 +13,7 @@ from nplayers.runtime.primitive import Stages
 CALL = 30e-6  # Python's time for one kernel.
 MULTIPLY_ADD = 1 / 55e9  # In a large matrix product.
 MOVE = 0.25e-9  # To read or write one number of a batch.
+BLAS_CALL = 400  # One product of a stack costs as much as moving this many numbers.
 FETCH = 0.2e-9  # To read one weight from memory, once for the whole batch.
 
 
@@ -36,9 +37,7 @@ def form_seconds(layout: Layout, batch: int) -> float:
     """The time to evaluate a banded quadratic form on a batch."""
     across, down, _, window = layout.blocks
     weights = math.prod(layout.blocks)
-    packed = (
-        across * down * (window + 400 / batch)
-    )  # BLAS copies each window, and has its own call.
+    packed = across * down * (window + BLAS_CALL / batch)  # BLAS copies each window.
     copied = across * layout.grid[0] * layout.grid[1] * layout.window[1]
     moved = packed + copied + 4 * math.prod(layout.grid)
     return 4 * CALL + weights * (FETCH + batch * MULTIPLY_ADD) + batch * moved * MOVE

@@ -12,7 +12,7 @@ from .layout import Rows
 from .threads import map_tiles, tiles
 
 # These kernels pass over a tile several times, so theirs are smaller than the usual.
-TILE_BYTES = 1 << 19
+_CHANNEL_TILE_BYTES = 1 << 19
 
 
 class Channels:
@@ -25,7 +25,7 @@ class Channels:
         self.layout, self.count, self.xp = Rows(x), count, array_module(x)
         self.x = self.layout.of(x) if count > 1 else self.layout.flat(x)
         row_bytes = x.itemsize * (self.layout.width if count > 1 else 1)
-        self.tiles = tiles(len(self.x), row_bytes, x, tile_bytes or TILE_BYTES)
+        self.tiles = tiles(len(self.x), row_bytes, x, tile_bytes or _CHANNEL_TILE_BYTES)
         place = self.layout.order.index(1) if count > 1 else x.ndim
         self.inner = math.prod(self.layout.shape[place + 1 :])
 
@@ -68,7 +68,9 @@ class Channels:
 
 def sums(x: Array) -> Array:
     """The sum of each channel."""
-    view = Channels(x, x.shape[1], 8 * TILE_BYTES)  # In one pass, no tile has to stay in a cache.
+    view = Channels(
+        x, x.shape[1], 8 * _CHANNEL_TILE_BYTES
+    )  # In one pass, no tile has to stay in a cache.
     return view.totals(lambda part: [view.sums(view.x[part])])[0]
 
 

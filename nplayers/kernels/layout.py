@@ -19,14 +19,15 @@ def contiguous(x: Array) -> Array:
     if x.flags.c_contiguous:
         return x
     out = empty(x.shape, x)
-    by_element = array_module(x) is np and x.ndim > 2 and x.shape[-1] <= _FEW
+    source, target = _whole_runs(x, out)
+    by_element = array_module(x) is np and source.ndim > 2 and source.shape[-1] <= _FEW
 
     def copy(rows: slice) -> None:
         if by_element:
-            for last in range(x.shape[-1]):
-                out[rows, ..., last] = x[rows, ..., last]
+            for last in range(source.shape[-1]):
+                target[rows, ..., last] = source[rows, ..., last]
         else:
-            out[rows] = x[rows]
+            target[rows] = source[rows]
 
     stream_tiles(copy, tiles(len(x), x.nbytes // len(x), x), x)
     return out
@@ -108,6 +109,17 @@ def _memory_order(strides: Shape) -> tuple[Shape, Shape]:
     """The batch axis, then the others from the longest stride to the shortest; and the inverse."""
     order = (0, *sorted(range(1, len(strides)), key=lambda axis: -abs(strides[axis])))
     return order, tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _whole_runs(x: Array, out: Array) -> tuple[Array, Array]:
+    """Views in which, on the CPU, the trailing axes that are contiguous in `x` are one element."""
+    axis, run = x.ndim, 1
+    while axis > 1 and (x.shape[axis - 1] == 1 or x.strides[axis - 1] == run * x.itemsize):
+        axis, run = axis - 1, run * x.shape[axis - 1]
+    if run == 1 or array_module(x) is not np:
+        return x, out
+    whole, shape = np.dtype((np.void, run * x.itemsize)), (*x.shape[:axis], run)
+    return x.reshape(shape).view(whole)[..., 0], out.reshape(shape).view(whole)[..., 0]
 
 
 def _packs(x: Array) -> bool:

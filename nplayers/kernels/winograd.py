@@ -25,7 +25,8 @@ from .window import Axes
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, 0.5)
 # With fewer channels on either side, the transforms cost more than they save.
 _LEAST_CHANNELS = 16
-TILE_BYTES = 1 << 19
+# A tile's transforms take three times this again, so it is smaller than the usual.
+_INPUT_TILE_BYTES = 1 << 19
 
 
 def suits(axes: Axes, kernel: Array, groups: int) -> bool:
@@ -133,7 +134,7 @@ class Winograd:
         return strided(flat, shape, (flat.shape[1], channels, 3 * channels, 1))
 
     def _tiles(self, x: Array) -> list[slice]:
-        return tiles(len(x), x[0].nbytes, x, TILE_BYTES)
+        return tiles(len(x), x[0].nbytes, x, _INPUT_TILE_BYTES)
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nplayers.autograd.backend import Shape
 from nplayers.layers import Module, Normalize, Sequential
+from nplayers.layers.arguments import count
 from nplayers.runtime.primitive import as_shape
 
 from . import conformal, tensor
@@ -86,7 +87,7 @@ def build(
     shape = as_shape(preset.input_shape if input_shape is None else input_shape, "input_shape")
     if len(shape) != 3:
         raise ValueError(f"{name} takes images (C, H, W), not samples of shape {shape}")
-    (classes,) = as_shape([preset.num_classes if num_classes is None else num_classes], "classes")
+    classes = count(preset.num_classes if num_classes is None else num_classes, "num_classes")
 
     def layers(size: Shape) -> list[Module]:
         return preset.layers((shape[0], *size), classes, **options)
