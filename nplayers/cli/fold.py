@@ -62,6 +62,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _bytes(text: str) -> int:
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.upper())):
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(I?)B?", text.upper())):
         raise argparse.ArgumentTypeError(f"expected a size such as 500M or 8G, not {text!r}")
-    return int(float(size[1]) * 1024 ** ["", *"KMGT"].index(size[2]))
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** ["", *"KMGT"].index(size[2]))

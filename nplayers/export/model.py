@@ -8,7 +8,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.runtime import Program
-from nplayers.runtime.primitive import walk
+from nplayers.runtime.chains import walk
 from nplayers.storage import atomic
 
 from .graph import Graph

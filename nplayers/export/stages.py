@@ -10,7 +10,8 @@ from nplayers import runtime
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pooling
 from nplayers.kernels.window import Axes, Window
-from nplayers.runtime.primitive import Stages, placed
+from nplayers.runtime.chains import placed
+from nplayers.runtime.primitive import Stages
 
 from . import respro
 from .graph import Graph, integers

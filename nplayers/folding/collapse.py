@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Block, Collapsed, primitive
+from nplayers.runtime import Block, Collapsed, chains
 from nplayers.runtime.primitive import Stages
 
 from . import cost
@@ -21,7 +21,7 @@ class Collapse:
     def __init__(self, block: Block, head: Stages, shape: Shape, target: Target) -> None:
         self.block, self.head, self.shape, self.target = block, head, shape, target
         self.chain = [*block.inner(), *head]
-        self.output_shape = primitive.shapes(self.chain, shape)[-1]
+        self.output_shape = chains.shapes(self.chain, shape)[-1]
         self.inputs, self.outputs = math.prod(shape), math.prod(self.output_shape)
 
     @functools.cached_property

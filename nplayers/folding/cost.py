@@ -7,7 +7,7 @@ import math
 
 from nplayers.autograd.backend import Shape
 from nplayers.kernels.banded import Layout
-from nplayers.runtime import Block, primitive
+from nplayers.runtime import Block, chains
 from nplayers.runtime.primitive import Stages
 
 CALL = 30e-6  # Python's time for one kernel.
@@ -20,7 +20,7 @@ FETCH = 0.2e-9  # To read one weight from memory, once for the whole batch.
 def seconds(stages: Stages, shape: Shape, batch: int) -> float:
     """The time for a batch to pass through a chain, layer by layer."""
     total = 0.0
-    for stage, before in primitive.walk(stages, shape):
+    for stage, before in chains.walk(stages, shape):
         moved = stage.workspace(before) + math.prod(stage.output_shape(before))
         total += CALL * (1 + 2 * len(stage.weights) if isinstance(stage, Block) else 1)
         total += batch * (stage.multiply_adds(before) * MULTIPLY_ADD + moved * MOVE)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
 from nplayers.kernels import banded, pointwise
-from nplayers.runtime import Block, primitive
+from nplayers.runtime import Block, chains, primitive
 
 from .probing import Target, for_probes, unbiased
 
@@ -82,15 +82,15 @@ class Form:
     def _operator(self, dtype: Any, scale: float, device: str = "cpu") -> Any:
         """x ↦ Qx / scale = U₁ᵀ(w₁ + U₂ᵀ(w₂ + …)U₂)U₁ x: one pass up, and one down."""
         segments = [unbiased(each, dtype, device) for each in self.block.segments[: self.terms]]
-        places = [primitive.placed(*each) for each in zip(segments, self.boundaries, strict=False)]
+        places = [chains.placed(*each) for each in zip(segments, self.boundaries, strict=False)]
 
         def apply(x: Array) -> Array:
-            zs = list(itertools.accumulate(segments, lambda z, s: primitive.run(s, z), initial=x))
+            zs = list(itertools.accumulate(segments, lambda z, s: chains.run(s, z), initial=x))
             total = None
             for term in reversed(range(self.terms)):
                 own = zs.pop() * (self.block.weights[term] / scale)
                 own = own if total is None else pointwise.add(own, total)
-                total = primitive.transpose(places[term], own)
+                total = chains.transpose(places[term], own)
             return array_module(x).zeros_like(x) if total is None else total
 
         return apply
@@ -104,9 +104,9 @@ class Form:
         if count < 2 or not self.target.tolerance:
             return count, 0.0
         impulses = banded.from_grid(self._impulses(self._middle()), self.shape)
-        first = primitive.run(unbiased(block.segments[0], np.float64, "cpu"), impulses)
+        first = chains.run(unbiased(block.segments[0], np.float64, "cpu"), impulses)
         least = block.weights[0] * np.square(first).reshape(len(first), -1).sum(axis=1).max()
-        norms = map(primitive.norm, block.segments[:count], self.boundaries)
+        norms = map(chains.norm, block.segments[:count], self.boundaries)
         with np.errstate(over="ignore", invalid="ignore"):
             bounds = np.array(block.weights) * np.cumprod(list(norms)) ** 2
             tails = math.sqrt(math.prod(self.shape)) * np.append(np.cumsum(bounds[::-1])[::-1], 0)
@@ -117,7 +117,7 @@ class Form:
         """Two points are coupled only if one output of some P_l reads them both."""
         if size == 1:
             return 0
-        field = primitive.field(self.stages, self.shape, axis)
+        field = chains.field(self.stages, self.shape, axis)
         return size - 1 if field is None else min(size - 1, math.floor(field.high - field.low))
 
     def _middle(self) -> list[Shape]:
@@ -157,12 +157,12 @@ def bias_terms(block: Block, shape: Shape) -> tuple[Array | None, float]:
     """
     segments, boundaries = block.segments[:-1], block.boundaries(shape)
     zero = np.zeros((1, *shape))
-    offsets = list(itertools.accumulate(segments, lambda p, s: primitive.run(s, p), initial=zero))
+    offsets = list(itertools.accumulate(segments, lambda p, s: chains.run(s, p), initial=zero))
     constant = sum(w * np.square(p).sum() for w, p in zip(block.weights, offsets[1:], strict=True))
     if not constant:
         return None, 0.0
     total: Array = 0
     for term in reversed(range(len(segments))):
         total = total + 2 * block.weights[term] * offsets[term + 1]
-        total = primitive.transpose(primitive.placed(segments[term], boundaries[term]), total)
+        total = chains.transpose(chains.placed(segments[term], boundaries[term]), total)
     return total.reshape(-1), float(constant)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Primitive, Reshape, ScaleShift, primitive
+from nplayers.runtime import Primitive, Reshape, ScaleShift, chains
 from nplayers.runtime.primitive import Stages
 
 
 def merge(stages: Stages, shape: Shape) -> list[Primitive]:
     """The same function in fewer stages, also inside residuals and blocks."""
     merged: list[tuple[Primitive, Shape]] = []
-    for stage, before in primitive.placed(stages, shape):
+    for stage, before in chains.placed(stages, shape):
         if isinstance(stage, Reshape) and stage.shape == before:
             continue
         if merged and isinstance(stage, ScaleShift):
@@ -32,7 +32,7 @@ def rewrite_inner(
 
     def change(chain: Stages) -> Stages:
         nonlocal shape
-        before, shape = shape, primitive.shapes(chain, shape)[-1]
+        before, shape = shape, chains.shapes(chain, shape)[-1]
         return rewrite(chain, before)
 
     return stage.map_inner(change)

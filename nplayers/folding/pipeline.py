@@ -12,8 +12,9 @@ from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module, lower
 from nplayers.layers.arguments import count
 from nplayers.layers.respro import warn_if_vanished
-from nplayers.runtime import Block, Program, primitive
-from nplayers.runtime.primitive import Stages, as_shape
+from nplayers.runtime import Block, Program, chains, primitive
+from nplayers.runtime.checks import as_shape
+from nplayers.runtime.primitive import Stages
 
 from .merging import merge
 from .probing import Target
@@ -59,7 +60,7 @@ def fold(
         "strategy": strategy,
         "tolerance": target.tolerance,
         "batch_size": batch_size,
-        "multiply_adds": primitive.multiply_adds(lowered, shape),
+        "multiply_adds": chains.multiply_adds(lowered, shape),
     }
 
     def program(stages: Stages) -> Program:
@@ -80,7 +81,7 @@ def fold(
 
 def _check(stages: Stages, shape: Shape, target: Target) -> None:
     """Refuse weights that are not finite, and warn of a block whose output underflows."""
-    for stage, before in primitive.walk(stages, shape):
+    for stage, before in chains.walk(stages, shape):
         if not all(np.isfinite(array).all() for array in stage.arrays()):
             raise ValueError(f"cannot fold: a {stage.kind} has weights that are NaN or infinite")
         if isinstance(stage, Block) and stage.scale < np.finfo(target.dtype).eps:

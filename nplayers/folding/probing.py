@@ -8,7 +8,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
-from nplayers.runtime import Primitive, primitive
+from nplayers.runtime import Primitive, chains
 from nplayers.runtime.primitive import Stages
 
 
@@ -49,8 +49,8 @@ def for_probes(
 
 def dense_matrix(stages: Stages, shape: Shape, device: str) -> Array:
     """A linear chain's matrix in float64, by rows or by columns, whichever are fewer."""
-    chain, shapes = unbiased(stages, np.float64, device), primitive.shapes(stages, shape)
-    places = primitive.placed(chain, shape)
+    chain, shapes = unbiased(stages, np.float64, device), chains.shapes(stages, shape)
+    places = chains.placed(chain, shape)
     matrix = np.empty((math.prod(shapes[-1]), math.prod(shape)))
     by_rows = matrix.shape[0] <= matrix.shape[1]
     lines = matrix if by_rows else matrix.T
@@ -58,9 +58,9 @@ def dense_matrix(stages: Stages, shape: Shape, device: str) -> Array:
     def work(part: slice) -> None:
         units = to_device(np.eye(part.stop - part.start, len(lines), part.start), device)
         if by_rows:
-            found = primitive.transpose(places, units.reshape(-1, *shapes[-1]))
+            found = chains.transpose(places, units.reshape(-1, *shapes[-1]))
         else:
-            found = primitive.run(chain, units.reshape(-1, *shape))
+            found = chains.run(chain, units.reshape(-1, *shape))
         lines[part] = to_host(found).reshape(len(units), -1)
 
     for_probes(work, len(lines), 32 * max(map(math.prod, shapes)), device, "building M")
@@ -69,5 +69,5 @@ def dense_matrix(stages: Stages, shape: Shape, device: str) -> Array:
 
 def offset(stages: Stages, shape: Shape) -> Array | None:
     """What a linear chain makes of 0, flattened; None if that is 0."""
-    found = primitive.run(stages, np.zeros((1, *shape))).reshape(-1)
+    found = chains.run(stages, np.zeros((1, *shape))).reshape(-1)
     return found if found.any() else None

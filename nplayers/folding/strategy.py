@@ -4,7 +4,7 @@ import itertools
 import math
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Block, Dense, Primitive, Reshape, primitive
+from nplayers.runtime import Block, Dense, Primitive, Reshape, chains
 from nplayers.runtime.primitive import Stages
 
 from . import cost
@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 600
 def collapse_stages(stages: Stages, shape: Shape, target: Target, forced: bool) -> list[Primitive]:
     """Collapse each block if `forced` or if it pays, and each linear run if it pays."""
     done: list[Primitive] = []
-    shapes, place = primitive.shapes(stages, shape), 0
+    shapes, place = chains.shapes(stages, shape), 0
     while place < len(stages):
         stage, before = stages[place], shapes[place]
         if stage.linear:
@@ -46,7 +46,7 @@ def collapse_stages(stages: Stages, shape: Shape, target: Target, forced: bool) 
 def _narrowing(stages: Stages, shape: Shape) -> Stages:
     """The leading linear stages, up to the last point at which a sample is smallest."""
     run = list(itertools.takewhile(lambda stage: stage.linear, stages))
-    sizes = [math.prod(each) for each in primitive.shapes(run, shape)]
+    sizes = [math.prod(each) for each in chains.shapes(run, shape)]
     return run[: len(run) - sizes[::-1].index(min(sizes))]
 
 
@@ -63,10 +63,10 @@ def _collapses(plan: Collapse, forced: bool) -> bool:
 
 def _multiply_out(run: Stages, shape: Shape, target: Target) -> Stages:
     """A linear run as one dense layer, if that is less arithmetic and quicker."""
-    after, batch = primitive.shapes(run, shape)[-1], target.batch_size
+    after, batch = chains.shapes(run, shape)[-1], target.batch_size
     inputs, outputs = math.prod(shape), math.prod(after)
     if (
-        inputs * outputs >= primitive.multiply_adds(run, shape)
+        inputs * outputs >= chains.multiply_adds(run, shape)
         or inputs * outputs * (8 + 2 * target.dtype.itemsize) > target.max_memory
         or cost.matrix_seconds(outputs, inputs, batch) >= cost.seconds(run, shape, batch)
     ):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime.primitive import as_shape
+from nplayers.runtime.checks import as_shape
 
 Size: TypeAlias = int | Sequence[int]
 """One number for all spatial axes, or one for each."""

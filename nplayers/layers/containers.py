@@ -8,7 +8,7 @@ from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import pointwise
 from nplayers.kernels.threads import serial_blas
-from nplayers.runtime import Block, Primitive, Skip, primitive
+from nplayers.runtime import Block, Primitive, Skip, chains, checks
 from nplayers.runtime.skip import check_kept
 
 from .module import Module, acts_as, lower
@@ -116,7 +116,7 @@ class ConformalLayers(_Container):
         With X = (x, ‖x‖) for a flattened sample, Y = L_M X, and Y[-1] += Xᵀ L_T X; the output is
         Y[:-1] / Y[-1]. These fill in with depth: `fold` is the fast way to run a block.
         """
-        shape = primitive.as_shape(input_shape, "input_shape")
+        shape = checks.as_shape(input_shape, "input_shape")
         (block,) = lower(self, shape)
         assert isinstance(block, Block)
         l_m, l_t = block.matrices(shape)
@@ -176,5 +176,5 @@ def _lower(layers: Sequence[Module], shape: Shape) -> list[Primitive]:
     for step in find_blocks(layers):
         own = lower(step, shape) if isinstance(step, Module) else step.lower(shape)
         stages += own
-        shape = primitive.shapes(own, shape)[-1]
+        shape = chains.shapes(own, shape)[-1]
     return stages

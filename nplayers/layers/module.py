@@ -11,7 +11,7 @@ import numpy as np
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, resolve_device, sparse_module, to_device, to_host
 from nplayers.autograd.tensor import as_tensor
-from nplayers.runtime import Primitive, ShapeError, primitive
+from nplayers.runtime import Primitive, ShapeError, chains, checks
 
 _Layer = TypeVar("_Layer", bound="Module")
 
@@ -100,21 +100,21 @@ class Module:
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
         """The shape of one output sample."""
-        shape = primitive.as_shape(input_shape, "input_shape")
-        return primitive.shapes(lower(self, shape), shape)[-1]
+        shape = checks.as_shape(input_shape, "input_shape")
+        return chains.shapes(lower(self, shape), shape)[-1]
 
     def matrix(self, input_shape: Sequence[int]) -> Any:
         """A linear layer's sparse matrix over one flattened sample, bias left out."""
         if not self.linear:
             raise TypeError(f"{type(self).__name__} is not linear, so it has no matrix")
-        shape = primitive.as_shape(input_shape, "input_shape")
-        return self._placed(primitive.matrix(lower(self, shape), shape).astype(self.dtype))
+        shape = checks.as_shape(input_shape, "input_shape")
+        return self._placed(chains.matrix(lower(self, shape), shape).astype(self.dtype))
 
     def summary(self, input_shape: Sequence[int]) -> str:
         """A table of the layers' output shapes, parameters and multiply-adds for one sample."""
         from .summary import summary
 
-        return summary(self, primitive.as_shape(input_shape, "input_shape"))
+        return summary(self, checks.as_shape(input_shape, "input_shape"))
 
     def config(self) -> dict[str, Any]:
         """The layer's name, as `type`, and its arguments, as JSON-ready data.
@@ -254,10 +254,10 @@ class Module:
 
 def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     """`model.lower`, checked against the shape, with errors that name the layer."""
-    shape = primitive.as_shape(input_shape, "input_shape")
+    shape = checks.as_shape(input_shape, "input_shape")
     try:
-        stages = primitive.as_stages(model.lower(shape))
-        primitive.shapes(stages, shape)
+        stages = chains.as_stages(model.lower(shape))
+        chains.shapes(stages, shape)
     except ShapeError as error:
         if error.shape != shape:
             raise

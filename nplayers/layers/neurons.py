@@ -11,8 +11,8 @@ from nplayers.autograd.random import generator
 from nplayers.kernels import neurons
 from nplayers.kernels.window import Window
 from nplayers.runtime import Primitive, Reshape, ShapeError, TensorConvolution, Transpose
+from nplayers.runtime.checks import as_shape
 from nplayers.runtime.convolution import kept_axes
-from nplayers.runtime.primitive import as_shape
 
 from .arguments import Size, algorithm_name, count, per_axis
 from .building import reserve

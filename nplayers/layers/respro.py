@@ -20,7 +20,7 @@ import numpy as np
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import samples
-from nplayers.runtime import Block, Primitive, primitive
+from nplayers.runtime import Block, Primitive, chains
 
 from . import samplewise
 from .module import Module, acts_as, lower
@@ -81,7 +81,7 @@ class ReSProBlock:
                 if alpha is None:
                     stages = lower(layer, shape)
                     segments[-1] += stages
-                    shape = primitive.shapes(stages, shape)[-1]
+                    shape = chains.shapes(stages, shape)[-1]
                 else:
                     c *= float(alpha) / 2
                     weights.append(1 / (2 * float(alpha) * c) if c else math.inf)

@@ -4,7 +4,7 @@ import math
 
 from nplayers.autograd.backend import Shape
 from nplayers.reports import plain_table
-from nplayers.runtime import primitive
+from nplayers.runtime import chains
 
 from .containers import spliced
 from .module import Module, describe, lower
@@ -13,11 +13,11 @@ from .module import Module, describe, lower
 def summary(model: Module, shape: Shape) -> str:
     """Each layer's output shape, parameters and multiply-adds for one sample, and the totals."""
     rows = [("layer", "output", "parameters", "multiply-adds"), ("input", str(shape), "", "")]
-    cost = primitive.multiply_adds(lower(model, shape), shape)
+    cost = chains.multiply_adds(lower(model, shape), shape)
     for layer in spliced([model], blocks_too=True):
         stages = lower(layer, shape)
-        own = primitive.multiply_adds(stages, shape)
-        shape = primitive.shapes(stages, shape)[-1]
+        own = chains.multiply_adds(stages, shape)
+        shape = chains.shapes(stages, shape)[-1]
         rows.append((describe(layer), str(shape), f"{_count(layer):,}", f"{own:,}"))
     return plain_table([*rows, ("total", "", f"{_count(model):,}", f"{cost:,}")])
 

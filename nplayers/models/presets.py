@@ -9,7 +9,7 @@ from typing import Any
 from nplayers.autograd.backend import Shape
 from nplayers.layers import Module, Normalize, Sequential
 from nplayers.layers.arguments import count
-from nplayers.runtime.primitive import as_shape
+from nplayers.runtime.checks import as_shape
 
 from . import conformal, tensor
 from .recipe import Recipe

@@ -20,7 +20,7 @@ from nplayers.layers import (
     ToNeurons,
 )
 from nplayers.layers.arguments import count
-from nplayers.runtime.primitive import as_number, as_shape
+from nplayers.runtime.checks import as_number, as_shape
 
 from .stacks import classifier
 

@@ -2,10 +2,11 @@
 
 from .affine import Dense, ScaleShift
 from .block import Block, Collapsed
+from .checks import ShapeError
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .pointwise import Binarize, Clip, Rectifier
 from .pooling import AveragePool, MaxPool
-from .primitive import Primitive, ShapeError
+from .primitive import Primitive
 from .program import Program, as_floats, load
 from .shaping import Reshape, Transpose
 from .skip import Skip

@@ -9,8 +9,9 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, array_module, to_host
 from nplayers.kernels import channels, dense
 
+from .checks import ShapeError, check_array
 from .convolution import scale_rows
-from .primitive import Field, LinearPrimitive, ShapeError, check_array, host_float64
+from .primitive import Field, LinearPrimitive, host_float64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

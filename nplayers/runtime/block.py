@@ -10,8 +10,10 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import banded, dense, layout, samples
 
-from . import primitive
-from .primitive import Primitive, ShapeError, Stages, as_number, as_shape, as_stages, check_array
+from . import chains, primitive
+from .chains import as_stages
+from .checks import ShapeError, as_number, as_shape, check_array
+from .primitive import Primitive, Stages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,14 +42,14 @@ class Block(Primitive):
                 raise ValueError(f"a block cannot hold a {stage.kind}, which is not linear")
 
     def output_shape(self, shape: Shape) -> Shape:
-        return primitive.shapes(self.inner(), shape)[-1]
+        return chains.shapes(self.inner(), shape)[-1]
 
     def run(self, x: Array) -> Array:
         o = samples.norms(x)
         for segment, weight in zip(self.segments, self.weights, strict=False):
-            x = primitive.run(segment, x)
+            x = chains.run(segment, x)
             o += weight * samples.norms(x) ** 2
-        z = primitive.run(self.segments[-1], x)
+        z = chains.run(self.segments[-1], x)
         return samples.scale(z, self.scale * samples.reciprocal(o))
 
     def multiply_adds(self, shape: Shape) -> int:
@@ -57,7 +59,7 @@ class Block(Primitive):
         """The shape before each segment, and after the last."""
         found = [shape]
         for segment in self.segments:
-            found.append(primitive.shapes(segment, found[-1])[-1])
+            found.append(chains.shapes(segment, found[-1])[-1])
         return found
 
     def inner(self) -> Stages:
@@ -75,16 +77,16 @@ class Block(Primitive):
 
         exact = self.map_arrays(primitive.host_float64)
         if any(
-            primitive.run(segment, np.zeros((1, *before))).any()
+            chains.run(segment, np.zeros((1, *before))).any()
             for segment, before in zip(exact.segments, self.boundaries(shape), strict=False)
         ):
             raise ValueError("L_M and L_T describe a block without biases; `fold` takes any block")
-        product = primitive.matrix([], shape).astype(np.float64)
+        product = chains.matrix([], shape).astype(np.float64)
         form = sparse.csr_matrix(product.shape)
         for segment, weight, before in zip(
             exact.segments, (*self.weights, 0), self.boundaries(shape), strict=False
         ):
-            product = primitive.matrix(segment, before) @ product
+            product = chains.matrix(segment, before) @ product
             if weight:
                 form = form + weight / self.scale * (product.T @ product)
         l_m = sparse.block_diag([product, np.array([[1 / self.scale]])], "csr")

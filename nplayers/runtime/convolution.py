@@ -13,7 +13,8 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels import channels, convolution, neurons, toeplitz
 from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
 
-from .primitive import Field, LinearPrimitive, ShapeError, as_shape, check_array, host_float64
+from .checks import ShapeError, as_shape, check_array
+from .primitive import Field, LinearPrimitive, host_float64
 
 _HasWeight = TypeVar("_HasWeight", bound=Any)
 

@@ -6,7 +6,8 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import channels, pointwise
 
 from .affine import check_channels
-from .primitive import Primitive, as_number, check_array
+from .checks import as_number, check_array
+from .primitive import Primitive
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

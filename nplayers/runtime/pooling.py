@@ -11,8 +11,9 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pooling, toeplitz
 from nplayers.kernels.window import Axes, Window, counts
 
+from .checks import as_shape
 from .convolution import image_axes, window_field, window_workspace
-from .primitive import Field, LinearPrimitive, Primitive, as_shape
+from .primitive import Field, LinearPrimitive, Primitive
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

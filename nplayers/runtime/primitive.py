@@ -1,17 +1,18 @@
-"""What every primitive can do, and the same for a chain of them."""
+"""What every primitive can do."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
+
+from .checks import is_array
 
 
 class Field(NamedTuple):
@@ -85,11 +86,11 @@ class Primitive:
 
     def arrays(self) -> list[Array]:
         """The arrays among the fields."""
-        return [value for value in self.values().values() if _is_array(value)]
+        return [value for value in self.values().values() if is_array(value)]
 
     def map_arrays(self, change: Callable[[Array], Array]) -> Self:
         """A copy with every array changed, also in the primitives inside."""
-        changed = {name: change(v) for name, v in self.values().items() if _is_array(v)}
+        changed = {name: change(v) for name, v in self.values().items() if is_array(v)}
         return dataclasses.replace(
             self.map_inner(lambda stages: [each.map_arrays(change) for each in stages]), **changed
         )
@@ -122,126 +123,6 @@ class LinearPrimitive(Primitive):
 Stages: TypeAlias = Sequence[Primitive]
 
 
-class ShapeError(ValueError):
-    """A sample's shape does not suit a layer or a primitive."""
-
-    def __init__(self, who: str, shape: Shape, expected: str) -> None:
-        given = ", ".join(map(str, ("N", *shape)))
-        super().__init__(f"{who} got shape ({given}), but expects {expected}")
-        self.shape, self.expected = shape, expected
-
-
-def as_shape(values: Any, name: str, least: int = 1) -> Shape:
-    """`values` as a tuple of Python integers, none below `least`."""
-    shape = tuple(values)
-    if any(isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least for n in shape):
-        raise ValueError(f"{name} must be whole numbers of at least {least}, not {shape}")
-    if max(shape, default=0) >= 2**31:
-        raise ValueError(f"{name} must be below 2**31, not {shape}")
-    return tuple(int(n) for n in shape)
-
-
-def as_number(value: Any, name: str, finite: bool = True) -> float:
-    """`value` as a Python float."""
-    if not isinstance(value, numbers.Real) or (finite and not math.isfinite(value)):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
-    return float(value)
-
-
-def as_stages(values: Any) -> Stages:
-    """`values` as a tuple of primitives."""
-    if not isinstance(values, list | tuple):
-        raise TypeError(f"stages must be a list of primitives, not {type(values).__name__}")
-    for value in (stages := tuple(values)):
-        if not isinstance(value, Primitive):
-            raise TypeError(f"a stage must be a primitive, not {type(value).__name__}")
-    return stages
-
-
-def check_array(
-    array: Array, name: str, shape: Sequence[int | None], optional: bool = False
-) -> None:
-    """Insist on floats of a shape, in which None is any size but 0."""
-    if array is None and optional:
-        return
-    if not _is_array(array) or array.dtype.kind != "f":
-        raise ValueError(f"{name} must be an array of floats, not {type(array).__name__}")
-    if len(shape) != array.ndim or any(
-        size == 0 or wanted not in (None, size)
-        for wanted, size in zip(shape, array.shape, strict=True)
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} has shape {array.shape}, expected ({wanted})")
-
-
 def host_float64(array: Array) -> Array:
     """An array on the host in double precision."""
     return to_host(array).astype(np.float64)
-
-
-def run(stages: Stages, x: Array) -> Array:
-    """Run a chain on a batch."""
-    for stage in stages:
-        x = stage.run(x)
-    return x
-
-
-def shapes(stages: Stages, shape: Shape) -> list[Shape]:
-    """The shape before each stage, and after the last."""
-    found = [shape]
-    for stage in stages:
-        found.append(stage.output_shape(found[-1]))
-    return found
-
-
-def placed(stages: Stages, shape: Shape) -> list[tuple[Primitive, Shape]]:
-    """Each stage with the shape of its input."""
-    return list(zip(stages, shapes(stages, shape), strict=False))
-
-
-def walk(stages: Stages, shape: Shape) -> Iterator[tuple[Primitive, Shape]]:
-    """As `placed`, and also the primitives inside the stages."""
-    for stage, before in placed(stages, shape):
-        yield stage, before
-        yield from walk(stage.inner(), before)
-
-
-def multiply_adds(stages: Stages, shape: Shape) -> int:
-    """The arithmetic of a chain for one sample."""
-    return sum(stage.multiply_adds(before) for stage, before in walk(stages, shape))
-
-
-def transpose(places: Sequence[tuple[Primitive, Shape]], g: Array) -> Array:
-    """The transpose of a `placed` linear chain, applied to a batch of outputs."""
-    for stage, before in reversed(places):
-        g = stage.transpose(g, before)
-    return g
-
-
-def matrix(stages: Stages, shape: Shape) -> Any:
-    """The sparse matrix of a linear chain."""
-    from scipy import sparse
-
-    product = sparse.identity(math.prod(shape), np.float32, "csr")
-    for stage, before in placed(stages, shape):
-        product = stage.matrix(before) @ product
-    return sparse.csr_matrix(product)
-
-
-def norm(stages: Stages, shape: Shape) -> float:
-    """An upper bound on a linear chain's largest singular value."""
-    return math.prod(stage.norm(before) for stage, before in placed(stages, shape))
-
-
-def field(stages: Stages, shape: Shape, axis: int) -> Field | None:
-    """The receptive field of a chain."""
-    step, low, high = Field()
-    for stage, before in placed(stages, shape):
-        if (own := stage.field(before, axis)) is None:
-            return None
-        step, low, high = step * own.step, low + step * own.low, high + step * own.high
-    return Field(step, low, high)
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "strides") and not isinstance(value, np.generic)

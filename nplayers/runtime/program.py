@@ -23,9 +23,11 @@ from nplayers.autograd.backend import (
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
 from nplayers.reports import plain_table
 
-from . import primitive
+from . import chains
+from .chains import as_stages
+from .checks import as_shape
 from .encoding import decode, encode
-from .primitive import Stages, as_shape, as_stages
+from .primitive import Stages
 
 
 def as_floats(array: Array, dtype: Any) -> Array:
@@ -67,7 +69,7 @@ class Program:
             raise ValueError(f"a program computes in float32 or float64, not {self.dtype}")
         self.stages = tuple(stage.map_arrays(self._adopt) for stage in as_stages(stages))
         self.input_shape = as_shape(input_shape, "input_shape")
-        self.output_shape = primitive.shapes(self.stages, self.input_shape)[-1]
+        self.output_shape = chains.shapes(self.stages, self.input_shape)[-1]
         self.classes = None if classes is None else [str(name) for name in classes]
         if self.classes is not None and (len(self.classes),) != self.output_shape:
             raise ValueError(
@@ -76,7 +78,7 @@ class Program:
         self.preprocessing = None if preprocessing is None else dict(preprocessing)
         self.report = dict(report or {})
 
-        places = list(primitive.walk(self.stages, self.input_shape))
+        places = list(chains.walk(self.stages, self.input_shape))
         shapes = [self.output_shape, *(shape for _, shape in places)]
         self._sample_bytes = self.dtype.itemsize * max(map(math.prod, shapes))
         # A chunk stays in the cache from stage to stage, but must be worth reading the weights.
@@ -95,7 +97,7 @@ class Program:
 
         def work(chunk: slice) -> None:
             x = as_floats(to_device(batch[chunk], self.device), self.dtype)
-            out[chunk] = to_device(primitive.run(self.stages, x), home)
+            out[chunk] = to_device(chains.run(self.stages, x), home)
 
         map_tiles(work, tiles(len(batch), self._sample_bytes, like, self._chunk_bytes), like)
         return out
@@ -112,7 +114,7 @@ class Program:
     @property
     def multiply_adds(self) -> int:
         """The arithmetic for one sample."""
-        return primitive.multiply_adds(self.stages, self.input_shape)
+        return chains.multiply_adds(self.stages, self.input_shape)
 
     def summary(self) -> str:
         """A table of the stages, with their sizes and cost, and what folding dropped."""
@@ -124,7 +126,7 @@ class Program:
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
         lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
-        for stage, _ in primitive.walk(self.stages, self.input_shape):
+        for stage, _ in chains.walk(self.stages, self.input_shape):
             if "dropped" in (fields := stage.values()):
                 lines.append(
                     f"collapsed: Q has tile {fields['tile']} and band {fields['band']};"
@@ -164,7 +166,7 @@ def load(
         if "stages" not in tree:
             raise ValueError("it lacks 'stages'")
         program = Program(decode(tree.pop("stages")), **tree, device=device)
-        places = primitive.walk(program.stages, program.input_shape)
+        places = chains.walk(program.stages, program.input_shape)
         sizes = [math.prod(program.input_shape), *(each.workspace(at) for each, at in places)]
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise storage.ArtifactError(f"{path} does not describe a valid model: {error}") from error
@@ -178,7 +180,7 @@ def load(
 
 
 def _rows(stages: Stages, shape: Shape, indent: str = "") -> Iterator[tuple[str, ...]]:
-    for stage, before in primitive.placed(stages, shape):
+    for stage, before in chains.placed(stages, shape):
         size = sum(array.nbytes for array in stage.arrays())
         cost = stage.multiply_adds(before)
         yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"

@@ -9,7 +9,8 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import layout
 
-from .primitive import LinearPrimitive, ShapeError, as_shape
+from .checks import ShapeError, as_shape
+from .primitive import LinearPrimitive
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,8 +7,10 @@ from typing import Any, Self
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pointwise
 
-from . import primitive
-from .primitive import Field, Primitive, ShapeError, Stages, as_stages
+from . import chains
+from .chains import as_stages
+from .checks import ShapeError
+from .primitive import Field, Primitive, Stages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,10 +28,10 @@ class Skip(Primitive):
         return all(stage.linear for stage in self.stages)
 
     def output_shape(self, shape: Shape) -> Shape:
-        return check_kept(self.kind, shape, primitive.shapes(self.stages, shape)[-1])
+        return check_kept(self.kind, shape, chains.shapes(self.stages, shape)[-1])
 
     def run(self, x: Array) -> Array:
-        return pointwise.add(primitive.run(self.stages, x), x)
+        return pointwise.add(chains.run(self.stages, x), x)
 
     def inner(self) -> Stages:
         return self.stages
@@ -38,16 +40,16 @@ class Skip(Primitive):
         return dataclasses.replace(self, stages=change(self.stages))
 
     def transpose(self, g: Array, shape: Shape) -> Array:
-        return pointwise.add(primitive.transpose(primitive.placed(self.stages, shape), g), g)
+        return pointwise.add(chains.transpose(chains.placed(self.stages, shape), g), g)
 
     def matrix(self, shape: Shape) -> Any:
-        return primitive.matrix(self.stages, shape) + primitive.matrix([], shape)
+        return chains.matrix(self.stages, shape) + chains.matrix([], shape)
 
     def norm(self, shape: Shape) -> float:
-        return 1 + primitive.norm(self.stages, shape)
+        return 1 + chains.norm(self.stages, shape)
 
     def field(self, shape: Shape, axis: int) -> Field | None:
-        branch, same = primitive.field(self.stages, shape, axis), Field()
+        branch, same = chains.field(self.stages, shape, axis), Field()
         if branch is None or branch.step != 1:
             return None
         return Field(same.step, min(branch.low, same.low), max(branch.high, same.high))

@@ -116,6 +116,7 @@ def fit(
         "optimizer": type(optimizer).__name__,
         "lr": initial_rates(optimizer),
         "weight_decay": [float(g.get("weight_decay", 0)) for g in optimizer.param_groups],
+        "momentum": momentum,
         "schedule": "constant" if scheduler is None else type(scheduler).__name__,
         "early stopping": patience is not None,
         "keep": keep,

@@ -8,8 +8,8 @@ from nplayers import runtime
 from nplayers.export import to_onnx
 from nplayers.kernels import banded
 from nplayers.runtime import Program
+from nplayers.runtime.chains import walk
 from nplayers.runtime.encoding import KINDS
-from nplayers.runtime.primitive import walk
 from tests.storage.tampering import FIXTURES
 
 onnx = pytest.importorskip("onnx")
