@@ -226,3 +226,10 @@ def test_a_checkpoint_folds_although_its_data_lacked_the_last_class(path):
     fit(layers.Linear(2, 3), (np.eye(2), [0, 1]), epochs=1, checkpoint=path, progress=False)
     assert cli.main(["fold", str(path), str(path.with_name("model.h5"))]) == 0
     assert load(path.with_name("model.h5")).classes == ["0", "1", "2"]
+
+
+def test_resuming_refuses_another_momentum(tmp_path):
+    options = {"optimizer": "sgd", "checkpoint": tmp_path / "checkpoint.h5", "resume": True}
+    fit(network(), images(), epochs=1, momentum=0.5, **options)
+    with pytest.raises(ValueError, match=r"momentum was 0\.5, not 0\.8"):
+        fit(network(), images(), epochs=2, momentum=0.8, **options)
