@@ -43,7 +43,8 @@ class Dense(LinearPrimitive):
     def matrix(self, shape: Shape) -> Any:
         from scipy import sparse
 
-        return sparse.block_diag([to_host(self.weight)] * math.prod(shape[:-1]), "csr")
+        block = sparse.csr_matrix(to_host(self.weight))
+        return sparse.block_diag([block] * math.prod(shape[:-1]), "csr")
 
     def norm(self, shape: Shape) -> float:
         return float(np.linalg.norm(host_float64(self.weight), 2))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 
 import nplayers as nl
@@ -52,10 +53,15 @@ def test_a_blocks_matrices_are_m_c_and_q():
     c = (3 / 2) * (0.5 / 2)
     q = p1.T @ p1 / (2 * 3 * (3 / 2)) + p2.T @ p2 / (2 * 0.5 * c)
     assert scipy.sparse.issparse(l_m) and scipy.sparse.issparse(l_t)
-    assert_close(l_m.toarray(), scipy.sparse.block_diag([m, [[c]]]).toarray())
-    assert_close(l_t.toarray(), scipy.sparse.block_diag([c * q, [[0.0]]]).toarray())
+    assert_close(l_m.toarray(), scipy.linalg.block_diag(m, c))
+    assert_close(l_t.toarray(), scipy.linalg.block_diag(c * q, 0.0))
 
 
 def test_a_block_with_offsets_has_no_such_matrices():
     with pytest.raises(ValueError, match=r"bias|offset"):
         nl.ConformalLayers(nl.Conv1d(1, 1, 2), nl.ReSPro()).matrices((1, 4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dense_layers_matrix_keeps_its_type_in_every_scipy():
+    assert isinstance(nl.Linear(4, 2).matrix((3, 4)), scipy.sparse.csr_matrix)
