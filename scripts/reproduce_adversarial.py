@@ -20,7 +20,7 @@ from nplayers.robustness import attack_report as report
 from nplayers.training import load_checkpoint
 
 NETWORKS = reproduction.mnist_networks("tcnn-37k", "tcnn-47k", "cnn-48k", "cnn-300k", "cnn-1200k")
-EPOCHS = 8  # fewer than the recipe's, to fit in about an hour on two cores
+EPOCHS = 4  # fewer than the recipe's, to fit in about an hour on two cores
 EPSILONS = [0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3]
 # Attacks transfer best between networks of a kind, so there is a source of each kind.
 ATTACKS = [("fgsm", None), ("pgd", None), ("fgsm", "cnn-300k"), ("fgsm", "tcnn-37k")]

@@ -18,7 +18,7 @@ from nplayers.plotting import figure, optional_plots
 from nplayers.reports import publish, table
 
 NETWORKS = reproduction.mnist_networks(
-    "tcnn-22k", "tcnn-47k", "tcnn-171k", "cnn-22k", "cnn-171k", "cnn-1200k"
+    "tcnn-7k", "tcnn-22k", "tcnn-47k", "cnn-7k", "cnn-22k", "cnn-47k"
 )
 # Tables 2 and 5 of Chen and Crandall. Our copy garbles three Tiny ImageNet rows:
 # convnext_small is left out, and the sizes of resnet18 and mobilenet_v3_small come from their
