@@ -88,7 +88,7 @@ def corruption_errors(
         for name, error in errors([clean]).items()
     }
     sets = [(name, severity) for name in dict.fromkeys(corruptions) for severity in SEVERITIES]
-    with tqdm(sets, unit="set", disable=not progress) as bar:
+    with tqdm(sets, unit="set", disable=None if progress else True) as bar:
         for corruption, severity in bar:
             bar.set_description(f"{corruption} {severity}", refresh=False)
             for name, error in errors(corrupted(corruption, severity)).items():

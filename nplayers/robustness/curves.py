@@ -65,7 +65,7 @@ def attack_curves(
         rounds = [(source, list(models))]
 
     total = len(rounds) * len(attacks) * len(dataset)
-    with tqdm(desc=attack, total=total, unit="image", disable=not progress) as bar:
+    with tqdm(desc=attack, total=total, unit="image", disable=None if progress else True) as bar:
         for attacked, targets in rounds:
             for strength in attacks:
                 correct = dict.fromkeys(targets, 0)
