@@ -29,6 +29,9 @@ NETWORKS: reproduction.Networks = {
     "lenet-binary": ("lenet-binary", {}),
     "lenet-masked": ("lenet-masked", {}),
 }
+# The presets' rates suit Rescale. Without it the logits start tiny, and these did best on the
+# validation split.
+RATES = {"base-respro": 0.1, "lenet-cl": 0.01}
 # The paper's table 2: under each baseline, a network's mCE and relative mCE in per cent.
 PUBLISHED = {
     "base-relu": {
@@ -103,7 +106,7 @@ def main() -> None:
         "--official", metavar="PATH", help="CIFAR-10-C, instead of generated images"
     )
     args = parser.parse_args()
-    runs = reproduction.train(args, NETWORKS, dataset="cifar10", validation=0.2)
+    runs = reproduction.train(args, NETWORKS, RATES, dataset="cifar10", validation=0.2)
     if args.only:
         return
 

@@ -63,15 +63,24 @@ def mnist_recipe(**changes: Any) -> dict[str, Any]:
     return asdict(PRESETS["tcnn-mnist"].recipe) | {"dataset": "mnist", "validation": 0} | changes
 
 
-def train(args: argparse.Namespace, networks: Networks, **recipe: Any) -> dict[str, Any]:
-    """Train what is not yet trained, each in its folder under --out, and return the metrics."""
+def train(
+    args: argparse.Namespace,
+    networks: Networks,
+    rates: Mapping[str, float] | None = None,
+    **recipe: Any,
+) -> dict[str, Any]:
+    """Train what is not yet trained, each in its folder under --out, and return the metrics.
+
+    `rates` gives some networks a learning rate of their own.
+    """
     recipe |= {"data": args.data, "seed": args.seed}
     if args.epochs is not None:
         recipe["epochs"] = args.epochs
     runs = {}
     for name in args.only or networks:
         preset, options = networks[name]
-        settings = Settings.from_recipe(preset, options=options, **recipe)
+        own = {"lr": rates[name]} if rates and name in rates else {}
+        settings = Settings.from_recipe(preset, options=options, **recipe | own)
         metrics = _read(args.out / name / "metrics.json")
         if metrics is None or metrics["settings"] | {"data": args.data} != settings.to_json():
             metrics = run_experiment(

@@ -47,6 +47,8 @@ def test_corruptions_are_scored_beside_the_papers_and_resume(run, monkeypatch):
     for baseline, measured in json.loads(report)["measured"].items():
         assert list(measured["models"]) == list(reproduce_corruptions.NETWORKS)
         assert measured["models"][baseline]["scores"][0]["mce"] == 1
+    rates = {name: run["settings"]["lr"] for name, run in json.loads(report)["runs"].items()}
+    assert (rates["lenet-cl"], rates["lenet-cl-rescale"]) == (0.01, 0.001)
     assert "112.7" in (out / "corruptions.md").read_text(encoding="utf-8")
     assert (out / "corruptions.png").exists()
 
