@@ -13,7 +13,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
 
-from .buffers import constant, empty, scratch
+from .buffers import constant, scratch
 from .layout import gather, strided
 from .threads import sum_tiles, tiles
 
@@ -74,7 +74,7 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
     (rows, depth, columns), (tall, wide), (below, beside) = layout
     across, down, _, reach = blocks.shape
     height, span = down * tall + below, layout.window[1]
-    padded = empty((height, depth, across * wide + 2 * beside, count), x)
+    padded = scratch("padded", (height, depth, across * wide + 2 * beside, count), x)
     padded.fill(0)
     padded[:rows, :, beside : beside + columns] = _staggered(to_grid(x)).transpose(1, 2, 3, 0)
 

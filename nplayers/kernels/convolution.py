@@ -69,7 +69,7 @@ def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int =
     xp = array_module(x)
     if not len(x):
         return xp.zeros_like(weight)
-    method = im2col.plan(axes, x.shape[1], len(weight), groups, widen=xp is np)
+    method = im2col.plan(axes, x.shape[1], len(weight), groups, xp is np)
     return _weight(method.kernel_gradient(channels_last(x), channels_last(g)))
 
 
@@ -92,7 +92,8 @@ def _method(
     if not strided and winograd.suits(axes, kernel, groups):
         return winograd.plan(axes)
     channels, outputs = kernel.shape[-2:]
-    return im2col.plan(axes, channels * groups, outputs, groups, widen=array_module(kernel) is np)
+    on_host = array_module(kernel) is np
+    return im2col.plan(axes, channels * groups, outputs, groups, on_host)
 
 
 def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:

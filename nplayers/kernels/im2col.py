@@ -19,6 +19,8 @@ from .window import Axes, counts, sizes
 # copied, and for each number that is copied and then packed by BLAS. They set the widening.
 _RUN_COST = 200
 _NUMBER_COST = 10
+# The images that `Strips` multiplies at once. With fewer, its products are too small to pay.
+_STRIP_IMAGES = 32
 
 
 class Im2col:
@@ -128,10 +130,44 @@ class Im2col:
         return tiles(len(x), self.groups * math.prod(self.windows) * x.itemsize, x, tile)
 
 
+class Strips(Im2col):
+    """For a tall, unpadded 2-D kernel, for each of whose rows im2col would copy the image again.
+
+    A column of windows is copied only once, as a strip. There a window is one run of memory, so
+    BLAS reads it in place: one product for each window's place, with a row for each image.
+    """
+
+    def run(self, x: Array, matrix: Array, bias: Array | None, out: Array) -> None:
+        if len(x) < _STRIP_IMAGES or not out.flags.c_contiguous:
+            super().run(x, matrix, bias, out)
+            return
+        (down, across, _, run), height = self.windows, x.shape[1]
+        _, image, line, shift, *_ = self.steps
+
+        def work(images: slice) -> None:
+            result = out[images]
+            strips = scratch("rows", (len(result), across, height, run), x)
+            gather(x[images], (image, shift, line, 1), strips)
+            shape = (across, down, len(result), self.depth)
+            windows = strided(strips, shape, (height * run, run, strips[0].size, 1))
+            places = result.reshape(len(result), down, across, -1).swapaxes(0, 2)
+            np.matmul(windows, matrix, out=places)
+            if bias is not None:
+                result += bias
+
+        map_tiles(work, tiles(len(x), 1, x, _STRIP_IMAGES), x)
+
+
 @functools.lru_cache(maxsize=256)
-def plan(axes: Axes, channels: int, outputs: int, groups: int, widen: bool) -> Im2col:
+def plan(axes: Axes, channels: int, outputs: int, groups: int, on_host: bool) -> Im2col:
     """The layout for one geometry, worked out once."""
-    return Im2col(axes, channels, outputs, groups, widen)
+    method = Im2col(axes, channels, outputs, groups, widen=on_host)
+    tall = len(axes) == 2 and axes[0].taps > 3 and axes[0].stride == axes[0].dilation == 1
+    # BLAS packs the kernel for each product, which must cost less than the copies that are saved.
+    narrow = method.spread * outputs <= _STRIP_IMAGES
+    if on_host and tall and narrow and not method.pads and groups == axes[1].dilation == 1:
+        return Strips(axes, channels, outputs, groups, widen=True)
+    return method
 
 
 def _best_spread(axes: Axes, channels: int, outputs: int) -> int:

@@ -20,15 +20,22 @@ _SHORT_RUN = 32
 
 def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
     """The mean of each window, summed along one axis after another."""
-    factor = _factor(axes, count_include_pad, array_module(x), x.dtype)
+    xp, channels = array_module(x), x.shape[1]
+    factor = _factor(axes, count_include_pad, xp, x.dtype)
+    short = _tiled(axes[-1]) and channels * axes[-1].taps <= _SHORT_RUN
+    by_product = xp is np and short and isinstance(factor, float)
 
     def work(part: Array, out: Array) -> None:
-        for place, axis in enumerate(axes, 1):
-            last = place == len(axes)
-            total = out if last else scratch(f"pool{place}", _resized(part, place, axis.count), x)
+        for place, axis in enumerate(axes[:-1], 1):
+            total = scratch(f"pool{place}", _resized(part, place, axis.count), x)
             _sum_windows(part, place, axis, total)
             part = total
-        out *= factor
+        if by_product:
+            matrix = _averaging_matrix(axes[-1].taps, channels, factor, x.dtype)
+            np.matmul(part.reshape(-1, len(matrix)), matrix, out=out.reshape(-1, channels))
+        else:
+            _sum_windows(part, len(axes), axes[-1], out)
+            out *= factor
 
     return _by_tiles(work, counts(axes), x)
 
@@ -109,11 +116,6 @@ def _by_tiles(work: Callable[..., None], size: Shape, *inputs: Array) -> Array:
 
 def _sum_windows(x: Array, place: int, axis: Axis, out: Array) -> None:
     xp, before = array_module(x), (slice(None),) * place
-    run = math.prod(x.shape[place + 1 :])
-    if xp is np and _tiled(axis) and run * axis.taps <= _SHORT_RUN:
-        summing = _summing_matrix(axis.taps, run, x.dtype)
-        np.matmul(x.reshape(-1, len(summing)), summing, out=out.reshape(-1, run))
-        return
     reads = [axis.reads(tap) for tap in range(axis.taps)]
     if axis.taps > 1 and reads[0][0] == reads[1][0] == slice(0, axis.count):
         xp.add(x[(*before, reads[0][1])], x[(*before, reads[1][1])], out=out)
@@ -142,8 +144,8 @@ def _tiled(axis: Axis) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _summing_matrix(taps: int, run: int, dtype: Any) -> Array:
-    return np.tile(np.eye(run, dtype=dtype), (taps, 1))
+def _averaging_matrix(taps: int, channels: int, factor: float, dtype: Any) -> Array:
+    return np.tile(factor * np.eye(channels, dtype=dtype), (taps, 1))
 
 
 def _resized(x: Array, place: int, size: int) -> Shape:

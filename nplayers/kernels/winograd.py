@@ -27,6 +27,9 @@ _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, 0.5)
 _LEAST_CHANNELS = 16
 # A tile's transforms take three times this again, so it is smaller than the usual.
 _INPUT_TILE_BYTES = 1 << 19
+# With AVX-512, OpenBLAS runs a product of up to this many multiply-adds a fifth faster, because
+# it skips packing. That is worth a smaller tile, down to half of the size above.
+_UNPACKED_WORK = 10**6
 
 
 def suits(axes: Axes, kernel: Array, groups: int) -> bool:
@@ -68,7 +71,7 @@ class Winograd:
             if bias is not None:
                 result += bias
 
-        map_tiles(work, self._tiles(x), x)
+        map_tiles(work, self._tiles(x, matrices), x)
 
     def run_with_gradient(self, x: Array, matrices: Array, out: Array, g: Array) -> Array:
         """As `run`, and return the kernel's gradient for an output gradient `g`.
@@ -81,7 +84,7 @@ class Winograd:
             self._convolve(windows, matrices, out[images])
             return (windows.transpose(0, 1, 3, 2) @ self._spread(g[images])).sum(axis=1)
 
-        gradient = sum_tiles(work, self._tiles(x), x).reshape(self.m + 2, -1)
+        gradient = sum_tiles(work, self._tiles(x, matrices), x).reshape(self.m + 2, -1)
         return (self.G.T @ gradient).reshape(3, 3, x.shape[-1], -1)
 
     def _windows(self, x: Array) -> Array:
@@ -133,8 +136,11 @@ class Winograd:
         shape = (self.m + 2, 3, flat.shape[1] // channels // 3, width)
         return strided(flat, shape, (flat.shape[1], channels, 3 * channels, 1))
 
-    def _tiles(self, x: Array) -> list[slice]:
-        return tiles(len(x), x[0].nbytes, x, _INPUT_TILE_BYTES)
+    def _tiles(self, x: Array, matrices: Array) -> list[slice]:
+        work_an_image = -(-self.bands * self.pitch // 3) * matrices[0].size
+        unpacked = _UNPACKED_WORK // work_an_image * x[0].nbytes
+        near = _INPUT_TILE_BYTES // 2 <= unpacked < _INPUT_TILE_BYTES
+        return tiles(len(x), x[0].nbytes, x, unpacked if near else _INPUT_TILE_BYTES)
 
 
 @functools.lru_cache(maxsize=256)

@@ -29,6 +29,10 @@ from .checks import as_shape
 from .encoding import decode, encode
 from .primitive import Stages
 
+# A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
+# threads that each take a whole pass wait for each other less than ones that share every kernel.
+_SHARED_SAMPLES, _SHARED_WORK = 64, 1 << 24
+
 
 def as_floats(array: Array, dtype: Any) -> Array:
     """Samples as `dtype`: uint8 pixels are divided by 255, and floats pass unscaled."""
@@ -99,7 +103,7 @@ class Program:
             x = as_floats(to_device(batch[chunk], self.device), self.dtype)
             out[chunk] = to_device(chains.run(self.stages, x), home)
 
-        map_tiles(work, tiles(len(batch), self._sample_bytes, like, self._chunk_bytes), like)
+        map_tiles(work, self._chunks(len(batch), like), like)
         return out
 
     def to(self, device: str) -> Program:
@@ -111,7 +115,7 @@ class Program:
         stages = encode([stage.map_arrays(to_host) for stage in self.stages])
         storage.write(path, "artifact", {**self._settings(), "stages": stages})
 
-    @property
+    @functools.cached_property
     def multiply_adds(self) -> int:
         """The arithmetic for one sample."""
         return chains.multiply_adds(self.stages, self.input_shape)
@@ -144,6 +148,12 @@ class Program:
     def __repr__(self) -> str:
         kinds = ", ".join(stage.kind for stage in self.stages)
         return f"Program({self.input_shape} -> {self.output_shape}: {kinds})"
+
+    def _chunks(self, count: int, like: Array) -> list[slice]:
+        size = self._chunk_bytes
+        if count >= _SHARED_SAMPLES and count * self.multiply_adds >= _SHARED_WORK:
+            size = min(size, -(-count // 2) * self._sample_bytes)
+        return tiles(count, self._sample_bytes, like, size)
 
     def _settings(self) -> dict[str, Any]:
         names = ("input_shape", "classes", "preprocessing", "report")

@@ -37,6 +37,19 @@ def test_random_tensor_convolutions(rank, algorithm, dtype, device):
         assert_matches_pytorch(layer, (integers(rng, 1, 3), *shape), rng, device, dtype)
 
 
+@each_dtype
+@pytest.mark.parametrize("make", [nl.Conv2d, nl.ConvTranspose2d])
+def test_tall_kernels_on_many_images(make, dtype):
+    """From 32 images on, these take another way than the small batches above."""
+    for seed in range(15):
+        rng = seeded(seed)
+        channels, outputs = integers(rng, 1, 6, 2)
+        kernel, stride = (integers(rng, 4, 6), integers(rng, 1, 5)), (1, integers(rng, 1, 3))
+        layer = make(channels, outputs, kernel, stride, bias=bool(seed % 2))
+        shape = (integers(rng, 32, 80), channels, *integers(rng, 6, 14, 2))
+        assert_matches_pytorch(layer, shape, rng, "cpu", dtype)
+
+
 def test_named_paddings():
     assert nl.Conv2d(1, 1, (3, 5), padding="same", dilation=2).output_shape((1, 7, 8)) == (1, 7, 8)
     assert nl.Conv2d(1, 1, (3, 5), padding="valid").output_shape((1, 7, 8)) == (1, 5, 4)

@@ -80,6 +80,15 @@ def test_a_large_batch_runs_in_chunks(program, rng):
     assert peak < len(images) * 16 * 144 * 4 / 4  # A quarter of one layer's whole output.
 
 
+@pytest.mark.parametrize("count", [63, 64, 65])
+@pytest.mark.parametrize("name", ["base-respro", "lenet-cl"])
+def test_a_batch_that_threads_share_gives_each_samples_own_output(name, count, rng):
+    model, images = nl.models.build(name), rng.random((count, 3, 32, 32), np.float32)
+    model(images)
+    program = nl.fold(model, (3, 32, 32))
+    assert_close(program(images), np.concatenate([program(x[None]) for x in images]), 1e-5)
+
+
 def test_calls_from_several_threads(program, rng, tmp_path):
     batches = [rng.random((count, *SHAPE), np.float32) for count in rng.integers(1, 150, 24)]
     program.save(tmp_path / "model.h5")
