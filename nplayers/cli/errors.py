@@ -1,9 +1,13 @@
 """Mistakes, warnings and stops as one line each, for the commands and the scripts alike."""
 
+import _thread
+import contextlib
 import os
 import sys
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from nplayers.autograd.backend import DeviceError
 
@@ -17,7 +21,7 @@ class UsageError(Exception):
 def exit_status(work: Callable[[], None], interrupted: str = "interrupted") -> int:
     """Call `work`, and return the status to exit with. `interrupted` is what Ctrl-C prints."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _no_interrupt_lost():
             warnings.showwarning = lambda message, *_: _tell(f"warning: {message}")
             work()
     except SystemExit as request:  # --help
@@ -40,6 +44,28 @@ def exit_status(work: Callable[[], None], interrupted: str = "interrupted") -> i
         _tell(f"error: {_explain(error)}")
         return 1
     return 0
+
+
+@contextlib.contextmanager
+def _no_interrupt_lost() -> Iterator[None]:
+    """Python discards a Ctrl-C that lands in a finalizer, and h5py runs many: repeat it."""
+    previous, timers = sys.unraisablehook, []
+
+    def repeat(discarded: Any) -> None:
+        if discarded.exc_type is KeyboardInterrupt:
+            # A little later, or it would land in this hook and be discarded again.
+            timers.append(threading.Timer(0.1, _thread.interrupt_main))
+            timers[-1].start()
+        else:
+            previous(discarded)
+
+    sys.unraisablehook = repeat
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
+        for timer in timers:
+            timer.cancel()
 
 
 def _explain(error: Exception) -> str:

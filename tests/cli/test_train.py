@@ -249,7 +249,10 @@ def test_a_stopped_process_resumes_exactly(name, no_curves):
             time.sleep(0.01)
         time.sleep(0.05)
         process.send_signal(getattr(signal, name))
-        errors = process.communicate(timeout=60)[1]
+        try:
+            errors = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
     if name == "SIGINT":
         assert (process.returncode, errors.count("\n"), "--resume" in errors) == (130, 1, True)
     epochs = len(read_checkpoint("run/checkpoint.h5").state["history"]["epochs"]) + 1
