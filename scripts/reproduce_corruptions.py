@@ -29,9 +29,10 @@ NETWORKS: reproduction.Networks = {
     "lenet-binary": ("lenet-binary", {}),
     "lenet-masked": ("lenet-masked", {}),
 }
-# The presets' rates suit Rescale. Without it the logits start tiny, and these did best on the
-# validation split.
-RATES = {"base-respro": 0.1, "lenet-cl": 0.01}
+# All train alike but for the learning rate, which is the preset's unless one of these did better
+# on the validation split. Without Rescale the logits start tiny, and need a far higher rate.
+RECIPE = {"optimizer": "adam", "schedule": "constant", "weight_decay": 0.0, "validation": 0.2}
+RATES = {"base-respro": 0.1, "lenet-cl": 0.01, "lenet": 0.002}
 # The paper's table 2: under each baseline, a network's mCE and relative mCE in per cent.
 PUBLISHED = {
     "base-relu": {
@@ -106,7 +107,7 @@ def main() -> None:
         "--official", metavar="PATH", help="CIFAR-10-C, instead of generated images"
     )
     args = parser.parse_args()
-    runs = reproduction.train(args, NETWORKS, RATES, dataset="cifar10", validation=0.2)
+    runs = reproduction.train(args, NETWORKS, RATES, dataset="cifar10", **RECIPE)
     if args.only:
         return
 

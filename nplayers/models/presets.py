@@ -32,6 +32,7 @@ class Preset:
         return {parameter.name: parameter.default for parameter in parameters}
 
 
+_LENET = Recipe(optimizer="adamw", weight_decay=0.15, lr=0.004, schedule="one-cycle")
 _WIDE_HEAD = Recipe(lr=0.0001)
 _PAPER = Recipe(epochs=13, lr=0.001, schedule="constant", normalize=False)
 _MINI = Recipe(epochs=8, optimizer="adamw", weight_decay=0.1, lr=0.01, schedule="one-cycle")
@@ -48,7 +49,7 @@ _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 6, 6))
 
 PRESETS: dict[str, Preset] = {
-    "lenet": Preset(conformal.lenet, Recipe(lr=0.002)),
+    "lenet": Preset(conformal.lenet, _LENET),
     "lenet-cl": Preset(conformal.lenet_cl),
     "lenet-binary": Preset(conformal.lenet_binary, Recipe(lr=0.003)),
     "lenet-masked": Preset(conformal.lenet_masked, Recipe(lr=0.002, keep=0.2)),

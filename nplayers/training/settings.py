@@ -56,8 +56,17 @@ class Settings(Recipe):
             raise ValueError(f"say which dataset to train {model} on")
         else:
             # Unless asked, add no layer: the checkpoint then loads into what the function returns.
-            defaults = {"normalize": False}
-        return cls(model=model, **defaults | changes)
+            defaults = {"normalize": False, "dataset": changes["dataset"]}
+        return cls(model=model, **defaults).changed(**changes)
+
+    def changed(self, **changes: Any) -> Self:
+        """A copy with `changes`. Leaving AdamW drops its weight decay, unless a new one is given.
+
+        The others add decay to the gradient, where AdamW's usual 0.1 would swamp it.
+        """
+        if self.optimizer == "adamw" != changes.get("optimizer", "adamw"):
+            changes.setdefault("weight_decay", 0.0)
+        return replace(self, **changes)
 
     @classmethod
     def from_checkpoint(cls, path: StrPath, **changes: Any) -> Self:

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ def run_sweep(
 
         try:
             metrics = run_experiment(
-                replace(settings, **chosen),
+                settings.changed(**chosen),
                 out / _name(trial),
                 resume=True,
                 device=device,
@@ -128,7 +128,7 @@ def run_sweep(
     if not opened.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
         raise ValueError("no trial ran to its end: try more trials, or lower learning rates")
     best = opened.best_trial
-    return BestTrial(replace(settings, **best.params), best.value, out / _name(best))
+    return BestTrial(settings.changed(**best.params), best.value, out / _name(best))
 
 
 def _name(trial: Any) -> str:

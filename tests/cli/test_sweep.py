@@ -141,3 +141,9 @@ def test_a_mistake_gets_one_line(flags, message, capsys):
     assert main(command(flags)) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_trials_of_other_optimisers_go_without_the_recipes_decay(capsys):
+    assert main(command("--trials 1 --epochs 1 --model lenet --optimizers sgd --out sweep")) == 0
+    assert read_checkpoint("sweep/trial-000/checkpoint.h5").settings["weight_decay"] == 0
+    assert "--weight-decay 0.0" in capsys.readouterr().out
