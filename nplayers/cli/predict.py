@@ -16,6 +16,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -67,16 +68,16 @@ def run(args: argparse.Namespace) -> None:
     if args.out and args.out.resolve() in map(Path.resolve, [args.model, *map(Path, args.inputs)]):
         raise ValueError(f"--out would overwrite the input {args.out}")
     stream = read_samples(args.inputs, program, args.batch_size, args.skip_unreadable)
-    predictions = (one for samples in stream for one in _predict(program, samples, args.top))
+    batches = (list(_predict(program, samples, args.top)) for samples in stream)
     suffix = args.out.suffix[1:].lower() if args.out else ""
     form = args.format or (suffix if suffix in _WRITERS else "table")
     if args.out is None:
-        _WRITERS[form](predictions, sys.stdout)
+        _WRITERS[form](batches, sys.stdout)
         return
     # Excel needs the byte-order mark to read a CSV file as UTF-8.
     encoding = "utf-8-sig" if form == "csv" else "utf-8"
     with atomic(args.out) as temporary, temporary.open("w", encoding=encoding) as file:
-        _WRITERS[form](predictions, file)
+        _WRITERS[form](batches, file)
 
 
 def _predict(program: Program, samples: Samples, top: int) -> Iterator[Prediction]:
@@ -91,18 +92,19 @@ def _predict(program: Program, samples: Samples, top: int) -> Iterator[Predictio
         yield Prediction(name, row, [(classes[i], float(odds[i] / odds.sum())) for i in best])
 
 
-def _write_table(predictions: Iterable[Prediction], out: TextIO) -> None:
+def _write_table(batches: Iterable[list[Prediction]], out: TextIO) -> None:
     width = 0
-    for file, row, top in predictions:
-        name = _printable(file if row is None else f"{file}[{row}]")
-        width = max(width, len(name))
-        classes = (f"{_printable(label)} {probability:.1%}" for label, probability in top)
-        print(name.ljust(width), *classes, sep="  ", file=out)
+    for batch in batches:
+        names = [_printable(file if row is None else f"{file}[{row}]") for file, row, _ in batch]
+        width = max([width, *map(len, names)])
+        for name, (_, _, top) in zip(names, batch, strict=True):
+            classes = (f"{_printable(label)} {probability:.1%}" for label, probability in top)
+            print(name.ljust(width), *classes, sep="  ", file=out)
 
 
-def _write_json(predictions: Iterable[Prediction], out: TextIO) -> None:
+def _write_json(batches: Iterable[list[Prediction]], out: TextIO) -> None:
     opening = "["
-    for file, row, top in predictions:
+    for file, row, top in chain.from_iterable(batches):
         classes = [{"class": label, "probability": probability} for label, probability in top]
         record = {"file": file, "row": row, "predictions": classes}
         print(opening, json.dumps(record), sep="\n", end="", file=out)
@@ -110,10 +112,10 @@ def _write_json(predictions: Iterable[Prediction], out: TextIO) -> None:
     print("\n]", file=out)
 
 
-def _write_csv(predictions: Iterable[Prediction], out: TextIO) -> None:
+def _write_csv(batches: Iterable[list[Prediction]], out: TextIO) -> None:
     # Quoted text stays in one cell also where the spreadsheet splits at semicolons.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    for count, (file, row, top) in enumerate(predictions):
+    for count, (file, row, top) in enumerate(chain.from_iterable(batches)):
         cells: dict[str, object] = {"file": _as_text(file), "row": row}
         for place, (label, probability) in enumerate(top, 1):
             suffix = f"_{place}" if place > 1 else ""

@@ -37,6 +37,14 @@ def probabilities(printed):
     return [[each["probability"] for each in row] for row in rows]
 
 
+def test_the_table_lines_up(predict, tmp_path):
+    artifact(classes=("#1", "#2"))
+    names = ["a.png", "a much longer name.png", "b.png"]
+    for name, image in zip(names, pictures(3, (3, 8, 8)), strict=True):
+        save_picture(tmp_path / name, image)
+    assert [line.index("#") for line in predict(*names).out.splitlines()] == [24] * 3
+
+
 def test_a_line_for_each_image_of_files_and_folders(predict, tmp_path):
     images, expected = pictures(3, (3, 8, 8)), artifact()
     names = ["z.png", "album/B.PNG", "album/deep/a.png"]
