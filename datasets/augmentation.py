@@ -7,11 +7,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 
-def cropped(samples: NDArray[Any], corners: NDArray[Any], padding: int) -> NDArray[Any]:
-    """Pad (N, C, *size) with zeros, and cut sample i back to `size` from `corners[i]` onwards."""
+def cropped(
+    samples: NDArray[Any], corners: NDArray[Any], padding: int, reflect: bool = False
+) -> NDArray[Any]:
+    """Pad (N, C, *size), and cut sample i back to `size` from `corners[i]` onwards.
+
+    The padding is zeros, or with `reflect` the sample mirrored about its edge.
+    """
     size = samples.shape[2:]
-    padded = np.zeros((*samples.shape[:2], *(side + 2 * padding for side in size)), samples.dtype)
-    padded[:, :, *(slice(padding, padding + side) for side in size)] = samples
+    widths = [(0, 0)] * 2 + [(padding, padding)] * len(size)
+    padded = np.pad(samples, widths, "reflect" if reflect else "constant")
     windows = sliding_window_view(padded, (samples.shape[1], *size), tuple(range(1, samples.ndim)))
     return np.asarray(windows[np.arange(len(samples)), 0, *corners.T])
 

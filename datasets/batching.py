@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     """Samples `offset` to `offset + len(labels)` of a global batch of `total` samples."""
 
     inputs: NDArray[Any]
-    labels: NDArray[np.int64]
+    labels: NDArray[Any]
     offset: int
     total: int
 
@@ -41,6 +41,8 @@ def batches(
     epoch: int = 0,
     crop: int = 0,
     flip: bool = False,
+    reflect: bool = False,
+    alternate: bool = False,
     rank: int = 0,
     ranks: int = 1,
     min_size: int = 1,
@@ -53,6 +55,9 @@ def batches(
         crop: Shift each sample by up to this many places along every axis after the channels,
             filling with zeros.
         flip: Mirror half of the samples along the last axis.
+        reflect: `crop` fills with the sample's mirror image about its edge.
+        alternate: `flip` mirrors each sample in every other epoch, not at random, so that any
+            two epochs in a row show both of its forms (Jordan, arXiv 2404.00498).
         rank, ranks: Yield the `rank`-th of `ranks` contiguous shares of each batch. A share may
             be empty.
         min_size: A last batch that is smaller than this joins the one before.
@@ -69,6 +74,9 @@ def batches(
 
     ordering, cropping, flipping = np.random.default_rng([seed, epoch]).spawn(3)
     order = ordering.permutation(n) if shuffle else np.arange(n)
+    if flip and alternate:
+        # The seed alone decides which samples start mirrored, so a resumed run stays in phase.
+        mirrored = (np.random.default_rng(seed).integers(2, size=n) + epoch) % 2 == 1
 
     def prepare(group: Sequence[int]) -> list[Batch]:
         totals = np.diff(group)
@@ -82,9 +90,10 @@ def batches(
         # Every rank draws for the whole group, and so stays in step with the others.
         if crop:
             draws = cropping.random((totals.sum(), len(shape) - 1))[mine]
-            inputs = cropped(inputs, (draws * (2 * crop + 1)).astype(np.intp), crop)
+            inputs = cropped(inputs, (draws * (2 * crop + 1)).astype(np.intp), crop, reflect)
         if flip:
-            mirror(inputs, flipping.random(totals.sum())[mine] < 0.5)
+            chosen = mirrored[rows] if alternate else flipping.random(totals.sum())[mine] < 0.5
+            mirror(inputs, chosen)
         return [
             Batch(inputs[start : start + size], labels[start : start + size], offset, total)
             for start, size, offset, total in np.stack([starts, sizes, offsets, totals], 1).tolist()

@@ -2,13 +2,17 @@
 
 import copy
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# Labels beyond this are identifiers or measurements, and naming each would fill the memory.
-_MAX_CLASSES = 1_000_000
+from .targets import as_targets
+
+_UNEQUAL = (
+    "the samples differ in length or shape: datasets.pad_signals brings signals to one length"
+)
 
 
 class MissingSplit(ValueError):
@@ -16,19 +20,24 @@ class MissingSplit(ValueError):
 
 
 class Dataset:
-    """N samples, each with a class number.
+    """N samples, each with its target: a class, a set of classes, or numbers.
 
     Args:
         images: uint8 pictures of shape (N, C, H, W), which stand for 0 to 1, or floats of any
             rank, which stand for themselves. Neither is copied. Other numbers become float32.
-        labels: N class numbers from 0, or N class names.
-        classes: The name of each class number. By default the sorted names, or the numbers.
+        labels: For classification, N class numbers from 0, or N class names. For multilabel,
+            (N, K) zeros and ones. For regression, N numbers, or N arrays of one shape.
+        classes: The name of each of a model's outputs: a class, or a quantity to predict. By
+            default the sorted names, or the numbers.
         name: What reports call the data.
-        preprocessing: How an image file becomes a sample, as JSON-ready data.
+        preprocessing: How a file becomes a sample, as JSON-ready data.
         generated: Whether a program drew the samples, which reports then say.
+        task: "classification", "multilabel" or "regression".
 
     Attributes:
-        labels: The class numbers, as int64.
+        labels: Class numbers as int64 (N,); for the other tasks, floats (N, K).
+        spans: For windows over a recording, the first row of each and the row after its last.
+        notes: What the reader made of the files, in words, for `describe`.
         skipped: The image files that a reader was allowed to leave out as unreadable.
     """
 
@@ -40,16 +49,27 @@ class Dataset:
         name: str = "arrays",
         preprocessing: dict[str, Any] | None = None,
         generated: bool = False,
+        *,
+        task: str = "classification",
     ) -> None:
         self._stored = as_samples(images)
         self._rows: NDArray[np.intp] | None = None
-        self.labels, self.classes = number_labels(labels, classes)
+        self.labels, self.classes = as_targets(labels, classes, task)
         if len(self._stored) != len(self.labels):
             raise ValueError(f"there are {len(self._stored)} samples but {len(self.labels)} labels")
         self.name = name
         self.preprocessing = preprocessing
         self.generated = generated
+        self.task = task
+        self.spans: NDArray[np.intp] | None = None
+        self.notes: list[str] = []
         self.skipped: list[str] = []
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The names along axis 1 of the samples, if they come from a table with a header."""
+        names: list[str] | None = (self.preprocessing or {}).get("table", {}).get("columns")
+        return names
 
     @property
     def images(self) -> NDArray[Any]:
@@ -77,15 +97,17 @@ class Dataset:
         subset = copy.copy(self)
         subset._rows = (np.arange(len(self)) if self._rows is None else self._rows)[index]
         subset.labels = self.labels[index]
+        subset.spans = None if self.spans is None else self.spans[index]
         return subset
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __repr__(self) -> str:
+        outputs = "with {} targets" if self.task == "regression" else "in {} classes"
         return (
             f"<Dataset {self.name}: {len(self):,} {'generated ' * self.generated}samples of shape "
-            f"{self.sample_shape} in {len(self.classes)} classes>"
+            f"{self.sample_shape} {outputs.format(len(self.classes))}>"
         )
 
 
@@ -93,8 +115,10 @@ Data: TypeAlias = Dataset | tuple[ArrayLike, ArrayLike]
 """A `Dataset`, or an `(inputs, labels)` pair."""
 
 
-def as_dataset(data: Data, classes: Sequence[str] | None = None) -> Dataset:
-    """`data` itself if it is a `Dataset`, else the one made of an `(inputs, labels)` pair.
+def as_dataset(
+    data: Data, classes: Sequence[str] | None = None, task: str = "classification"
+) -> Dataset:
+    """`data` itself if it is a `Dataset`, else an `(inputs, labels)` pair as one for `task`.
 
     A pair whose labels are names is numbered by `classes`, since it may lack some of them.
     """
@@ -104,7 +128,7 @@ def as_dataset(data: Data, classes: Sequence[str] | None = None) -> Dataset:
         raise TypeError(
             f"expected a Dataset or an (inputs, labels) pair, not {type(data).__name__}"
         )
-    return Dataset(data[0], data[1], classes if has_named_labels(data) else None)
+    return Dataset(data[0], data[1], classes if has_named_labels(data) else None, task=task)
 
 
 def has_named_labels(data: Data) -> bool:
@@ -116,7 +140,7 @@ def has_named_labels(data: Data) -> bool:
 
 def as_samples(inputs: ArrayLike) -> NDArray[Any]:
     """`inputs` as a batch of uint8 or of floats."""
-    array = np.asanyarray(inputs)
+    array = _as_array(inputs)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"samples must be real numbers, not {array.dtype}")
     if array.ndim < 2:
@@ -126,44 +150,44 @@ def as_samples(inputs: ArrayLike) -> NDArray[Any]:
     return array.astype(np.float32)
 
 
-def number_labels(
-    labels: ArrayLike, classes: Sequence[str] | None = None
-) -> tuple[NDArray[np.int64], list[str]]:
-    """Class numbers and class names, from labels that are either."""
-    array = np.asarray(labels)
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.ndim != 1:
-        raise ValueError(
-            f"labels must have shape (N,), not {array.shape}; for one-hot rows, take argmax(axis=1)"
-        )
-    names = None if classes is None else [str(name) for name in classes]
-    if array.dtype.kind == "O":  # as pandas gives both numbers and names
-        array = np.array(array.tolist())
-    if array.dtype.kind not in "biuf":
-        return _number_names(array.astype(str), names)
-    count = _MAX_CLASSES if names is None else len(names)
-    valid = (array >= 0) & (array < np.int64(count))
-    if array.dtype.kind == "f":
-        valid &= array == np.floor(array)
-    if not valid.all():
-        first = int(valid.argmin())
-        raise ValueError(
-            f"label {array[first]} of sample {first} is not a class number from 0 to {count - 1}"
-        )
-    numbers = array.astype(np.int64, copy=False)
-    if names is None:
-        names = [str(number) for number in range(numbers.max(initial=-1) + 1)]
-    return numbers, names
+def _as_array(inputs: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.asanyarray(inputs)
+    except ValueError as error:
+        raise ValueError(_UNEQUAL) from error
+    if array.dtype.kind != "O":
+        return array
+    # A frame whose columns differ in type, such as floats beside booleans, gives objects.
+    try:
+        numbers = array.astype(np.float32)
+    except (ValueError, TypeError):
+        numbers = None
+    if numbers is not None and not np.isnan(numbers).any():
+        return numbers
+    for place, cell in np.ndenumerate(array):
+        if np.ndim(cell):
+            raise ValueError(_UNEQUAL)
+        if not isinstance(cell, Real | np.bool_) or cell != cell:
+            column = f", column {place[1]}," if len(place) > 1 else ""
+            raise ValueError(f"sample {place[0]}{column} holds {cell!r}, which is not a number")
+    raise ValueError("the samples hold numbers too large for floats")
 
 
-def _number_names(
-    labels: NDArray[np.str_], classes: list[str] | None
-) -> tuple[NDArray[np.int64], list[str]]:
-    present, inverse = np.unique(labels, return_inverse=True)
-    names = present.tolist()
-    classes = names if classes is None else classes
-    numbers = {name: number for number, name in enumerate(classes)}
-    if unknown := [name for name in names if name not in numbers]:
-        raise ValueError(f"label {unknown[0]!r} is not one of the {len(classes)} classes")
-    return np.array([numbers[name] for name in names], np.int64)[inverse], classes
+def pad_signals(signals: Sequence[ArrayLike], length: int | None = None) -> NDArray[np.float32]:
+    """Signals (steps,) or (channels, steps) of unequal length as one (N, channels, length) array.
+
+    Each goes on at its last value up to `length`, by default the longest. Longer ones are cut.
+    """
+    arrays = [np.atleast_2d(np.asarray(signal, np.float32)) for signal in signals]
+    if not arrays:
+        raise ValueError("there are no signals to pad")
+    length = length or max(array.shape[-1] for array in arrays)
+    padded = np.empty((len(arrays), len(arrays[0]), length), np.float32)
+    for number, (sample, array) in enumerate(zip(padded, arrays, strict=True)):
+        if array.shape[:-1] != sample.shape[:-1] or not array.size:
+            raise ValueError(
+                f"signal {number} has shape {array.shape}, not ({len(sample)} channels, steps)"
+            )
+        sample[:, : array.shape[1]] = array[:, :length]
+        sample[:, array.shape[1] :] = array[:, -1:]
+    return padded

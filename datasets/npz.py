@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archives import unpack
-from .dataset import Dataset, MissingSplit, as_samples, number_labels
+from .dataset import Dataset, MissingSplit, as_samples
 from .images import describe_preprocessing, is_picture
 from .npy import channels_first, check_finite, read_npy
 from .sources import Root, existing
 from .splits import SPLIT_NAMES, balanced_split, plan_split
+from .targets import number_labels
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .dataset import Data, Dataset, MissingSplit, as_dataset
+
+Mask: TypeAlias = NDArray[np.bool_]
 
 SPLIT_NAMES = {
     "train": "train",
@@ -55,10 +57,12 @@ def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, 
     """Split at random into `(train, validation)`, each class in proportion to its size.
 
     `size` is the number of validation samples, or below 1 their share. Every class keeps a sample
-    to train on. Both parts keep their order and share the memory of `dataset`.
+    to train on. Both parts keep their order and share the memory of `dataset`. Windows over a
+    recording are split by time instead, and those that overlap a held-out one are dropped.
     """
     dataset = as_dataset(dataset)
-    counts = np.bincount(dataset.labels)
+    groups = dataset.labels if dataset.task == "classification" else np.zeros(len(dataset), int)
+    counts = np.bincount(groups)
     spare = len(dataset) - np.count_nonzero(counts)
     if 0 < size < 1:
         size = max(1, min(round(size * len(dataset)), int(spare)))
@@ -67,18 +71,46 @@ def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, 
             f"cannot hold out {size} of {len(dataset)} samples and keep one of each class: "
             f"give a share below 1, or a whole number from 0 to {spare}"
         )
-    order = np.random.default_rng(seed).permutation(len(dataset))
-    order = order[np.argsort(dataset.labels[order], kind="stable")]
-    place_in_class = np.arange(len(dataset)) - np.repeat(np.cumsum(counts) - counts, counts)
-    held_out = np.zeros(len(dataset), bool)
-    held_out[order] = place_in_class < np.repeat(_quotas(counts, int(size)), counts)
-    return dataset.subset(~held_out), dataset.subset(held_out)
+    if dataset.spans is None or not size:
+        order = np.random.default_rng(seed).permutation(len(dataset))
+        held_out = _first_of_each(groups, order, int(size))
+        return dataset.subset(~held_out), dataset.subset(held_out)
+    kept, held_out = _split_by_time(dataset.spans, groups, int(size))
+    return dataset.subset(kept), dataset.subset(held_out)
+
+
+def _split_by_time(spans: NDArray[np.intp], groups: NDArray[Any], size: int) -> tuple[Mask, Mask]:
+    """Hold out the end of a recording, or that of each class if a side would then lack one."""
+    latest_first = np.argsort(-spans[:, 0], kind="stable")
+    for strata in (np.zeros_like(groups), groups):
+        held_out = _first_of_each(strata, latest_first, size)
+        starts, ends = np.sort(spans[held_out], axis=0).T
+        # A window is clear if every held-out one that starts before its end has ended by its start.
+        kept = np.searchsorted(starts, spans[:, 1]) == np.searchsorted(ends, spans[:, 0], "right")
+        if set(groups[kept].tolist()) == set(groups[held_out].tolist()) == set(groups.tolist()):
+            break
+    if not kept.any():
+        raise ValueError(
+            f"the {len(spans)} windows overlap too much to be split by time: shorten them"
+        )
+    return kept, held_out
+
+
+def _first_of_each(groups: NDArray[Any], order: NDArray[Any], size: int) -> Mask:
+    """`size` samples: from each group its share, taken in `order`."""
+    counts = np.bincount(groups)
+    order = order[np.argsort(groups[order], kind="stable")]
+    place_in_group = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+    chosen = np.zeros(len(groups), bool)
+    chosen[order] = place_in_group < np.repeat(_quotas(counts, size), counts)
+    return chosen
 
 
 def _quotas(counts: NDArray[np.intp], size: int) -> NDArray[np.intp]:
     """Share `size` among the classes by largest remainder, never taking a class's last sample."""
     exact = counts * size / max(counts.sum(), 1)
     quotas: NDArray[np.intp] = exact.astype(np.intp)
-    for _ in range(size - quotas.sum()):
-        quotas[np.where(quotas < counts - 1, exact - quotas, -np.inf).argmax()] += 1
+    while missing := size - quotas.sum():
+        able = np.flatnonzero(quotas < counts - 1)
+        quotas[able[np.argsort((quotas - exact)[able], kind="stable")[:missing]]] += 1
     return quotas

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .dataset import Data, as_dataset
+from .dataset import Data, Dataset, as_dataset
 
 # Numbers read at a time: their float64 copy stays in the processor's cache.
 _CHUNK = 1 << 17
@@ -35,3 +35,8 @@ def channel_statistics(dataset: Data) -> tuple[list[float], list[float]]:
     mean = (origin[:, 0] + sums / count) / scale
     std = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)) / scale
     return mean.tolist(), np.where(std == 0, 1, std).tolist()
+
+
+def target_statistics(dataset: Dataset) -> tuple[list[float], list[float]]:
+    """The mean and standard deviation of each target of a regression, as `channel_statistics`."""
+    return channel_statistics((dataset.labels, np.zeros(len(dataset), int)))

@@ -1,0 +1,91 @@
+"""What was understood of the data, and what in it would make a score misleading."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from .dataset import Dataset
+
+_MAX_LISTED = 20
+# Samples compared at a time.
+_CHUNK = 256
+# Samples of fewer numbers, such as a sheet's rows, are often equal by chance.
+_MIN_TELLING_SIZE = 32
+
+
+def describe(splits: Mapping[str, Dataset | None]) -> str:
+    """A few lines on the splits, training first: their sizes, the shape, and the targets."""
+    present = {name: data for name, data in splits.items() if data is not None}
+    train = next(iter(present.values()))
+    sizes = ", ".join(f"{len(data):,} {name}" for name, data in present.items())
+    shape = "×".join(map(str, train.sample_shape))
+    lines = [f"{train.name}: {sizes} samples of shape {shape}; {train.task}"]
+    if train.columns:
+        lines.append(f"inputs: {listed(train.columns)}")
+    if train.task == "regression":
+        axes = (0, *range(2, train.labels.ndim))
+        ranges = zip(train.classes, train.labels.min(axes), train.labels.max(axes), strict=True)
+        lines.append("targets: " + listed([f"{n} from {a:g} to {b:g}" for n, a, b in ranges]))
+    else:
+        counts = [class_counts(data) for data in present.values()]
+        rows = [
+            f"{name} ({'/'.join(f'{counted.get(name, 0):,}' for counted in counts)})"
+            for name in train.classes
+        ]
+        lines.append(f"{len(rows):,} classes ({'/'.join(present)}): {listed(rows)}")
+    notes = dict.fromkeys(note for data in present.values() for note in data.notes)
+    return "\n  ".join([*lines, *notes])
+
+
+def class_counts(data: Dataset) -> dict[str, int]:
+    """The number of samples in each class."""
+    if data.task == "classification":
+        counts = np.bincount(data.labels, minlength=len(data.classes))
+    else:
+        counts = (data.labels >= 0.5).sum((0, *range(2, data.labels.ndim)))
+    return dict(zip(data.classes, counts.tolist(), strict=True))
+
+
+def check_classes(train: Dataset) -> None:
+    """Warn of classes that have no sample to learn from."""
+    if train.task == "regression":
+        return
+    if empty := [repr(name) for name, count in class_counts(train).items() if not count]:
+        hint = ". Class numbers count from 0" * (empty[0] == "'0'")
+        warnings.warn(
+            f"no training sample has the class {listed(empty)}: the empty class cannot be "
+            f"learnt{hint}",
+            stacklevel=3,
+        )
+
+
+def check_splits(splits: Mapping[str, Dataset | None]) -> None:
+    """Refuse to train on one class, and warn of copies of training samples in the other splits."""
+    (_, train), *others = ((name, data) for name, data in splits.items() if data is not None)
+    if train.task == "classification" and len(found := np.unique(train.labels)) == 1:
+        raise ValueError(
+            f"all training samples of {train.name} are of one class, {train.classes[found[0]]!r}, "
+            "so there is nothing to learn: a classifier needs two classes or more"
+        )
+    if not others or np.prod(train.sample_shape) < _MIN_TELLING_SIZE:
+        return
+    seen = set(_hashes(train))
+    for name, data in others:
+        if copies := sum(sample in seen for sample in _hashes(data)):
+            warnings.warn(
+                f"{copies:,} of the {len(data):,} {name} samples are copies of training samples, "
+                f"which flatters the {name} score",
+                stacklevel=2,
+            )
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first names, and how many more there are."""
+    more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
+def _hashes(data: Dataset) -> Iterator[int]:
+    for start in range(0, len(data), _CHUNK):
+        yield from (hash(sample.tobytes()) for sample in data.take(slice(start, start + _CHUNK)))

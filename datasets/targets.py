@@ -1,0 +1,107 @@
+"""What a model is to predict: a class, a set of classes, or numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+TASKS = ("classification", "multilabel", "regression")
+"""What a data set's targets may be."""
+
+# Labels beyond this are identifiers or measurements, and naming each would fill the memory.
+_MAX_CLASSES = 1_000_000
+
+
+def check_task(task: str) -> None:
+    """Refuse a name that is not one of `TASKS`."""
+    if task not in TASKS:
+        raise ValueError(f"the task is one of {', '.join(TASKS)}, not {task!r}")
+
+
+def as_targets(
+    labels: ArrayLike, names: Sequence[str] | None, task: str
+) -> tuple[NDArray[Any], list[str]]:
+    """The labels as `task` keeps them, and the name of each of a model's outputs."""
+    check_task(task)
+    if task == "classification":
+        return number_labels(labels, names)
+    array = np.asarray(labels)
+    if array.dtype.kind != "f":
+        try:
+            array = array.astype(np.float32)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"the targets for {task} must be numbers: {error}") from error
+    if array.ndim < 2:
+        array = array.reshape(-1, 1)
+    valid = np.isfinite(array) if task == "regression" else (array >= 0) & (array <= 1)
+    if not valid.all():
+        place = np.unravel_index(valid.argmin(), array.shape)
+        wanted = "a finite number" if task == "regression" else "from 0 to 1"
+        raise ValueError(f"target {array[place]} of sample {place[0]} is not {wanted}")
+    if names is not None and len(names) != array.shape[1]:
+        raise ValueError(f"there are {len(names)} names for {array.shape[1]} targets")
+    return array, [str(name) for name in (range(array.shape[1]) if names is None else names)]
+
+
+def number_labels(
+    labels: ArrayLike, classes: Sequence[str] | None = None
+) -> tuple[NDArray[np.int64], list[str]]:
+    """Class numbers and class names, from labels that are either."""
+    array = np.asarray(labels)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise ValueError(
+            f"labels must have shape (N,), not {array.shape}; for one-hot rows, take "
+            "argmax(axis=1), and for several targets a row, the task multilabel or regression"
+        )
+    names = None if classes is None else [str(name) for name in classes]
+    if array.dtype.kind not in "biuf":
+        # Beside text, NumPy has already turned a NaN into "nan": look at what was given.
+        _refuse_missing(np.asarray(labels, object).ravel())
+    if array.dtype.kind == "O":  # as pandas gives both numbers and names
+        array = np.array(array.tolist())
+    if array.dtype.kind not in "biuf":
+        return _number_names(array.astype(str), names)
+    count = _MAX_CLASSES if names is None else len(names)
+    valid = (array >= 0) & (array < np.int64(count))
+    if array.dtype.kind == "f":
+        valid &= array == np.floor(array)
+    if not valid.all():
+        first = int(valid.argmin())
+        raise ValueError(
+            f"label {array[first]} of sample {first} is not a class number from 0 to {count - 1}"
+            + _advice(array[first])
+        )
+    numbers = array.astype(np.int64, copy=False)
+    if names is None:
+        names = [str(number) for number in range(numbers.max(initial=-1) + 1)]
+    return numbers, names
+
+
+def _advice(label: float) -> str:
+    if not np.isfinite(label):
+        return ""
+    if label % 1:
+        return ": to predict a quantity, choose the task regression"
+    return ": as text, labels.astype(str), each value that occurs is a class"
+
+
+def _refuse_missing(labels: NDArray[np.object_]) -> None:
+    for row, label in enumerate(labels):
+        # The names by which None, NaN, and pandas' NA and NaT print.
+        if not isinstance(label, str | bytes) and str(label) in ("None", "nan", "<NA>", "NaT"):
+            raise ValueError(f"the label of sample {row} is missing: it is {label!r}")
+
+
+def _number_names(
+    labels: NDArray[np.str_], classes: list[str] | None
+) -> tuple[NDArray[np.int64], list[str]]:
+    present, inverse = np.unique(labels, return_inverse=True)
+    names = present.tolist()
+    classes = names if classes is None else classes
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unknown := [name for name in names if name not in numbers]:
+        raise ValueError(f"label {unknown[0]!r} is not one of the {len(classes)} classes")
+    return np.array([numbers[name] for name in names], np.int64)[inverse], classes
