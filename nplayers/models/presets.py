@@ -86,7 +86,8 @@ def build(
             known = ", ".join(preset.options) or "none"
             raise ValueError(f"{name} has no option {option!r}; its options: {known}")
     shape = as_shape(preset.input_shape if input_shape is None else input_shape, "input_shape")
-    if len(shape) != 3:
+    takes_images = len(preset.input_shape) == 3
+    if takes_images and len(shape) != 3:
         raise ValueError(f"{name} takes images (C, H, W), not samples of shape {shape}")
     classes = count(preset.num_classes if num_classes is None else num_classes, "num_classes")
 
@@ -96,7 +97,7 @@ def build(
     try:
         body = layers(shape[1:])
     except (ValueError, TypeError) as error:
-        side = _least_side(layers, min(shape[1:]))
+        side = _least_side(layers, min(shape[1:])) if takes_images else None
         if side is None:
             raise ValueError(f"cannot build {name} with options {options}: {error}") from error
         raise ValueError(
