@@ -15,11 +15,14 @@ from . import layout
 from .replacing import atomic
 
 
-def write(path: str | os.PathLike[str], kind: layout.Kind, tree: Mapping[str, Any]) -> None:
+def write(
+    path: str | os.PathLike[str], kind: layout.Kind, tree: Mapping[str, Any], version: int = 1
+) -> None:
     """Save `tree` to `path` atomically, as an "artifact" or a "checkpoint".
 
     `tree` holds what JSON can (and infinities and NaN), with NumPy arrays of numbers anywhere in
-    it. As in JSON, tuples are read back as lists, and keys as strings.
+    it. As in JSON, tuples are read back as lists, and keys as strings. `version` is the lowest
+    format version that can hold it.
     """
     description, arrays = _split(tree)
     # HDF5 does not recover from a failed write, so it writes to memory and Python to the disk.
@@ -27,7 +30,7 @@ def write(path: str | os.PathLike[str], kind: layout.Kind, tree: Mapping[str, An
     image = io.BytesIO()
     with h5py.File(image, "w", libver=("v108", "v108")) as file:
         file.attrs["format"] = np.bytes_(layout.FORMAT_NAME)
-        file.attrs["format_version"] = layout.FORMAT_VERSION
+        file.attrs["format_version"] = version
         file.attrs["kind"] = np.bytes_(kind)
         file.attrs["checksum"] = np.bytes_(layout.checksum([description, *arrays]))
         file["description"] = description
