@@ -19,7 +19,9 @@ ORDER = [
     "plotting",
     "reports",
     "runtime",
+    "tracing",
     "layers",
+    "functional",
     "folding",
     "export",
     "importing",
@@ -31,7 +33,8 @@ ORDER = [
     "__main__",
 ]
 BESIDE_THE_PACKAGE = ("autograd", "datasets")
-BACKEND_ONLY = ("kernels", "storage", "runtime")
+ARRAYS_ONLY = ("kernels", "storage", "runtime")
+TAPELESS = ("backend", "dispatch", "elementwise", "updates")
 
 
 def imports(source: Path, package: str) -> Iterator[tuple[int, str, bool]]:
@@ -59,8 +62,8 @@ def objection(part: str, name: str, relative: bool) -> str | None:
         return f"{part} imports no other part"
     if other not in ORDER[: ORDER.index(part)]:
         return f"{part} imports only the parts before it in {Path(__file__).name}"
-    if part in BACKEND_ONLY and other == "autograd" and module != "backend":
-        return f"{part} takes only the backend from autograd"
+    if part in ARRAYS_ONLY and other == "autograd" and module not in TAPELESS:
+        return f"{part} works on arrays, so of autograd it takes only {', '.join(TAPELESS)}"
     return None
 
 
