@@ -5,11 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module, fused, ufuncs
+from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
+from nplayers.autograd.elementwise import Function
 
 from .buffers import constant, empty
 from .layout import Rows
-from .threads import stream_tiles, tiles
+from .threads import map_tiles, stream_tiles, tiles
+
+# A function from the table makes several arrays of a tile's size, which should all stay in a cache.
+_FUNCTION_TILE_BYTES = 1 << 18
+
+
+def evaluate(function: Function, x: Array, parameter: float) -> Array:
+    """A row of the table of element-wise functions."""
+    xp = array_module(x)
+    return _compute(lambda part: function.value(xp, part, parameter), x)
+
+
+def gradient(function: Function, x: Array, y: Array, g: Array, parameter: float) -> Array:
+    """The gradient of `y = evaluate(function, x, parameter)`."""
+    xp = array_module(x)
+    return _compute(lambda x, y, g: g * function.slope(xp, x, y, parameter), x, y, g)
 
 
 def relu(x: Array) -> Array:
@@ -33,6 +49,12 @@ def add(a: Array, b: Array) -> Array:
     return _map(array_module(a).add, a, b)
 
 
+def sum_to(g: Array, sample_shape: Shape) -> Array:
+    """The transpose of broadcasting samples of `sample_shape` to those of `g`."""
+    axes = tuple(axis for axis, size in enumerate(sample_shape, 1) if size != g.shape[axis])
+    return g.sum(axis=axes, keepdims=True) if axes else g
+
+
 def hardtanh(x: Array, low: float, high: float) -> Array:
     """x clipped to [low, high]."""
     return _map(lambda part, out: array_module(x).clip(part, low, high, out=out), x)
@@ -54,6 +76,18 @@ def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
     out = empty((x.size,), x)
     flat = [*(rows.flat(each) for each in (x, *others)), out]
     stream_tiles(lambda part: work(*(each[part] for each in flat)), tiles(x.size, x.itemsize, x), x)
+    return rows.restore(out)
+
+
+def _compute(formula: Callable[..., Array], x: Array, *others: Array) -> Array:
+    """As `_map`, for a formula that returns its result."""
+    rows = Rows(x)
+    out, flat = empty((x.size,), x), [rows.flat(each) for each in (x, *others)]
+
+    def work(part: slice) -> None:
+        out[part] = formula(*(each[part] for each in flat))
+
+    map_tiles(work, tiles(x.size, x.itemsize, x, _FUNCTION_TILE_BYTES), x)
     return rows.restore(out)
 
 

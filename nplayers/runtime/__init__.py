@@ -1,35 +1,54 @@
 """The primitives that layers lower to, and a program of them: run, save, load."""
 
-from .affine import Dense, ScaleShift
+from .affine import Affine, Constant, Dense, ScaleShift
 from .block import Block, Collapsed
 from .checks import ShapeError
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
-from .pointwise import Binarize, Clip, Rectifier
+from .graph import Graph, Node
+from .indexing import Pad, Slice, Take
+from .joins import Add, Concat, Multiply, Where
+from .pointwise import Binarize, Clip, Elementwise, Rectifier
 from .pooling import AveragePool, MaxPool
-from .primitive import Primitive
+from .primitive import Join, Primitive
 from .program import Program, as_floats, load
+from .reduction import Reduce, Softmax
 from .shaping import Reshape, Transpose
 from .skip import Skip
 
 __all__ = [
+    "Add",
+    "Affine",
     "AveragePool",
     "Binarize",
     "Block",
     "Clip",
     "Collapsed",
+    "Concat",
+    "Constant",
     "Convolution",
     "Dense",
+    "Elementwise",
+    "Graph",
+    "Join",
     "MaxPool",
+    "Multiply",
+    "Node",
+    "Pad",
     "Primitive",
     "Program",
     "Rectifier",
+    "Reduce",
     "Reshape",
     "ScaleShift",
     "ShapeError",
     "Skip",
+    "Slice",
+    "Softmax",
+    "Take",
     "TensorConvolution",
     "Transpose",
     "TransposedConvolution",
+    "Where",
     "as_floats",
     "load",
 ]

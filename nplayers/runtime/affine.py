@@ -1,4 +1,4 @@
-"""A dense matrix, and a scale and a shift for each channel."""
+"""A dense matrix, scales and shifts, and a constant."""
 
 import dataclasses
 import math
@@ -7,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, to_host
-from nplayers.kernels import channels, dense
+from nplayers.kernels import channels, dense, pointwise
 
-from .checks import ShapeError, check_array
+from .checks import ShapeError, as_shape, broadcast, check_array
 from .convolution import scale_rows
 from .primitive import Field, LinearPrimitive, host_float64
+from .shaping import numbered, selection_matrix
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,6 +94,77 @@ class ScaleShift(LinearPrimitive):
     def scaled(self, scale: Array, bias: Array, shape: Shape) -> "ScaleShift":
         own = np.zeros_like(self.scale) if self.bias is None else self.bias
         return ScaleShift(scale * self.scale, scale * own + bias)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Affine(LinearPrimitive):
+    """`scale·x + bias`, for two arrays of one shape that has a sample's rank. They broadcast."""
+
+    kind, version = "affine", 2
+    scale: Array
+    bias: Array | None = None
+
+    def __post_init__(self) -> None:
+        check_array(self.scale, "scale", [None] * max(getattr(self.scale, "ndim", 0), 1))
+        check_array(self.bias, "bias", self.scale.shape, optional=True)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return broadcast(self.kind, shape, self.scale.shape)
+
+    def run(self, x: Array) -> Array:
+        y = x * self.scale.astype(x.dtype, copy=False)
+        if self.bias is not None:
+            y += self.bias
+        return y
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return math.prod(self.output_shape(shape))
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return pointwise.sum_to(self.unbiased().run(g), shape)
+
+    def matrix(self, shape: Shape) -> Any:
+        return selection_matrix(numbered(shape), to_host(self.scale), shape)
+
+    def norm(self, shape: Shape) -> float:
+        copies = math.prod(self.output_shape(shape)) / math.prod(shape)
+        return float(np.abs(to_host(self.scale)).max()) * math.sqrt(copies)
+
+    def field(self, shape: Shape, axis: int) -> Field | None:
+        return Field() if shape[axis] >= self.scale.shape[axis] else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant(LinearPrimitive):
+    """For each sample, whatever it holds, the flat `bias` in `shape`; zeros without one."""
+
+    kind, version = "constant", 2
+    shape: Shape
+    bias: Array | None = None
+
+    def __post_init__(self) -> None:
+        self._set(shape=as_shape(self.shape, "shape"))
+        check_array(self.bias, "bias", [math.prod(self.shape)], optional=True)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.shape
+
+    def run(self, x: Array) -> Array:
+        y = array_module(x).zeros((len(x), *self.shape), x.dtype)
+        if self.bias is not None:
+            y += self.bias.reshape(self.shape)
+        return y
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return array_module(g).zeros((len(g), *shape), g.dtype)
+
+    def matrix(self, shape: Shape) -> Any:
+        from scipy import sparse
+
+        return sparse.csr_matrix((math.prod(self.shape), math.prod(shape)), dtype=np.float32)
+
+    def norm(self, shape: Shape) -> float:
+        return 0.0
 
 
 def check_channels(who: str, shape: Shape, count: int) -> Shape:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
 
-from .primitive import Field, Primitive, Stages
+from .primitive import Field, Join, Place, Primitive, Stages
 
 
 def as_stages(values: Any) -> Stages:
@@ -18,6 +18,8 @@ def as_stages(values: Any) -> Stages:
     for value in (stages := tuple(values)):
         if not isinstance(value, Primitive):
             raise TypeError(f"a stage must be a primitive, not {type(value).__name__}")
+        if isinstance(value, Join):
+            raise TypeError(f"a join, such as {value.kind}, can only be a node of a graph")
     return stages
 
 
@@ -36,16 +38,22 @@ def shapes(stages: Stages, shape: Shape) -> list[Shape]:
     return found
 
 
-def placed(stages: Stages, shape: Shape) -> list[tuple[Primitive, Shape]]:
+def placed(stages: Stages, shape: Shape) -> list[Place]:
     """Each stage with the shape of its input."""
     return list(zip(stages, shapes(stages, shape), strict=False))
 
 
-def walk(stages: Stages, shape: Shape) -> Iterator[tuple[Primitive, Shape]]:
-    """As `placed`, and also the primitives inside the stages."""
-    for stage, before in placed(stages, shape):
-        yield stage, before
-        yield from walk(stage.inner(), before)
+def walk(stages: Stages, shape: Shape) -> Iterator[Place]:
+    """As `placed`, and also the primitives inside the stages. A graph answers for its joins."""
+    waiting = placed(stages, shape)[::-1]
+    while waiting:
+        yield (place := waiting.pop())
+        waiting += place[0].placed_inner(place[1])[::-1]
+
+
+def live(stages: Stages, shape: Shape) -> int:
+    """The most numbers that a chain's values hold, for each sample, apart from a stage's input."""
+    return max((stage.live(before) for stage, before in placed(stages, shape)), default=0)
 
 
 def multiply_adds(stages: Stages, shape: Shape) -> int:
@@ -53,7 +61,7 @@ def multiply_adds(stages: Stages, shape: Shape) -> int:
     return sum(stage.multiply_adds(before) for stage, before in walk(stages, shape))
 
 
-def transpose(places: Sequence[tuple[Primitive, Shape]], g: Array) -> Array:
+def transpose(places: Sequence[Place], g: Array) -> Array:
     """The transpose of a `placed` linear chain, applied to a batch of outputs."""
     for stage, before in reversed(places):
         g = stage.transpose(g, before)
@@ -77,9 +85,9 @@ def norm(stages: Stages, shape: Shape) -> float:
 
 def field(stages: Stages, shape: Shape, axis: int) -> Field | None:
     """The receptive field of a chain."""
-    step, low, high = Field()
+    whole = Field()
     for stage, before in placed(stages, shape):
         if (own := stage.field(before, axis)) is None:
             return None
-        step, low, high = step * own.step, low + step * own.low, high + step * own.high
-    return Field(step, low, high)
+        whole = whole.then(own)
+    return whole

@@ -52,6 +52,21 @@ def check_array(
         raise ValueError(f"{name} has shape {array.shape}, expected ({wanted})")
 
 
+def check_rank(who: str, shape: Shape, rank: int) -> None:
+    """Insist on samples of `rank` axes."""
+    if len(shape) != rank:
+        raise ShapeError(who, shape, f"{rank} axes after the batch")
+
+
+def broadcast(who: str, *shapes: Shape) -> Shape:
+    """The shape that samples of one rank broadcast to."""
+    if len(set(map(len, shapes))) > 1 or any(
+        len({*sizes, 1}) > 2 for sizes in zip(*shapes, strict=True)
+    ):
+        raise ValueError(f"{who} cannot combine samples of shapes {', '.join(map(str, shapes))}")
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
 def is_array(value: Any) -> bool:
     """Whether `value` is an array, on any device."""
     return hasattr(value, "strides") and not isinstance(value, np.generic)

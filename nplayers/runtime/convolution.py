@@ -13,6 +13,7 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels import channels, convolution, neurons, toeplitz
 from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
 
+from .caching import cached
 from .checks import ShapeError, as_shape, check_array
 from .primitive import Field, LinearPrimitive, host_float64
 
@@ -66,7 +67,7 @@ class _Filter(LinearPrimitive):
         if len(self.weight) % as_shape([self.groups], "groups")[0]:
             raise ValueError(f"{self.groups} groups do not divide {len(self.weight)} channels")
 
-    @functools.cached_property
+    @cached
     def window(self) -> Window:
         """The geometry of the sliding window."""
         return Window(self.weight.shape[2:], self.stride, self.padding, self.dilation)
@@ -88,10 +89,8 @@ class _Filter(LinearPrimitive):
         # times in its shortest period is at most 1 / cos(π/16) times its largest sample.
         weight = host_float64(self.weight)
         spectrum, margin = weight.reshape(self.groups, -1, *weight.shape[1:]), 1.0
-        for taps in weight.shape[2:]:
-            turns = np.linspace(0, 1, max(8 * (taps - 1), 1), endpoint=False)
-            waves = np.exp(-2j * np.pi * np.outer(np.arange(taps), turns))
-            spectrum = np.tensordot(spectrum, waves, axes=(3, 0))
+        for axis, taps in enumerate(weight.shape[2:], 3):
+            spectrum = np.fft.fft(spectrum, max(8 * (taps - 1), 1), axis)
             margin /= math.cos(math.pi / 16) if taps > 1 else 1
         matrices = np.moveaxis(spectrum, (1, 2), (-2, -1))
         return margin * float(np.linalg.svd(matrices, compute_uv=False).max())
@@ -133,7 +132,7 @@ class Convolution(_Filter):
     def scaled(self, scale: Array, bias: Array, shape: Shape) -> Self:
         return scale_rows(self, scale, bias)
 
-    @functools.cached_property
+    @cached
     def _convolvers(self) -> dict[Shape, Callable[[Array], Array]]:
         return {}
 
@@ -217,7 +216,7 @@ class TensorConvolution(LinearPrimitive):
         """The axes that replace them."""
         return tuple(self.weight.shape[4 + self.modes :])
 
-    @functools.cached_property
+    @cached
     def plain(self) -> Convolution:
         """The ordinary convolution that does the work, on one image for each kept index."""
         bias = None if self.bias is None else self.bias.repeat(math.prod(self.produce))

@@ -3,6 +3,7 @@
 import dataclasses
 
 from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.elementwise import FUNCTIONS, function_named
 from nplayers.kernels import channels, pointwise
 
 from .affine import check_channels
@@ -55,3 +56,19 @@ class Binarize(Primitive):
 
     def run(self, x: Array) -> Array:
         return pointwise.sign(x)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Elementwise(Primitive):
+    """One of `autograd.elementwise.FUNCTIONS`, by name, with its `parameter` if it has one."""
+
+    kind, version = "elementwise", 2
+    function: str
+    parameter: float = 0.0
+
+    def __post_init__(self) -> None:
+        function_named(self.function)
+        self._set(parameter=as_number(self.parameter, "parameter"))
+
+    def run(self, x: Array) -> Array:
+        return pointwise.evaluate(FUNCTIONS[self.function], x, self.parameter)

@@ -1,7 +1,6 @@
 """Average and maximum pooling."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pooling, toeplitz
 from nplayers.kernels.window import Axes, Window, counts
 
+from .caching import cached
 from .checks import as_shape
 from .convolution import image_axes, window_field, window_workspace
 from .primitive import Field, LinearPrimitive, Primitive
@@ -36,7 +36,7 @@ class _Pool(Primitive):
         if any(2 * p > k for p, k in zip(self.window.padding, kernel, strict=True)):
             raise ValueError(f"padding {self.padding} is more than half of the kernel {kernel}")
 
-    @functools.cached_property
+    @cached
     def window(self) -> Window:
         """The geometry of the sliding window."""
         dilation = getattr(self, "dilation", ()) or (1,) * len(self.kernel_size)

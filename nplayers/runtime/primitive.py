@@ -22,6 +22,17 @@ class Field(NamedTuple):
     low: Fraction = Fraction(0)
     high: Fraction = Fraction(0)
 
+    def then(self, later: Field) -> Field:
+        """The field of this step followed by another."""
+        step, low, high = self
+        return Field(step * later.step, low + step * later.low, high + step * later.high)
+
+    def beside(self, other: Field) -> Field | None:
+        """The field of the sum of two branches; None if they move at different steps."""
+        if self.step != other.step:
+            return None
+        return Field(self.step, min(self.low, other.low), max(self.high, other.high))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Primitive:
@@ -29,11 +40,14 @@ class Primitive:
 
     `shape` always means the shape of one input sample; `run` and `transpose` take batches.
     A *linear* primitive computes `U x + b`. It also has `transpose`, `matrix` and `norm`, which
-    describe U, and keeps b, if it has one, in a field named `bias`.
+    describe U, and keeps b, if it has one, in a field named `bias`, or overrides `unbiased`.
     """
 
     kind: ClassVar[str]
     """The primitive's name in a file."""
+
+    version: ClassVar[int] = 1
+    """The version of the file format that brought it in."""
 
     @property
     def linear(self) -> bool:
@@ -56,9 +70,26 @@ class Primitive:
         """The most numbers that one array holds, for each sample, while this runs."""
         return max(math.prod(shape), math.prod(self.output_shape(shape)))
 
+    def live(self, shape: Shape) -> int:
+        """The most numbers that its values hold together, for each sample, apart from its input."""
+        inside = (stage.live(before) for stage, before in self.placed_inner(shape))
+        return max([math.prod(self.output_shape(shape)), *inside])
+
+    def remark(self) -> str | None:
+        """What a program's summary should say of this primitive, beyond its size."""
+        return None
+
     def inner(self) -> Stages:
-        """The primitives inside this one, in the order in which they run."""
+        """The primitives inside this one, in the order in which they run, without the joins."""
         return ()
+
+    def placed_inner(self, shape: Shape) -> list[Place]:
+        """Each of `inner` with the shape of its input. By default they form a chain."""
+        places = []
+        for stage in self.inner():
+            places.append((stage, shape))
+            shape = stage.output_shape(shape)
+        return places
 
     def transpose(self, g: Array, shape: Shape) -> Array:
         """Uᵀ g for a batch of outputs."""
@@ -120,7 +151,37 @@ class LinearPrimitive(Primitive):
         return True
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Join(Primitive):
+    """A primitive of several inputs. A linear one is a sum with one linear term for each."""
+
+    version = 2
+
+    arity: ClassVar[int | None] = None
+    """How many inputs it takes; None for any number."""
+
+    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
+        raise NotImplementedError
+
+    def run(self, x: Array, *others: Array) -> Array:
+        raise NotImplementedError
+
+    def multiply_adds(self, shape: Shape, *others: Shape) -> int:
+        return 0
+
+    def terms(self, shapes: Sequence[Shape]) -> list[Stages]:
+        """For each input, the chain that gives its term."""
+        raise NotImplementedError(f"{self.kind} is not linear")
+
+    def transposes(self, g: Array, shapes: Sequence[Shape]) -> list[Array]:
+        """The transpose of each term, applied to a batch of outputs."""
+        raise NotImplementedError(f"{self.kind} is not linear")
+
+
 Stages: TypeAlias = Sequence[Primitive]
+
+Place: TypeAlias = tuple[Primitive, Shape]
+"""A primitive, and the shape of its input."""
 
 
 def host_float64(array: Array) -> Array:

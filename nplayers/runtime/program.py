@@ -13,7 +13,6 @@ import numpy as np
 from nplayers import storage
 from nplayers.autograd.backend import (
     Array,
-    Shape,
     array_module,
     device_of,
     resolve_device,
@@ -24,10 +23,13 @@ from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
 from nplayers.reports import plain_table
 
 from . import chains
+from .caching import cached
 from .chains import as_stages
 from .checks import as_shape
-from .encoding import decode, encode
-from .primitive import Stages
+from .encoding import check_size, decode, encode, format_version
+from .graph import Graph
+from .primitive import Place, Stages
+from .provenance import TrainedOn, warn_of_scale
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
@@ -35,13 +37,13 @@ _SHARED_SAMPLES, _SHARED_WORK = 64, 1 << 24
 
 
 def as_floats(array: Array, dtype: Any) -> Array:
-    """Samples as `dtype`: uint8 pixels are divided by 255, and floats pass unscaled."""
+    """Samples as `dtype`: uint8 pixels are divided by 255, and other numbers keep their values."""
     if array.dtype == np.uint8:
         floats = array.astype(dtype)
         floats /= 255
         return floats
-    if array.dtype.kind != "f":
-        raise TypeError(f"inputs must be uint8 pixels or floats, not {array.dtype}: convert them")
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"inputs must be real numbers, not {array.dtype}: convert them")
     return array.astype(dtype, copy=False)
 
 
@@ -49,13 +51,14 @@ class Program:
     """A folded model, from `fold` or `load`. Call it on a batch; several threads may at once.
 
     Attributes:
-        stages: The primitives, in order.
+        stages: The primitives, in order. Branches are inside a `Skip` or a `Graph`.
         input_shape, output_shape: The shapes of one sample.
         dtype: The type of the arrays and of the output, float32 or float64.
         device: "cpu" or "cuda".
         classes: The class names, or None.
         preprocessing: How an image file becomes a sample, or None.
         report: What `fold` was asked for, and the multiply-adds before folding.
+        trained_on: The record of the training data, or None.
     """
 
     def __init__(
@@ -81,20 +84,22 @@ class Program:
             )
         self.preprocessing = None if preprocessing is None else dict(preprocessing)
         self.report = dict(report or {})
+        self.trained_on = TrainedOn.from_report(self.report)
 
         places = list(chains.walk(self.stages, self.input_shape))
-        shapes = [self.output_shape, *(shape for _, shape in places)]
-        self._sample_bytes = self.dtype.itemsize * max(map(math.prod, shapes))
+        live = max(math.prod(self.input_shape), chains.live(self.stages, self.input_shape))
+        self._sample_bytes = self.dtype.itemsize * live
         # A chunk stays in the cache from stage to stage, but must be worth reading the weights.
         weights = (array.nbytes for stage, _ in places for array in stage.arrays())
         self._chunk_bytes = max(TILE_BYTES, 2 * max(weights, default=0))
 
     def __call__(self, inputs: Any) -> Array:
-        """The outputs for a batch of uint8 pixels or floats, on the batch's own device."""
+        """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
         batch = inputs if array_module(inputs) is not np else np.asarray(inputs)
         if batch.shape[1:] != self.input_shape or not batch.ndim:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
+        warn_of_scale(batch, self.trained_on, self.preprocessing)
         home = device_of(batch)
         out = array_module(batch).empty((len(batch), *self.output_shape), self.dtype)
         like = out if home == self.device else to_device(out[:0], self.device)
@@ -113,9 +118,16 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact, atomically."""
         stages = encode([stage.map_arrays(to_host) for stage in self.stages])
-        storage.write(path, "artifact", {**self._settings(), "stages": stages})
+        storage.write(
+            path, "artifact", {**self._settings(), "stages": stages}, format_version(stages)
+        )
 
-    @functools.cached_property
+    @cached
+    def graph(self) -> Graph:
+        """The stages as one flat graph."""
+        return Graph.of(self.stages)
+
+    @cached
     def multiply_adds(self) -> int:
         """The arithmetic for one sample."""
         return chains.multiply_adds(self.stages, self.input_shape)
@@ -124,14 +136,16 @@ class Program:
         """A table of the stages, with their sizes and cost, and what folding dropped."""
         rows = [
             ("stage", "output", "bytes", "multiply-adds"),
-            *_rows(self.stages, self.input_shape),
+            *_rows(chains.placed(self.stages, self.input_shape)),
         ]
         lines = [f"input {self.input_shape}, {self.dtype}", plain_table(rows)]
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
         lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
         for stage, _ in chains.walk(self.stages, self.input_shape):
-            if "dropped" in (fields := stage.values()):
+            if remark := stage.remark():
+                lines.append(remark)
+            elif "dropped" in (fields := stage.values()):
                 lines.append(
                     f"collapsed: Q has tile {fields['tile']} and band {fields['band']};"
                     f" dropped at most {fields['dropped']:.2g} of its largest row sum"
@@ -175,12 +189,15 @@ def load(
     try:
         if "stages" not in tree:
             raise ValueError("it lacks 'stages'")
+        check_size(tree["stages"], limits)
         program = Program(decode(tree.pop("stages")), **tree, device=device)
         places = chains.walk(program.stages, program.input_shape)
-        sizes = [math.prod(program.input_shape), *(each.workspace(at) for each, at in places)]
+        largest = max((stage.workspace(before) for stage, before in places), default=0)
+    except storage.ArtifactError as error:
+        raise storage.ArtifactError(f"{path} {error}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise storage.ArtifactError(f"{path} does not describe a valid model: {error}") from error
-    needed = max(sizes) * program.dtype.itemsize
+    needed = max(largest * program.dtype.itemsize, program._sample_bytes)
     if needed > limits.max_bytes:
         raise storage.ArtifactError(
             f"{path} needs {needed:,} bytes to run one sample, over the limit of "
@@ -189,9 +206,9 @@ def load(
     return program
 
 
-def _rows(stages: Stages, shape: Shape, indent: str = "") -> Iterator[tuple[str, ...]]:
-    for stage, before in chains.placed(stages, shape):
+def _rows(places: Sequence[Place], indent: str = "") -> Iterator[tuple[str, ...]]:
+    for stage, before in places:
         size = sum(array.nbytes for array in stage.arrays())
         cost = stage.multiply_adds(before)
         yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
-        yield from _rows(stage.inner(), before, indent + "  ")
+        yield from _rows(stage.placed_inner(before), indent + "  ")

@@ -9,27 +9,23 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import layout
 
-from .checks import ShapeError, as_shape
+from .checks import ShapeError, as_shape, check_rank
 from .primitive import LinearPrimitive
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Move(LinearPrimitive):
-    """A permutation of a sample's numbers."""
+class Selection(LinearPrimitive):
+    """A primitive each of whose outputs is a copy of one input."""
 
     def matrix(self, shape: Shape) -> Any:
-        from scipy import sparse
-
-        size = math.prod(shape)
-        sources = self.run(np.arange(size).reshape(1, *shape)).reshape(-1)
-        return sparse.csr_matrix((np.ones(size, np.float32), sources, np.arange(size + 1)))
+        return selection_matrix(self.run(numbered(shape)), np.float32(1), shape)
 
     def norm(self, shape: Shape) -> float:
         return 1.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Reshape(_Move):
+class Reshape(Selection):
     """Each sample in another `shape`, read in C order."""
 
     kind = "reshape"
@@ -51,7 +47,7 @@ class Reshape(_Move):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Transpose(_Move):
+class Transpose(Selection):
     """Each sample's axes in the order `axes`, where 0 is the first axis after the batch."""
 
     kind = "transpose"
@@ -63,8 +59,7 @@ class Transpose(_Move):
             raise ValueError(f"axes {self.axes} are not a permutation")
 
     def output_shape(self, shape: Shape) -> Shape:
-        if len(shape) != len(self.axes):
-            raise ShapeError(self.kind, shape, f"{len(self.axes)} axes after the batch")
+        check_rank(self.kind, shape, len(self.axes))
         return tuple(shape[axis] for axis in self.axes)
 
     def run(self, x: Array) -> Array:
@@ -72,3 +67,18 @@ class Transpose(_Move):
 
     def transpose(self, g: Array, shape: Shape) -> Array:
         return g.transpose(0, *(self.axes.index(axis) + 1 for axis in range(len(shape))))
+
+
+def numbered(shape: Shape) -> Array:
+    """A batch of one sample, whose numbers are their own places in C order."""
+    return np.arange(math.prod(shape)).reshape(1, *shape)
+
+
+def selection_matrix(sources: Array, factors: Array, shape: Shape) -> Any:
+    """The sparse matrix for which output i is `factors[i]` times input `sources[i]` of a sample."""
+    from scipy import sparse
+
+    sources, factors = (each.flatten() for each in np.broadcast_arrays(sources, factors))
+    entries = factors.astype(np.result_type(factors.dtype, np.float32))
+    rows = np.arange(len(sources) + 1)
+    return sparse.csr_matrix((entries, sources, rows), (len(sources), math.prod(shape)))

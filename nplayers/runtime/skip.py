@@ -1,6 +1,7 @@
 """The residual connection."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -33,6 +34,9 @@ class Skip(Primitive):
     def run(self, x: Array) -> Array:
         return pointwise.add(chains.run(self.stages, x), x)
 
+    def live(self, shape: Shape) -> int:
+        return math.prod(shape) + chains.live(self.stages, shape)
+
     def inner(self) -> Stages:
         return self.stages
 
@@ -49,10 +53,8 @@ class Skip(Primitive):
         return 1 + chains.norm(self.stages, shape)
 
     def field(self, shape: Shape, axis: int) -> Field | None:
-        branch, same = chains.field(self.stages, shape, axis), Field()
-        if branch is None or branch.step != 1:
-            return None
-        return Field(same.step, min(branch.low, same.low), max(branch.high, same.high))
+        branch = chains.field(self.stages, shape, axis)
+        return branch and branch.beside(Field())
 
 
 def check_kept(who: str, before: Shape, after: Shape) -> Shape:

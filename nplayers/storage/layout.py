@@ -19,8 +19,8 @@ from nplayers.autograd.backend import Array
 
 FORMAT_NAME = "nplayers"
 
-FORMAT_VERSION = 1
-"""The version that this release writes. It reads every version up to this one."""
+FORMAT_VERSION = 2
+"""The newest version that this release reads. A file is written in the lowest that holds it."""
 
 REFERENCE_KEY = "$array"
 
@@ -36,14 +36,26 @@ class Limits:
     """The largest file that is read. Pass larger values to read a larger one.
 
     Attributes:
-        max_bytes: The size of all the arrays together.
+        max_bytes: The size of all the arrays together; also the memory to run one sample.
         max_arrays: The number of arrays.
         max_description_bytes: The size of the JSON description.
+        max_nodes: The number of primitives in an artifact of version 2, at any depth.
+        max_nesting: How deep they lie inside one another.
     """
 
     max_bytes: int = 4 * 2**30
     max_arrays: int = 50_000
     max_description_bytes: int = 16 * 2**20
+    max_nodes: int = 50_000
+    max_nesting: int = 64
+
+    def check(self, name: str, amount: int, unit: str) -> None:
+        """Refuse a file that has more of something than the limit `name` allows."""
+        if amount > getattr(self, name):
+            raise ArtifactError(
+                f"has {amount:,} {unit}, over the limit of {getattr(self, name):,}: "
+                f"to raise it, pass limits=nplayers.Limits({name}={amount})"
+            )
 
 
 def is_storable(dtype: np.dtype[Any]) -> bool:

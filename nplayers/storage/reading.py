@@ -113,7 +113,7 @@ def _read_datasets(file: h5py.File, file_size: int, limits: Limits) -> list[Arra
     """The description's bytes, then the arrays in order."""
     group = _open(file.id, "arrays", h5py.h5g.GroupID)
     count = group.get_num_objs()
-    _check_limit(limits, "max_arrays", count, "arrays")
+    limits.check("max_arrays", count, "arrays")
     datasets = [_open_dataset(file.id, "description")]
     datasets += [_open_dataset(group, str(index)) for index in range(count)]
     if len(file) != 2:
@@ -122,21 +122,13 @@ def _read_datasets(file: h5py.File, file_size: int, limits: Limits) -> list[Arra
     sizes = [dataset.get_storage_size() for dataset in datasets]
     if sum(sizes) > file_size:
         raise ValueError(f"it declares {sum(sizes):,} bytes and is {file_size:,} bytes long")
-    _check_limit(limits, "max_description_bytes", sizes[0], "bytes of description")
-    _check_limit(limits, "max_bytes", sum(sizes[1:]), "bytes of arrays")
+    limits.check("max_description_bytes", sizes[0], "bytes of description")
+    limits.check("max_bytes", sum(sizes[1:]), "bytes of arrays")
 
     arrays = [np.empty(dataset.shape, dataset.dtype) for dataset in datasets]
     for dataset, array in zip(datasets, arrays, strict=True):
         dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
     return arrays
-
-
-def _check_limit(limits: Limits, name: str, amount: int, unit: str) -> None:
-    if amount > getattr(limits, name):
-        raise ArtifactError(
-            f"has {amount:,} {unit}, over the limit of {getattr(limits, name):,}: "
-            f"to raise it, pass limits=nplayers.Limits({name}={amount})"
-        )
 
 
 def _open(group: h5py.h5g.GroupID, name: str, expected: type) -> Any:

@@ -54,9 +54,24 @@ def test_a_wrong_shape_is_shown_beside_the_right_one(program, shape):
     assert str(shape) in str(error.value) and "N, 3, 12, 12" in str(error.value)
 
 
-def test_other_integers_have_no_known_scale(program):
-    with pytest.raises((TypeError, ValueError), match="int64"):
-        program(np.zeros((1, *SHAPE), np.int64))
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.int16, np.uint16, np.int32, np.int64])
+def test_other_integers_count_as_their_values(program, dtype, rng):
+    batch = rng.integers(-100, 100, (2, *SHAPE)).astype(dtype)
+    np.testing.assert_array_equal(program(batch), program(batch.astype(np.float32)))
+
+
+def test_what_is_no_real_number_is_refused(program):
+    with pytest.raises(TypeError, match="complex"):
+        program(np.zeros((1, *SHAPE), np.complex64))
+
+
+def test_a_model_of_pictures_warns_of_floats_up_to_255(model, rng, recwarn):
+    program = nl.fold(model, SHAPE, preprocessing={"shape": list(SHAPE), "resize": "crop"})
+    pixels = rng.integers(256, size=(2, *SHAPE), dtype=np.uint8)
+    program(pixels), program(pixels / 255)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="divided by 255"):
+        program(pixels.astype(np.float32))
 
 
 def test_samples_do_not_affect_each_other(program, rng, device):

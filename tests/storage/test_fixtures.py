@@ -9,7 +9,7 @@ import pytest
 
 import nplayers as nl
 from nplayers import storage
-from nplayers.runtime.encoding import KINDS
+from nplayers.runtime.encoding import ALL_KINDS
 from tests.storage.tampering import FIXTURES
 
 SPECIFICATION = (FIXTURES.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
@@ -46,11 +46,11 @@ def test_the_checkpoint_resumes(folder, expected, tmp_path):
     assert (len(history.epochs), len(trained)) == (3, 1)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_the_specification_names_every_field(kind):
     (fields,) = re.findall(rf"^\| `{kind}` \|(.*?)\|", SPECIFICATION, re.MULTILINE)
     named = set(re.findall(r"`(\w+)`", fields))
-    assert named == {field.name for field in dataclasses.fields(KINDS[kind])}
+    assert named == {field.name for field in dataclasses.fields(ALL_KINDS[kind])}
 
 
 def test_the_specifications_reader_runs_the_fixtures_collapsed_stage(rng):

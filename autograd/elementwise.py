@@ -1,0 +1,178 @@
+"""The element-wise functions. One row says all there is to say of each, for every use."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .backend import Array
+from .gaussian import erf, normal_cdf, normal_density
+
+
+class Function(NamedTuple):
+    """y = f(x), perhaps with one number `a` as a parameter. `xp` is NumPy or CuPy.
+
+    Attributes:
+        value: y, from (xp, x, a).
+        slope: dy/dx, from (xp, x, y, a).
+        onnx: y in ONNX's operators. Keywords are attributes, and numbers and `a` are constants.
+        c: y in C, for floats `x` and `a`, with <math.h>.
+    """
+
+    value: Callable[[Any, Array, float], Array]
+    slope: Callable[[Any, Array, Array, float], Array]
+    onnx: str
+    c: str
+
+
+def _sigmoid(xp: Any, x: Array) -> Array:
+    with np.errstate(over="ignore"):  # 1 / inf is the right answer.
+        return 1 / (1 + xp.exp(-x))
+
+
+def _softplus(xp: Any, x: Array) -> Array:
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+def _ramp(xp: Any, x: Array) -> Array:
+    return xp.clip(x / 6 + 0.5, 0, 1)
+
+
+def _ramp_slope(xp: Any, x: Array) -> Array:
+    return (xp.abs(x) < 3).astype(x.dtype) / 6
+
+
+def _silu_slope(xp: Any, x: Array, y: Array, a: float) -> Array:
+    return y + _sigmoid(xp, x) * (1 - y)
+
+
+def _mish_slope(xp: Any, x: Array, y: Array, a: float) -> Array:
+    gate = xp.tanh(_softplus(xp, x))
+    return gate + x * (1 - gate * gate) * _sigmoid(xp, x)
+
+
+# Φ(x) is close to sigmoid(x · (_LINEAR + _CUBIC · x²)), which is PyTorch's "tanh" approximation.
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _approximate_cdf(xp: Any, x: Array) -> Array:
+    return _sigmoid(xp, x * (_LINEAR + _CUBIC * x * x))
+
+
+def _gelu_tanh_slope(xp: Any, x: Array, y: Array, a: float) -> Array:
+    gate = _approximate_cdf(xp, x)
+    return gate + y * (1 - gate) * (_LINEAR + 3 * _CUBIC * x * x)
+
+
+def _flat(xp: Any, x: Array, y: Array, a: float) -> Array:
+    return xp.zeros_like(x)
+
+
+FUNCTIONS = {
+    "sigmoid": Function(
+        lambda xp, x, a: _sigmoid(xp, x),
+        lambda xp, x, y, a: y * (1 - y),
+        "Sigmoid(x)",
+        "1.0f / (1.0f + expf(-x))",
+    ),
+    "tanh": Function(
+        lambda xp, x, a: xp.tanh(x), lambda xp, x, y, a: 1 - y * y, "Tanh(x)", "tanhf(x)"
+    ),
+    "silu": Function(
+        lambda xp, x, a: x * _sigmoid(xp, x),
+        _silu_slope,
+        "Mul(x, Sigmoid(x))",
+        "x / (1.0f + expf(-x))",
+    ),
+    "gelu": Function(
+        lambda xp, x, a: x * normal_cdf(x),
+        lambda xp, x, y, a: normal_cdf(x) + x * normal_density(x),
+        f"Mul(Mul(x, Add(Erf(Div(x, {math.sqrt(2)})), 1)), 0.5)",
+        "0.5f * x * erfcf(-0.70710678f * x)",
+    ),
+    "gelu_tanh": Function(
+        lambda xp, x, a: x * _approximate_cdf(xp, x),
+        _gelu_tanh_slope,
+        f"Mul(x, Sigmoid(Mul(x, Add(Mul(Mul(x, x), {_CUBIC}), {_LINEAR}))))",
+        f"x / (1.0f + expf(-x * ({_LINEAR:.9}f + {_CUBIC:.9}f * x * x)))",
+    ),
+    "hardsigmoid": Function(
+        lambda xp, x, a: _ramp(xp, x),
+        lambda xp, x, y, a: _ramp_slope(xp, x),
+        f"HardSigmoid(x, alpha={1 / 6}, beta=0.5)",
+        "x <= -3.0f ? 0.0f : x >= 3.0f ? 1.0f : x / 6.0f + 0.5f",
+    ),
+    "hardswish": Function(
+        lambda xp, x, a: x * _ramp(xp, x),
+        lambda xp, x, y, a: _ramp(xp, x) + x * _ramp_slope(xp, x),
+        "HardSwish(x)",
+        "x <= -3.0f ? 0.0f : x >= 3.0f ? x : x * (x / 6.0f + 0.5f)",
+    ),
+    "elu": Function(
+        lambda xp, x, a: xp.maximum(x, 0) + a * xp.expm1(xp.minimum(x, 0)),
+        lambda xp, x, y, a: xp.where(x > 0, 1, y + a),
+        "Add(Relu(x), Mul(Elu(Min(x, 0)), a))",
+        "x > 0.0f ? x : a * expm1f(x)",
+    ),
+    "softplus": Function(
+        lambda xp, x, a: _softplus(xp, x),
+        lambda xp, x, y, a: _sigmoid(xp, x),
+        "Softplus(x)",
+        "x > 20.0f ? x : log1pf(expf(x))",
+    ),
+    "mish": Function(
+        lambda xp, x, a: x * xp.tanh(_softplus(xp, x)),
+        _mish_slope,
+        "Mul(x, Tanh(Softplus(x)))",
+        "x > 20.0f ? x : x * tanhf(log1pf(expf(x)))",
+    ),
+    "abs": Function(
+        lambda xp, x, a: xp.abs(x), lambda xp, x, y, a: xp.sign(x), "Abs(x)", "fabsf(x)"
+    ),
+    "exp": Function(lambda xp, x, a: xp.exp(x), lambda xp, x, y, a: y, "Exp(x)", "expf(x)"),
+    "log": Function(lambda xp, x, a: xp.log(x), lambda xp, x, y, a: 1 / x, "Log(x)", "logf(x)"),
+    "sin": Function(lambda xp, x, a: xp.sin(x), lambda xp, x, y, a: xp.cos(x), "Sin(x)", "sinf(x)"),
+    "cos": Function(
+        lambda xp, x, a: xp.cos(x), lambda xp, x, y, a: -xp.sin(x), "Cos(x)", "cosf(x)"
+    ),
+    "erf": Function(
+        lambda xp, x, a: erf(x),
+        lambda xp, x, y, a: 2 / math.sqrt(math.pi) * xp.exp(-x * x),
+        "Erf(x)",
+        "erff(x)",
+    ),
+    "power": Function(
+        lambda xp, x, a: x**a,
+        lambda xp, x, y, a: a * x ** (a - 1 if a else 0),
+        "Pow(x, a)",
+        "a == 2.0f ? x * x : a == -1.0f ? 1.0f / x : powf(x, a)",
+    ),
+    # A program holds floats only, so there a comparison is 1 or 0.
+    "positive": Function(
+        lambda xp, x, a: (x > 0).astype(x.dtype),
+        _flat,
+        "Where(Greater(x, 0), 1, 0)",
+        "x > 0.0f ? 1.0f : 0.0f",
+    ),
+    "nonnegative": Function(
+        lambda xp, x, a: (x >= 0).astype(x.dtype),
+        _flat,
+        "Where(GreaterOrEqual(x, 0), 1, 0)",
+        "x >= 0.0f ? 1.0f : 0.0f",
+    ),
+    "zero": Function(
+        lambda xp, x, a: (x == 0).astype(x.dtype),
+        _flat,
+        "Where(Equal(x, 0), 1, 0)",
+        "x == 0.0f ? 1.0f : 0.0f",
+    ),
+}
+
+
+def function_named(name: str) -> Function:
+    """The row of `FUNCTIONS` with this name."""
+    if not isinstance(name, str) or name not in FUNCTIONS:
+        raise ValueError(f"{name!r} is not an element-wise function: choose from {[*FUNCTIONS]}")
+    return FUNCTIONS[name]

@@ -1,0 +1,153 @@
+"""Primitives that cut, pad and pick a sample's numbers. Axis 0 is the first after the batch."""
+
+import dataclasses
+import math
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.kernels import moving
+
+from .caching import cached
+from .checks import ShapeError, as_number, as_shape, check_rank
+from .primitive import Field, Primitive
+from .shaping import Selection
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slice(Selection):
+    """The entries from `start` to before `stop`, `step` apart, with one entry for each axis."""
+
+    kind, version = "slice", 2
+    start: Shape
+    stop: Shape
+    step: Shape = ()
+
+    def __post_init__(self) -> None:
+        self._set(start=as_shape(self.start, "start", 0), stop=as_shape(self.stop, "stop"))
+        self._set(step=as_shape(self.step or (1,) * len(self.start), "step"))
+        if not len(self.start) == len(self.stop) == len(self.step):
+            raise ValueError("a slice needs a start, a stop and a step for each axis")
+        if any(part.start >= part.stop for part in self.region):
+            raise ValueError(f"the slice from {self.start} to {self.stop} is empty")
+
+    @property
+    def region(self) -> list[slice]:
+        """The part of each axis that is kept."""
+        return list(map(slice, self.start, self.stop, self.step))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        check_rank(self.kind, shape, len(self.stop))
+        if any(stop > size for stop, size in zip(self.stop, shape, strict=True)):
+            raise ShapeError(self.kind, shape, f"samples of at least {self.stop}")
+        return tuple(map(len, map(range, self.start, self.stop, self.step)))
+
+    def run(self, x: Array) -> Array:
+        return x[(slice(None), *self.region)]
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return moving.embed(g, shape, self.region)
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        start = Fraction(self.start[axis])
+        return Field(Fraction(self.step[axis]), start, start)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pad(Primitive):
+    """A border of `value`, as wide as `before` and `after` say, with one entry for each axis."""
+
+    kind, version = "pad", 2
+    before: Shape
+    after: Shape
+    value: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._set(
+            before=as_shape(self.before, "before", 0),
+            after=as_shape(self.after, "after", 0),
+            value=as_number(self.value, "value", finite=False),
+        )
+        if len(self.before) != len(self.after):
+            raise ValueError(f"before {self.before} and after {self.after} differ in length")
+
+    @property
+    def linear(self) -> bool:
+        return math.isfinite(self.value)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        check_rank(self.kind, shape, len(self.before))
+        return tuple(map(sum, zip(self.before, shape, self.after, strict=True)))
+
+    def run(self, x: Array) -> Array:
+        shape = x.shape[1:]
+        return moving.embed(x, self.output_shape(shape), self._crop(shape).region, self.value)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return self._crop(shape).run(g)
+
+    def matrix(self, shape: Shape) -> Any:
+        return self._crop(shape).matrix(self.output_shape(shape)).T
+
+    def norm(self, shape: Shape) -> float:
+        return 1.0
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        start = Fraction(-self.before[axis])
+        return Field(Fraction(1), start, start)
+
+    def unbiased(self) -> Self:
+        return dataclasses.replace(self, value=0.0)
+
+    def _crop(self, shape: Shape) -> Slice:
+        """What undoes this padding."""
+        return Slice(self.before, tuple(map(sum, zip(self.before, shape, strict=True))))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Take(Selection):
+    """The entries at `indices` along `axis`. An index may come more than once."""
+
+    kind, version = "take", 2
+    axis: int
+    indices: Shape
+
+    def __post_init__(self) -> None:
+        self._set(
+            axis=as_shape([self.axis], "axis", 0)[0], indices=as_shape(self.indices, "indices", 0)
+        )
+        if not self.indices:
+            raise ValueError("a take needs at least one index")
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if len(shape) <= self.axis or shape[self.axis] <= self._on(np).max():
+            wanted = f"more than {max(self.indices)} entries along axis {self.axis + 1}"
+            raise ShapeError(self.kind, shape, wanted)
+        return (*shape[: self.axis], len(self.indices), *shape[self.axis + 1 :])
+
+    def run(self, x: Array) -> Array:
+        return moving.take(x, self._on(array_module(x)), self.axis + 1)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return moving.take_transpose(g, self._on(array_module(g)), self.axis + 1, shape[self.axis])
+
+    def norm(self, shape: Shape) -> float:
+        return math.sqrt(np.bincount(self.indices).max())
+
+    def field(self, shape: Shape, axis: int) -> Field | None:
+        if axis != self.axis:
+            return Field()
+        shifts = self._on(np) - np.arange(len(self.indices))
+        return Field(Fraction(1), Fraction(int(shifts.min())), Fraction(int(shifts.max())))
+
+    def _on(self, xp: Any) -> Array:
+        """The indices as an array, which goes to a GPU once."""
+        if xp.__name__ not in self._arrays:
+            self._arrays[xp.__name__] = xp.asarray(self.indices)
+        return self._arrays[xp.__name__]
+
+    @cached
+    def _arrays(self) -> dict[str, Array]:
+        return {}
