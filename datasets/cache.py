@@ -4,9 +4,12 @@ import contextlib
 import hashlib
 import os
 import shutil
-import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+# Windows refuses to rename what a virus scanner or an indexer has open, briefly as a rule.
+_RETRY_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
 
 
 def cache_folder() -> Path:
@@ -32,7 +35,7 @@ def cached(kind: str, subject: str, version: str, fill: Callable[[Path], None]) 
             draft.mkdir(parents=True)
             try:
                 fill(draft)
-                draft.rename(entry)
+                replace(draft, entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     return entry
@@ -41,20 +44,31 @@ def cached(kind: str, subject: str, version: str, fill: Callable[[Path], None]) 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep other processes, such as the ranks of one job, from writing `path` at the same time."""
+    from filelock import FileLock
+
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_name(f".{path.name}.lock").open("w")
+        lock.acquire()
     except OSError as error:
         raise OSError(
             f"cannot write to {path.parent} ({error.strerror}): "
             "set NPLAYERS_CACHE to a folder that can be written"
         ) from error
-    with lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    try:
         yield
+    finally:
+        lock.release()
+
+
+def replace(source: Path, target: Path) -> None:
+    """Rename `source` to `target`, waiting a few seconds for a program that holds either."""
+    for pause in _RETRY_SECONDS:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def _short_hash(text: str) -> str:

@@ -100,6 +100,12 @@ class Dataset:
         subset.spans = None if self.spans is None else self.spans[index]
         return subset
 
+    def with_samples(self, samples: NDArray[Any]) -> Self:
+        """A data set like this one, with `samples` in place of its own."""
+        other = copy.copy(self)
+        other._stored, other._rows = samples, None
+        return other
+
     def __len__(self) -> int:
         return len(self.labels)
 

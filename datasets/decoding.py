@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from .cache import cached
 from .dataset import Dataset
-from .images import UnreadableImage, read_image
+from .images import Doubt, UnreadableImage, read_image, summarised, warn_of
+from .targets import Targets
 
 Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]
-"""Yields each file's path and label. It is called again for each pass, so no list is held."""
+"""Yields each file's path and its target's index. Each pass calls it again, so no list is held."""
 
 # Raise this when `read_image` changes its pixels, and every cache is rebuilt.
-_VERSION = 1
+_VERSION = 2
 # Files handed to the threads at a time.
 _CHUNK = 256
 # Pillow decodes without the interpreter's lock, which pays only for files of some size.
@@ -32,7 +33,7 @@ _MAX_THREADS = 8
 def decoded_dataset(
     listing: Listing,
     subject: str,
-    classes: list[str],
+    targets: Targets,
     name: str,
     preprocessing: dict[str, Any],
     skip_unreadable: bool,
@@ -56,7 +57,10 @@ def decoded_dataset(
     if (folder / "images").stat().st_size != np.prod(shape):
         raise ValueError(f"the cache is damaged: delete {folder}")
     images = np.memmap(folder / "images", np.uint8, "r", shape=shape)
-    dataset = Dataset(images, labels, classes, name, preprocessing)
+    dataset = Dataset(
+        images, targets.labels[labels], targets.names, name, preprocessing, task=targets.task
+    )
+    warn_of(json.loads((folder / "doubts.json").read_bytes()))
     dataset.skipped = json.loads((folder / "skipped.json").read_bytes())
     warn_of_skipped(dataset.skipped, count)
     return dataset
@@ -70,14 +74,17 @@ def warn_of_skipped(skipped: list[str], total: int) -> None:
 
 
 def read_images(
-    paths: list[str], preprocessing: Mapping[str, Any], skipped: list[str] | None
+    paths: list[str],
+    preprocessing: Mapping[str, Any],
+    skipped: list[str] | None,
+    doubts: list[Doubt],
 ) -> dict[int, NDArray[np.uint8]]:
     """The samples by their place in `paths`. Unreadable files join `skipped`, if that is a list."""
     from concurrent.futures import ThreadPoolExecutor
 
     def read(path: str) -> NDArray[np.uint8] | None:
         try:
-            return read_image(path, preprocessing)
+            return read_image(path, preprocessing, doubts=doubts)
         except UnreadableImage as error:
             if skipped is None:
                 hint = "skip_unreadable, or --skip-unreadable, leaves such files out"
@@ -111,12 +118,14 @@ def _decode(
 ) -> None:
     from tqdm import tqdm
 
-    labels, skipped = array.array("q"), list[str]()
+    labels, skipped, doubts = array.array("q"), list[str](), list[Doubt]()
     bar = tqdm(desc="decoding", total=count, unit=" images", disable=None, delay=1)
     with bar, (folder / "images").open("wb") as images:
         while chunk := list(itertools.islice(files, _CHUNK)):
             paths = [path for path, _ in chunk]
-            samples = read_images(paths, preprocessing, skipped if skip_unreadable else None)
+            samples = read_images(
+                paths, preprocessing, skipped if skip_unreadable else None, doubts
+            )
             images.writelines(sample.tobytes() for sample in samples.values())
             labels.extend(chunk[place][1] for place in samples)
             bar.update(len(chunk))
@@ -124,3 +133,4 @@ def _decode(
         raise ValueError(f"none of the {count} images can be read")
     (folder / "labels").write_bytes(labels)
     (folder / "skipped.json").write_text(json.dumps(skipped))
+    (folder / "doubts.json").write_text(json.dumps(summarised(doubts)))

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import locked
+from .cache import locked, replace
 
 _BLOCK = 1 << 16
 _TIMEOUT_SECONDS = 30
@@ -94,7 +94,7 @@ def _fetch(remote: Remote, url: str, path: Path) -> None:
             f"the {size:,} bytes received fail the checksum and were discarded; "
             "they may have been an error page"
         )
-    partial.replace(path)
+    replace(partial, path)
 
 
 def _continue(url: str, partial: Path, remote: Remote) -> None:

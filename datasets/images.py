@@ -1,11 +1,14 @@
 """How an image file becomes a sample: the one path for training and for prediction."""
 
+import contextlib
 import functools
+import io
 import os
 import stat
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +22,20 @@ SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif",
 )  # fmt: skip
+# Data of up to 14 bits stays below this share of a 16-bit file's white.
+_DIM = 0.25
+# Pictures whose greatest value lies between this and 255 are on the scale of bytes.
+_MIN_BYTE_WHITE = 127
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image"
+
+
+class Doubt(NamedTuple):
+    """A reason to think that a picture was misread. Of one kind, the greatest is reported."""
+
+    kind: str
+    size: float
+    message: str
 
 
 class UnreadableImage(ValueError):
@@ -32,13 +49,19 @@ class Framing:
     image_size: int | Sequence[int] | None = None
     channels: int | None = None
     resize: str | None = None
+    white: float | None = None
 
     def following(self, shape: Sequence[int], preprocessing: Mapping[str, Any] | None) -> "Framing":
         """With the choices that are left open made as for a model whose input has `shape`."""
         if not is_picture(shape):
             return self
-        resize = self.resize or (preprocessing or {}).get("resize")
-        return Framing(self.image_size or tuple(shape[1:]), self.channels or shape[0], resize)
+        stored = preprocessing or {}
+        return Framing(
+            self.image_size or tuple(shape[1:]),
+            self.channels or shape[0],
+            self.resize or stored.get("resize"),
+            self.white or stored.get("white"),
+        )
 
     def preprocessing(self, shape: Sequence[int]) -> dict[str, Any]:
         """The recipe for pictures whose own shape is `shape`."""
@@ -47,7 +70,12 @@ class Framing:
             raise ValueError(f"image_size must be a side or (height, width): {self.image_size!r}")
         channels = shape[0] if self.channels is None else self.channels
         height, width = np.broadcast_to(size, 2).tolist()
-        return describe_preprocessing((channels, height, width), self.resize or "crop")
+        recipe = describe_preprocessing((channels, height, width), self.resize or "crop")
+        if self.white is None:
+            return recipe
+        if not 0 < self.white < np.inf:
+            raise ValueError(f"white is the value of a white pixel, above 0, not {self.white}")
+        return recipe | {"white": float(self.white)}
 
 
 def is_picture(shape: Sequence[int]) -> bool:
@@ -70,46 +98,103 @@ def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[s
     return {"shape": [int(side) for side in shape], "resize": resize}
 
 
-def read_image(path: str | os.PathLike[str], preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
-    """The file as a uint8 sample (C, H, W): upright, in true colours, on white, and resized.
+def read_image(
+    path: Source, preprocessing: Mapping[str, Any], *, doubts: list[Doubt] | None = None
+) -> NDArray[np.uint8]:
+    """The picture as a uint8 sample (C, H, W): upright, in true colours, on white, and resized.
 
-    `preprocessing` is that of a data set or of an artifact.
+    `path` may also be a file's bytes, a binary file object or a PIL image. `preprocessing` is that
+    of a data set or of an artifact. What would be warned of joins `doubts`, if that is a list.
     """
+    import PIL.Image
     from PIL import ImageOps
 
-    with open_image(path) as image:
+    if "shape" not in (preprocessing or {}):
+        raise ValueError(
+            "the model was not trained on image files or uint8 pictures, so its preprocessing does "
+            'not say how to read one: give {"shape": [C, H, W], "resize": "crop"}'
+        )
+    name, found = _name(path), list[Doubt]()
+    opened = contextlib.nullcontext(path) if isinstance(path, PIL.Image.Image) else open_image(path)
+    with opened as image:
         try:
+            if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
+                message = f"{name} is a stack or a volume of {pages} pages: only the first is read"
+                found.append(Doubt("pages", pages, message))
+            is_deep = image.format != "BMP" and ";16" in str(getattr(image, "tile", ""))
+            if image is path:
+                image = image.copy()  # the caller's own stays as it is
             # A JPEG decodes several times faster at a reduced size; twice the target keeps detail.
             image.draft(None, (2 * max(preprocessing["shape"][1:]),) * 2)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            opaque = _on_white(_in_eight_bits(image))
+            shallow = _in_eight_bits(image, is_deep, preprocessing.get("white"), name, found)
+            sample = _as_sample(_on_white(shallow), preprocessing)
         except Exception as error:  # decoders raise all kinds on damaged files
-            raise UnreadableImage(f"cannot read the image {path}: {error}") from error
-        return _as_sample(opaque, preprocessing)
+            raise UnreadableImage(f"cannot read the image {name}: {error}") from error
+    if doubts is None:
+        warn_of(summarised(found))
+    else:
+        doubts += found
+    return sample
 
 
-def open_image(path: str | os.PathLike[str]) -> "Image":
+def summarised(doubts: Sequence[Doubt]) -> list[str]:
+    """One message for each kind of doubt."""
+    messages = []
+    for kind in sorted({doubt.kind for doubt in doubts}):
+        alike = [doubt for doubt in doubts if doubt.kind == kind]
+        others = f" ({len(alike):,} pictures are like it)" * (len(alike) > 1)
+        messages.append(max(alike).message + others)
+    return messages
+
+
+def warn_of(messages: Sequence[str]) -> None:
+    """Give each message as a warning."""
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
+
+
+def open_image(source: "str | os.PathLike[str] | bytes | IO[bytes]") -> "Image":
     """The image with only its header read, if it is within the size limit."""
     import PIL.Image
 
-    too_large = f"the image {path} has more than {MAX_PIXELS:,} pixels: scale it down"
+    name = _name(source)
+    too_large = f"the image {name} has more than {MAX_PIXELS:,} pixels: scale it down"
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
+        if isinstance(source, bytes | bytearray | memoryview) and not _is_path(source):
+            source = io.BytesIO(source)
+        if isinstance(source, str | bytes | os.PathLike) and not stat.S_ISREG(
+            os.stat(source).st_mode  # noqa: PTH116
+        ):
             raise OSError("it is not a file")
-        image = PIL.Image.open(path, formats=_formats())
+        image = PIL.Image.open(source, formats=_formats())
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
         raise UnreadableImage(too_large) from error
     except PIL.UnidentifiedImageError as error:
         formats = ", ".join(_formats())
-        raise UnreadableImage(f"{path} is damaged, or is none of {formats}") from error
+        raise UnreadableImage(f"{name} is damaged, or is none of {formats}") from error
     except Exception as error:
         reason = getattr(error, "strerror", None) or error
-        raise UnreadableImage(f"cannot read the image {path}: {reason}") from error
+        raise UnreadableImage(f"cannot read the image {name}: {reason}") from error
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise UnreadableImage(too_large)
     return image
+
+
+def on_scale_of(preprocessing: Mapping[str, Any] | None, pixels: NDArray[np.uint8]) -> NDArray[Any]:
+    """uint8 pictures for a model that was trained on other numbers than those from 0 to 1."""
+    low, high = (preprocessing or {}).get("range", (0, 1))
+    if low >= 0 and _MIN_BYTE_WHITE < high <= 255:
+        return pixels.astype(np.float32)
+    if low < 0 or high > 1:
+        warnings.warn(
+            f"the model was trained on values from {low:g} to {high:g}, and pictures are read on "
+            "the scale 0 to 1: give it arrays that are scaled as in training",
+            stacklevel=2,
+        )
+    return pixels
 
 
 def resized(images: NDArray[np.uint8], preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
@@ -133,19 +218,43 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in wanted if name in known)
 
 
-def _in_eight_bits(image: "Image") -> "Image":
-    """Scale 16-bit and floating-point grey, which Pillow's own conversion would clip."""
+def _is_path(source: object) -> bool:
+    if isinstance(source, bytes):
+        return os.path.exists(source)  # noqa: PTH110 (a Path takes no bytes)
+    return isinstance(source, str | os.PathLike)
+
+
+def _name(source: Any) -> str:
+    if _is_path(source):
+        return os.fsdecode(source)
+    return str(getattr(source, "name", "") or f"<{type(source).__name__}>")
+
+
+def _in_eight_bits(
+    image: "Image", is_deep: bool, white: float | None, name: str, doubts: list[Doubt]
+) -> "Image":
+    """Scale pictures of more than 8 bits, which Pillow's own conversion would clip."""
     import PIL.Image
 
-    if not image.mode.startswith(("I", "F")):
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+    elif is_deep and image.mode == "RGB":
+        values = np.asarray(image) * np.uint16(257)  # Pillow keeps only the upper byte of colour
+    else:
         return image
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values are not within 0 to {white}")
-    grey = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+    full = white or (1 if image.mode == "F" else 65535)
+    low, high = values.min(), values.max()
+    advice = "white, or --white, sets the value of white, such as 255, 1023 or 4095"
+    if not 0 <= low <= high <= full:
+        raise ValueError(f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {advice}")
+    if white is None and image.mode != "F" and 0 < high < _DIM * full:
+        message = f"{name} holds only {low} to {high} of 0 to {full}, so it is read dark: {advice}"
+        doubts.append(Doubt("dim", float(high), message))
+    pixels = np.rint(values.astype(np.float32) * (255 / full)).astype(np.uint8)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return PIL.Image.fromarray(grey)
+        clear = np.asarray(image) == image.info["transparency"]
+        pixels[clear.all(axis=2) if clear.ndim == 3 else clear] = 255
+    return PIL.Image.fromarray(pixels)
 
 
 def _on_white(image: "Image") -> "Image":

@@ -1,7 +1,8 @@
 """Arrays of any rank in an .npz file, or in a folder of .npy files."""
 
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,26 @@ from .dataset import Dataset, MissingSplit, as_samples
 from .images import describe_preprocessing, is_picture
 from .npy import channels_first, check_finite, read_npy
 from .sources import Root, existing
-from .splits import SPLIT_NAMES, balanced_split, plan_split
+from .splits import SPLIT_NAMES, SPLITS, balanced_split, plan_split
 from .targets import number_labels
+
+if TYPE_CHECKING:
+    from .catalogue import Trained
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
+# Samples with so many channels may be volumes.
+_MIN_DEPTH = 8
 
 
-def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
+def read_npz(
+    root: Root,
+    split: str,
+    *,
+    like: "Trained | None" = None,
+    task: str = "classification",
+    test_size: float = 0.2,
+) -> Dataset:
     """A split of arrays named like `x` and `y`, or `x_train`, `y_train`, `x_test` and so on."""
     given = existing(root, "an .npz file")
     folder = unpack(given) if given.is_file() else given
@@ -30,17 +43,19 @@ def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
     names = folder / "classes.npy"
     classes = read_npy(names).astype(str).tolist() if names.exists() else None
     try:
-        _, classes = number_labels(np.concatenate(list(labels.values())), classes)
-        parts = [Dataset(_inputs(files[p]["inputs"]), labels[p], classes) for p in plan.parts]
+        if task == "classification":
+            _, classes = number_labels(np.concatenate(list(labels.values())), classes)
+        parts = [
+            Dataset(_inputs(files[part]["inputs"], like), labels[part], classes, task=task)
+            for part in plan.parts
+        ]
     except ValueError as error:
         raise ValueError(f"{given}: {error}") from error
     if len({part.dtype == np.uint8 for part in parts}) > 1:
         raise ValueError(f"{given} has splits of uint8 and of floats, whose scales differ")
     inputs = parts[0].images if len(parts) == 1 else np.concatenate([p.images for p in parts])
-    pictures = inputs.dtype == np.uint8 and is_picture(inputs.shape[1:])
-    preprocessing = describe_preprocessing(inputs.shape[1:]) if pictures else None
-    numbers = np.concatenate([part.labels for part in parts])
-    dataset = Dataset(inputs, numbers, classes, plan.name, preprocessing)
+    targets = np.concatenate([part.labels for part in parts])
+    dataset = Dataset(inputs, targets, classes, plan.name, _preprocessing(inputs), task=task)
     if plan.divided:
         dataset = balanced_split(dataset, test_size)[split == "test"]
     if not len(dataset):
@@ -48,10 +63,34 @@ def read_npz(root: Root, split: str, *, test_size: float = 0.2) -> Dataset:
     return dataset
 
 
-def _inputs(path: Path) -> NDArray[Any]:
-    samples = as_samples(read_npy(path))
-    check_finite(samples, path.stem)
-    return channels_first(samples)
+def _inputs(path: Path, like: "Trained | None") -> NDArray[Any]:
+    stored = as_samples(read_npy(path))
+    check_finite(stored, path.stem)
+    if like is not None and tuple(like.input_shape) == stored.shape[1:]:
+        return stored
+    samples = channels_first(stored)
+    if samples.shape != stored.shape and samples.dtype != np.uint8:
+        warnings.warn(
+            f"{path.stem} has its channels last, {stored.shape[1:]}: it is read channels-first, "
+            f"{samples.shape[1:]}, which is the axis order that the model will take",
+            stacklevel=2,
+        )
+    elif samples.ndim == 4 and min(samples.shape[1:]) >= _MIN_DEPTH:
+        warnings.warn(
+            f"the samples of {path.stem}, {samples.shape[1:]}, are read as {samples.shape[1]} "
+            "channels. If they are volumes, give them an axis for one channel: x[:, None]",
+            stacklevel=2,
+        )
+    return samples
+
+
+def _preprocessing(samples: NDArray[Any]) -> dict[str, Any] | None:
+    """How image files become such samples: pictures that are not uint8 have their own scale."""
+    if not (is_picture(samples.shape[1:]) and samples.size):
+        return None
+    if samples.dtype == np.uint8:
+        return describe_preprocessing(samples.shape[1:])
+    return {"range": [float(samples.min()), float(samples.max())]}
 
 
 def _files(given: Path, folder: Path) -> dict[str, dict[str, Path]]:
@@ -73,4 +112,4 @@ def _files(given: Path, folder: Path) -> dict[str, dict[str, Path]]:
             f"{given} must hold arrays named x and y, or x_train, y_train, x_test and y_test; "
             f"it holds {', '.join(path.stem for path in paths) or 'none'}"
         )
-    return {split: files[split] for split in ("train", "val", "test") if split in files}
+    return {split: files[split] for split in SPLITS if split in files}

@@ -1,5 +1,7 @@
 """Holding out part of a data set."""
 
+import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +13,7 @@ from .dataset import Data, Dataset, MissingSplit, as_dataset
 
 Mask: TypeAlias = NDArray[np.bool_]
 
+SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -21,6 +24,33 @@ SPLIT_NAMES = {
     "testing": "test",
 }
 """The split that each usual name of a folder or an array stands for."""
+
+
+_WORD = re.compile(
+    r"(?i:(?:train|valid|val|test)(?=set|data|images|labels))|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
+    r"|[^\W\d_A-Za-z]+"
+)
+
+
+class SplitName(NamedTuple):
+    """The split that a name speaks of, if any, and its other words."""
+
+    split: str | None
+    rest: tuple[str, ...]
+
+
+def words(name: str) -> list[str]:
+    """The words of a name such as seg_train or trainLabels, in lower case."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def split_in_name(name: str) -> SplitName:
+    """Find a split's name among the words of a file's or a folder's. The last one counts."""
+    found = words(name)
+    for place in reversed(range(len(found))):
+        if found[place] in SPLIT_NAMES:
+            return SplitName(SPLIT_NAMES[found[place]], (*found[:place], *found[place + 1 :]))
+    return SplitName(None, tuple(found))
 
 
 class Plan(NamedTuple):
@@ -43,7 +73,7 @@ def plan_split(path: Path, present: Collection[str], split: str, test_size: floa
     """Where a split of a user's data comes from. Training data that is alone gives up a share."""
     if not (isinstance(test_size, int | float) and 0 <= test_size < 1):
         raise ValueError(f"test_size must be a share, at least 0 and below 1, not {test_size!r}")
-    name = path.resolve().name
+    name = os.fsencode(path.resolve().name).decode(errors="backslashreplace")
     if split == "all":
         return Plan(list(present), False, name)
     if list(present) == ["train"] and test_size and split in ("train", "test"):

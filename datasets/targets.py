@@ -1,7 +1,7 @@
 """What a model is to predict: a class, a set of classes, or numbers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +11,14 @@ TASKS = ("classification", "multilabel", "regression")
 
 # Labels beyond this are identifiers or measurements, and naming each would fill the memory.
 _MAX_CLASSES = 1_000_000
+
+
+class Targets(NamedTuple):
+    """What `Dataset` takes as `labels`, `classes` and `task`."""
+
+    labels: NDArray[Any]
+    names: list[str]
+    task: str
 
 
 def check_task(task: str) -> None:

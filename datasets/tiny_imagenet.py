@@ -3,8 +3,11 @@
 import csv
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from .dataset import Dataset, MissingSplit
 from .decoding import decoded_dataset
@@ -12,6 +15,7 @@ from .download import Remote
 from .images import Framing
 from .sources import Root, Source, locate
 from .splits import check_split
+from .targets import Targets
 from .text import read_lines
 from .walking import image_files
 
@@ -62,8 +66,9 @@ def read_tiny_imagenet(
     if not folder.is_dir() or not any(listing()):
         raise MissingSplit(f"there are no pictures in {folder}")
     classes, preprocessing = _names(top / "words.txt", ids), framing.preprocessing((3, 64, 64))
+    targets = Targets(np.arange(len(classes)), classes, "classification")
     return decoded_dataset(
-        listing, str(folder), classes, "tiny-imagenet", preprocessing, skip_unreadable
+        listing, str(folder), targets, "tiny-imagenet", preprocessing, skip_unreadable
     )
 
 
@@ -84,7 +89,8 @@ def _names(words: Path, ids: list[str]) -> list[str]:
     if words.exists() and (unnamed := [wnid for wnid in ids if wnid not in synonyms]):
         warnings.warn(f"{words} has no name for {unnamed[0]}, so the id is used", stacklevel=2)
     names = [synonyms.get(wnid, wnid).split(",")[0].strip() for wnid in ids]
+    uses = Counter(names)
     return [
-        name if names.count(name) == 1 else f"{name} ({wnid})"
+        name if uses[name] == 1 else f"{name} ({wnid})"
         for name, wnid in zip(names, ids, strict=True)
     ]

@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from .catalogue import Trained
 from .dataset import as_samples
 from .decoding import read_images, warn_of_skipped
-from .images import SUFFIXES, Framing, is_picture
+from .images import SUFFIXES, Doubt, Framing, is_picture, on_scale_of, summarised, warn_of
 from .npy import channels_first, check_finite, read_npy
 from .sources import existing
+from .tables.reading import table_samples
+from .tables.rows import Dialect
+from .text import TABLE_SUFFIXES
 from .walking import image_files
 
 
@@ -26,25 +29,37 @@ class Samples(NamedTuple):
 
 
 def read_samples(
-    paths: Sequence[str], model: Trained, batch_size: int, skip_unreadable: bool = False
+    paths: Sequence[str],
+    model: Trained,
+    batch_size: int,
+    skip_unreadable: bool = False,
+    *,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
 ) -> Iterator[Samples]:
-    """The samples in image files, .npy files and folders, in order.
+    """The samples in image files, .npy files, tables and folders, in order.
 
-    A folder gives its images, or its .npy files if the model does not take pictures.
+    A folder gives its images. If the model takes none, it gives its .npy files, and its tables if
+    the model was trained on one.
     """
     shape = tuple(model.input_shape)
-    suffixes = SUFFIXES if is_picture(shape) else (".npy",)
+    tables = TABLE_SUFFIXES if "table" in (model.preprocessing or {}) else ()
+    suffixes = SUFFIXES if is_picture(shape) else (".npy", *tables)
     folders = {path for path in paths if existing(path, "a file").is_dir()}
     if empty := [path for path in folders if not any(image_files(path, suffixes))]:
-        raise ValueError(f"{empty[0]} has no {'pictures' if is_picture(shape) else '.npy files'}")
+        wanted = "pictures" if is_picture(shape) else f"{', '.join(suffixes)} files"
+        raise ValueError(f"{empty[0]} has no {wanted}")
     files = (
         f for path in paths for f in (image_files(path, suffixes) if path in folders else [path])
     )
 
     count, skipped = 0, list[str]()
-    for are_arrays, run in itertools.groupby(files, lambda file: file.lower().endswith(".npy")):
-        if are_arrays:
+    for kind, run in itertools.groupby(files, lambda file: _kind(file, model)):
+        if kind == "array":
             stream = _arrays(run, model, batch_size)
+        elif kind == "table":
+            stream = _tables(run, model, batch_size, Dialect(encoding, decimal, sheet))
         else:
             stream = _pictures(run, model, batch_size, skipped if skip_unreadable else None)
         for samples in stream:
@@ -55,6 +70,25 @@ def read_samples(
         raise ValueError("the inputs hold no sample that can be read")
 
 
+def _kind(file: str, model: Trained) -> str:
+    suffix = Path(file).suffix.lower()
+    if suffix == ".npy":
+        return "array"
+    if is_picture(model.input_shape) or suffix in SUFFIXES:
+        return "picture"
+    return "table"
+
+
+def _tables(
+    files: Iterable[str], model: Trained, batch_size: int, dialect: Dialect
+) -> Iterator[Samples]:
+    for path in files:
+        samples, rows = table_samples(Path(path), model, dialect)
+        for start in range(0, len(samples), batch_size):
+            some = slice(start, start + batch_size)
+            yield Samples(samples[some], [(path, row) for row in rows[some]])
+
+
 def _pictures(
     files: Iterator[str], model: Trained, batch_size: int, skipped: list[str] | None
 ) -> Iterator[Samples]:
@@ -62,16 +96,23 @@ def _pictures(
     if not is_picture(shape):
         raise ValueError(f"the model takes arrays of shape {shape}: give .npy, not {next(files)}")
     preprocessing = Framing().following(shape, model.preprocessing).preprocessing(shape)
+    doubts: list[Doubt] = []
     while chunk := list(itertools.islice(files, batch_size)):
-        if samples := read_images(chunk, preprocessing, skipped):
-            yield Samples(np.stack(list(samples.values())), [(chunk[i], None) for i in samples])
+        if samples := read_images(chunk, preprocessing, skipped, doubts):
+            pixels = on_scale_of(model.preprocessing, np.stack(list(samples.values())))
+            yield Samples(pixels, [(chunk[place], None) for place in samples])
+    warn_of(summarised(doubts))
 
 
 def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[Samples]:
     for path in files:
         batch, single = _as_batch(path, tuple(model.input_shape))
         check_finite(batch, path)
-        if model.preprocessing and batch.dtype != np.uint8 and batch.max(initial=0) > 16:
+        if (
+            "shape" in (model.preprocessing or {})
+            and batch.dtype != np.uint8
+            and batch.max(initial=0) > 16
+        ):
             warnings.warn(
                 f"{path} has values up to {batch.max():g}, and the model was trained on 0 to 1: "
                 "only uint8 is divided by 255",
@@ -79,6 +120,8 @@ def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[S
             )
         for start in range(0, len(batch), batch_size):
             inputs = batch[start : start + batch_size]
+            if inputs.dtype == np.uint8:
+                inputs = on_scale_of(model.preprocessing, inputs)
             rows = range(start, start + len(inputs))
             yield Samples(inputs, [(path, None if single else row) for row in rows])
 

@@ -1,0 +1,236 @@
+"""Pictures whose labels are in a table: a file name and a label on each row, or one-hot columns."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .images import SUFFIXES
+from .layout import split_folders
+from .splits import SPLIT_NAMES, split_in_name, words
+from .tables.columns import choose_targets
+from .tables.labels import TargetReader, is_mark
+from .tables.rows import Dialect
+from .tables.sheet import Sheet, open_sheet, spelling
+from .targets import Targets
+from .text import TABLE_SUFFIXES
+from .walking import image_files, subfolders
+
+_LABEL_WORDS = {"label", "labels", "classes", "annotations"}
+# Tables with these words in their names list pictures, but not their true labels.
+_GUESS_WORDS = {"submission", "predictions", "prediction"}
+
+
+class Labelled(NamedTuple):
+    """Pictures in the order of their paths, each with its split and its target."""
+
+    paths: list[str]
+    splits: list[str]
+    targets: Targets
+    notes: list[str]
+
+
+class _Pictures:
+    """Finds the pictures under a folder by name, with or without their folders and suffix."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._by_name: dict[str, list[str]] = {}
+        self._folders: set[str] = set()
+        for path in image_files(folder):
+            *above, name = _parts(path.removeprefix(str(folder.parent)))
+            self._folders.update(above[1:])
+            stem = name.rpartition(".")[0]
+            # A spreadsheet drops the zeros in front of a number.
+            for key in {name, stem, stem.lstrip("0") or "0" if stem.isdecimal() else stem}:
+                self._by_name.setdefault(key, []).append(path)
+
+    def matches(self, cell: str) -> list[str]:
+        """The pictures that agree with most of the path in `cell`."""
+        parts = _parts(cell)
+        found = self._by_name.get(parts[-1], []) if parts else []
+        for depth in range(2, len(parts) + 1):
+            closer = [path for path in found if _parts(path)[-depth:-1] == parts[-depth:-1]]
+            # A folder that is not here was renamed. One that is here lacks this picture.
+            if not closer and (depth > 2 or parts[-2] not in self._folders):
+                break
+            found = closer
+        if len(found) > 1:
+            exact = (self.folder / cell.strip()).as_posix()
+            found = [path for path in found if exact in _spellings(Path(path))] or found
+        return found
+
+    def names_one(self, cells: list[str]) -> bool:
+        """Whether a row names a picture, be it missing."""
+        return any(cell.lower().endswith(SUFFIXES) or self.matches(cell) for cell in cells)
+
+    def column_in(self, sheet: Sheet) -> int | None:
+        """The column that names the most pictures, if any does."""
+        counts = [
+            sum(bool(self.matches(cell)) for cell in set(sheet.first_cells(column)))
+            for column in range(len(sheet.names))
+        ]
+        return counts.index(max(counts)) if any(counts) else None
+
+
+def find_tables(top: Path) -> list[Path]:
+    """The files in `top` and in its splits that may be tables of labels."""
+    splits = list(split_folders(top).values())
+    inner = subfolders(top)
+    folders = [top, *(splits or (inner if len(inner) == 1 else []))]
+    folders += [f for f in inner if f.name.lower() in _LABEL_WORDS and f not in folders]
+    tables = []
+    for folder in folders:
+        for path in map(Path, image_files(folder, TABLE_SUFFIXES, recursive=False)):
+            name = set(words(path.stem))
+            is_list = name & {"label", "labels", *SPLIT_NAMES} and len(name) < 4
+            if (path.suffix.lower() != ".txt" or is_list) and not name & _GUESS_WORDS:
+                tables.append(path)
+    return tables
+
+
+def is_called_labels(table: Path) -> bool:
+    """Whether a table's name says that it holds the labels."""
+    return bool(_LABEL_WORDS.intersection(words(table.stem)))
+
+
+def contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
+    """Whether a table says something of the pictures, and no column has their folders' names."""
+    pictures = _Pictures(top)
+    try:
+        with open_sheet(table, dialect, is_data=pictures.names_one) as sheet:
+            column = pictures.column_in(sheet)
+    except (ValueError, ModuleNotFoundError):  # it is some other file, which nobody asked to read
+        return False
+    if column is None or len(sheet.names) == 1:
+        return False
+    for _, cells in sheet.head:
+        folders = {part for name in cells[column : column + 1] for part in _above(pictures, name)}
+        if folders and not folders & {spelling(cell) for cell in cells}:
+            return True
+    return False
+
+
+def read_labels(
+    top: Path, tables: list[Path], target: Sequence[str], task: str | None, dialect: Dialect
+) -> Labelled | None:
+    """The pictures that `tables` label, or None if they name no picture."""
+    folders, reader = split_folders(top), TargetReader(task)
+    paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
+    # Beside a table that is called so, others are not asked for labels.
+    for table in list(filter(is_called_labels, tables)) or tables:
+        home = next((split for split, folder in folders.items() if folder == table.parent), None)
+        split = home or split_in_name(table.stem).split
+        pictures = _Pictures(folders.get(split or "", top))
+        with open_sheet(table, dialect, is_data=pictures.names_one) as sheet:
+            names = pictures.column_in(sheet)
+            if names is None or len(sheet.names) == 1:
+                continue
+            divider = _split_column(sheet)
+            chosen = _label_columns(sheet, target, taken=(names, divider))
+            called = ", ".join(sheet.names[column] for column in chosen[:20])
+            notes.append(f"labels from {table.relative_to(top)}: {called}")
+            for block in sheet.blocks():
+                reader.add_block(sheet, block, chosen)
+                for index, cell in enumerate(block.columns[names]):
+                    place = f"{table}, row {block.rows[index]}"
+                    path = _only(pictures.matches(cell), cell, place)
+                    if path is None:
+                        absent.append(f"{cell.strip()!r} in {place}")
+                    stated = "" if divider is None else block.columns[divider][index]
+                    paths.append(path)
+                    splits.append(_split_of(path, stated, split, folders, place))
+    if not paths:
+        return None
+    if absent:
+        message = f"{len(absent):,} of {len(paths):,} rows name no picture, such as {absent[0]}"
+        warnings.warn(message, stacklevel=2)
+    labelled = set(paths)
+    if unlabelled := [path for path in image_files(top) if path not in labelled]:
+        warnings.warn(
+            f"{len(unlabelled):,} pictures have no row in a table of labels and are left out, such "
+            f"as {unlabelled[0]}",
+            stacklevel=2,
+        )
+    return _by_picture(paths, splits, reader.finish(), notes)
+
+
+def _parts(path: str) -> list[str]:
+    text = unicodedata.normalize("NFC", path.strip()).casefold()
+    return [part for part in re.split(r"[\\/]", text) if part not in ("", ".", "..")]
+
+
+def _spellings(path: Path) -> tuple[str, str]:
+    return path.as_posix(), path.with_suffix("").as_posix()
+
+
+def _above(pictures: _Pictures, cell: str) -> Iterator[str]:
+    for path in pictures.matches(cell):
+        yield from map(spelling, Path(path).relative_to(pictures.folder).parts[:-1])
+
+
+def _only(found: list[str], cell: str, place: str) -> str | None:
+    if len(found) > 1:
+        raise ValueError(
+            f"{place}: {cell.strip()!r} may be {found[0]} or {found[1]}: give its folder and suffix"
+        )
+    return found[0] if found else None
+
+
+def _split_column(sheet: Sheet) -> int | None:
+    """The column that says which split each picture is in, if there is one."""
+    for column, name in enumerate(sheet.names):
+        values = {cell.lower() for cell in sheet.first_cells(column)}
+        is_called_so = {"split", "set", "subset", "partition"}.intersection(words(name))
+        if values and values <= SPLIT_NAMES.keys() and (len(values) > 1 or is_called_so):
+            return column
+    return None
+
+
+def _split_of(
+    path: str | None, stated: str, of_table: str | None, folders: dict[str, Path], place: str
+) -> str:
+    if stated.strip():
+        if stated.strip().lower() not in SPLIT_NAMES:
+            raise ValueError(f"{place}: the split is train, val or test, not {stated!r}")
+        return SPLIT_NAMES[stated.strip().lower()]
+    homes = (s for s, folder in folders.items() if path and path.startswith(f"{folder}{os.sep}"))
+    return of_table or next(homes, "train")
+
+
+def _label_columns(sheet: Sheet, target: Sequence[str], taken: Sequence[int | None]) -> list[int]:
+    rest = [
+        column
+        for column in range(len(sheet.names))
+        if column not in taken and not (sheet.has_header and column in sheet.unnamed)
+    ]
+    marks = [sheet.first_cells(column) for column in rest]
+    if not target and rest and (len(rest) == 1 or all(all(map(is_mark, each)) for each in marks)):
+        return rest
+    return choose_targets(sheet, target, rest)
+
+
+def _by_picture(
+    paths: list[str | None], splits: list[str], targets: Targets, notes: list[str]
+) -> Labelled:
+    """One row for each picture. Its other rows must agree with it, or add labels."""
+    first: dict[tuple[str, str], int] = {}
+    labels = targets.labels
+    for row, (path, split) in enumerate(zip(paths, splits, strict=True)):
+        if path is None or (kept := first.setdefault((path, split), row)) == row:
+            continue
+        if targets.task == "multilabel":
+            labels[kept] = np.maximum(labels[kept], labels[row])
+        elif np.any(labels[kept] != labels[row]):
+            raise ValueError(
+                f"{path} is on several rows with different labels: keep one, or for several labels "
+                "a picture, add --task multilabel"
+            )
+    order = sorted(first)
+    targets = targets._replace(labels=labels[[first[key] for key in order]])
+    return Labelled([path for path, _ in order], [split for _, split in order], targets, notes)

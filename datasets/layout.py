@@ -1,0 +1,78 @@
+"""Where a folder of pictures keeps its splits and its classes."""
+
+import itertools
+import warnings
+from pathlib import Path
+
+from .splits import SPLIT_NAMES, SPLITS, split_in_name
+from .walking import image_files, subfolders
+
+# Folders of these names only hold others.
+_WRAPPERS = ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset")
+
+
+def wrappers(folder: Path) -> list[Path]:
+    """`folder`, and down from it each that is the only one in the last, as in many archives."""
+    chain = [folder]
+    while len(inner := subfolders(chain[-1])) == 1 and subfolders(inner[0]):
+        name = inner[0].name.lower()
+        if inner[0].is_symlink() or (name in SPLIT_NAMES and not _holds_splits(inner[0])):
+            break
+        chain.append(inner[0])
+    return chain
+
+
+def split_folders(top: Path) -> dict[str, Path]:
+    """The folders of `top` that are named for splits, such as train/ or seg_train/."""
+    inner = subfolders(top)
+    named = {folder: split_in_name(folder.name) for folder in inner}
+    splits: dict[str, Path] = {}
+    for folder, (split, rest) in named.items():
+        if split is None:
+            continue
+        # "train" may be the vehicle, and "test_tube" a class. Splits come in sets, or hold classes.
+        partners = {other.split for other in named.values() if other.split and other.rest == rest}
+        is_plain = folder.name.lower() in SPLIT_NAMES
+        all_named = all(other.split for other in named.values())
+        in_set = len(partners) > 1 or (all_named and len({n.split for n in named.values()}) > 1)
+        if in_set or (is_plain and subfolders(folder)):
+            if split in splits:
+                raise ValueError(f"{splits[split]} and {folder} are both the {split} split")
+            splits[split] = folder
+    return {split: splits[split] for split in SPLITS if split in splits}
+
+
+def class_folders(top: Path) -> dict[str, list[Path]]:
+    """The folders with pictures in each split, train first. Splits with none are left out."""
+    layout = {
+        split: [folder for folder in subfolders(root) if any(image_files(folder))]
+        for split, root in _roots(top).items()
+    }
+    return {split: folders for split, folders in layout.items() if folders}
+
+
+def warn_of_strays(top: Path) -> None:
+    """Name a picture that is in no class folder, if there is one."""
+    splits = split_folders(top)
+    others = [folder for folder in subfolders(top) if splits and folder not in splits.values()]
+    above = sorted({top, *splits.values(), *_roots(top).values()})
+    strays = [image_files(folder, recursive=False) for folder in above]
+    if stray := next(itertools.chain(*strays, *map(image_files, others)), None):
+        warnings.warn(f"pictures outside class folders are left out, such as {stray}", stacklevel=2)
+
+
+def _holds_splits(folder: Path) -> bool:
+    return len(split_folders(folder)) > 1
+
+
+def _roots(top: Path) -> dict[str, Path]:
+    """The folder that holds each split's classes: train/, train/train/ or train/images/."""
+    roots = split_folders(top)
+    for split, root in roots.items():
+        while len(inner := subfolders(root)) == 1 and not inner[0].is_symlink():
+            name = inner[0].name
+            repeats = split_in_name(name).split == split or name == top.name
+            if not (repeats or name.lower() in _WRAPPERS):
+                break
+            roots[split] = root = inner[0]
+    return roots or {"train": top}

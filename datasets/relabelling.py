@@ -1,0 +1,71 @@
+"""A data set's labels, recast for another task or numbered as a model numbers them."""
+
+import warnings
+
+import numpy as np
+
+from .dataset import Dataset
+from .tables.sheet import spelling
+
+
+def retarget(dataset: Dataset, task: str) -> None:
+    """Turn classes into sets of one label, or into the numbers that their names are."""
+    if task == "multilabel":
+        marks = dataset.labels[:, None] == np.arange(len(dataset.classes))
+        dataset.labels = marks.astype(np.float32)
+    else:
+        try:
+            values = np.array(dataset.classes, np.float64)
+        except ValueError:
+            raise ValueError(
+                f"regression needs numbers to predict, and {dataset.name} has classes: "
+                f"{', '.join(dataset.classes[:10])}"
+            ) from None
+        dataset.labels, dataset.classes = values[dataset.labels, None], ["target"]
+    dataset.task, dataset.notes = task, []
+
+
+def _numbers_in(classes: list[str], names: list[str]) -> dict[str, int]:
+    """The number of each of `names` among `classes`: exactly, or else in another letter case."""
+    exact = {name: number for number, name in enumerate(classes)}
+    alike = {spelling(name): number for name, number in exact.items()}
+    found = {name: exact.get(name, alike.get(spelling(name))) for name in names}
+    return {name: number for name, number in found.items() if number is not None}
+
+
+def reorder(dataset: Dataset, classes: list[str]) -> None:
+    """Give `dataset` a model's columns of labels: by name, unless it has only numbers."""
+    if dataset.classes in (classes, [str(number) for number in range(len(classes))]):
+        dataset.classes = classes
+        return
+    numbers = _numbers_in(classes, dataset.classes)
+    if unknown := [name for name in dataset.classes if name not in numbers]:
+        raise ValueError(f"{dataset.name} has the label {unknown[0]!r}, which the model lacks")
+    marks = np.zeros((len(dataset), len(classes)), np.float32)
+    marks[:, list(numbers.values())] = dataset.labels
+    dataset.labels, dataset.classes = marks, classes
+
+
+def renumber(dataset: Dataset, classes: list[str]) -> None:
+    """Give `dataset` a model's class numbers: by name, unless one side has only numbers."""
+    if dataset.classes == classes:
+        return
+    numbers = _numbers_in(classes, dataset.classes)
+    present = [dataset.classes[label] for label in np.unique(dataset.labels)]
+    if unknown := [name for name in present if name not in numbers]:
+        plain = {str(number): number for number in range(len(classes))}
+        data_is_numbered = unknown == present and all(name in plain for name in present)
+        if not (
+            data_is_numbered or (classes == list(plain) and len(dataset.classes) == len(classes))
+        ):
+            raise ValueError(
+                f"{dataset.name} has the class {unknown[0]!r}, which is not one of the model's "
+                f"{len(classes)}: {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}"
+            )
+        message = f"{dataset.name} names its classes unlike the model: they are matched by number"
+        warnings.warn(message, stacklevel=3)
+        if not data_is_numbered:
+            return
+        numbers = plain
+    table = np.array([numbers.get(name, -1) for name in dataset.classes], np.int64)
+    dataset.labels, dataset.classes = table[dataset.labels], classes

@@ -1,0 +1,154 @@
+"""How a table becomes samples: the one path for training and for prediction."""
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .columns import choose_features, choose_targets
+from .labels import TargetReader, tidy
+from .numerals import is_numeral
+from .rows import Dialect
+from .sheet import TARGET_NAMES, Sheet, holds_numbers, open_sheet
+from .signals import Signal, read_ts, read_ucr
+
+
+@dataclass
+class Schema:
+    """What an artifact stores of its table. The first file that is read settles what is open.
+
+    Attributes:
+        columns: The features, or a recording's channels. None for signals, one to a line.
+        targets: The columns to predict.
+        length: The steps of a signal.
+        window, hop: The rows in a window over a recording, and from one window to the next.
+        file: The name of the training file.
+    """
+
+    columns: list[str] | None = None
+    targets: list[str] = field(default_factory=list)
+    task: str | None = None
+    length: int | None = None
+    window: int | None = None
+    hop: int | None = None
+    file: str | None = None
+
+    @classmethod
+    def stored_in(cls, preprocessing: Mapping[str, Any] | None) -> Self:
+        """The schema in a model's preprocessing; an open one if it has none."""
+        stored = (preprocessing or {}).get("table", {})
+        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+
+    def preprocessing(self) -> dict[str, Any]:
+        """As JSON-ready data, for a data set and its artifact."""
+        return {"table": asdict(self)}
+
+    def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:
+        """The sheet in a file, whose header is known by this schema's names."""
+        return open_sheet(path, dialect, [*(self.targets or TARGET_NAMES), *(self.columns or [])])
+
+
+def read_labelled(
+    path: Path, schema: Schema, dialect: Dialect, ignore: Sequence[str], targets: TargetReader
+) -> tuple[NDArray[np.float32] | list[Signal], list[str]]:
+    """A file's rows or its signals, and notes on it. Its targets are added to `targets`."""
+    if path.suffix.lower() == ".ts":
+        _refuse_columns(path, schema, ignore)
+        return read_ts(path, dialect.encoding, targets), []
+    with schema.open(path, dialect) as sheet:
+        if schema.columns is None and not (schema.window or ignore) and _is_ucr(sheet, schema):
+            note = "there is no header: column 1 is the target, and the rest of a row a signal"
+            return read_ucr(sheet, True, targets), [*sheet.notes, note]
+        everything = range(len(sheet.names))
+        chosen = choose_targets(sheet, schema.targets, everything)
+        schema.targets = [sheet.names[column] for column in chosen]
+        if schema.columns is None:
+            taken = {*chosen, *map(sheet.find, ignore)}
+            features = choose_features(sheet, taken, is_recording=bool(schema.window))
+            schema.columns = [sheet.names[column] for column in features]
+        features = [sheet.find(name) for name in schema.columns]
+        rows = _read_columns(sheet, features, chosen, targets)
+        return rows, [*sheet.notes, f"target: {', '.join(schema.targets[:20])}"]
+
+
+def read_unlabelled(
+    path: Path, schema: Schema, dialect: Dialect, shape: Sequence[int], classes: Sequence[str]
+) -> NDArray[np.float32] | list[Signal]:
+    """A file's rows or its signals, for a model with this input and these classes."""
+    if path.suffix.lower() == ".ts":
+        return read_ts(path, dialect.encoding, None)
+    with schema.open(path, dialect) as sheet:
+        everything = range(len(sheet.names))
+        if schema.columns is None and len(shape) == 2 and not sheet.has_header:
+            return read_ucr(sheet, _starts_with_labels(sheet, shape[1], classes), None)
+        if schema.columns is None:
+            labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
+            features = choose_features(sheet, labels, is_recording=True)
+            _warn_of_order(path, "the model does not know its columns' names")
+        elif not sheet.has_header and len(everything) == len(schema.columns):
+            features = list(everything)
+            if not schema.columns[0].startswith("column "):
+                _warn_of_order(path, f"it has no header ({', '.join(schema.columns[:20])})")
+        else:
+            features = [sheet.find(name) for name in schema.columns]
+        return _read_columns(sheet, features, [], None)
+
+
+def _warn_of_order(path: Path, reason: str) -> None:
+    warnings.warn(f"the columns of {path} are taken in their order, since {reason}", stacklevel=2)
+
+
+def _refuse_columns(path: Path, schema: Schema, ignore: Sequence[str]) -> None:
+    if schema.targets or schema.window or ignore:
+        raise ValueError(
+            f"{path} holds whole signals with their labels: --target, --ignore and --window are "
+            "for tables with columns"
+        )
+
+
+def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
+    """Whether the rows are a label and then values, with no header."""
+    if sheet.has_header or [sheet.find(name) for name in schema.targets] not in ([], [0]):
+        return False
+    columns = [sheet.first_cells(column) for column in range(1, len(sheet.names))]
+    return bool(columns) and all(holds_numbers(cells) for cells in columns if cells)
+
+
+def _starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
+    """Whether signals for a model of `length` steps still have their labels in front."""
+    first = sheet.first_cells(0)
+    if not all(map(is_numeral, first)) or sheet.path.stem.endswith(("_TRAIN", "_TEST")):
+        return True
+    steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
+    if steps == {length}:
+        return False
+    labelled = set(classes).issuperset(map(tidy, first))
+    if not labelled and steps == {length + 1}:
+        message = f"{sheet.path} has one column more than the model takes: the first is left out"
+        warnings.warn(message, stacklevel=2)
+        return True
+    return labelled
+
+
+def _read_columns(
+    sheet: Sheet, features: list[int], chosen: list[int], targets: TargetReader | None
+) -> NDArray[np.float32]:
+    numeric = features + chosen * (targets is not None and targets.task == "regression")
+    parts = []
+    for block in sheet.blocks():
+        by_row = zip(*(block.columns[column] for column in numeric), strict=True)
+        sheet.numerals.observe(itertools.chain.from_iterable(by_row))
+        values = np.empty((len(block.rows), len(features)), np.float32)
+        for index, column in enumerate(features):
+            place = sheet.place(block, column)
+            values[:, index] = sheet.numerals.read(block.columns[column], place)
+        parts.append(values)
+        if targets is not None:
+            targets.add_block(sheet, block, chosen)
+    return np.concatenate(parts)

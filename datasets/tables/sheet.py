@@ -1,0 +1,207 @@
+"""A table among rows: where it starts, what its columns are called, and what they hold."""
+
+import contextlib
+import itertools
+import statistics
+import unicodedata
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .numerals import MISSING, Numerals, is_amount, is_number
+from .rows import Dialect, Row, open_rows
+
+TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
+"""A column with one of these names holds the targets, unless the user names another."""
+
+# The first rows, which show the layout, and the cells that are converted at a time. Only so many
+# cells are ever held as text.
+_HEAD_ROWS, _HEAD_CELLS, _BLOCK_CELLS = 1000, 30_000, 50_000
+_MIN_HEAD_ROWS, _MAX_TITLE_ROWS = 20, 50
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt")
+
+
+def spelling(name: str) -> str:
+    """What is left of a name without letter case, stray spaces and a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+
+
+class Block(NamedTuple):
+    """Some rows, by column."""
+
+    rows: Sequence[int]
+    columns: list[Sequence[str]]
+
+
+class Sheet:
+    """A table that is being read. `head` has its first rows, and `blocks` all of them, once.
+
+    Args:
+        expected: Names that the header may hold, which tell it from data where it holds numbers.
+        is_data: Tells a row of data from a title or a header. By default its numbers do.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        rows: Iterator[Row],
+        numerals: Numerals,
+        expected: Collection[str] = (),
+        is_data: Callable[[list[str]], bool] | None = None,
+    ) -> None:
+        self.path, self.numerals, self._rest = path, numerals, rows
+        head = list(itertools.islice(rows, _MIN_HEAD_ROWS))
+        if not head:
+            raise ValueError(f"{path} is empty")
+        head += itertools.islice(rows, min(_HEAD_ROWS, _HEAD_CELLS // len(head[-1][1])))
+        head = [(number, [cell.strip() for cell in cells]) for number, cells in head]
+        wanted = {spelling(name) for name in expected if not is_number(name)}
+        start, self.has_header = _find_start([cells for _, cells in head], wanted, is_data)
+        self.notes = [f"{path.name}: the table starts in row {head[start][0]}"] if start else []
+        self.head = head[start + self.has_header :]
+        if not self.head:
+            raise ValueError(f"{path} has a header and no rows of data")
+        if self.has_header:
+            names = head[start][1][: _width(head[start][1])]
+        else:
+            names = [""] * max(_width(cells) for _, cells in self.head)
+        self.unnamed = {index for index, name in enumerate(names) if not name}
+        self.names = [
+            unicodedata.normalize("NFC", name) or f"column {number}"
+            for number, name in enumerate(names, 1)
+        ]
+        self._by_spelling: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            self._by_spelling.setdefault(spelling(name), []).append(index)
+
+    def matches(self, name: str) -> list[int]:
+        """The columns called `name`, in any letter case unless one has it exactly."""
+        alike = self._by_spelling.get(spelling(name), [])
+        return [index for index in alike if self.names[index] == name] or alike
+
+    def find(self, name: str) -> int:
+        """The column with this name, or else this number from 1."""
+        found = self.matches(name)
+        if not found and not self.has_header:
+            found = self.matches(f"column {name}")
+        if len(found) > 1:
+            raise ValueError(f"{self.path} has {len(found)} columns named {name!r}: rename them")
+        if not found:
+            raise ValueError(f"{self.path} has no column {name!r}: {self.contents()}")
+        return found[0]
+
+    def contents(self) -> str:
+        """The columns, for a message."""
+        if not self.has_header:
+            return f"it has no header, and the columns 1 to {len(self.names)}"
+        shown = self.names if len(self.names) <= 20 else [*self.names[:10], "…", *self.names[-5:]]
+        return f"its columns are {', '.join(shown)}"
+
+    def first_cells(self, column: int) -> list[str]:
+        """A column's cells in the first rows, without the missing ones."""
+        return _present([cells for _, cells in self.head], column)
+
+    def rows(self) -> Iterator[Row]:
+        """Every row of data, but for a last one of totals."""
+        rows = itertools.chain(self.head, self._rest)
+        last = next(rows)
+        for row in rows:
+            yield last
+            last = row
+        column, word = next((i, cell.strip()) for i, cell in enumerate(last[1]) if cell.strip())
+        others = _present([cells for number, cells in self.head if number != last[0]], column)
+        if others and spelling(word).removesuffix(":") in _TOTALS and word not in others:
+            warnings.warn(f"{self.path}: the last row, {word!r}, is left out", stacklevel=2)
+        else:
+            yield last
+
+    def blocks(self) -> Iterator[Block]:
+        """Every row of data, a few at a time."""
+        rows, width = self.rows(), len(self.names)
+        while some := list(itertools.islice(rows, max(16, _BLOCK_CELLS // width))):
+            for number, cells in some:
+                if len(cells) < width:
+                    cells += [""] * (width - len(cells))
+                elif len(cells) > width and _width(cells) > width:
+                    raise ValueError(
+                        f"{self.path}, row {number}: there are {_width(cells)} cells, and the "
+                        f"table has {width} columns. A cell that holds the separator needs quotes"
+                    )
+            numbers, cells_by_row = zip(*some, strict=True)
+            yield Block(numbers, list(zip(*cells_by_row, strict=False)))
+
+    def place(self, block: Block, column: int) -> Callable[[int], str]:
+        """Names a cell of a column by its place in `block`."""
+        name = (
+            f"column {column + 1}" if column in self.unnamed else f"column {self.names[column]!r}"
+        )
+        return lambda index: f"row {block.rows[index]}, {name}"
+
+
+@contextlib.contextmanager
+def open_sheet(
+    path: Path,
+    dialect: Dialect,
+    expected: Collection[str] = (),
+    is_data: Callable[[list[str]], bool] | None = None,
+) -> Iterator[Sheet]:
+    """The table in a text file or a workbook."""
+    with open_rows(path, dialect) as (rows, separator):
+        # A workbook's numbers are stored as numbers, whatever mark it shows them with.
+        numerals = Numerals(str(path), dialect.decimal if separator else ".", separator)
+        yield Sheet(path, rows, numerals, expected, is_data)
+
+
+def holds_numbers(cells: Sequence[str]) -> bool:
+    """Whether a column is meant to hold numbers, so that any other cell in it is a fault."""
+    return bool(cells) and 2 * sum(map(is_amount, cells)) >= len(cells)
+
+
+def _present(rows: Sequence[list[str]], column: int) -> list[str]:
+    return [cells[column] for cells in rows if column < len(cells) and cells[column] not in MISSING]
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells up to the last that is not empty."""
+    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
+
+
+def _filled(cells: list[str]) -> int:
+    return len(cells) - cells.count("")
+
+
+def _find_start(
+    rows: list[list[str]], expected: set[str], is_data: Callable[[list[str]], bool] | None
+) -> tuple[int, bool]:
+    """The table's first row, and whether that is a header.
+
+    The header is the fullest row above the data. Rows below it count as data, so that a row of
+    units is an error, and no row of data is ever passed over.
+    """
+    body = rows[len(rows) // 2 :][-_MAX_TITLE_ROWS:]
+    usual = statistics.median_high(map(_filled, body))
+    numeric = [i for i in range(max(map(len, body))) if holds_numbers(_present(body, i))]
+    # A class may be called "target" too.
+    expected = expected - {spelling(cell) for cells in body[1:] for cell in cells[:1] + cells[-1:]}
+
+    def names_columns(cells: list[str]) -> bool:
+        if is_data is not None or not numeric:
+            return True
+        words = (cells[i] for i in numeric if i < len(cells))
+        return any(word not in MISSING and not is_amount(word) for word in words) or any(
+            spelling(cell) in expected for cell in cells
+        )
+
+    def holds_data(cells: list[str]) -> bool:
+        all_numbers = _filled(cells) > 1 and all(is_number(cell) for cell in cells if cell)
+        return not names_columns(cells) and (_filled(cells) >= usual or all_numbers)
+
+    above = list(itertools.takewhile(lambda cells: not (is_data or holds_data)(cells), rows))
+    above = above[:_MAX_TITLE_ROWS]
+    if above:
+        fullest = max(above, key=_filled)
+        if 2 * _filled(fullest) > usual and names_columns(fullest):
+            return above.index(fullest), True
+    titles = itertools.takewhile(lambda cells: _filled(cells) == 1 < usual, above)
+    return len(list(titles)), False

@@ -1,0 +1,117 @@
+"""Signals, one to a line: the UCR archive's text files, and the .ts format of sktime and aeon."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dataset import pad_signals
+from .labels import TargetReader
+from .numerals import Numerals
+from .rows import open_text
+from .sheet import Sheet
+
+# Numbers in all signals once they are padded: one very long signal lengthens all the others.
+MAX_PADDED = 1 << 29
+_STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
+
+Signal = NDArray[np.float32]
+
+
+def read_ucr(sheet: Sheet, labelled: bool, targets: TargetReader | None) -> list[Signal]:
+    """Rows of values, each after its label if they are `labelled`."""
+    signals = []
+    for row, cells in sheet.rows():
+        signals.append(_values(sheet.numerals, cells[labelled:], f"row {row}, column", labelled))
+        if targets is not None:
+            _add_target(targets, sheet.numerals, cells[0], f"row {row}, column 1")
+    return signals
+
+
+def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> list[Signal]:
+    """The signals of a .ts file. One that declares a numeric target is for regression."""
+    numerals, signals = Numerals(str(path), "."), list[Signal]()
+    with open_text(path, encoding) as file:
+        lines = ((row, line.strip()) for row, line in enumerate(file, 1))
+        lines = ((row, line) for row, line in lines if line and line[0] not in "#%")
+        tags = _read_tags(path, lines)
+        is_set = {tag for tag, words in tags.items() if words and words[0].lower() == "true"}
+        labelled = bool(is_set & {"classlabel", "targetlabel"})
+        if targets is not None:
+            if not labelled:
+                raise ValueError(f"{path} has no labels: @classLabel or @targetLabel must be true")
+            targets.task = targets.task or (
+                "classification" if "classlabel" in is_set else "regression"
+            )
+        classes = {name.casefold() for name in tags.get("classlabel", [])[1:]}
+        for row, line in lines:
+            channels = (_STAMPED.sub(r"\1", line) if "timestamps" in is_set else line).split(":")
+            label = channels.pop().strip() if labelled else ""
+            if not channels or (signals and len(channels) != len(signals[0])):
+                raise ValueError(
+                    f"{path}, row {row}: expected {len(signals[0]) if signals else 'the'} channels"
+                    f"{' and a label' * labelled} between colons. Is the line cut short?"
+                )
+            if targets is not None:
+                if classes and label.casefold() not in classes:
+                    raise ValueError(f"{path}, row {row}: @classLabel lacks the label {label!r}")
+                _add_target(targets, numerals, label, f"row {row}")
+            values = [
+                _values(numerals, text.split(","), f"row {row}, channel {number}, step")
+                for number, text in enumerate(channels, 1)
+            ]
+            lengths = {len(channel) for channel in [*values, *(s[0] for s in signals[:1])]}
+            if "equallength" in is_set and len(lengths) > 1:
+                raise ValueError(
+                    f"{path}, row {row}: there are signals of {min(lengths)} and of "
+                    f"{max(lengths)} steps, although @equalLength is true"
+                )
+            signals.append(pad_signals(values)[:, 0])
+    if not signals:
+        raise ValueError(f"{path} has no signals after @data")
+    return signals
+
+
+def stacked(signals: Sequence[Signal], length: int, source: str) -> NDArray[np.float32]:
+    """The signals as one array of `length` steps, with a warning of those padded or cut."""
+    if len(signals) * len(np.atleast_2d(signals[0])) * length > MAX_PADDED:
+        raise ValueError(
+            f"{source}: {len(signals):,} signals padded to {length:,} steps would hold more than "
+            f"{MAX_PADDED:,} numbers, the limit: cut the longest"
+        )
+    steps = np.array([signal.shape[-1] for signal in signals])
+    for count, fate in [
+        ((steps < length).sum(), f"shorter than {length:,} steps, and padded with the last value"),
+        ((steps > length).sum(), f"longer than the model's {length:,} steps, and cut at the end"),
+    ]:
+        if count:
+            warnings.warn(f"{source}: {count:,} of {len(steps):,} signals are {fate}", stacklevel=2)
+    return pad_signals(signals, length)
+
+
+def _read_tags(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, list[str]]:
+    tags: dict[str, list[str]] = {}
+    for row, line in lines:
+        tag, *words = line.split()
+        if not tag.startswith("@"):
+            raise ValueError(f"{path}, row {row}: a .ts file has only @tags and # before @data")
+        if tag.lower() == "@data":
+            return tags
+        tags[tag[1:].lower()] = words
+    raise ValueError(f"{path} is not a .ts file: it has no line @data")
+
+
+def _values(numerals: Numerals, cells: list[str], place: str, skipped: int = 0) -> Signal:
+    """One channel. The archives fill up short signals with NaN, which is no part of them."""
+    end = len(cells)
+    while end > 1 and cells[end - 1].strip().lower() in ("", "nan"):
+        end -= 1
+    values = numerals.read(cells[:end] or [""], lambda index: f"{place} {index + 1 + skipped}")
+    return values.astype(np.float32)
+
+
+def _add_target(targets: TargetReader, numerals: Numerals, cell: str, place: str) -> None:
+    targets.add(numerals, ["target"], [[cell]], [lambda _: place])
