@@ -6,6 +6,7 @@ CuPy pools its memory already, so on a GPU these are plain allocations.
 import collections
 import functools
 import math
+import os
 import threading
 import weakref
 from typing import Any
@@ -63,6 +64,16 @@ class _Pool:
 
 _pool = _Pool()
 _local = threading.local()
+
+
+def _renew_pool() -> None:
+    """Another thread may have been half-way through the pool, with its lock, at a fork."""
+    global _pool
+    _pool = _Pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_pool)
 
 
 def empty(shape: Shape, like: Array) -> Array:

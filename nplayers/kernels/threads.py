@@ -9,7 +9,6 @@ import contextvars
 import functools
 import operator
 import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,6 +16,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module
+
+from . import blas
+from .blas import serial_blas as serial_blas
 
 # Smaller tiles stay in a faster cache; larger ones hand the GIL over less often.
 TILE_BYTES = 1 << 20
@@ -69,7 +71,7 @@ def map_tiles(
         return [work(item) for item in items]
     with serial_blas:
         helpers = 0 if len(items) < 2 else min(get_num_threads(), len(items)) - 1
-        if helpers < 1 or _blas_libraries() is None:
+        if helpers < 1 or blas.settings() is None:
             return [work(item) for item in items]
         return _share(work, items, helpers)
 
@@ -110,9 +112,13 @@ def _share(work: Callable[[_Item], _Result], items: Sequence[_Item], helpers: in
         finally:
             waiting.clear()  # After an error or Ctrl-C, the others stop too.
 
+    def assist() -> None:
+        with serial_blas.helping():
+            drain()
+
     # Each thread runs in a copy of the caller's context, which holds NumPy's error settings.
-    pool = _pool(get_num_threads() - 1, os.getpid())
-    futures = [pool.submit(contextvars.copy_context().run, drain) for _ in range(helpers)]
+    pool = _pool(get_num_threads() - 1)
+    futures = [pool.submit(contextvars.copy_context().run, assist) for _ in range(helpers)]
     try:
         contextvars.copy_context().run(drain)
     finally:
@@ -123,9 +129,12 @@ def _share(work: Callable[[_Item], _Result], items: Sequence[_Item], helpers: in
 
 
 @functools.lru_cache(maxsize=1)
-def _pool(workers: int, process: int) -> ThreadPoolExecutor:
-    """Keyed by the process, since threads do not survive a fork."""
+def _pool(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, thread_name_prefix="nplayers")
+
+
+if hasattr(os, "register_at_fork"):  # Threads do not survive a fork.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 @functools.cache
@@ -135,41 +144,3 @@ def _default_threads() -> int:
         return int(asked)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, 8)
-
-
-@functools.cache
-def _blas_libraries() -> list[Any] | None:
-    """The loaded BLAS libraries; None without threadpoolctl, when BLAS alone runs in parallel."""
-    try:
-        from threadpoolctl import ThreadpoolController
-    except ImportError:
-        return None
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-class _SerialBlas:
-    """Holds BLAS to one thread while any thread is inside, then restores the user's setting."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._inside = 0
-        self._saved: list[tuple[Any, int]] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._inside:
-                counts = ((each, each.get_num_threads()) for each in _blas_libraries() or [])
-                self._saved = [(library, count) for library, count in counts if count != 1]
-                for library, _ in self._saved:
-                    library.set_num_threads(1)
-            self._inside += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                for library, count in self._saved:
-                    library.set_num_threads(count)
-
-
-serial_blas = _SerialBlas()
