@@ -9,6 +9,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
 
+from . import sliding
 from .buffers import empty, scratch
 from .layout import channels_first, channels_last, gather
 from .threads import serial_blas, stream_tiles, tiles
@@ -16,6 +17,9 @@ from .window import Axes, Axis, counts, sizes, tap_slices
 
 # Up to this many numbers in a window, a matrix product sums them sooner than NumPy's short loops.
 _SHORT_RUN = 32
+# Up to this many taps, along an axis and in a whole window, one pass for each beats `sliding`.
+_FEW_ALONG = 8
+_FEW_IN_ALL = 27
 
 
 def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
@@ -57,10 +61,13 @@ def average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
 
 
 def maximum(x: Array, axes: Axes) -> Array:
-    """The largest value of each window."""
+    """The largest value of each window, or NaN if it holds one."""
     xp = array_module(x)
 
     def work(part: Array, out: Array) -> None:
+        if not _few_taps(axes):
+            out[...] = sliding.maxima(part, axes)
+            return
         out.fill(-np.inf)
         for outputs, inputs in tap_slices(axes):
             best = out[(slice(None), *outputs)]
@@ -70,18 +77,37 @@ def maximum(x: Array, axes: Axes) -> Array:
 
 
 def maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
-    """The gradient of `y = maximum(x)`. As in PyTorch, the first of equal values gets it."""
+    """The gradient of `y = maximum(x)`.
 
-    def work(part: Array, best: Array, gradient: Array, out: Array) -> None:
+    As in PyTorch, the first of equal values gets it, or the last NaN.
+    """
+    xp = array_module(x)
+
+    def by_taps(part: Array, best: Array, gradient: Array, out: Array) -> None:
         out.fill(0)
-        unclaimed = gradient.copy()
-        for outputs, inputs in tap_slices(axes):
-            written, read = (slice(None), *outputs), (slice(None), *inputs)
-            share = unclaimed[written] * (part[read] == best[written])
-            out[read] += share
+        # As integers, since an infinite gradient times False would be NaN.
+        unclaimed = gradient.view(f"i{gradient.itemsize}").copy()
+        taps = [((slice(None), *to), (slice(None), *at)) for to, at in tap_slices(axes)]
+
+        def claim(written: Any, read: Any, wins: Array) -> None:
+            share = unclaimed[written] * wins
+            out[read] += share.view(gradient.dtype)
             unclaimed[written] -= share
 
-    return _by_tiles(work, sizes(axes), x, y, g)
+        for written, read in taps:
+            claim(written, read, part[read] == best[written])
+        if xp is not np or np.isnan(best.max(initial=0)):  # Asking would make a GPU wait.
+            for written, read in reversed(taps):
+                claim(written, read, xp.isnan(part[read]))
+
+    def by_places(part: Array, gradient: Array, out: Array) -> None:
+        total = xp.zeros(out.size + 1, out.dtype)  # The last is for windows of padding alone.
+        xp.add.at(total, sliding.places_of_maxima(part, axes).ravel(), gradient.ravel())
+        out[...] = total[:-1].reshape(out.shape)
+
+    if _few_taps(axes):
+        return _by_tiles(by_taps, sizes(axes), x, y, g)
+    return _by_tiles(by_places, sizes(axes), x, g)
 
 
 @functools.lru_cache(maxsize=64)
@@ -114,7 +140,14 @@ def _by_tiles(work: Callable[..., None], size: Shape, *inputs: Array) -> Array:
     return channels_first(out)
 
 
+def _few_taps(axes: Axes) -> bool:
+    return math.prod(axis.taps for axis in axes) <= _FEW_IN_ALL
+
+
 def _sum_windows(x: Array, place: int, axis: Axis, out: Array) -> None:
+    if axis.taps > _FEW_ALONG:
+        out[...] = sliding.sums(x, place, axis)
+        return
     xp, before = array_module(x), (slice(None),) * place
     reads = [axis.reads(tap) for tap in range(axis.taps)]
     if axis.taps > 1 and reads[0][0] == reads[1][0] == slice(0, axis.count):
@@ -130,6 +163,9 @@ def _spread_windows(g: Array, place: int, axis: Axis, out: Array) -> None:
     if _tiled(axis):
         run = math.prod(g.shape[place + 1 :])
         gather(g, (run, 0, 1), out.reshape(-1, axis.taps, run))
+        return
+    if axis.taps > _FEW_ALONG:
+        out[...] = sliding.spread(g, place, axis)
         return
     before = (slice(None),) * place
     out.fill(0)

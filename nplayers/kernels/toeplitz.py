@@ -14,7 +14,7 @@ from nplayers.autograd.backend import Array, Shape, array_module, sparse_module
 from .layout import reshape
 from .pooling import divisors
 from .threads import tiles
-from .window import Axes, counts, sizes, tap_slices
+from .window import Axes, counts, sizes
 
 
 def convolution_matrix(weight: Array, axes: Axes, groups: int = 1) -> Any:
@@ -80,15 +80,23 @@ def _entry_rows(starts: Array, entries: int) -> Array:
     return xp.searchsorted(starts, xp.arange(entries, dtype=starts.dtype), side="right") - 1
 
 
+def _reads(axes: Axes) -> Array:
+    """For each output and each tap, the flat index of the input that it reads; -1 for padding."""
+    read: Array = np.zeros((1, 1), int)
+    for axis in axes:
+        starts = axis.start + axis.stride * np.arange(axis.count)
+        along = (starts[:, None] + axis.dilation * np.arange(axis.taps))[None, :, None]
+        read = read[:, None, :, None]
+        real = (read >= 0) & (along >= 0) & (along < axis.size)
+        read = np.where(real, read * axis.size + along, -1).reshape(len(read) * axis.count, -1)
+    return read
+
+
 @functools.lru_cache(maxsize=8)  # Enough for a small network's layers; a pattern can be large.
 def _pattern(axes: Axes, outputs: int, channels: int, groups: int, xp: Any) -> list[Array]:
     """The matrix in CSR form, with each entry's index into the flat weight for its value."""
     inputs, taps = math.prod(sizes(axes)), math.prod(axis.taps for axis in axes)
-    pixels = np.arange(inputs).reshape(sizes(axes))
-    read: Array = np.full((*counts(axes), taps), -1)
-    for tap, (written, source) in enumerate(tap_slices(axes)):
-        read[(*written, tap)] = pixels[source]
-    read = read.reshape(-1, 1, taps)
+    read = _reads(axes)[:, None]
 
     # The entries of one output channel, which the others repeat with an offset.
     row, channel, tap_of = np.nonzero(np.broadcast_to(read >= 0, (len(read), channels, taps)))

@@ -28,6 +28,13 @@ class Axis(NamedTuple):
         """How many inputs, padding included, lie from the first read to the last."""
         return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    @property
+    def overlap(self) -> tuple[slice, slice]:
+        """The real inputs within the `extent`, and where in it they lie."""
+        low = max(self.start, 0)
+        high = max(min(self.start + self.extent, self.size), low)
+        return slice(low, high), slice(low - self.start, high - self.start)
+
     def reads(self, tap: int) -> tuple[slice, slice]:
         """The outputs for which `tap` reads a real input, and those inputs."""
         origin = self.start + tap * self.dilation
@@ -69,29 +76,7 @@ class Window:
 
     def axes(self, size: Shape) -> Axes:
         """The window placed over an input of spatial shape `size`."""
-        if size not in self._placed:
-            self._placed[size] = self._place(size)
-        return self._placed[size]
-
-    @functools.cached_property
-    def _placed(self) -> dict[Shape, Axes]:
-        return {}
-
-    def _place(self, size: Shape) -> Axes:
-        axes = []
-        for n, taps, stride, padding, dilation in zip(size, *self._columns(), strict=True):
-            room = n + 2 * padding - dilation * (taps - 1) - 1
-            if room < 0 or n < 1:
-                least = tuple(
-                    max(1, d * (k - 1) + 1 - 2 * p)
-                    for k, _, p, d in zip(*self._columns(), strict=True)
-                )
-                raise ValueError(f"a size of at least {least} for its kernel {self.kernel_size}")
-            count = room // stride + 1
-            if self.ceil_mode and room % stride and count * stride < n + padding:
-                count += 1
-            axes.append(Axis(n, count, taps, stride, dilation, -padding))
-        return tuple(axes)
+        return _place(self._columns(), self.ceil_mode, size)
 
     def transposed_size(self, size: Shape, output_padding: Shape) -> Shape:
         """The spatial shape of a transposed convolution's output."""
@@ -124,6 +109,22 @@ class Window:
 
     def _columns(self) -> tuple[Shape, Shape, Shape, Shape]:
         return self.kernel_size, self.stride, self.padding, self.dilation
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(columns: tuple[Shape, Shape, Shape, Shape], ceil_mode: bool, size: Shape) -> Axes:
+    axes, least = [], []
+    for n, taps, stride, padding, dilation in zip(size, *columns, strict=True):
+        # With `ceil_mode` a window may overhang by less than a stride, even the only one.
+        needed = dilation * (taps - 1) + 1 - 2 * padding - (stride - 1 if ceil_mode else 0)
+        count = (n - needed) // stride + 1
+        if ceil_mode and (count - 1) * stride >= n + padding:
+            count -= 1
+        axes.append(Axis(n, count, taps, stride, dilation, -padding))
+        least.append(max(needed, 1))
+    if any(map(operator.lt, size, least)):
+        raise ValueError(f"a size of at least {tuple(least)} for its kernel {columns[0]}")
+    return tuple(axes)
 
 
 def counts(axes: Axes) -> Shape:
