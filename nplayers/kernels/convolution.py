@@ -4,18 +4,25 @@ Shapes are PyTorch's: images (N, C, *size) and weights (O, C / groups, *taps). R
 channels-last strides, which the next convolution takes without a copy.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module
 
-from . import im2col, winograd
+from . import grouped, im2col, piecewise, winograd
 from .buffers import empty
-from .layout import channels_first, channels_last
+from .layout import channels_first, channels_last, strided
 from .window import Axes, Axis, counts, sizes
+
+# Up to this many phases of a transpose run one by one, which spares interleaving them afterwards.
+_FEW_PHASES = 9
+# A transpose swaps the roles of kernel and gradient if that cuts its work this many times.
+_SWAP_GAIN = 16
 
 
 def convolver(
@@ -49,9 +56,14 @@ def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     The inputs that are equal modulo the stride meet the same taps, so each such phase is a
     convolution of stride 1, and no zeros are multiplied.
     """
-    out = empty((len(g), *sizes(axes), weight.shape[1] * groups), g)
+    shape = (len(g), *sizes(axes), weight.shape[1] * groups)
     if not len(g):
-        return channels_first(out)
+        return channels_first(empty(shape, g))
+    if _taps_met(axes) > _SWAP_GAIN * _taps_met(_exchanged(axes)):
+        return _transpose_exchanged(g, weight, axes, groups)
+    if math.prod(map(_phase_count, axes)) > _FEW_PHASES:
+        return _transpose_phases_together(g, weight, axes, groups)
+    out = empty(shape, g)
     g, swapped = channels_last(g), _kernel(_swap_channels(weight, groups))
     phases = list(itertools.product(*map(_phases, axes)))
     if len(phases) < math.prod(min(axis.stride, axis.size) for axis in axes):
@@ -59,7 +71,7 @@ def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     for phase in phases:
         places, taps, back = zip(*phase, strict=True)
         kernel, target = swapped[taps], out[(slice(None), *places)]
-        method = _method(back, kernel, groups, strided=not target.flags.c_contiguous)
+        method = _method(back, kernel, groups, scattered=not target.flags.c_contiguous)
         method.run(g, method.prepare(kernel), None, target)
     return channels_first(out)
 
@@ -69,7 +81,7 @@ def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int =
     xp = array_module(x)
     if not len(x):
         return xp.zeros_like(weight)
-    method = im2col.plan(axes, x.shape[1], len(weight), groups, xp is np)
+    method = _plan(axes, x.shape[1], len(weight), groups, xp is np)
     return _weight(method.kernel_gradient(channels_last(x), channels_last(g)))
 
 
@@ -87,13 +99,83 @@ def gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) ->
 
 
 def _method(
-    axes: Axes, kernel: Array, groups: int, strided: bool = False
-) -> im2col.Im2col | winograd.Winograd:
-    if not strided and winograd.suits(axes, kernel, groups):
+    axes: Axes, kernel: Array, groups: int, scattered: bool = False
+) -> piecewise.Method | winograd.Winograd:
+    if not scattered and winograd.suits(axes, kernel, groups):
         return winograd.plan(axes)
     channels, outputs = kernel.shape[-2:]
     on_host = array_module(kernel) is np
-    return im2col.plan(axes, channels * groups, outputs, groups, on_host)
+    return _plan(axes, channels * groups, outputs, groups, on_host)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(axes: Axes, channels: int, outputs: int, groups: int, on_host: bool) -> piecewise.Method:
+    def whole(axes: Axes) -> piecewise.Method:
+        plan = grouped.plan if grouped.suits(axes, channels, groups) else im2col.plan
+        return plan(axes, channels, outputs, groups, on_host)
+
+    length = piecewise.piece_length(axes, channels, on_host)
+    return whole(axes) if length >= axes[0].count else piecewise.Piecewise(axes, length, whole)
+
+
+def _transpose_exchanged(g: Array, weight: Array, axes: Axes, groups: int) -> Array:
+    """For a kernel far longer than `g`, most of whose taps would meet padding.
+
+    A transpose is symmetric in the two, so `g` is the kernel here, and the kernel the batch.
+    """
+    swapped = transpose(weight.swapaxes(0, 1), g.swapaxes(0, 1), _exchanged(axes), groups)
+    by_group = swapped.reshape(len(swapped), groups, len(g), *sizes(axes))
+    return by_group.swapaxes(0, 2).reshape(len(g), -1, *sizes(axes))
+
+
+def _transpose_phases_together(g: Array, weight: Array, axes: Axes, groups: int) -> Array:
+    """For a long stride: one transpose of stride 1, in which the phases are further channels."""
+    xp, rank = array_module(g), len(axes)
+    phases = [_phase_count(axis) for axis in axes]
+    inner, spans = [], []
+    for axis, count in zip(axes, phases, strict=True):
+        taps, dilation = (
+            -(-axis.taps // count),
+            axis.dilation // math.gcd(axis.stride, axis.dilation),
+        )
+        size = axis.count + (taps - 1) * dilation
+        inner.append(Axis(size, axis.count, taps, 1, dilation, 0))
+        spans.append(axis._replace(count=size, taps=count))
+
+    split = [n for axis, count in zip(inner, phases, strict=True) for n in (axis.taps, count)]
+    filled = xp.zeros((*weight.shape[:2], *split), weight.dtype)
+    whole = filled.reshape(*weight.shape[:2], *map(operator.mul, split[::2], phases))
+    whole[tuple(map(slice, weight.shape))] = weight
+    order = (0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2))
+    stacked = filled.transpose(order).reshape(len(weight), -1, *split[::2])
+    result = channels_last(transpose(g, stacked, tuple(inner), groups))
+
+    channels = weight.shape[1] * groups
+    padded = xp.zeros((len(g), *(span.extent for span in spans), channels), g.dtype)
+    image, *pitch = (math.prod(padded.shape[place:]) for place in range(1, rank + 2))
+    strides = (axis.stride * step for axis, step in zip(axes, pitch, strict=True))
+    dilations = (axis.dilation * step for axis, step in zip(axes, pitch, strict=True))
+    shape = (*result.shape[:-1], channels, *phases)
+    strided(padded, shape, (image, *strides, 1, *dilations))[...] = result.reshape(shape)
+
+    out = xp.zeros((len(g), *sizes(axes), channels), g.dtype)
+    inputs, places = zip(*(span.overlap for span in spans), strict=True)
+    out[(slice(None), *inputs)] = padded[(slice(None), *places)]
+    return channels_first(out)
+
+
+def _exchanged(axes: Axes) -> Axes:
+    """The same reads, with outputs for taps and taps for outputs."""
+    return tuple(Axis(a.size, a.taps, a.count, a.dilation, a.stride, a.start) for a in axes)
+
+
+def _taps_met(axes: Axes) -> int:
+    """The most taps that a transpose multiplies for one input."""
+    return math.prod(-(-axis.taps // _phase_count(axis)) for axis in axes)
+
+
+def _phase_count(axis: Axis) -> int:
+    return min(axis.stride // math.gcd(axis.stride, axis.dilation), axis.taps)
 
 
 def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:

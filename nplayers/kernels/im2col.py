@@ -38,12 +38,8 @@ class Im2col:
 
         self.pads = any(a.start != 0 or a.extent > a.size for a in axes)
         self.padded = (*(tuple(a.extent for a in axes) if self.pads else sizes(axes)), channels)
-        spans = [(max(a.start, 0), max(min(a.start + a.extent, a.size), a.start, 0)) for a in axes]
-        self.source = (slice(None), *(slice(low, high) for low, high in spans))
-        self.target = (
-            slice(None),
-            *(slice(lo - a.start, hi - a.start) for a, (lo, hi) in zip(axes, spans, strict=True)),
-        )
+        self.source = (slice(None), *(axis.overlap[0] for axis in axes))
+        self.target = (slice(None), *(axis.overlap[1] for axis in axes))
 
         wide = self.last._replace(
             count=self.last.count // self.spread,
@@ -69,12 +65,19 @@ class Im2col:
         self.stack = (groups,) if groups > 1 else ()
 
     def prepare(self, kernel: Array) -> Array:
-        """The kernel as the matrix (depth, outputs) that multiplies the windows."""
+        """The kernel, or a stack of them, as the matrix (depth, outputs) for the windows."""
+        stack = kernel.shape[: -len(self.kernel_shape)]
         if self.spread == 1:
-            return array_module(kernel).ascontiguousarray(kernel).reshape(self.depth, -1)
-        wide = np.zeros((*self.taps, self.channels, self.spread, self.outputs), kernel.dtype)
+            return array_module(kernel).ascontiguousarray(kernel).reshape(*stack, self.depth, -1)
+        wide = np.zeros((*stack, self.depth, self.spread * self.outputs), kernel.dtype)
         self._copies(wide)[...] = kernel
-        return wide.reshape(self.depth, -1)
+        return wide
+
+    def narrow(self, matrix: Array) -> Array:
+        """The transpose of `prepare`: from a matrix's gradient to its kernel's."""
+        if self.spread == 1:
+            return matrix.reshape(*matrix.shape[:-2], *self.kernel_shape)
+        return self._copies(matrix).sum(axis=0)
 
     def run(self, x: Array, matrix: Array, bias: Array | None, out: Array) -> None:
         """Write the convolution of `x` into `out`, which may be strided."""
@@ -83,7 +86,7 @@ class Im2col:
         def work(images: slice) -> None:
             target = out[images]
             result = target if direct else scratch("result", target.shape, x)
-            xp.matmul(self._rows(x[images]), matrices, out=self._by_group(result))
+            xp.matmul(self.rows(x[images]), matrices, out=self._by_group(result))
             if bias is not None:
                 result += bias
             if not direct:
@@ -95,22 +98,24 @@ class Im2col:
         """The gradient of the kernel, for a batch that is not empty."""
 
         def work(images: slice) -> Array:
-            return self._rows(x[images]).swapaxes(-1, -2) @ self._by_group(g[images])
+            return self.rows(x[images]).swapaxes(-1, -2) @ self._by_group(g[images])
 
         total = sum_tiles(work, self._tiles(x), x)
-        if self.spread > 1:
-            wide = total.reshape(*self.taps, self.channels, self.spread, self.outputs)
-            return self._copies(wide).sum(axis=0)
-        return (total if self.groups == 1 else total.swapaxes(0, 1)).reshape(self.kernel_shape)
+        return self.narrow(total.swapaxes(0, 1).reshape(self.depth, -1) if self.stack else total)
 
-    def _rows(self, x: Array) -> Array:
-        if self.pads:
-            padded = scratch("padded", (len(x), *self.padded), x)
-            padded.fill(0)
-            assign(padded[self.target], x[self.source])
-            x = padded
+    def pad(self, x: Array) -> Array:
+        """The images with the zeros that their windows read, in scratch memory if there are any."""
+        if not self.pads:
+            return x
+        padded = scratch("padded", (len(x), *self.padded), x)
+        padded.fill(0)
+        assign(padded[self.target], x[self.source])
+        return padded
+
+    def rows(self, x: Array) -> Array:
+        """The windows of the images as a matrix in scratch memory, or a stack for the groups."""
         rows = scratch("rows", (self.groups, len(x), *self.windows), x)
-        gather(x, self.steps, rows)
+        gather(self.pad(x), self.steps, rows)
         return rows.reshape(*self.stack, -1, self.depth)
 
     def _by_group(self, y: Array) -> Array:
@@ -119,10 +124,12 @@ class Im2col:
         return matrix.swapaxes(0, 1) if self.stack else matrix
 
     def _copies(self, wide: Array) -> Array:
-        """The places of the kernel's copies in a widened one, as (spread, *kernel_shape)."""
+        """The places of the kernel's copies in a widened one, as (spread, *stack, *kernel)."""
+        stack = wide.shape[:-2]
+        wide = wide.reshape(*stack, *self.taps, self.channels, self.spread, self.outputs)
         *taps, channel, copy, output = (step // wide.itemsize for step in wide.strides)
         steps = (copy + self.last.stride * taps[-1], *taps, channel, output)
-        return strided(wide, (self.spread, *self.kernel_shape), steps)
+        return strided(wide, (self.spread, *stack, *self.kernel_shape), steps)
 
     def _tiles(self, x: Array) -> list[slice]:
         # A large kernel is packed anew for each tile, so it needs larger tiles to pay for it.
