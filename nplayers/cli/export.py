@@ -1,7 +1,7 @@
 """Convert an artifact to ONNX.
 
 The model maps "input" to "output", both float32 with a free batch axis. Divide pixels by 255 first;
-any normalisation is inside the model.
+any normalisation is inside the model. The file's metadata says how to feed it.
 
 example:
   nplayers export run/model.h5 model.onnx
@@ -13,7 +13,18 @@ from pathlib import Path
 import h5py
 
 from nplayers.export import to_onnx
+from nplayers.export.feeding import instructions
 from nplayers.runtime import load
+from nplayers.storage.kinds import check_replaceable
+
+# Suffixes that promise something else. Any other, as in model.v2, is only part of a name.
+_OTHER_FORMATS = (
+    ".tflite .lite .litert .pb .pbtxt .keras .h5 .hdf5 .pt .pth .pt2 .pte .ptl .torchscript .ckpt "
+    ".safetensors .gguf .ggml .mlmodel .mlpackage .mlmodelc .engine .plan .trt .ort .xml .param "
+    ".ncnn .mnn .rknn .dlc .hef .nnef .caffemodel .pdmodel .pmml .npz .npy .pkl .pickle .joblib "
+    ".mat .json .yaml .yml .txt .csv .zip .gz .tar .png .pdf .py .js .wasm .c .h .cc .cpp .hpp "
+    ".ino .rs .so .dll"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,5 +38,9 @@ def run(args: argparse.Namespace) -> None:
     program = load(args.model)
     if h5py.is_hdf5(args.out):
         raise FileExistsError(f"{args.out} is an HDF5 file: give the ONNX file another name")
+    if (suffix := args.out.suffix.lower()) in _OTHER_FORMATS.split():
+        raise ValueError(f"cannot export to {suffix}: the only format is ONNX (.onnx)")
+    check_replaceable(args.out, "onnx")
     to_onnx(program, args.out)
     print(f"saved {args.out} ({args.out.stat().st_size:,} bytes)")
+    print(instructions(program))

@@ -11,6 +11,7 @@ import argparse
 from pathlib import Path
 
 from nplayers.runtime import load
+from nplayers.runtime.provenance import TrainedOn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,3 +24,5 @@ def run(args: argparse.Namespace) -> None:
     program = load(args.model)
     print(f"{args.model}: {args.model.stat().st_size:,} bytes, checksum correct")
     print(program.summary())
+    if (record := TrainedOn.of(program)) is not None:
+        print(record.summary())

@@ -11,6 +11,7 @@ from nplayers.runtime import Program
 from nplayers.runtime.chains import walk
 from nplayers.storage import atomic
 
+from .feeding import feeding, instructions
 from .graph import Graph
 from .stages import chain
 
@@ -23,8 +24,9 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
     """Write a program from `fold` or `load` as an ONNX model, atomically. Needs the onnx extra.
 
     The model maps "input" to "output", both float32 with a free first axis, "batch": divide uint8
-    pixels by 255 first. A float64 program is rounded to float32. The class names and the
-    preprocessing go into the model's metadata, as JSON.
+    pixels by 255 first. A float64 program is rounded to float32. The model's metadata holds the
+    class names, the preprocessing and the input's layout and scale as JSON, and its doc string says
+    how to feed it in words.
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
@@ -56,7 +58,12 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
-    metadata = {"classes": program.classes, "preprocessing": program.preprocessing}
+    metadata = {
+        "classes": program.classes,
+        "preprocessing": program.preprocessing,
+        "input": feeding(program),
+    }
+    model.doc_string = model.graph.input[0].doc_string = instructions(program)
     helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v is not None})
     with atomic(path) as temporary:
         temporary.write_bytes(model.SerializeToString())

@@ -39,7 +39,19 @@ def divide(graph: Graph, z: str, scale: float, o: str) -> str:
     return graph.cast(graph.add("Mul", _double_rows(graph, z), factors), np.float32)
 
 
-def quadratic(graph: Graph, flat: str, stage: Collapsed, shape: Shape) -> str:
+def collapsed(graph: Graph, stage: Collapsed, x: str, shape: Shape, start: str) -> str:
+    """A collapsed block's output, where `start` is the first term of its denominator."""
+    flat = graph.add("Flatten", x)
+    o = graph.add("Add", start, np.float64(stage.constant))
+    o = add_term(graph, o, stage.form_scale, _quadratic(graph, flat, stage, shape))
+    if stage.form_bias is not None:
+        linear = graph.cast(graph.add("MatMul", flat, stage.form_bias[:, None]), np.float64)
+        o = add_term(graph, o, stage.form_scale, linear)
+    z = graph.shift(graph.add("MatMul", flat, stage.numerator.T), stage.numerator_bias)
+    return graph.reshape(graph.shift(divide(graph, z, stage.scale, o), stage.bias), stage.shape)
+
+
+def _quadratic(graph: Graph, flat: str, stage: Collapsed, shape: Shape) -> str:
     """xᵀQx for each flattened sample of `shape`: Σ tileᵀ · block · window, as in `banded`."""
     tiles, windows = _places(stage.layout(shape), shape)
     # With the batch last, gathering copies runs of numbers, and a block multiplies all samples.

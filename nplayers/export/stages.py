@@ -10,6 +10,7 @@ from nplayers import runtime
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pooling
 from nplayers.kernels.window import Axes, Window
+from nplayers.runtime.block import SplitBlock
 from nplayers.runtime.chains import placed
 from nplayers.runtime.primitive import Stages
 
@@ -133,26 +134,29 @@ def _skip(stage: runtime.Skip, graph: Graph, x: str, shape: Shape) -> str:
 
 @_convert.register
 def _block(stage: runtime.Block, graph: Graph, x: str, shape: Shape) -> str:
-    boundaries = stage.boundaries(shape)
-    o = respro.norms(graph, x)
-    for segment, before, weight in zip(stage.segments, boundaries, stage.weights, strict=False):
-        x = chain(segment, graph, x, before)
-        o = respro.add_term(graph, o, weight, respro.squared_norms(graph, x))
-    z = chain(stage.segments[-1], graph, x, boundaries[-2])
-    return graph.reshape(respro.divide(graph, z, stage.scale, o), boundaries[-1])
+    z, o = _fraction(stage, graph, x, shape)
+    return graph.reshape(respro.divide(graph, z, stage.scale, o), stage.output_shape(shape))
 
 
 @_convert.register
 def _collapsed(stage: runtime.Collapsed, graph: Graph, x: str, shape: Shape) -> str:
-    flat = graph.add("Flatten", x)
-    o = graph.add("Add", respro.norms(graph, flat), np.float64(stage.constant))
-    o = respro.add_term(graph, o, stage.form_scale, respro.quadratic(graph, flat, stage, shape))
-    if stage.form_bias is not None:
-        linear = graph.cast(graph.add("MatMul", flat, stage.form_bias[:, None]), np.float64)
-        o = respro.add_term(graph, o, stage.form_scale, linear)
-    z = graph.shift(graph.add("MatMul", flat, stage.numerator.T), stage.numerator_bias)
-    y = graph.shift(respro.divide(graph, z, stage.scale, o), stage.bias)
-    return graph.reshape(y, stage.shape)
+    return respro.collapsed(graph, stage, x, shape, respro.norms(graph, x))
+
+
+@_convert.register
+def _split_block(stage: SplitBlock, graph: Graph, x: str, shape: Shape) -> str:
+    z, o = _fraction(stage.front, graph, x, shape)
+    return respro.collapsed(graph, stage.rest, z, stage.front.output_shape(shape), o)
+
+
+def _fraction(block: runtime.Block, graph: Graph, x: str, shape: Shape) -> tuple[str, str]:
+    """A block's numerator and denominator."""
+    boundaries = block.boundaries(shape)
+    o = respro.norms(graph, x)
+    for segment, before, weight in zip(block.segments, boundaries, block.weights, strict=False):
+        x = chain(segment, graph, x, before)
+        o = respro.add_term(graph, o, weight, respro.squared_norms(graph, x))
+    return chain(block.segments[-1], graph, x, boundaries[-2]), o
 
 
 def _steps(window: Window) -> dict[str, Any]:

@@ -2,24 +2,44 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from nplayers.autograd.backend import Shape
 from nplayers.runtime import Block, Collapsed, chains
+from nplayers.runtime.block import SplitBlock
 from nplayers.runtime.primitive import Stages
 
 from . import cost
 from .banding import Band, choose_band, to_blocks
+from .conditioning import split
 from .form import Form, bias_terms
 from .probing import Target, dense_matrix, offset
 
+# What is dropped from Q grows by cancellation as rounding does. Ordinary networks stay below this
+# factor; beyond it the tolerance is tightened to match, which widens the band.
+_USUAL_GROWTH = 4.0
+
+
+class _Forecast(NamedTuple):
+    """The size of Q's entries and its band, as a few of its rows suggest."""
+
+    scale: float
+    band: Band
+
 
 class Collapse:
-    """The plan for one collapse, which tells its cost before anything large is allocated."""
+    """The plan for one collapse, which tells its cost before anything large is allocated.
 
-    def __init__(self, block: Block, head: Stages, shape: Shape, target: Target) -> None:
+    With a `front`, `block` is the rest of a split block, and `shape` is what the front gives.
+    """
+
+    def __init__(
+        self, block: Block, head: Stages, shape: Shape, target: Target, front: Block | None = None
+    ) -> None:
         self.block, self.head, self.shape, self.target = block, head, shape, target
+        self.front = front
         self.chain = [*block.inner(), *head]
         self.output_shape = chains.shapes(self.chain, shape)[-1]
         self.inputs, self.outputs = math.prod(shape), math.prod(self.output_shape)
@@ -29,6 +49,15 @@ class Collapse:
         """Q, not yet built."""
         return Form(self.block, self.shape, self.target)
 
+    def accurate(self) -> "Collapse":
+        """This plan, or one in its place that loses no accuracy to inputs with a large offset."""
+        front, rest, growth = split(self.block, self.shape, self.form.terms, self.target.dtype)
+        if front is None and growth <= _USUAL_GROWTH:
+            return self
+        tolerance = self.target.tolerance * min(1.0, _USUAL_GROWTH / growth)
+        shape = self.shape if front is None else front.output_shape(self.shape)
+        return Collapse(rest, self.head, shape, self.target._replace(tolerance=tolerance), front)
+
     def memory(self) -> int:
         """The bytes that building takes. Each part is estimated only if those before it fit."""
         size = self.target.dtype.itemsize
@@ -36,13 +65,14 @@ class Collapse:
         if needed <= self.target.max_memory:
             needed += self.inputs * math.prod(self.form.window) * size
         if needed <= self.target.max_memory:
-            needed += 2 * math.prod(self._foreseen[1].layout.blocks) * size
+            needed += 2 * math.prod(self._forecast.band.layout.blocks) * size
         return int(needed)
 
     def build_seconds(self) -> float:
         """The time that building takes."""
         lines = cost.seconds(self.chain, self.shape, min(self.inputs, self.outputs))
-        return 2 * (lines + cost.seconds(self.form.stages, self.shape, math.prod(self.form.probes)))
+        kept = self.form.kept.inner()
+        return 2 * (lines + cost.seconds(kept, self.shape, math.prod(self.form.probes)))
 
     def pays(self) -> bool:
         """Whether the result would run faster than the layers do."""
@@ -52,12 +82,12 @@ class Collapse:
         return (
             saved > 0
             and self.memory() <= self.target.max_memory
-            and saved > cost.form_seconds(self._foreseen[1].layout, batch)
+            and saved > cost.form_seconds(self._forecast.band.layout, batch)
         )
 
-    def build(self) -> Collapsed:
+    def build(self) -> Collapsed | SplitBlock:
         """Build M and Q."""
-        form_scale = self._foreseen[0]
+        form_scale = self._forecast.scale
         stencils = self.form.stencils(form_scale)
         band = self._band(stencils.reshape(-1, *self.form.window), form_scale)
         form_bias, constant = bias_terms(self.block, self.shape)
@@ -68,7 +98,7 @@ class Collapse:
         extremes = [0.0] if inside is None else np.abs(inside)
         size = max(numerator.max(), -numerator.min(), np.max(extremes)) or 1.0
         numerator /= size
-        return Collapsed(
+        collapsed = Collapsed(
             shape=self.output_shape,
             numerator=numerator.astype(self.target.dtype, copy=False),
             numerator_bias=None if inside is None else inside / size,
@@ -82,13 +112,13 @@ class Collapse:
             bias=offset(self.head, self.block.output_shape(self.shape)),
             dropped=band.dropped,
         )
+        return collapsed if self.front is None else SplitBlock(self.front, collapsed)
 
     @functools.cached_property
-    def _foreseen(self) -> tuple[float, Band]:
-        """The size of Q's entries and its band, as a few of its rows suggest."""
+    def _forecast(self) -> _Forecast:
         sample = self.form.sample()
         scale = float(np.abs(sample).max()) or max(self.block.weights, default=0) or 1.0
-        return scale, self._band(sample / scale, scale)
+        return _Forecast(scale, self._band(sample / scale, scale))
 
     def _band(self, stencils: np.ndarray, scale: float) -> Band:
         target, form = self.target, self.form

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
 from nplayers.kernels import banded, pointwise
-from nplayers.runtime import Block, chains, primitive
+from nplayers.runtime import Block, chains
 
 from .probing import Target, for_probes, unbiased
 
@@ -19,6 +20,8 @@ _TAIL_SHARE = 0.1
 _SAMPLE_ROWS = 6
 # Weights beyond this factor from 1 would take float32 products out of range.
 _FLOAT32_SPAN = 1e20
+
+Operator: TypeAlias = Callable[[Array], Array]
 
 
 class Form:
@@ -42,9 +45,9 @@ class Form:
         self.window = (2 * self.reach[0] + 1, self.grid[1], 2 * self.reach[1] + 1)
 
     @property
-    def stages(self) -> primitive.Stages:
-        """The layers that the kept terms pass through."""
-        return [stage for segment in self.block.segments[: self.terms] for stage in segment]
+    def kept(self) -> Block:
+        """The block as far as its last kept term."""
+        return leading(self.block, self.terms)
 
     @property
     def probes(self) -> Shape:
@@ -54,7 +57,7 @@ class Form:
     def sample(self) -> Array:
         """The stencils of a few points near the middle, in float64."""
         points = self._middle()
-        responses = self._respond(self._operator(np.float64, 1.0), self._impulses(points), "cpu")
+        responses = self._respond(operator(self.kept, self.shape), self._impulses(points), "cpu")
         return np.stack(
             [self._cut(each, *at)[0, 0] for each, at in zip(responses, points, strict=True)]
         )
@@ -65,35 +68,19 @@ class Form:
         weights = np.array(self.block.weights[: self.terms]) / scale
         in_range = ((weights > 1 / _FLOAT32_SPAN) & (weights < _FLOAT32_SPAN)).all()
         precision = np.dtype(dtype if in_range else np.float64)
-        operator = self._operator(precision, scale, device)
+        apply = operator(self.kept, self.shape, precision, scale, device)
         found = np.empty((*self.grid, *self.window), dtype)
         points = list(itertools.product(*map(range, self.probes)))
 
         def work(part: slice) -> None:
             impulses = self._impulses(points[part], shared=True).astype(precision)
-            responses = self._respond(operator, impulses, device)
+            responses = self._respond(apply, impulses, device)
             for response, at in zip(responses, points[part], strict=True):
                 found[self._comb(*at)] = self._cut(response, *at)
 
         held = sum(map(math.prod, self.boundaries[: self.terms + 1])) * precision.itemsize
         for_probes(work, len(points), held, device, "building Q")
         return found
-
-    def _operator(self, dtype: Any, scale: float, device: str = "cpu") -> Any:
-        """x ↦ Qx / scale = U₁ᵀ(w₁ + U₂ᵀ(w₂ + …)U₂)U₁ x: one pass up, and one down."""
-        segments = [unbiased(each, dtype, device) for each in self.block.segments[: self.terms]]
-        places = [chains.placed(*each) for each in zip(segments, self.boundaries, strict=False)]
-
-        def apply(x: Array) -> Array:
-            zs = list(itertools.accumulate(segments, lambda z, s: chains.run(s, z), initial=x))
-            total = None
-            for term in reversed(range(self.terms)):
-                own = zs.pop() * (self.block.weights[term] / scale)
-                own = own if total is None else pointwise.add(own, total)
-                total = chains.transpose(places[term], own)
-            return array_module(x).zeros_like(x) if total is None else total
-
-        return apply
 
     def _truncate(self) -> tuple[int, float]:
         """Drop the last terms while ‖tail‖∞ ≤ √n · Σ w_l ‖P_l‖₂² stays within its share.
@@ -117,7 +104,7 @@ class Form:
         """Two points are coupled only if one output of some P_l reads them both."""
         if size == 1:
             return 0
-        field = chains.field(self.stages, self.shape, axis)
+        field = chains.field(self.kept.inner(), self.shape, axis)
         return size - 1 if field is None else min(size - 1, math.floor(field.high - field.low))
 
     def _middle(self) -> list[Shape]:
@@ -138,16 +125,40 @@ class Form:
             impulse[self._comb(*at) if shared else at] = 1
         return impulses
 
-    def _respond(self, operator: Any, impulses: Array, device: str) -> Array:
+    def _respond(self, apply: Operator, impulses: Array, device: str) -> Array:
         """Q times each impulse, on the grid, with `reach` zeros around it."""
         x = to_device(banded.from_grid(impulses, self.shape), device)
         (rows, columns), none = ((n, n) for n in self.reach), (0, 0)
-        return np.pad(banded.to_grid(to_host(operator(x))), (none, rows, none, columns))
+        return np.pad(banded.to_grid(to_host(apply(x))), (none, rows, none, columns))
 
     def _cut(self, response: Array, row: int, level: int, column: int) -> Array:
         """The stencils of a point, and of those after it that would share its probe."""
         windows = np.lib.stride_tricks.sliding_window_view(response, self.window)
         return windows[self._comb(row, 0, column)]
+
+
+def leading(block: Block, terms: int) -> Block:
+    """A block with the same first `terms` terms in its denominator, and nothing after them."""
+    return Block([*block.segments[:terms], ()], block.weights[:terms], 1.0)
+
+
+def operator(
+    block: Block, shape: Shape, dtype: Any = np.float64, scale: float = 1.0, device: str = "cpu"
+) -> Operator:
+    """x ↦ Qx / scale = U₁ᵀ(w₁ + U₂ᵀ(w₂ + …)U₂)U₁ x: one pass up, and one down."""
+    segments = [unbiased(each, dtype, device) for each in block.segments[:-1]]
+    places = [chains.placed(*each) for each in zip(segments, block.boundaries(shape), strict=False)]
+
+    def apply(x: Array) -> Array:
+        zs = list(itertools.accumulate(segments, lambda z, s: chains.run(s, z), initial=x))
+        total = None
+        for term in reversed(range(len(segments))):
+            own = zs.pop() * (block.weights[term] / scale)
+            own = own if total is None else pointwise.add(own, total)
+            total = chains.transpose(places[term], own)
+        return array_module(x).zeros_like(x) if total is None else total
+
+    return apply
 
 
 def bias_terms(block: Block, shape: Shape) -> tuple[Array | None, float]:

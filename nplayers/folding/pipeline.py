@@ -15,9 +15,12 @@ from nplayers.layers.respro import warn_if_vanished
 from nplayers.runtime import Block, Program, chains, primitive
 from nplayers.runtime.checks import as_shape
 from nplayers.runtime.primitive import Stages
+from nplayers.runtime.provenance import TrainedOn
 
+from .checking import check_fold, checked_lower
 from .merging import merge
 from .probing import Target
+from .ranges import keep_in_range
 from .strategy import collapse_stages
 
 STRATEGIES = ("auto", "collapse", "layers")
@@ -33,6 +36,7 @@ def fold(
     classes: Sequence[str] | None = None,
     preprocessing: dict[str, Any] | None = None,
     max_memory: int | None = None,
+    check: Any = False,
 ) -> Program:
     """A snapshot of `model` in evaluation mode, as a program for samples of `input_shape`.
 
@@ -44,8 +48,12 @@ def fold(
             for each block whichever it estimates to be faster.
         tolerance: A bound on what is dropped from Q: its largest absolute row sum, over Q's.
         batch_size: The batch that the program is planned for. It runs any.
-        classes, preprocessing: Stored in the artifact, for `nplayers predict`.
+        classes, preprocessing: Stored in the artifact, for `nplayers predict`. By default they
+            are those that the model was trained with.
         max_memory: The bytes that one collapse may take; by default half of the machine's.
+        check: A batch of real samples, on which the program must give the model's outputs, or
+            `FoldError` is raised. Unless it is False, each `lower` of your own is also compared
+            with its `forward`, and one that differs raises `LoweringError`.
     """
     if strategy not in STRATEGIES:
         raise ValueError(f"unknown strategy {strategy!r}: choose from {', '.join(STRATEGIES)}")
@@ -55,13 +63,19 @@ def fold(
     memory = _default_memory() if max_memory is None else max_memory
     target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
 
-    lowered = [stage.map_arrays(primitive.host_float64) for stage in lower(model, shape)]
-    report = {
+    lowering = lower if check is False else checked_lower
+    lowered = [stage.map_arrays(primitive.host_float64) for stage in lowering(model, shape)]
+    report: dict[str, Any] = {
         "strategy": strategy,
         "tolerance": target.tolerance,
         "batch_size": batch_size,
         "multiply_adds": chains.multiply_adds(lowered, shape),
     }
+    record = TrainedOn.of(model)
+    if record is not None and record.fits(shape, chains.shapes(lowered, shape)[-1]):
+        report["trained_on"] = record.to_json()
+        classes = record.names if classes is None else classes
+        preprocessing = record.preprocessing if preprocessing is None else preprocessing
 
     def program(stages: Stages) -> Program:
         return Program(stages, shape, target.dtype, classes, preprocessing, report, target.device)
@@ -70,11 +84,13 @@ def fold(
         with serial_blas:
             _check(lowered, shape, target)
             stages = merge(lowered, shape)
-            unfolded = program(stages)  # Also refuses bad class names before the long work.
-            if strategy == "layers":
-                return unfolded
-            stages = collapse_stages(stages, shape, target, forced=strategy == "collapse")
-            return program(merge(stages, shape))
+            if strategy != "layers":
+                program(stages)  # Refuses bad class names before the long work.
+                stages = collapse_stages(stages, shape, target, forced=strategy == "collapse")
+            folded = program(merge(keep_in_range(stages, shape), shape))
+        if not isinstance(check, bool | None):
+            check_fold(folded, model, check)
+        return folded
     finally:
         release_buffers()
 
@@ -84,7 +100,7 @@ def _check(stages: Stages, shape: Shape, target: Target) -> None:
     for stage, before in chains.walk(stages, shape):
         if not all(np.isfinite(array).all() for array in stage.arrays()):
             raise ValueError(f"cannot fold: a {stage.kind} has weights that are NaN or infinite")
-        if isinstance(stage, Block) and stage.scale < np.finfo(target.dtype).eps:
+        if isinstance(stage, Block) and stage.scale < float(np.finfo(target.dtype).eps):
             y = stage.run(np.random.default_rng(0).random((1, *before)))
             warn_if_vanished(samples.norms(y), np.ones(1), y.shape[1:], target.dtype)
 

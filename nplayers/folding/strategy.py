@@ -9,6 +9,7 @@ from nplayers.runtime.primitive import Stages
 
 from . import cost
 from .collapse import Collapse
+from .conditioning import removes_offset
 from .merging import rewrite_inner
 from .probing import Target, dense_matrix, offset
 
@@ -23,12 +24,13 @@ def collapse_stages(stages: Stages, shape: Shape, target: Target, forced: bool) 
     while place < len(stages):
         stage, before = stages[place], shapes[place]
         if stage.linear:
-            taken = _narrowing(stages[place:], before) or [stage]
+            run = [] if removes_offset(stage) else _narrowing(stages[place:], before)
+            taken = run or [stage]
             done += _multiply_out(taken, before, target)
         elif isinstance(stage, Block):
             head = _narrowing(stages[place + 1 :], shapes[place + 1])
             plan = Collapse(stage, head, before, target)
-            if _collapses(plan, forced):
+            if _collapses(plan, forced) and _collapses(plan := plan.accurate(), forced):
                 taken = [stage, *head]
                 done.append(plan.build())
             else:

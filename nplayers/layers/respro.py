@@ -8,9 +8,11 @@ A block carries a numerator z and, for each sample, a denominator o. Its equatio
     end            y = z / o
 
 With c the product of the α/2 so far, a ReSPro only adds ‖z‖² / (2αc) to o / c. So that is what is
-carried, in float64: o itself would overflow near depth 60.
+carried, in float64: o itself would overflow near depth 60. Without biases z shrinks with depth,
+and would underflow float32 near depth 160, so its size is carried apart from it, in float64 too.
 """
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,7 +20,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nplayers.autograd import Tensor, no_grad
-from nplayers.autograd.backend import Shape
+from nplayers.autograd.backend import Shape, array_module
 from nplayers.kernels import samples
 from nplayers.runtime import Block, Primitive, chains
 
@@ -26,6 +28,12 @@ from . import samplewise
 from .module import Module, acts_as, lower
 from .rescale import Rescale
 from .step import current_step
+
+RANGE_DEPTH = 16
+"""The ReSPros over which a numerator is trusted to stay within float32's range."""
+
+# Near the ends of float64's range, with room for the squares and sums that these factors meet.
+_LEAST_UNIT, _MOST_WEIGHT = 1e-270, 1e280
 
 
 class ReSPro(Module):
@@ -58,24 +66,37 @@ class ReSProBlock:
 
     def __call__(self, x: Tensor) -> Tensor:
         z, o = x, samplewise.norms(x)
-        c: Tensor | float = 1.0
-        for layer, alpha in self._alphas():
+        unit = Tensor(array_module(o.data).ones(len(x)))  # The numerator is unit · z.
+        inverse_c: Tensor | float = 1.0
+        restarts = self._restarts()
+        for place, (layer, alpha) in enumerate(self._alphas()):
             if alpha is None:
                 z = layer(z)
-            else:
-                c = c * alpha / 2
-                o = o + samplewise.norms(z) ** 2 / (2 * alpha * c)
+                continue
+            inverse_c = inverse_c * 2 / alpha
+            norms = samplewise.norms(z)
+            o = o + (unit * norms) ** 2 * _weight(alpha, inverse_c)
+            if place in restarts:
+                lengths = norms.data + (norms.data == 0)
+                z, unit = samplewise.scale(z, Tensor(1 / lengths)), Tensor(unit.data * lengths)
+        factors = unit * samplewise.reciprocal(o)
+        may_look = z.device == "cpu" or current_step().key is None  # A step never waits for a GPU.
+        if may_look and restarts and len(x) and unit.data.max() < _LEAST_UNIT:
+            raise ValueError(
+                "this ReSPro block is too deep: its numerator shrinks out of float64's range, "
+                "which takes about 1,100 layers. Split it into several blocks"
+            )
         if self.rescale is not None:
-            return self.rescale.scale(z, samplewise.reciprocal(o))
-        factors = samplewise.reciprocal(o) / c
-        if z.device == "cpu" or current_step().key is None:  # A step must not wait for a GPU.
+            return self.rescale.scale(z, factors)
+        factors = factors * inverse_c
+        if may_look:
             warn_if_vanished(samples.norms(z.data), factors.data, z.shape[1:], z.dtype)
         return samplewise.scale(z, factors)
 
     def lower(self, shape: Shape) -> list[Primitive]:
         """The block as one primitive."""
         segments: list[list[Primitive]] = [[]]
-        weights, c = [], 1.0
+        weights, inverse_c = [], 1.0
         with no_grad():
             for layer, alpha in self._alphas():
                 if alpha is None:
@@ -83,11 +104,11 @@ class ReSProBlock:
                     segments[-1] += stages
                     shape = chains.shapes(stages, shape)[-1]
                 else:
-                    c *= float(alpha) / 2
-                    weights.append(1 / (2 * float(alpha) * c) if c else math.inf)
+                    inverse_c *= 2 / float(alpha)
+                    weights.append(float(_weight(float(alpha), inverse_c)))
                     segments.append([])
-        divisor = c if self.rescale is None else self.rescale.running_rms.item()
-        return [Block(segments, weights, 1 / divisor)]
+        scale = inverse_c if self.rescale is None else 1 / self.rescale.running_rms.item()
+        return [Block(segments, weights, scale)]
 
     def _alphas(self) -> Iterator[tuple[Module, Tensor | float | None]]:
         """Each layer, with its α if it is a ReSPro. An α of 0 counts as 1."""
@@ -100,6 +121,33 @@ class ReSProBlock:
             alpha = total_gain(since) if layer.alpha is None else layer.alpha
             yield layer, alpha + ((alpha.data if isinstance(alpha, Tensor) else alpha) == 0)
             since = []
+
+    def _restarts(self) -> list[int]:
+        """The ReSPros at which z returns to norm 1. No layer after them may add a constant."""
+        places = [place for place, layer in enumerate(self.layers) if isinstance(layer, ReSPro)]
+        if len(places) <= RANGE_DEPTH:
+            return []
+        scalable = list(itertools.takewhile(_homogeneous, reversed(self.layers)))
+        first = len(self.layers) - len(scalable)
+        return [place for place in places[RANGE_DEPTH::RANGE_DEPTH] if place >= first]
+
+
+def _weight(alpha: Tensor | float, inverse_c: Tensor | float) -> Tensor | float:
+    """1 / (2αc), the factor of ‖z‖² in o / c."""
+    weight = inverse_c / (2 * alpha)
+    if isinstance(weight, float) and weight > _MOST_WEIGHT:
+        raise ValueError(
+            f"ReSPro's alpha of {alpha:g} is too small for a block of this depth: its denominator "
+            "overflows float64. Use a larger alpha, or None for the automatic one"
+        )
+    return weight
+
+
+def _homogeneous(layer: Module) -> bool:
+    """Whether f(s·z) = s·f(z) is certain: library layers without a vector, such as a bias."""
+    return all(
+        type(each).__module__.startswith(f"{__package__}.") for each in layer.modules()
+    ) and (all(tensor.ndim > 1 for _, tensor in layer._state()))
 
 
 def total_gain(layers: Sequence[Module]) -> Tensor | float:

@@ -45,12 +45,16 @@ class Block(Primitive):
         return chains.shapes(self.inner(), shape)[-1]
 
     def run(self, x: Array) -> Array:
+        z, o = self.fraction(x)
+        return samples.scale(z, self.scale * samples.reciprocal(o))
+
+    def fraction(self, x: Array) -> tuple[Array, Array]:
+        """The numerator z, and the denominator in float64."""
         o = samples.norms(x)
         for segment, weight in zip(self.segments, self.weights, strict=False):
             x = chains.run(segment, x)
             o += weight * samples.norms(x) ** 2
-        z = chains.run(self.segments[-1], x)
-        return samples.scale(z, self.scale * samples.reciprocal(o))
+        return chains.run(self.segments[-1], x), o
 
     def multiply_adds(self, shape: Shape) -> int:
         return sum(math.prod(each) for each in self.boundaries(shape))
@@ -146,12 +150,14 @@ class Collapsed(Primitive):
             raise ShapeError(self.kind, shape, "the shape that it was folded for")
         return self.shape
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: Array, start: Array | None = None) -> Array:
+        """With a `start`, that stands in the denominator in place of ‖x‖."""
         flat = layout.reshape(x, self.numerator.shape[1:])
         form = banded.quadratic(flat.reshape(x.shape), self.form, self.layout(x.shape[1:]))
         if self.form_bias is not None:
             form += dense.matmul(flat, self.form_bias[:, None])[:, 0]
-        o = samples.norms(flat) + self.form_scale * form + self.constant
+        start = samples.norms(flat) if start is None else start
+        o = start + self.form_scale * form + self.constant
         z = dense.linear(flat, self.numerator.T, self.numerator_bias)
         y = samples.scale(z, self.scale * samples.reciprocal(o))
         if self.bias is not None:
@@ -160,3 +166,39 @@ class Collapsed(Primitive):
 
     def multiply_adds(self, shape: Shape) -> int:
         return int(self.numerator.size + self.form.size) + 2 * math.prod(shape)
+
+    def remark(self) -> str:
+        return (
+            f"collapsed: Q has tile {self.tile} and band {self.band};"
+            f" dropped at most {self.dropped:.2g} of its largest row sum"
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SplitBlock(Primitive):
+    """A block whose `front` runs layer by layer, and whose `rest` is collapsed.
+
+    The rest takes the front's numerator as its x, and the front's denominator in place of ‖x‖.
+    So a large offset is gone before anything is squared. The front's `scale` is not used.
+    """
+
+    kind, version = "split_block", 2
+    front: Block
+    rest: Collapsed
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.front, Block) and isinstance(self.rest, Collapsed)):
+            raise TypeError("a split block's front must be a block, and its rest collapsed")
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return chains.shapes(self.inner(), shape)[-1]
+
+    def run(self, x: Array) -> Array:
+        return self.rest.run(*self.front.fraction(x))
+
+    def inner(self) -> Stages:
+        return self.front, self.rest
+
+    def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
+        parts: Sequence[Any] = change(self.inner())
+        return type(self)(*parts)

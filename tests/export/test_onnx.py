@@ -182,6 +182,24 @@ def test_classes_and_preprocessing_are_in_the_metadata(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("shape", "preprocessing", "facts", "words"),
+    [
+        ((3, 4, 4), {"shape": [3, 4, 4]}, {"colour": "RGB", "range": [0, 1]}, "0 to 1: divide"),
+        ((1, 4, 4), {"shape": [1, 4, 4]}, {"colour": "grey", "layout": "NCHW"}, "are grey"),
+        ((3, 4, 4), None, {"shape": [3, 4, 4]}, "RGB, from 0 to 1"),
+        ((3, 4, 4), {"range": [-5, 90]}, {"range": [-5, 90]}, "from -5 to 90."),
+        ((2,), {"table": {"columns": ["age", "kg"]}}, {"columns": ["age", "kg"]}, "age, kg"),
+    ],
+)
+def test_the_metadata_says_how_to_feed_it(shape, preprocessing, facts, words, tmp_path):
+    to_onnx(Program([], shape, preprocessing=preprocessing), tmp_path / "model.onnx")
+    model = onnx.load(tmp_path / "model.onnx")
+    (stated,) = (json.loads(each.value) for each in model.metadata_props if each.key == "input")
+    assert facts.items() <= stated.items()
+    assert words in model.doc_string
+
+
 def test_what_cannot_be_exported_is_named(tmp_path):
     class Softplus(runtime.Primitive):
         kind = "softplus"
