@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from . import updates
 from .backend import Array, array_module, device_of, fused, to_device, to_host, ufuncs
 from .tensor import Tensor
 
@@ -129,12 +130,13 @@ class SGD(Optimizer):
         self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
     ) -> Array:
         if group["weight_decay"]:
-            grad = _add_scaled(grad, weight, group["weight_decay"])
-        if momentum := group["momentum"]:
-            velocity = state["momentum_buffer"]
-            _blend(velocity, grad, momentum, 1.0 if state["step"] == 1 else 1 - group["dampening"])
-            grad = _add_scaled(grad, velocity, momentum) if group["nesterov"] else velocity
-        return _add_scaled(weight, grad, -group["lr"])
+            grad = updates.add_scaled(grad, weight, group["weight_decay"])
+        rate, momentum = float(group["lr"]), group["momentum"]
+        if not momentum:
+            return updates.add_scaled(weight, grad, -rate)
+        share = 1.0 if state["step"] == 1 else 1 - group["dampening"]
+        mix = (rate, rate * momentum) if group["nesterov"] else (0.0, rate)
+        return updates.sgd(weight, grad, state["momentum_buffer"], momentum, share, *mix)
 
 
 class Adam(Optimizer):
@@ -169,14 +171,15 @@ class Adam(Optimizer):
         root = (1 - beta2 ** state["step"]) ** 0.5
         rate, eps = group["lr"] * root / (1 - beta1 ** state["step"]), group["eps"] * root
         if not group["amsgrad"]:
-            return _adam(weight, grad, mean, square, beta1, 1 - beta1, beta2, 1 - beta2, rate, eps)
+            numbers = beta1, 1 - beta1, beta2, 1 - beta2, rate, eps
+            return updates.adam(weight, grad, mean, square, *numbers)
         _blend(mean, grad, beta1, 1 - beta1)
         _blend_square(square, grad, beta2, 1 - beta2)
         state["max_exp_avg_sq"][...] = array_module(weight).maximum(state["max_exp_avg_sq"], square)
-        return _add_scaled(weight, _over_root(mean, state["max_exp_avg_sq"], eps), -rate)
+        return updates.add_scaled(weight, _over_root(mean, state["max_exp_avg_sq"], eps), -rate)
 
     def _decay(self, weight: Array, grad: Array, group: Mapping[str, Any]) -> tuple[Array, Array]:
-        return weight, _add_scaled(grad, weight, group["weight_decay"])
+        return weight, updates.add_scaled(grad, weight, group["weight_decay"])
 
 
 class AdamW(Adam):
@@ -224,8 +227,12 @@ class RMSprop(Optimizer):
         self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
     ) -> Array:
         if group["weight_decay"]:
-            grad = _add_scaled(grad, weight, group["weight_decay"])
+            grad = updates.add_scaled(grad, weight, group["weight_decay"])
         square, alpha = state["square_avg"], group["alpha"]
+        if not (group["centered"] or group["momentum"]):
+            return updates.rmsprop(
+                weight, grad, square, alpha, 1 - alpha, group["lr"], group["eps"]
+            )
         _blend_square(square, grad, alpha, 1 - alpha)
         if group["centered"]:
             _blend(state["grad_avg"], grad, alpha, 1 - alpha)
@@ -234,15 +241,10 @@ class RMSprop(Optimizer):
         if group["momentum"]:
             _blend(state["momentum_buffer"], direction, group["momentum"], 1.0)
             direction = state["momentum_buffer"]
-        return _add_scaled(weight, direction, -group["lr"])
+        return updates.add_scaled(weight, direction, -group["lr"])
 
 
 # Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
-
-
-@fused
-def _add_scaled(base: Array, other: Array, scale: float) -> Array:
-    return base + other * scale
 
 
 @fused
@@ -260,26 +262,6 @@ def _blend_square(average: Array, value: Array, decay: float, share: float) -> N
 @fused
 def _over_root(value: Array, square: Array, eps: float) -> Array:
     return value / (ufuncs(value).sqrt(square) + eps)
-
-
-@fused
-def _adam(
-    weight: Array,
-    grad: Array,
-    mean: Array,
-    square: Array,
-    beta1: float,
-    share1: float,
-    beta2: float,
-    share2: float,
-    rate: float,
-    eps: float,
-) -> Array:
-    mean *= beta1
-    mean += grad * share1
-    square *= beta2
-    square += grad * grad * share2
-    return weight - mean / (ufuncs(weight).sqrt(square) + eps) * rate
 
 
 def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:

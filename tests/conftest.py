@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from nplayers.autograd.backend import resolve_device
+from nplayers.kernels import engine
+from nplayers.native import BuildError, building
 from tests import standin
 
 
@@ -30,6 +32,36 @@ def offline(tmp_path_factory):
         patch.setenv("NPLAYERS_OFFLINE", "1")
         patch.setenv("NPLAYERS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_engine(monkeypatch):
+    """A test's choice of engine ends with it."""
+    monkeypatch.setattr(engine, "_chosen", None)
+    monkeypatch.setattr(engine, "_required", None)
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """The C compiler's command. A test that takes this skips where there is none."""
+    try:
+        return building.compiler()
+    except BuildError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def c_engine(compiler, own_engine):
+    engine.set_engine("c")
+
+
+@pytest.fixture(params=["numpy", "c"])
+def each_engine(request, own_engine):
+    """Each engine in turn."""
+    if request.param == "c":
+        request.getfixturevalue("compiler")
+    engine.set_engine(request.param)
+    return request.param
 
 
 @pytest.fixture

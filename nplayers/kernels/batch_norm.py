@@ -1,4 +1,4 @@
-"""Batch normalisation of (N, C, ...), with the PReLU that may follow it.
+"""Batch normalisation of (N, C, ...), with the activation that may follow it.
 
 The arithmetic on per-channel numbers is fused too: on a GPU each operation would cost a launch.
 """
@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nplayers.autograd.backend import Array, fused, ufuncs
+from nplayers.autograd.dispatch import replaceable
 
 from .buffers import empty, scratch
-from .channels import Channels, unbend
+from .channels import Activation, Channels, Limits, prelu_rows_gradient
+from .pointwise import where_between
 from .threads import map_tiles
 
 SumEach = Callable[[list[Array]], list[Array]]
@@ -29,7 +31,14 @@ class Norm(NamedTuple):
 
 
 def statistics(x: Array, size: int, sum_each: SumEach) -> tuple[Array, Array]:
-    """The float64 mean and variance of each channel, which has `size` values in the whole batch.
+    """The float64 mean and variance of each channel, which has `size` values in the whole batch."""
+    total, squares = sum_each(list(moments(x)))
+    return _mean_and_variance(total, squares, float(size))
+
+
+@replaceable
+def moments(x: Array) -> tuple[Array, Array]:
+    """Each channel's sum and its sum of squares, in float64.
 
     Values are centred on the first tile's mean, so that a large mean costs float32 no digits.
     """
@@ -44,9 +53,7 @@ def statistics(x: Array, size: int, sum_each: SumEach) -> tuple[Array, Array]:
         return [view.sums(centred), view.dots(centred, centred)]
 
     total, squares = view.totals(work)
-    own = _uncentre(pivot.astype(np.float64), total, squares, float(x.size // view.count))
-    total, squares = sum_each(list(own))
-    return _mean_and_variance(total, squares, float(size))
+    return _uncentre(pivot.astype(np.float64), total, squares, float(x.size // view.count))
 
 
 def norm(mean: Array, variance: Array, eps: float, weight: Array, bias: Array) -> Norm:
@@ -54,43 +61,58 @@ def norm(mean: Array, variance: Array, eps: float, weight: Array, bias: Array) -
     return Norm(*_norm(weight, bias, mean, variance, eps), bias)
 
 
+@replaceable
 def gradients(
-    x: Array, g: Array, by: Norm, slope: Array | None, size: int, sum_each: SumEach | None
+    x: Array, g: Array, by: Norm, activation: Activation, size: int, sum_each: SumEach | None
 ) -> list[Array]:
     """The gradients for x, the weight, the bias and, if a PReLU follows, each channel's slope.
 
-    `sum_each` is None if the statistics were not the batch's own. Only x was saved, so the PReLU's
-    input is computed again.
+    `sum_each` is None if the statistics were not the batch's own. Only x was saved, so the
+    activation's input is computed again.
     """
     view = Channels(x, x.shape[1])
     g, out = view.of(g), empty(view.x.shape, x)
     centre, gain = view.spread(by.mean), view.spread(by.scale)
-    bend = None if slope is None else (view.spread(slope), view.spread(by.bias))
+    shift = None if activation is None else view.spread(by.shift)
+    slope = None if isinstance(activation, Limits | None) else view.spread(activation)
 
     def sums(part: slice) -> list[Array]:
-        rows, upstream = view.x[part], g[part]
+        rows, upstream, to_slope = view.x[part], g[part], []
         centred = scratch("centred", rows.shape, x)
-        if bend is None:
+        if activation is None:
             view.xp.subtract(rows, centre, out=centred)
-            return [view.sums(upstream), view.dots(upstream, centred)]
-        normal, unbent = scratch("normal", rows.shape, x), out[part]
-        _normalise(rows, centre, gain, bend[1], centred, normal)
-        to_slope = unbend(view, normal, upstream, bend[0], unbent)
-        return [view.sums(unbent), view.dots(unbent, centred), to_slope]
+        else:
+            normal, upstream = scratch("normal", rows.shape, x), out[part]
+            _normalise(rows, centre, gain, shift, centred, normal)
+            if isinstance(activation, Limits):
+                where_between(normal, g[part], *activation, upstream)
+            else:
+                to_slope = [prelu_rows_gradient(view, normal, g[part], slope, upstream)]
+        return [view.sums(upstream), view.dots(upstream, centred), *to_slope]
 
     to_bias, along, *to_slope = view.totals(sums)
-    whole = [to_bias * 0, along * 0] if sum_each is None else sum_each([to_bias, along])
-    terms = _terms(by.scale, by.inverse_std, by.mean, whole[0], whole[1], float(max(size, 1)))
-    (tilt, lift), upstream = map(view.spread, terms), g if slope is None else out
+    from_x, constant = statistics_terms(by, to_bias, along, size, sum_each)
+    from_x, constant = view.spread(from_x), view.spread(constant)
+    upstream = g if activation is None else out
 
     def combine(part: slice) -> None:
         rows = view.x[part]
-        _combine(
-            upstream[part], gain, rows, tilt, lift, scratch("normal", rows.shape, x), out[part]
-        )
+        spare = scratch("normal", rows.shape, x)
+        _combine(upstream[part], gain, rows, from_x, constant, spare, out[part])
 
     map_tiles(combine, view.tiles, x)
     return [view.layout.restore(out), along * by.inverse_std, to_bias, *to_slope]
+
+
+def statistics_terms(
+    by: Norm, total: Array, along: Array, size: int, sum_each: SumEach | None
+) -> tuple[Array, Array]:
+    """The statistics depend on x, which adds from_x·x + constant to its gradient.
+
+    `total` and `along` are this process's sums of g and of g·(x − mean).
+    """
+    total, along = [total * 0, along * 0] if sum_each is None else sum_each([total, along])
+    return _terms(by.scale, by.inverse_std, by.mean, total, along, float(max(size, 1)))
 
 
 @fused
@@ -123,27 +145,26 @@ def _norm(
 
 
 @fused
-def _normalise(x: Array, mean: Array, scale: Array, bias: Array, centred: Array, y: Array) -> None:
+def _normalise(x: Array, mean: Array, scale: Array, shift: Array, centred: Array, y: Array) -> None:
     ufuncs(x).subtract(x, mean, centred)
-    ufuncs(x).multiply(centred, scale, y)
-    y += bias
+    ufuncs(x).multiply(x, scale, y)
+    y += shift
 
 
 @fused
 def _terms(
     scale: Array, inverse_std: Array, mean: Array, total: Array, along: Array, size: float
 ) -> tuple[Array, Array]:
-    """The statistics depend on x, which adds tilt·x + lift to its gradient."""
-    tilt = -scale * inverse_std * (inverse_std * along / size)
-    lift = -scale * (total / size) - tilt * mean
-    return tilt.astype(scale.dtype), lift.astype(scale.dtype)
+    from_x = -scale * inverse_std * (inverse_std * along / size)
+    constant = -scale * (total / size) - from_x * mean
+    return from_x.astype(scale.dtype), constant.astype(scale.dtype)
 
 
 @fused
 def _combine(
-    g: Array, scale: Array, x: Array, tilt: Array, lift: Array, spare: Array, out: Array
+    g: Array, scale: Array, x: Array, from_x: Array, constant: Array, spare: Array, out: Array
 ) -> None:
-    ufuncs(g).multiply(x, tilt, spare)
-    spare += lift
+    ufuncs(g).multiply(x, from_x, spare)
+    spare += constant
     ufuncs(g).multiply(g, scale, out)
     out += spare

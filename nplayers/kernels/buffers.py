@@ -95,6 +95,15 @@ def scratch(name: str, shape: Shape, like: Array) -> Array:
     return np.ndarray(shape, like.dtype, block)
 
 
+def workspace(size: int) -> tuple[Array, int]:
+    """At least `size` bytes for this thread's C kernels, and their address."""
+    found: tuple[Array, int] | None = _local.__dict__.get("workspace")
+    if found is None or found[0].size < size:
+        block = _aligned(size)
+        found = _local.__dict__["workspace"] = block, block.ctypes.data
+    return found
+
+
 def constant(value: int, size: int, like: Array) -> Array:
     """A vector of `size` equal numbers, not to be written to. A GPU is spared filling one."""
     return _constants(value, 1 << size.bit_length(), like.dtype, array_module(like))[:size]

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module, fused, ufuncs
+from nplayers.autograd.dispatch import replaceable
 
 from .buffers import constant, empty, scratch
 from .layout import Rows
@@ -13,6 +15,17 @@ from .threads import map_tiles, tiles
 
 # These kernels pass over a tile several times, so theirs are smaller than the usual.
 _CHANNEL_TILE_BYTES = 1 << 19
+
+
+class Limits(NamedTuple):
+    """An activation that clips, as ReLU and ReLU6 do. A limit may be infinite."""
+
+    low: float
+    high: float
+
+
+Activation = Array | Limits | None
+"""What follows a scale and a shift in the same pass: a PReLU's slopes, a clip, or nothing."""
 
 
 class Channels:
@@ -66,6 +79,7 @@ class Channels:
         return list(stacked.sum(axis=0, dtype=np.float64))
 
 
+@replaceable
 def sums(x: Array) -> Array:
     """The sum of each channel."""
     view = Channels(
@@ -74,18 +88,22 @@ def sums(x: Array) -> Array:
     return view.totals(lambda part: [view.sums(view.x[part])])[0]
 
 
-def scale_shift(x: Array, scale: Array, shift: Array, slope: Array | None = None) -> Array:
-    """scale·x + shift, then PReLU if there is a `slope`; each has one entry or one a channel."""
+@replaceable
+def scale_shift(x: Array, scale: Array, shift: Array, activation: Activation = None) -> Array:
+    """scale·x + shift, then the activation. Each array has one entry, or one for each channel."""
+    slope = None if isinstance(activation, Limits) else activation
     view = Channels(x, max(scale.size, shift.size, 1 if slope is None else slope.size))
     out = empty(view.x.shape, x)
     scale, shift = view.spread(scale), view.spread(shift)
-    bend = None if slope is None else _bender(view, slope)
+    rectify = None if slope is None else _rectifier(view, slope)
 
     def work(part: slice) -> None:
         result = out[part]
         _scale_shift(view.x[part], scale, shift, result)
-        if bend is not None:
-            bend(result, result)
+        if rectify is not None:
+            rectify(result, result)
+        elif activation is not None:
+            view.xp.clip(result, *activation, out=result)
 
     map_tiles(work, view.tiles, x)
     return view.layout.restore(out)
@@ -96,30 +114,34 @@ def shift(x: Array, bias: Array | None) -> Array:
     return x if bias is None else scale_shift(x, constant(1, 1, x), bias)
 
 
+@replaceable
 def prelu(x: Array, slope: Array) -> Array:
     """x where it is positive, and slope·x elsewhere."""
     view = Channels(x, slope.size)
-    out, bend = empty(view.x.shape, x), _bender(view, slope)
-    map_tiles(lambda part: bend(view.x[part], out[part]), view.tiles, x)
+    out, rectify = empty(view.x.shape, x), _rectifier(view, slope)
+    map_tiles(lambda part: rectify(view.x[part], out[part]), view.tiles, x)
     return view.layout.restore(out)
 
 
+@replaceable
 def prelu_gradients(x: Array, g: Array, slope: Array) -> list[Array]:
     """The gradients of `prelu` for x and for the slope."""
     view = Channels(x, slope.size)
     g, out, row = view.of(g), empty(view.x.shape, x), view.spread(slope)
-    totals = view.totals(lambda part: [unbend(view, view.x[part], g[part], row, out[part])])
+    totals = view.totals(
+        lambda part: [prelu_rows_gradient(view, view.x[part], g[part], row, out[part])]
+    )
     return [view.layout.restore(out), *totals]
 
 
-def unbend(view: Channels, x: Array, g: Array, slope: Array, out: Array) -> Array:
+def prelu_rows_gradient(view: Channels, x: Array, g: Array, slope: Array, out: Array) -> Array:
     """For some rows, write PReLU's gradient for x, and return that for each channel's slope."""
     negative = scratch("negative", x.shape, x)
     _prelu_gradient(x, g, slope, negative, out)
     return view.dots(negative, x)
 
 
-def _bender(view: Channels, slope: Array) -> Callable[[Array, Array], None]:
+def _rectifier(view: Channels, slope: Array) -> Callable[[Array, Array], None]:
     """A function that writes the PReLU of some rows."""
     row = view.spread(slope)
     if view.xp is np and (slope <= 1).all():  # The usual case needs no branch an element.

@@ -5,18 +5,19 @@ channels-last strides, which the next convolution takes without a copy.
 """
 
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.dispatch import replaceable, try_replacement
 
 from . import grouped, im2col, piecewise, winograd
 from .buffers import empty
 from .layout import channels_first, channels_last, strided
+from .phases import Phase, count_phases, phases
 from .window import Axes, Axis, counts, sizes
 
 # Up to this many phases of a transpose run one by one, which spares interleaving them afterwards.
@@ -33,18 +34,23 @@ def convolver(
     method = _method(axes, kernel, groups)
     matrices = method.prepare(kernel)
     sample = (*counts(axes), len(weight))
+    spread = bias
     if bias is not None and array_module(bias) is np:
-        bias = np.tile(bias, (*counts(axes), 1))  # One long inner loop an image.
+        spread = np.tile(bias, (*counts(axes), 1))  # One long inner loop an image.
 
     def run(x: Array) -> Array:
+        faster = try_replacement(convolve, x, weight, axes, groups, bias)
+        if faster is not NotImplemented:
+            return faster
         out = empty((len(x), *sample), x)
         if len(x):
-            method.run(channels_last(x), matrices, bias, out)
+            method.run(channels_last(x), matrices, spread, out)
         return channels_first(out)
 
     return run
 
 
+@replaceable
 def convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array = None) -> Array:
     """y[n, o, i] = bias[o] + Σ weight[o, c, tap] · x[n, c, start + i·stride + tap·dilation]."""
     return convolver(weight, bias, axes, groups)(x)
@@ -61,21 +67,26 @@ def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
         return channels_first(empty(shape, g))
     if _taps_met(axes) > _SWAP_GAIN * _taps_met(_exchanged(axes)):
         return _transpose_exchanged(g, weight, axes, groups)
-    if math.prod(map(_phase_count, axes)) > _FEW_PHASES:
+    if math.prod(map(count_phases, axes)) > _FEW_PHASES:
         return _transpose_phases_together(g, weight, axes, groups)
-    out = empty(shape, g)
-    g, swapped = channels_last(g), _kernel(_swap_channels(weight, groups))
-    phases = list(itertools.product(*map(_phases, axes)))
-    if len(phases) < math.prod(min(axis.stride, axis.size) for axis in axes):
+    out, found = empty(shape, g), phases(axes)
+    if len(found) < math.prod(min(axis.stride, axis.size) for axis in axes):
         out.fill(0)  # No tap reaches some phases.
-    for phase in phases:
-        places, taps, back = zip(*phase, strict=True)
-        kernel, target = swapped[taps], out[(slice(None), *places)]
-        method = _method(back, kernel, groups, scattered=not target.flags.c_contiguous)
-        method.run(g, method.prepare(kernel), None, target)
+    fill_phases(channels_last(g), weight, found, groups, out)
     return channels_first(out)
 
 
+@replaceable
+def fill_phases(g: Array, weight: Array, found: Sequence[Phase], groups: int, out: Array) -> None:
+    """Write each phase of a transpose into `out`. Both it and `g` are channels-last."""
+    swapped = _kernel(_swap_channels(weight, groups))
+    for places, taps, back in found:
+        kernel, target = swapped[taps], out[(slice(None), *places)]
+        method = _method(back, kernel, groups, scattered=not target.flags.c_contiguous)
+        method.run(g, method.prepare(kernel), None, target)
+
+
+@replaceable
 def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     """The gradient of `convolve` for its weight."""
     xp = array_module(x)
@@ -85,11 +96,12 @@ def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int =
     return _weight(method.kernel_gradient(channels_last(x), channels_last(g)))
 
 
+@replaceable
 def gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -> list[Array]:
     """The gradients of `convolve` for its input and for its weight."""
     if len(x) and winograd.suits(axes, _kernel(weight), groups):
         # ⟨g, convolve(x)⟩ = ⟨x, transpose(g)⟩, so the transpose can give both.
-        _, taps, back = zip(*(next(_phases(axis)) for axis in axes), strict=True)
+        ((_, taps, back),) = phases(axes)
         method, x = winograd.plan(back), channels_last(x)
         matrices = method.prepare(_kernel(weight)[taps].swapaxes(-1, -2))
         out = empty(x.shape, x)
@@ -131,9 +143,9 @@ def _transpose_exchanged(g: Array, weight: Array, axes: Axes, groups: int) -> Ar
 def _transpose_phases_together(g: Array, weight: Array, axes: Axes, groups: int) -> Array:
     """For a long stride: one transpose of stride 1, in which the phases are further channels."""
     xp, rank = array_module(g), len(axes)
-    phases = [_phase_count(axis) for axis in axes]
+    lengths = [count_phases(axis) for axis in axes]
     inner, spans = [], []
-    for axis, count in zip(axes, phases, strict=True):
+    for axis, count in zip(axes, lengths, strict=True):
         taps, dilation = (
             -(-axis.taps // count),
             axis.dilation // math.gcd(axis.stride, axis.dilation),
@@ -142,9 +154,9 @@ def _transpose_phases_together(g: Array, weight: Array, axes: Axes, groups: int)
         inner.append(Axis(size, axis.count, taps, 1, dilation, 0))
         spans.append(axis._replace(count=size, taps=count))
 
-    split = [n for axis, count in zip(inner, phases, strict=True) for n in (axis.taps, count)]
+    split = [n for axis, count in zip(inner, lengths, strict=True) for n in (axis.taps, count)]
     filled = xp.zeros((*weight.shape[:2], *split), weight.dtype)
-    whole = filled.reshape(*weight.shape[:2], *map(operator.mul, split[::2], phases))
+    whole = filled.reshape(*weight.shape[:2], *map(operator.mul, split[::2], lengths))
     whole[tuple(map(slice, weight.shape))] = weight
     order = (0, 1, *range(3, 2 + 2 * rank, 2), *range(2, 2 + 2 * rank, 2))
     stacked = filled.transpose(order).reshape(len(weight), -1, *split[::2])
@@ -155,7 +167,7 @@ def _transpose_phases_together(g: Array, weight: Array, axes: Axes, groups: int)
     image, *pitch = (math.prod(padded.shape[place:]) for place in range(1, rank + 2))
     strides = (axis.stride * step for axis, step in zip(axes, pitch, strict=True))
     dilations = (axis.dilation * step for axis, step in zip(axes, pitch, strict=True))
-    shape = (*result.shape[:-1], channels, *phases)
+    shape = (*result.shape[:-1], channels, *lengths)
     strided(padded, shape, (image, *strides, 1, *dilations))[...] = result.reshape(shape)
 
     out = xp.zeros((len(g), *sizes(axes), channels), g.dtype)
@@ -171,25 +183,7 @@ def _exchanged(axes: Axes) -> Axes:
 
 def _taps_met(axes: Axes) -> int:
     """The most taps that a transpose multiplies for one input."""
-    return math.prod(-(-axis.taps // _phase_count(axis)) for axis in axes)
-
-
-def _phase_count(axis: Axis) -> int:
-    return min(axis.stride // math.gcd(axis.stride, axis.dilation), axis.taps)
-
-
-def _phases(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
-    """For each phase that a tap reaches: its inputs, its taps reversed, and their window."""
-    step = axis.stride // math.gcd(axis.stride, axis.dilation)
-    for first in range(min(step, axis.taps)):
-        taps = range(first, axis.taps, step)
-        shift, phase = divmod(axis.start + taps[-1] * axis.dilation, axis.stride)
-        count = len(range(phase, axis.size, axis.stride))
-        if count:
-            back = Axis(
-                axis.count, count, len(taps), 1, step * axis.dilation // axis.stride, -shift
-            )
-            yield slice(phase, None, axis.stride), slice(taps[-1], None, -step), back
+    return math.prod(-(-axis.taps // count_phases(axis)) for axis in axes)
 
 
 def _kernel(weight: Array) -> Array:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.dispatch import replaceable
 
 from .buffers import empty
 from .threads import stream_tiles, tiles
@@ -16,20 +17,24 @@ _FEW = 4
 
 def contiguous(x: Array) -> Array:
     """`x` in C order: itself if it is, else a copy made in parallel."""
-    if x.flags.c_contiguous:
-        return x
+    return x if x.flags.c_contiguous else copy(x)
+
+
+@replaceable
+def copy(x: Array) -> Array:
+    """A copy in C order of an array that is not empty."""
     out = empty(x.shape, x)
     source, target = _whole_runs(x, out)
     by_element = array_module(x) is np and source.ndim > 2 and source.shape[-1] <= _FEW
 
-    def copy(rows: slice) -> None:
+    def work(rows: slice) -> None:
         if by_element:
             for last in range(source.shape[-1]):
                 target[rows, ..., last] = source[rows, ..., last]
         else:
             target[rows] = source[rows]
 
-    stream_tiles(copy, tiles(len(x), x.nbytes // len(x), x), x)
+    stream_tiles(work, tiles(len(x), x.nbytes // len(x), x), x)
     return out
 
 

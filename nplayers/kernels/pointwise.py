@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
+from nplayers.autograd.dispatch import replaceable
 from nplayers.autograd.elementwise import Function
 
 from .buffers import constant, empty
@@ -28,6 +29,7 @@ def gradient(function: Function, x: Array, y: Array, g: Array, parameter: float)
     return _compute(lambda x, y, g: g * function.slope(xp, x, y, parameter), x, y, g)
 
 
+@replaceable
 def relu(x: Array) -> Array:
     """max(x, 0)."""
     xp = array_module(x)
@@ -39,11 +41,13 @@ def relu(x: Array) -> Array:
     return _map(work, x)
 
 
+@replaceable
 def relu_gradient(y: Array, g: Array) -> Array:
     """The gradient of `y = relu(x)`."""
     return _map(_where_positive, y, g)
 
 
+@replaceable
 def add(a: Array, b: Array) -> Array:
     """a + b, for arrays of one shape."""
     return _map(array_module(a).add, a, b)
@@ -55,6 +59,7 @@ def sum_to(g: Array, sample_shape: Shape) -> Array:
     return g.sum(axis=axes, keepdims=True) if axes else g
 
 
+@replaceable
 def hardtanh(x: Array, low: float, high: float) -> Array:
     """x clipped to [low, high]."""
     return _map(lambda part, out: array_module(x).clip(part, low, high, out=out), x)
@@ -65,9 +70,10 @@ def sign(x: Array) -> Array:
     return _map(_sign, x)
 
 
+@replaceable
 def pass_between(x: Array, g: Array, low: float, high: float) -> Array:
     """g where low < x < high, and 0 elsewhere."""
-    return _map(lambda part, share, out: _where_between(part, share, low, high, out), x, g)
+    return _map(lambda part, share, out: where_between(part, share, low, high, out), x, g)
 
 
 def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
@@ -97,7 +103,8 @@ def _where_positive(y: Array, g: Array, out: Array) -> None:
 
 
 @fused
-def _where_between(x: Array, g: Array, low: float, high: float, out: Array) -> None:
+def where_between(x: Array, g: Array, low: float, high: float, out: Array) -> None:
+    """`pass_between`, written into `out`."""
     ufuncs(x).multiply(g, (x > low) & (x < high), out)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.dispatch import replaceable
 
 from . import sliding
 from .buffers import empty, scratch
@@ -22,6 +23,7 @@ _FEW_ALONG = 8
 _FEW_IN_ALL = 27
 
 
+@replaceable
 def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
     """The mean of each window, summed along one axis after another."""
     xp, channels = array_module(x), x.shape[1]
@@ -44,6 +46,7 @@ def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
     return _by_tiles(work, counts(axes), x)
 
 
+@replaceable
 def average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     """The transpose of `average`: from an output's gradient to its input's."""
     xp = array_module(g)
@@ -60,6 +63,7 @@ def average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     return _by_tiles(work, sizes(axes), g)
 
 
+@replaceable
 def maximum(x: Array, axes: Axes) -> Array:
     """The largest value of each window, or NaN if it holds one."""
     xp = array_module(x)
@@ -76,6 +80,7 @@ def maximum(x: Array, axes: Axes) -> Array:
     return _by_tiles(work, counts(axes), x)
 
 
+@replaceable
 def maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
     """The gradient of `y = maximum(x)`.
 

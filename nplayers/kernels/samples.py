@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.dispatch import replaceable
 
 from .buffers import empty
 from .layout import Rows
 from .threads import serial_blas, stream_tiles, tiles
 
 
+@replaceable
 def norms(x: Array) -> Array:
     """The Euclidean norm of each sample, also where its square is out of the type's range."""
     rows = Rows(x).of(x)
@@ -26,12 +28,14 @@ def norms(x: Array) -> Array:
     return result
 
 
+@replaceable
 def dots(a: Array, b: Array) -> Array:
     """The inner product of each sample of `a` with that of `b`."""
     rows = Rows(a)
     return _row_dots(rows.of(a), rows.of(b))
 
 
+@replaceable
 def scale(x: Array, factors: Array) -> Array:
     """Each sample times its factor."""
     xp, layout = array_module(x), Rows(x)

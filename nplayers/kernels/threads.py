@@ -52,6 +52,11 @@ def get_num_threads() -> int:
     return _threads or _default_threads()
 
 
+def free_threads() -> int:
+    """How many threads a kernel may use here: inside a tile, the others have tiles of their own."""
+    return 1 if _in_tile.get() else get_num_threads()
+
+
 def tiles(count: int, item_bytes: int, like: Array, tile_bytes: int = 0) -> list[slice]:
     """Cut `count` items into near-equal slices of about a tile each, for the device of `like`."""
     on_host = array_module(like) is np

@@ -1,0 +1,30 @@
+"""Functions of arrays for which an engine may have a faster kernel.
+
+Each is complete as it stands, and is the reference for its replacement in `kernels/compiled/`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""Each takes the arguments of the function that it replaces, and may return NotImplemented."""
+
+
+def replaceable(function: _Function) -> _Function:
+    """Mark a function whose replacement, if it has one, is tried first."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        result = try_replacement(call, *arguments, **options)
+        return function(*arguments, **options) if result is NotImplemented else result
+
+    return cast(_Function, call)
+
+
+def try_replacement(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """The result of `function`'s replacement, or NotImplemented."""
+    replacement = REPLACEMENTS.get(function)
+    return NotImplemented if replacement is None else replacement(*arguments, **options)

@@ -1,0 +1,115 @@
+"""The C kernels that take an array as a run of numbers: element-wise, by sample, and copies."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd import updates
+from nplayers.autograd.backend import Array, Shape
+from nplayers.native import copying
+from nplayers.native.geometry import Size
+
+from .. import layout, pointwise, samples
+from ..buffers import empty
+from ..layout import Rows, contiguous
+from .calling import DOUBLE, Pointer, dense, replaces, require, run, steps, strided
+from .channels import upper_limit
+
+
+@replaces(pointwise.add)
+def _add(a: Array, b: Array) -> Array:
+    return _pointwise("add", a, b)
+
+
+@replaces(updates.add_scaled)
+def _add_scaled(base: Array, other: Array, scale: float) -> Array:
+    return _pointwise("add_scaled", base, other, scale)
+
+
+@replaces(pointwise.relu)
+def _relu(x: Array) -> Array:
+    return _pointwise("clip", x, x, 0, math.inf)
+
+
+@replaces(pointwise.relu_gradient)
+def _relu_gradient(y: Array, g: Array) -> Array:
+    return _pointwise("pass_between", y, g, 0, upper_limit(math.inf))
+
+
+@replaces(pointwise.hardtanh)
+def _hardtanh(x: Array, low: float, high: float) -> Array:
+    return _pointwise("clip", x, x, low, high)
+
+
+@replaces(pointwise.pass_between)
+def _pass_between(x: Array, g: Array, low: float, high: float) -> Array:
+    return _pointwise("pass_between", x, g, low, high)
+
+
+def _pointwise(kernel: str, a: Array, b: Array, low: float = 0, high: float = 0) -> Array:
+    rows, first, second = _in_one_order(a, b)
+    out = empty(rows.shape, a)
+    numbers = ctypes.c_double(low), ctypes.c_double(high)
+    run(kernel, Size(a.size), first, second, *numbers, dense(out, rows.shape))
+    return out.transpose(rows.undo)
+
+
+def _in_one_order(a: Array, b: Array) -> tuple[Rows, Pointer, Pointer]:
+    require(a.ndim and type(b) is np.ndarray and a.shape == b.shape)
+    rows = Rows(a)
+    first = dense(contiguous(a.transpose(rows.order)), rows.shape)
+    return rows, first, first if b is a else dense(contiguous(b.transpose(rows.order)), rows.shape)
+
+
+@replaces(samples.dots)
+def _dots(a: Array, b: Array) -> Array:
+    (rows, first, second), out = _in_one_order(a, b), np.empty(len(a))
+    run("sample_dots", Size(len(a)), Size(rows.width), first, second, dense(out, out.shape, DOUBLE))
+    return out
+
+
+@replaces(samples.norms)
+def _norms(x: Array) -> Array:
+    (rows, first, _), out = _in_one_order(x, x), np.empty(len(x))
+    run("sample_dots", Size(len(x)), Size(rows.width), first, first, dense(out, out.shape, DOUBLE))
+    return np.sqrt(out)
+
+
+@replaces(samples.scale)
+def _scale(x: Array, factors: Array) -> Array:
+    rows, first, _ = _in_one_order(x, x)
+    out, by = empty(rows.shape, x), dense(np.ascontiguousarray(factors, DOUBLE), (len(x),), DOUBLE)
+    run("sample_scale", Size(len(x)), Size(rows.width), first, by, dense(out, rows.shape))
+    return out.transpose(rows.undo)
+
+
+@replaces(layout.copy)
+def _copy(x: Array) -> Array:
+    source, out = strided(x, x.shape), empty(x.shape, x)
+    run("copy", _copy_plan(x.shape, steps(x), steps(out)), source, dense(out, x.shape))
+    return out
+
+
+@functools.lru_cache(maxsize=512)
+def _copy_plan(shape: Shape, source: Shape, target: Shape) -> Any:
+    axes = copying.copy_axes(shape, source, target)
+    require(len(axes) <= copying.MOST_AXES)
+    return ctypes.byref(copying.copy_plan(axes))
+
+
+def _update(kernel: str, states: int, weight: Array, grad: Array, *rest: Any) -> Array:
+    """An optimiser's update, which takes `states` arrays to change and then its numbers."""
+    shape, out, numbers = weight.shape, empty(weight.shape, weight), rest[states:]
+    require(all(state.flags.writeable for state in rest[:states]))
+    arrays = [dense(array, shape) for array in (weight, grad, *rest[:states])]
+    given = *[*arrays, None][:4], (ctypes.c_float * len(numbers))(*numbers)
+    run(kernel, Size(weight.size), *given, dense(out, shape))
+    return out
+
+
+replaces(updates.sgd)(functools.partial(_update, "sgd", 1))
+replaces(updates.adam)(functools.partial(_update, "adam", 2))
+replaces(updates.rmsprop)(functools.partial(_update, "rmsprop", 1))

@@ -1,0 +1,92 @@
+"""Which engine runs the kernels on the CPU: C, which is built on first use, or NumPy."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from nplayers.native import BuildError, building
+from nplayers.native.sources import training_source
+
+ENGINES = ("auto", "c", "numpy")
+
+_chosen: str | None = None
+_required: ctypes.CDLL | None = None
+_offered: ContextVar[ctypes.CDLL | None] = ContextVar("offered", default=None)
+
+
+def set_engine(name: str) -> None:
+    """Choose "numpy", "c" or "auto", in place of `NPLAYERS_ENGINE`.
+
+    "numpy" never uses C. "c" uses it wherever there is a kernel, and raises BuildError now if it
+    cannot be built. "auto", the default, uses it in `fit` if it can be built, and nowhere else.
+    """
+    global _chosen, _required
+    if _checked(name, "the engine") == "c":
+        _required = _load()
+    _chosen = name
+
+
+def get_engine() -> str:
+    """The choice of `set_engine`, or else of `NPLAYERS_ENGINE`, or else "auto"."""
+    return _chosen or _checked(os.environ.get("NPLAYERS_ENGINE") or "auto", "NPLAYERS_ENGINE")
+
+
+def library() -> ctypes.CDLL | None:
+    """The C kernels, if they are to be used here."""
+    global _required
+    name = get_engine()
+    if name == "c":
+        _required = _required or _load()
+        return _required
+    return _offered.get() if name == "auto" else None
+
+
+@contextlib.contextmanager
+def training(has_kernels: bool = True, quiet: bool = False) -> Iterator[str]:
+    """Let "auto" use C while the block runs, and give the name of the engine that does.
+
+    Without `has_kernels`, as for float64 or a GPU, nothing is built. `quiet` is for all processes
+    of a group but one.
+    """
+    found = None
+    if has_kernels and get_engine() != "numpy":
+        try:
+            found = _load(quiet)
+        except BuildError as error:
+            if get_engine() == "c":
+                raise
+            if not quiet:
+                _say(f"training on NumPy, which is slower, since {str(error).splitlines()[0]}")
+    token = _offered.set(found)
+    try:
+        yield "numpy" if found is None else "c"
+    finally:
+        _offered.reset(token)
+
+
+_built: dict[object, ctypes.CDLL] = {}
+
+
+def _load(quiet: bool = False) -> ctypes.CDLL:
+    key = building.settings()
+    if key not in _built:
+        notice = "building the C kernels for this machine, once; this takes a few seconds"
+        announce = (lambda: None) if quiet else functools.partial(_say, notice)
+        _built[key] = building.load(training_source(), "training", announce)
+    return _built[key]
+
+
+def _checked(name: str, what: str) -> str:
+    if name not in ENGINES:
+        raise ValueError(f'{what} must be "auto", "c" or "numpy", not {name!r}')
+    return name
+
+
+def _say(line: str) -> None:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):  # A notice is no reason to stop a run.
+            print(f"nplayers: {line}", file=sys.stderr, flush=True)

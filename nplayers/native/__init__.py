@@ -1,0 +1,8 @@
+"""The C kernels as source, their plans, and how they are built on the user's machine.
+
+The headers here serve training and exported models alike. `training/` runs them over batches.
+"""
+
+from .building import BuildError
+
+__all__ = ["BuildError"]

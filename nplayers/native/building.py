@@ -1,0 +1,129 @@
+"""From C source to a loaded library, through a cache.
+
+A library's file is named for all that decides its code, and then for its own checksum. So it
+appears whole or not at all, processes may build it at once, and a damaged one is never loaded.
+"""
+
+import ctypes
+import hashlib
+import itertools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from nplayers.datasets.cache import cache_folder
+
+# No flag here changes what a value means: NaN, infinity and the order of sums are kept.
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast"),
+    *("-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC", "-pthread"),
+)
+_CURE = "install GCC or Clang (for example, apt install gcc), or set CC to one"
+
+
+class BuildError(RuntimeError):
+    """C could not be built or loaded. The first line has the cause and the cure."""
+
+
+def settings() -> tuple[str | None, ...]:
+    """The variables of the environment that decide what `load` gives."""
+    names = ("CC", "PATH", "NPLAYERS_CFLAGS", "NPLAYERS_CACHE", "XDG_CACHE_HOME")
+    return tuple(map(os.environ.get, names))
+
+
+def compiler() -> list[str]:
+    """The command that `CC` gives, or else the system's compiler."""
+    chosen = _words("CC")
+    for name in chosen[:1] or ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return [path, *chosen[1:]]
+    if chosen:
+        raise BuildError(f"CC names {chosen[0]!r}, which was not found: {_CURE}")
+    raise BuildError(f"no C compiler was found: {_CURE}")
+
+
+def load(source: str, name: str, announce: Callable[[], None] = lambda: None) -> ctypes.CDLL:
+    """The library of this source for this machine. `announce` is called if it must be built."""
+    command = [*compiler(), *_flags()]
+    program = Path(command[0]).stat()
+    recipe = repr([source, command, program.st_size, program.st_mtime_ns, _processor()])
+    stem = cache_folder() / "native" / f"{name}-{_digest(recipe.encode())}"
+    try:
+        path = _find(stem) or _build(source, command, stem, announce)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"the cache {cache_folder()} cannot hold a library ({error.strerror or error}): "
+            "set NPLAYERS_CACHE to a folder that can be written, and whose files may be run"
+        ) from error
+
+
+def _find(stem: Path) -> Path | None:
+    for path in stem.parent.glob(f"{stem.name}-*.so"):
+        if path.is_file() and path == _named(stem, path.read_bytes()):
+            return path
+    return None
+
+
+def _build(source: str, command: Sequence[str], stem: Path, announce: Callable[[], None]) -> Path:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="draft-", dir=stem.parent) as folder:
+        Path(folder, "library.c").write_text(source, encoding="utf-8")
+        announce()
+        built = Path(folder, "library.so")
+        try:
+            run = subprocess.run(
+                [*command, "library.c", "-o", built.name, "-lm"],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise BuildError(f"{command[0]} cannot be run ({error.strerror}): {_CURE}") from error
+        if run.returncode or not built.is_file():
+            raise BuildError(f"the compiler {command[0]} failed: {_CURE}\n{run.stdout}".rstrip())
+        return built.replace(_named(stem, built.read_bytes()))
+
+
+def _flags() -> list[str]:
+    extra = _words("NPLAYERS_CFLAGS")
+    if any(flag.startswith(("-march=", "-mcpu=")) for flag in extra):
+        return [*_FLAGS, *extra]
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return [*_FLAGS, "-march=native" if on_x86 else "-mcpu=native", *extra]
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""), posix=sys.platform != "win32")
+    except ValueError as error:
+        raise BuildError(f"{variable} cannot be read as a command line: {error}") from None
+
+
+def _processor() -> list[str]:
+    """What "native" means here. Home folders, and so caches, are shared between machines."""
+    features = [platform.machine(), *(name for name, has in __cpu_features__.items() if has)]
+    if sys.platform == "linux" and Path("/proc/cpuinfo").exists():  # It lists more than NumPy.
+        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+            first = itertools.takewhile(str.strip, lines)
+            features += [line for line in first if line.startswith(("flags", "Features"))]
+    return features
+
+
+def _named(stem: Path, content: bytes) -> Path:
+    return stem.with_name(f"{stem.name}-{_digest(content)}.so")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]

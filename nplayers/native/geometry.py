@@ -1,0 +1,128 @@
+"""The `window` of window.h, and the plan in it: which kernel runs, on how much at a time."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+PANEL = 16
+"""As in vector.h."""
+
+# A patch's pixels of the output's gradient should stay in the fastest cache. Fewer than the least
+# would not repay reading the weights.
+_PATCH_PIXELS, _LEAST_PIXELS = 256, 48
+# A depthwise kernel has no weights to speak of, so its patch is sized by its inputs.
+_DEPTHWISE_FLOATS = 1 << 14
+# A block of Winograd's tiles and their products should stay in the second cache.
+_BLOCK_FLOATS = 1 << 16
+# Rows that tiles of either height, in product.h, divide.
+_WHOLE_TILES = 24
+# Work is cut into at least this many tasks where it can be, whatever the number of threads.
+_LEAST_TASKS = 8
+
+Axis = tuple[int, int, int, int, int, int]
+"""size, count, taps, stride, dilation and start, as in `kernels.window`."""
+
+FLAT: Axis = (1, 1, 1, 1, 1, 0)
+"""The rows of a signal."""
+
+
+def struct(name: str, **fields: Any) -> Any:
+    """A ctypes mirror of a C struct."""
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+Size = ctypes.c_ssize_t
+Window = struct(
+    "window",
+    **dict.fromkeys(("y", "x"), Size * 6),
+    **dict.fromkeys(("images", "channels", "outputs", "groups"), Size),
+    **dict.fromkeys(("steps", "patch"), Size * 3),
+    **dict.fromkeys(("tiles", "scratch"), Size),
+)
+
+
+class Geometry(NamedTuple):
+    """A window over channels-last images: the first fields of `window`."""
+
+    y: Axis
+    x: Axis
+    images: int
+    channels: int
+    outputs: int
+    groups: int = 1
+
+    @property
+    def dense_steps(self) -> tuple[int, int, int]:
+        """The steps through a contiguous output."""
+        return self.y[1] * self.x[1] * self.outputs, self.x[1] * self.outputs, self.outputs
+
+    @property
+    def depthwise(self) -> bool:
+        """Whether each of several channels has one filter of its own."""
+        return self.channels == self.outputs == self.groups > 1
+
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether Winograd's kernel can run it, and saves multiplications."""
+        return (
+            self.groups == 1
+            and min(self.channels, self.outputs) >= PANEL
+            and all(axis[2:5] == (3, 1, 1) and axis[1] >= 3 for axis in (self.y, self.x))
+        )
+
+    def tiles(self, side: int) -> int:
+        """How many of Winograd's tiles, of `side` outputs each way, cover the batch."""
+        return self.images * parts(self.y[1], side) * parts(self.x[1], side)
+
+
+def plain(geometry: Geometry) -> Any:
+    """A window for a kernel that needs no plan."""
+    return Window(*geometry, geometry.dense_steps)
+
+
+def patches(geometry: Geometry, steps: Sequence[int] = (), tasks: int = _LEAST_TASKS) -> Any:
+    """A window for the direct and the depthwise kernels."""
+    y, x, images, channels, *_ = geometry
+    pixels = _DEPTHWISE_FLOATS // (channels * y[3] * x[3]) if geometry.depthwise else _PATCH_PIXELS
+    pixels = max(min(pixels, images * y[1] * x[1] // tasks), _LEAST_PIXELS)
+    columns = _even_share(x[1], pixels)
+    rows = _even_share(y[1], pixels // columns)
+    patch = (_even_share(images, pixels // (rows * columns)), rows, columns)
+    scratch = patch[0] * _span(y, rows) * _span(x, columns) * channels + PANEL
+    return Window(*geometry, tuple(steps) or geometry.dense_steps, patch, 0, scratch)
+
+
+def blocks(geometry: Geometry, side: int = 4, tasks: int = _LEAST_TASKS) -> Any:
+    """A window for Winograd's kernel."""
+    widths, planes = (geometry.channels, geometry.outputs), (side + 2) ** 2
+    tiles = max(_BLOCK_FLOATS // (planes * sum(widths) * _WHOLE_TILES), 1) * _WHOLE_TILES
+    if planes * math.prod(widths) > 4 * _BLOCK_FLOATS:  # Each block reads all the weights again.
+        tiles *= 2
+    total = geometry.tiles(side)
+    count = parts(total, tiles)
+    count = round_up(count, min(tasks, 1 << (count - 1).bit_length()))
+    tiles = min(tiles, round_up(parts(total, count), 2), total)
+    # These bound `planes_at` and the rows of `transform_tiles`, for vectors of any width.
+    plane = sum(tiles * (round_up(width, PANEL) + PANEL) + 3 * PANEL for width in widths)
+    row = (min(parts(geometry.x[1], side), tiles) * side + 2) * max(widths) + 4 * PANEL
+    scratch = planes * plane + (side + 3) * row
+    return Window(*geometry, geometry.dense_steps, (0, 0, 0), tiles, scratch)
+
+
+def parts(count: int, size: int) -> int:
+    """How many parts of `size` hold `count`."""
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    """The least multiple of `size` that holds `count`."""
+    return parts(count, size) * size
+
+
+def _even_share(count: int, most: int) -> int:
+    return parts(count, parts(count, max(most, 1)))
+
+
+def _span(axis: Axis, count: int) -> int:
+    return (count - 1) * axis[3] + (axis[2] - 1) * axis[4] + 1

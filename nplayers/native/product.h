@@ -1,0 +1,180 @@
+/* The matrix product in which nearly all of the arithmetic is done.
+ *
+ * Its rows and its depth are each a nest of three loops with any steps. So the windows of a
+ * convolution are a matrix that is read in place, and so is their transpose, for the gradient. */
+
+#include "vector.h"
+
+/* Six rows of this many vectors fill the registers, beside one row of b and one number of a. */
+#if LANES == 16 || defined(__aarch64__)
+#define WIDEST 4
+#else
+#define WIDEST 2
+#endif
+#define TALLEST 8
+
+/* A loop that steps through two arrays. In a nest the innermost comes first. */
+typedef struct { isize count, a, b; } loop;
+
+/* out[row, column] = sum of a[row, k] * b[k, column] over k.
+ *
+ * `rows` steps through a and out, and `depth` through a and b. The columns of b lie side by side
+ * in panels of PANEL, which are `panel` floats apart, and can be read up to a whole vector. */
+typedef struct {
+    const float *a, *b;
+    float *out;
+    loop rows[3], depth[3];
+    isize columns, panel;
+    epilogue last;
+} product;
+
+#define ONCE {1, 0, 0}
+
+/* A place in a nest of loops. */
+typedef struct { isize inner, middle, a, b; } cursor;
+
+INLINE void advance(const loop *nest, cursor *at)
+{
+    at->a += nest[0].a, at->b += nest[0].b;
+    if (++at->inner < nest[0].count) return;
+    at->inner = 0;
+    at->a += nest[1].a - nest[0].count * nest[0].a;
+    at->b += nest[1].b - nest[0].count * nest[0].b;
+    if (++at->middle < nest[1].count) return;
+    at->middle = 0;
+    at->a += nest[2].a - nest[1].count * nest[1].a;
+    at->b += nest[2].b - nest[1].count * nest[1].b;
+}
+
+/* The next `height` places of a nest. Past the `left` that remain, the last one repeats. */
+INLINE void take_rows(const loop *nest, cursor *at, isize left, const int height,
+                      const float *base, const float **a, isize *places)
+{
+    if (at->inner + height < nest[0].count) {
+        UNROLLED for (int r = 0; r < height; r++) {
+            a[r] = base + at->a + r * nest[0].a;
+            places[r] = at->b + r * nest[0].b;
+        }
+        at->inner += height, at->a += height * nest[0].a, at->b += height * nest[0].b;
+        return;
+    }
+    UNROLLED for (int r = 0; r < height; r++) {
+        a[r] = base + at->a, places[r] = at->b;
+        if (r + 1 < left || r + 1 == height) advance(nest, at);
+    }
+}
+
+/* Join the loops of a nest that only continue each other, so that the innermost is long. */
+KERNEL void merge_loops(loop *nest)
+{
+    for (int outer = 1; outer >= 0; outer--) {
+        loop *in = nest + outer, *out = in + 1;
+        if (in->count == 1) *in = *out;
+        else if (out->a == in->count * in->a && out->b == in->count * in->b) in->count *= out->count;
+        else continue;
+        for (; out < nest + 2; out++) out[0] = out[1];
+        nest[2] = (loop)ONCE;
+    }
+}
+
+/* Tiles of `height` rows and `width` vectors, held in registers, from `column` on. */
+INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize column,
+                           const int height, const int width)
+{
+    const float *b = p->b + column / PANEL * p->panel + column % PANEL;
+    const isize panel = p->panel, room = p->columns - column;
+    const loop inner = p->depth[0];
+    for (; left > 0; left -= height) {
+        const float *a[TALLEST];
+        isize places[TALLEST];
+        floats sums[TALLEST][WIDEST];
+        take_rows(p->rows, at, left, height, p->a, a, places);
+        UNROLLED for (int v = 0; v < width; v++) {
+            floats bias = p->last.bias ? load(p->last.bias + column + v * LANES) : splat(0);
+            UNROLLED for (int r = 0; r < height; r++) sums[r][v] = bias;
+        }
+
+        cursor run = {0, 0, 0, 0};
+        for (isize runs = p->depth[1].count * p->depth[2].count; runs; runs--) {
+            isize i = run.a;
+            const float *row = b + run.b;
+            ROLLED for (isize k = inner.count; k; k--, i += inner.a, row += inner.b) {
+                floats weights[WIDEST];
+                /* Hides how `i` changes, or each row would get a pointer of its own to step. */
+                __asm__("" : "+r"(i));
+                UNROLLED for (int v = 0; v < width; v++)
+                    weights[v] = load(row + v * LANES / PANEL * panel + v * LANES % PANEL);
+                UNROLLED for (int r = 0; r < height; r++) {
+                    floats value = splat(a[r][i]);
+                    UNROLLED for (int v = 0; v < width; v++) sums[r][v] += value * weights[v];
+                }
+            }
+            run.a += p->depth[1].a, run.b += p->depth[1].b;
+            if (++run.middle == p->depth[1].count) {
+                run.middle = 0;
+                run.a += p->depth[2].a - p->depth[1].count * p->depth[1].a;
+                run.b += p->depth[2].b - p->depth[1].count * p->depth[1].b;
+            }
+        }
+
+        float *out = p->out + column;
+        if (left < height || room < width * LANES) {
+            floats edge[TALLEST][WIDEST];
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < width; v++) edge[r][v] = sums[r][v];
+            const epilogue last = p->last;
+            ROLLED for (isize r = 0; r < least(left, height); r++)
+                UNROLLED for (int v = 0; v < width; v++)
+                    finish(&last, edge[r][v], p->out, places[r] + column + v * LANES,
+                           v + 1 < width ? LANES : room - v * LANES);
+            continue;
+        }
+        if (p->last.addend) {
+            const float *addend = p->last.addend + column;
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < width; v++)
+                    sums[r][v] += load(addend + places[r] + v * LANES);
+        }
+        if (p->last.activation != KEEP) {
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < width; v++)
+                    sums[r][v] = activate(&p->last, sums[r][v]);
+        }
+        UNROLLED for (int r = 0; r < height; r++)
+            UNROLLED for (int v = 0; v < width; v++)
+                store(out + places[r] + v * LANES, sums[r][v]);
+    }
+}
+
+/* All rows of a strip of columns. Tiles of four rows finish it where that wastes less. */
+INLINE void multiply_strip(const product *p, isize column, const int height, const int width)
+{
+    isize rows = p->rows[0].count * p->rows[1].count * p->rows[2].count;
+    isize rest = rows % height;
+    if (rest > 4) rest = 0;
+    else if (height == 6 && rest && rest <= 2 && rows > height) rest += height;
+    cursor at = {0, 0, 0, 0};
+    multiply_tiles(p, &at, rows - rest, column, height, width);
+    multiply_tiles(p, &at, rest, column, 4, width);
+}
+
+/* One vector gets eight rows, since fewer sums would wait for each other's multiply-adds. */
+KERNEL void multiply_1(const product *p, isize column) { multiply_strip(p, column, 8, 1); }
+KERNEL void multiply_2(const product *p, isize column) { multiply_strip(p, column, 6, 2); }
+#if WIDEST == 4
+KERNEL void multiply_3(const product *p, isize column) { multiply_strip(p, column, 6, 3); }
+KERNEL void multiply_4(const product *p, isize column) { multiply_strip(p, column, 6, 4); }
+#endif
+
+INLINE void multiply(const product *p)
+{
+    for (isize column = 0; column < p->columns; column += WIDEST * LANES) {
+        isize left = p->columns - column;
+        if (left <= LANES) multiply_1(p, column);
+#if WIDEST == 4
+        else if (left > 3 * LANES) multiply_4(p, column);
+        else if (left > 2 * LANES) multiply_3(p, column);
+#endif
+        else multiply_2(p, column);
+    }
+}

@@ -1,0 +1,274 @@
+/* Kernels with one number for each channel: BatchNorm with the activation after it, and sums.
+ *
+ * An array is taken as rows of a few whole pixels, and the channels' numbers are spread into such
+ * a row. So the loops are long, and vectorise, with any number of channels. */
+
+#include "team.h"
+
+/* Float i of `size` belongs to channel i / inner % channels. */
+typedef struct { isize size, channels, inner; } layout;
+
+/* y = activation(scale * x + shift). LEAK multiplies what is not positive by a slope. */
+typedef struct {
+    const float *scale, *shift, *slope;
+    enum { PLAIN, LIMIT, LEAK } activation;
+    float low, high; /* A limit that is NaN never applies. */
+} affine;
+
+typedef struct {
+    layout shape;
+    isize width, each, tasks; /* The floats in a row and in a task. */
+    affine by;                /* These and the next are spread into rows. */
+    const float *mean, *from_x, *constant;
+    const float *x, *g;
+    float *out;
+    double *partial;          /* (tasks, TOTALS, channels) */
+} channelwise;
+
+#define TOTALS 3
+/* Rows that are summed before the sums go back to memory. */
+#define AT_ONCE 4
+
+static channelwise plan_rows(call *call, const layout *shape, const float *x)
+{
+    const isize period = shape->channels * shape->inner;
+    isize width = period;
+    while (width < 128 || (width % PANEL && width < 1024)) width += period;
+    const isize each = width * round_up(most(parts_of(2 * STREAM, width), 32), AT_ONCE);
+    channelwise c = {*shape, width, each, parts_of(shape->size, each), .x = x};
+    c.partial = (double *)reserve(call, 2 * c.tasks * TOTALS * shape->channels);
+    return c;
+}
+
+static const float *spread(const channelwise *c, const float *values, float *row)
+{
+    if (!values) return NULL;
+    for (isize i = 0; i < c->width;)
+        for (isize channel = 0; channel < c->shape.channels; channel++)
+            for (isize j = 0; j < c->shape.inner; j++) row[i++] = values[channel];
+    return row;
+}
+
+/* Takes three rows. */
+static void spread_affine(channelwise *c, const affine *by, float *rows)
+{
+    c->by = *by;
+    c->by.scale = spread(c, by->scale, rows);
+    c->by.shift = spread(c, by->shift, rows + c->width);
+    c->by.slope = spread(c, by->slope, rows + 2 * c->width);
+}
+
+/* Add up the `count` rows of sums of one task, for each channel. */
+static void keep_sums(const channelwise *c, isize task, const float *sums, isize count)
+{
+    const isize channels = c->shape.channels, inner = c->shape.inner;
+    for (isize k = 0; k < count; k++) {
+        double *totals = c->partial + (task * TOTALS + k) * channels;
+        memset(totals, 0, (size_t)channels * sizeof *totals);
+        for (const float *end = sums + c->width; sums < end; sums += channels * inner)
+            for (isize j = 0; j < inner; j++)
+                for (isize channel = 0; channel < channels; channel++)
+                    totals[channel] += sums[channel * inner + j];
+    }
+}
+
+static void total_sums(const channelwise *c, isize count, double *totals)
+{
+    const isize channels = c->shape.channels;
+    memset(totals, 0, (size_t)(count * channels) * sizeof *totals);
+    for (isize task = 0; task < c->tasks; task++)
+        for (isize i = 0; i < count * channels; i++)
+            totals[i] += c->partial[task * TOTALS * channels + i];
+}
+
+/* Call `work(c, start, rows, count, ...)` over a task: on AT_ONCE whole rows while there are any. */
+#define OVER_ROWS(c, task, work, ...)                                                   \
+    do {                                                                                \
+        isize start = (task) * (c)->each, end = least(start + (c)->each, (c)->shape.size); \
+        for (; start + AT_ONCE * (c)->width <= end; start += AT_ONCE * (c)->width)      \
+            work(c, start, AT_ONCE, (c)->width, __VA_ARGS__);                           \
+        for (; start < end; start += (c)->width)                                        \
+            work(c, start, 1, least((c)->width, end - start), __VA_ARGS__);             \
+    } while (0)
+
+INLINE void add_moments(const channelwise *c, isize start, const int rows, isize count, float *sums)
+{
+    const isize width = c->width;
+    const float *x = c->x + start, *mean = c->mean;
+    INDEPENDENT for (isize j = 0; j < count; j++) {
+        float total = 0, squares = 0;
+        UNROLLED for (int r = 0; r < rows; r++) {
+            float centred = x[r * width + j] - mean[j];
+            total += centred, squares += centred * centred;
+        }
+        sums[j] += total, sums[width + j] += squares;
+    }
+}
+
+static void moments_task(const void *job, isize task, float *sums)
+{
+    const channelwise *c = job;
+    clear_floats(sums, 2 * c->width);
+    OVER_ROWS(c, task, add_moments, sums);
+    keep_sums(c, task, sums, 2);
+}
+
+/* Each channel's sum and its sum of squares. If `centres`, the values are centred on the mean of
+ * the first few while they are summed, so that a large mean costs float no digits. */
+EXPORT void moments(call *call, const layout *shape, const float *x, isize centres, double *totals)
+{
+    channelwise c = plan_rows(call, shape, x);
+    const isize channels = shape->channels;
+    float *row = reserve(call, c.width), *pivot = reserve(call, channels);
+    if (!reserved(call, 2 * c.width)) return;
+    clear_floats(pivot, channels);
+    c.mean = spread(&c, pivot, row);
+    if (centres) {
+        moments_task(&c, 0, call->scratch);
+        for (isize i = 0; i < channels; i++)
+            pivot[i] = (float)(c.partial[i] / (double)(least(c.each, shape->size) / channels));
+        spread(&c, pivot, row);
+    }
+    share(call, moments_task, &c, c.tasks);
+    total_sums(&c, 2, totals);
+    for (isize i = 0; centres && i < channels; i++) {
+        double whole = (double)pivot[i] * (double)(shape->size / channels) + totals[i];
+        totals[channels + i] += pivot[i] * (whole + totals[i]);
+        totals[i] = whole;
+    }
+}
+
+/* Call `work(..., activation)` with the activation as a constant. */
+#define BY_ACTIVATION(c, task, work, ...)                                    \
+    switch ((c)->by.activation) {                                            \
+    case PLAIN: OVER_ROWS(c, task, work, __VA_ARGS__, PLAIN); break;         \
+    case LIMIT: OVER_ROWS(c, task, work, __VA_ARGS__, LIMIT); break;         \
+    case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \
+    }
+
+INLINE void apply_affine(const channelwise *c, isize start, const int rows, isize count, float *out,
+                         const int activation)
+{
+    const affine by = c->by;
+    ROLLED for (int r = 0; r < rows; r++, start += c->width) {
+        const float *x = c->x + start;
+        INDEPENDENT for (isize j = 0; j < count; j++) {
+            float y = by.scale[j] * x[j] + by.shift[j];
+            if (activation == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
+            if (activation == LEAK) {
+                float leaked = y * by.slope[j];
+                y = y > 0 ? y : leaked;
+            }
+            out[start + j] = y;
+        }
+    }
+}
+
+static void affine_task(const void *job, isize task, float *scratch UNUSED)
+{
+    const channelwise *c = job;
+    BY_ACTIVATION(c, task, apply_affine, c->out)
+}
+
+EXPORT void scale_shift(call *call, const layout *shape, const float *x, const affine *by, float *out)
+{
+    channelwise c = plan_rows(call, shape, x);
+    float *rows = reserve(call, 3 * c.width);
+    if (!reserved(call, 0)) return;
+    c.out = out;
+    spread_affine(&c, by, rows);
+    share(call, affine_task, &c, c.tasks);
+}
+
+/* The gradient for the activation's input y, which is computed again from x. */
+INLINE float before_activation(const affine *by, isize j, float y, float g, const int activation)
+{
+    if (activation == LIMIT) return ((y > by->low) & !(y >= by->high)) ? g : 0;
+    if (activation == PLAIN) return g;
+    float leaked = g * by->slope[j];
+    return y <= 0 ? leaked : g;
+}
+
+INLINE void add_gradients(const channelwise *c, isize start, const int rows, isize count,
+                          float *sums, const int activation)
+{
+    const affine by = c->by;
+    const isize width = c->width;
+    const float *x = c->x + start, *g = c->g + start, *mean = c->mean;
+    INDEPENDENT for (isize j = 0; j < count; j++) {
+        float total = 0, along = 0, to_slope = 0;
+        UNROLLED for (int r = 0; r < rows; r++) {
+            float input = x[r * width + j], given = g[r * width + j];
+            float y = by.scale[j] * input + by.shift[j];
+            float inner = before_activation(&by, j, y, given, activation);
+            total += inner, along += inner * (input - mean[j]);
+            to_slope += (y > 0 ? 0 : y) * given;
+        }
+        sums[j] += total, sums[width + j] += along;
+        if (activation == LEAK) sums[2 * width + j] += to_slope;
+    }
+}
+
+static void gradient_sums_task(const void *job, isize task, float *sums)
+{
+    const channelwise *c = job;
+    clear_floats(sums, TOTALS * c->width);
+    BY_ACTIVATION(c, task, add_gradients, sums)
+    keep_sums(c, task, sums, c->by.activation == LEAK ? 3 : 2);
+}
+
+/* With h the gradient before the activation, each channel's sums of h and of h * (x - mean); and
+ * for LEAK, the gradient for its slope. */
+EXPORT void gradient_sums(call *call, const layout *shape, const float *x, const float *g,
+                          const affine *by, const float *mean, double *totals)
+{
+    channelwise c = plan_rows(call, shape, x);
+    float *rows = reserve(call, 4 * c.width);
+    if (!reserved(call, TOTALS * c.width)) return;
+    spread_affine(&c, by, rows);
+    c.g = g, c.mean = spread(&c, mean, rows + 3 * c.width);
+    share(call, gradient_sums_task, &c, c.tasks);
+    total_sums(&c, by->activation == LEAK ? 3 : 2, totals);
+}
+
+INLINE void combine(const channelwise *c, isize start, const int rows, isize count, float *out,
+                    const int activation)
+{
+    const affine by = c->by;
+    const float *from_x = c->from_x, *constant = c->constant;
+    ROLLED for (int r = 0; r < rows; r++, start += c->width) {
+        const float *x = c->x + start, *g = c->g + start;
+        if (activation == LEAK && !from_x) {
+            INDEPENDENT for (isize j = 0; j < count; j++)
+                out[start + j] = before_activation(&by, j, x[j], g[j], activation);
+            continue;
+        }
+        INDEPENDENT for (isize j = 0; j < count; j++) {
+            float y = by.scale[j] * x[j] + by.shift[j];
+            out[start + j] = by.scale[j] * before_activation(&by, j, y, g[j], activation)
+                             + (from_x[j] * x[j] + constant[j]);
+        }
+    }
+}
+
+static void input_gradient_task(const void *job, isize task, float *scratch UNUSED)
+{
+    const channelwise *c = job;
+    BY_ACTIVATION(c, task, combine, c->out)
+}
+
+/* The gradient for x: scale * h + from_x * x + constant; or without those two, the gradient of
+ * LEAK alone. */
+EXPORT void input_gradient(call *call, const layout *shape, const float *x, const float *g,
+                           const affine *by, const float *from_x, const float *constant,
+                           float *out)
+{
+    channelwise c = plan_rows(call, shape, x);
+    float *rows = reserve(call, 5 * c.width);
+    if (!reserved(call, 0)) return;
+    spread_affine(&c, by, rows);
+    c.g = g, c.out = out;
+    c.from_x = spread(&c, from_x, rows + 3 * c.width);
+    c.constant = spread(&c, constant, rows + 4 * c.width);
+    share(call, input_gradient_task, &c, c.tasks);
+}

@@ -1,0 +1,130 @@
+/* Direct convolution of a batch, and its gradient for the weights. */
+
+#include "../direct.h"
+#include "filters.h"
+
+/* The panels of g that are packed at a time, for the gradient. */
+#define STRIP_PANELS 4
+
+static isize panels_a_group(const window *w) { return parts_of(w->outputs / w->groups, PANEL); }
+
+/* Pack one panel of `filters` into rows `pitch` apart; or, given `lanes`, sum those and unpack. */
+INLINE void move_panel(const window *w, const filters *f, isize index, float *rows, isize pitch,
+                       isize lanes)
+{
+    const isize first = index % panels_a_group(w) * PANEL, count = w->outputs / w->groups - first;
+    const isize size = w->groups * packed_group(w), channels = w->channels / w->groups;
+    float *panel = f->data + index / panels_a_group(w) * f->group + first * f->output;
+    for (isize c = 0; c < channels; c++) {
+        for (isize ty = 0; ty < w->y.taps; ty++) {
+            for (isize tx = 0; tx < w->x.taps; tx++) {
+                float *tap = panel + ty * f->row + tx * f->column + c * f->channel;
+                float *row = rows + ((ty * w->x.taps + tx) * channels + c) * pitch;
+                for (isize j = 0; j < least(count, PANEL); j += LANES) {
+                    float *place = tap + j * f->output;
+                    if (lanes) scatter(place, f->output, count - j, sum_lanes(row + j, lanes, size));
+                    else store(row + j, gather(place, f->output, count - j));
+                }
+            }
+        }
+    }
+}
+
+static void pack_panel(const void *job, isize index, float *scratch UNUSED)
+{
+    const convolution *c = job;
+    move_panel(c->w, &c->weights, index, c->packed + index * window_floats(c->w) * PANEL, PANEL, 0);
+}
+
+static void direct_task(const void *job, isize index, float *scratch)
+{
+    const convolution *c = job;
+    direct_patch(c->w, index, c->x, c->packed, &c->last, c->out, scratch);
+}
+
+EXPORT void direct(call *call, const window *w, const float *x, const filters *weights,
+                   const float *bias, float *out)
+{
+    convolution c = {.w = w, .x = x, .weights = *weights, .out = out};
+    c.packed = reserve(call, w->groups * packed_group(w));
+    float *padded = reserve(call, w->outputs + PANEL);
+    if (!reserved(call, w->scratch)) return;
+    c.last.bias = padded_bias(padded, bias, w->outputs);
+    share(call, pack_panel, &c, w->groups * panels_a_group(w));
+    share(call, direct_task, &c, count_patches(w));
+}
+
+static isize patch_pixels(const window *w)
+{
+    return w->patch.images * w->patch.rows * w->patch.columns;
+}
+
+/* `count` channels of a patch of g as panels, which stay in the fastest cache while in use. */
+static void pack_pixels(const window *w, const patch *p, const float *g, isize channel, isize count,
+                        float *to)
+{
+    const isize panel = patch_pixels(w) * PANEL, size = w->images * w->steps.images;
+    const isize step = w->steps.columns, columns = p->size.columns;
+    for (isize n = 0; n < p->size.images; n++) {
+        for (isize y = 0; y < p->size.rows; y++, to += columns * PANEL) {
+            const isize start = patch_place(w, p) + n * w->steps.images + y * w->steps.rows + channel;
+            for (isize j = 0; j < count; j += LANES) {
+                float *target = to + j / PANEL * panel + j % PANEL;
+                for (isize x = 0, i = start + j; x < columns; x++, i += step)
+                    store(target + x * PANEL, load_some(g + i, size - i));
+            }
+        }
+    }
+}
+
+/* One lane's sums, as (groups, window, outputs rounded up to panels), for a slice of the panels. */
+static void direct_gradient_task(const void *job, isize index, float *scratch)
+{
+    const convolution *c = job;
+    const window *w = c->w;
+    const isize lane = index / c->slices, slice = index % c->slices, patches = count_patches(w);
+    const isize each = panels_a_group(w), panels = w->groups * each, outputs = w->outputs / w->groups;
+    const isize first = patches * lane / c->lanes, end = panels * (slice + 1) / c->slices;
+    float *sums = c->sums + lane * w->groups * packed_group(w);
+    float *pixels = scratch + round_up(w->scratch, PANEL);
+    for (isize i = first; i < patches * (lane + 1) / c->lanes; i++) {
+        const patch p = patch_at(w, i);
+        const inputs in = patch_inputs(w, &p, c->x, 0, scratch);
+        const isize row = p.size.columns * PANEL;
+        product m = {.b = pixels, .panel = patch_pixels(w) * PANEL};
+        over_window(m.rows, w, &in, each * PANEL);
+        over_pixels(m.depth, w, &p, &in, (triple){p.size.rows * row, row, PANEL});
+        for (isize at = panels * slice / c->slices; at < end;) {
+            const isize group = at / each, column = at % each * PANEL;
+            const isize count = least(least(end - at, STRIP_PANELS) * PANEL, outputs - column);
+            pack_pixels(w, &p, c->g, group * outputs + column, count, pixels);
+            m.a = in.data + group * (w->channels / w->groups);
+            m.out = sums + group * packed_group(w) + column;
+            m.last.addend = i == first ? NULL : m.out;
+            m.columns = round_up(count, LANES);
+            multiply(&m);
+            at += parts_of(count, PANEL);
+        }
+    }
+}
+
+static void unpack_panel(const void *job, isize index, float *scratch UNUSED)
+{
+    const convolution *c = job;
+    const isize each = panels_a_group(c->w);
+    float *rows = c->sums + index / each * packed_group(c->w) + index % each * PANEL;
+    move_panel(c->w, &c->gradient, index, rows, each * PANEL, c->lanes);
+}
+
+EXPORT void direct_gradient(call *call, const window *w, const float *x, const float *g,
+                            const filters *gradient)
+{
+    const isize size = w->groups * packed_group(w), panels = w->groups * panels_a_group(w);
+    convolution c = {.w = w, .x = x, .g = g, .gradient = *gradient};
+    c.lanes = count_lanes(count_patches(w), size, w->images * w->y.count * w->x.count / 512);
+    c.slices = least(parts_of(8, c.lanes), parts_of(panels, STRIP_PANELS));
+    c.sums = reserve(call, c.lanes * size);
+    if (!reserved(call, round_up(w->scratch, PANEL) + STRIP_PANELS * patch_pixels(w) * PANEL)) return;
+    share(call, direct_gradient_task, &c, c.lanes * c.slices);
+    share(call, unpack_panel, &c, panels);
+}

@@ -1,0 +1,33 @@
+/* Element-wise kernels over flat arrays. A limit that is NaN never applies. */
+
+#include "team.h"
+
+typedef struct {
+    isize size;
+    const float *a, *b;
+    float low, high;
+    float *out;
+} pointwise;
+
+/* Defines the exported `name`, which writes `expression` of the floats a[i] and b[i]. */
+#define POINTWISE(name, expression)                                                       \
+    static void name##_task(const void *job, isize index, float *scratch UNUSED)          \
+    {                                                                                     \
+        const pointwise p = *(const pointwise *)job;                                      \
+        const isize end = least((index + 1) * STREAM, p.size);                            \
+        INDEPENDENT for (isize i = index * STREAM; i < end; i++) {                        \
+            const float a = p.a[i], b UNUSED = p.b[i];                                    \
+            p.out[i] = expression;                                                        \
+        }                                                                                 \
+    }                                                                                     \
+    EXPORT void name(call *call, isize size, const float *a, const float *b, double low,  \
+                     double high, float *out)                                             \
+    {                                                                                     \
+        pointwise p = {size, a, b, (float)low, (float)high, out};                         \
+        if (reserved(call, 0)) share(call, name##_task, &p, parts_of(size, STREAM));      \
+    }
+
+POINTWISE(add, a + b)
+POINTWISE(add_scaled, a + p.low * b)
+POINTWISE(clip, a < p.low ? p.low : a > p.high ? p.high : a)
+POINTWISE(pass_between, ((a > p.low) & !(a >= p.high)) ? b : 0)

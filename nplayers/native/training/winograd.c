@@ -1,0 +1,203 @@
+/* Winograd's convolution of a batch in 4x4 tiles, and its gradient for the weights.
+ *
+ * That gradient is Gt [sum over tiles of (Bt X B) . (A g At)] G. So one pass can give both a
+ * convolution of x and a gradient, from one transform of x. */
+
+#include "../winograd.h"
+#include "filters.h"
+
+#define PLANES 36
+/* The channels whose weights one task transforms. */
+#define FILTER_ROWS 16
+
+/* A row of G is (1, p, p^2) over the product of the point's distances to the others. */
+#define ZERO_SCALE (1 / (NEAR_2 * FAR_2))
+#define NEAR_SCALE (1 / (2 * NEAR_2 * (NEAR_2 - FAR_2)))
+#define FAR_SCALE (1 / (2 * FAR_2 * (FAR_2 - NEAR_2)))
+
+/* G k. */
+INLINE void from_taps(const floats *k, floats *u)
+{
+    floats near_even = k[0] + NEAR_2 * k[2], far_even = k[0] + FAR_2 * k[2];
+    u[0] = ZERO_SCALE * k[0], u[5] = k[2];
+    u[1] = NEAR_SCALE * (near_even + NEAR_POINT * k[1]);
+    u[2] = NEAR_SCALE * (near_even - NEAR_POINT * k[1]);
+    u[3] = FAR_SCALE * (far_even + FAR_POINT * k[1]);
+    u[4] = FAR_SCALE * (far_even - FAR_POINT * k[1]);
+}
+
+/* Gt u. */
+INLINE void to_taps(const floats *u, floats *k)
+{
+    floats near_even = NEAR_SCALE * (u[1] + u[2]), far_even = FAR_SCALE * (u[3] + u[4]);
+    k[0] = ZERO_SCALE * u[0] + near_even + far_even;
+    k[1] = NEAR_SCALE * NEAR_POINT * (u[1] - u[2]) + FAR_SCALE * FAR_POINT * (u[3] - u[4]);
+    k[2] = u[5] + NEAR_2 * near_even + FAR_2 * far_even;
+}
+
+static void pack_planes(const void *job, isize index, float *scratch UNUSED)
+{
+    const convolution *c = job;
+    const filters *f = &c->weights;
+    const isize channels = c->w->channels, outputs = c->w->outputs, plane = packed_plane(c->w);
+    const isize first = index / parts_of(channels, FILTER_ROWS) * PANEL;
+    const isize top = index % parts_of(channels, FILTER_ROWS) * FILTER_ROWS;
+    for (isize channel = top; channel < least(top + FILTER_ROWS, channels); channel++) {
+        for (isize j = first; j < least(first + PANEL, outputs); j += LANES) {
+            const float *taps = f->data + j * f->output + channel * f->channel;
+            float *to = c->packed + first * channels + channel * PANEL + j - first;
+            floats half[6][3], k[3], u[6];
+            for (int x = 0; x < 3; x++) {
+                UNROLLED for (int y = 0; y < 3; y++)
+                    k[y] = gather(taps + y * f->row + x * f->column, f->output, outputs - j);
+                from_taps(k, u);
+                UNROLLED for (int i = 0; i < 6; i++) half[i][x] = u[i];
+            }
+            for (int i = 0; i < 6; i++) {
+                from_taps(half[i], u);
+                UNROLLED for (int x = 0; x < 6; x++) store(to + (i * 6 + x) * plane, u[x]);
+            }
+        }
+    }
+}
+
+/* The gradient's sums are (lanes, planes, channels, outputs rounded up to a panel). */
+static void unpack_planes(const void *job, isize index, float *scratch UNUSED)
+{
+    const convolution *c = job;
+    const filters *f = &c->gradient;
+    const isize outputs = c->w->outputs, plane = packed_plane(c->w), top = index * FILTER_ROWS / 4;
+    for (isize channel = top; channel < least(top + FILTER_ROWS / 4, c->w->channels); channel++) {
+        for (isize j = 0; j < outputs; j += LANES) {
+            const float *from = c->sums + channel * round_up(outputs, PANEL) + j;
+            float *taps = f->data + j * f->output + channel * f->channel;
+            floats half[3][6], k[3], u[6];
+            for (int i = 0; i < 6; i++) {
+                UNROLLED for (int x = 0; x < 6; x++)
+                    u[x] = sum_lanes(from + (i * 6 + x) * plane, c->lanes, PLANES * plane);
+                to_taps(u, k);
+                UNROLLED for (int x = 0; x < 3; x++) half[x][i] = k[x];
+            }
+            for (int x = 0; x < 3; x++) {
+                to_taps(half[x], k);
+                UNROLLED for (int y = 0; y < 3; y++)
+                    scatter(taps + y * f->row + x * f->column, f->output, outputs - j, k[y]);
+            }
+        }
+    }
+}
+
+static isize count_blocks(const window *w) { return parts_of(count_tiles(w, 4), w->tiles); }
+
+static isize tiles_in(const window *w, isize block)
+{
+    return least(w->tiles, count_tiles(w, 4) - block * w->tiles);
+}
+
+/* A block's transforms of x and of g, one after the other. */
+typedef struct { planes x, g; float *end; } transforms;
+
+static transforms transforms_at(const window *w, float *memory)
+{
+    planes x = planes_at(memory, w->tiles, w->channels);
+    planes g = planes_at(memory + PLANES * x.plane, w->tiles, w->outputs);
+    return (transforms){x, g, g.data + PLANES * g.plane};
+}
+
+static isize transforms_floats(const window *w)
+{
+    return PLANES * (planes_at(NULL, w->tiles, w->channels).plane
+                     + planes_at(NULL, w->tiles, w->outputs).plane);
+}
+
+/* Transform a block of x and of g, and on the way convolve x if that is wanted. */
+static void transform_block(const convolution *c, isize block, const transforms *t, float *scratch)
+{
+    const window *w = c->w;
+    const isize first = block * w->tiles, end = first + tiles_in(w, block);
+    const transforms own = transforms_at(w, scratch);
+    const images x = input_images(w, c->x), g = {c->g, w->y.count, w->x.count, w->outputs, 0, 0};
+    transform_tiles(w, &x, first, end, &t->x, own.end, 4, 6);
+    if (c->out) {
+        multiply_planes(w, PLANES, end - first, &t->x, c->packed, &own.g);
+        restore_tiles(w, &own.g, first, end, &c->last, c->out, 4);
+    }
+    if (c->g) transform_tiles(w, &g, first, end, &t->g, own.end, 4, 4);
+}
+
+static void sum_plane(const window *w, isize block, const transforms *t, isize plane, int adds,
+                      float *sums)
+{
+    product m = {.a = t->x.data + plane * t->x.plane, .b = t->g.data + plane * t->g.plane,
+                 .out = sums + plane * packed_plane(w),
+                 .rows = {{w->channels, 1, round_up(w->outputs, PANEL)}, ONCE, ONCE},
+                 .depth = {{tiles_in(w, block), t->x.pitch, t->g.pitch}, ONCE, ONCE},
+                 .columns = round_up(w->outputs, LANES), .panel = PANEL};
+    if (adds) m.last.addend = m.out;
+    multiply(&m);
+}
+
+/* With small weights, each lane sums a block's gradient while its transforms are in the cache. */
+static void winograd_lane(const void *job, isize lane, float *scratch)
+{
+    const convolution *c = job;
+    const isize blocks = count_blocks(c->w), first = blocks * lane / c->lanes;
+    const transforms t = transforms_at(c->w, scratch);
+    for (isize block = first; block < blocks * (lane + 1) / c->lanes; block++) {
+        transform_block(c, block, &t, scratch);
+        for (isize plane = 0; c->g && plane < PLANES; plane++)
+            sum_plane(c->w, block, &t, plane, block > first,
+                      c->sums + lane * PLANES * packed_plane(c->w));
+    }
+}
+
+/* With large ones, all transforms are kept, after the sums, and then each plane is a task. */
+static transforms kept_transforms(const convolution *c, isize block)
+{
+    return transforms_at(c->w, c->sums + PLANES * packed_plane(c->w) + block * transforms_floats(c->w));
+}
+
+static void winograd_keep(const void *job, isize block, float *scratch)
+{
+    const transforms t = kept_transforms(job, block);
+    transform_block(job, block, &t, scratch);
+}
+
+static void winograd_plane(const void *job, isize plane, float *scratch UNUSED)
+{
+    const convolution *c = job;
+    for (isize block = 0; block < count_blocks(c->w); block++) {
+        const transforms t = kept_transforms(c, block);
+        sum_plane(c->w, block, &t, plane, block > 0, c->sums);
+    }
+}
+
+/* Convolve x into `out`, and write the `gradient` for an output gradient g. Either may be NULL. */
+EXPORT void winograd(call *call, const window *w, const float *x, const filters *weights,
+                     const float *bias, float *out, const float *g, const filters *gradient)
+{
+    const isize blocks = count_blocks(w), size = PLANES * packed_plane(w);
+    const isize kept = blocks * transforms_floats(w);
+    const int keeps = g && kept < 12 * size;
+    convolution c = {.w = w, .x = x, .g = g, .out = out, .lanes = blocks};
+    if (g) c.lanes = keeps ? 1 : most(count_lanes(blocks, size, kept / size / 4), least(blocks, 8));
+    if (g) c.sums = reserve(call, c.lanes * size + (keeps ? kept : 0));
+    if (out) c.packed = reserve(call, PLANES * packed_plane(w));
+    float *padded = reserve(call, w->outputs + PANEL);
+    if (!reserved(call, w->scratch)) return;
+
+    if (out) {
+        c.weights = *weights, c.last.bias = padded_bias(padded, bias, w->outputs);
+        share(call, pack_planes, &c, parts_of(w->outputs, PANEL) * parts_of(w->channels, FILTER_ROWS));
+    }
+    if (keeps) {
+        share(call, winograd_keep, &c, blocks);
+        share(call, winograd_plane, &c, PLANES);
+    } else {
+        share(call, winograd_lane, &c, c.lanes);
+    }
+    if (g) {
+        c.gradient = *gradient;
+        share(call, unpack_planes, &c, parts_of(w->channels, FILTER_ROWS / 4));
+    }
+}

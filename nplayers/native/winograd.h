@@ -1,0 +1,224 @@
+/* 3x3 convolution by Winograd's minimal filtering (Lavin and Gray, 2016).
+ *
+ * A tile of m x m outputs is Y = At [(G k Gt) . (Bt X B)] A, which takes (m + 2)^2 multiplications
+ * for each pair of channels instead of 9 m^2. Each of those (m + 2)^2 planes is one matrix product
+ * over a block of tiles. m is 4, or 2 where the larger weights would cost more than they save.
+ *
+ * The weights G k Gt are packed as (planes, panels, channels, PANEL), with a PANEL between planes
+ * so that those start in different sets of the cache. There are at least PANEL
+ * channels and outputs, so a ragged last vector can overlap the one before it. */
+
+#include "product.h"
+#include "window.h"
+
+/* For m = 4 the points are 0, +-NEAR, +-FAR and infinity. These are exact in float, and lose
+ * several times fewer digits than the usual +-1 and +-2. */
+#define NEAR_POINT 0.625f
+#define FAR_POINT 1.5f
+#define NEAR_2 (NEAR_POINT * NEAR_POINT)
+#define FAR_2 (FAR_POINT * FAR_POINT)
+
+/* Bt d: from m + 2 inputs to as many planes. */
+INLINE void from_inputs(const int m, const floats *d, floats *v)
+{
+    if (m == 2) {
+        v[0] = d[0] - d[2], v[1] = d[1] + d[2], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
+        return;
+    }
+    floats near_even = d[4] - FAR_2 * d[2], near_odd = d[3] - FAR_2 * d[1];
+    floats far_even = d[4] - NEAR_2 * d[2], far_odd = d[3] - NEAR_2 * d[1];
+    v[0] = far_even - FAR_2 * (d[2] - NEAR_2 * d[0]);
+    v[1] = near_even + NEAR_POINT * near_odd, v[2] = near_even - NEAR_POINT * near_odd;
+    v[3] = far_even + FAR_POINT * far_odd, v[4] = far_even - FAR_POINT * far_odd;
+    v[5] = d[5] - NEAR_2 * d[3] - FAR_2 * far_odd;
+}
+
+/* At v: from m + 2 planes to m outputs. */
+INLINE void to_outputs(const int m, const floats *v, floats *y)
+{
+    if (m == 2) {
+        y[0] = v[0] + v[1] + v[2], y[1] = v[1] - v[2] + v[3];
+        return;
+    }
+    floats near_even = v[1] + v[2], near_odd = NEAR_POINT * (v[1] - v[2]);
+    floats far_even = v[3] + v[4], far_odd = FAR_POINT * (v[3] - v[4]);
+    y[0] = v[0] + near_even + far_even;
+    y[1] = near_odd + far_odd;
+    y[2] = NEAR_2 * near_even + FAR_2 * far_even;
+    y[3] = v[5] + NEAR_2 * near_odd + FAR_2 * far_odd;
+}
+
+/* A y, the transpose of `to_outputs` for m = 4, which the weights' gradient needs. */
+INLINE void from_outputs(const floats *y, floats *v)
+{
+    floats near_even = y[0] + NEAR_2 * y[2], near_odd = y[1] + NEAR_2 * y[3];
+    floats far_even = y[0] + FAR_2 * y[2], far_odd = y[1] + FAR_2 * y[3];
+    v[0] = y[0], v[5] = y[3];
+    v[1] = near_even + NEAR_POINT * near_odd, v[2] = near_even - NEAR_POINT * near_odd;
+    v[3] = far_even + FAR_POINT * far_odd, v[4] = far_even - FAR_POINT * far_odd;
+}
+
+/* Transformed tiles, as (planes, tiles, channels). Neither step is a large power of two, at which
+ * all of a tile would fall into one set of the cache. */
+typedef struct { float *data; isize pitch, plane; } planes;
+
+INLINE planes planes_at(float *data, isize tiles, isize channels)
+{
+    isize pitch = round_up(channels, LANES);
+    if (pitch % 128 == 0) pitch += PANEL;
+    return (planes){data, pitch, round_up(tiles * pitch, 2 * PANEL) + PANEL};
+}
+
+/* Images that are cut into tiles, the first of which starts at (top, left). */
+typedef struct { const float *data; isize height, width, channels, top, left; } images;
+
+/* Neighbouring tiles in one row of tiles. */
+typedef struct { isize image, y, x, count; } tile_run;
+
+INLINE isize count_tiles(const window *w, int m)
+{
+    return w->images * parts_of(w->y.count, m) * parts_of(w->x.count, m);
+}
+
+INLINE tile_run run_at(const window *w, const int m, isize tile, isize end)
+{
+    isize across = parts_of(w->x.count, m), down = parts_of(w->y.count, m), x = tile % across;
+    return (tile_run){tile / across / down, tile / across % down * m, x * m,
+                      least(across - x, end - tile)};
+}
+
+/* Transform tiles of `side` pixels: m + 2 for inputs, and m for outputs. Down the image this is
+ * one pass along whole rows, which neighbouring tiles share, and which pads them as it goes. */
+INLINE void transform_tiles(const window *w, const images *in, isize first, isize end,
+                            const planes *to, float *rows, const int m, const int side)
+{
+    const isize c = in->channels, plane = to->plane, pitch = to->pitch;
+    const isize longest = least(parts_of(w->x.count, m), end - first) * m + 2;
+    const isize row = round_up(longest * c + LANES, 2 * PANEL) + PANEL;
+    float *zeros = rows + (m + 2) * row, *target = to->data;
+    clear_floats(zeros, row);
+    while (first < end) {
+        const tile_run run = run_at(w, m, first, end);
+        const isize left = in->left + run.x, width = run.count * m + side - m;
+        const isize before = least(most(-left, 0), width) * c;
+        const isize real = most(least(left + width, in->width) - most(left, 0), 0) * c;
+        const float *source[6];
+        floats d[6], v[6];
+        UNROLLED for (int i = 0; i < side; i++) {
+            isize y = in->top + run.y + i;
+            source[i] = y < 0 || y >= in->height || !real
+                ? zeros : in->data + ((run.image * in->height + y) * in->width + most(left, 0)) * c;
+        }
+        for (isize j = 0; j < before; j += LANES)
+            UNROLLED for (int i = 0; i < m + 2; i++) store(rows + i * row + j, splat(0));
+        for (isize next = 0; next < real; next += LANES) {
+            isize j = least(next, real - LANES);
+            UNROLLED for (int i = 0; i < side; i++) d[i] = load(source[i] + j);
+            if (side == m) from_outputs(d, v);
+            else from_inputs(m, d, v);
+            UNROLLED for (int i = 0; i < m + 2; i++) store(rows + i * row + before + j, v[i]);
+        }
+        for (isize j = before + real; j < width * c + (c % LANES ? LANES : 0); j += LANES)
+            UNROLLED for (int i = 0; i < m + 2; i++) store(rows + i * row + j, splat(0));
+
+        for (int i = 0; i < m + 2; i++) {
+            for (isize t = 0; t < run.count; t++) {
+                const float *from = rows + i * row + t * m * c;
+                float *tile = target + i * (m + 2) * plane + t * pitch;
+                for (isize j = 0; j < c; j += LANES) {
+                    UNROLLED for (int k = 0; k < side; k++) d[k] = load(from + k * c + j);
+                    if (side == m) from_outputs(d, v);
+                    else from_inputs(m, d, v);
+                    UNROLLED for (int k = 0; k < m + 2; k++) store(tile + k * plane + j, v[k]);
+                }
+            }
+        }
+        first += run.count, target += run.count * pitch;
+    }
+}
+
+/* From the planes of products to the output. */
+INLINE void restore_tiles(const window *w, const planes *from, isize first, isize end,
+                          const epilogue *after, float *out, const int m)
+{
+    const isize outputs = w->outputs, plane = from->plane;
+    const isize down = w->steps.rows, across = w->steps.columns;
+    const epilogue last = *after;
+    const float *tile = from->data;
+    while (first < end) {
+        const tile_run run = run_at(w, m, first, end);
+        const isize high = least(m, w->y.count - run.y);
+        for (isize x = run.x; x < run.x + run.count * m; x += m, tile += from->pitch) {
+            const isize wide = least(m, w->x.count - x);
+            const isize corner = run.image * w->steps.images + run.y * down + x * across;
+            for (isize next = 0; next < outputs; next += LANES) {
+                const isize j = least(next, outputs - LANES);
+                floats half[4][6], v[6], y[4];
+                const float *column = tile + j;
+                ROLLED for (int k = 0; k < m + 2; k++, column += plane) {
+                    UNROLLED for (int i = 0; i < m + 2; i++)
+                        v[i] = load(column + i * (m + 2) * plane);
+                    to_outputs(m, v, y);
+                    UNROLLED for (int i = 0; i < m; i++) half[i][k] = y[i];
+                }
+                const floats bias = last.bias ? load(last.bias + j) : splat(0);
+                ROLLED for (isize i = 0; i < high; i++) {
+                    to_outputs(m, half[i], y);
+                    UNROLLED for (int k = 0; k < m; k++)
+                        if (k < wide)
+                            finish(&last, y[k] + bias, out, corner + i * down + k * across + j, LANES);
+                }
+            }
+        }
+        first += run.count;
+    }
+}
+
+INLINE isize packed_plane(const window *w)
+{
+    return w->channels * round_up(w->outputs, PANEL) + PANEL;
+}
+
+KERNEL void multiply_planes(const window *w, int count, isize tiles, const planes *in,
+                            const float *packed, const planes *out)
+{
+    product m = {in->data, packed, out->data,
+                 {{tiles, in->pitch, out->pitch}, ONCE, ONCE}, {{w->channels, 1, PANEL}, ONCE, ONCE},
+                 round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, KEEP, 0, 0}};
+    for (int i = 0; i < count; i++) {
+        m.a = in->data + i * in->plane, m.b = packed + i * packed_plane(w);
+        m.out = out->data + i * out->plane;
+        multiply(&m);
+    }
+}
+
+INLINE images input_images(const window *w, const float *x)
+{
+    return (images){x, w->y.size, w->x.size, w->channels, w->y.start, w->x.start};
+}
+
+/* One block of tiles. The scratch holds its planes, then their products, then some rows. */
+INLINE void winograd_block(const window *w, isize index, const float *x, const float *packed,
+                           const epilogue *last, float *out, float *scratch, const int m)
+{
+    const int count = (m + 2) * (m + 2);
+    const isize first = index * w->tiles, end = least(first + w->tiles, count_tiles(w, m));
+    const images in = input_images(w, x);
+    const planes tiles = planes_at(scratch, w->tiles, w->channels);
+    const planes products = planes_at(scratch + count * tiles.plane, w->tiles, w->outputs);
+    transform_tiles(w, &in, first, end, &tiles, products.data + count * products.plane, m, m + 2);
+    multiply_planes(w, count, end - first, &tiles, packed, &products);
+    restore_tiles(w, &products, first, end, last, out, m);
+}
+
+KERNEL void winograd_2_block(const window *w, isize index, const float *x, const float *packed,
+                             const epilogue *last, float *out, float *scratch)
+{
+    winograd_block(w, index, x, packed, last, out, scratch, 2);
+}
+
+KERNEL void winograd_4_block(const window *w, isize index, const float *x, const float *packed,
+                             const epilogue *last, float *out, float *scratch)
+{
+    winograd_block(w, index, x, packed, last, out, scratch, 4);
+}

@@ -1,0 +1,33 @@
+import collections
+
+import pytest
+
+import nplayers as nl
+from nplayers.kernels import engine
+
+
+class Counted:
+    """The library, with a count of the calls of each kernel."""
+
+    def __init__(self, library):
+        self.library, self.calls = library, collections.Counter()
+
+    def __getattr__(self, name):
+        self.calls[name] += 1
+        return getattr(self.library, name)
+
+
+@pytest.fixture
+def both(c_engine, monkeypatch):
+    """Gives a function's results on C and on NumPy, and counts the C kernels that ran."""
+    counted = Counted(engine.library())
+
+    def run(function):
+        nl.kernels.set_engine("c")
+        monkeypatch.setattr(engine, "_required", counted)
+        found = function()
+        nl.kernels.set_engine("numpy")
+        return found, function()
+
+    run.calls = counted.calls
+    return run

@@ -1,0 +1,264 @@
+"""Seeded property tests: each C kernel gives what NumPy gives in float64, on awkward arrays."""
+
+import math
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.autograd import updates
+from nplayers.kernels import batch_norm, channels, convolution, layout, pointwise, pooling, samples
+from nplayers.kernels.channels import Limits
+from nplayers.kernels.window import Window, counts
+
+WIDTHS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 70]
+
+
+def awkward(rng, shape, loc=0.0):
+    """Random read-only float32: in C order, channels-last, or a strided view of a larger array."""
+    values = rng.normal(loc, 1, shape).astype(np.float32)
+    kind = rng.integers(4)
+    if kind == 1 and len(shape) > 2:
+        values = np.moveaxis(np.ascontiguousarray(np.moveaxis(values, 1, -1)), -1, 1)
+    elif kind == 2:
+        values = np.repeat(values, 2, axis=-1)[..., ::2]
+    elif kind == 3:
+        values = np.flip(np.flip(values).copy())
+    values.flags.writeable = False
+    return values
+
+
+def check(both, function, *arrays, tolerance=2e-5):
+    """C on float32 agrees with NumPy on float32, and with float64, which has no C kernels."""
+    listed = lambda result: result if isinstance(result, list | tuple) else [result]  # noqa: E731
+    found, reference = map(listed, both(lambda: function(*arrays)))
+    exact = listed(function(*(array.astype(np.float64) for array in arrays)))
+    for ours, numpys, wanted in zip(found, reference, exact, strict=True):
+        assert ours.shape == numpys.shape
+        assert ours.dtype == numpys.dtype or ours.ndim == 1  # Sums may be kept in float64.
+        scale = max(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1)
+        np.testing.assert_allclose(ours, wanted, rtol=0, atol=tolerance * scale)
+
+
+def random_window(rng, rank, kind):
+    def draw(low, high):
+        return tuple(int(n) for n in rng.integers(low, high + 1, rank))
+
+    if kind == "winograd":
+        window = Window((3, 3), (1, 1), draw(0, 3), (1, 1))
+    else:
+        window = Window(draw(1, 5), draw(1, 3), draw(0, 4), draw(1, 2))
+    spans = (d * (k - 1) + 1 for k, d in zip(window.kernel_size, window.dilation, strict=True))
+    longest = 300 if rank == 1 else 22
+    size = tuple(
+        max(span - 2 * p, 1) + int(rng.integers(longest))
+        for span, p in zip(spans, window.padding, strict=True)
+    )
+    return window.axes(size), size
+
+
+def check_convolution(both, rng, batch, inputs, outputs, groups, axes, size):
+    x, g = awkward(rng, (batch, inputs, *size)), awkward(rng, (batch, outputs, *counts(axes)))
+    weight = awkward(rng, (outputs, inputs // groups, *(axis.taps for axis in axes)))
+
+    def passes(x, g, weight, bias):
+        return [
+            convolution.convolve(x, weight, axes, groups, bias),
+            convolution.convolver(weight, None, axes, groups)(x),
+            convolution.transpose(g, weight, axes, groups),
+            convolution.weight_gradient(x, g, weight, axes, groups),
+            *convolution.gradients(x, g, weight, axes, groups),
+        ]
+
+    check(both, passes, x, g, weight, awkward(rng, (outputs,)))
+
+
+@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("kind", ["direct", "grouped", "depthwise", "winograd"])
+def test_convolutions(both, kind, seed):
+    rng = np.random.default_rng(seed)
+    axes, size = random_window(rng, 2 if kind == "winograd" else 1 + seed % 2, kind)
+    inputs, outputs = map(int, rng.choice(WIDTHS[6 * (kind == "winograd") :], 2))
+    groups = 1
+    if kind == "grouped":
+        groups = int(rng.integers(2, 5))
+        inputs, outputs = groups * min(inputs, 9), groups * min(outputs + 1, 20)
+    elif kind == "depthwise":
+        groups = inputs = outputs = max(inputs, 2)
+    check_convolution(both, rng, int(rng.integers(1, 6)), inputs, outputs, groups, axes, size)
+    if kind != "winograd" or min(counts(axes)) >= 3:
+        assert both.calls[kind.replace("grouped", "direct")]
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs", "groups", "taps", "size"),
+    [
+        (40, 16, 20, 1, 3, (17, 30)),  # Winograd, in lanes.
+        (12, 128, 130, 1, 3, (9, 8)),  # Winograd, by planes.
+        (1, 16, 16, 1, 3, (5, 700)),  # Blocks shorter than a row.
+        (33, 3, 6, 1, 5, (30, 31)),
+        (9, 70, 300, 1, 1, (3, 3)),  # The gradient in slices of the outputs.
+        (70, 40, 40, 40, 3, (9, 9)),
+        (3, 6, 18, 6, 3, (9, 9)),  # A channel multiplier.
+    ],
+)
+def test_convolutions_of_many_tasks(both, rng, batch, inputs, outputs, groups, taps, size):
+    axes = Window((taps,) * 2, (1, 1), (taps // 2,) * 2, (1, 1)).axes(size)
+    check_convolution(both, rng, batch, inputs, outputs, groups, axes, size)
+    assert both.calls
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("width", "groups"), [(3, 1), (20, 1), (20, 20), (6, 2)])
+def test_a_value_that_is_not_finite_reaches_its_windows_and_no_other_sample(
+    both, rng, width, groups, value
+):
+    axes = Window((3, 3), (1, 1), (1, 1), (1, 1)).axes((9, 9))
+    x, weight = (rng.normal(size=s).astype("f") for s in [(3, width, 9, 9), (width, width, 3, 3)])
+    x[1, 0, 0, 0] = x[1, -1, 8, 8] = value
+    weight = weight[:, : width // groups]
+    for apply in (convolution.convolve, convolution.transpose):
+        with np.errstate(invalid="ignore"):
+            found, reference = both(lambda apply=apply: apply(x, weight, axes, groups))
+        np.testing.assert_allclose(found[::2], reference[::2], atol=1e-3)
+        assert not np.isfinite(found[1, 0, :2, :2]).any()
+        assert not np.isfinite(found[1, -1, 7:, 7:]).any()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_pools(both, seed):
+    rng = np.random.default_rng(seed)
+    rank, width = 1 + seed % 2, int(rng.choice(WIDTHS))
+    taps, stride = (tuple(int(n) for n in rng.integers(1, 5, rank)) for _ in range(2))
+    padding = tuple(int(rng.integers(k // 2 + 1)) for k in taps)
+    size = tuple(int(2 * k + rng.integers(9)) for k in taps)
+    for dilation in (1, 2):
+        window = Window(taps, stride if seed % 3 else taps, padding, (dilation,) * rank, seed > 30)
+        axes = window.axes(size)
+        x, g = (awkward(rng, (3, width, *each)) for each in (size, counts(axes)))
+        spoilt = np.round(x)  # With ties.
+        for value in (np.nan, np.inf, -np.inf):
+            spoilt[rng.random(x.shape) < 0.03] = value
+
+        def maxima(x, g, axes=axes):
+            y = pooling.maximum(x, axes)
+            return y, pooling.maximum_gradient(x, y, g, axes)
+
+        def means(x, g, axes=axes):
+            padded = bool(seed % 4)
+            return pooling.average(x, axes, padded), pooling.average_transpose(g, axes, padded)
+
+        check(both, maxima, spoilt, g)
+        if dilation == 1:
+            check(both, means, x, g)
+    assert both.calls["pool"] and both.calls["pool_gradient"]
+
+
+def random_shape(rng):
+    sides = rng.integers(1, 40 if rng.random() < 0.3 else 8, rng.integers(3))
+    return (int(rng.integers(4, 9)), int(rng.choice(WIDTHS)), *map(int, sides))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_batch_norm_with_each_activation(both, seed):
+    rng = np.random.default_rng(seed)
+    shape = random_shape(rng)
+    size, width = math.prod(shape) // shape[1], shape[1]
+
+    def passes(x, g, weight, bias, slope):
+        activation = [None, Limits(0, math.inf), Limits(-0.5, 1), slope[:1], slope][seed % 5]
+        mean, variance = batch_norm.statistics(x, size, list)
+        by = batch_norm.norm(mean, variance, 0.1, weight, bias)
+        y = channels.scale_shift(x, by.scale, by.shift, activation)
+        shares = batch_norm.gradients(x, g, by, activation, size, list if seed % 3 else None)
+        return [mean, variance, y, *shares, channels.sums(g)]
+
+    numbers = (awkward(rng, (width,)) for _ in range(3))
+    check(both, passes, awkward(rng, shape, 3), awkward(rng, shape), *numbers)
+    assert {"moments", "scale_shift", "gradient_sums", "input_gradient"} <= set(both.calls)
+
+
+def test_a_large_mean_costs_the_variance_no_digits(c_engine, rng):
+    x = rng.normal(1e5, 1, (64, 3, 2000)).astype(np.float32)
+    _, variance = batch_norm.statistics(x, 64 * 2000, list)
+    np.testing.assert_allclose(variance, x.astype(float).var((0, 2)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_element_wise_kernels_and_copies(both, seed):
+    rng = np.random.default_rng(seed)
+    shape = random_shape(rng)
+    x, order = awkward(rng, shape).copy("K"), rng.permutation(len(shape))
+    for value in (np.inf, -np.inf, 0, np.nan):
+        x[rng.random(shape) < 0.02] = value
+
+    def passes(x, g, slope):
+        return [
+            pointwise.add(x, g),
+            pointwise.relu(x),
+            pointwise.relu_gradient(x, g),
+            pointwise.hardtanh(x, -0.5, 1.0),
+            pointwise.pass_between(x, g, -0.5, 1.0),
+            channels.prelu(x, slope),
+            *channels.prelu_gradients(g, g * g, slope),
+            layout.contiguous(x.transpose(order)),
+            layout.contiguous(np.broadcast_to(x[:1], shape)),
+        ]
+
+    slope = rng.uniform(0.1, 2, shape[1] if seed % 2 else 1).astype(np.float32)
+    check(both, passes, x, awkward(rng, shape), slope)
+    assert {"add", "clip", "pass_between", "copy"} <= set(both.calls)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("seed", range(5))
+def test_sums_over_samples_at_any_scale(c_engine, seed, scale):
+    rng = np.random.default_rng(seed)
+    shape = random_shape(rng)
+    x, g = awkward(rng, shape) * np.float32(scale), awkward(rng, shape)
+    rows, others = (each.reshape(len(x), -1).astype(float) for each in (x, g))
+    factors = rng.normal(size=len(x)) / scale**1.5
+    np.testing.assert_allclose(samples.norms(x), np.linalg.norm(rows, axis=1), rtol=1e-12)
+    np.testing.assert_allclose(samples.dots(x, g), (rows * others).sum(1), rtol=1e-9)
+    scaled = samples.scale(x, factors).reshape(rows.shape)
+    np.testing.assert_allclose(scaled, rows * factors[:, None], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 37, 40_000])
+def test_the_optimisers_updates(both, rng, size):
+    def passes(weight, grad, first, second):
+        states = [first.copy(), first.copy(), second**2, second**2]
+        return [
+            updates.sgd(weight, grad, states[0], 0.9, 0.8, 0.1, 0.2),
+            updates.adam(weight, grad, *states[1:3], 0.9, 0.1, 0.99, 0.01, 0.1, 1e-3),
+            updates.rmsprop(weight, grad, states[3], 0.9, 0.1, 0.1, 1e-3),
+            updates.add_scaled(weight, grad, -0.3),
+            *states,
+        ]
+
+    check(both, passes, *rng.normal(size=(4, size)).astype(np.float32))
+    assert set(both.calls) == {"sgd", "adam", "rmsprop", "add_scaled"}
+
+
+def test_an_empty_batch_trains(each_engine):
+    model = nl.Sequential(
+        *(nl.Conv2d(3, 16, 3), nl.BatchNorm(16), nl.ReLU(), nl.Conv2d(16, 16, 3), nl.ReSPro()),
+        *(nl.MaxPool2d(2), nl.Conv2d(16, 16, 1, groups=16), nl.AvgPool2d(2), nl.PReLU()),
+    )
+    y = model(np.empty((0, 3, 12, 12), np.float32))
+    y.sum().backward()
+    assert y.shape == (0, 16, 2, 2)
+    assert not any(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_arrays_that_do_not_fit_never_reach_c(both, rng):
+    axes = Window((3, 3), (1, 1), (0, 0), (1, 1)).axes((8, 8))
+    weight, x = np.ones((4, 2, 3, 3), np.float32), np.ones((1, 2, 8, 8), np.float32)
+    unaligned = np.frombuffer(bytes(1) + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    found, reference = both(lambda: pointwise.relu(unaligned))
+    np.testing.assert_array_equal(found, reference)
+    nl.kernels.set_engine("c")
+    last = layout.channels_first(np.ones((1, 4, 4, 2), np.float32))
+    with pytest.raises(ValueError):  # NumPy's own, for an image smaller than its axes say.
+        convolution.convolve(last, weight, axes)
+    assert not both.calls
