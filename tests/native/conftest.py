@@ -23,6 +23,7 @@ def both(c_engine, monkeypatch):
     counted = Counted(engine.library())
 
     def run(function):
+        nl.kernels.release_buffers()  # So that the sanitizers see a workspace of the exact size.
         nl.kernels.set_engine("c")
         monkeypatch.setattr(engine, "_required", counted)
         found = function()

@@ -35,6 +35,7 @@ class Pointer(ctypes.c_void_p):
     """An address that keeps its array alive."""
 
     __slots__ = ("array",)
+    array: Array
 
 
 def replaces(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
