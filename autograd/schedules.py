@@ -48,17 +48,48 @@ class LRScheduler:
 
 
 class CosineAnnealingLR(LRScheduler):
-    """lr = eta_min + (initial lr − eta_min) · (1 + cos(π t / T_max)) / 2 at step t."""
+    """lr = eta_min + (initial lr − eta_min) · (1 + cos(π t / T_max)) / 2 at step t.
+
+    A rate that is changed by hand is annealed from there on, to the same `eta_min`.
+    """
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
         if T_max < 1:
             raise ValueError(f"T_max must be at least 1; got {T_max}")
         self.T_max, self.eta_min = T_max, eta_min
+        # How far each group's rate stands above eta_min, as a multiple of the formula's.
+        self._scales = [1.0] * len(optimizer.param_groups)
         super().__init__(optimizer)
 
     def options(self, index: int) -> dict[str, Any]:
+        return {"lr": self.eta_min + self._scales[index] * self._height(index, self.last_epoch)}
+
+    def step(self) -> None:
+        self._scales = self._next_scales()
+        super().step()
+
+    def state_dict(self) -> dict[str, Any]:
+        scales = self._next_scales()
+        return super().state_dict() | ({} if set(scales) == {1} else {"scales": scales})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        scales = state_dict.get("scales", [1] * len(self._scales))
+        self._scales = [float(scale) for scale, _ in zip(scales, self._scales, strict=True)]
+        super().load_state_dict(state_dict)
+
+    def _height(self, index: int, step: int) -> float:
         initial = self.optimizer.param_groups[index]["initial_lr"]
-        return {"lr": _cosine(initial, self.eta_min, self.last_epoch / self.T_max)}
+        return _cosine(initial - self.eta_min, 0, step / self.T_max)
+
+    def _next_scales(self) -> list[float]:
+        scales = list(self._scales)
+        for index, group in enumerate(self.optimizer.param_groups):
+            above, height = group["lr"] - self.eta_min, self._height(index, self.last_epoch)
+            if not height:  # From the bottom, PyTorch adds the formula's rise to the rate.
+                scales[index] = 1 + above / (self._height(index, self.last_epoch + 1) or math.inf)
+            elif group["lr"] != self.options(index)["lr"]:
+                scales[index] = above / height
+        return scales
 
 
 class OneCycleLR(LRScheduler):

@@ -1,7 +1,6 @@
 """Files without labels, read a batch at a time as a trained model expects them."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -108,16 +107,6 @@ def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[S
     for path in files:
         batch, single = _as_batch(path, tuple(model.input_shape))
         check_finite(batch, path)
-        if (
-            "shape" in (model.preprocessing or {})
-            and batch.dtype != np.uint8
-            and batch.max(initial=0) > 16
-        ):
-            warnings.warn(
-                f"{path} has values up to {batch.max():g}, and the model was trained on 0 to 1: "
-                "only uint8 is divided by 255",
-                stacklevel=2,
-            )
         for start in range(0, len(batch), batch_size):
             inputs = batch[start : start + batch_size]
             if inputs.dtype == np.uint8:

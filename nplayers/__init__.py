@@ -11,6 +11,7 @@ if (_root / "setup.cfg").is_file() and (_root / "autograd").is_dir():
 
 from . import autograd, datasets, export, layers, models, robustness, runtime, training
 from .autograd import DeviceError, Parameter, Tensor, einsum, gradcheck, manual_seed, no_grad
+from .autograd.clipping import clip_grad_norm_
 from .autograd.optim import SGD, Adam, AdamW, RMSprop
 from .autograd.schedules import CosineAnnealingLR, OneCycleLR, ReduceLROnPlateau
 from .folding import fold
@@ -23,6 +24,7 @@ from .layers import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
+    BCEWithLogitsLoss,
     BinaryConv2d,
     BinaryLinear,
     Buffer,
@@ -33,10 +35,12 @@ from .layers import (
     ConvTranspose1d,
     ConvTranspose2d,
     ConvTranspose3d,
+    CrossEntropyLoss,
     Dropout,
     Flatten,
     Hardtanh,
     Identity,
+    L1Loss,
     Linear,
     MaskedConv2d,
     MaskedLinear,
@@ -44,6 +48,7 @@ from .layers import (
     MaxPool2d,
     MaxPool3d,
     Module,
+    MSELoss,
     Normalize,
     PReLU,
     ReLU,
@@ -54,13 +59,15 @@ from .layers import (
     Sign,
     TensorConv2d,
     ToNeurons,
+    binary_cross_entropy_with_logits,
     cross_entropy,
     from_config,
+    l1_loss,
     mse_loss,
 )
 from .runtime import Program, load
 from .storage import ArtifactError, Limits
-from .training import evaluate, fit, load_checkpoint
+from .training import evaluate, fit, load_checkpoint, save_checkpoint
 from .version import __version__
 
 __all__ = [
@@ -71,6 +78,7 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BCEWithLogitsLoss",
     "BatchNorm",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -86,13 +94,16 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CosineAnnealingLR",
+    "CrossEntropyLoss",
     "DeviceError",
     "Dropout",
     "Flatten",
     "Hardtanh",
     "Identity",
+    "L1Loss",
     "Limits",
     "Linear",
+    "MSELoss",
     "MaskedConv2d",
     "MaskedLinear",
     "MaxPool1d",
@@ -117,6 +128,8 @@ __all__ = [
     "ToNeurons",
     "__version__",
     "autograd",
+    "binary_cross_entropy_with_logits",
+    "clip_grad_norm_",
     "cross_entropy",
     "datasets",
     "einsum",
@@ -127,6 +140,7 @@ __all__ = [
     "from_config",
     "get_num_threads",
     "gradcheck",
+    "l1_loss",
     "layers",
     "load",
     "load_checkpoint",
@@ -136,6 +150,7 @@ __all__ = [
     "no_grad",
     "robustness",
     "runtime",
+    "save_checkpoint",
     "set_num_threads",
     "training",
 ]

@@ -64,8 +64,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--depths", type=positive, nargs="+", default=[1, 2, 3, 4, 6, 8, 16, 32, 64], help="of dk")
     add("--batch-sizes", type=positive, nargs="+", default=[64, 1], help="a curve for each")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda leaves ONNX Runtime out")
-    add("--no-energy", action="store_true", help="leave out energy and CO₂, which need CodeCarbon")
-    add("--carbon-intensity", type=float, default=WORLD_CARBON_INTENSITY, help="g of CO₂ for a kWh")
+    add("--no-energy", action="store_true", help="leave out energy and CO2, which need CodeCarbon")
+    add("--carbon-intensity", type=float, default=WORLD_CARBON_INTENSITY, help="g of CO2 for a kWh")
     add_timing_arguments(parser, rounds=5, seconds=0.15)
     return parser.parse_args()
 

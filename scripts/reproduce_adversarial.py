@@ -1,7 +1,7 @@
 """Rerun figure 8 of the tensor-neuron paper, with PGD and transfer attacks beside its FGSM.
 
-Trains two tensor networks and three plain ones alike on MNIST, and attacks them at ε from 0 to
-0.3. After a stop, the same command continues.
+Trains two tensor networks and three plain ones alike on MNIST, and attacks them at epsilon from 0
+to 0.3. After a stop, the same command continues.
 """
 
 import argparse

@@ -1,8 +1,7 @@
-"""Train small classifiers, fold them into HDF5 artifacts, and run and test those."""
+"""Train small networks, fold them into HDF5 artifacts, and run and test those."""
 
 import argparse
 import importlib
-import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -38,9 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     A mistake gets one line on stderr. Set NPLAYERS_TRACEBACK=1 to see where it was raised.
     """
     argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A class or file name need not fit the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
     return exit_status(lambda: _run(argv))
 
 

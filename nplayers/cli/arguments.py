@@ -3,6 +3,7 @@
 import argparse
 import ast
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,19 @@ from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import Trained
 from nplayers.datasets.splits import SPLIT_NAMES
 from nplayers.layers import Module
+from nplayers.runtime.provenance import TrainedOn
 from nplayers.training import load_checkpoint, read_checkpoint
 from nplayers.training.building import rebuild_model
+from nplayers.training.fingerprints import share_trained_on
 
-_DATA_OPTIONS = ("image_size", "channels", "resize", "labels", "test_size", "skip_unreadable")
+_DATA_OPTIONS = (
+    *("image_size", "channels", "resize", "white", "labels", "test_size", "skip_unreadable"),
+    *("task", "target", "ignore", "window", "hop", "encoding", "sheet", "decimal"),
+)
+# The options of a model's training run that hold again when the same reader is scored.
+_INHERITED = ("labels", "test_size", "white")
+# A smaller share of training samples may be rows that a table happens to repeat.
+_FLATTERING_SHARE = 0.1
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +48,18 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--resize", choices=("crop", "pad", "stretch"), help="how to change an image's proportions"
     )
+    group.add_argument(
+        "--white",
+        type=float,
+        metavar="VALUE",
+        help="what stands for white in 16- and 32-bit images",
+    )
     group.add_argument("--labels", choices=("fine", "coarse"), help="CIFAR-100's 100 or 20 classes")
     group.add_argument(
         "--test-size",
         type=float,
         metavar="SHARE",
-        help="of a folder or npz without splits, to hold out for testing (default: 0.2)",
+        help="of a folder, npz or table without splits, to hold out for testing (default: 0.2)",
     )
     group.add_argument(
         "--skip-unreadable",
@@ -51,6 +67,33 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="leave out and count the images that cannot be read",
     )
+    group.add_argument(
+        "--task",
+        choices=datasets.TASKS,
+        help="one class a sample, several labels, or quantities (default: what the data says)",
+    )
+    tables = parser.add_argument_group("tables")
+    for flag, meaning in (("--target", "to predict"), ("--ignore", "that are not inputs")):
+        tables.add_argument(
+            flag, nargs="+", action="extend", metavar="COLUMN", help=f"the columns {meaning}"
+        )
+    tables.add_argument(
+        "--window",
+        type=positive,
+        metavar="STEPS",
+        help="cut a recording into samples of this length",
+    )
+    tables.add_argument("--hop", type=positive, metavar="STEPS", help="from one window to the next")
+    add_table_arguments(tables)
+
+
+def add_table_arguments(group: argparse._ArgumentGroup) -> None:
+    """Add the flags that say how a table's file is written."""
+    group.add_argument(
+        "--encoding", metavar="NAME", help="of text, such as cp1252 (default: UTF-8)"
+    )
+    group.add_argument("--sheet", metavar="NAME", help="of an .xlsx file")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
 
 
 def data_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -66,19 +109,40 @@ def load_data(args: argparse.Namespace, split: str, **options: Any) -> Dataset:
 
 
 def load_split(args: argparse.Namespace, like: Trained) -> tuple[str, Dataset]:
-    """The split to score and its data: `args.split`, or else test, or else val."""
+    """The split to score and its data: `args.split`, or else test, or else val.
+
+    The data is divided as it was for `like`'s training, with a warning if that saw the samples.
+    """
+    record = TrainedOn.of(like) or TrainedOn()
+    inherited = record.options if record.dataset == args.dataset else {}
+    options = {key: inherited[key] for key in _INHERITED if key in inherited}
+    if record.task != "classification":
+        options["task"] = record.task
+    split, data = _find_split(args, options | {"like": like})
+    if split != "train" and (share := share_trained_on(data, record)) >= _FLATTERING_SHARE:
+        warnings.warn(
+            f"about {share:.0%} of these samples were among the model's training samples, so the "
+            "score is not that of held-out data",
+            stacklevel=2,
+        )
+    return split, data
+
+
+def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str, Dataset]:
     split = args.split
     if not split and args.dataset in ("folder", "npz") and args.data:
         split = "all" if Path(args.data).resolve().stem.lower() in SPLIT_NAMES else None
-    try:
-        return split or "test", load_data(args, split or "test", like=like)
-    except MissingSplit as error:
-        if split:
-            raise
+    if split:
+        return split, load_data(args, split, **options)
+    # Where training held nothing out, there is no share to set apart now.
+    whole = ["all"] if args.test_size is None and options.get("test_size") == 0 else []
+    missing = []
+    for split in ("test", "val", *whole):
         try:
-            return "val", load_data(args, "val", like=like)
-        except MissingSplit:
-            raise ValueError(f"{error}: --split all scores everything") from error
+            return split, load_data(args, split, **options)
+        except MissingSplit as error:
+            missing.append(error)
+    raise ValueError(f"{missing[0]}: --split all scores everything") from missing[0]
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_epsilon,
         default=[0, 0.01, 0.03, 0.1, 0.3],
-        metavar="ε",
+        metavar="EPSILON",
         help="the most that a pixel in 0 to 1 may change, such as 0.1 or 8/255 "
         "(default: 0 0.01 0.03 0.1 0.3)",
     )

@@ -2,16 +2,18 @@
 
 import _thread
 import contextlib
+import io
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 from nplayers.autograd.backend import DeviceError
 
-_EXPECTED = (ValueError, OSError, ImportError, MemoryError, FloatingPointError, DeviceError)
+_EXPECTED = (ValueError, OSError, ImportError, MemoryError, ArithmeticError, DeviceError)
 
 
 class UsageError(Exception):
@@ -20,30 +22,58 @@ class UsageError(Exception):
 
 def exit_status(work: Callable[[], None], interrupted: str = "interrupted") -> int:
     """Call `work`, and return the status to exit with. `interrupted` is what Ctrl-C prints."""
+    _prepare_streams()
+    try:
+        return _status(work, interrupted)
+    finally:
+        _settle(sys.stdout)
+        _settle(sys.stderr)
+
+
+def _status(work: Callable[[], None], interrupted: str) -> int:
+    status = 0
     try:
         with warnings.catch_warnings(), _no_interrupt_lost():
             warnings.showwarning = lambda message, *_: _tell(f"warning: {message}")
-            work()
-    except SystemExit as request:  # --help
-        if not isinstance(request.code, int):
-            raise
-        return request.code
+            try:
+                work()
+            except SystemExit as request:  # --help
+                if not isinstance(request.code, int):
+                    raise
+                status = request.code
+        sys.stdout.flush()  # Buffered output meets a full disk or a closed pipe only now.
     except UsageError as error:
         _tell(f"error: {error}")
         return 2
     except KeyboardInterrupt as interrupt:
         _tell(str(interrupt) or interrupted)
         return 130
-    except BrokenPipeError:
-        # The reader (`head`, say) has had enough; Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader (`head`, say) has had enough.
         return 141
     except _EXPECTED as error:
         if os.environ.get("NPLAYERS_TRACEBACK"):
             raise
         _tell(f"error: {_explain(error)}")
         return 1
-    return 0
+    return status
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # The shell closed it.
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A formula, a class or a file's name need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _settle(stream: TextIO) -> None:
+    """Flush, or else discard what is left, of which Python would complain as it exits."""
+    try:
+        stream.flush()
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager
@@ -76,8 +106,11 @@ def _explain(error: Exception) -> str:
         return "out of memory: use a smaller --batch-size or a smaller model"
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
+    if isinstance(error, OverflowError | ZeroDivisionError):
+        return f"a number is too large or too small to compute with: {error}"
     return str(error)
 
 
 def _tell(message: str) -> None:
-    print("nplayers:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # With nowhere to say it, the status still tells.
+        print("nplayers:", " ".join(message.splitlines()), file=sys.stderr, flush=True)

@@ -1,7 +1,7 @@
-"""Score an artifact on labelled data: accuracy, accuracy by class, and the confusion matrix.
+"""Score an artifact on labelled data, as a whole and for each class or target.
 
-Prints the scores, and writes evaluation.md, evaluation.json and confusion.png into --out. Images
-are prepared as in training, and classes are matched by name.
+Prints the scores, and writes evaluation.md, evaluation.json and, for a classifier, confusion.png
+into --out. Data is prepared and divided as in training, and classes are matched by name.
 
 examples:
   nplayers evaluate run/model.h5 --dataset cifar10 --data data
@@ -9,8 +9,8 @@ examples:
 """
 
 import argparse
-import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +18,16 @@ from nplayers.autograd.backend import Array
 from nplayers.plotting import figure, optional_plots
 from nplayers.reports import percent, publish, table
 from nplayers.runtime import load
-from nplayers.training import evaluate
+from nplayers.training import Evaluation, MultilabelEvaluation, evaluate
+from nplayers.training.run_report import finite, is_unbalanced
+from nplayers.training.scores import Scores, metric_name, worded
 
 from .arguments import add_data_arguments, add_device_argument, load_split, name_outputs, positive
 
 # With more classes than these, counts and then names are too small to read.
 _MAX_COUNTED, _MAX_NAMED = 20, 100
+# With more classes than these, the matrix would outweigh the model and the data.
+_MAX_CONFUSED = 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,35 +53,69 @@ def run(args: argparse.Namespace) -> None:
     program = load(args.model, device=args.device)
     split, data = load_split(args, program)
     scores = evaluate(program, data, args.batch_size)
-    classes = name_outputs(data.classes, len(scores.confusion))
-    counts = scores.confusion.sum(axis=1).tolist()
-    accuracies = [None if math.isnan(share) else share for share in scores.class_accuracy.tolist()]
-    by_class = list(zip(classes, counts, accuracies, strict=False))
+    counts, columns = _by_output(scores)
+    classes = name_outputs(data.classes, len(counts) if counts is not None else 0)
+    (key, value), *others = scores.metrics.items()
+    score = worded(key, value)
     headline = (
-        f"Accuracy {scores.accuracy:.2%} on {len(data):,} {'generated ' * data.generated}samples "
+        f"{score[0].upper()}{score[1:]} on {len(data):,} {'generated ' * data.generated}samples "
         f"of {data.name}, split {split}"
     )
-    rows = [(name, str(count), percent(share)) for name, count, share in by_class if count]
-    report = {
+    if isinstance(scores, Evaluation):
+        present = np.count_nonzero(scores.class_counts)
+        others = others if is_unbalanced(scores.majority_share, int(present)) else []
+    figures = ", ".join([f"loss {scores.loss:.4f}", *(worded(*pair) for pair in others)])
+    records, listing = _listing(classes, counts, columns)
+    report: dict[str, Any] = {
         "model": str(args.model),
         "dataset": data.name,
+        "task": data.task,
         "split": split,
         "generated_data": data.generated,
         "samples": len(data),
         "skipped": data.skipped,
-        "accuracy": scores.accuracy,
-        "loss": scores.loss,
-        "classes": [{"class": n, "samples": c, "accuracy": a} for n, c, a in by_class],
-        "confusion": scores.confusion.tolist(),
+        **{name: finite(figure) for name, figure in scores.metrics.items()},
+        "loss": finite(scores.loss),
+        "targets" if counts is None else "classes": records,
     }
-    paragraphs = [
-        f"{headline}; loss {scores.loss:.4f}.",
-        table(("Class", "Samples", "Accuracy %"), rows),
-    ]
-    publish(args.out / "evaluation", paragraphs, report)
-    with optional_plots():
-        _plot(scores.confusion, classes[: len(counts)], headline, args.out / "confusion.png")
-        print(f"\nThe confusion matrix is in {args.out / 'confusion.png'}")
+    confusion = None
+    if isinstance(scores, Evaluation):
+        confusion = scores.confusion if len(scores.class_counts) <= _MAX_CONFUSED else None
+        report["confusion"] = None if confusion is None else confusion.tolist()
+    publish(args.out / "evaluation", [f"{headline}; {figures}.", listing], report)
+    if confusion is not None:
+        with optional_plots():
+            _plot(confusion, classes[: len(confusion)], headline, args.out / "confusion.png")
+            print(f"\nThe confusion matrix is in {args.out / 'confusion.png'}")
+
+
+def _by_output(scores: Scores) -> tuple[Array | None, dict[str, Array]]:
+    """Each class's samples, or None for a regression; and each output's metrics."""
+    if isinstance(scores, Evaluation):
+        return scores.class_counts, {"accuracy": scores.class_accuracy}
+    if isinstance(scores, MultilabelEvaluation):
+        return scores.class_counts, {"f1": scores.class_f1}
+    return None, {"rmse": scores.target_rmse, "mae": scores.target_mae, "r2": scores.target_r2}
+
+
+def _listing(
+    names: list[str], counts: Array | None, columns: dict[str, Array]
+) -> tuple[list[dict[str, Any]], str]:
+    """The outputs' metrics, for JSON and as a table. The table leaves out empty classes."""
+    values = zip(*(column.tolist() for column in columns.values()), strict=True)
+    figures = [dict(zip(columns, map(finite, row), strict=True)) for row in values]
+    titles = [(title := metric_name(key))[0].upper() + title[1:] for key in columns]
+    if counts is None:
+        records = [{"target": n} | f for n, f in zip(names, figures, strict=True)]
+        rows = [
+            [name, *("undefined" if x is None else f"{x:.4g}" for x in own.values())]
+            for name, own in zip(names, figures, strict=True)
+        ]
+        return records, table(["Target", *titles], rows)
+    classes = list(zip(names, counts.tolist(), figures, strict=False))
+    rows = [[name, str(n), *map(percent, own.values())] for name, n, own in classes if n]
+    records = [{"class": name, "samples": n} | own for name, n, own in classes]
+    return records, table(["Class", "Samples", *(f"{title} %" for title in titles)], rows)
 
 
 def _plot(confusion: Array, classes: list[str], title: str, path: Path) -> None:

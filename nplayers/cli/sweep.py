@@ -1,6 +1,6 @@
 """Search for the best optimiser, learning rate and batch size.
 
-A Bayesian search with Hyperband stopping, judged on validation accuracy. Run the same command again
+A Bayesian search with Hyperband stopping, judged on the validation set. Run the same command again
 to resume it, or several times at once to share the work. It ends by printing the best run's
 `nplayers train` command. --epochs is the longest trial: by default, --min-epochs × η².
 
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from nplayers.training import Search, Settings, run_sweep
 from nplayers.training.optimisers import OPTIMIZERS
+from nplayers.training.scores import worded
 
 from .arguments import positive
 from .train import add_run_arguments, given_settings
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trials", type=positive, default=40, metavar="N", help=f"over all workers {default}"
     )
     group.add_argument(
-        "--optimizers", nargs="+", choices=OPTIMIZERS, default=Search.optimizers, help="(all)"
+        "--optimizers", nargs="+", choices=OPTIMIZERS, default=Search.optimizers, help=default
     )
     group.add_argument(
         "--lr-range",
@@ -89,7 +90,8 @@ def run(args: argparse.Namespace) -> None:
         threads=args.threads,
         progress=not args.quiet,
     )
-    print(f"best: {best.folder}, validation accuracy {best.validation_accuracy:.2%}. To repeat it:")
+    score = "" if best.metric is None else f", validation {worded(*best.metric)}"
+    print(f"best: {best.folder}{score}. To repeat it:")
     device = [] if args.device == "cpu" else ["--device", args.device]
     out = ["--out", str(args.out / "best")]
     print(shlex.join(["nplayers", "train", *_flags(best.settings), *device, *out]))
@@ -98,6 +100,7 @@ def run(args: argparse.Namespace) -> None:
 def _flags(settings: Settings) -> Iterator[str]:
     """The flags of `nplayers train` that give these settings."""
     values = settings.to_json()
+    del values["unfreeze"]
     for key, value in values.pop("options").items():
         yield from ("--option", f"{key}={value!r}")
     data_options = values.pop("data_options")
@@ -105,6 +108,8 @@ def _flags(settings: Settings) -> Iterator[str]:
         flag = key.replace("_", "-")
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"
+        elif key in ("target", "ignore"):
+            yield from (f"--{flag}={name}" for name in value)
         elif isinstance(value, list):
             yield from (f"--{flag}", "x".join(map(str, value)))
         elif value is not None:

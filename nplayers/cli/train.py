@@ -7,6 +7,8 @@ share each batch.
 examples:
   nplayers train --model lenet-cl --dataset shapes --epochs 3 --out run
   nplayers train --model mine.py:build --dataset folder --data photos --image-size 64 --out mine
+  nplayers train --model resnet18 --pretrained --dataset folder --data photos --out tuned
+  nplayers train --model mlp --data houses.csv --target price --task regression --out prices
   nplayers train --out run --resume --epochs 6
 """
 
@@ -18,6 +20,7 @@ from typing import Any
 from nplayers.models import PRESETS
 from nplayers.training import Settings, mpi_group, run_experiment
 from nplayers.training.experiment import CHECKPOINT
+from nplayers.training.objective import LOSSES
 from nplayers.training.optimisers import OPTIMIZERS, SCHEDULES
 from nplayers.training.settings import DEFAULT_MODEL
 
@@ -93,10 +96,21 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
         metavar="KEY=VALUE",
         help="an argument of the preset or the function, such as depth=8; may be repeated",
     )
+    switch = argparse.BooleanOptionalAction
     add_data_arguments(parser)
     recipe = parser.add_argument_group("recipe")
-    switch = argparse.BooleanOptionalAction
     recipe.add_argument("--epochs", type=positive, metavar="N", help="in all, also on resuming")
+    recipe.add_argument("--min-steps", type=int, metavar="N", help="add epochs to reach this many")
+    recipe.add_argument("--loss", choices=LOSSES, help="(default: the task's usual one)")
+    recipe.add_argument("--label-smoothing", type=float, metavar="SHARE", help="for cross-entropy")
+    recipe.add_argument(
+        "--class-weights",
+        metavar="WEIGHTS",
+        help="balanced, so that rare classes count as much as common ones; or such as 1,2.5,1",
+    )
+    recipe.add_argument(
+        "--clip-grad-norm", type=float, metavar="X", help="the gradients' largest norm"
+    )
     recipe.add_argument("--schedule", choices=SCHEDULES, help="of the learning rate")
     recipe.add_argument("--weight-decay", type=float, metavar="X")
     recipe.add_argument(
@@ -116,6 +130,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     recipe.add_argument("--normalize", action=switch, help="standardise each input channel")
     recipe.add_argument("--crop", type=int, metavar="PIXELS", help="shift images by up to this")
     recipe.add_argument("--flip", action=switch, help="mirror half of the training images")
+    recipe.add_argument("--reflect", action=switch, help="--crop fills with a mirror image, not 0")
+    recipe.add_argument("--alternate", action=switch, help="--flip goes by turns, not at random")
     recipe.add_argument(
         "--keep",
         type=float,

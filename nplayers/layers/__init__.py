@@ -7,7 +7,16 @@ from .containers import ConformalLayers, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
 from .linear import Linear
-from .losses import cross_entropy, mse_loss
+from .losses import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    L1Loss,
+    MSELoss,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    l1_loss,
+    mse_loss,
+)
 from .module import Buffer, Module, lower
 from .neurons import TensorConv2d, ToNeurons
 from .normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalize
@@ -21,6 +30,7 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BCEWithLogitsLoss",
     "BatchNorm",
     "BatchNorm1d",
     "BatchNorm2d",
@@ -35,11 +45,14 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CrossEntropyLoss",
     "Dropout",
     "Flatten",
     "Hardtanh",
     "Identity",
+    "L1Loss",
     "Linear",
+    "MSELoss",
     "Masked",
     "MaskedConv2d",
     "MaskedLinear",
@@ -57,8 +70,10 @@ __all__ = [
     "Sign",
     "TensorConv2d",
     "ToNeurons",
+    "binary_cross_entropy_with_logits",
     "cross_entropy",
     "from_config",
+    "l1_loss",
     "lower",
     "mse_loss",
     "training_step",

@@ -13,6 +13,10 @@ class Recipe:
         normalize: Whether the model starts with a `Normalize` by the training set's statistics.
         crop: The largest random shift of an image, in pixels.
         flip: Whether images are mirrored at random.
+        min_steps: The fewest steps of a run: a small data set gets more epochs.
+        label_smoothing: The share of each label that cross-entropy spreads over all classes.
+        clip_grad_norm: The largest norm of a step's gradients.
+        reflect, alternate: Whether shifts fill with a mirror image, and flips alternate by epoch.
         keep: For masked layers, the share of weights that the second round of training keeps.
     """
 
@@ -26,3 +30,8 @@ class Recipe:
     crop: int = 0
     flip: bool = False
     keep: float | None = None
+    min_steps: int = 0
+    label_smoothing: float = 0.0
+    clip_grad_norm: float | None = None
+    reflect: bool = False
+    alternate: bool = False

@@ -72,7 +72,7 @@ def corruption_errors(
         wrong = dict.fromkeys(models, 0)
         for block in blocks:
             for name, model in models.items():
-                accuracy = evaluate(model, block, batch_size=batch_size).accuracy
+                accuracy = evaluate(model, block, batch_size=batch_size).metrics["accuracy"]
                 wrong[name] += round((1 - accuracy) * len(block))
         return {name: count / len(clean) for name, count in wrong.items()}
 

@@ -1,11 +1,12 @@
 """Training and evaluation: `fit`, checkpoints, whole runs, sweeps and data parallelism."""
 
-from .checkpoints import Checkpoint, load_checkpoint, read_checkpoint
-from .evaluation import Evaluation, evaluate
+from .checkpoints import Checkpoint, load_checkpoint, read_checkpoint, save_checkpoint
+from .evaluation import evaluate
 from .experiment import run_experiment
 from .fitting import fit
 from .history import Epoch, History
 from .parallel import Group, mpi_group
+from .scores import Evaluation, MultilabelEvaluation, RegressionEvaluation
 from .settings import Settings
 from .sweep import BestTrial, Search, run_sweep
 
@@ -16,6 +17,8 @@ __all__ = [
     "Evaluation",
     "Group",
     "History",
+    "MultilabelEvaluation",
+    "RegressionEvaluation",
     "Search",
     "Settings",
     "evaluate",
@@ -25,4 +28,5 @@ __all__ = [
     "read_checkpoint",
     "run_experiment",
     "run_sweep",
+    "save_checkpoint",
 ]

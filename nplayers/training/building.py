@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,11 @@ from typing import Any
 import numpy as np
 
 from nplayers import models
-from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
 from nplayers.datasets import Dataset
-from nplayers.folding import fold
 from nplayers.layers import Module, Normalize, Sequential, lower
 
 from .checkpoints import Checkpoint
-from .evaluation import evaluation_mode, model_inputs
 
 
 def build_model(
@@ -52,11 +48,28 @@ def build_model(
     return model if normalize is None else Sequential(Normalize(*normalize), model)
 
 
+def model_of_run(
+    name: str,
+    input_shape: Shape,
+    outputs: int,
+    settings: Mapping[str, Any],
+    weights: bool | str = False,
+) -> Module:
+    """Build `name` as a run's stored `settings` say. `weights` are the pretrained ones to read.
+
+    A regression's model ends with a layer that gives its outputs the targets' mean and deviation.
+    """
+    statistics, options = settings.get("statistics"), settings.get("options")
+    model = build_model(name, input_shape, outputs, statistics, options)
+    if settings.get("target_statistics") is None:
+        return model
+    mean, deviation = np.array(settings["target_statistics"])
+    return Sequential(model, Normalize(-mean / deviation, 1 / deviation))
+
+
 def rebuild_model(name: str, checkpoint: Checkpoint) -> Module:
     """Build `name` with the arguments that the checkpoint's run gave it, without its weights."""
-    statistics = checkpoint.settings.get("statistics")
-    options = checkpoint.settings.get("options")
-    return build_model(name, checkpoint.input_shape, len(checkpoint.classes), statistics, options)
+    return model_of_run(name, checkpoint.input_shape, len(checkpoint.classes), checkpoint.settings)
 
 
 def check_model(model: Module, train: Dataset) -> None:
@@ -65,27 +78,10 @@ def check_model(model: Module, train: Dataset) -> None:
         lower(model, train.sample_shape)
     except TypeError as error:
         raise ValueError(f"the model could not be saved as an artifact: {error}") from error
-    if (shape := tuple(model.output_shape(train.sample_shape))) != (len(train.classes),):
-        raise ValueError(
-            f"the model's output has shape {shape}, but the data has {len(train.classes)} classes"
-        )
-
-
-def compare_with_fold(model: Module, data: Dataset) -> None:
-    """Warn if a user's `lower()` describes another function than its `forward`.
-
-    It takes trained weights: the ones and zeros that layers start with hide most such slips.
-    """
-    inputs = data.take(slice(8))
-    with evaluation_mode(model), no_grad():
-        expected = model(model_inputs(model, inputs)).numpy()
-    error = np.abs(fold(model, data.sample_shape, strategy="layers")(inputs) - expected).max()
-    if error > 1e-3 * np.abs(expected).max():
-        warnings.warn(
-            f"the artifact's logits differ from the model's by up to {error:.2g}: check that each "
-            "lower() of your own matches its forward(), then run nplayers fold on the checkpoint",
-            stacklevel=3,
-        )
+    wanted = (len(train.classes), *train.labels.shape[2:])
+    if (shape := tuple(model.output_shape(train.sample_shape))) != wanted:
+        has = f"targets of shape {wanted}" if train.task == "regression" else f"{wanted[0]} classes"
+        raise ValueError(f"the model's output has shape {shape}, but the data has {has}")
 
 
 def _import_function(name: str) -> Callable[..., Any]:

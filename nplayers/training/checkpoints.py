@@ -2,17 +2,25 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from nplayers import storage
 from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.optim import Optimizer
+from nplayers.datasets import Data, as_dataset
+from nplayers.datasets.targets import check_task
 from nplayers.layers import Module, from_config
+from nplayers.runtime.checks import as_shape
+from nplayers.runtime.provenance import TrainedOn
 from nplayers.storage import ArtifactError, Limits
+
+from .fingerprints import record_training
+from .optimisers import Schedule
 
 StrPath = str | os.PathLike[str]
 _SYMPTOMS = (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError)
@@ -25,6 +33,7 @@ class Checkpoint:
     `config` is the model's `config()` and `weights` its `state_dict()`: the best weights under
     early stopping, else the latest. `input_shape`, `classes` and `preprocessing` describe the
     training data, as `fold` takes them. `settings` are the run's, and `state` is for resuming.
+    An empty `input_shape` is one that `save_checkpoint` was not told.
     """
 
     config: dict[str, Any] = field(repr=False)
@@ -35,15 +44,66 @@ class Checkpoint:
     settings: dict[str, Any]
     state: dict[str, Any] = field(repr=False)
 
+    @property
+    def trained_on(self) -> TrainedOn | None:
+        """The record of the training data and the task, if the file has one."""
+        return TrainedOn.from_report(self.state)
+
     def save(self, path: StrPath) -> None:
         """Write the file atomically: a kill or a full disk leaves the previous one whole."""
         storage.write(path, "checkpoint", vars(self))
 
 
+def save_checkpoint(
+    path: StrPath,
+    model: Module,
+    data: Data | None = None,
+    *,
+    input_shape: Sequence[int] | None = None,
+    classes: Sequence[str] | None = None,
+    task: str | None = None,
+    optimizer: Optimizer | None = None,
+    schedule: Schedule | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> None:
+    """Save a model from a loop of your own, for `load_checkpoint` and `nplayers fold`.
+
+    `data` is the training set, of which the file then keeps the record that `fit` would. Without
+    it, give `input_shape` and `classes`. `settings` is JSON-like data, such as the epoch.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"save_checkpoint takes a path and then a Module, not {type(model).__name__}"
+        )
+    check_task(task or "classification")
+    storage.check_replaceable(path, "checkpoint")
+    record = TrainedOn.of(model) or TrainedOn()
+    if data is not None:
+        record = record_training(model, as_dataset(data, classes, task or record.task), {})
+    shape = input_shape or record.input_shape or getattr(model, "input_shape", None)
+    record = replace(
+        record,
+        task=task or record.task,
+        classes=record.classes if classes is None else [str(name) for name in classes],
+        input_shape=list(as_shape(shape, "input_shape")) if shape else [],
+    )
+    parts = {"optimizer": optimizer, "schedule": schedule}
+    state = {name: None if part is None else part.state_dict() for name, part in parts.items()}
+    Checkpoint(
+        config=model.config(),
+        weights=model.state_dict(),
+        input_shape=tuple(record.input_shape),
+        classes=record.classes,
+        preprocessing=record.preprocessing,
+        settings=dict(settings or {}),
+        state=state | {"own_loop": True, "trained_on": record.to_json()},
+    ).save(path)
+
+
 def read_checkpoint(path: StrPath, limits: Limits | None = None) -> Checkpoint:
     """Read a checkpoint without building its model. A bad file raises `ArtifactError`."""
     tree = storage.read(path, "checkpoint", limits)
-    with blaming(path):
+    with refusing_inconsistent(path):
         tree["input_shape"] = tuple(tree["input_shape"])
         checkpoint = Checkpoint(**tree)
         _check(checkpoint, limits or Limits())
@@ -51,28 +111,51 @@ def read_checkpoint(path: StrPath, limits: Limits | None = None) -> Checkpoint:
 
 
 def load_checkpoint(
-    path: StrPath, model: Module | None = None, limits: Limits | None = None
+    path: StrPath,
+    model: Module | None = None,
+    limits: Limits | None = None,
+    *,
+    optimizer: Optimizer | None = None,
+    schedule: Schedule | None = None,
 ) -> Module:
     """A checkpoint's model, in evaluation mode, with its best weights.
 
     The library's layers are rebuilt from their `config()`, on the CPU. A model with your own
-    layers must be passed in: it takes the weights, and keeps its device and dtype.
+    layers must be passed in: it takes the weights, and keeps its device and dtype. An `optimizer`
+    and a `schedule` of that model take their saved state too.
     """
     checkpoint = read_checkpoint(path, limits)
-    if model is not None:
+    parts = {"optimizer": optimizer, "schedule": schedule}
+    for name, part in parts.items():
+        if part is not None and model is None:
+            raise ValueError(f"pass the model that the {name} belongs to")
+        if part is not None and checkpoint.state.get(name) is None:
+            raise ValueError(f"{path} holds no {name}")
+    if model is None:
+        model = _rebuild(path, checkpoint)
+    else:
         model.load_state_dict(checkpoint.weights)
-        return model.eval()
-    with blaming(path):
+    with refusing_inconsistent(path):
+        for name, part in parts.items():
+            if part is not None:
+                part.load_state_dict(checkpoint.state[name])
+    # Even a file without a record knows its classes.
+    vars(model)["trained_on"] = checkpoint.trained_on or TrainedOn(classes=checkpoint.classes)
+    return model.eval()
+
+
+def _rebuild(path: StrPath, checkpoint: Checkpoint) -> Module:
+    with refusing_inconsistent(path):
         stored = sum(array.size for array in checkpoint.weights.values())
         model = from_config(checkpoint.config, max_size=stored)
         if not any(array.dtype == np.float32 for array in checkpoint.weights.values()):
             model.to(dtype=np.float64)
         model.load_state_dict(checkpoint.weights)
-    return model.eval()
+    return model
 
 
 @contextmanager
-def blaming(path: StrPath) -> Iterator[None]:
+def refusing_inconsistent(path: StrPath) -> Iterator[None]:
     """Turn the errors that inconsistent content causes in the block into an `ArtifactError`."""
     try:
         yield
@@ -89,7 +172,7 @@ def _check(checkpoint: Checkpoint, limits: Limits) -> None:
     if not all(isinstance(array, np.ndarray) for array in checkpoint.weights.values()):
         raise ValueError("its weights are not all arrays")
     shape, classes = checkpoint.input_shape, checkpoint.classes
-    if not shape or not all(type(size) is int and size > 0 for size in shape):
+    if not all(type(size) is int and size > 0 for size in shape):
         raise ValueError(f"its input shape is {shape}")
     if 4 * math.prod(shape) > limits.max_bytes:
         raise ValueError(f"one input of shape {shape} is over max_bytes={limits.max_bytes}")
@@ -97,3 +180,4 @@ def _check(checkpoint: Checkpoint, limits: Limits) -> None:
         raise ValueError("its class names are not a list of text")
     if not isinstance(checkpoint.preprocessing, Mapping | None):
         raise ValueError("its preprocessing is not a mapping")
+    TrainedOn.from_report(checkpoint.state)

@@ -1,84 +1,112 @@
-"""Accuracy, loss and confusion of a model or an artifact on a data set."""
+"""Scoring a model or an artifact on a data set."""
 
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
-from nplayers.datasets import Data, Dataset, as_dataset, batches
+from nplayers.datasets import Data, Dataset, batches
 from nplayers.datasets.dataset import has_named_labels
-from nplayers.layers import Module, cross_entropy
+from nplayers.layers import Module
 from nplayers.runtime import Program, as_floats
+from nplayers.runtime.provenance import TrainedOn, warn_of_scale
 
+from .matching import is_numbered, matched
+from .objective import TASKS, LossFunction, Objective
 from .parallel import Group
-
-
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """The mean cross-entropy, and `confusion[i, j]`: how often class i was taken for class j."""
-
-    loss: float
-    confusion: Array
-
-    @property
-    def accuracy(self) -> float:
-        """The share of samples whose largest logit is their label's."""
-        return float(self.confusion.trace() / self.confusion.sum())
-
-    @property
-    def class_accuracy(self) -> Array:
-        """The accuracy on each class; NaN for a class without samples."""
-        counts = self.confusion.sum(axis=1)
-        return self.confusion.diagonal() / np.where(counts > 0, counts, np.nan)
-
-    def __repr__(self) -> str:
-        return f"Evaluation(accuracy={self.accuracy:.4f}, loss={self.loss:.4f})"
+from .scores import Scores
 
 
 def evaluate(
-    model: Module | Program, data: Data, batch_size: int = 128, *, group: Group | None = None
-) -> Evaluation:
+    model: Module | Program,
+    data: Data,
+    batch_size: int = 128,
+    *,
+    loss: str | LossFunction | None = None,
+    task: str | None = None,
+    group: Group | None = None,
+) -> Scores:
     """Score a model or a folded program on a data set or an `(inputs, labels)` pair.
 
-    uint8 inputs are divided by 255. A model runs in evaluation mode and is left in the mode it
-    had. The ranks of a `group` share each batch, and all get the whole result.
+    The scores suit the task: a data set's own, or else the one that the model was trained for.
+    Classes are matched by name, and uint8 inputs are divided by 255. A model runs in evaluation
+    mode and is left in the mode it had. The ranks of a `group` share each batch, and all get the
+    whole result. `loss` and `task` are as for `fit`.
     """
-    dataset, group = numbered_for(model, data), group or Group()
+    record = TrainedOn.of(model)
+    objective = Objective.of(data, loss, task, record.task if record else None)
+    dataset = _in_terms_of(model, data, objective)
     if len(dataset) == 0:
         raise ValueError("there are no samples to evaluate")
-    loss, pairs = 0.0, []
+    if isinstance(model, Module):  # A program looks at its inputs itself.
+        warn_of_scale(dataset.take(slice(16)), record)
+    return score(model, dataset, objective, batch_size, group or Group())
+
+
+def score(
+    model: Module | Program, data: Dataset, objective: Objective, batch_size: int, group: Group
+) -> Scores:
+    """`evaluate`, for data whose targets are already in the model's order."""
+    tally, sums, start = TASKS[data.task].tally(data), np.zeros(2), 0
     with evaluation_mode(model), no_grad():
-        for batch in batches(dataset, batch_size, rank=group.rank, ranks=group.size):
-            logits = _logits(model, batch.inputs)
-            loss += cross_entropy(Tensor(logits), batch.labels, reduction="sum").item()
-            classes = logits.shape[1]
-            pairs.append(batch.labels * classes + logits.argmax(axis=1))
-    confusion = np.bincount(np.concatenate(pairs), minlength=classes**2).reshape(classes, classes)
-    loss = float(group.sum(np.array(loss))) / len(dataset)
-    if math.isnan(loss):  # argmax takes a NaN for the largest logit.
-        warnings.warn("some outputs are NaN or infinite, so the accuracy is void", stacklevel=2)
-    return Evaluation(loss, group.sum(confusion))
+        for batch in batches(data, batch_size, rank=group.rank, ranks=group.size):
+            outputs, mass = _outputs(model, batch.inputs), objective.mass(batch.labels)
+            if start == 0:
+                objective.check(outputs, batch.labels)
+            value = objective(outputs, batch.labels).item()
+            sums += value if objective.is_sum else value * mass, mass
+            values = outputs.numpy()
+            tally.add(
+                values[:, None] if values.ndim == 1 else values, batch.labels, start + batch.offset
+            )
+            start += batch.total
+    total, mass = group.sum(sums).tolist()
+    if math.isnan(total):  # argmax takes a NaN for the largest logit.
+        warnings.warn("some outputs are NaN or infinite, so the scores are void", stacklevel=3)
+    return tally.scores(total / (mass or 1), group)
 
 
 def numbered_for(model: Module | Program, data: Data) -> Dataset:
-    """`data` as a data set in which labels that are names have the model's class numbers."""
+    """`data` as a data set of single classes, which have the model's class numbers."""
+    record = TrainedOn.of(model)
+    objective = Objective.of(data, None, None, record.task if record else None)
+    if objective.task != "classification":
+        raise ValueError(f"this needs a classifier and its classes, not the task {objective.task}")
+    return _in_terms_of(model, data, objective)
+
+
+def _in_terms_of(model: Module | Program, data: Data, objective: Objective) -> Dataset:
+    record = TrainedOn.of(model)
     classes = model.classes if isinstance(model, Program) else None
-    dataset = as_dataset(data, classes)
-    if classes is None and has_named_labels(data) and len(dataset):
-        # Sorted names are numbered as in training only if none is missing.
-        with evaluation_mode(model), no_grad():
-            outputs = _logits(model, dataset.take([0])).shape[1]
-        if len(dataset.classes) != outputs:
-            raise ValueError(
-                f"the labels name {len(dataset.classes)} classes, but the model has {outputs}: "
-                "give them all, as in Dataset(inputs, labels, classes)"
-            )
-    return dataset
+    if isinstance(model, Program) and record and record.task != objective.task:
+        raise ValueError(f"the model is for {record.task}, and the data for {objective.task}")
+    dataset = objective.dataset(data, classes)
+    if not len(dataset) or not (isinstance(data, Dataset) or has_named_labels(data)):
+        return dataset
+    known = classes or (record.classes if record and record.task == dataset.task else None)
+    if not classes and not isinstance(data, Dataset):
+        _check_count(model, dataset, ValueError)
+    elif not known and dataset.task == "classification" and not is_numbered(dataset.classes):
+        _check_count(model, dataset, UserWarning)
+    return matched(dataset, known) if known else dataset
+
+
+def _check_count(model: Module | Program, data: Dataset, complaint: type[Exception]) -> None:
+    """Sorted names are numbered as in training only if none is missing."""
+    with evaluation_mode(model), no_grad():
+        outputs = _outputs(model, data.take([0])).shape[1]
+    if len(data.classes) != outputs:
+        problem = complaint(
+            f"the labels name {len(data.classes)} classes, but the model has {outputs}: "
+            "give them all, as in Dataset(inputs, labels, classes)"
+        )
+        if not isinstance(problem, Warning):
+            raise problem
+        warnings.warn(problem, stacklevel=4)
 
 
 def model_inputs(model: Module, inputs: Array) -> Array:
@@ -86,10 +114,18 @@ def model_inputs(model: Module, inputs: Array) -> Array:
     return as_floats(to_device(inputs, model.device), model.dtype)
 
 
-def _logits(model: Module | Program, inputs: Array) -> Array:
+def raw_outputs(program: Program, inputs: Array) -> Array:
+    """A program's outputs on the host; as logits, if it ends in a softmax of its own."""
+    outputs = to_host(program(inputs))
+    if program.report.get("outputs") == "probabilities":
+        return np.log(np.maximum(outputs, np.finfo(outputs.dtype).tiny))
+    return outputs
+
+
+def _outputs(model: Module | Program, inputs: Array) -> Tensor:
     if isinstance(model, Module):
-        return model(model_inputs(model, inputs)).numpy()
-    return to_host(model(inputs))
+        return model(model_inputs(model, inputs))
+    return Tensor(raw_outputs(model, inputs))
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""`fit`: sets up the training loop, and ties it to a checkpoint."""
+"""`fit`: turns its arguments into the parts of a training loop, and runs that."""
 
+import math
 import warnings
-import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,22 @@ import numpy as np
 
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.random import generator
-from nplayers.autograd.schedules import LRScheduler
-from nplayers.datasets import Data, Dataset, as_dataset, balanced_split
+from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
 from nplayers.kernels import release_buffers
-from nplayers.layers import Module
+from nplayers.layers import BatchNorm, Module, Rescale
 
-from .checkpoints import Checkpoint, StrPath, blaming, read_checkpoint
+from .checkpoints import Checkpoint, StrPath, refusing_inconsistent
+from .fingerprints import record_training
 from .history import Epoch, History
-from .loop import Sampling, Trainer
-from .optimisers import Schedule, initial_rates, make_optimizer, make_schedule
+from .locking import owning
+from .loop import Stopping, Trainer
+from .matching import matched
+from .objective import LossFunction, Objective
+from .optimisers import Schedule, Update, make_optimizer, make_schedule
 from .parallel import Group
 from .progress import Progress
-from .pruning import masked_prefixes, prune
-from .settings import differences
+from .resuming import Saver, find_checkpoint
+from .sampling import Augmentation, Sampling
 
 
 def fit(
@@ -30,15 +34,22 @@ def fit(
     train: Data,
     validation: Data | float | None = None,
     *,
+    loss: str | LossFunction | None = None,
+    task: str | None = None,
     epochs: int = 10,
+    min_steps: int = 0,
     batch_size: int = 64,
     optimizer: str | Optimizer = "adam",
     lr: float | None = None,
     weight_decay: float | None = None,
     momentum: float | None = None,
     schedule: str | Schedule = "constant",
+    clip_grad_norm: float | None = None,
     crop: int = 0,
     flip: bool = False,
+    reflect: bool = False,
+    alternate: bool = False,
+    augment: Augmentation | None = None,
     patience: int | None = None,
     max_steps: int | None = None,
     keep: float | None = None,
@@ -50,18 +61,28 @@ def fit(
     on_epoch: Callable[[Epoch], object] | None = None,
     group: Group | None = None,
 ) -> History:
-    """Train a classifier by cross-entropy on its own device, and leave it in evaluation mode.
+    """Train a model on its own device, and leave it in evaluation mode with its `trained_on` set.
 
     Args:
-        train: A data set, or an `(inputs, labels)` pair. uint8 inputs are divided by 255.
+        train: A data set, or an `(inputs, targets)` pair. uint8 inputs are divided by 255.
         validation: The same, or a count or a fraction of `train` to hold out, balanced by class.
+        loss: A loss such as `MSELoss()`, its name, or any function from a batch's outputs and
+            targets to their mean loss. By default, the usual one for the task.
+        task: For a pair: "classification", "multilabel" or "regression". By default the loss
+            tells, or for one of your own, the targets' type and shape.
         epochs: Passes over `train` in all, those before a resume included.
+        min_steps: Add epochs until the run has this many steps. It then prints and saves about
+            once a second, not after each epoch.
         optimizer: An `Optimizer`, or "adam", "adamw", "sgd" (with momentum 0.9) or "rmsprop",
             which take `lr`, `weight_decay` and `momentum` where those are given.
         schedule: "constant", "cosine", "one-cycle" (which peaks at `lr`) or "plateau"; or a
             schedule of `optimizer`, stepped after each batch (a plateau: after each epoch).
-        crop: Shift each training image at random, by up to this many pixels each way.
-        flip: Mirror half of the training images.
+        clip_grad_norm: Scale each step's gradients down to this norm at most.
+        crop: Shift each training image at random, by up to this many pixels each way. The gap is
+            filled with zeros, or with `reflect`, with the image's mirror image.
+        flip: Mirror half of the training images: at random, or with `alternate`, each image in
+            every other epoch.
+        augment: A function from a batch of inputs and a NumPy generator to the batch to train on.
         patience: Stop after this many epochs without a new lowest validation loss, and keep the
             weights of the lowest. Without it, the last weights are kept.
         max_steps: Stop at this step, even within an epoch. The schedule still spans `epochs`.
@@ -81,69 +102,55 @@ def fit(
     """
     if not isinstance(model, Module):
         raise TypeError(f"fit trains a Module, not a {type(model).__name__}: see load_checkpoint")
-    group = group or Group()
-    saved = group.broadcast(_find_checkpoint(checkpoint, resume) if group.rank == 0 else None)
-    if seed is None:
-        seed = group.broadcast(int(generator().integers(2**31)))
-        if saved is not None:
-            with blaming(str(checkpoint)):
-                seed = int(saved.state["plan"]["seed"])
-    if seed < 0:
-        raise ValueError(f"seed must be 0 or more; got {seed}")
+    if checkpoint is None and resume:
+        raise ValueError("resume needs the checkpoint to resume from")
     _check_counts(epochs=epochs, batch_size=batch_size, patience=patience, max_steps=max_steps)
-    train, validation = split_off(as_dataset(train), validation, seed)
-    if patience is not None and validation is None:
-        raise ValueError("patience needs a validation set to watch")
-    if keep is not None and not (0 < keep <= 1 and masked_prefixes(model)):
-        raise ValueError("keep needs a model with masked layers, and a share above 0, at most 1")
-
-    sampling = Sampling(batch_size, seed, crop, flip)
-    optimizer = make_optimizer(
-        optimizer, model, lr=lr, weight_decay=weight_decay, momentum=momentum
-    )
-    scheduler = make_schedule(schedule, optimizer, epochs * sampling.steps_per_epoch(train))
-    if group.size > 1:
-        model.load_state_dict(group.broadcast(model.state_dict()))
-    shown = Progress(progress and group.rank == 0)
-    trainer = Trainer(
-        model, optimizer, scheduler, train, validation, sampling, epochs, patience, max_steps,
-        group, shown, on_epoch,
-    )  # fmt: skip
-    # What a resumed run must share with the saved one.
-    plan = vars(sampling) | {
-        "training data": _fingerprint(train),
-        "validation data": _fingerprint(validation),
-        "optimizer": type(optimizer).__name__,
-        "lr": initial_rates(optimizer),
-        "weight_decay": [float(g.get("weight_decay", 0)) for g in optimizer.param_groups],
-        "momentum": momentum,
-        "schedule": "constant" if scheduler is None else type(scheduler).__name__,
-        "early stopping": patience is not None,
-        "keep": keep,
-    }
-    # The state to rewind to, for as long as the round before pruning lasts.
-    start = None if keep is None else trainer.state_dict()
-
-    def save() -> None:
+    group = group or Group()
+    with ExitStack() as cleanup:
+        saved = None
         if checkpoint is not None and group.rank == 0:
-            state = trainer.state_dict() | {"plan": plan, "epochs": epochs, "start": start}
-            _checkpoint(model, train, settings, state).save(checkpoint)
+            cleanup.enter_context(owning(Path(checkpoint), checkpoint))
+            saved = find_checkpoint(checkpoint, resume)
+        saved = group.broadcast(saved)
+        seed = _choose_seed(seed, saved, str(checkpoint), group)
 
-    if saved is not None:
-        start = _resume(trainer, saved, plan, str(checkpoint))
-    try:
-        trainer.run(save)
-        if keep is not None and start is not None and trainer.finished:
-            shown.say(f"keeping the largest {keep:.0%} of the weights, rewinding, training again")
-            _rewind(trainer, start, keep)
-            start = None
-            trainer.run(save)
-    finally:
-        model.eval().zero_grad()
-        release_buffers()
-    if trainer.best is not None:
-        model.load_state_dict(trainer.best)
-        shown.say(f"kept epoch {trainer.history.best_epoch}, whose validation loss was lowest")
+        objective = Objective.of(train, loss, task)
+        train, validation = split_off(objective.dataset(train), validation, seed)
+        if group.rank == 0:
+            check_classes(train)
+            _warn_of_moving_statistics(model)
+        shifts = {"crop": crop, "flip": flip, "reflect": reflect, "alternate": alternate}
+        sampling = Sampling(batch_size, seed, shifts, augment)
+        per_epoch = sampling.steps_per_epoch(train)
+        enough = math.ceil(min_steps / per_epoch)
+        stopping = Stopping(max(epochs, enough), patience, max_steps, short_epochs=enough > epochs)
+        optimizer = make_optimizer(
+            optimizer, model, lr=lr, weight_decay=weight_decay, momentum=momentum
+        )
+        scheduler = make_schedule(schedule, optimizer, stopping.epochs * per_epoch)
+        if group.size > 1:
+            model.load_state_dict(group.broadcast(model.state_dict()))
+        trainer = Trainer(
+            model,
+            train,
+            validation,
+            objective=objective,
+            sampling=sampling,
+            update=Update(optimizer, scheduler, momentum, clip_grad_norm),
+            stopping=stopping,
+            keep=keep,
+            group=group,
+            progress=Progress(progress and group.rank == 0),
+            on_epoch=on_epoch,
+        )
+
+        record = record_training(model, train, settings or {})
+        saver = None if checkpoint is None else Saver(trainer, checkpoint, record, settings or {})
+        if saver is not None and saved is not None:
+            saver.resume(saved)
+        vars(model)["trained_on"] = record
+        cleanup.callback(release_buffers)
+        trainer.run(None if saver is None else saver.save)
     return trainer.history
 
 
@@ -157,11 +164,20 @@ def split_off(
         return train, None
     if isinstance(validation, int | float | np.integer):
         return balanced_split(train, validation, seed) if validation else (train, None)
-    held_out = as_dataset(validation, train.classes)
+    held_out = as_dataset(validation, train.classes, train.task)
     if len(held_out) == 0 or held_out.sample_shape != train.sample_shape:
         raise ValueError(
             f"the validation set needs samples of shape {train.sample_shape}, like the training "
             f"set's, but has {len(held_out)} of shape {held_out.sample_shape}"
+        )
+    if held_out.task != train.task:
+        raise ValueError(f"the validation set is for {held_out.task}, not {train.task}")
+    if isinstance(validation, Dataset):
+        held_out = matched(held_out, train.classes)
+    if held_out.labels.shape[1:] != train.labels.shape[1:]:
+        raise ValueError(
+            f"the validation set needs targets of shape {train.labels.shape[1:]}, like the "
+            f"training set's, but has {held_out.labels.shape[1:]}"
         )
     return train, held_out
 
@@ -172,71 +188,28 @@ def _check_counts(**counts: int | None) -> None:
             raise ValueError(f"{name} must be at least 1; got {count}")
 
 
-def _find_checkpoint(path: StrPath | None, resume: bool) -> Checkpoint | None:
-    if path is None and resume:
-        raise ValueError("resume needs the checkpoint to resume from")
-    if path is None or not Path(path).exists():
-        return None
-    if not resume:
-        raise FileExistsError(f"{path} exists: pass resume=True to continue it, or another path")
-    return read_checkpoint(path)
+def _choose_seed(seed: int | None, saved: Checkpoint | None, path: str, group: Group) -> int:
+    if seed is None:
+        seed = group.broadcast(int(generator().integers(2**31)))
+        if saved is not None:
+            with refusing_inconsistent(path):
+                seed = int(saved.state["plan"]["seed"])
+    if seed < 0:
+        raise ValueError(f"seed must be 0 or more; got {seed}")
+    return seed
 
 
-def _fingerprint(data: Dataset | None) -> str:
-    if data is None:
-        return "none"
-    checksum = zlib.crc32(data.labels.astype("<i8").tobytes())
-    return f"{len(data)} samples of shape {data.sample_shape} with labels {checksum:08x}"
-
-
-def _checkpoint(
-    model: Module, train: Dataset, settings: Mapping[str, Any] | None, state: dict[str, Any]
-) -> Checkpoint:
-    # The weights to use are stored once, and `_resume` puts them back in their place.
-    used = "model" if state["best"] is None else "best"
-    return Checkpoint(
-        config=model.config(),
-        weights=state.pop(used),
-        input_shape=train.sample_shape,
-        classes=train.classes,
-        preprocessing=train.preprocessing,
-        settings=dict(settings or {}),
-        state=state,
-    )
-
-
-def _resume(trainer: Trainer, saved: Checkpoint, plan: Mapping[str, Any], path: str) -> Any:
-    """Put the trainer where `saved` was, and return the state to rewind to, if any."""
-    with blaming(path):
-        state = {"model": saved.weights, "best": saved.weights} | saved.state
-        old, epochs, start = state["plan"], state["epochs"], state["start"]
-        changes = differences({key: old[key] for key in plan}, plan)
-        steps = len(state["history"]["step_losses"])
-    begun = steps / trainer.sampling.steps_per_epoch(trainer.train)
-    if changes:
-        raise ValueError(f"cannot resume {path} with other settings: {changes}")
-    if begun > trainer.epochs:
-        raise ValueError(f"{path} is {begun:.3g} epochs in, which is past epochs={trainer.epochs}")
-    with blaming(path):
-        if start is not None:
-            trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
-        trainer.load_state_dict(state)
-    if (
-        isinstance(trainer.schedule, LRScheduler)
-        and epochs != trainer.epochs
-        and trainer.group.rank == 0
-    ):
+def _warn_of_moving_statistics(model: Module) -> None:
+    """A part that was put in evaluation mode on its own is meant to keep its statistics."""
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, BatchNorm | Rescale)
+        and not (layer.training or getattr(layer, "statistics_frozen", False))
+    ]
+    if model.training and names:
         warnings.warn(
-            f"the schedule was laid out for {epochs} epochs and now spans {trainer.epochs}, so "
-            "the result will differ from a run without a stop",
+            f"fit puts layer {', '.join(names)} back in training mode, so its running statistics "
+            "will move: call freeze_statistics() on it to hold them",
             stacklevel=3,
         )
-    trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
-    return start
-
-
-def _rewind(trainer: Trainer, start: Mapping[str, Any], keep: float) -> None:
-    trained, seconds = trainer.best or trainer.model.state_dict(), trainer.history.seconds
-    trainer.load_state_dict(start)
-    prune(trainer.model, trained, keep)
-    trainer.history.seconds = seconds

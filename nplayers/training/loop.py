@@ -2,9 +2,10 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -12,55 +13,60 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module, to_host
-from nplayers.autograd.optim import Optimizer
-from nplayers.autograd.schedules import LRScheduler, ReduceLROnPlateau
-from nplayers.datasets import Batch, Dataset, batches, count_batches
-from nplayers.layers import Module, cross_entropy, training_step
+from nplayers.datasets import Batch, Dataset
+from nplayers.datasets.review import listed
+from nplayers.layers import Module, training_step
 
-from .evaluation import evaluate, model_inputs
+from .evaluation import model_inputs, score
 from .history import Epoch, History
-from .optimisers import Schedule
+from .objective import Objective
+from .optimisers import Update
 from .parallel import Group
 from .progress import Progress
+from .pruning import masked_prefixes, prune
+from .sampling import Sampling
 
 # Losses stay on the device for this many steps: reading one makes the host wait for a GPU.
 LOG_EVERY = 25
 # Within a long epoch, a kill loses about this much work at most.
 SAVE_EVERY_SECONDS = 300.0
+# Short epochs are printed and saved this often at most: a save can take longer than they do.
+_REPORT_EVERY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """What decides the content of each batch, apart from the data."""
+class Stopping:
+    """When a round of training ends, or with `max_steps`, pauses."""
 
-    batch_size: int
-    seed: int
-    crop: int
-    flip: bool
+    epochs: int
+    patience: int | None = None
+    max_steps: int | None = None
+    short_epochs: bool = False
 
-    @property
-    def min_size(self) -> int:
-        """A last batch of one sample, which BatchNorm would refuse, joins the one before."""
-        return min(2, self.batch_size)
+    def finished(self, history: History) -> bool:
+        """Whether every epoch has run, or the validation loss has stopped falling."""
+        done, best = len(history.epochs), history.best_epoch
+        stalled = self.patience is not None and best is not None and done - best >= self.patience
+        return done >= self.epochs or stalled
 
-    def steps_per_epoch(self, train: Dataset) -> int:
-        """The number of batches in one pass over `train`."""
-        return count_batches(len(train), self.batch_size, self.min_size)
+    def steps_left(self, steps: int) -> float:
+        """How many more steps `max_steps` allows."""
+        return math.inf if self.max_steps is None else self.max_steps - steps
 
 
 @dataclass
 class Trainer:
-    """A model in training. Its arguments are `fit`'s; `run` continues from wherever it is."""
+    """A model in training, and the parts that decide how. `run` continues from wherever it is."""
 
     model: Module
-    optimizer: Optimizer
-    schedule: Schedule | None
     train: Dataset
     validation: Dataset | None
+    _: KW_ONLY
+    objective: Objective
     sampling: Sampling
-    epochs: int
-    patience: int | None
-    max_steps: int | None
+    update: Update
+    stopping: Stopping
+    keep: float | None
     group: Group
     progress: Progress
     on_epoch: Callable[[Epoch], object] | None
@@ -68,106 +74,150 @@ class Trainer:
     best: dict[str, Array] | None = None
 
     def __post_init__(self) -> None:
-        self._parameters = list(self.model.parameters())
-        self._per_epoch = self.sampling.steps_per_epoch(self.train)
+        if self.stopping.patience is not None and self.validation is None:
+            raise ValueError("patience needs a validation set to watch")
+        if self.keep is not None and not (0 < self.keep <= 1 and masked_prefixes(self.model)):
+            raise ValueError(
+                "keep needs a model with masked layers, and a share above 0, at most 1"
+            )
+        self.steps_per_epoch = self.sampling.steps_per_epoch(self.train)
+        # The state to rewind to, for as long as the round before pruning lasts.
+        self.start = None if self.keep is None else self.state_dict()
+        self._parameters = self.model.parameters()
+        self._unreached = [pair for pair in self.model.named_parameters() if pair[1].requires_grad]
         self._pending: list[Array] = []
         self._saved_at = self._clock = time.perf_counter()
 
-    @property
-    def finished(self) -> bool:
-        """Whether every epoch has run, or the validation loss has stopped falling."""
-        done, best = len(self.history.epochs), self.history.best_epoch
-        stalled = self.patience is not None and best is not None and done - best >= self.patience
-        return done >= self.epochs or stalled
-
-    def run(self, save: Callable[[], None]) -> None:
-        """Train until `finished` or `max_steps`, calling `save` whenever the state is sound."""
-        self._clock = time.perf_counter()
-        self.model.train()
-        while not self.finished and (self.max_steps is None or self._steps < self.max_steps):
-            # A diverging run is reported once, by _flush, and not by every operation it overflows.
-            with np.errstate(over="ignore", invalid="ignore"):
-                self._take_steps(save)
-                complete = self._steps == (len(self.history.epochs) + 1) * self._per_epoch
-                if complete:
-                    self._end_epoch()
-            self._save(save)
-            if complete and self.on_epoch is not None:
-                self.on_epoch(self.history.epochs[-1])
+    def run(self, save: Callable[[], None] | None) -> None:
+        """Train until `stopping` says so, calling `save` whenever the state is sound."""
+        self._write = save
+        whole = self.stopping.epochs * self.steps_per_epoch
+        steps = int(min(whole, self.stopping.steps_left(0)))
+        rounds = 2 if self.start is not None and steps == whole else 1
+        try:
+            with self.progress.bar(self._steps, rounds * steps):
+                self._run_round()
+                if self.keep and self.start is not None and self.stopping.finished(self.history):
+                    self._rewind(self.start, self.keep)
+                    self._run_round()
+        finally:
+            self.model.eval().zero_grad()
+        if self.best is not None:
+            self.model.load_state_dict(self.best)
+            self.progress.say(
+                f"kept epoch {self.history.best_epoch}, whose validation loss was lowest"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that changes during training, on the host."""
         return {
             "model": self.model.state_dict(),
             "best": self.best,
-            "optimizer": self.optimizer.state_dict(),
-            "schedule": None if self.schedule is None else self.schedule.state_dict(),
+            **self.update.state_dict(),
             "history": self.history.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back or forward to a `state_dict()`."""
         self.history.load_state_dict(state["history"])
-        if not 0 <= self._steps - len(self.history.epochs) * self._per_epoch < self._per_epoch:
+        if self._steps // self.steps_per_epoch != len(self.history.epochs):
             raise ValueError("its counts of steps and of epochs disagree")
         self.model.load_state_dict(state["model"])
         self.best = state["best"]
-        self.optimizer.load_state_dict(state["optimizer"])
-        if self.schedule is not None:
-            self.schedule.load_state_dict(state["schedule"])
+        self.update.load_state_dict(state)
 
     @property
     def _steps(self) -> int:
         return len(self.history.step_losses) + len(self._pending)
 
-    def _take_steps(self, save: Callable[[], None]) -> None:
-        """Train to the end of the current epoch, or to `max_steps`."""
-        epoch, done = divmod(self._steps, self._per_epoch)
-        left = math.inf if self.max_steps is None else self.max_steps - self._steps
-        stop = int(min(self._per_epoch, done + left))
-        stream = batches(
-            self.train,
-            **vars(self.sampling),
-            shuffle=True,
-            epoch=epoch,
-            rank=self.group.rank,
-            ranks=self.group.size,
-            min_size=self.sampling.min_size,
+    @property
+    def _stopped(self) -> bool:
+        return self.stopping.finished(self.history) or self.stopping.steps_left(self._steps) <= 0
+
+    def _run_round(self) -> None:
+        self._clock = time.perf_counter()
+        self.model.train()
+        while not self._stopped:
+            # A diverging run is reported once, by _flush, and not by every operation it overflows.
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._take_steps()
+                self._warn_of_unreached()
+                complete = self._steps % self.steps_per_epoch == 0
+                if complete:
+                    self._end_epoch()
+            hurried = self.stopping.short_epochs and not self._stopped
+            due = not hurried or self._unsaved_for(_REPORT_EVERY_SECONDS)
+            if due and complete:
+                self.progress.epoch(self.history.epochs[-1], self.stopping.epochs)
+            if due or self.on_epoch is not None:
+                self._save()
+            if complete and self.on_epoch is not None:
+                self.on_epoch(self.history.epochs[-1])
+
+    def _rewind(self, start: Mapping[str, Any], keep: float) -> None:
+        self.progress.say(
+            f"keeping the largest {keep:.0%} of the weights, rewinding, training again"
         )
-        with closing(stream), self.progress.bar(f"epoch {epoch + 1}/{self.epochs}", done, stop):
+        trained, seconds = self.best or self.model.state_dict(), self.history.seconds
+        self.load_state_dict(start)
+        prune(self.model, trained, keep)
+        self.history.seconds, self.start = seconds, None
+
+    def _take_steps(self) -> None:
+        """Train to the end of the current epoch, or to `max_steps`."""
+        epoch, done = divmod(self._steps, self.steps_per_epoch)
+        stop = int(min(self.steps_per_epoch, done + self.stopping.steps_left(self._steps)))
+        self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
+        with closing(self.sampling.epoch(self.train, epoch, self.group)) as stream:
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
                 self._pending.append(self._step(batch))
                 self.progress.advance()
                 if self._steps % LOG_EVERY == 0 and count < stop:
                     self._flush()
-                    if self.group.broadcast(self._clock - self._saved_at > SAVE_EVERY_SECONDS):
-                        self._save(save)
+                    if self._unsaved_for(SAVE_EVERY_SECONDS):
+                        self._save()
         self._flush()
 
     def _step(self, batch: Batch) -> Array:
         """Update the model from this rank's share of a batch; return the whole batch's loss."""
-        self.optimizer.zero_grad()
+        index, shared = self._steps, self.group.size > 1
+        self.update.optimizer.zero_grad()
         with training_step(
             seed=self.sampling.seed,
-            index=self._steps,
+            index=index,
             offset=batch.offset,
             total=batch.total,
-            all_reduce=self.group.sum if self.group.size > 1 else None,
+            all_reduce=self.group.sum if shared else None,
         ):
-            logits = self.model(model_inputs(self.model, batch.inputs))
-            loss = cross_entropy(logits, batch.labels, reduction="sum") / batch.total
+            outputs = self.model(model_inputs(self.model, batch.inputs))
+            loss = self.objective(outputs, batch.labels)
+            if index == 0:
+                self.objective.check(outputs, batch.labels)
+            if not loss.requires_grad:
+                raise ValueError(self._why_nothing_learns())
+            if shared:
+                loss = loss * self._share(batch)
             loss.backward()
         value = loss.data
-        if self.group.size > 1:
+        if shared:
             trained = [parameter for parameter in self._parameters if parameter.grad is not None]
             *grads, value = self.group.sum_each([*(p.grad for p in trained), value])
             value = value.copy()  # a view would keep the whole buffer alive until the next flush
             for parameter, grad in zip(trained, grads, strict=True):
                 parameter.grad = grad
-        self.optimizer.step()
-        if isinstance(self.schedule, LRScheduler):
-            self.schedule.step()
+        if self._unreached:
+            self._unreached = [pair for pair in self._unreached if pair[1].grad is None]
+        self.update.step()
         return value
+
+    def _share(self, batch: Batch) -> float:
+        """The factor of this rank's loss in the whole batch's."""
+        if self.objective.is_sum:
+            return 1.0
+        mass, total = self.objective.mass(batch.labels), float(batch.total)
+        if self.objective.weighs_classes:
+            total = float(self.group.sum(np.array(mass)))
+        return mass / (total or 1)
 
     def _flush(self) -> None:
         """Bring the pending losses to the host and into the history, and stop at a bad one."""
@@ -178,43 +228,70 @@ class Trainer:
             self._require_finite("the loss", loss)
         self._tick()
         self.progress.loss(fmean(losses))
-        if self.max_steps is not None:
+        if self.stopping.max_steps is not None:
             self.progress.say(f"step {self._steps}  loss {fmean(losses):.4f}")
 
     def _end_epoch(self) -> None:
-        history, loss, accuracy = self.history, None, None
+        history, loss, metrics = self.history, None, {}
         if self.validation is not None:
-            batch_size = self.sampling.batch_size
-            scores = evaluate(self.model, self.validation, batch_size, group=self.group)
-            loss, accuracy = scores.loss, scores.accuracy
+            size = self.sampling.batch_size
+            scores = score(self.model, self.validation, self.objective, size, self.group)
+            loss, metrics = scores.loss, scores.metrics
             self._require_finite("the validation loss", loss)
         self._tick()
-        number, lr = len(history.epochs) + 1, float(self.optimizer.param_groups[0]["lr"])
-        train_loss = fmean(history.step_losses[-self._per_epoch :])
-        epoch = Epoch(number, self._steps, history.seconds, lr, train_loss, loss, accuracy)
-        earlier = [e.validation_loss for e in history.epochs if e.validation_loss is not None]
-        if self.patience is not None and loss is not None and loss < min(earlier, default=math.inf):
+        number, train_loss = (
+            len(history.epochs) + 1,
+            fmean(history.step_losses[-self.steps_per_epoch :]),
+        )
+        if self.stopping.patience is not None and loss is not None and loss < history.lowest_loss:
             history.best_epoch, self.best = number, self.model.state_dict()
-        history.epochs.append(epoch)
-        if isinstance(self.schedule, ReduceLROnPlateau):
-            self.schedule.step(train_loss if loss is None else loss)
-        self.progress.epoch(epoch, self.epochs)
+        epoch = Epoch(number, self._steps, history.seconds, self.update.lr, train_loss, loss)
+        history.epochs.append(epoch.with_metrics(metrics))
+        self.update.end_epoch(train_loss if loss is None else loss)
 
-    def _save(self, save: Callable[[], None]) -> None:
+    def _unsaved_for(self, seconds: float) -> bool:
+        return self.group.broadcast(self._clock - self._saved_at > seconds)
+
+    def _save(self) -> None:
         for name, array in self.model.state_dict().items():
             self._require_finite(f"the model's {name}", np.abs(array).max(initial=0))
-        save()
+        if self._write is not None:
+            self._write()
         self._saved_at = time.perf_counter()
 
-    def _require_finite(self, what: str, value: float) -> None:
-        if not math.isfinite(value):
-            epoch = math.ceil(self._steps / self._per_epoch)
-            raise FloatingPointError(
-                f"{what} became {value} at step {self._steps}, in epoch {epoch}; any checkpoint "
-                "from before is intact. Try a lower learning rate, and check the data for NaN"
+    def _warn_of_unreached(self) -> None:
+        if self._unreached and self.group.rank == 0:
+            warnings.warn(
+                f"no gradient reached {listed([name for name, _ in self._unreached])}, which will "
+                f"not learn: {_CUT_OFF}. To freeze parameters, call requires_grad_(False)",
+                stacklevel=5,
             )
+        self._unreached = []
+
+    def _why_nothing_learns(self) -> str:
+        names = [name for name, each in self.model.named_parameters() if each.requires_grad]
+        if not names:
+            return "the model has no parameter to train: it has none, or all are frozen"
+        return f"no gradient reaches any parameter ({listed(names)}): {_CUT_OFF}"
+
+    def _require_finite(self, what: str, value: float) -> None:
+        if math.isfinite(value):
+            return
+        advice = (
+            "any checkpoint from before is intact. Try a lower learning rate, and check the data "
+            "for NaN"
+        )
+        if what == "the loss" and self._steps == 1:
+            advice = "no weight had changed yet, so check the data for NaN, and the model's depth"
+        epoch = math.ceil(self._steps / self.steps_per_epoch)
+        raise FloatingPointError(
+            f"{what} became {value} at step {self._steps}, in epoch {epoch}; {advice}"
+        )
 
     def _tick(self) -> None:
         now = time.perf_counter()
         self.history.seconds += now - self._clock
         self._clock = now
+
+
+_CUT_OFF = "a NumPy function or Tensor(...) in forward or in the loss cuts off all before it"

@@ -1,8 +1,12 @@
-"""Optimisers and schedules by name, as `fit` and the command line take them."""
+"""Optimisers and schedules by name, and the update that they make of a gradient."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+from nplayers.autograd.clipping import clip_grad_norm_
 from nplayers.autograd.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from nplayers.autograd.schedules import (
     CosineAnnealingLR,
@@ -14,6 +18,7 @@ from nplayers.layers import Module
 
 Schedule = LRScheduler | ReduceLROnPlateau
 
+# Each takes the parameters, and those of `fit`'s options that its signature names.
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adam": Adam,
     "adamw": AdamW,
@@ -28,6 +33,64 @@ SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
     # PyTorch's patience of 10 would outlast most runs of these small networks.
     "plateau": lambda optimizer, steps: ReduceLROnPlateau(optimizer, factor=0.5, patience=1),
 }
+
+
+@dataclass(frozen=True)
+class Update:
+    """From gradients to new weights: clipping, the optimiser, and its schedule.
+
+    `momentum` is the one that was asked for, since a schedule may change the optimiser's.
+    """
+
+    optimizer: Optimizer
+    schedule: Schedule | None = None
+    momentum: float | None = None
+    max_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_norm is not None and not self.max_norm > 0:
+            raise ValueError(f"clip_grad_norm must be above 0; got {self.max_norm}")
+
+    @property
+    def lr(self) -> float:
+        """The first parameter group's current learning rate."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def step(self) -> None:
+        """Apply the gradients of a batch."""
+        if self.max_norm is not None:
+            groups = self.optimizer.param_groups
+            clip_grad_norm_([each for group in groups for each in group["params"]], self.max_norm)
+        self.optimizer.step()
+        if isinstance(self.schedule, LRScheduler):
+            self.schedule.step()
+
+    def end_epoch(self, loss: float) -> None:
+        """Show an epoch's loss to a schedule that watches it."""
+        if isinstance(self.schedule, ReduceLROnPlateau):
+            self.schedule.step(loss)
+
+    def plan(self) -> dict[str, Any]:
+        """What a resumed run must share with the saved one."""
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "lr": initial_rates(self.optimizer),
+            "weight_decay": [float(g.get("weight_decay", 0)) for g in self.optimizer.param_groups],
+            "momentum": self.momentum,
+            "schedule": "constant" if self.schedule is None else type(self.schedule).__name__,
+            "clip_grad_norm": self.max_norm,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimiser's state and the schedule's."""
+        schedule = None if self.schedule is None else self.schedule.state_dict()
+        return {"optimizer": self.optimizer.state_dict(), "schedule": schedule}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict()`."""
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.schedule is not None:
+            self.schedule.load_state_dict(state["schedule"])
 
 
 def initial_rates(optimizer: Optimizer) -> list[float]:
@@ -47,8 +110,10 @@ def make_optimizer(optimizer: str | Optimizer, model: Module, **options: float |
         return optimizer
     if optimizer not in OPTIMIZERS:
         raise ValueError(f"unknown optimizer {optimizer!r}: choose from {', '.join(OPTIMIZERS)}")
-    if "momentum" in given and optimizer not in ("sgd", "rmsprop"):
-        raise ValueError(f"momentum is for sgd and rmsprop, not {optimizer}")
+    for option in given:
+        takers = [k for k, v in OPTIMIZERS.items() if option in inspect.signature(v).parameters]
+        if optimizer not in takers:
+            raise ValueError(f"{option} is for {' and '.join(takers)}, not {optimizer}")
     return OPTIMIZERS[optimizer](model.parameters(), **given)
 
 

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from .history import Epoch
+from .scores import worded
+
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 
 
 class Progress:
@@ -23,18 +26,26 @@ class Progress:
             print(line, flush=True)
 
     @contextmanager
-    def bar(self, title: str, done: int, steps: int) -> Iterator[None]:
-        """Show a bar during the block, which calls `advance` after each step."""
-        if not (self._shown and sys.stderr.isatty()):
+    def bar(self, done: int, steps: int) -> Iterator[None]:
+        """Show a bar for a whole run during the block, which calls `advance` after each step."""
+        if not (self._shown and sys.stderr is not None and sys.stderr.isatty()):
             yield
             return
         from tqdm import tqdm
 
         try:
-            with tqdm(desc=title, initial=done, total=steps, unit="step", leave=False) as self._bar:
+            # Unsmoothed, the time left counts the pauses for validation and for checkpoints too.
+            with tqdm(
+                initial=done, total=steps, unit="step", leave=False, smoothing=0, bar_format=_BAR
+            ) as self._bar:
                 yield
         finally:
             self._bar = None
+
+    def title(self, text: str) -> None:
+        """Show `text` before the bar."""
+        if self._bar is not None:
+            self._bar.set_description(text, refresh=False)
 
     def advance(self) -> None:
         """Count a step."""
@@ -51,5 +62,6 @@ class Progress:
         line = f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  loss {epoch.train_loss:.4f}"
         if epoch.validation_loss is not None:
             line += f"  validation loss {epoch.validation_loss:.4f}"
-            line += f", accuracy {epoch.validation_accuracy:.2%}"
+        if epoch.metric is not None:
+            line += f", {worded(*epoch.metric)}"
         self.say(f"{line}  lr {epoch.lr:.2g}  {epoch.seconds:.0f} s")

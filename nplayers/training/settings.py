@@ -1,16 +1,19 @@
 """The settings of a whole run: a preset's recipe, and the model and data that it is applied to."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Self
 
 from nplayers.models import PRESETS, Recipe
 
-from .checkpoints import StrPath, blaming, read_checkpoint
+from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
 
 DEFAULT_MODEL = "lenet-cl"
-_MODEL_AND_DATA = ("model", "options", "normalize", "dataset", "data", "data_options", "validation")
+_MODEL = ("model", "options", "normalize", "pretrained", "unfreeze")
+_DATA = ("dataset", "data", "data_options", "validation")
+_LOSS = ("loss", "label_smoothing", "class_weights")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,9 @@ class Settings(Recipe):
     and `data_options` go to `datasets.load`. `validation` is a count or a fraction of the training
     set to hold out (0 for none); "auto" takes the data's own validation split or else a fifth;
     "test" watches the test set, whose accuracy is then no longer an unbiased estimate.
-    The other fields are `fit`'s.
+    `pretrained` is True or a file of weights to start from, and `unfreeze` trains them all, not
+    only a new head. `loss` is a name, by default the task's usual one, and `class_weights` is
+    "balanced" or numbers with commas between them. The other fields are `fit`'s.
     """
 
     model: str
@@ -30,6 +35,10 @@ class Settings(Recipe):
     data: str | None = None
     data_options: dict[str, Any] = field(default_factory=dict)
     validation: float | str = "auto"
+    pretrained: bool | str | None = None
+    unfreeze: bool = False
+    loss: str | None = None
+    class_weights: str | None = None
     momentum: float | None = None
     patience: int | None = None
     max_steps: int | None = None
@@ -40,6 +49,10 @@ class Settings(Recipe):
             raise ValueError(f"validation is a number, auto or test, not {self.validation!r}")
         if self.seed < 0:
             raise ValueError(f"the seed must be 0 or more; got {self.seed}")
+        if self.unfreeze and not self.pretrained:
+            raise ValueError("unfreeze is for a pretrained network: add --pretrained")
+        if self.pretrained and (self.options or not self.normalize):
+            raise ValueError("pretrained weights fix the network's options and its normalisation")
 
     @classmethod
     def from_recipe(cls, model: str = DEFAULT_MODEL, **changes: Any) -> Self:
@@ -62,10 +75,13 @@ class Settings(Recipe):
     def changed(self, **changes: Any) -> Self:
         """A copy with `changes`. Leaving AdamW drops its weight decay, unless a new one is given.
 
-        The others add decay to the gradient, where AdamW's usual 0.1 would swamp it.
+        The others add decay to the gradient, where AdamW's usual 0.1 would swamp it. Epochs
+        that are asked for are not raised to a recipe's `min_steps`.
         """
         if self.optimizer == "adamw" != changes.get("optimizer", "adamw"):
             changes.setdefault("weight_decay", 0.0)
+        if "epochs" in changes:
+            changes.setdefault("min_steps", 0)
         return replace(self, **changes)
 
     @classmethod
@@ -74,16 +90,28 @@ class Settings(Recipe):
         stored = read_checkpoint(path).settings
         if "model" not in stored:
             raise ValueError(f"{path} was written by fit, so only fit can resume it")
-        with blaming(path):
-            saved = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name != "max_steps"})
+        with refusing_inconsistent(path):
+            known = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
+            saved = replace(cls(**known), max_steps=None)
+            if (place := stored.get("data_path")) and _has_moved(saved.data, place):
+                saved = replace(saved, data=place)
         # A file that could choose the code to run would be as unsafe as a pickle.
         if saved.model not in PRESETS and "model" not in changes:
             raise ValueError(f"to resume a model of your own, name it again: --model {saved.model}")
+        if "epochs" in changes:
+            changes.setdefault("min_steps", 0)
+        changes["data_options"] = saved.data_options | changes.get("data_options", {})
         return replace(saved, **changes)
+
+    def changes_from(self, saved: Mapping[str, Any], free: Collection[str]) -> str:
+        """How these differ from `saved` settings, but for the `free` ones, in words."""
+        defaults = {f.name: f.default for f in fields(self) if f.default is not MISSING}
+        old, new = (_without_paths(each) for each in (defaults | dict(saved), self.to_json()))
+        return differences(old, {key: value for key, value in new.items() if key not in free})
 
     def fit_arguments(self) -> dict[str, Any]:
         """The fields that `fit` takes under the same names."""
-        return {key: value for key, value in vars(self).items() if key not in _MODEL_AND_DATA}
+        return {k: v for k, v in vars(self).items() if k not in (*_MODEL, *_DATA, *_LOSS)}
 
     def to_json(self) -> dict[str, Any]:
         """The fields as JSON would give them back."""
@@ -97,3 +125,14 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     """Each setting in `given` that was saved otherwise, in words; empty if there is none."""
     changed = [key for key in given if saved.get(key) != given[key]]
     return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)
+
+
+def _has_moved(given: str | None, place: str) -> bool:
+    """Whether a relative path no longer leads to `place`, which is still there."""
+    return Path(place).exists() and Path(given or "").absolute() != Path(place)
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Files may move or be named from another folder. Fingerprints tell if they are the same."""
+    model = Path(str(settings.get("model"))).name
+    return {**settings, "model": model, "pretrained": bool(settings["pretrained"])}

@@ -1,10 +1,11 @@
 """Hyperparameter search: Bayesian sampling (TPE) with Hyperband stopping, on Optuna."""
 
+import functools
 import json
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,9 +15,12 @@ from nplayers.extras import require
 
 from .checkpoints import StrPath
 from .experiment import run_experiment
+from .fingerprints import fingerprint, record_training
 from .history import Epoch
-from .optimisers import OPTIMIZERS
+from .objective import TASKS
+from .preparation import prepare
 from .progress import Progress
+from .scores import worded
 from .settings import Settings, differences
 
 # A trial whose worker has been silent for the grace period is taken over. A shorter one resumes
@@ -34,7 +38,7 @@ class Search:
     `min_epochs` × `reduction_factor`ᵏ epochs, and lets one in `reduction_factor` (η) go on.
     """
 
-    optimizers: Sequence[str] = tuple(OPTIMIZERS)
+    optimizers: Sequence[str] = ("adam", "adamw", "sgd", "rmsprop")
     lr_range: tuple[float, float] = (1e-4, 1e-1)
     batch_sizes: Sequence[int] = (32, 64, 128, 256)
     min_epochs: int = 10
@@ -49,11 +53,16 @@ class Search:
 
 @dataclass(frozen=True)
 class BestTrial:
-    """The finished trial with the highest validation accuracy, and the folder of its run."""
+    """The finished trial with the best validation score, and the folder of its run.
+
+    `metric` is that score's name and value. `validation_accuracy` is None for other tasks than
+    classification.
+    """
 
     settings: Settings
-    validation_accuracy: float
+    validation_accuracy: float | None
     folder: Path
+    metric: tuple[str, float] | None = None
 
 
 def run_sweep(
@@ -68,8 +77,9 @@ def run_sweep(
     threads: int | None = None,
     progress: bool = True,
 ) -> BestTrial:
-    """Search the optimiser, learning rate and batch size of `settings`, by validation accuracy.
+    """Search the optimiser, learning rate and batch size of `settings`, by the validation score.
 
+    That is the accuracy, or for the other tasks, the F1 score or the RMSE.
     Each trial is a run of up to `settings.epochs` in a folder under `out`; none sees the test set.
     The call returns when the `study` holds `trials` ended trials. Call it again to resume, or from
     several processes to share the work. `storage` is a database URL; by default, out/study.db.
@@ -81,7 +91,10 @@ def run_sweep(
     if settings.epochs < search.min_epochs:
         raise ValueError(f"epochs ({settings.epochs}) is under min_epochs ({search.min_epochs})")
 
+    fingerprints = functools.cache(lambda: _fingerprints(settings))
+
     def objective(trial: Any) -> float:
+        trial.study.set_user_attr("fingerprints", fingerprints())
         # Seeded by number, so that neither a restart nor a second worker repeats earlier draws.
         seed = (settings.seed * 1_000_003 + trial.number) % 2**32
         trial.study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
@@ -95,9 +108,13 @@ def run_sweep(
         title = "{}: {optimizer}, lr {lr:.2g}, batch {batch_size}".format(_name(trial), **chosen)
 
         def report(epoch: Epoch) -> None:
-            trial.report(epoch.validation_accuracy, epoch.epoch)
+            key, value = epoch.metric or (
+                "f1",
+                0.0,
+            )  # Undefined where no sample has or got a label.
+            trial.report(_signed(key, value), epoch.epoch)
             if epoch.epoch < settings.epochs and trial.should_prune():
-                shown.say(f"{title}: {epoch.validation_accuracy:.2%}, cut at epoch {epoch.epoch}")
+                shown.say(f"{title}: {worded(key, value)}, cut at epoch {epoch.epoch}")
                 raise optuna.TrialPruned
 
         try:
@@ -117,18 +134,46 @@ def run_sweep(
         except KeyboardInterrupt:
             trial.study.enqueue_trial(trial.params, trial.user_attrs)
             raise
-        shown.say(f"{title}: {metrics['validation_accuracy']:.2%} after {metrics['epochs']} epochs")
-        return float(metrics["validation_accuracy"])
+        key = TASKS[metrics["task"]].metric
+        value = float(metrics[f"validation_{key}"] or 0)
+        shown.say(f"{title}: {worded(key, value)} after {metrics['epochs']} epochs")
+        trial.set_user_attr("metric", key)
+        return _signed(key, value)
 
     out.mkdir(parents=True, exist_ok=True)
-    with _quiet(optuna):
-        url = storage or f"sqlite:///{out.resolve() / 'study.db'}"
-        opened = _open_study(optuna, url, study, settings, search)
+    with _quiet(optuna), _naming_database_errors():
+        opened = _open_study(
+            optuna, storage or _sqlite_url(out / "study.db"), study, settings, search
+        )
+        _bind(opened, settings, search, fingerprints)
         _work(optuna, opened, objective, trials, shown)
-    if not opened.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
-        raise ValueError("no trial ran to its end: try more trials, or lower learning rates")
-    best = opened.best_trial
-    return BestTrial(settings.changed(**best.params), best.value, out / _name(best))
+        if not opened.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
+            raise ValueError("no trial ran to its end: try more trials, or lower learning rates")
+        best = opened.best_trial
+    key = best.user_attrs.get("metric", "accuracy")
+    accuracy = best.value if key == "accuracy" else None
+    metric = key, _signed(key, best.value)
+    return BestTrial(settings.changed(**best.params), accuracy, out / _name(best), metric)
+
+
+def _signed(key: str, value: float) -> float:
+    """A metric as the study maximises it, and back."""
+    return -value if key == "rmse" else value
+
+
+def _fingerprints(settings: Settings) -> dict[str, str | None]:
+    run = prepare(settings, test=False)
+    record = record_training(run.model, run.train, {})
+    return {
+        "the training data's fingerprint": record.samples,
+        "the validation data's fingerprint": fingerprint(run.validation),
+        "the network's fingerprint": record.network,
+    }
+
+
+def _sqlite_url(path: Path) -> str:
+    url = require("sqlalchemy", "sweep").URL.create("sqlite", database=str(path.resolve()))
+    return str(url.render_as_string())
 
 
 def _name(trial: Any) -> str:
@@ -139,22 +184,33 @@ def _open_study(optuna: Any, url: str, name: str, settings: Settings, search: Se
     pruner = optuna.pruners.HyperbandPruner(
         search.min_epochs, settings.epochs, search.reduction_factor
     )
-    study = optuna.create_study(
+    return optuna.create_study(
         storage=_open_storage(optuna, url),
         study_name=name,
         direction="maximize",
         pruner=pruner,
         load_if_exists=True,
     )
-    # Trials compare only if they share these. Each worker may keep the data where it likes.
-    shared = settings.to_json() | json.loads(json.dumps(asdict(search))) | {"data": None}
+
+
+def _bind(
+    study: Any, settings: Settings, search: Search, fingerprints: Callable[[], dict[str, Any]]
+) -> None:
+    """Trials compare only if they share their settings, their data and their network."""
+    searched = json.loads(json.dumps(asdict(search)))
     # A study whose trials all failed, from a mistyped option perhaps, is bound to nothing yet.
-    used = any(trial.intermediate_values for trial in study.get_trials(deepcopy=False))
-    old = study.user_attrs.get("settings", shared) if used else shared
-    if changes := differences(old, shared):
-        raise ValueError(f"the study {name} was begun with other settings: {changes}")
-    study.set_user_attr("settings", shared)
-    return study
+    if any(trial.intermediate_values for trial in study.get_trials(deepcopy=False)):
+        old = study.user_attrs.get("settings", settings.to_json() | searched)
+        # Each worker may keep the data where it likes.
+        changes = settings.changes_from(old, ["data"]) or differences(old, searched)
+        if not changes and "fingerprints" in study.user_attrs:
+            changes = differences(study.user_attrs["fingerprints"], fingerprints())
+        if changes:
+            raise ValueError(
+                f"the study {study.study_name} was begun with other settings: {changes}; "
+                "choose another --out"
+            )
+    study.set_user_attr("settings", settings.to_json() | searched | {"data": None})
 
 
 def _open_storage(optuna: Any, url: str, attempts: int = 3) -> Any:
@@ -200,6 +256,21 @@ def _work(optuna: Any, study: Any, objective: Any, trials: int, shown: Progress)
             time.sleep(0.5)
         else:
             return
+
+
+@contextmanager
+def _naming_database_errors() -> Iterator[None]:
+    """A full disk surfaces as any of several errors of Optuna's, with the database's behind it."""
+    database_error = require("sqlalchemy.exc", "sweep").DBAPIError
+    try:
+        yield
+    except Exception as error:
+        cause: Any = error
+        while cause is not None and not isinstance(cause, database_error):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise OSError(f"cannot use the study's database: {cause.orig}") from error
 
 
 @contextmanager

@@ -51,10 +51,11 @@ def mortal(num_classes):
     return nl.Sequential(tensor_network(num_classes), last)
 """
 # From Python, on the stand-in device: ranks that start from different weights, a share of no
-# samples (the last batch has 2 for 3 ranks), and evaluation.
+# samples (the last batch has 2 for 3 ranks), evaluation, and each kind of loss.
 SCRIPT = """
 import sys
 import numpy as np
+import nplayers as nl
 from nplayers.training import evaluate, fit, mpi_group
 from tests import standin
 from tests.training.tiny import images, network
@@ -71,6 +72,23 @@ with mpi_group() as group:
     ours, expected = evaluate(shared, images(9), 8, group=group), evaluate(alone, images(9))
     np.testing.assert_array_equal(ours.confusion, expected.confusion)
     np.testing.assert_allclose(ours.loss, expected.loss)
+    x = np.random.default_rng(0).standard_normal((26, 3))
+    for targets, loss in [
+        (x, nl.MSELoss()),
+        (x, nl.L1Loss(reduction="sum")),
+        (x > 0, nl.BCEWithLogitsLoss()),
+        (x.argmax(1), nl.CrossEntropyLoss([1, 5, 2], label_smoothing=0.1)),
+        (x, lambda outputs, targets: ((outputs - targets) ** 4).mean()),
+    ]:
+        noisy = lambda inputs, random: inputs + random.random(inputs.shape)
+        data, runs = (x, targets), []
+        for each in (None, group):
+            nl.manual_seed(0)
+            model = nl.Linear(3, 3).to("cpu", np.float64)
+            more = {"loss": loss, "augment": noisy, "clip_grad_norm": 0.5, "group": each}
+            last = fit(model, data, data, **options | more).epochs[-1]
+            runs.append([last.train_loss, last.validation_loss, last.metric[1]])
+        np.testing.assert_allclose(*runs, rtol=1e-9)
     print(f"<{group.rank} {group.local_rank} {group.size}>")
 """
 

@@ -1,0 +1,166 @@
+"""What training minimises: the tasks, their losses, and a loss of the user's own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd.backend import Array, to_device
+from nplayers.datasets import Data, Dataset, as_dataset
+from nplayers.layers import losses
+from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
+
+from .scores import ClassTally, ErrorTally, LabelTally, Tally
+
+LossFunction: TypeAlias = Callable[[Tensor, Any], Tensor]
+
+
+class Task(NamedTuple):
+    """A task's usual loss, how it is scored, and the metric that sums it up."""
+
+    loss: str
+    tally: Callable[[Dataset], Tally]
+    metric: str
+
+
+TASKS = {
+    "classification": Task("cross-entropy", ClassTally, "accuracy"),
+    "multilabel": Task("bce", LabelTally, "f1"),
+    "regression": Task("mse", ErrorTally, "rmse"),
+}
+LOSSES: dict[str, type[Loss]] = {
+    "cross-entropy": CrossEntropyLoss,
+    "bce": BCEWithLogitsLoss,
+    "mse": MSELoss,
+    "l1": L1Loss,
+}
+_FUNCTIONS: dict[str, LossFunction] = {
+    "cross-entropy": losses.cross_entropy,
+    "bce": losses.binary_cross_entropy_with_logits,
+    "mse": losses.mse_loss,
+    "l1": losses.l1_loss,
+}
+
+
+@dataclass
+class Objective:
+    """A loss, and how a data set's targets are handed to it.
+
+    A data set keeps N single numbers as (N, 1). With `flat`, they were given as (N,): a loss of
+    the user's own gets them so, and any loss does if the model's outputs are (N,).
+    """
+
+    loss: LossFunction
+    task: str
+    flat: bool = False
+
+    @staticmethod
+    def of(
+        data: Data, loss: str | LossFunction | None, task: str | None, usual: str | None = None
+    ) -> "Objective":
+        """The objective for `data`. `usual` is the task to assume if nothing else tells."""
+        given = None if loss is None else _as_loss(loss)
+        if isinstance(data, Dataset):
+            if task not in (None, data.task):
+                raise ValueError(f"the task is {task}, but {data.name} is for {data.task}")
+            task = data.task
+        elif task is None and isinstance(given, Loss):
+            task = given.task
+        task = task or usual or ("classification" if given is None else _task_of_targets(data))
+        if task not in TASKS:
+            raise ValueError(f"the task is one of {', '.join(TASKS)}, not {task!r}")
+        if isinstance(given, Loss) and (given.task == "classification") != (
+            task == "classification"
+        ):
+            raise ValueError(f"{type(given).__name__} is for {given.task}, and the task is {task}")
+        paired = isinstance(data, tuple | list) and len(data) == 2
+        flat = paired and task != "classification" and np.ndim(data[1]) == 1  # type: ignore[index]
+        return Objective(LOSSES[TASKS[task].loss]() if given is None else given, task, flat)
+
+    def dataset(self, data: Data, classes: list[str] | None = None) -> Dataset:
+        """`data` as a data set for this task."""
+        return as_dataset(data, classes, self.task)
+
+    @property
+    def name(self) -> str:
+        """The loss in words that are the same in every process."""
+        return repr(self.loss) if isinstance(self.loss, Loss) else function_name(self.loss)
+
+    @property
+    def weighs_classes(self) -> bool:
+        """Whether a batch's `mass` is other than its size."""
+        return isinstance(self.loss, CrossEntropyLoss) and self.loss.weight is not None
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether the loss adds its samples up. Any other is taken for a mean over them."""
+        return isinstance(self.loss, Loss) and self.loss.reduction == "sum"
+
+    def mass(self, targets: Array) -> float:
+        """How much a batch's loss counts for in a mean over batches."""
+        return self.loss.mass(targets) if isinstance(self.loss, Loss) else len(targets)
+
+    def __call__(self, outputs: Tensor, targets: Array) -> Tensor:
+        """The loss of a batch whose targets are on the host."""
+        if not self.mass(targets):  # Its mean is 0 / 0. Other ranks still need its backward pass.
+            return outputs.sum() * 0
+        if self.task != "classification":
+            own = not isinstance(self.loss, Loss)
+            if targets.shape[1:] == (1,) and (outputs.ndim == 1 or (own and self.flat)):
+                targets = targets[:, 0]
+            targets = to_device(targets.astype(outputs.dtype, copy=False), outputs.device)
+        value = self.loss(outputs, targets)
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"the loss {self.name} must return a Tensor computed from the outputs, not "
+                f"{type(value).__name__}"
+            )
+        if value.size != 1:
+            raise ValueError(f"the loss {self.name} must return one number, not {value.shape}")
+        return value.reshape(()) if value.ndim else value
+
+    def check(self, outputs: Tensor, targets: Array) -> None:
+        """Refuse a loss of the user's own that broadcasts a batch's outputs against its targets."""
+        if isinstance(self.loss, Loss) or outputs.shape[1:] != (1,):
+            return
+        if not (self.flat or targets.ndim == 1):
+            return
+        # A loss that compares every output with every target cannot tell their order.
+        probe = Tensor(to_device(np.array([[0.25], [0.75]], outputs.dtype), outputs.device))
+        pair = np.arange(2, dtype=targets.dtype).reshape(2, *targets.shape[1:])
+        with no_grad():
+            straight, crossed = self(probe, pair).item(), self(probe, pair[::-1]).item()
+        if math.isclose(straight, crossed, rel_tol=1e-5):
+            raise ValueError(
+                f"the loss {self.name} broadcasts outputs of shape {outputs.shape} against "
+                f"targets of shape ({len(targets)},): give the targets the shape (N, 1)"
+            )
+
+
+def function_name(function: object) -> str:
+    """The name of a function, or of a callable object's class."""
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _as_loss(loss: str | LossFunction) -> LossFunction:
+    loss = next((name for name, function in _FUNCTIONS.items() if loss is function), loss)
+    if isinstance(loss, str):
+        if loss not in LOSSES:
+            raise ValueError(f"unknown loss {loss!r}: choose from {', '.join(LOSSES)}")
+        return LOSSES[loss]()
+    if isinstance(loss, type) or not callable(loss):
+        raise TypeError(f"loss must be a function or an object such as MSELoss(), not {loss!r}")
+    return loss
+
+
+def _task_of_targets(data: Data) -> str:
+    """What a pair's targets look like, for a loss that does not say."""
+    targets = np.asarray(data[1] if isinstance(data, tuple | list) and len(data) == 2 else ())
+    if targets.dtype.kind == "f":
+        return "regression"
+    if math.prod(targets.shape[1:]) == 1:
+        return "classification"
+    return "multilabel" if np.isin(targets, (0, 1)).all() else "regression"

@@ -1,0 +1,120 @@
+"""A trainer's checkpoint: saving it, and continuing from it only what is the same run."""
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nplayers.autograd.schedules import LRScheduler
+from nplayers.datasets import Dataset
+from nplayers.runtime.provenance import TrainedOn
+
+from .checkpoints import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
+from .fingerprints import fingerprint, layers_of
+from .loop import Trainer
+from .settings import differences
+
+
+class Saver:
+    """Writes a trainer's state to `path`, with the plan that a resumed run must share."""
+
+    def __init__(
+        self, trainer: Trainer, path: StrPath, record: TrainedOn, settings: Mapping[str, Any]
+    ) -> None:
+        self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
+        self._layers = layers_of(trainer.model)
+        frozen = [name for name, each in trainer.model.named_parameters() if not each.requires_grad]
+        self._plan = {
+            **trainer.sampling.plan(),
+            **trainer.update.plan(),
+            "training data": _outline(trainer.train),
+            "validation data": _outline(trainer.validation),
+            "the training samples' fingerprint": record.samples,
+            "the validation samples' fingerprint": fingerprint(trainer.validation),
+            "classes": record.classes,
+            "loss": trainer.objective.name,
+            "frozen parameters": frozen,
+            "early stopping": trainer.stopping.patience is not None,
+            "keep": trainer.keep,
+        }
+
+    def save(self) -> None:
+        """Write the checkpoint."""
+        trainer = self._trainer
+        if trainer.group.rank > 0:
+            return
+        state: dict[str, Any] = trainer.state_dict() | {
+            "plan": self._plan,
+            "layers": self._layers,
+            "epochs": trainer.stopping.epochs,
+            "start": trainer.start,
+            "trained_on": self._record.to_json(),
+        }
+        # The weights to use are stored once, and `resume` puts them back in their place.
+        used = "model" if state["best"] is None else "best"
+        Checkpoint(
+            config=trainer.model.config(),
+            weights=state.pop(used),
+            input_shape=trainer.train.sample_shape,
+            classes=trainer.train.classes,
+            preprocessing=trainer.train.preprocessing,
+            settings=dict(self._settings),
+            state=state,
+        ).save(self._path)
+
+    def resume(self, saved: Checkpoint) -> None:
+        """Put the trainer where `saved` was."""
+        trainer, path, epochs = self._trainer, self._path, self._trainer.stopping.epochs
+        with refusing_inconsistent(path):
+            state = {"model": saved.weights, "best": saved.weights} | saved.state
+            planned, start = state["epochs"], state["start"]
+            # An older file holds less of the plan.
+            changes = differences(self._plan | state["plan"], self._plan)
+            layer = _first_change(state.get("layers", self._layers), self._layers)
+            begun = len(state["history"]["step_losses"]) / trainer.steps_per_epoch
+        if layer:
+            raise ValueError(f"cannot resume {path}, whose weights are another network's: {layer}")
+        if changes:
+            raise ValueError(f"cannot resume {path} with other settings: {changes}")
+        if begun > epochs:
+            raise ValueError(f"{path} is {begun:.3g} epochs in, which is past epochs={epochs}")
+        with refusing_inconsistent(path):
+            if start is not None:
+                trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
+            trainer.load_state_dict(state)
+        trainer.start = start
+        stretched = isinstance(trainer.update.schedule, LRScheduler) and planned != epochs
+        if stretched and trainer.group.rank == 0:
+            warnings.warn(
+                f"the schedule was laid out for {planned} epochs and now spans {epochs}, so the "
+                "result will differ from a run without a stop",
+                stacklevel=3,
+            )
+        trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
+
+
+def find_checkpoint(path: StrPath, resume: bool) -> Checkpoint | None:
+    """The checkpoint to continue from, if there is one. Without `resume`, any file is refused."""
+    if not Path(path).exists():
+        return None
+    if not resume:
+        raise FileExistsError(f"{path} exists: pass resume=True to continue it, or another path")
+    saved = read_checkpoint(path)
+    if "own_loop" in saved.state:
+        raise ValueError(f"{path} is from save_checkpoint: load_checkpoint restores it, not fit")
+    return saved
+
+
+def _outline(data: Dataset | None) -> str:
+    if data is None:
+        return "none"
+    checksum = zlib.crc32(data.labels.astype(data.labels.dtype.newbyteorder("<")).tobytes())
+    return f"{len(data)} samples of shape {data.sample_shape} with labels {checksum:08x}"
+
+
+def _first_change(saved: Mapping[str, str], given: Mapping[str, str]) -> str | None:
+    for name in {**saved, **given}:
+        if (old := saved.get(name, "absent")) != (new := given.get(name, "absent")):
+            return f"{f'layer {name}' if name else 'the model'} was {old}, not {new}"
+    return None

@@ -1,0 +1,241 @@
+"""A run owns its folder, checks its artifact, and knows its data in later commands."""
+
+import csv
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.cli import main
+from nplayers.training import Settings, artifact, run_experiment
+from tests.datasets.layouts import save_picture
+from tests.training.tiny import images, write_npz
+
+pytestmark = pytest.mark.filterwarnings("default")
+MODEL = """
+import math
+import nplayers as nl
+
+def build(num_classes, input_shape):
+    return nl.Sequential(nl.Flatten(), nl.Linear(math.prod(input_shape), num_classes))
+"""
+DATA = "--dataset npz --data data.npz"
+TRAIN = f"train --model mine.py:build {DATA} --epochs 2 --batch-size 16"
+SWEEP = f"sweep --model mine.py:build {DATA} --epochs 1 --min-epochs 1"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    write_npz("data.npz", (3, 8, 8))
+    Path("mine.py").write_text(MODEL)
+
+    def command(line, status=0):
+        result, printed = main(shlex.split(line)), capsys.readouterr()
+        assert result == status, printed.err
+        return printed
+
+    return command
+
+
+def read(path="run/metrics.json"):
+    return json.loads(Path(path).read_text())
+
+
+def test_the_last_lines_sum_up_and_give_a_command_that_runs(run):
+    score, saved, following = run(TRAIN).out.splitlines()[-3:]
+    assert score == f"test accuracy {read()['test_accuracy']:.2%} on 30 samples"
+    assert f"({Path('run/model.h5').stat().st_size / 1000:.0f} kB); training took" in saved
+    run(following.removeprefix("next: nplayers "))
+    assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
+
+
+def test_a_folder_in_use_is_refused_and_a_kill_frees_it(run):
+    holder = "import sys, nplayers.training.experiment as e, nplayers.cli as c\n"
+    holder += "e.prepare = lambda *_: (print(flush=True), input())\nc.main(sys.argv[1:])"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder, *TRAIN.split()], **pipes) as other:
+        try:
+            other.stdout.readline()
+            for flags in ("", "--resume"):
+                assert "run is in use by another run" in run(f"{TRAIN} {flags}", 1).err
+        finally:
+            other.kill()
+    run(TRAIN)
+    assert {path.name for path in Path("run").iterdir()} == {
+        "checkpoint.h5",
+        "metrics.json",
+        "model.h5",
+    }
+
+
+def test_no_command_replaces_a_file_of_another_kind(run):
+    run(TRAIN)
+    np.save("a.npy", images(2, (3, 8, 8))[0])
+    Path("labels.csv").write_text("filename,label\na.png,cat\n")
+    for victim in ("run/checkpoint.h5", "data.npz", "mine.py", "labels.csv", "run/metrics.json"):
+        before = Path(victim).read_bytes()
+        assert "would overwrite" in run(f"predict run/model.h5 a.npy --out {victim}", 1).err
+        assert Path(victim).read_bytes() == before
+    for name in ["out.csv", "out.json", "out.txt"] * 2:
+        run(f"predict run/model.h5 a.npy --out {name}")
+    shutil.copy("run/checkpoint.h5", "run/model.h5")
+    assert "model.h5 is a checkpoint" in run(f"{TRAIN} --resume", 1).err
+
+
+def test_a_run_resumes_from_another_folder_but_not_on_other_samples(run, monkeypatch):
+    run(TRAIN)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    resume = "train --resume --out ../run --model ../mine.py:build"
+    run(f"{resume} --epochs 3")
+    assert read("../run/metrics.json")["epochs"] == 3
+    pixels, labels = images(60, (3, 8, 8), seed=5)
+    np.savez("other.npz", x_train=pixels, y_train=labels, x_test=pixels[:3] // 2, y_test=labels[:3])
+    assert "other settings" in run(f"{resume} --epochs 4 --data other.npz", 1).err
+
+
+@pytest.mark.parametrize(
+    ("trained", "asked", "split", "samples", "flattered"),
+    [
+        ("--test-size 0", "", "all", 60, True),
+        ("--test-size 0", "--test-size 0.2", "test", 12, True),
+        ("--test-size 0.1", "", "test", 6, False),
+        ("--test-size 0.1", "--test-size 0.5", "test", 30, True),
+    ],
+)
+def test_evaluate_follows_the_split_of_training(run, trained, asked, split, samples, flattered):
+    np.savez("data.npz", **dict(zip("xy", images(60, (3, 8, 8)), strict=True)))
+    run(f"{TRAIN} {trained} --validation 0")
+    printed = run(f"evaluate run/model.h5 {DATA} {asked}")
+    report = read("evaluation/evaluation.json")
+    assert (report["split"], report["samples"]) == (split, samples)
+    assert ("among the model's training samples" in printed.err) == flattered
+
+
+def test_a_picture_for_a_model_of_unscaled_pixels_is_right_or_warned_of(run):
+    pixels, labels = images(60, (3, 8, 8))
+    np.savez("data.npz", x=pixels.astype(np.int64), y=labels)
+    run(f"{TRAIN} --normalize --lr 0.03")
+    for index in range(3):
+        save_picture(Path(f"pictures/{index}.png"), pixels[index])
+    printed = run("predict run/model.h5 pictures")
+    right = [line.split()[1] for line in printed.out.splitlines()] == ["0", "1", "2"]
+    assert right or "trained on 0 to" in printed.err
+
+
+def test_an_artifact_that_is_not_the_model_is_folded_again_by_layers(run, monkeypatch):
+    def spoilt(model, shape, strategy="auto", **options):
+        other = nl.Sequential(model, nl.Normalize(0, 2))
+        return nl.fold(
+            model if strategy == "layers" else other, shape, strategy=strategy, **options
+        )
+
+    monkeypatch.setattr(artifact, "fold", spoilt)
+    assert "folded again with the strategy layers" in run(TRAIN).err
+    x = images(5, (3, 8, 8))[0] / np.float32(255)
+    expected = nl.load_checkpoint("run/checkpoint.h5")(x).numpy()
+    np.testing.assert_allclose(nl.load("run/model.h5")(x), expected, atol=1e-5)
+    assert read()["strategy"] == "layers"
+
+
+def test_a_regression_from_arrays_to_values(run, rng):
+    x = rng.standard_normal((200, 3))
+    y = x @ [[300, 0], [-200, 0.01], [0, 0.02]] + [5000, 1]
+    np.savez("data.npz", x=x, y=y)
+    np.save("new.npy", x[:4])
+    assert "test RMSE" in run(f"{TRAIN} --task regression --epochs 30 --lr 0.03").out
+    assert (read()["test_rmse"] < 5, read()["test_accuracy"]) == (True, None)
+    assert "| Target |" in run(f"evaluate run/model.h5 {DATA}").out
+    assert read("evaluation/evaluation.json")["rmse"] == read()["test_rmse"]
+    run("fold run/checkpoint.h5 again.h5 --model mine.py:build")
+    rows = json.loads(run("predict again.h5 new.npy --format json").out)
+    np.testing.assert_allclose([list(row["values"].values()) for row in rows], y[:4], 0.002)
+    assert "%" not in run("predict again.h5 new.npy").out
+    assert (
+        "the loss for regression is mse or l1"
+        in run(f"{TRAIN} --task regression --loss bce --out b", 1).err
+    )
+
+
+def test_several_labels_from_arrays_to_names(run, rng):
+    x = rng.choice([-1.0, 1.0], (100, 3))
+    np.savez("data.npz", x=x, y=x > 0)
+    np.save("new.npy", [[1.0, -1, 1], [-1, -1, -1]])
+    run(f"{TRAIN} --task multilabel --epochs 10 --lr 0.1 --class-weights balanced")
+    assert read()["test_f1"] == read()["test_accuracy"] == 1
+    assert "F1 100.00%" in run(f"evaluate run/model.h5 {DATA}").out
+    assert run("predict run/model.h5 new.npy").out.endswith("(no label)\n")
+    rows = csv.DictReader(run("predict run/model.h5 new.npy --format csv").out.splitlines())
+    assert [set(row["labels"].split("; ")) for row in rows] == [{"0", "2"}, {""}]
+
+
+def test_one_output_without_a_record_is_a_value_and_a_softmax_is_not_repeated(run):
+    np.save("new.npy", [[2.5]])
+    nl.fold(nl.Identity(), (1,)).save("value.h5")
+    assert run("predict value.h5 new.npy").out == "new.npy[0]  value 2.5\n"
+    np.save("new.npy", [[0.1, 0.9]])
+    nl.Program([], (2,), report={"outputs": "probabilities"}).save("shares.h5")
+    assert run("predict shares.h5 new.npy").out == "new.npy[0]  1 90.0%\n"
+
+
+def test_unbalanced_classes_are_weighed_and_reported(run, rng):
+    labels = (np.arange(400) % 10 == 0).astype(int)
+    np.savez("data.npz", x=rng.standard_normal((400, 1)) + 1.5 * labels[:, None], y=labels)
+    flags = "--epochs 6 --lr 0.05"
+    assert "majority share 90.00%" in run(f"{TRAIN} {flags} --out plain").out
+    run(f"{TRAIN} {flags} --class-weights balanced --label-smoothing 0.01 --clip-grad-norm 5")
+    plain = read("plain/metrics.json")
+    assert read()["test_balanced_accuracy"] > plain["test_balanced_accuracy"]
+    assert "2 numbers" in run(f"{TRAIN} --class-weights 1,2,3 --out wrong", 1).err
+
+
+def test_evaluate_writes_no_matrix_of_very_many_classes(run, rng):
+    nl.fold(nl.Linear(2, 3000), (2,)).save("model.h5")
+    np.savez("data.npz", x=rng.random((4, 2)), y=np.arange(4))
+    run(f"evaluate model.h5 {DATA} --split all")
+    assert read("evaluation/evaluation.json")["confusion"] is None
+
+
+def test_a_run_from_before_the_record_resumes(run):
+    settings = Settings.from_recipe("mine.py:build", dataset="npz", data="data.npz", epochs=1)
+    run_experiment(settings, "run")
+    tree = nl.storage.read("run/checkpoint.h5", "checkpoint")
+    for key in ("min_steps", "loss", "pretrained", "unfreeze", "reflect", "data_path"):
+        del tree["settings"][key]
+    del tree["state"]["trained_on"], tree["state"]["layers"], tree["state"]["plan"]["loss"]
+    nl.storage.write("run/checkpoint.h5", "checkpoint", tree)
+    run("train --resume --model mine.py:build --epochs 2")
+    assert read()["epochs"] == 2
+
+
+@pytest.mark.parametrize("out", ["sw?b", "sw%20a", "é #1"])
+def test_a_sweep_stays_in_its_folder_and_with_its_data(run, out):
+    pytest.importorskip("optuna")
+    before = set(Path().iterdir())
+    run(f"{SWEEP} --trials 1 --out '{out}'")
+    assert set(Path().iterdir()) - before - {Path("__pycache__")} == {Path(out)}
+    assert Path(out, "study.db").stat().st_size
+    shutil.copy("data.npz", "moved.npz")
+    run(f"{SWEEP} --trials 1 --out '{out}' --data moved.npz")
+    write_npz("data.npz", (3, 8, 8), count=63)
+    assert "training data's fingerprint" in run(f"{SWEEP} --trials 1 --out '{out}'", 1).err
+
+
+def test_a_sweep_of_a_regression_seeks_the_lowest_error(run, rng):
+    pytest.importorskip("optuna")
+    x = rng.standard_normal((60, 3))
+    np.savez("data.npz", x=x, y=x.sum(1))
+    best, command = run(f"{SWEEP} --task regression --trials 3").out.splitlines()[-2:]
+    lowest = min(read(path)["validation_rmse"] for path in Path("sweep").glob("*/metrics.json"))
+    assert f"RMSE {lowest:.4g}" in best
+    run(command.removeprefix("nplayers "))
+    assert read("sweep/best/metrics.json")["validation_rmse"] == lowest
