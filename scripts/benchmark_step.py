@@ -1,65 +1,112 @@
-"""Time one training step (forward, loss, backward, Adam) in nplayers and in PyTorch.
+"""Time one training step (forward, loss, backward, Adam) on each of our engines and in PyTorch.
 
-Both sides start from the same weights and batch. PyTorch runs eagerly and channels-last, with
-tensor networks lowered to ordinary convolutions. Run it on an idle machine.
+All sides start from the same weights and batch, have as many threads, and take turns. PyTorch runs
+eagerly and channels-last, with in-place ReLUs, a fused Adam, and tensor networks lowered to
+ordinary convolutions. Run it on an idle machine.
 """
 
+import argparse
+import math
+import os
 import statistics
+from typing import Any
 
-import numpy as np
-from benchmarking.presets import SPEC_HELP, build_preset, random_images
+from benchmarking.networks import NETWORKS
+from benchmarking.presets import SPEC_HELP, resized
 from benchmarking.report import Report, make_parser
-from benchmarking.timing import MEMORY_NOTE, Sides, add_timing_arguments
-from benchmarking.workloads import NplayersStep, TorchStep
+from benchmarking.steps import ENGINES, PEER, step_workloads
+from benchmarking.timing import MEMORY_NOTE, Measurement, Sides, add_timing_arguments
 
+from nplayers import get_num_threads
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
+from nplayers.kernels.engine import training
+
+MODELS = [
+    *("lenet", "lenet-cl", "base-relu", "dk:depth=4"),
+    *NETWORKS,
+    "tcnn0",
+]
+# Without --rounds there are this many, or as few as two for a network that takes this long.
+ROUNDS, PATIENCE_SECONDS = 5, 3.0
+# Each library reads these as it loads, in the process of its side.
+AVX2 = {
+    "NPLAYERS_CFLAGS": "-march=haswell",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "AVX512F AVX512CD AVX512_SKX X86_V4 AVX512_ICL AVX512_SPR",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def main() -> None:
-    """Time each model on both sides, and report."""
-    parser = make_parser(__doc__)
-    parser.add_argument(
-        "models",
-        nargs="*",
-        default=["lenet", "lenet-cl", "base-relu", "dk:depth=4", "tcnn0"],
-        help=SPEC_HELP,
-    )
-    parser.add_argument("--batch-size", type=positive, default=64, help="images in a step")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for both sides")
-    add_timing_arguments(parser, rounds=5, seconds=0.4)
-    args = parser.parse_args()
+    """Time each model on all sides, and report."""
+    args = parse_arguments()
+    if args.avx2:
+        os.environ.update(AVX2)
+    engines = args.engines or default_engines(args.device)
+    specs = [resized(spec, args.width, args.image_size) for spec in args.models]
+    settings = (engines, args.batch_size, args.device, args.threads)
+    workloads = {spec: step_workloads(spec, *settings) for spec in specs}
 
-    presets = {name: build_preset(name) for name in args.models}
-    report = Report(args.out, "step", args.device)
+    report = Report(args.out, "step-avx2" if args.avx2 else "step", args.device)
     report.table(f"One training step at batch {args.batch_size}")
-    with Sides(args.rounds, args.seconds) as sides:
-        for name, (model, shape) in presets.items():
-            (classes,) = model.output_shape(shape)
-            step = {
-                "config": model.config(),
-                "state": model.state_dict(),
-                "inputs": random_images(args.batch_size, shape),
-                "labels": np.arange(args.batch_size) % classes,
-                "device": args.device,
-            }
-            workloads = {"nplayers": NplayersStep(**step), "PyTorch": TorchStep(**step)}
-            ours, theirs = sides.compare(workloads).values()
-            ratios = [a / b for a, b in zip(ours.seconds, theirs.seconds, strict=True)]
-            report.row(
-                {
-                    "Model": name,
-                    "nplayers ms": ours.ms,
-                    "PyTorch ms": theirs.ms,
-                    "Time over PyTorch's": statistics.median(ratios),
-                    "Range over rounds": f"{min(ratios):.2f} to {max(ratios):.2f}",
-                    "nplayers MB": ours.mb,
-                    "PyTorch MB": theirs.mb,
-                    "First losses": f"{ours.result:.4f}, {theirs.result:.4f}",
-                },
-                seconds={"nplayers": ours.seconds, "PyTorch": theirs.seconds},
-            )
-    report.note(MEMORY_NOTE)
+    patience = math.inf if args.rounds else PATIENCE_SECONDS
+    with Sides(args.rounds or ROUNDS, args.seconds, patience=patience) as sides:
+        for spec, steps in workloads.items():
+            measured = sides.compare(steps)
+            for engine in engines:
+                seconds = {"nplayers": measured[engine].seconds, PEER: measured[PEER].seconds}
+                report.row({"Model": spec, **cells(engine, measured)}, seconds=seconds)
+    report.note(f"Threads on each side: {args.threads}. {MEMORY_NOTE}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    """The script's flags."""
+    parser = make_parser(__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", default=MODELS, help=f"{', '.join(NETWORKS)} or {SPEC_HELP}")
+    add("--engines", nargs="+", choices=ENGINES, help="ours; if not given, all that can run")
+    add("--width", type=float, help="for the networks that have this option: a factor on channels")
+    add(
+        "--image-size", type=positive, help="the side of the pictures; if not given, each one's own"
+    )
+    add("--batch-size", type=positive, default=64, help="images in a step")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="for all sides")
+    add("--threads", type=positive, default=get_num_threads(), help="for each side")
+    add("--avx2", action="store_true", help="hold all sides to AVX2, on an x86 processor")
+    add_timing_arguments(parser, rounds=None, seconds=0.15)
+    return parser.parse_args()
+
+
+def default_engines(device: str) -> list[str]:
+    """Both engines, unless C has no use or cannot be built."""
+    with training(has_kernels=device == "cpu") as fastest:
+        return list(ENGINES) if fastest == "c" else ["numpy"]
+
+
+def cells(engine: str, measured: dict[str, Measurement]) -> dict[str, Any]:
+    """One engine's row. A ratio is the median of those within each round."""
+    ours, theirs = measured[engine], measured[PEER]
+    over_peer = ratios(ours, theirs)
+    over_numpy = statistics.median(ratios(measured["numpy"], ours)) if "numpy" in measured else None
+    return {
+        "Engine": engine,
+        "nplayers ms": ours.ms,
+        "PyTorch ms": theirs.ms,
+        "Time over PyTorch's": statistics.median(over_peer),
+        "Range over rounds": f"{min(over_peer):.2f} to {max(over_peer):.2f}",
+        "Speed over NumPy's": over_numpy,
+        "nplayers MB": ours.mb,
+        "PyTorch MB": theirs.mb,
+        "First losses": f"{ours.result:.4f}, {theirs.result:.4f}",
+    }
+
+
+def ratios(first: Measurement, second: Measurement) -> list[float]:
+    """The first's time over the second's, in each round."""
+    return [a / b for a, b in zip(first.seconds, second.seconds, strict=True)]
 
 
 if __name__ == "__main__":

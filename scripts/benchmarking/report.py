@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.metadata
+import io
 import json
 import math
 import os
@@ -21,6 +22,8 @@ _PACKAGES = "nplayers numpy torch onnxruntime codecarbon cupy cupy-cuda12x cupy-
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     """A parser that shows its defaults, with --out."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows's cp1252 lacks some of our characters.
+        sys.stdout.reconfigure(errors="replace")
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )

@@ -127,7 +127,12 @@ class TensorConv2d(nn.Module):
 class BatchNorm(nn.BatchNorm1d):
     """BatchNorm over axis 1 at any rank, which leaves the layout as it finds it."""
 
+    def _check_input_dim(self, input: Tensor) -> None:
+        """The kernels take any rank."""
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.num_features > 1 and x.ndim <= 4:  # Just as BatchNorm1d and BatchNorm2d run.
+            return super().forward(x)
         order = _memory_order(x)
         dense = x.permute(order)
         if self.num_features > 1:

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from nplayers.autograd.backend import Array
 
+from .torch_blocks import BasicBlock, InvertedResidual
 from .torch_layers import BatchNorm, Rescale, ReSPro, TensorConv2d, ToNeurons, run_block
 
 _LINEAR: dict[str, type[nn.Module]] = {
+    "AdaptiveAvgPool2d": nn.AdaptiveAvgPool2d,
     "AvgPool2d": nn.AvgPool2d,
     "BatchNorm": BatchNorm,
+    "BatchNorm2d": nn.BatchNorm2d,
     "Conv2d": nn.Conv2d,
     "Dropout": nn.Dropout,
     "Flatten": nn.Flatten,
@@ -24,6 +27,9 @@ _LINEAR: dict[str, type[nn.Module]] = {
 }
 _LAYERS: dict[str, Callable[..., nn.Module]] = {
     **_LINEAR,
+    "BasicBlock": BasicBlock,
+    "Hardswish": nn.Hardswish,
+    "InvertedResidual": InvertedResidual,
     "MaxPool2d": nn.MaxPool2d,
     "PReLU": nn.PReLU,
     # In the presets a ReLU follows a layer whose backward pass does not need its output.

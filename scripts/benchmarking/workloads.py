@@ -5,6 +5,7 @@ library only there, so that no process holds another side's threads or memory.
 """
 
 import importlib
+import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from typing import Any
 from nplayers import kernels, runtime
 from nplayers.autograd.backend import Array, resolve_device, to_device, to_host
 from nplayers.autograd.optim import Adam
-from nplayers.layers import cross_entropy, from_config
+from nplayers.kernels.engine import set_engine
+from nplayers.layers import cross_entropy, from_config, training_step
 
 Call = Callable[[], Any]
 
@@ -85,22 +87,27 @@ class ArtifactInference(_Nplayers):
 
 @dataclass(kw_only=True)
 class NplayersStep(_Nplayers):
-    """Forward, cross-entropy, backward and an Adam step, in nplayers."""
+    """Forward, cross-entropy, backward and an Adam step, in nplayers, as `fit` takes them."""
 
     config: dict[str, Any]
     state: dict[str, Array]
     labels: Array
+    engine: str = "numpy"
+    threads: int | None = None
 
     def prepare(self) -> Call:
+        set_engine(self.engine)
+        kernels.set_num_threads(self.threads or kernels.get_num_threads())
         model = from_config(self.config)
         model.load_state_dict(self.state)
         optimizer = Adam(model.to(self.device).train().parameters())
-        inputs = to_device(self.inputs, self.device)
+        inputs, steps = to_device(self.inputs, self.device), itertools.count()
 
         def step() -> Array:
             optimizer.zero_grad()
-            loss = cross_entropy(model(inputs), self.labels)
-            loss.backward()
+            with training_step(0, next(steps)):
+                loss = cross_entropy(model(inputs), self.labels)
+                loss.backward()
             optimizer.step()
             return self._finished(loss.data)
 
@@ -166,6 +173,7 @@ class TorchStep(_Torch):
     """Forward, cross-entropy, backward and a fused Adam step, in PyTorch."""
 
     labels: Array
+    threads: int | None = None
 
     def import_library(self) -> None:
         super().import_library()
@@ -175,6 +183,7 @@ class TorchStep(_Torch):
     def prepare(self) -> Call:
         import torch
 
+        torch.set_num_threads(self.threads or kernels.get_num_threads())
         model, inputs = self._model_and_inputs()
         labels = torch.tensor(self.labels, device=self.device)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)

@@ -1,16 +1,31 @@
 """A comparison is fair only if the peers compute what the nplayers models do."""
 
+import shutil
+
 import numpy as np
 import pytest
 from benchmarking import onnx_peer
-from benchmarking.presets import build_preset, random_images, relative_error
+from benchmarking.presets import build_preset, random_images, relative_error, resized
+from benchmarking.steps import step_workloads
 from benchmarking.workloads import NplayersStep, OnnxInference, TorchInference, TorchStep
 
 from nplayers import layers, models
+from nplayers.kernels.engine import get_engine, set_engine
+from tests.checks import shaken
 
 torch = pytest.importorskip("torch")
 torch_layers = pytest.importorskip("benchmarking.torch_layers")
 torch_peer = pytest.importorskip("benchmarking.torch_peer")
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+
+@pytest.fixture(autouse=True)
+def settings_restored():
+    """A workload chooses the engine and the threads for its whole process."""
+    engine, threads = get_engine(), torch.get_num_threads()
+    yield
+    set_engine(engine)
+    torch.set_num_threads(threads)
 
 
 def flat(arrays):
@@ -51,6 +66,44 @@ def assert_same_as_peer(model, shape, rng):
 )
 def test_torch_peer_has_the_same_outputs_and_gradients(name, options, rng):
     assert_same_as_peer(models.build(name, **options), models.PRESETS[name].input_shape, rng)
+
+
+@pytest.mark.parametrize("name", ["pooled-cnn", "deep-chain", "separable"])
+def test_torch_peer_of_an_ordinary_network(name, rng):
+    model, shape = build_preset(resized(name, 0.3, 12))
+    assert shape == (3, 12, 12)
+    assert_same_as_peer(shaken(model, rng), shape, rng)
+
+
+def test_width_and_size_go_only_where_a_network_takes_them():
+    assert resized("separable", 0.5, 48) == "separable:width=0.5:input_shape=3,48,48"
+    assert resized("separable:width=2", 0.5, None) == "separable:width=2"
+    assert resized("lenet", 0.5, None) == "lenet"
+    assert build_preset("pooled-cnn:width=0.5")[0][0].out_channels == 16
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("vgg", "choose from .*deep-chain"),
+        ("separable:depth=2", "no option 'depth'"),
+        ("separable:width=0", "positive number"),
+        ("separable:wide", "KEY=VALUE"),
+    ],
+)
+def test_a_mistaken_network_is_explained(spec, cause):
+    with pytest.raises(ValueError, match=cause):
+        build_preset(spec)
+
+
+@pytest.mark.parametrize("side", ["numpy", pytest.param("c", marks=needs_compiler)])
+def test_each_engine_takes_the_peers_steps(side):
+    workloads = step_workloads("separable:width=0.25:input_shape=3,8,8", [side], batch_size=8)
+    ours, theirs = (workload.prepare() for workload in workloads.values())
+    assert get_engine() == side
+    losses = np.array([(ours().item(), theirs().item()) for _ in range(3)])
+    assert losses[-1, 0] < losses[0, 0]
+    np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-3)
 
 
 @pytest.mark.parametrize("handwritten", [True, False])

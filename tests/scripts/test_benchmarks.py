@@ -1,6 +1,7 @@
 """The benchmark scripts, end to end at the smallest sizes. No timing is asserted."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,28 @@ def run(name, folder, *arguments):
     script = SCRIPTS / f"benchmark_{name}.py"
     subprocess.run([sys.executable, script, *arguments, "--out", folder], check=True)
     return json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))["tables"]
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in SCRIPTS.glob("benchmark_*.py")))
+def test_help_prints_in_a_windows_code_page(script):
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    command = [sys.executable, SCRIPTS / script, "--help"]
+    assert subprocess.check_output(command, env=environment).startswith(b"usage:")
+
+
+def test_step_has_a_row_for_each_network_and_engine(tmp_path):
+    pytest.importorskip("torch")
+    sizes = ["--width", "0.25", "--image-size", "8", "--batch-size", "2"]
+    tables = run("step", tmp_path, "separable", "dk:depth=1", *sizes, *BRIEFLY)
+    rows = tables["One training step at batch 2"]
+    assert [row["Model"] for row in rows if row["Engine"] == "numpy"] == [
+        "separable:width=0.25:input_shape=3,8,8",
+        "dk:depth=1:input_shape=3,8,8",
+    ]
+    for row in rows:
+        ours, theirs = map(float, row["First losses"].split(","))
+        assert ours == pytest.approx(theirs, abs=1e-3)
+        assert [len(rounds) for rounds in row["seconds"].values()] == [2, 2]
 
 
 def test_depth_compares_the_same_function_and_plots(tmp_path):

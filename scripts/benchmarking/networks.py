@@ -1,0 +1,65 @@
+"""Ordinary networks that are only timed, and so are no presets. `width` scales their channels."""
+
+import itertools
+
+from nplayers.autograd.backend import Shape
+from nplayers.layers import (
+    AvgPool2d,
+    BatchNorm,
+    Conv2d,
+    MaxPool2d,
+    Module,
+    ReLU,
+    Sequential,
+)
+from nplayers.models import Preset
+from nplayers.models.stacks import classifier
+
+
+def pooled_cnn(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
+    """Three stages of 32, 64 and 128 channels: two 3×3 convolutions, then a max pool."""
+    features: list[Module] = []
+    for before, after in itertools.pairwise([shape[0], *_scaled([32, 64, 128], width)]):
+        features += [*_unit(before, after, 3), *_unit(after, after, 3), MaxPool2d(2)]
+    return classifier(features, shape, [classes])
+
+
+def deep_chain(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
+    """Nineteen 3×3 convolutions of 16, 32 and 64 channels, with a stride of 2 where they widen."""
+    channels = _scaled([16] * 7 + [32] * 6 + [64] * 6, width)
+    features = _unit(shape[0], channels[0], 3)
+    for place, (before, after) in enumerate(itertools.pairwise(channels), 1):
+        features += _unit(before, after, 3, stride=2 if place in (7, 13) else 1)
+    return _with_pooled_head(features, shape, classes)
+
+
+def separable(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
+    """Five depthwise-separable blocks of 32 to 256 channels, two of them strided."""
+    channels = _scaled([32, 64, 128, 128, 256, 256], width)
+    features = _unit(shape[0], channels[0], 3)
+    for (before, after), stride in zip(itertools.pairwise(channels), (1, 2, 1, 2, 1), strict=True):
+        features += [*_unit(before, before, 3, stride, groups=before), *_unit(before, after, 1)]
+    return _with_pooled_head(features, shape, classes)
+
+
+NETWORKS = {
+    "pooled-cnn": Preset(pooled_cnn),
+    "deep-chain": Preset(deep_chain),
+    "separable": Preset(separable),
+}
+
+
+def _unit(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> list[Module]:
+    convolution = Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return [convolution, BatchNorm(outputs), ReLU()]
+
+
+def _with_pooled_head(features: list[Module], shape: Shape, classes: int) -> list[Module]:
+    size = Sequential(*features).output_shape(shape)[1:]
+    return classifier([*features, AvgPool2d(size)], shape, [classes])
+
+
+def _scaled(channels: list[int], width: float) -> list[int]:
+    if not isinstance(width, int | float) or not 0 < width < float("inf"):
+        raise ValueError(f"width must be a positive number, not {width!r}")
+    return [max(round(count * width), 1) for count in channels]
