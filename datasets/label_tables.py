@@ -122,10 +122,12 @@ def read_labels(
     """The pictures that `tables` label, or None if they name no picture."""
     folders, reader = split_folders(top), TargetReader(task)
     paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
-    # Beside a table that is called so, others are not asked for labels.
-    for table in list(filter(is_called_labels, tables)) or tables:
-        home = next((split for split, folder in folders.items() if folder == table.parent), None)
-        split = home or split_in_name(table.stem).split
+    homes = {folder: split for split, folder in folders.items()}
+    covers = {table: homes.get(table.parent) or split_in_name(table.stem).split for table in tables}
+    settled = {split for table, split in covers.items() if is_called_labels(table)}
+    for table, split in covers.items():
+        if split in settled and not is_called_labels(table):
+            continue
         pictures = _Pictures(folders.get(split or "", top))
         with open_sheet(table, dialect, is_data=pictures.names_one) as sheet:
             names = pictures.column_in(sheet)

@@ -64,7 +64,7 @@ def open_rows(path: Path, dialect: Dialect) -> Iterator[tuple[Iterator[Row], str
         raise ValueError(f"{suffix} files are not read: save {path} as .xlsx or .csv")
     if suffix == ".xlsx":
         with contextlib.closing(_workbook(path)) as book:
-            yield _numbered(_sheet_rows(path, book, dialect.sheet)), ""
+            yield _numbered(_sheet_rows(path, book, dialect)), ""
     else:
         with open_text(path, dialect.encoding) as file:
             first = list(itertools.islice(file, _TELLING_LINES))
@@ -136,7 +136,8 @@ def _workbook(path: Path) -> Any:
         return openpyxl.load_workbook(path, read_only=True, data_only=True)
 
 
-def _sheet_rows(path: Path, book: Any, name: str | None) -> Iterator[list[str]]:
+def _sheet_rows(path: Path, book: Any, dialect: Dialect) -> Iterator[list[str]]:
+    name, mark = dialect.sheet, dialect.decimal or "."
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     with _as_damage(path):
         for sheet in sheets.values():
@@ -148,7 +149,14 @@ def _sheet_rows(path: Path, book: Any, name: str | None) -> Iterator[list[str]]:
         raise ValueError(f"{path} has the sheets {', '.join(sheets)}: choose one with --sheet")
     with _as_damage(path):
         for values in sheets[name].values:
-            yield ["" if value is None else str(value) for value in values]
+            yield [_as_text(value, mark) for value in values]
+
+
+def _as_text(value: object, mark: str) -> str:
+    """A cell as text. Stored numbers get the decimal mark of those that were typed as text."""
+    if isinstance(value, float):
+        return str(value).replace(".", mark)
+    return "" if value is None else str(value)
 
 
 def _holds_table(sheet: Any) -> bool:

@@ -51,7 +51,9 @@ class Schema:
 
     def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:
         """The sheet in a file, whose header is known by this schema's names."""
-        return open_sheet(path, dialect, [*(self.targets or TARGET_NAMES), *(self.columns or [])])
+        # A target given by its number is not a name.
+        targets = [name for name in self.targets if not name.isdecimal()] or list(TARGET_NAMES)
+        return open_sheet(path, dialect, targets + (self.columns or []))
 
 
 def read_labelled(

@@ -56,7 +56,7 @@ class Sheet:
             raise ValueError(f"{path} is empty")
         head += itertools.islice(rows, min(_HEAD_ROWS, _HEAD_CELLS // len(head[-1][1])))
         head = [(number, [cell.strip() for cell in cells]) for number, cells in head]
-        wanted = {spelling(name) for name in expected if not is_number(name)}
+        wanted = set(map(spelling, expected))
         start, self.has_header = _find_start([cells for _, cells in head], wanted, is_data)
         self.notes = [f"{path.name}: the table starts in row {head[start][0]}"] if start else []
         self.head = head[start + self.has_header :]
@@ -71,6 +71,8 @@ class Sheet:
             unicodedata.normalize("NFC", name) or f"column {number}"
             for number, name in enumerate(names, 1)
         ]
+        ends_in_totals = self._totals(self.head[-1]) is not None
+        self._first_rows = [cells for _, cells in self.head[: len(self.head) - ends_in_totals]]
         self._by_spelling: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
             self._by_spelling.setdefault(spelling(name), []).append(index)
@@ -100,7 +102,7 @@ class Sheet:
 
     def first_cells(self, column: int) -> list[str]:
         """A column's cells in the first rows, without the missing ones."""
-        return _present([cells for _, cells in self.head], column)
+        return _present(self._first_rows, column)
 
     def rows(self) -> Iterator[Row]:
         """Every row of data, but for a last one of totals."""
@@ -109,12 +111,17 @@ class Sheet:
         for row in rows:
             yield last
             last = row
-        column, word = next((i, cell.strip()) for i, cell in enumerate(last[1]) if cell.strip())
-        others = _present([cells for number, cells in self.head if number != last[0]], column)
-        if others and spelling(word).removesuffix(":") in _TOTALS and word not in others:
+        if word := self._totals(last):
             warnings.warn(f"{self.path}: the last row, {word!r}, is left out", stacklevel=2)
         else:
             yield last
+
+    def _totals(self, row: Row) -> str | None:
+        """The word that a row of totals starts with. A class of that name has other rows too."""
+        column, word = next((i, cell.strip()) for i, cell in enumerate(row[1]) if cell.strip())
+        others = [cells for number, cells in self.head if number != row[0]]
+        is_total = spelling(word).removesuffix(":") in _TOTALS
+        return word if others and is_total and word not in _present(others, column) else None
 
     def blocks(self) -> Iterator[Block]:
         """Every row of data, a few at a time."""
@@ -148,8 +155,7 @@ def open_sheet(
 ) -> Iterator[Sheet]:
     """The table in a text file or a workbook."""
     with open_rows(path, dialect) as (rows, separator):
-        # A workbook's numbers are stored as numbers, whatever mark it shows them with.
-        numerals = Numerals(str(path), dialect.decimal if separator else ".", separator)
+        numerals = Numerals(str(path), dialect.decimal or (None if separator else "."), separator)
         yield Sheet(path, rows, numerals, expected, is_data)
 
 
@@ -182,15 +188,21 @@ def _find_start(
     body = rows[len(rows) // 2 :][-_MAX_TITLE_ROWS:]
     usual = statistics.median_high(map(_filled, body))
     numeric = [i for i in range(max(map(len, body))) if holds_numbers(_present(body, i))]
+    numerals = set(filter(is_number, expected))
     # A class may be called "target" too.
-    expected = expected - {spelling(cell) for cells in body[1:] for cell in cells[:1] + cells[-1:]}
+    names = expected - numerals - {spelling(c) for cells in body[1:] for c in (cells[0], cells[-1])}
+    has_fractions = any("." in cell for cell in rows[-1])
 
     def names_columns(cells: list[str]) -> bool:
         if is_data is not None or not numeric:
             return True
-        words = (cells[i] for i in numeric if i < len(cells))
-        return any(word not in MISSING and not is_amount(word) for word in words) or any(
-            spelling(cell) in expected for cell in cells
+        in_numeric = (cells[i] for i in numeric if i < len(cells))
+        return (
+            any(cell not in MISSING and not is_amount(cell) for cell in in_numeric)
+            or any(spelling(cell) in names for cell in cells)
+            or (len(numerals) > 1 and numerals.issubset(cells))
+            # pandas numbers the columns that have no names.
+            or (has_fractions and len(cells) > 2 and cells == [*map(str, range(len(cells)))])
         )
 
     def holds_data(cells: list[str]) -> bool:

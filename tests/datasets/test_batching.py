@@ -102,3 +102,32 @@ def test_the_next_batch_is_prepared_while_one_is_in_use(data, monkeypatch):
 def test_bad_arguments_are_refused_at_the_call(data, options, message):
     with pytest.raises(ValueError, match=message):
         batches(data, **{"batch_size": 4} | options)
+
+
+def test_reflected_shifts_are_windows_of_the_reflected_sample(rng):
+    samples = rng.normal(size=(200, 2, 4, 5))
+    (batch,) = batches((samples, np.zeros(200)), 200, crop=2, reflect=True)
+    down, across = [2, 1, 0, 1, 2, 3, 2, 1], [2, 1, 0, 1, 2, 3, 4, 3, 2]
+    shifts = {
+        next(
+            (i, j)
+            for i, j in np.ndindex(5, 5)
+            if np.array_equal(shifted, sample[:, down[i : i + 4]][:, :, across[j : j + 5]])
+        )
+        for sample, shifted in zip(samples, batch.inputs, strict=True)
+    }
+    assert len(shifts) == 25
+
+
+def test_alternating_flips_show_both_forms_whatever_the_ranks():
+    data = np.tile(np.float32([0, 1]), (100, 1, 1)), np.arange(100)
+
+    def mirrored(epoch, ranks):
+        options = {"shuffle": True, "flip": True, "alternate": True, "epoch": epoch, "ranks": ranks}
+        shares = (b for rank in range(ranks) for b in batches(data, 16, rank=rank, **options))
+        return {int(label) for b in shares for label in b.labels[b.inputs[:, 0, 0] == 1]}
+
+    first = mirrored(0, 1)
+    assert 30 < len(first) < 70
+    assert mirrored(4, 3) == first
+    assert mirrored(1, 2) == mirrored(7, 1) == set(range(100)) - first

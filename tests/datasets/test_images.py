@@ -1,11 +1,13 @@
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from nplayers.datasets import UnreadableImage, read_image
+from nplayers.datasets import UnreadableImage, load, read_image
+from nplayers.datasets.unlabelled import read_samples
 from tests.datasets.layouts import pictures, save_picture
 
 RED, WHITE = [255, 0, 0], [255, 255, 255]
@@ -106,3 +108,48 @@ def test_a_truncated_image_is_named(name, keep, tmp_path):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(UnreadableImage, match=name):
         read(path, 8, 8)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.int32, 255), (np.uint16, 1023)])
+def test_few_bits_in_a_deep_file_are_named_and_can_be_set(dtype, white, tmp_path):
+    (tmp_path / "a").mkdir()
+    for name, top in (("1.tif", white), ("2.tif", 100)):
+        Image.fromarray(np.array([[0, white // 3, top]], dtype)).save(tmp_path / "a" / name)
+    with pytest.warns(UserWarning, match=f"0 to {white} of 0 to 65535"):
+        read(tmp_path / "a/1.tif", 1, 3)
+    for _ in ("decoded", "cached"):
+        with pytest.warns(UserWarning, match=f"0 to {white} of.*--white.*2 pictures") as caught:
+            load("folder", tmp_path, "all")
+        assert len(caught) == 1
+    data = load("folder", tmp_path, "all", white=white)
+    model = SimpleNamespace(input_shape=(3, 1, 3), classes=None, preprocessing=data.preprocessing)
+    for inputs in (data.images, next(read_samples([str(tmp_path / "a")], model, 2)).inputs):
+        assert inputs[0, 0].tolist() == [[0, 85, 255]]
+    with pytest.raises(UnreadableImage, match="not within 0 to 200"):
+        load("folder", tmp_path, "all", white=200)
+
+
+def test_a_stack_of_pages_is_named(tmp_path):
+    page = Image.new("L", (4, 4))
+    page.save(tmp_path / "a.tif", save_all=True, append_images=[page, page])
+    with pytest.warns(UserWarning, match="volume of 3 pages"):
+        read(tmp_path / "a.tif", 4, 4)
+
+
+def test_a_picture_that_cannot_be_made_grey_is_skipped_and_counted(tmp_path):
+    save_picture(tmp_path / "a/1.png")
+    Image.new("LAB", (8, 8)).save(tmp_path / "a/2.tif")
+    with pytest.warns(UserWarning, match="skipped 1 of 2"):
+        assert len(load("folder", tmp_path, "all", channels=1, skip_unreadable=True)) == 1
+
+
+def test_bytes_file_objects_and_pil_images(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = save_picture(tmp_path / "a.png", pictures(1, (3, 4, 6))[0], exif=exif)
+    with path.open("rb") as file, Image.open(path) as image:
+        for source in (path.read_bytes(), file, image, image, bytes(path)):
+            np.testing.assert_array_equal(read(source, 6, 4), read(path, 6, 4))
+        assert (file.closed, image.size) == (False, (6, 4))
+    with pytest.raises(UnreadableImage, match="<bytes> is damaged"):
+        read(b"\0not a picture", 6, 4)

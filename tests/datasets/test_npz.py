@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from nplayers.datasets import MissingSplit, load
-from tests.datasets.layouts import pictures
+from nplayers.datasets.unlabelled import read_samples
+from tests.datasets.layouts import pictures, save_picture
 
 
 @pytest.fixture
@@ -76,3 +79,43 @@ def test_splits_of_pixels_and_of_floats_are_not_joined(path):
     np.savez(path, x_train=pixels, y_train=[0, 1], x_test=pixels / 255, y_test=[0, 1])
     with pytest.raises(ValueError, match="scales differ"):
         load("npz", path, "all")
+
+
+def test_damage_anywhere_is_one_error(path, tmp_path):
+    np.savez(path, x=np.ones((2, 1)), y=[0, 1])
+    np.save(tmp_path / "x.npy", np.ones((2, 1)))
+    np.save(tmp_path / "y.npy", [0, 1])
+    for file, given in [(path, path), (tmp_path / "x.npy", tmp_path)]:
+        whole, refused = file.read_bytes(), 0
+        for place in [*range(70), *range(len(whole) - 130, len(whole), 2)]:
+            file.write_bytes(whole[:place] + b"(" + whole[place + 1 :])
+            try:
+                load("npz", given, "all")
+            except ValueError as error:
+                refused += 1
+                assert tmp_path.name in str(error)
+        assert refused > 20
+
+
+def test_float_pictures_as_keras_stores_them(path, rng):
+    stored = rng.random((2, 16, 16, 3), np.float32)
+    np.savez(path, x=stored, y=[0, 1])
+    with pytest.warns(UserWarning, match="axis order"):
+        np.testing.assert_array_equal(load("npz", path, "all").images, stored.transpose(0, 3, 1, 2))
+    older = SimpleNamespace(input_shape=(16, 16, 3), classes=None, preprocessing=None)
+    assert load("npz", path, "all", like=older).sample_shape == (16, 16, 3)
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.int64, 0), (np.float32, 0), (np.int16, -128)])
+def test_pictures_reach_a_model_on_the_scale_of_its_arrays(dtype, offset, path, tmp_path):
+    pixels = pictures(2, (3, 8, 8))
+    np.savez(path, x=pixels.astype(dtype) + offset, y=[0, 1])
+    data = load("npz", path, "all")
+    model = SimpleNamespace(input_shape=(3, 8, 8), classes=None, preprocessing=data.preprocessing)
+    stream = read_samples([str(save_picture(tmp_path / "in/a/1.png", pixels[0]))], model, 1)
+    if offset:
+        with pytest.warns(UserWarning, match="trained on values from -128 to 127"):
+            next(stream)
+    else:
+        for inputs in (next(stream).inputs, load("folder", tmp_path / "in", like=model).images):
+            np.testing.assert_array_equal(inputs, data.images[:1], strict=True)
