@@ -1,7 +1,8 @@
 """Check an artifact, and list its stages.
 
 Prints each stage's output shape, size and multiply-adds, the multiply-adds before and after
-folding, and what folding dropped. A damaged file gives an error and a non-zero exit.
+folding, what folding dropped, and which of its rules fired. A damaged file gives an error and a
+non-zero exit.
 
 example:
   nplayers inspect run/model.h5
@@ -24,5 +25,8 @@ def run(args: argparse.Namespace) -> None:
     program = load(args.model)
     print(f"{args.model}: {args.model.stat().st_size:,} bytes, checksum correct")
     print(program.summary())
+    if isinstance(rules := program.report.get("rules"), dict):
+        fired = ", ".join(f"{name} ({count})" for name, count in rules.items())
+        print(f"rules fired: {fired or 'none'}")
     if (record := TrainedOn.of(program)) is not None:
         print(record.summary())

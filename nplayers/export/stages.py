@@ -8,13 +8,13 @@ import numpy as np
 
 from nplayers import runtime
 from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels import pooling
 from nplayers.kernels.window import Axes, Window
-from nplayers.runtime.block import SplitBlock
 from nplayers.runtime.chains import placed
 from nplayers.runtime.primitive import Stages
 
-from . import respro
+from . import expressions, respro
 from .graph import Graph, integers
 
 
@@ -27,9 +27,7 @@ def chain(stages: Stages, graph: Graph, x: str, shape: Shape) -> str:
 
 @functools.singledispatch
 def _convert(stage: runtime.Primitive, graph: Graph, x: str, shape: Shape) -> str:
-    raise TypeError(
-        f"{type(stage).__name__} has no ONNX form: lower to the primitives of nplayers.runtime"
-    )
+    raise _unknown(stage)
 
 
 @_convert.register
@@ -128,6 +126,75 @@ def _transpose(stage: runtime.Transpose, graph: Graph, x: str, shape: Shape) -> 
 
 
 @_convert.register
+def _elementwise(stage: runtime.Elementwise, graph: Graph, x: str, shape: Shape) -> str:
+    return expressions.evaluate(graph, FUNCTIONS[stage.function].onnx, x, stage.parameter)
+
+
+@_convert.register
+def _affine(stage: runtime.Affine, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.shift(graph.add("Mul", x, stage.scale), stage.bias)
+
+
+@_convert.register
+def _constant(stage: runtime.Constant, graph: Graph, x: str, shape: Shape) -> str:
+    sizes = graph.add("Concat", graph.add("Shape", x, end=1), integers(stage.shape), axis=0)
+    values = np.float32(0) if stage.bias is None else stage.bias.reshape(stage.shape)
+    return graph.add("Expand", values, sizes)
+
+
+@_convert.register
+def _reduce(stage: runtime.Reduce, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.add(f"Reduce{stage.operation.title()}", x, integers(stage.axes) + 1)
+
+
+@_convert.register
+def _softmax(stage: runtime.Softmax, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.add("LogSoftmax" if stage.log else "Softmax", x, axis=stage.axis + 1)
+
+
+@_convert.register
+def _slice(stage: runtime.Slice, graph: Graph, x: str, shape: Shape) -> str:
+    axes = range(1, len(shape) + 1)
+    return graph.add("Slice", x, *map(integers, (stage.start, stage.stop, axes, stage.step)))
+
+
+@_convert.register
+def _pad(stage: runtime.Pad, graph: Graph, x: str, shape: Shape) -> str:
+    pads = integers([0, *stage.before, 0, *stage.after])
+    return graph.add("Pad", x, pads, np.float32(stage.value))
+
+
+@_convert.register
+def _take(stage: runtime.Take, graph: Graph, x: str, shape: Shape) -> str:
+    return graph.add("Gather", x, integers(stage.indices), axis=stage.axis + 1)
+
+
+@_convert.register
+def _graph(stage: runtime.Graph, graph: Graph, x: str, shape: Shape) -> str:
+    values, shapes = [x], stage.shapes(shape)
+    for primitive, inputs in stage.nodes:
+        if isinstance(primitive, runtime.Join):
+            values.append(_join(primitive, graph, [values[each] for each in inputs]))
+        else:
+            values.append(_convert(primitive, graph, values[inputs[0]], shapes[inputs[0]]))
+    return values[-1]
+
+
+def _join(join: runtime.Join, graph: Graph, inputs: list[str]) -> str:
+    match join:
+        case runtime.Add():
+            return functools.reduce(functools.partial(graph.add, "Add"), inputs)
+        case runtime.Multiply():
+            return functools.reduce(functools.partial(graph.add, "Mul"), inputs)
+        case runtime.Concat(axis=axis):
+            return graph.add("Concat", *inputs, axis=axis + 1)
+        case runtime.Where():
+            condition, chosen, other = inputs
+            return graph.add("Where", graph.add("Equal", condition, np.float32(0)), other, chosen)
+    raise _unknown(join)
+
+
+@_convert.register
 def _skip(stage: runtime.Skip, graph: Graph, x: str, shape: Shape) -> str:
     return graph.add("Add", chain(stage.stages, graph, x, shape), x)
 
@@ -144,7 +211,7 @@ def _collapsed(stage: runtime.Collapsed, graph: Graph, x: str, shape: Shape) -> 
 
 
 @_convert.register
-def _split_block(stage: SplitBlock, graph: Graph, x: str, shape: Shape) -> str:
+def _split_block(stage: runtime.SplitBlock, graph: Graph, x: str, shape: Shape) -> str:
     z, o = _fraction(stage.front, graph, x, shape)
     return respro.collapsed(graph, stage.rest, z, stage.front.output_shape(shape), o)
 
@@ -157,6 +224,12 @@ def _fraction(block: runtime.Block, graph: Graph, x: str, shape: Shape) -> tuple
         x = chain(segment, graph, x, before)
         o = respro.add_term(graph, o, weight, respro.squared_norms(graph, x))
     return chain(block.segments[-1], graph, x, boundaries[-2]), o
+
+
+def _unknown(stage: runtime.Primitive) -> TypeError:
+    return TypeError(
+        f"{type(stage).__name__} has no ONNX form: lower to the primitives of nplayers.runtime"
+    )
 
 
 def _steps(window: Window) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Block, Collapsed, chains
-from nplayers.runtime.block import SplitBlock
+from nplayers.runtime import Block, Collapsed, SplitBlock, chains
 from nplayers.runtime.primitive import Stages
 
 from . import cost

@@ -1,6 +1,7 @@
 """From a model to a faster program."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,16 @@ from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module, lower
 from nplayers.layers.arguments import count
 from nplayers.layers.respro import warn_if_vanished
-from nplayers.runtime import Block, Program, chains, primitive
+from nplayers.runtime import Affine, Block, Constant, Program, chains, primitive
 from nplayers.runtime.checks import as_shape
 from nplayers.runtime.primitive import Stages
 from nplayers.runtime.provenance import TrainedOn
 
 from .checking import check_fold, checked_lower
-from .merging import merge
 from .probing import Target
 from .ranges import keep_in_range
+from .rewriting import rewrite
+from .rules import RULES
 from .strategy import collapse_stages
 
 STRATEGIES = ("auto", "collapse", "layers")
@@ -44,8 +46,8 @@ def fold(
 
     Args:
         strategy: "collapse" turns every ReSPro block into a matrix M and a quadratic form Q.
-            "layers" runs layer by layer, with constants and BatchNorm merged in. "auto" takes
-            for each block whichever it estimates to be faster.
+            "layers" runs blocks layer by layer. "auto" takes for each block whichever it
+            estimates to be faster. All three merge constants, branches and stacks first.
         tolerance: A bound on what is dropped from Q: its largest absolute row sum, over Q's.
         batch_size: The batch that the program is planned for. It runs any.
         classes, preprocessing: Stored in the artifact, for `nplayers predict`. By default they
@@ -77,17 +79,20 @@ def fold(
         classes = record.names if classes is None else classes
         preprocessing = record.preprocessing if preprocessing is None else preprocessing
 
+    fired = Counter[str]()
+
     def program(stages: Stages) -> Program:
+        report["rules"] = dict(fired)
         return Program(stages, shape, target.dtype, classes, preprocessing, report, target.device)
 
     try:
         with serial_blas:
             _check(lowered, shape, target)
-            stages = merge(lowered, shape)
+            stages = rewrite(lowered, shape, RULES, fired)
             if strategy != "layers":
                 program(stages)  # Refuses bad class names before the long work.
-                stages = collapse_stages(stages, shape, target, forced=strategy == "collapse")
-            folded = program(merge(keep_in_range(stages, shape), shape))
+                stages = collapse_stages(stages, shape, target, strategy == "collapse", fired)
+            folded = program(rewrite(keep_in_range(stages, shape), shape, RULES, fired))
         if not isinstance(check, bool | None):
             check_fold(folded, model, check)
         return folded
@@ -98,7 +103,8 @@ def fold(
 def _check(stages: Stages, shape: Shape, target: Target) -> None:
     """Refuse weights that are not finite, and warn of a block whose output underflows."""
     for stage, before in chains.walk(stages, shape):
-        if not all(np.isfinite(array).all() for array in stage.arrays()):
+        masks = isinstance(stage, Affine | Constant)  # They may hide an entry behind an infinity.
+        if any((np.isnan(each) if masks else ~np.isfinite(each)).any() for each in stage.arrays()):
             raise ValueError(f"cannot fold: a {stage.kind} has weights that are NaN or infinite")
         if isinstance(stage, Block) and stage.scale < float(np.finfo(target.dtype).eps):
             y = stage.run(np.random.default_rng(0).random((1, *before)))

@@ -4,12 +4,11 @@ import numpy as np
 
 from nplayers.autograd.backend import Shape
 from nplayers.layers.respro import RANGE_DEPTH
-from nplayers.runtime import Block, Primitive, ScaleShift, chains
-from nplayers.runtime.block import SplitBlock
+from nplayers.runtime import Block, Primitive, ScaleShift, SplitBlock, chains
 from nplayers.runtime.primitive import Stages
 
-from .merging import rewrite_inner
 from .probing import offset
+from .rewriting import rewrite_inner
 
 # The powers of two by which a numerator may drift. float32 has 127 each way; inputs need the rest.
 _MOST_DRIFT = 32

@@ -1,7 +1,9 @@
 """Which stages of a program collapse."""
 
+import functools
 import itertools
 import math
+from collections import Counter
 
 from nplayers.autograd.backend import Shape
 from nplayers.runtime import Block, Dense, Primitive, Reshape, chains
@@ -10,15 +12,18 @@ from nplayers.runtime.primitive import Stages
 from . import cost
 from .collapse import Collapse
 from .conditioning import removes_offset
-from .merging import rewrite_inner
 from .probing import Target, dense_matrix, offset
+from .rewriting import rewrite_inner
 
 # `auto` does not spend longer than this on one block; `collapse` does.
 PATIENCE_SECONDS = 600
 
 
-def collapse_stages(stages: Stages, shape: Shape, target: Target, forced: bool) -> list[Primitive]:
+def collapse_stages(
+    stages: Stages, shape: Shape, target: Target, forced: bool, fired: Counter[str]
+) -> list[Primitive]:
     """Collapse each block if `forced` or if it pays, and each linear run if it pays."""
+    inside = functools.partial(collapse_stages, target=target, forced=forced, fired=fired)
     done: list[Primitive] = []
     shapes, place = chains.shapes(stages, shape), 0
     while place < len(stages):
@@ -26,11 +31,18 @@ def collapse_stages(stages: Stages, shape: Shape, target: Target, forced: bool) 
         if stage.linear:
             run = [] if removes_offset(stage) else _narrowing(stages[place:], before)
             taken = run or [stage]
-            done += _multiply_out(taken, before, target)
+            if _multiplies_out(taken, before, target):
+                fired["linear runs into one matrix"] += 1
+                done += _as_dense(taken, before, target)
+            else:
+                done += taken
         elif isinstance(stage, Block):
             head = _narrowing(stages[place + 1 :], shapes[place + 1])
             plan = Collapse(stage, head, before, target)
             if _collapses(plan, forced) and _collapses(plan := plan.accurate(), forced):
+                fired[
+                    "blocks collapsed" if plan.front is None else "blocks split and collapsed"
+                ] += 1
                 taken = [stage, *head]
                 done.append(plan.build())
             else:
@@ -38,9 +50,7 @@ def collapse_stages(stages: Stages, shape: Shape, target: Target, forced: bool) 
                 done.append(stage)
         else:
             taken = [stage]
-            done.append(
-                rewrite_inner(stage, before, lambda s, at: collapse_stages(s, at, target, forced))
-            )
+            done.append(rewrite_inner(stage, before, inside))
         place += len(taken)
     return done
 
@@ -63,18 +73,20 @@ def _collapses(plan: Collapse, forced: bool) -> bool:
     return True
 
 
-def _multiply_out(run: Stages, shape: Shape, target: Target) -> Stages:
-    """A linear run as one dense layer, if that is less arithmetic and quicker."""
-    after, batch = chains.shapes(run, shape)[-1], target.batch_size
-    inputs, outputs = math.prod(shape), math.prod(after)
-    if (
-        inputs * outputs >= chains.multiply_adds(run, shape)
-        or inputs * outputs * (8 + 2 * target.dtype.itemsize) > target.max_memory
-        or cost.matrix_seconds(outputs, inputs, batch) >= cost.seconds(run, shape, batch)
-    ):
-        return run
+def _multiplies_out(run: Stages, shape: Shape, target: Target) -> bool:
+    """Whether a linear run is less arithmetic, and quicker, as one dense layer."""
+    inputs, outputs = math.prod(shape), math.prod(chains.shapes(run, shape)[-1])
+    batch = target.batch_size
+    return (
+        inputs * outputs < chains.multiply_adds(run, shape)
+        and inputs * outputs * (8 + 2 * target.dtype.itemsize) <= target.max_memory
+        and cost.matrix_seconds(outputs, inputs, batch) < cost.seconds(run, shape, batch)
+    )
+
+
+def _as_dense(run: Stages, shape: Shape, target: Target) -> Stages:
     dense = Dense(dense_matrix(run, shape, target.device), offset(run, shape))
-    return [Reshape((inputs,)), dense, Reshape(after)]
+    return [Reshape((math.prod(shape),)), dense, Reshape(chains.shapes(run, shape)[-1])]
 
 
 def _size(count: int) -> str:

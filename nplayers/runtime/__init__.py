@@ -1,7 +1,7 @@
 """The primitives that layers lower to, and a program of them: run, save, load."""
 
 from .affine import Affine, Constant, Dense, ScaleShift
-from .block import Block, Collapsed
+from .block import Block, Collapsed, SplitBlock
 from .checks import ShapeError
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph, Node
@@ -44,6 +44,7 @@ __all__ = [
     "Skip",
     "Slice",
     "Softmax",
+    "SplitBlock",
     "Take",
     "TensorConvolution",
     "Transpose",

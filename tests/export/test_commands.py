@@ -42,6 +42,8 @@ def test_inspect_shows_stages_cost_and_what_was_dropped(capsys):
         f"{program.multiply_adds:,}",
         "before folding",
         "dropped",
+        "rules fired:",
+        "blocks collapsed (",
     ):
         assert part in shown
 

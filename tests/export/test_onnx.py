@@ -5,6 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers import runtime
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.export import to_onnx
 from nplayers.kernels import banded
 from nplayers.runtime import Program
@@ -209,3 +210,22 @@ def test_what_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(TypeError, match="call fold"):
         to_onnx(nl.Linear(2, 3), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_elementwise(function, exported):
+    x = np.float32([[-90, -4, -1, -0.3, 0, 0.2, 1, 3.5, 30, 80]]).T
+    x = x[x[:, 0] > 0] if function in ("log", "power") else x
+    program = Program([runtime.Elementwise(function, 1.5)], (1,))
+    np.testing.assert_allclose(exported(program)(x), program(x), 1e-5, 1e-6)
+
+
+def test_a_mask_of_infinities(agrees):
+    nodes = [
+        (runtime.Constant((3,), np.array([1.0, 0, 2])), [0]),
+        (runtime.Constant((1,), np.array([-np.inf])), [0]),
+        (runtime.Where(), [1, 0, 2]),
+        (runtime.Softmax(), [3]),
+        (runtime.Multiply(), [4, 0, 4]),
+    ]
+    agrees(Program([runtime.Graph(nodes)], (3,)))

@@ -91,7 +91,8 @@ def test_random_block_behind_a_batch_norm(seed):
 def test_in_a_file_on_any_device_and_in_onnx(front, device, tmp_path):
     model, x = calibrated(deep(front, 1.0), SHAPE, 1e5, 1, seeded(0))
     program = nl.fold(model, SHAPE, strategy="collapse")
-    assert_as_accurate(program.to(device)(x), model, x)
+    program.save(tmp_path / "model.h5")
+    assert_as_accurate(nl.load(tmp_path / "model.h5", device)(x), model, x)
     assert_as_accurate(in_onnx_runtime(program, x, tmp_path), model, x)
 
 

@@ -1,0 +1,162 @@
+"""Rules applied to a graph until none fits.
+
+A rule looks at one value and those behind it, and returns an equal value or None. Values never
+change, so a rule cannot disturb another reader of those that it looks at.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from nplayers.autograd.backend import Shape
+from nplayers.runtime import Graph, Node, Primitive, chains
+from nplayers.runtime.cutting import cut
+from nplayers.runtime.primitive import Join, Stages
+
+_ORDER = itertools.count()
+
+
+class Value:
+    """What a primitive makes of other values; without one, the graph's input.
+
+    `readers` counts the uses of it. A rule that absorbs a value with several would repeat work.
+    """
+
+    def __init__(
+        self, primitive: Primitive | None, inputs: tuple[Value, ...], shape: Shape
+    ) -> None:
+        self.primitive, self.inputs, self.shape = primitive, inputs, shape
+        self.readers, self.order = 0, next(_ORDER)
+
+    @property
+    def source(self) -> Value:
+        """The first input."""
+        return self.inputs[0]
+
+    @property
+    def absorbable(self) -> Primitive | None:
+        """The primitive, if this value has only one reader."""
+        return self.primitive if self.readers == 1 else None
+
+
+Rule: TypeAlias = Callable[[Value], Value | None]
+
+
+def apply(primitive: Primitive, *inputs: Value) -> Value:
+    """A new value."""
+    for value in inputs:
+        value.readers += 1
+    return Value(primitive, inputs, primitive.output_shape(*(value.shape for value in inputs)))
+
+
+def rewrite(
+    stages: Stages, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]
+) -> list[Primitive]:
+    """`stages` once no rule fits any more, also inside blocks. `fired` counts the rules used."""
+
+    def inside(chain: Stages, before: Shape) -> Stages:
+        return rewrite(chain, before, rules, fired)
+
+    graph = Graph.of(stages)
+    shapes = graph.shapes(shape)
+    graph = Graph(
+        [
+            Node(rewrite_inner(primitive, shapes[inputs[0]], inside), inputs)
+            for primitive, inputs in graph.nodes
+        ]
+    )
+    while True:
+        before = fired.total()
+        graph = _sweep(graph, shape, rules, fired)
+        if fired.total() == before:
+            return cut(graph, shape)
+
+
+def rewrite_inner(
+    stage: Primitive, shape: Shape, change: Callable[[Stages, Shape], Stages]
+) -> Primitive:
+    """`stage` with `change(chain, its input's shape)` in place of each chain inside it."""
+    if isinstance(stage, Graph):
+        return _rewrite_branches(stage, shape, change)
+
+    def in_turn(chain: Stages) -> Stages:
+        nonlocal shape
+        before, shape = shape, chains.shapes(chain, shape)[-1]
+        return change(chain, before)
+
+    return stage.map_inner(in_turn)
+
+
+def _sweep(graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]) -> Graph:
+    """Offer each value in turn to the rules."""
+    readers, values = _readers(graph), [Value(None, (), shape)]
+    values[0].readers = readers[0]
+    for (primitive, inputs), after in zip(graph.nodes, graph.shapes(shape)[1:], strict=True):
+        value = Value(primitive, tuple(values[each] for each in inputs), after)
+        value.readers = readers[len(values)]
+        for name, rule in rules.items():
+            if (better := rule(value)) is not None:
+                fired[name] += 1
+                better.readers += value.readers
+                _release(value)
+                value = better
+        values.append(value)
+    return _graph_of(values[-1])
+
+
+def _readers(graph: Graph) -> Counter[int]:
+    """The uses of each value, where being the output is one."""
+    return Counter([len(graph.nodes), *(value for node in graph.nodes for value in node.inputs)])
+
+
+def _release(value: Value) -> None:
+    """Take back the uses that a replaced value makes, and those of the values that die with it."""
+    dead = [value]
+    while dead:
+        for read in dead.pop().inputs:
+            read.readers -= 1
+            if not read.readers:
+                dead.append(read)
+
+
+def _graph_of(output: Value) -> Graph:
+    """The values that `output` needs, in the order of their making, which keeps few live."""
+    needed, waiting = {output}, [output]
+    while waiting:
+        found = set(waiting.pop().inputs) - needed
+        needed |= found
+        waiting += found
+    ordered = sorted(needed, key=lambda value: value.order)
+    numbers = {value: number for number, value in enumerate(ordered)}
+    return Graph(
+        [
+            Node(value.primitive, tuple(numbers[each] for each in value.inputs))
+            for value in ordered
+            if value.primitive is not None
+        ]
+    )
+
+
+def _rewrite_branches(
+    graph: Graph, shape: Shape, change: Callable[[Stages, Shape], Stages]
+) -> Graph:
+    """`change` applied to each run of nodes that has no fork and no join in it."""
+    readers = _readers(graph)
+    runs: dict[int, tuple[list[Primitive], tuple[int, ...]]] = {}  # By their last value.
+    for made, (primitive, inputs) in enumerate(graph.nodes, 1):
+        run = runs.get(inputs[0]) if readers[inputs[0]] == 1 else None
+        if run is None or isinstance(primitive, Join) or isinstance(run[0][0], Join):
+            runs[made] = [primitive], inputs
+        else:
+            run[0].append(primitive)
+            runs[made] = runs.pop(inputs[0])
+    values = {0: Value(None, (), shape)}
+    for made, (stages, inputs) in runs.items():
+        read = [values[each] for each in inputs]
+        for stage in stages if isinstance(stages[0], Join) else change(stages, read[0].shape):
+            read = [apply(stage, *read)]
+        values[made] = read[0]
+    return _graph_of(values[len(graph.nodes)])

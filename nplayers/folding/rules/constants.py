@@ -1,0 +1,71 @@
+"""Scales and shifts, such as BatchNorm's, merged into the weights beside them."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from nplayers.autograd.backend import Array
+from nplayers.runtime import Affine, Convolution, Dense, ScaleShift
+
+from ..conditioning import removes_offset
+from ..rewriting import Value, apply
+
+
+def simplify(value: Value) -> Value | None:
+    """Two `Affine`s as one, and one that only varies by channel as a `ScaleShift`."""
+    if not isinstance(last := value.primitive, Affine):
+        return None
+    if isinstance(first := value.source.absorbable, Affine):
+        scale, bias = first.scale * last.scale, _bias(first) * last.scale + _bias(last)
+        return apply(Affine(scale, bias if bias.any() else None), value.source.source)
+    if value.shape == value.source.shape and last.scale.size == len(last.scale):
+        bias = None if last.bias is None else last.bias.reshape(-1)
+        return apply(ScaleShift(last.scale.reshape(-1), bias), value.source)
+    return None
+
+
+def into_earlier_weights(value: Value) -> Value | None:
+    """A scale and a shift of a layer's outputs."""
+    last, merged = value.primitive, None
+    if not isinstance(last, ScaleShift | Affine) or (first := value.source.absorbable) is None:
+        return None
+    if isinstance(last, ScaleShift):
+        merged = first.scaled(last.scale, _bias(last), value.source.source.shape)
+    elif isinstance(first, Dense) and last.scale.size == last.scale.shape[-1] <= len(first.weight):
+        merged = first.scaled(last.scale.ravel(), _bias(last).ravel(), first.weight.shape[1:])
+    return None if merged is None else apply(merged, value.source.source)
+
+
+def into_later_weights(value: Value) -> Value | None:
+    """A scale and a shift of a layer's inputs, unless the layer pads them with unshifted zeros."""
+    layer = value.primitive
+    if not isinstance(layer, Convolution | Dense):
+        return None
+    first, shape = value.source.absorbable, value.source.shape
+    if not isinstance(first, ScaleShift) or removes_offset(first):
+        return None
+    if isinstance(layer, Dense):
+        groups, channels = 1, shape[-1]
+        if len(shape) > 1 and first.scale.size > 1:
+            return None
+    else:
+        groups, channels = layer.groups, shape[0]
+        if any(layer.padding) and _bias(first).any():
+            return None
+    weight = layer.weight.reshape(groups, -1, channels // groups, math.prod(layer.weight.shape[2:]))
+    scale, shift = (
+        np.broadcast_to(each, channels).reshape(groups, 1, -1, 1)
+        for each in (first.scale, _bias(first))
+    )
+    bias = (weight * shift).sum(axis=(2, 3)).reshape(-1) + (0 if layer.bias is None else layer.bias)
+    merged = dataclasses.replace(
+        layer,
+        weight=(weight * scale).reshape(layer.weight.shape),
+        bias=bias if bias.any() else None,
+    )
+    return apply(merged, value.source.source)
+
+
+def _bias(stage: ScaleShift | Affine) -> Array:
+    return np.zeros_like(stage.scale) if stage.bias is None else stage.bias
