@@ -12,6 +12,7 @@ from typing import Any
 
 from nplayers.cli.arguments import add_device_argument, positive
 from nplayers.cli.errors import exit_status
+from nplayers.kernels import set_engine
 from nplayers.models import PRESETS, Recipe, build
 from nplayers.reports import percent, save_json, table
 from nplayers.training import Settings, run_experiment
@@ -73,6 +74,8 @@ def train(
 
     `rates` gives some networks a learning rate of their own.
     """
+    if args.engine:
+        set_engine(args.engine)
     recipe |= {"data": args.data, "seed": args.seed}
     if args.epochs is not None:
         recipe["epochs"] = args.epochs

@@ -1,11 +1,13 @@
 """Train small networks, fold them into HDF5 artifacts, and run and test those."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from nplayers.kernels import get_engine, set_engine
 from nplayers.version import __version__
 
 from .errors import UsageError, exit_status
@@ -42,7 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> None:
     args = _parser(argv).parse_args(argv)
-    args.run(args)
+    with contextlib.ExitStack() as cleanup:
+        if getattr(args, "engine", None):
+            cleanup.callback(set_engine, get_engine())
+            set_engine(args.engine)
+        args.run(args)
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:

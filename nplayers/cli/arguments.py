@@ -11,6 +11,7 @@ from nplayers import datasets
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import Trained
 from nplayers.datasets.splits import SPLIT_NAMES
+from nplayers.kernels.engine import ENGINES
 from nplayers.layers import Module
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.training import load_checkpoint, read_checkpoint
@@ -146,12 +147,18 @@ def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str,
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    """Add --device, for `resolve_device`."""
+    """Add --device, for `resolve_device`, and --engine, which `main` applies."""
     parser.add_argument(
         "--device",
         choices=("cpu", "cuda", "auto"),
         default="cpu",
         help="where to compute; auto takes a GPU if there is one (default: cpu)",
+    )
+    parser.add_argument(
+        "--engine",
+        choices=ENGINES,
+        help="the CPU's kernels; auto trains in C if that can be built (default: NPLAYERS_ENGINE, "
+        "or else auto)",
     )
 
 

@@ -12,8 +12,17 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nplayers.autograd.backend import DeviceError
+from nplayers.native import BuildError
 
-_EXPECTED = (ValueError, OSError, ImportError, MemoryError, ArithmeticError, DeviceError)
+_EXPECTED = (
+    ValueError,
+    OSError,
+    ImportError,
+    MemoryError,
+    ArithmeticError,
+    DeviceError,
+    BuildError,
+)
 
 
 class UsageError(Exception):

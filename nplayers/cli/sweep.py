@@ -93,8 +93,9 @@ def run(args: argparse.Namespace) -> None:
     score = "" if best.metric is None else f", validation {worded(*best.metric)}"
     print(f"best: {best.folder}{score}. To repeat it:")
     device = [] if args.device == "cpu" else ["--device", args.device]
+    engine = ["--engine", args.engine] if args.engine else []
     out = ["--out", str(args.out / "best")]
-    print(shlex.join(["nplayers", "train", *_flags(best.settings), *device, *out]))
+    print(shlex.join(["nplayers", "train", *_flags(best.settings), *device, *engine, *out]))
 
 
 def _flags(settings: Settings) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.random import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
-from nplayers.kernels import release_buffers
+from nplayers.kernels import engine, release_buffers
 from nplayers.layers import BatchNorm, Module, Rescale
 
 from .checkpoints import Checkpoint, StrPath, refusing_inconsistent
@@ -150,6 +150,8 @@ def fit(
             saver.resume(saved)
         vars(model)["trained_on"] = record
         cleanup.callback(release_buffers)
+        has_kernels = model.device == "cpu" and model.dtype == np.float32
+        trainer.history.engine = cleanup.enter_context(engine.training(has_kernels, group.rank > 0))
         trainer.run(None if saver is None else saver.save)
     return trainer.history
 

@@ -52,13 +52,15 @@ class Epoch:
 class History:
     """What `fit` did: every finished epoch, every step's loss, and the time that it took.
 
-    With early stopping, `best_epoch` is the epoch whose weights were kept.
+    With early stopping, `best_epoch` is the epoch whose weights were kept. `engine` is the one that
+    the last call ran on, "c" or "numpy".
     """
 
     epochs: list[Epoch] = field(default_factory=list)
     step_losses: list[float] = field(default_factory=list)
     seconds: float = 0.0
     best_epoch: int | None = None
+    engine: str = "numpy"
 
     @property
     def kept(self) -> Epoch | None:

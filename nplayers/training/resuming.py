@@ -6,14 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from nplayers.autograd import no_grad
+from nplayers.autograd.backend import Array
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
 from nplayers.runtime.provenance import TrainedOn
 
 from .checkpoints import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
+from .evaluation import evaluation_mode, model_inputs
 from .fingerprints import fingerprint, layers_of
 from .loop import Trainer
 from .settings import differences
+
+# The share of the largest output by which another device or engine may differ, with room to spare.
+_ROUNDING = 0.01
 
 
 class Saver:
@@ -48,6 +56,7 @@ class Saver:
             "plan": self._plan,
             "layers": self._layers,
             "epochs": trainer.stopping.epochs,
+            "probe": self._probe(),
             "start": trainer.start,
             "trained_on": self._record.to_json(),
         }
@@ -83,6 +92,14 @@ class Saver:
             if start is not None:
                 trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
             trainer.load_state_dict(state)
+            stored = state.get("probe")
+            # A layer that is random even in evaluation mode differs from itself, and tells nothing.
+            changed = _differ(stored, probe := self._probe()) and not _differ(probe, self._probe())
+        if changed:
+            raise ValueError(
+                f"cannot resume {path}, whose weights are another network's: the model now gives "
+                "other outputs with them, so a forward() of your own has changed"
+            )
         trainer.start = start
         stretched = isinstance(trainer.update.schedule, LRScheduler) and planned != epochs
         if stretched and trainer.group.rank == 0:
@@ -92,6 +109,14 @@ class Saver:
                 stacklevel=3,
             )
         trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
+
+    def _probe(self) -> Array | None:
+        """Two samples' outputs, where the layers' arguments do not tell what they compute."""
+        model = self._trainer.model
+        if all(type(layer).__module__.startswith("nplayers.") for layer in model.modules()):
+            return None
+        with evaluation_mode(model), no_grad():
+            return model(model_inputs(model, self._trainer.train.take(slice(2)))).numpy()
 
 
 def find_checkpoint(path: StrPath, resume: bool) -> Checkpoint | None:
@@ -111,6 +136,12 @@ def _outline(data: Dataset | None) -> str:
         return "none"
     checksum = zlib.crc32(data.labels.astype(data.labels.dtype.newbyteorder("<")).tobytes())
     return f"{len(data)} samples of shape {data.sample_shape} with labels {checksum:08x}"
+
+
+def _differ(saved: Array | None, outputs: Array | None) -> bool:
+    if saved is None or outputs is None:
+        return False
+    return bool(np.abs(outputs - saved).max() > _ROUNDING * np.abs(saved).max())
 
 
 def _first_change(saved: Mapping[str, str], given: Mapping[str, str]) -> str | None:

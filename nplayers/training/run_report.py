@@ -34,6 +34,7 @@ def training_metrics(history: History, task: str) -> dict[str, Any]:
     """The figures of the epoch whose weights were kept, and the length of the training."""
     names = (f"validation_{key}" for key in ("accuracy", TASKS[task].metric, "loss"))
     return {name: getattr(history.kept, name, None) for name in names} | {
+        "engine": history.engine,
         "epochs": len(history.epochs),
         "best_epoch": history.best_epoch,
         "steps": len(history.step_losses),

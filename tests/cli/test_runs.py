@@ -58,6 +58,24 @@ def test_the_last_lines_sum_up_and_give_a_command_that_runs(run):
     assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
 
 
+def test_each_engine_is_named_and_resumes_exactly(run, each_engine):
+    nl.kernels.set_engine("auto")
+    train = f"train --model lenet {DATA} --image-size 16 --epochs 2 --engine {each_engine}"
+    run(f"{train} --batch-size 16 --out straight")
+    run(f"{train} --batch-size 16 --max-steps 4")
+    run(f"{train} --resume")
+    assert (read()["engine"], nl.kernels.get_engine()) == (each_engine, "auto")
+    assert read()["test_loss"] == read("straight/metrics.json")["test_loss"]
+
+
+def test_an_engine_that_cannot_be_built_gets_one_line(run, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("NPLAYERS_CACHE", "empty")
+    assert run(f"{TRAIN} --engine c", 1).err.count("\n") == 1
+    run(TRAIN)
+    assert read()["engine"] == "numpy"
+
+
 def test_a_folder_in_use_is_refused_and_a_kill_frees_it(run):
     holder = "import sys, nplayers.training.experiment as e, nplayers.cli as c\n"
     holder += "e.prepare = lambda *_: (print(flush=True), input())\nc.main(sys.argv[1:])"

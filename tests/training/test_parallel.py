@@ -128,7 +128,8 @@ def assert_same_weights(first, second):
 
 @needs_mpi
 @pytest.mark.parametrize("model", ["lenet-cl", "nets.py:tensor_network"])
-def test_the_number_of_ranks_does_not_change_the_result(model):
+def test_the_number_of_ranks_does_not_change_the_result(model, each_engine, monkeypatch):
+    monkeypatch.setenv("NPLAYERS_ENGINE", each_engine)
     assert main(command(f"--model {model} --epochs 3 --out alone")) == 0
     # One epoch alone, one on two ranks, and one alone again.
     assert main(command(f"--model {model} --epochs 1")) == 0
@@ -136,7 +137,7 @@ def test_the_number_of_ranks_does_not_change_the_result(model):
     assert job.returncode == 0, job.stderr
     assert (job.stdout.count("epoch 2/2"), job.stdout.count("test accuracy")) == (1, 1)
     metrics = json.loads(Path("run/metrics.json").read_text())
-    assert metrics["ranks"] == 2
+    assert (metrics["ranks"], metrics["engine"]) == (2, each_engine)
     assert metrics["threads"] <= max(1, os.cpu_count() // 2)
     assert main(command(f"--model {model} --epochs 3 --resume")) == 0
     assert_same_weights("run", "alone")

@@ -93,6 +93,21 @@ def test_another_network_or_other_samples_do_not_resume(change, message, tmp_pat
         nl.fit(epochs=2, checkpoint=tmp_path / "checkpoint.h5", **options | change)
 
 
+def test_a_change_inside_ones_own_forward_does_not_resume(tmp_path):
+    def own(function):
+        class Own(nl.Module):
+            def forward(self, x):
+                return function(x)
+
+        return nl.Sequential(small(), Own())
+
+    options = {"train": images(), "checkpoint": tmp_path / "checkpoint.h5", "resume": True}
+    nl.fit(own(abs), epochs=1, **options)
+    nl.fit(own(abs), epochs=2, **options)
+    with pytest.raises(ValueError, match=r"forward\(\) of your own has changed"):
+        nl.fit(own(lambda x: x * x), epochs=3, **options)
+
+
 def test_a_checkpoint_in_use_is_refused_until_its_run_ends(tmp_path):
     options = {"checkpoint": tmp_path / "checkpoint.h5", "resume": True}
 
