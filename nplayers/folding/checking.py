@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ class FoldError(ValueError):
 
 class LoweringError(ValueError):
     """A layer's `lower` describes another function than its `forward`."""
+
+
+class _Lowered(NamedTuple):
+    """What a layer's `lower` returned for samples of `shape`."""
+
+    layer: Module
+    stages: primitive.Stages
+    shape: Shape
 
 
 def check_fold(program: Program, model: Module, samples: Any) -> None:
@@ -69,34 +77,37 @@ def check_fold(program: Program, model: Module, samples: Any) -> None:
 
 def checked_lower(model: Module, shape: Shape) -> list[Primitive]:
     """`lower`, with each user's `lower` that it calls compared with that layer's `forward`."""
-    own = {
-        id(layer): (layer, name)
-        for name, layer in model.named_modules()
-        if not layer.lower.__module__.startswith("nplayers.")
-    }
-    with contextlib.ExitStack() as stack:
-        for layer, name in own.values():
-            stack.enter_context(_watching(layer, name))
-        return lower(model, shape)
+    names = {id(layer): name for name, layer in model.named_modules()}
+    calls: list[_Lowered] = []
+    try:
+        with contextlib.ExitStack() as stack:
+            for layer in model.modules():
+                if not layer.lower.__module__.startswith("nplayers."):
+                    stack.enter_context(_recording(layer, calls))
+            return lower(model, shape)
+    finally:  # A wrong shape fails in a later layer, and the cause should be named instead.
+        for call in calls:
+            if problem := _contradiction(*call):
+                place = f" (layer {name})" if (name := names[id(call.layer)]) else ""
+                raise LoweringError(
+                    f"{type(call.layer).__name__}{place} has a lower() of your own that "
+                    f"contradicts its forward(): {problem}"
+                )
 
 
 @contextlib.contextmanager
-def _watching(layer: Module, name: str) -> Iterator[None]:
-    """Check each call of `layer.lower`: only its callers know the shape that the layer gets."""
-    lowering: Callable[[Shape], list[Primitive]] = layer.lower
-    attributes, overridden = vars(layer), "lower" in vars(layer)
+def _recording(layer: Module, calls: list[_Lowered]) -> Iterator[None]:
+    """Note each call of `layer.lower`: only its callers know the shape that the layer gets."""
+    lowering, attributes = layer.lower, vars(layer)
+    overridden = "lower" in attributes
 
-    def checked(input_shape: Shape) -> list[Primitive]:
+    def recorded(input_shape: Shape) -> list[Primitive]:
         stages = lowering(input_shape)
-        if problem := _contradiction(layer, chains.as_stages(stages), input_shape):
-            place = f" (layer {name})" if name else ""
-            raise LoweringError(
-                f"{type(layer).__name__}{place} has a lower() of your own that contradicts its "
-                f"forward(): {problem}"
-            )
+        chains.shapes(chains.as_stages(stages), input_shape)
+        calls.append(_Lowered(layer, tuple(stages), input_shape))
         return stages
 
-    attributes["lower"] = checked
+    attributes["lower"] = recorded
     try:
         yield
     finally:

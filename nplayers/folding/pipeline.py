@@ -38,7 +38,7 @@ def fold(
     classes: Sequence[str] | None = None,
     preprocessing: dict[str, Any] | None = None,
     max_memory: int | None = None,
-    check: Any = False,
+    check: Any = True,
 ) -> Program:
     """A snapshot of `model` in evaluation mode, as a program for samples of `input_shape`.
 

@@ -181,7 +181,7 @@ def test_a_lower_that_contradicts_forward_is_named(stages):
     layer = Capped(stages)
     model = nl.Sequential(nl.Linear(2, 3), nl.Sequential(nl.ReLU(), layer))
     with pytest.raises(LoweringError, match=r"Capped \(layer 1\.1\)"):
-        nl.fold(model, (2,), check=True)
+        nl.fold(model, (2,))
     assert "lower" not in vars(layer)
     nl.fold(model, (2,), check=False)
     layer.stages = [Clip(0, 6)]
