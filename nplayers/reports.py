@@ -35,7 +35,7 @@ def save_text(path: Path, text: str) -> None:
     """Write `text` and a last newline as UTF-8, atomically."""
     check_replaceable(path, "text")
     with atomic(path) as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
+        temporary.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def save_json(path: Path, data: Any) -> None:

@@ -125,6 +125,8 @@ def _plot(confusion: Array, classes: list[str], title: str, path: Path) -> None:
     with figure(path, figsize=(side + 1, side)) as (fig, axes):
         picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
         fig.colorbar(picture, shrink=0.7, label="% of the true class")
+        # A folder's name may hold bytes that are no text, which no font can draw.
+        title = title.encode(errors="backslashreplace").decode()
         fig.suptitle(title, size="medium", wrap=True, parse_math=False)
         axes.set(xlabel="predicted class", ylabel="true class")
         axes.grid(False)

@@ -231,4 +231,7 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
     _check_reduction(reduction)
     if reduction == "none":
         return losses
-    return losses.mean() if reduction == "mean" else losses.sum()
+    # One op in place of a sum and a division, since a small network's step notices each.
+    data, count = losses.data, losses.size if reduction == "mean" else 1
+    zeros = array_module(data).zeros_like(data)
+    return record(data.sum() / count, [losses], lambda g: [zeros + g / count])

@@ -98,7 +98,8 @@ def warn_of_scale(
     batch: Array, record: TrainedOn | None, preprocessing: Mapping[str, Any] | None = None
 ) -> None:
     """Warn if a host batch is plainly in other units than the model was trained on."""
-    if record is None and preprocessing and "shape" in preprocessing:
+    is_silent = record is None or (record.low is None and not record.guessed_scale)
+    if is_silent and preprocessing and "shape" in preprocessing:
         record = _PICTURES
     if record is None or not isinstance(batch, np.ndarray) or not batch.size:
         return

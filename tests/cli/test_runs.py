@@ -223,6 +223,14 @@ def test_evaluate_writes_no_matrix_of_very_many_classes(run, rng):
     assert read("evaluation/evaluation.json")["confusion"] is None
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_data_whose_name_is_not_utf8_is_scored(run, monkeypatch):
+    monkeypatch.delitem(sys.modules, "matplotlib")
+    name = shutil.copy("data.npz", b"caf\xe9.npz".decode(errors="surrogateescape"))
+    run(f"{TRAIN} --data {name}")
+    assert "caf" in run(f"evaluate run/model.h5 {DATA} --data {name}").out
+
+
 def test_a_run_from_before_the_record_resumes(run):
     settings = Settings.from_recipe("mine.py:build", dataset="npz", data="data.npz", epochs=1)
     run_experiment(settings, "run")
