@@ -1,6 +1,9 @@
 """A differentiable `einsum`, planned by opt-einsum."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from .backend import Array, array_module
 from .tensor import Tensor, as_tensor, record
@@ -12,6 +15,11 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
     from opt_einsum.parser import parse_einsum_input
 
     tensors = [as_tensor(each) for each in operands]
+    if any(tensor.symbolic for tensor in tensors):
+        shaped = [np.broadcast_to(0.0, tensor.shape) for tensor in tensors]
+        joined, output, _ = parse_einsum_input([subscripts, *shaped])
+        if all(len(set(term)) == len(term) for term in joined.split(",")):  # No diagonals.
+            return _step_by_step(list(zip(joined.split(","), tensors, strict=True)), output)
     arrays = [tensor.data for tensor in tensors]
     wanted = [tensor.requires_grad for tensor in tensors]
     joined, output, _ = parse_einsum_input([subscripts, *arrays])
@@ -46,3 +54,33 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
 
 def _axes(factors: list[tuple[str, Array]]) -> list[tuple[str, int]]:
     return [axis for term, array in factors for axis in zip(term, array.shape, strict=True)]
+
+
+def _step_by_step(factors: list[tuple[str, Tensor]], output: str) -> Tensor:
+    """A contraction as products and sums, which can be traced."""
+    (term, x), *rest = sorted(factors, key=lambda factor: not factor[1].symbolic)
+    while rest:
+        (other, y), *rest = rest
+        later = output + "".join(each for each, _ in rest)
+        summed = "".join(s for s in other if s in term)
+        own, new = ("".join(s for s in each if s not in summed) for each in (term, other))
+        x, y = _arranged(x, term, own + summed), _arranged(y, other, summed + new)
+        kept, inner, added = x.shape[: len(own)], x.shape[len(own) :], y.shape[len(summed) :]
+        if y.symbolic or set(summed) & set(later) or inner != y.shape[: len(summed)]:
+            term, x = own + summed + new, x.reshape(*x.shape, *[1] * len(new)) * y
+        else:
+            depth = math.prod(inner)
+            term, x = own + new, (x.reshape(*kept, depth) @ y.reshape(depth, -1))
+            x = x.reshape((*kept, *added))
+        term, x = _summed(x, term, later)
+    term, x = _summed(x, term, output)
+    return _arranged(x, term, output)
+
+
+def _summed(x: Tensor, term: str, wanted: str) -> tuple[str, Tensor]:
+    axes = tuple(place for place, symbol in enumerate(term) if symbol not in wanted)
+    return "".join(symbol for symbol in term if symbol in wanted), x.sum(axes) if axes else x
+
+
+def _arranged(x: Tensor, term: str, order: str) -> Tensor:
+    return x if term == order else x.transpose([term.index(symbol) for symbol in order])

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from .backend import Array, Shape
+from .dispatch import replaceable
 
 Backward: TypeAlias = Callable[[Array], Sequence[Array | None]]
 """From an output's gradient to one gradient, or None, for each input."""
@@ -24,6 +25,12 @@ def no_grad() -> Iterator[None]:
         yield
     finally:
         recording.reset(token)
+
+
+@replaceable
+def add(a: Array, b: Any) -> Array:
+    """a + b. Every sum of two tensors or of two gradients is made here."""
+    return a + b
 
 
 class Node:
@@ -79,7 +86,7 @@ def walk_back(root: Node, gradient: Array, retain: bool) -> Iterator[tuple[Node,
                 continue
             share = _conform(share, parent)
             if parent in pending:
-                pending[parent] = pending[parent] + share
+                pending[parent] = add(pending[parent], share)
             else:
                 pending[parent] = share
                 heapq.heappush(queue, (-parent.time, parent))

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
-from .tape import Backward, Node, recording, walk_back
+from .elementwise import FUNCTIONS
+from .shaping import Shaping, as_axes, as_axis, as_order, either
+from .tape import Backward, Node, add, recording, walk_back
 
-Axes: TypeAlias = int | tuple[int, ...] | None
+Axes: TypeAlias = int | Sequence[int] | None
+
+_Operator = TypeVar("_Operator", bound=Callable[..., Any])
 
 
-class Tensor:
+def _binary(method: _Operator) -> _Operator:
+    """An operator that leaves the answer to a symbol on its right, as Python then asks it."""
+
+    @functools.wraps(method)
+    def call(self: Tensor, other: Any) -> Any:
+        return NotImplemented if getattr(other, "symbolic", False) else method(self, other)
+
+    return cast(_Operator, call)
+
+
+class Tensor(Shaping["Tensor"]):
     """A NumPy or CuPy array, `data`, whose operations are recorded for differentiation.
 
     After `backward()`, each tensor made with `requires_grad=True` has its gradient in `grad`,
@@ -24,6 +40,9 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_node", "data", "grad", "requires_grad")
     __array_ufunc__ = None  # So that `array * tensor` is handled here, and not by the array.
+
+    symbolic: ClassVar[bool] = False
+    """Whether this has no data, and only stands for a batch while a model is traced."""
 
     def __init__(self, array: Any, requires_grad: bool = False) -> None:
         array = array.data if isinstance(array, Tensor) else array
@@ -36,7 +55,6 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        """The size of each axis."""
         return tuple(self.data.shape)
 
     @property
@@ -72,6 +90,15 @@ class Tensor:
         """The only element, as a Python number."""
         return self.data.item()
 
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Set `requires_grad` of a leaf, and return it."""
+        if requires_grad and self.dtype.kind != "f":
+            raise TypeError(f"only floats can require a gradient, not {self.dtype}")
+        if not (requires_grad or self.is_leaf):
+            raise RuntimeError("only a leaf can stop requiring a gradient: use detach()")
+        self.requires_grad = requires_grad
+        return self
+
     def detach(self) -> Tensor:
         """The same data, outside any graph."""
         return Tensor(self.data)
@@ -93,9 +120,11 @@ class Tensor:
             data = data.astype(dtype)
         return self if data is self.data else record(data, [self], lambda g: [to_device(g, home)])
 
+    @_binary
     def __add__(self, other: Any) -> Tensor:
-        return record(self.data + self._operand(other), [self, other], lambda g: [g, g])
+        return record(add(self.data, self._operand(other)), [self, other], lambda g: [g, g])
 
+    @_binary
     def __sub__(self, other: Any) -> Tensor:
         return record(self.data - self._operand(other), [self, other], lambda g: [g, -g])
 
@@ -105,6 +134,7 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return record(-self.data, [self], lambda g: [-g])
 
+    @_binary
     def __mul__(self, other: Any) -> Tensor:
         a, b, both = self.data, self._operand(other), _tracked(other)
         return record(a * b, [self, other], lambda g: [g * b, g * a if both else None])
@@ -112,6 +142,7 @@ class Tensor:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    @_binary
     def __truediv__(self, other: Any) -> Tensor:
         b, both = self._operand(other), _tracked(other)
         y = self.data / b
@@ -122,6 +153,7 @@ class Tensor:
         y = self._operand(other) / x
         return record(y, [self], lambda g: [-g * y / x])
 
+    @_binary
     def __pow__(self, exponent: Any) -> Tensor:
         x, p, xp = self.data, self._operand(exponent), array_module(self.data)
         y, both = x**p, _tracked(exponent)
@@ -137,17 +169,37 @@ class Tensor:
         return Tensor(array_module(self.data).zeros_like(self.data) + self._operand(base)) ** self
 
     def __lt__(self, other: Any) -> Tensor:
-        return Tensor(self.data < self._operand(other))
+        return self._compare(operator.lt, other)
 
     def __le__(self, other: Any) -> Tensor:
-        return Tensor(self.data <= self._operand(other))
+        return self._compare(operator.le, other)
 
     def __gt__(self, other: Any) -> Tensor:
-        return Tensor(self.data > self._operand(other))
+        return self._compare(operator.gt, other)
 
     def __ge__(self, other: Any) -> Tensor:
-        return Tensor(self.data >= self._operand(other))
+        return self._compare(operator.ge, other)
 
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return self._compare(operator.eq, other) if _is_numeric(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return self._compare(operator.ne, other) if _is_numeric(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    @_binary
+    def __and__(self, other: Any) -> Tensor:
+        return Tensor(self.data & self._operand(other))
+
+    @_binary
+    def __or__(self, other: Any) -> Tensor:
+        return Tensor(self.data | self._operand(other))
+
+    def __invert__(self) -> Tensor:
+        return Tensor(~self.data)
+
+    @_binary
     def __matmul__(self, other: Any) -> Tensor:
         a, b = self.data, self._operand(other)
 
@@ -180,68 +232,107 @@ class Tensor:
 
     def abs(self) -> Tensor:
         """|x|, with gradient 0 at 0."""
-        x, xp = self.data, array_module(self.data)
-        return record(xp.abs(x), [self], lambda g: [g * xp.sign(x)])
+        return self._elementwise("abs")
 
     __abs__ = abs
 
     def exp(self) -> Tensor:
         """e to the power of each element."""
-        y = array_module(self.data).exp(self.data)
-        return record(y, [self], lambda g: [g * y])
+        return self._elementwise("exp")
 
     def log(self) -> Tensor:
         """The natural logarithm of each element."""
-        x = self.data
-        return record(array_module(x).log(x), [self], lambda g: [g / x])
+        return self._elementwise("log")
+
+    def tanh(self) -> Tensor:
+        """The hyperbolic tangent of each element."""
+        return self._elementwise("tanh")
+
+    def sigmoid(self) -> Tensor:
+        """1 / (1 + exp(−x))."""
+        return self._elementwise("sigmoid")
+
+    def erf(self) -> Tensor:
+        """The error function of each element."""
+        return self._elementwise("erf")
 
     def sqrt(self) -> Tensor:
         """The square root of each element."""
         return self**0.5
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """The sum over `axis`, or over everything."""
-        xp, shape = array_module(self.data), self.shape
-        kept = self.data.sum(axis=axis, keepdims=True)
-        return record(
-            kept if keepdims else kept.squeeze(axis),
-            [self],
-            lambda g: [xp.broadcast_to(g.reshape(kept.shape), shape)],
+    def pow(self, exponent: Any) -> Tensor:
+        """PyTorch's name for `**`."""
+        return self.__pow__(exponent)
+
+    def clip(self, min: float | None = None, max: float | None = None) -> Tensor:
+        """Each element kept between two numbers. As in PyTorch, the gradient passes at both."""
+        low, high = (
+            -math.inf if min is None else float(min),
+            math.inf if max is None else float(max),
         )
+        if math.isnan(low) or math.isnan(high):
+            raise ValueError(f"clip's limits must be numbers, not {min} and {max}")
+        return self._clip(low, high)
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    clamp = clip
+
+    def sum(
+        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
+        """The sum over `axis`, or over everything."""
+        return self._reduce("sum", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
+
+    def mean(
+        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
         """The mean over `axis`, or over everything."""
-        axes = range(self.ndim) if axis is None else np.atleast_1d(axis)
-        return self.sum(axis, keepdims) / math.prod(self.shape[each] for each in axes)
+        return self._reduce("mean", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
 
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def max(
+        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
         """The largest value over `axis`, or over everything. Ties share the gradient."""
-        x = self.data
-        kept = x.max(axis=axis, keepdims=True)
+        return self._reduce("max", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
 
-        def backward(g: Array) -> list[Array]:
-            winners = (x == kept).astype(x.dtype)
-            return [winners * (g.reshape(kept.shape) / winners.sum(axis=axis, keepdims=True))]
+    def min(
+        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+    ) -> Tensor:
+        """The smallest value over `axis`, or over everything. Ties share the gradient."""
+        return self._reduce("min", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
 
-        return record(kept if keepdims else kept.squeeze(axis), [self], backward)
+    amax, amin = max, min
+
+    def var(
+        self,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        correction: float = 1,
+        unbiased: bool = True,
+        dim: Axes = None,
+        keepdim: bool = False,
+    ) -> Tensor:
+        """Σ (x − mean)² / (n − correction) over `axis`, or over everything, as in PyTorch."""
+        axes = as_axes(either(axis, dim), self.ndim)
+        freedom = math.prod(self.shape[each] for each in axes) - (correction if unbiased else 0)
+        centred = self - self.mean(axes, keepdims=True)
+        return (centred * centred).sum(axes, keepdims or keepdim) / (freedom if freedom > 0 else 0)
+
+    def argmax(
+        self, axis: Any = None, keepdims: bool = False, *, dim: Any = None, keepdim: bool = False
+    ) -> Tensor:
+        """The index of the first largest value along `axis`, or in the flattened tensor."""
+        along = None if (given := either(axis, dim)) is None else as_axis(given, self.ndim)
+        return Tensor(self.data.argmax(axis=along, keepdims=keepdims or keepdim))
 
     def reshape(self, *shape: Any) -> Tensor:
-        """The same elements in another shape, given as a tuple or as separate sizes."""
         before = self.shape
         return record(self.data.reshape(*shape), [self], lambda g: [g.reshape(before)])
 
     def transpose(self, *axes: Any) -> Tensor:
-        """The axes in the given order, as NumPy's `transpose`; reversed by default."""
-        order = [int(axis) for axis in np.ravel(axes)] or list(reversed(range(self.ndim)))
-        if len(order) != self.ndim:
-            raise ValueError(f"transpose takes the order of all {self.ndim} axes, not {order}")
-        undo = sorted(range(self.ndim), key=lambda place: order[place] % self.ndim)
+        order = as_order(axes, self.ndim)
+        undo = sorted(range(self.ndim), key=order.__getitem__)
         return record(self.data.transpose(order), [self], lambda g: [g.transpose(undo)])
-
-    @property
-    def T(self) -> Tensor:
-        """The axes reversed."""
-        return self.transpose()
 
     def __len__(self) -> int:
         return len(self.data)
@@ -252,12 +343,52 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
         flag = ", requires_grad=True" if self.requires_grad else ""
         return f"{type(self).__name__}({self.data!r}{flag})"
+
+    def _elementwise(self, name: str, parameter: float = 0.0) -> Tensor:
+        function, x, xp = FUNCTIONS[name], self.data, array_module(self.data)
+        y = function.value(xp, x, parameter)
+        return record(y, [self], lambda g: [g * function.slope(xp, x, y, parameter)])
+
+    def _clip(self, low: float, high: float) -> Tensor:
+        x = self.data
+        if x.dtype.kind != "f":  # Whole numbers stay whole between whole limits.
+            whole = np.iinfo(x.dtype)
+            low, high = (_whole(each, whole.min, whole.max) for each in (low, high))
+        y = array_module(x).clip(x, low, high)
+        return record(y, [self], lambda g: [g * ((x >= low) & (x <= high))])
+
+    def _compare(self, relation: Callable[[Any, Any], Any], other: Any) -> Tensor:
+        if getattr(other, "symbolic", False):
+            return NotImplemented  # type: ignore[no-any-return]
+        return Tensor(relation(self.data, self._operand(other)))
+
+    def _reduce(self, operation: str, axes: Shape, keepdims: bool) -> Tensor:
+        x, xp, shape = self.data, array_module(self.data), self.shape
+        if operation == "mean":
+            return self._reduce("sum", axes, keepdims) / math.prod(shape[each] for each in axes)
+        kept = getattr(x, operation)(axis=axes, keepdims=True)
+
+        def spread(g: Array) -> list[Array]:
+            return [xp.broadcast_to(g.reshape(kept.shape), shape)]
+
+        def share(g: Array) -> list[Array]:
+            winners = (x == kept).astype(x.dtype)
+            return [winners * (g.reshape(kept.shape) / winners.sum(axis=axes, keepdims=True))]
+
+        y = kept if keepdims else kept.squeeze(axes)
+        return record(y, [self], spread if operation == "sum" else share)
 
     def _operand(self, other: Any) -> Any:
         """The other side of an operator, in a form that does not widen float32 by accident."""
@@ -283,6 +414,34 @@ class Parameter(Tensor):
 
     def __init__(self, array: Any, requires_grad: bool = True) -> None:
         super().__init__(array, requires_grad)
+
+    def __eq__(self, other: Any) -> Any:
+        """As a tensor's; but `if` and `in` ask of two parameters whether they are the same one."""
+        if not isinstance(other, Parameter):
+            return super().__eq__(other)
+        alike = (self.shape, self.device) == (other.shape, other.device)
+        return _Identity(self.data == other.data, self is other) if alike else False
+
+    def __ne__(self, other: Any) -> Any:
+        if not isinstance(other, Parameter):
+            return super().__ne__(other)
+        alike = (self.shape, self.device) == (other.shape, other.device)
+        return _Identity(self.data != other.data, self is not other) if alike else True
+
+    __hash__ = object.__hash__
+
+
+class _Identity(Tensor):
+    """A comparison of two parameters, element by element, with a truth value of its own."""
+
+    __slots__ = ("_truth",)
+
+    def __init__(self, array: Array, truth: bool) -> None:
+        super().__init__(array)
+        self._truth = truth
+
+    def __bool__(self) -> bool:
+        return self._truth
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -317,6 +476,15 @@ def grad(output: Tensor, inputs: Sequence[Tensor], output_grad: Any = None) -> l
 
 def _tracked(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float | list | tuple | Tensor) or hasattr(value, "strides")
+
+
+def _whole(limit: float, least: int, most: int) -> float:
+    """A limit as an integer within a type's range, unless it has a fraction."""
+    return limit if math.isfinite(limit) and limit % 1 else int(max(least, min(limit, most)))
 
 
 def _owned(gradient: Array) -> Array:

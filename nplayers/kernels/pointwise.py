@@ -78,6 +78,8 @@ def pass_between(x: Array, g: Array, low: float, high: float) -> Array:
 
 def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
     """Call `work` on flat tiles of the inputs and of a new output."""
+    if not x.ndim:
+        return _map(work, *(each.reshape(1) for each in (x, *others))).reshape(())
     rows = Rows(x)
     out = empty((x.size,), x)
     flat = [*(rows.flat(each) for each in (x, *others)), out]
@@ -87,6 +89,8 @@ def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:
 
 def _compute(formula: Callable[..., Array], x: Array, *others: Array) -> Array:
     """As `_map`, for a formula that returns its result."""
+    if not x.ndim:
+        return formula(x, *others)
     rows = Rows(x)
     out, flat = empty((x.size,), x), [rows.flat(each) for each in (x, *others)]
 

@@ -1,11 +1,28 @@
-"""The layers and losses. Each ties a kernel to the tape, and lowers to primitives."""
+"""The layers and losses. Each ties a kernel to the tape, and traces to primitives."""
 
-from .activations import Hardtanh, PReLU, ReLU, Sign
+from .activations import (
+    GELU,
+    Activation,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSoftmax,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    Sign,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from .building import from_config
 from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, MaskedLinear
-from .containers import ConformalLayers, Residual, Sequential
+from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
+from .joining import cat, maximum, minimum, stack, where
 from .linear import Linear
 from .losses import (
     BCEWithLogitsLoss,
@@ -20,13 +37,31 @@ from .losses import (
 from .module import Buffer, Module, lower
 from .neurons import TensorConv2d, ToNeurons
 from .normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalize
+from .padding import ZeroPad1d, ZeroPad2d, ZeroPad3d
 from .pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from .rescale import Rescale
+from .resizing import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+)
 from .respro import ReSPro
-from .shaping import Flatten, Identity
+from .sample_norms import GroupNorm, LayerNorm
+from .shaping import Flatten, Identity, Unflatten
 from .step import training_step
 
 __all__ = [
+    "GELU",
+    "Activation",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
@@ -48,10 +83,16 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "Flatten",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
     "Hardtanh",
     "Identity",
     "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LogSoftmax",
     "MSELoss",
     "Masked",
     "MaskedConv2d",
@@ -62,19 +103,34 @@ __all__ = [
     "Module",
     "Normalize",
     "PReLU",
+    "Parallel",
     "ReLU",
+    "ReLU6",
     "ReSPro",
     "Rescale",
     "Residual",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
     "Sign",
+    "Softmax",
+    "Tanh",
     "TensorConv2d",
     "ToNeurons",
+    "Unflatten",
+    "ZeroPad1d",
+    "ZeroPad2d",
+    "ZeroPad3d",
     "binary_cross_entropy_with_logits",
+    "cat",
     "cross_entropy",
     "from_config",
     "l1_loss",
     "lower",
+    "maximum",
+    "minimum",
     "mse_loss",
+    "stack",
     "training_step",
+    "where",
 ]

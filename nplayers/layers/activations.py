@@ -1,30 +1,282 @@
-"""The ordinary activations. Each ends a ReSPro block, and a stage of a fold."""
+"""The ordinary activations. Each ends a ReSPro block. `inplace` changes nothing anywhere."""
+
+import math
+from typing import Any, ClassVar
 
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.elementwise import function_named
+from nplayers.autograd.shaping import as_axis, either
 from nplayers.kernels import channels, pointwise
-from nplayers.runtime import Binarize, Clip, Primitive, Rectifier
+from nplayers.kernels import softmax as softmax_kernels
+from nplayers.kernels.channels import Limits
+from nplayers.runtime import Binarize, Clip, Elementwise, Rectifier
+from nplayers.runtime import Softmax as SoftmaxStage
 from nplayers.runtime.affine import check_channels
+from nplayers.runtime.checks import as_number
+from nplayers.tracing import Symbol
 
+from .applying import floats, weight_for
 from .arguments import count
 from .building import reserve
 from .module import Module, snapshot
 
 
-class ReLU(Module):
+def elementwise(x: Any, function: str, parameter: float = 0.0) -> Tensor:
+    """Any row of `nplayers.autograd.elementwise.FUNCTIONS`, by name."""
+    x, row, parameter = floats(x, function), function_named(function), float(parameter)
+    if isinstance(x, Symbol):
+        return x.map(Elementwise(function, parameter))
+    inputs = x.data
+    y = pointwise.evaluate(row, inputs, parameter)
+    return record(y, [x], lambda g: [pointwise.gradient(row, inputs, y, g, parameter)])
+
+
+def relu(x: Any, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
+    x = floats(x, "relu")
+    if isinstance(x, Symbol):
+        return x.map(Rectifier())
+    y = pointwise.relu(x.data)
+    return record(y, [x], lambda g: [pointwise.relu_gradient(y, g)])
+
+
+def prelu(x: Any, weight: Any) -> Tensor:
+    """x where it is positive, and weight·x elsewhere, with one weight or one for each channel."""
+    x = floats(x, "prelu")
+    weight = weight_for(x, weight)
+    if isinstance(x, Symbol):
+        stage = Rectifier(snapshot(weight).reshape(-1))
+        return x.map(stage) if weight.size == 1 else x.then(stage)
+    if not x.ndim:
+        return prelu(x.reshape(1), weight).reshape(())
+    check_channels("prelu", x.shape[1:], weight.size)
+    inputs, slope, shape = x.data, weight.data.reshape(-1), weight.shape
+
+    def backward(g: Array) -> list[Array]:
+        to_inputs, to_slope = channels.prelu_gradients(inputs, g, slope)
+        return [to_inputs, to_slope.reshape(shape)]
+
+    return record(channels.prelu(inputs, slope), [x, weight], backward)
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x where it is positive, and negative_slope·x elsewhere."""
+    x = floats(x, "leaky_relu")
+    return prelu(x, _slope(x, negative_slope))
+
+
+def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """x clipped to [min_val, max_val]. The gradient passes strictly between them."""
+    x, clip = floats(x, "hardtanh"), Clip(min_val, max_val)
+    if isinstance(x, Symbol):
+        return x.map(clip)
+    y = clip.run(x.data)
+    return record(y, [x], lambda g: [pointwise.pass_between(y, g, clip.low, clip.high)])
+
+
+def relu6(x: Any, inplace: bool = False) -> Tensor:
+    """x clipped to [0, 6]."""
+    return hardtanh(x, 0.0, 6.0)
+
+
+def sigmoid(x: Any) -> Tensor:
+    """1 / (1 + exp(−x))."""
+    return elementwise(x, "sigmoid")
+
+
+def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent."""
+    return elementwise(x, "tanh")
+
+
+def silu(x: Any, inplace: bool = False) -> Tensor:
+    """x · sigmoid(x)."""
+    return elementwise(x, "silu")
+
+
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """x · Φ(x), or with `approximate="tanh"` its quicker estimate."""
+    return elementwise(x, _gelu_row(approximate))
+
+
+def hardsigmoid(x: Any, inplace: bool = False) -> Tensor:
+    """x / 6 + 1/2, clipped to [0, 1]."""
+    return elementwise(x, "hardsigmoid")
+
+
+def hardswish(x: Any, inplace: bool = False) -> Tensor:
+    """x · hardsigmoid(x)."""
+    return elementwise(x, "hardswish")
+
+
+def elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where it is positive, and alpha·(exp(x) − 1) elsewhere."""
+    return elementwise(x, "elu", alpha)
+
+
+def softplus(x: Any, beta: float = 1.0) -> Tensor:
+    """log(1 + exp(beta·x)) / beta."""
+    if beta == 1:
+        return elementwise(x, "softplus")
+    return elementwise(floats(x, "softplus") * beta, "softplus") / beta
+
+
+def mish(x: Any, inplace: bool = False) -> Tensor:
+    """x · tanh(softplus(x))."""
+    return elementwise(x, "mish")
+
+
+def softmax(x: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
+    """exp(x) / Σ exp(x) along an axis, by default the channels."""
+    return _softmax(floats(x, "softmax"), either(axis, dim), log=False)
+
+
+def log_softmax(x: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
+    """The logarithm of `softmax`, which stays finite where that is 0."""
+    return _softmax(floats(x, "log_softmax"), either(axis, dim), log=True)
+
+
+def _softmax(x: Tensor, given: int | None, log: bool) -> Tensor:
+    if given is None and x.ndim == 3:  # PyTorch would take the batch axis, which nobody means.
+        raise ValueError(f"a softmax of shape {x.shape} needs its axis: pass dim=")
+    axis = as_axis(min(1, x.ndim - 1) if given is None else given, x.ndim)
+    if isinstance(x, Symbol):
+        return x.map(SoftmaxStage(x.sample_axis(axis, "takes a softmax over"), log))
+    y = softmax_kernels.softmax(x.data, axis, log)
+    return record(y, [x], lambda g: [softmax_kernels.softmax_gradient(y, g, axis, log)])
+
+
+def _slope(x: Tensor, value: float) -> Tensor:
+    return Tensor((np if x.symbolic else array_module(x.data)).full(1, value, x.dtype))
+
+
+def _gelu_row(approximate: str) -> str:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    return "gelu" if approximate == "none" else "gelu_tanh"
+
+
+class Activation(Module):
+    """Any row of `nplayers.autograd.elementwise.FUNCTIONS` as a layer: `Activation("mish")`."""
+
+    def __init__(self, function: str, parameter: float = 0.0) -> None:
+        function_named(function)
+        self.function, self.parameter = function, as_number(parameter, "parameter")
 
     def forward(self, x: Tensor) -> Tensor:
-        y = pointwise.relu(x.data)
-        return record(y, [x], lambda g: [pointwise.relu_gradient(y, g)])
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Rectifier()]
+        return elementwise(x, self.function, self.parameter)
 
 
-class PReLU(Module):
+class _Named(Module):
+    """A row that has a layer of its own in PyTorch."""
+
+    function: ClassVar[str]
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: Tensor) -> Tensor:
+        return elementwise(x, self.function)
+
+
+class Sigmoid(_Named):
+    """1 / (1 + exp(−x))."""
+
+    function = "sigmoid"
+
+    def __init__(self, *, inplace: bool = False) -> None:
+        pass
+
+
+class Tanh(_Named):
+    """The hyperbolic tangent."""
+
+    function = "tanh"
+
+    def __init__(self, *, inplace: bool = False) -> None:
+        pass
+
+
+class SiLU(_Named):
+    """x · sigmoid(x)."""
+
+    function = "silu"
+
+
+class Hardsigmoid(_Named):
+    """x / 6 + 1/2, clipped to [0, 1]."""
+
+    function = "hardsigmoid"
+
+
+class Hardswish(_Named):
+    """x · hardsigmoid(x)."""
+
+    function = "hardswish"
+
+
+class GELU(Module):
+    """x · Φ(x), or with `approximate="tanh"` its quicker estimate."""
+
+    def __init__(self, approximate: str = "none", *, inplace: bool = False) -> None:
+        _gelu_row(approximate)
+        self.approximate = approximate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gelu(x, self.approximate)
+
+
+class Fusable(Module):
+    """An activation that a BatchNorm before it can apply in its own pass."""
+
+    def as_kernel_argument(self, x: Tensor) -> Tensor | Limits:
+        """The limits that it clips to, or its slopes below 0, for inputs like x."""
+        raise NotImplementedError
+
+
+class ReLU(Fusable):
+    """max(x, 0)."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: Tensor) -> Tensor:
+        return relu(x)
+
+    def as_kernel_argument(self, x: Tensor) -> Limits:
+        return Limits(0.0, math.inf)
+
+
+class ReLU6(Fusable):
+    """x clipped to [0, 6]."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: Tensor) -> Tensor:
+        return relu6(x)
+
+    def as_kernel_argument(self, x: Tensor) -> Limits:
+        return Limits(0.0, 6.0)
+
+
+class LeakyReLU(Fusable):
+    """x where it is positive, and negative_slope·x elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = as_number(negative_slope, "negative_slope")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return leaky_relu(x, self.negative_slope)
+
+    def as_kernel_argument(self, x: Tensor) -> Tensor:
+        return _slope(x, self.negative_slope)
+
+
+class PReLU(Fusable):
     """x where it is positive, and weight·x elsewhere, with one weight or one for each channel."""
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
@@ -32,31 +284,25 @@ class PReLU(Module):
         self.weight = Parameter(np.full(reserve((num_parameters,)), init, np.float32))
 
     def forward(self, x: Tensor) -> Tensor:
+        return prelu(x, self.weight)
+
+    def as_kernel_argument(self, x: Tensor) -> Tensor:
         check_channels("PReLU", x.shape[1:], self.num_parameters)
-        inputs, slope = x.data, self.weight.data
-
-        def backward(g: Array) -> list[Array]:
-            return channels.prelu_gradients(inputs, g, slope)
-
-        return record(channels.prelu(inputs, slope), [x, self.weight], backward)
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Rectifier(snapshot(self.weight))]
+        return self.weight
 
 
-class Hardtanh(Module):
+class Hardtanh(Fusable):
     """x clipped to [min_val, max_val]."""
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
-        self._clip = Clip(min_val, max_val)
-        self.min_val, self.max_val = self._clip.low, self._clip.high
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        limits = Clip(min_val, max_val)
+        self.min_val, self.max_val = limits.low, limits.high
 
     def forward(self, x: Tensor) -> Tensor:
-        y, low, high = self._clip.run(x.data), self.min_val, self.max_val
-        return record(y, [x], lambda g: [pointwise.pass_between(y, g, low, high)])
+        return hardtanh(x, self.min_val, self.max_val)
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [self._clip]
+    def as_kernel_argument(self, x: Tensor) -> Limits:
+        return Limits(self.min_val, self.max_val)
 
 
 class Sign(Module):
@@ -66,7 +312,25 @@ class Sign(Module):
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Symbol):
+            return x.map(Binarize())
         return record(pointwise.sign(x.data), [x], lambda g: [g])
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Binarize()]
+
+class _Softmax(Module):
+    def __init__(self, dim: int | None = None, *, axis: int | None = None) -> None:
+        self.dim: int | None = either(axis, dim)
+
+
+class Softmax(_Softmax):
+    """exp(x) / Σ exp(x) along the axis `dim`, by default the channels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return softmax(x, self.dim)
+
+
+class LogSoftmax(_Softmax):
+    """The logarithm of `Softmax`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return log_softmax(x, self.dim)

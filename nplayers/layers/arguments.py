@@ -12,6 +12,12 @@ Size: TypeAlias = int | Sequence[int]
 """One number for all spatial axes, or one for each."""
 
 
+class PerAxis(tuple[Any, ...]):
+    """A `Size` with a number for each axis, which is shown as one number where they all agree."""
+
+    __slots__ = ()
+
+
 def count(value: Any, name: str) -> int:
     """A whole number of at least 1."""
     return as_shape([value], name)[0]
@@ -22,7 +28,7 @@ def per_axis(value: Any, rank: int, name: str, least: int = 1) -> Shape:
     values = as_shape([value] * rank if np.ndim(value) == 0 else value, name, least)
     if len(values) != rank:
         raise ValueError(f"{name} must be one number or {rank}, not {values}")
-    return values
+    return PerAxis(values)
 
 
 def algorithm_name(value: str) -> str:

@@ -44,4 +44,7 @@ def _build(config: Mapping[str, Any]) -> Module:
             "to load_checkpoint, or to a command as --model FILE.py:FUNCTION"
         )
     layers = [_build(each) for each in arguments.pop("layers", ())]
+    for key, value in arguments.items():
+        if isinstance(value, Mapping) and "type" in value:
+            arguments[key] = _build(value)
     return LIBRARY[name](*layers, **arguments)

@@ -1,16 +1,18 @@
-"""Layers in sequence, and the ReSPro blocks that they form."""
+"""Layers in sequence and side by side, and the ReSPro blocks that they form."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any, Self, overload
 
-from nplayers.autograd import Tensor, record
+from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
-from nplayers.kernels import pointwise
 from nplayers.kernels.threads import serial_blas
-from nplayers.runtime import Block, Primitive, Skip, chains, checks
+from nplayers.runtime import Block, ShapeError, chains, checks
 from nplayers.runtime.skip import check_kept
+from nplayers.tracing import Symbol
 
+from .joining import add
 from .module import Module, acts_as, lower
 from .rescale import Rescale
 from .respro import ReSPro, ReSProBlock, total_gain
@@ -20,13 +22,7 @@ class _Container(Module):
     """Layers in order, named by their indices."""
 
     def __init__(self, *layers: Module) -> None:
-        for place, layer in enumerate(layers):
-            if not isinstance(layer, Module):
-                raise TypeError(
-                    f"{type(self).__name__} takes layers as separate arguments, "
-                    f"but argument {place} is {layer!r}"
-                )
-        self.layers = list(layers)
+        self.layers = [self._checked(layer, place) for place, layer in enumerate(layers)]
 
     @overload
     def __getitem__(self, index: int) -> Module: ...
@@ -43,6 +39,22 @@ class _Container(Module):
 
     def config(self) -> dict[str, Any]:
         return {"type": self._type_name(), "layers": [layer.config() for layer in self.layers]}
+
+    def _checked(self, layer: Module, place: int | str) -> Module:
+        if not isinstance(layer, Module):
+            raise TypeError(
+                f"{type(self).__name__} takes layers as separate arguments, "
+                f"but argument {place} is {layer!r}"
+            )
+        return layer
+
+    def _parts(self, shape: Shape) -> Iterator[tuple[Module, Shape]]:
+        if not (acts_as(self, Sequential) or acts_as(self, ConformalLayers)):
+            yield self, shape
+            return
+        for layer in self.layers:
+            yield from layer._parts(shape)
+            shape = chains.shapes(lower(layer, shape), shape)[-1]
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         return ((name.removeprefix("layers."), each) for name, each in super()._members())
@@ -66,27 +78,70 @@ class Sequential(_Container):
     def forward(self, x: Tensor) -> Tensor:
         return _run(self.layers, x)
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return _lower(self.layers, input_shape)
+    def append(self, layer: Module) -> Self:
+        """Add a layer at the end."""
+        self.layers.append(self._checked(layer, len(self)))
+        return self
 
 
 class Residual(_Container):
-    """x plus the output of its layers, which form their own blocks. Linear if they all are."""
+    """x, or `shortcut(x)`, plus the output of its layers, which form their own blocks.
+
+    It is linear if they all are.
+    """
+
+    shortcut: Module | None = None
+
+    def __init__(self, *layers: Module, shortcut: Module | None = None) -> None:
+        super().__init__(*layers)
+        if shortcut is not None:
+            self.shortcut = self._checked(shortcut, "shortcut")
 
     @property
     def linear(self) -> bool:
-        return all(layer.linear for layer in self.layers)
+        return all(layer.linear for layer in (*self.layers, *self._bypass()))
 
     def gain(self) -> Tensor | float:
-        return 1 + total_gain(self.layers)
+        return total_gain(self._bypass()) + total_gain(self.layers)
 
     def forward(self, x: Tensor) -> Tensor:
         y = _run(self.layers, x)
+        if self.shortcut is not None:
+            return _sum(x, [y, self.shortcut(x)])
         check_kept("Residual", x.shape[1:], y.shape[1:])
-        return record(pointwise.add(y.data, x.data), [y, x], lambda g: [g, g])
+        return add(y, x)
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Skip(_lower(self.layers, input_shape))]
+    def config(self) -> dict[str, Any]:
+        own = {} if self.shortcut is None else {"shortcut": self.shortcut.config()}
+        return super().config() | own
+
+    def _bypass(self) -> list[Module]:
+        return [] if self.shortcut is None else [self.shortcut]
+
+
+class Parallel(_Container):
+    """The sum of its branches, each of which gets x and forms its own blocks.
+
+    It is linear if they all are.
+    """
+
+    def __init__(self, *branches: Module) -> None:
+        if not branches:
+            raise ValueError("Parallel needs at least one branch")
+        super().__init__(*branches)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Parallel(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    @property
+    def linear(self) -> bool:
+        return all(branch.linear for branch in self.layers)
+
+    def gain(self) -> Tensor | float:
+        return sum((branch.gain() for branch in self.layers), 0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _sum(x, [branch(x) for branch in self.layers])
 
 
 class ConformalLayers(_Container):
@@ -105,10 +160,7 @@ class ConformalLayers(_Container):
                 )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._block()(x)
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return self._block().lower(input_shape)
+        return _run_block(self._block(), x)
 
     def matrices(self, input_shape: Sequence[int]) -> tuple[Any, Any]:
         """The paper's sparse L_M and bottom slice of L_T, in float64, for a block with no bias.
@@ -126,17 +178,17 @@ class ConformalLayers(_Container):
         return ReSProBlock(list(spliced(self.layers)))
 
 
-def spliced(layers: Iterable[Module], blocks_too: bool = False) -> Iterator[Module]:
-    """The layers, with each `Sequential`, and on request each `ConformalLayers`, opened up."""
+def spliced(layers: Iterable[Module]) -> Iterator[Module]:
+    """The layers, with each `Sequential` opened up."""
     for layer in layers:
-        if acts_as(layer, Sequential) or (blocks_too and acts_as(layer, ConformalLayers)):
-            yield from spliced(layer.layers, blocks_too)
+        if acts_as(layer, Sequential):
+            yield from spliced(layer.layers)
         else:
             yield layer
 
 
 def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
-    """The layers, with those that form a block grouped. Training and lowering both use this."""
+    """The layers, with those that form a block grouped."""
     steps: list[Module | ReSProBlock] = []
     run: list[Module] = []
     for layer in itertools.chain(spliced(layers), [None]):
@@ -160,8 +212,10 @@ def _associative(layer: Module) -> bool:
 def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
     steps: list[Callable[[Tensor], Tensor]] = []
     for step in find_blocks(layers):
-        last = steps[-1] if steps else None
-        if isinstance(last, Module) and isinstance(step, Module) and (both := last.fuse(step)):
+        last = steps[-1] if steps and not x.symbolic else None
+        if not isinstance(step, Module):
+            steps.append(functools.partial(_run_block, step))
+        elif isinstance(last, Module) and (both := last.fuse(step)):
             steps[-1] = both
         else:
             steps.append(step)
@@ -171,10 +225,13 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
     return x
 
 
-def _lower(layers: Sequence[Module], shape: Shape) -> list[Primitive]:
-    stages: list[Primitive] = []
-    for step in find_blocks(layers):
-        own = lower(step, shape) if isinstance(step, Module) else step.lower(shape)
-        stages += own
-        shape = chains.shapes(own, shape)[-1]
-    return stages
+def _run_block(block: ReSProBlock, x: Tensor) -> Tensor:
+    return x.then(*block.lower(x.sample_shape)) if isinstance(x, Symbol) else block(x)
+
+
+def _sum(x: Tensor, outputs: Sequence[Tensor]) -> Tensor:
+    """The sum of what some branches made of x."""
+    if len(set(shapes := [y.shape[1:] for y in outputs])) > 1:
+        given = " and ".join(map(str, shapes))
+        raise ShapeError("a sum", x.shape[1:], f"its branches to agree; they give {given} a sample")
+    return functools.reduce(add, outputs)

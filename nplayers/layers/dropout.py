@@ -1,15 +1,33 @@
 """Dropout."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from nplayers.autograd import Tensor
-from nplayers.autograd.backend import Array, Shape, array_module
-from nplayers.runtime import Primitive
+from nplayers.autograd.backend import Array, array_module
+from nplayers.tracing.errors import refusal
 
+from .applying import floats
 from .module import Module
 from .step import current_step
+
+
+def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """What `Dropout` computes. Pass a module's own `self.training`."""
+    inputs, p = floats(x, "dropout"), _probability(p)
+    if not training or p == 0:
+        return inputs
+    if inputs.symbolic:
+        raise refusal("drops out at random in evaluation mode too: pass training=self.training")
+    if p == 1:
+        return inputs * 0
+    step, xp = current_step(), array_module(inputs.data)
+    first = step.offset * math.prod(inputs.shape[1:]) % 2**32
+    places = xp.arange(inputs.size, dtype=np.uint32) + np.uint32(first)
+    kept = _hash(places, step.draw()) >= np.uint32(p * 2**32)
+    return inputs * Tensor(kept.reshape(inputs.shape).astype(inputs.dtype) / (1 - p))
 
 
 class Dropout(Module):
@@ -17,24 +35,17 @@ class Dropout(Module):
 
     linear = True
 
-    def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ValueError(f"Dropout's p must be from 0 to 1, not {p}")
-        self.p = float(p)
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = _probability(p)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.p == 0:
-            return x
-        if self.p == 1:
-            return x * 0
-        step, xp = current_step(), array_module(x.data)
-        first = step.offset * math.prod(x.shape[1:]) % 2**32
-        places = xp.arange(x.size, dtype=np.uint32) + np.uint32(first)
-        kept = _hash(places, step.draw()) >= np.uint32(self.p * 2**32)
-        return x * Tensor(kept.reshape(x.shape).astype(x.dtype) / (1 - self.p))
+        return dropout(x, self.p, self.training)
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return []
+
+def _probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"Dropout's p must be from 0 to 1, not {p}")
+    return float(p)
 
 
 def _hash(words: Array, keys: list[int]) -> Array:

@@ -1,12 +1,48 @@
 """The dense layer."""
 
-from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Array, Shape
-from nplayers.kernels import dense
-from nplayers.runtime import Dense, Primitive, ShapeError
+from typing import Any
 
+from nplayers.autograd import Tensor, record
+from nplayers.autograd.backend import Array
+from nplayers.kernels import dense
+from nplayers.runtime import Dense
+from nplayers.runtime.affine import check_features
+from nplayers.tracing import Symbol
+
+from .applying import floats, weight_for
 from .arguments import count
+from .module import snapshot
 from .weighted import Weighted
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
+    """x @ weight.T + bias over the last axis, for a weight of (out, in)."""
+    x = floats(x, "linear")
+    weight, bias = weight_for(x, weight), weight_for(x, bias)
+    if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        given = weight.shape, None if bias is None else bias.shape
+        raise ValueError(f"linear needs a weight of (out, in) and a bias of (out,), not {given}")
+    return _linear(x, weight, bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check_features("linear", x.shape[1:], weight.shape[1])
+    if isinstance(x, Symbol):
+        x.sample_axis(-1, "applies a dense layer along")
+        return x.map(Dense(snapshot(weight), snapshot(bias)))
+    inputs, w, to_inputs, to_weight = x.data, weight.data, x.requires_grad, weight.requires_grad
+    to_bias = bias is not None and bias.requires_grad
+
+    def backward(g: Array) -> list[Array | None]:
+        rows = g.reshape(-1, len(w))
+        return [
+            dense.linear(g, w) if to_inputs else None,
+            dense.matmul(rows.T, inputs.reshape(-1, w.shape[1])) if to_weight else None,
+            rows.sum(axis=0) if to_bias else None,
+        ]
+
+    y = dense.linear(inputs, w.T, None if bias is None else bias.data)
+    return record(y, [x, weight, bias], backward)
 
 
 class Linear(Weighted):
@@ -21,21 +57,4 @@ class Linear(Weighted):
         self._initialise((self.out_features, self.in_features), self.out_features, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[1:][-1:] != (self.in_features,):
-            raise ShapeError("Linear", x.shape[1:], f"(N, ..., {self.in_features})")
-        weight, bias = self.effective_weight(), self.bias
-        inputs, w, wanted = x.data, weight.data, x.requires_grad
-
-        def backward(g: Array) -> list[Array | None]:
-            rows = g.reshape(-1, len(w))
-            return [
-                dense.linear(g, w) if wanted else None,
-                dense.matmul(rows.T, inputs.reshape(-1, w.shape[1])),
-                None if bias is None else rows.sum(axis=0),
-            ]
-
-        y = dense.linear(inputs, w.T, None if bias is None else bias.data)
-        return record(y, [x, weight, bias], backward)
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Dense(*self._snapshot())]
+        return _linear(x, self.effective_weight(), self.bias)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, TypeVar
 
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, resolve_device, sparse_module, to_device, to_host
-from nplayers.autograd.tensor import as_tensor
 from nplayers.runtime import Primitive, ShapeError, chains, checks
+from nplayers.runtime.provenance import TrainedOn
+from nplayers.tracing import Symbol, Trace, is_tracing, trace
+
+from . import summary
+from .applying import floats
+from .arguments import PerAxis
 
 _Layer = TypeVar("_Layer", bound="Module")
 
 LIBRARY: dict[str, type[Module]] = {}
 """The library's own layers by name: all that `from_config` will ever build."""
+
+_ABOUT_FORWARD = frozenset(["lower", "linear"])
 
 
 class Buffer(Tensor):
@@ -33,57 +41,78 @@ class Module:
     """A layer or a model. Call it on a batch of floats, as an array or a Tensor.
 
     A subclass defines `forward`, and keeps its `Parameter`s, `Buffer`s and modules as attributes,
-    or in lists and dicts at any depth. With `lower` it also folds, saves and exports. If it
+    or in lists and dicts at any depth. That is enough to train, fold, save and export it. If it
     computes `U x + b` in evaluation mode, it sets `linear = True` and can then stand inside a
     ReSPro block.
+
+    Attributes:
+        statistics_frozen: See `freeze_statistics`.
+        trained_on: The record of its training data, once it has been trained.
     """
 
-    training = True
+    statistics_frozen = False
+    trained_on: TrainedOn | None = None
     _dtype: Any = np.dtype(np.float32)
     _device = "cpu"
 
-    def __init_subclass__(cls) -> None:
-        if _is_library(cls):
-            if not cls.__name__.startswith("_") and cls.forward is not Module.forward:
-                LIBRARY[cls.__name__] = cls
-            return
-        place = next(i for i, base in enumerate(cls.__mro__) if "forward" in vars(base))
-        if not _is_library(cls.__mro__[place]):
-            for name in ("lower", "linear"):  # Those of later bases describe another forward.
-                if not any(name in vars(base) for base in cls.__mro__[: place + 1]):
-                    setattr(cls, name, vars(Module)[name])
+    _optional: ClassVar[tuple[str, ...]] = ()
+    """The arguments that `config` leaves out at their defaults, so that older readers take it."""
 
-    def __call__(self, x: Any) -> Tensor:
+    def __init_subclass__(cls, buildable: bool = False) -> None:
+        public = not cls.__name__.startswith("_") and cls.forward is not Module.forward
+        if buildable or (public and _is_library(cls)):
+            LIBRARY[cls.__name__] = cls
+
+    if not TYPE_CHECKING:  # With this in sight, a type checker would let any attribute pass.
+
+        def __getattribute__(self, name: str) -> Any:
+            """A base's `lower` and `linear` describe its own `forward`, and no later one."""
+            if name in _ABOUT_FORWARD and name not in vars(self) and _outdated(type(self), name):
+                return vars(Module)[name].__get__(self)
+            return object.__getattribute__(self, name)
+
+    def __call__(self, x: Any, *others: Any, **options: Any) -> Tensor:
         """`forward`, once `x` has the type and device of the module's weights."""
-        x = as_tensor(x)
-        if x.dtype.kind != "f":
-            raise TypeError(
-                f"{type(self).__name__} takes floats, not {x.dtype}: divide uint8 pixels by 255"
-            )
-        if (like := self._weights()) is not None:
-            x = x.to(like.device, like.dtype)
-        elif x.dtype.itemsize < 4:
-            x = x.to(dtype=np.float32)
+        x = floats(x, type(self).__name__)
         try:
+            if isinstance(x, Symbol):
+                return self._call_on_symbol(x, others, options)
+            if (like := self._weights()) is not None:
+                x = x.to(like.device, like.dtype)
             if not x.ndim:
                 raise ValueError(f"{type(self).__name__} got shape (), but expects (N, ...)")
-            return self.forward(x)
+            return self.forward(x, *others, **options)
         except ShapeError as error:
             if error.shape != x.shape[1:]:
                 raise
-            message = f"{describe(self)} got shape {x.shape}, but expects {error.expected}"
-            raise ValueError(message) from None
+            batch = "N" if x.symbolic else len(x)
+            raise ValueError(error.told_of(describe(self), batch)) from None
 
     def forward(self, x: Tensor) -> Tensor:
         """The output for a batch."""
         raise NotImplementedError(f"{type(self).__name__} has no forward()")
 
     def lower(self, input_shape: Shape) -> list[Primitive]:
-        """The layer's meaning in evaluation mode, for samples of one shape, as a snapshot."""
-        raise TypeError(
-            f"{type(self).__name__} has no lower(), so it cannot be folded, saved or exported: "
-            "give it one that returns primitives of nplayers.runtime"
-        )
+        """The layer's meaning in evaluation mode, for samples of one shape, as a snapshot.
+
+        This traces `forward`. A layer that computes on arrays itself overrides it.
+        """
+        forward = self.forward
+        owners = [base for base in type(self).__mro__ if "lower" in vars(base)]
+        if self._has_own_lower() and owners[0] is not Module:
+            # That method called this one through `super()`, and so asks of the bases' `forward`.
+            bases: Any = super(owners[owners.index(Module) - 1], self)
+            forward = forward if bases.forward.__func__ is Module.forward else bases.forward
+        return self._trace(forward, checks.as_shape(input_shape, "input_shape")).stages
+
+    @property
+    def training(self) -> bool:
+        """Whether this is in training mode, which it never is for the thread that traces it."""
+        return bool(vars(self).get("training", True)) and not is_tracing()
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        vars(self)["training"] = mode
 
     @property
     def linear(self) -> bool:
@@ -112,19 +141,29 @@ class Module:
 
     def summary(self, input_shape: Sequence[int]) -> str:
         """A table of the layers' output shapes, parameters and multiply-adds for one sample."""
-        from .summary import summary
+        shape = checks.as_shape(input_shape, "input_shape")
 
-        return summary(self, checks.as_shape(input_shape, "input_shape"))
+        def row(name: str, layer: Module, before: Shape) -> summary.Row:
+            size = sum(math.prod(parameter.shape) for parameter in layer.parameters())
+            return summary.Row(name, size, lower(layer, before), before)
+
+        whole = row("total", self, shape)
+        return summary.table([row(describe(at[0]), *at) for at in self._parts(shape)], whole)
 
     def config(self) -> dict[str, Any]:
         """The layer's name, as `type`, and its arguments, as JSON-ready data.
 
         Each argument is read from the attribute of its own name.
         """
-        names = inspect.signature(type(self)).parameters
-        arguments = {name: _plain(getattr(self, name)) for name in names if hasattr(self, name)}
-        if "bias" in arguments:
-            arguments["bias"] = bool(arguments["bias"])
+        arguments = {}
+        for name, argument in inspect.signature(type(self)).parameters.items():
+            value = getattr(self, name, argument.empty)
+            if value is None and isinstance(argument.default, bool):
+                value = False  # A switch, such as `bias`, for a tensor that was not made.
+            if value is not argument.empty and not (
+                name in self._optional and value == argument.default
+            ):
+                arguments[name] = _plain(value)
         return {"type": self._type_name(), **arguments}
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
@@ -152,6 +191,24 @@ class Module:
     def parameters(self) -> list[Parameter]:
         """The parameters in definition order, each once."""
         return [parameter for _, parameter in self.named_parameters()]
+
+    def register_buffer(self, name: str, array: Any) -> None:
+        """PyTorch's way to write `self.name = Buffer(array)`."""
+        setattr(self, name, None if array is None else Buffer(array))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze all the parameters, or thaw them. Statistics have their own switch."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+            if not requires_grad:
+                parameter.grad = None  # An optimiser would go on stepping along a stale one.
+        return self
+
+    def freeze_statistics(self, mode: bool = True) -> Self:
+        """Make each BatchNorm and Rescale use and keep its running statistics, in any mode."""
+        for module in self.modules():
+            module.statistics_frozen = mode
+        return self
 
     def zero_grad(self) -> None:
         """Forget the parameters' gradients."""
@@ -227,6 +284,34 @@ class Module:
         body = "\n".join(children).replace("\n", "\n  ")
         return f"{type(self).__name__}(\n  {body}\n)"
 
+    def _call_on_symbol(self, x: Symbol, others: Sequence[Any], options: dict[str, Any]) -> Tensor:
+        """A module with its own `lower` is a leaf of the trace, and any other is traced through."""
+        if others or options:
+            return self.forward(x, *others, **options)
+        recording, first = x.recording, len(x.recording.calls)
+        if self._has_own_lower():
+            y: Tensor = x.then(*recording.leaf(self, x.sample_shape, lower))
+        else:
+            y = self.forward(x)
+        if isinstance(y, Symbol) and x.batch_axis == y.batch_axis == 0:
+            recording.calls[first:] = [(self, x.sample_shape)]
+        return y
+
+    def _has_own_lower(self) -> bool:
+        return getattr(self.lower, "__func__", None) is not Module.lower
+
+    def _trace(self, forward: Callable[[Tensor], Tensor], shape: Shape) -> Trace:
+        return trace(forward, type(self).__name__, shape, self.dtype, self.device)
+
+    def _parts(self, shape: Shape) -> Iterator[tuple[Module, Shape]]:
+        """The layers that a summary shows, each with the shape of its input."""
+        traced = not self._has_own_lower() and any(self.named_children())
+        calls = self._trace(self.forward, shape).calls if traced else []
+        if not calls:
+            yield self, shape
+        for layer, before in calls:
+            yield from layer._parts(before)
+
     def _type_name(self) -> str:
         """A user's layer that shares a name with one of the library's must not be taken for it."""
         name = type(self).__name__
@@ -244,6 +329,8 @@ class Module:
 
     def _weights(self) -> Tensor | None:
         """The first tensor that has the module's type."""
+        if isinstance(weight := vars(self).get("weight"), Parameter):
+            return weight  # Most layers have one, and every call asks.
         typed = (each for _, each in self._state() if not getattr(each, "keeps_dtype", False))
         return next(typed, None)
 
@@ -261,7 +348,7 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     except ShapeError as error:
         if error.shape != shape:
             raise
-        raise ValueError(str(ShapeError(describe(model), shape, error.expected))) from None
+        raise ValueError(error.told_of(describe(model))) from None
     return list(stages)
 
 
@@ -276,8 +363,11 @@ def describe(layer: Module) -> str:
     for name, argument in inspect.signature(type(layer)).parameters.items():
         value = config.get(name, argument.default)
         if isinstance(value, list):
-            same = len(set(map(repr, value))) == 1 and "int" in str(argument.annotation)
-            value = value[0] if same and "|" in str(argument.annotation) else tuple(value)
+            same = isinstance(getattr(layer, name, None), PerAxis) and len(set(value)) == 1
+            value = value[0] if same else tuple(value)
+        if isinstance(child := getattr(layer, name, None), Module):
+            shown.append(f"{name}={describe(child)}")
+            continue
         if argument.kind is not argument.VAR_POSITIONAL and value != argument.default:
             required = argument.default is argument.empty
             shown.append(repr(value) if required else f"{name}={value!r}")
@@ -297,6 +387,16 @@ def _find_members(items: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterato
         elif isinstance(value, (list, tuple, dict)):
             inner = value.items() if isinstance(value, dict) else enumerate(value)
             yield from _find_members(inner, f"{prefix}{key}.")
+
+
+def _outdated(cls: type[Module], name: str) -> bool:
+    """Whether a user's `forward` overrides the one that the inherited `name` was written for."""
+    for base in cls.__mro__:
+        if name in (members := vars(base)):
+            break
+        if "forward" in members:
+            return not _is_library(base)
+    return False
 
 
 def _is_library(cls: type) -> bool:

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Shape
 from nplayers.autograd.random import generator
 from nplayers.kernels import neurons
 from nplayers.kernels.window import Window
-from nplayers.runtime import Primitive, Reshape, ShapeError, TensorConvolution, Transpose
+from nplayers.runtime import ShapeError, TensorConvolution
 from nplayers.runtime.checks import as_shape
-from nplayers.runtime.convolution import kept_axes
+from nplayers.runtime.convolution import kept_axes, neuron_axes
+from nplayers.tracing import Symbol
 
 from .arguments import Size, algorithm_name, count, per_axis
 from .building import reserve
-from .convolution import convolve
-from .module import Module
+from .convolving import convolve
+from .module import Module, snapshot
 from .weighted import Weighted
 
 
@@ -62,11 +62,11 @@ class TensorConv2d(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         before, taken, made = x.shape, len(self.contract), len(self.produce)
+        if isinstance(x, Symbol):
+            weights = snapshot(self.effective_weight()), taken, snapshot(self.bias)
+            return x.then(TensorConvolution(*weights, self.stride, self.padding))
         kept = kept_axes("TensorConv2d", before[1:], self.in_channels, self.contract)
-        try:
-            axes = self._window.axes(before[2:4])
-        except ValueError as error:
-            raise ShapeError("TensorConv2d", before[1:], str(error)) from None
+        axes = neuron_axes("TensorConv2d", before[1:], self._window)
         bias: Tensor | None = self.bias
         if bias is not None:
             copies = math.prod(self.produce)
@@ -82,10 +82,6 @@ class TensorConv2d(Weighted):
         output = neurons.from_images(y.data, after, made)
         return record(output, [y], lambda g: [neurons.to_images(g, made)])
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        weight, bias = self._snapshot()
-        return [TensorConvolution(weight, len(self.contract), bias, self.stride, self.padding)]
-
 
 class ToNeurons(Module):
     """From (N, C, H, W) to (N, 1, H, W, C, 1): each pixel becomes one C×1 neuron."""
@@ -93,13 +89,6 @@ class ToNeurons(Module):
     linear = True
 
     def forward(self, x: Tensor) -> Tensor:
-        shape = self._shape(x.shape[1:])
-        return x.transpose(0, 2, 3, 1).reshape(len(x), *shape)
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Transpose((1, 2, 0)), Reshape(self._shape(input_shape))]
-
-    def _shape(self, shape: Shape) -> Shape:
-        if len(shape) != 3:
-            raise ShapeError("ToNeurons", shape, "(N, C, H, W)")
-        return (1, *shape[1:], shape[0], 1)
+        if x.ndim != 4:
+            raise ShapeError("ToNeurons", x.shape[1:], "(N, C, H, W)")
+        return x.transpose(0, 2, 3, 1).reshape(len(x), 1, *x.shape[2:], x.shape[1], 1)

@@ -3,20 +3,26 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
 from nplayers.autograd.backend import Array, Shape, array_module
-from nplayers.kernels import batch_norm, channels
-from nplayers.runtime import Primitive, ScaleShift, ShapeError
-from nplayers.runtime.affine import check_channels
+from nplayers.autograd.tensor import as_tensor
+from nplayers.kernels import batch_norm as kernels
+from nplayers.kernels import channels
+from nplayers.kernels.channels import Limits
+from nplayers.runtime import ScaleShift, ShapeError
+from nplayers.runtime.primitive import host_float64
+from nplayers.tracing import Symbol
+from nplayers.tracing.errors import mixing
 
-from .activations import PReLU
+from .activations import Fusable, hardtanh, prelu
+from .applying import apply_linear, floats, weight_for
 from .arguments import count
 from .building import reserve
-from .module import Buffer, Module, acts_as, snapshot
+from .module import Buffer, Module, acts_as
 from .step import current_step
 
 
@@ -35,12 +41,8 @@ class Normalize(Module):
         self.mean, self.std = (tuple(a.tolist()) for a in np.broadcast_arrays(means, deviations))
 
     def forward(self, x: Tensor) -> Tensor:
-        affine = _standardiser(self.mean, self.std, array_module(x.data))
-        shape = affine.output_shape(x.shape[1:])
-        return record(affine.run(x.data), [x], lambda g: [affine.transpose(g, shape)])
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [_standardiser(self.mean, self.std, np)]
+        xp = np if x.symbolic else array_module(x.data)
+        return apply_linear(_standardiser(self.mean, self.std, xp), x)
 
 
 @functools.lru_cache(maxsize=16)  # So that the numbers go to a GPU once.
@@ -48,12 +50,104 @@ def _standardiser(mean: tuple[float, ...], std: tuple[float, ...], xp: Any) -> S
     return ScaleShift(xp.asarray(1 / np.array(std)), xp.asarray(-np.array(mean) / std))
 
 
+class _Statistics(NamedTuple):
+    """Each channel's mean and variance, and the batch's `size` values if they are its own."""
+
+    mean: Array
+    variance: Array
+    size: int = 0
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Statistics | None":
+        """Those of the global batch, unless it is empty."""
+        if x.symbolic:
+            raise mixing("normalises by the batch's own statistics")
+        step = current_step()
+        size = step.samples(len(x)) * math.prod(x.shape[2:])
+        if size == 1:
+            raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
+        return cls(*kernels.statistics(x.data, size, step.sum_each), size) if size else None
+
+    def blend_into(self, means: Tensor, variances: Tensor, share: Any) -> None:
+        """Move running averages towards these, with the unbiased variance."""
+        unbias = self.size / (self.size - 1)
+        means.data = kernels.blend(means.data, self.mean, 1.0, share)
+        variances.data = kernels.blend(variances.data, self.variance, unbias, share)
+
+
+def batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """What `BatchNorm` computes. In training the running averages, if any, are updated."""
+    x = floats(x, "batch_norm")
+    given = [weight_for(x, each) for each in (running_mean, running_var, weight, bias)]
+    if x.ndim < 2 or any(each is not None and each.shape != x.shape[1:2] for each in given):
+        raise ShapeError("batch_norm", x.shape[1:], "a channel for each entry of its arrays")
+    means, variances, weight, bias = given
+    tracked = means is not None and variances is not None
+    if not (training and (statistics := _Statistics.of(x))):
+        if not tracked:
+            raise ValueError("batch_norm needs running statistics, or a batch and training=True")
+        statistics = _Statistics(means.data, variances.data)
+    elif tracked:
+        statistics.blend_into(means := means.detach(), variances := variances.detach(), momentum)
+        for running, moved in ((running_mean, means), (running_var, variances)):
+            target = as_tensor(running)
+            target.data[...] = moved.to(target.device).data
+    return _normalise(x, statistics, eps, weight, bias)
+
+
+def _normalise(
+    x: Tensor,
+    by: _Statistics,
+    eps: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: Tensor | Limits | None = None,
+) -> Tensor:
+    """The op. A PReLU's slopes or a clip may follow in it, which saves memory and passes."""
+    xp = array_module(by.mean)
+    gain = xp.ones(len(by.mean), x.dtype) if weight is None else weight.data
+    shift = xp.zeros(len(by.mean), x.dtype) if bias is None else bias.data
+    if isinstance(x, Symbol):
+        mean, variance, gain, shift = map(host_float64, (by.mean, by.variance, gain, shift))
+        scale = gain / np.sqrt(variance + eps)
+        y = x.then(ScaleShift(scale, shift - scale * mean))
+        if isinstance(activation, Limits):
+            return hardtanh(y, *activation)
+        return y if activation is None else prelu(y, activation)
+    inputs, norm = x.data, kernels.norm(by.mean, by.variance, eps, gain, shift)
+    slope = activation if isinstance(activation, Tensor) else None
+    after = activation if slope is None else slope.data
+    size, sum_each = by.size, current_step().sum_each if by.size else None
+
+    def backward(g: Array) -> list[Array | None]:
+        shares = kernels.gradients(inputs, g, norm, after, size, sum_each)
+        return shares if len(shares) == 4 else [*shares, None]
+
+    def backward_frozen(g: Array) -> list[Array | None]:
+        return [channels.scale_shift(g, norm.scale, xp.zeros(1, g.dtype)), None, None, None]
+
+    learns = any(each is not None and each.requires_grad for each in (weight, bias))
+    y = channels.scale_shift(inputs, norm.scale, norm.shift, after)
+    fixed = not (size or learns or activation is not None)
+    return record(y, [x, weight, bias, slope], backward_frozen if fixed else backward)
+
+
 class BatchNorm(Module):
     """weight·(x − mean) / √(variance + eps) + bias for each channel of (N, C, ...), of any rank.
 
     In training the statistics are the batch's, and running averages of them are kept, with the
-    unbiased variance; in evaluation those averages are used. `momentum=None` weighs all batches
-    alike. The weight starts at 1 and the bias at 0; without `affine` they stay there.
+    unbiased variance; in evaluation, or after `freeze_statistics`, those averages are used.
+    `momentum=None` weighs all batches alike. The weight starts at 1 and the bias at 0; without
+    `affine` they stay there.
     """
 
     linear = True
@@ -77,67 +171,38 @@ class BatchNorm(Module):
         self.running_var = Buffer(np.ones(num_features, np.float32))
         self.num_batches_tracked = Buffer(np.zeros((), np.int64))
 
-    def forward(self, x: Tensor, slope: Tensor | None = None) -> Tensor:
-        """With a `slope`, a PReLU follows in the same op, which saves memory and passes."""
+    def forward(self, x: Tensor, slope: Tensor | Limits | None = None) -> Tensor:
+        """With a `slope` a PReLU follows in the same op, and with limits a clip."""
         self._check(x.shape[1:])
-        inputs, step = x.data, current_step()
-        size = step.samples(len(x)) * math.prod(x.shape[2:])
-
-        by_batch = self.training and size > 0
-        if by_batch:
-            if size == 1:
-                raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
-            mean, variance = batch_norm.statistics(inputs, size, step.sum_each)
-            self._track(mean, variance, size)
+        means, variances, seen = self.running_mean, self.running_var, self.num_batches_tracked
+        if self.training and not self.statistics_frozen and (statistics := _Statistics.of(x)):
+            seen.data = array_module(seen.data).asarray(seen.data + 1)
+            share = 1 / seen.data if self.momentum is None else self.momentum
+            statistics.blend_into(means, variances, share)
         else:
-            mean, variance = self.running_mean.data, self.running_var.data
-        weight, bias = self._affine(lambda tensor: tensor.data, array_module(inputs))
-        norm = batch_norm.norm(mean, variance, self.eps, weight, bias)
-        bend, sum_each = None if slope is None else slope.data, step.sum_each if by_batch else None
-
-        def backward(g: Array) -> list[Array | None]:
-            shares = batch_norm.gradients(inputs, g, norm, bend, size, sum_each)
-            return shares if slope is not None else [*shares, None]
-
-        y = channels.scale_shift(inputs, norm.scale, norm.shift, bend)
-        return record(y, [x, self.weight, self.bias, slope], backward)
+            statistics = _Statistics(means.data, variances.data)
+        return _normalise(x, statistics, self.eps, self.weight, self.bias, slope)
 
     def fuse(self, following: Module) -> Callable[[Tensor], Tensor] | None:
-        if type(following) is not PReLU or not acts_as(self, BatchNorm):
+        if not isinstance(following, Fusable) or Fusable not in type(following).__bases__:
+            return None  # A user's subclass may do more than the kernel would.
+        if not acts_as(self, BatchNorm):
             return None
 
         def both(x: Tensor) -> Tensor:
             try:
-                check_channels("PReLU", x.shape[1:], following.num_parameters)
-                return self.forward(x, following.weight)
+                inputs = x.to(self.running_mean.device, self.running_mean.dtype)
+                return self.forward(inputs, following.as_kernel_argument(inputs))
             except ShapeError:
                 return following(self(x))  # Raises again, under the right layer's name.
 
         return both
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        self._check(input_shape)
-        weight, bias = self._affine(snapshot, np)
-        scale = weight / np.sqrt(snapshot(self.running_var) + self.eps)
-        return [ScaleShift(scale, bias - scale * snapshot(self.running_mean))]
-
-    def _affine(self, read: Callable[[Tensor], Array], xp: Any) -> tuple[Array, Array]:
-        if self.weight is None or self.bias is None:
-            return xp.ones(self.num_features, self.dtype), xp.zeros(self.num_features, self.dtype)
-        return read(self.weight), read(self.bias)
 
     def _check(self, shape: Shape) -> None:
         layouts = self._layouts or {len(shape): ", ..."}
         if shape[:1] != (self.num_features,) or len(shape) not in layouts:
             wanted = " or ".join(f"(N, {self.num_features}{rest})" for rest in layouts.values())
             raise ShapeError("BatchNorm", shape, wanted)
-
-    def _track(self, mean: Array, variance: Array, size: int) -> None:
-        seen, means, variances = self.num_batches_tracked, self.running_mean, self.running_var
-        seen.data = array_module(mean).asarray(seen.data + 1)
-        share = 1 / seen.data if self.momentum is None else self.momentum
-        means.data = batch_norm.blend(means.data, mean, 1.0, share)
-        variances.data = batch_norm.blend(variances.data, variance, size / (size - 1), share)
 
 
 class BatchNorm1d(BatchNorm):

@@ -1,21 +1,32 @@
 """Average and maximum pooling in one, two and three dimensions."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import pooling, toeplitz
-from nplayers.runtime import AveragePool, MaxPool, Primitive
+from nplayers.runtime import AveragePool, MaxPool
+from nplayers.tracing import Symbol
 
+from .applying import apply_linear
 from .arguments import Size, algorithm_name, per_axis
 from .module import Module
 
 
+def max_pool(x: Tensor, pool: MaxPool) -> Tensor:
+    """The maximum pooling op."""
+    if isinstance(x, Symbol):
+        return x.then(pool)
+    images, axes = x.data, pool.axes(x.shape[1:])
+    y = pooling.maximum(images, axes)
+    return record(y, [x], lambda g: [pooling.maximum_gradient(images, y, g, axes)])
+
+
 class _Pool(Module):
-    """A pooling has no weights, so it keeps the primitive that it lowers to."""
+    """A pooling has no weights, so it keeps the primitive that it is."""
 
     rank: ClassVar[int]
-    _primitive: AveragePool | MaxPool
 
     def _configure(
         self, kernel_size: Size, stride: Size | None, padding: Size, ceil_mode: bool
@@ -24,9 +35,6 @@ class _Pool(Module):
         self.stride = per_axis(kernel_size if stride is None else stride, self.rank, "stride")
         self.padding, self.ceil_mode = per_axis(padding, self.rank, "padding", 0), bool(ceil_mode)
         return self.kernel_size, self.stride, self.padding, self.ceil_mode
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [self._primitive]
 
 
 class _AvgPool(_Pool):
@@ -48,8 +56,8 @@ class _AvgPool(_Pool):
 
     def forward(self, x: Tensor) -> Tensor:
         pool, shape = self._primitive, x.shape[1:]
-        if self.algorithm == "auto":
-            return record(pool.run(x.data), [x], lambda g: [pool.transpose(g, shape)])
+        if self.algorithm == "auto" or x.symbolic:
+            return apply_linear(pool, x)
         matrix = toeplitz.pooling_matrix(pool.axes(shape), shape[0], self.count_include_pad, x.data)
         y = toeplitz.multiply(matrix, x.data, pool.output_shape(shape))
         return record(y, [x], lambda g: [toeplitz.multiply(matrix.T, g, shape)])
@@ -70,9 +78,7 @@ class _MaxPool(_Pool):
         self._primitive = MaxPool(*geometry, self.dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        images, axes = x.data, self._primitive.axes(x.shape[1:])
-        y = pooling.maximum(images, axes)
-        return record(y, [x], lambda g: [pooling.maximum_gradient(images, y, g, axes)])
+        return max_pool(x, self._primitive)
 
 
 class AvgPool1d(_AvgPool):
@@ -113,3 +119,38 @@ class MaxPool3d(_MaxPool):
     """As `MaxPool2d`, over (N, C, D, H, W)."""
 
     rank = 3
+
+
+def _avg_pool(layer: type[_AvgPool]) -> Callable[..., Tensor]:
+    def avg_pool(
+        x: Any,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Tensor:
+        """What `AvgPool2d` and its kin compute."""
+        return layer(kernel_size, stride, padding, ceil_mode, count_include_pad)(x)
+
+    return avg_pool
+
+
+def _max_pool(layer: type[_MaxPool]) -> Callable[..., Tensor]:
+    def max_pool(
+        x: Any,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+    ) -> Tensor:
+        """What `MaxPool2d` and its kin compute."""
+        return layer(kernel_size, stride, padding, dilation, ceil_mode=ceil_mode)(x)
+
+    return max_pool
+
+
+avg_pool1d, max_pool1d = _avg_pool(AvgPool1d), _max_pool(MaxPool1d)
+avg_pool2d, max_pool2d = _avg_pool(AvgPool2d), _max_pool(MaxPool2d)
+avg_pool3d, max_pool3d = _avg_pool(AvgPool3d), _max_pool(MaxPool3d)

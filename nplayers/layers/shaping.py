@@ -1,12 +1,13 @@
 """Layers that only move numbers."""
 
 import math
+from collections.abc import Sequence
 
-from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Shape
-from nplayers.kernels import layout
-from nplayers.runtime import Primitive, Reshape, ShapeError
+from nplayers.autograd import Tensor
+from nplayers.runtime import Reshape, ShapeError
 
+from .applying import apply_linear
+from .arguments import per_axis
 from .module import Module
 
 
@@ -17,9 +18,6 @@ class Identity(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return []
 
 
 class Flatten(Module):
@@ -33,15 +31,31 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Tensor) -> Tensor:
-        before = x.shape[1:]
-        y = layout.reshape(x.data, self._shape(before))
-        return record(y, [x], lambda g: [layout.reshape(g, before)])
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [Reshape(self._shape(input_shape))]
-
-    def _shape(self, shape: Shape) -> Shape:
+        shape = x.shape[1:]
         first, last = (d - 1 if d >= 0 else len(shape) + d for d in (self.start_dim, self.end_dim))
         if not 0 <= first <= last < len(shape):
             raise ShapeError("Flatten", shape, f"axes {self.start_dim} to {self.end_dim} after N")
-        return (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+        flat = (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+        return apply_linear(Reshape(flat), x)
+
+
+class Unflatten(Module):
+    """The axis `dim` as several, of the sizes `unflattened_size`. One of them may be -1."""
+
+    linear = True
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        sizes = tuple(per_axis(unflattened_size, len(unflattened_size), "unflattened_size", -1))
+        if dim == 0 or not sizes or 0 in sizes or sizes.count(-1) > 1:
+            raise ValueError(f"Unflatten cannot turn axis {dim} into {sizes}")
+        self.dim, self.unflattened_size = dim, sizes
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape, axis = x.shape[1:], self.dim - 1 if self.dim > 0 else x.ndim - 1 + self.dim
+        size = shape[axis] if 0 <= axis < len(shape) else 0
+        rest = size // abs(math.prod(self.unflattened_size))
+        sizes = [rest if n == -1 else n for n in self.unflattened_size]
+        if not 0 < size == math.prod(sizes):
+            wanted = f"an axis {self.dim} that splits into {self.unflattened_size}"
+            raise ShapeError("Unflatten", shape, wanted)
+        return apply_linear(Reshape((*shape[:axis], *sizes, *shape[axis + 1 :])), x)

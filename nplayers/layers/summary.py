@@ -1,26 +1,28 @@
 """A model's layers as a table."""
 
-import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from nplayers.autograd.backend import Shape
 from nplayers.reports import plain_table
 from nplayers.runtime import chains
-
-from .containers import spliced
-from .module import Module, describe, lower
+from nplayers.runtime.primitive import Stages
 
 
-def summary(model: Module, shape: Shape) -> str:
+class Row(NamedTuple):
+    """A layer, or the whole model, on samples of `shape`."""
+
+    name: str
+    parameters: int
+    stages: Stages
+    shape: Shape
+
+
+def table(layers: Iterable[Row], whole: Row) -> str:
     """Each layer's output shape, parameters and multiply-adds for one sample, and the totals."""
-    rows = [("layer", "output", "parameters", "multiply-adds"), ("input", str(shape), "", "")]
-    cost = chains.multiply_adds(lower(model, shape), shape)
-    for layer in spliced([model], blocks_too=True):
-        stages = lower(layer, shape)
-        own = chains.multiply_adds(stages, shape)
-        shape = chains.shapes(stages, shape)[-1]
-        rows.append((describe(layer), str(shape), f"{_count(layer):,}", f"{own:,}"))
-    return plain_table([*rows, ("total", "", f"{_count(model):,}", f"{cost:,}")])
-
-
-def _count(module: Module) -> int:
-    return sum(math.prod(parameter.shape) for parameter in module.parameters())
+    rows = [("layer", "output", "parameters", "multiply-adds"), ("input", str(whole.shape), "", "")]
+    for row in (*layers, whole):
+        output = "" if row is whole else str(chains.shapes(row.stages, row.shape)[-1])
+        cost = chains.multiply_adds(row.stages, row.shape)
+        rows.append((row.name, output, f"{row.parameters:,}", f"{cost:,}"))
+    return plain_table(rows)

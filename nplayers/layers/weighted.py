@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from nplayers.autograd import Parameter, Tensor, no_grad, record
+from nplayers.autograd import Parameter, Tensor, record
 from nplayers.autograd.backend import Array, Shape, array_module
 from nplayers.autograd.random import generator
 
 from .building import reserve
-from .module import Module, snapshot
+from .module import Module
 
 
 class Weighted(Module):
@@ -44,10 +44,6 @@ class Weighted(Module):
         bound = 1 / math.sqrt(math.prod(shape[1:]))
         self.weight = _uniform(bound, shape)
         self.bias = _uniform(bound, (outputs,)) if bias else None
-
-    def _snapshot(self) -> tuple[Array, Array | None]:
-        with no_grad():
-            return snapshot(self.effective_weight()), snapshot(self.bias)
 
 
 def _uniform(bound: float, shape: Shape) -> Parameter:

@@ -28,8 +28,7 @@ class Dense(LinearPrimitive):
         check_array(self.bias, "bias", self.weight.shape[:1], optional=True)
 
     def output_shape(self, shape: Shape) -> Shape:
-        if shape[-1:] != self.weight.shape[1:]:
-            raise ShapeError(self.kind, shape, f"(N, ..., {self.weight.shape[1]})")
+        check_features(self.kind, shape, self.weight.shape[1])
         return (*shape[:-1], len(self.weight))
 
     def run(self, x: Array) -> Array:
@@ -165,6 +164,12 @@ class Constant(LinearPrimitive):
 
     def norm(self, shape: Shape) -> float:
         return 0.0
+
+
+def check_features(who: str, shape: Shape, count: int) -> None:
+    """Insist on `count` numbers along the last axis."""
+    if shape[-1:] != (count,):
+        raise ShapeError(who, shape, f"(N, ..., {count})")
 
 
 def check_channels(who: str, shape: Shape, count: int) -> Shape:

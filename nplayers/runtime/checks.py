@@ -14,9 +14,13 @@ class ShapeError(ValueError):
     """A sample's shape does not suit a layer or a primitive."""
 
     def __init__(self, who: str, shape: Shape, expected: str) -> None:
-        given = ", ".join(map(str, ("N", *shape)))
-        super().__init__(f"{who} got shape ({given}), but expects {expected}")
         self.shape, self.expected = shape, expected
+        super().__init__(self.told_of(who))
+
+    def told_of(self, who: str, batch: int | str = "N") -> str:
+        """The message, for the layer `who` and a batch of that size."""
+        given = f"({', '.join(map(str, (batch, *self.shape)))})" if self.shape else f"({batch},)"
+        return f"{who} got shape {given}, but expects {self.expected}"
 
 
 def as_shape(values: Any, name: str, least: int = 1) -> Shape:

@@ -20,13 +20,18 @@ from .primitive import Field, LinearPrimitive, host_float64
 _HasWeight = TypeVar("_HasWeight", bound=Any)
 
 
+def check_image(who: str, shape: Shape, rank: int, depth: int | None) -> None:
+    """Insist on `rank` spatial axes after `depth` channels, or with None any number of them."""
+    if len(shape) != rank + 1 or depth not in (None, shape[0]):
+        names = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"{rank} sizes")
+        raise ShapeError(who, shape, f"(N, {depth or 'C'}, {names})")
+
+
 def image_axes(
     who: str, shape: Shape, rank: int, depth: int | None, place: Callable[[Shape], Axes]
 ) -> Axes:
     """A window `place`d over an image of `depth` channels, or a ShapeError."""
-    if len(shape) != rank + 1 or depth not in (None, shape[0]):
-        names = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"{rank} sizes")
-        raise ShapeError(who, shape, f"(N, {depth or 'C'}, {names})")
+    check_image(who, shape, rank, depth)
     try:
         return place(shape[1:])
     except ValueError as error:
@@ -232,11 +237,7 @@ class TensorConvolution(LinearPrimitive):
         return (self.plain.weight.shape[1], *shape[1:3])
 
     def output_shape(self, shape: Shape) -> Shape:
-        kept = self.kept(shape)
-        try:
-            size = self.plain.output_shape(self.image_shape(shape))[1:]
-        except ShapeError as error:
-            raise ShapeError(self.kind, shape, error.expected) from None
+        kept, size = self.kept(shape), counts(neuron_axes(self.kind, shape, self.plain.window))
         return (len(self.weight), *size, *kept, *self.produce)
 
     def run(self, x: Array) -> Array:
@@ -284,6 +285,14 @@ def kept_axes(who: str, shape: Shape, depth: int, contract: Shape) -> Shape:
         expected = f"({layout}): neurons that end in {contract}, where these are {shape[3:]}"
         raise ShapeError(who, shape, expected)
     return shape[3:split]
+
+
+def neuron_axes(who: str, shape: Shape, window: Window) -> Axes:
+    """A window placed over an image of tensor neurons, or a ShapeError."""
+    try:
+        return window.axes(shape[1:3])
+    except ValueError as error:
+        raise ShapeError(who, shape, str(error)) from None
 
 
 def scale_rows(primitive: _HasWeight, scale: Array, bias: Array) -> _HasWeight:

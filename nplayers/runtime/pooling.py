@@ -12,7 +12,7 @@ from nplayers.kernels.window import Axes, Window, counts
 
 from .caching import cached
 from .checks import as_shape
-from .convolution import image_axes, window_field, window_workspace
+from .convolution import image_axes, window_field
 from .primitive import Field, LinearPrimitive, Primitive
 
 
@@ -54,7 +54,9 @@ class _Pool(Primitive):
         return window_field(self.axes(shape)[axis - 1])
 
     def workspace(self, shape: Shape) -> int:
-        return window_workspace(self.axes(shape), shape[0])
+        # The kernels lay out no windows, and never more than an axis's own length of padding.
+        spans = (max(min(a.extent, 3 * a.size), a.size, a.count) for a in self.axes(shape))
+        return shape[0] * math.prod(spans)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

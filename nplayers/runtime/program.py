@@ -145,11 +145,6 @@ class Program:
         for stage, _ in chains.walk(self.stages, self.input_shape):
             if remark := stage.remark():
                 lines.append(remark)
-            elif "dropped" in (fields := stage.values()):
-                lines.append(
-                    f"collapsed: Q has tile {fields['tile']} and band {fields['band']};"
-                    f" dropped at most {fields['dropped']:.2g} of its largest row sum"
-                )
         if self.classes is not None:
             lines.append(f"{len(self.classes)} classes: {', '.join(self.classes)}")
         return "\n".join(lines)

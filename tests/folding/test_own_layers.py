@@ -1,4 +1,4 @@
-"""A user's own layer trains with `forward`, and folds once it has `lower`."""
+"""A user's own layer trains and folds with `forward`, and may have its own `lower`."""
 
 import numpy as np
 import pytest
@@ -30,6 +30,11 @@ def around(layer):
     return nl.Sequential(nl.Conv1d(2, 3, 3), nl.ReSPro(), layer, nl.Conv1d(3, 2, 3), nl.ReSPro())
 
 
+def assert_folds(model, shape):
+    x = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
+    assert_close(nl.fold(model, shape)(x), model.eval()(x).numpy(), 1e-5)
+
+
 def test_it_trains_inside_a_block(rng):
     model = around(Gate(3)).to(dtype=np.float64)
     x = rng.standard_normal((2, 2, 7))
@@ -38,14 +43,10 @@ def test_it_trains_inside_a_block(rng):
     assert dict(model.named_parameters())["2.factors"].grad.all()
 
 
-def test_without_lower_it_is_named():
-    with pytest.raises(TypeError, match="Gate has no lower"):
-        nl.fold(around(nl.Residual(Gate(3))), (2, 7))
-
-
+@pytest.mark.parametrize("gate", [Gate, LoweringGate])
 @pytest.mark.parametrize("strategy", ["layers", "collapse"])
-def test_with_lower_it_folds_and_saves(strategy, rng, tmp_path):
-    model, x = around(LoweringGate(3)), rng.standard_normal((2, 2, 7), np.float32)
+def test_it_folds_and_saves(gate, strategy, rng, tmp_path):
+    model, x = around(gate(3)), rng.standard_normal((2, 2, 7), np.float32)
     expected = model(x).numpy()
     program = nl.fold(model, (2, 7), strategy=strategy)
     model[2].factors.data[...] = 0  # The fold is a snapshot, although `lower` made no copy.
@@ -59,8 +60,32 @@ def test_a_subclass_that_changes_forward_does_not_fold_as_its_parent():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    with pytest.raises(TypeError, match="Doubled"):
-        nl.fold(nl.Sequential(Doubled(2, 2)), (2,))
+    assert not Doubled(2, 2).linear
+    assert_folds(nl.Sequential(Doubled(2, 2)), (2,))
+
+
+def test_nor_does_it_inherit_a_users_lower_and_linear():
+    class Bent(LoweringGate):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    assert LoweringGate(3).linear and not Bent(3).linear
+    assert [stage.kind for stage in Bent(3).lower((3, 4))] == ["scale_shift", "elementwise"]
+    assert_folds(around(Bent(3)), (2, 7))
+
+
+@pytest.mark.parametrize("parent", [lambda: (nl.Linear, 2, 2), lambda: (nl.Residual, nl.ReLU())])
+def test_the_lower_of_a_base_describes_the_forward_of_that_base(parent):
+    base, *arguments = parent()
+
+    class Doubled(base):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+        def lower(self, input_shape):
+            return [*super().lower(input_shape), ScaleShift(np.array([2.0]))]
+
+    assert_folds(nl.Sequential(Doubled(*arguments)), (2,))
 
 
 def test_a_forward_from_a_mixin_does_not_fold_as_the_parent_either():
@@ -75,8 +100,7 @@ def test_a_forward_from_a_mixin_does_not_fold_as_the_parent_either():
         pass
 
     assert not Squared(2, 2).linear
-    with pytest.raises(TypeError, match="Squared"):
-        nl.fold(Squared(2, 2), (2,))
+    assert_folds(Squared(2, 2), (2,))
     assert Renamed(2, 2).linear
     assert nl.fold(Renamed(2, 3), (2,)).output_shape == (3,)
 
@@ -90,7 +114,7 @@ def test_a_block_does_not_bypass_the_forward_of_a_subclass(parent, rng):
     x = rng.standard_normal((3, 4))
     model = nl.Sequential(nl.ReSPro(), Shifted())
     assert_close(model(x).numpy(), parent()(nl.ReSPro()(x)).numpy() + 1, 1e-12)
-    with pytest.raises(TypeError, match="Shifted has no lower"):
+    with pytest.raises(TypeError, match="Shifted"):
         nl.fold(model, (4,))
     with pytest.raises(ValueError, match="cannot hold Shifted"):
         nl.ConformalLayers(nl.ReSPro(), Shifted())

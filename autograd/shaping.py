@@ -1,0 +1,142 @@
+"""The ways to rearrange a tensor that follow from `reshape`, `transpose` and indexing."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.exceptions import AxisError
+
+from .backend import Shape
+
+_Tensor = TypeVar("_Tensor")
+
+
+class Shaping(Generic[_Tensor]):
+    """A base of `Tensor`. Wherever a method takes `axis`, it takes PyTorch's `dim` for it."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        raise NotImplementedError
+
+    def reshape(self, *shape: Any) -> _Tensor:
+        """The same elements in another shape, given as a tuple or as separate sizes."""
+        raise NotImplementedError
+
+    def transpose(self, *axes: Any) -> _Tensor:
+        """The axes in the given order, as NumPy's `transpose`; reversed by default."""
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> _Tensor:
+        raise NotImplementedError
+
+    @property
+    def T(self) -> _Tensor:
+        """The axes reversed."""
+        return self.transpose()
+
+    def view(self, *shape: Any) -> _Tensor:
+        """PyTorch's other name for `reshape`."""
+        return self.reshape(*shape)
+
+    def permute(self, *axes: Any) -> _Tensor:
+        """PyTorch's name for `transpose`."""
+        return self.transpose(*axes)
+
+    def contiguous(self) -> _Tensor:
+        """The same tensor: unlike in PyTorch, nothing here asks for a memory order."""
+        return self[...]
+
+    def swapaxes(self, first: int, second: int) -> _Tensor:
+        """Two axes exchanged, as by PyTorch's `transpose`."""
+        order = list(range(len(self.shape)))
+        first, second = as_axis(first, len(order)), as_axis(second, len(order))
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def flatten(
+        self, start: int = 0, end: int = -1, *, start_dim: Any = None, end_dim: Any = None
+    ) -> _Tensor:
+        """The axes from `start` to `end` as one, in C order."""
+        shape = self.shape or (1,)
+        first = as_axis(start if start_dim is None else start_dim, len(shape))
+        last = as_axis(end if end_dim is None else end_dim, len(shape))
+        if first > last:
+            raise ValueError(f"cannot flatten from axis {first} back to axis {last}")
+        return self.reshape(
+            (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+        )
+
+    def squeeze(self, axis: Any = None, *, dim: Any = None) -> _Tensor:
+        """Without those of the given axes, or of all, that have size 1."""
+        axes = as_axes(either(axis, dim), len(self.shape))
+        return self.reshape(
+            [n for place, n in enumerate(self.shape) if n != 1 or place not in axes]
+        )
+
+    def unsqueeze(self, axis: Any = None, *, dim: Any = None) -> _Tensor:
+        """With a new axis of size 1."""
+        place = as_axis(either(axis, dim), len(self.shape) + 1)
+        return self.reshape((*self.shape[:place], 1, *self.shape[place:]))
+
+    def split(
+        self, size: int | Sequence[int], axis: Any = None, *, dim: Any = None
+    ) -> tuple[_Tensor, ...]:
+        """Parts of one `size`, of which the last may fall short, or of each in a list."""
+        place = as_axis(either(axis, dim, 0), len(self.shape))
+        length = self.shape[place]
+        if isinstance(size, Sequence):
+            ends = list(itertools.accumulate(size, initial=0))
+        else:
+            ends = [*range(0, length, max(size, 1)), length] if size > 0 else []
+        if ends[-1:] != [length] or ends != sorted(ends):
+            raise ValueError(f"cannot split an axis of size {length} into parts of {size}")
+        return tuple(
+            self[(*[slice(None)] * place, slice(*part))] for part in itertools.pairwise(ends)
+        )
+
+    def chunk(self, chunks: int, axis: Any = None, *, dim: Any = None) -> tuple[_Tensor, ...]:
+        """At most `chunks` parts of one size, of which the last may fall short."""
+        if chunks < 1:
+            raise ValueError(f"chunks must be at least 1, not {chunks}")
+        place = as_axis(either(axis, dim, 0), len(self.shape))
+        return self.split(math.ceil(self.shape[place] / chunks), place)
+
+
+def either(axis: Any, dim: Any, default: Any = None) -> Any:
+    """The axis that was given under NumPy's name or under PyTorch's."""
+    if axis is not None and dim is not None:
+        raise TypeError("axis and dim are two names for one argument: give only one")
+    return next((each for each in (axis, dim) if each is not None), default)
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    """An axis counted from the front."""
+    if not -ndim <= operator.index(axis) < ndim:
+        raise AxisError(axis, ndim)
+    return int(axis) % ndim
+
+
+def as_axes(axes: Any, ndim: int) -> Shape:
+    """One axis, several, or with None all, counted from the front."""
+    if axes is None:
+        return tuple(range(ndim))
+    found = tuple(as_axis(each, ndim) for each in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(found)) < len(found):
+        raise ValueError(f"the axes {axes} name one twice")
+    return found
+
+
+def as_order(axes: Sequence[Any], ndim: int) -> list[int]:
+    """The arguments of `transpose`, as all the axes, counted from the front."""
+    order = [int(axis) for axis in np.ravel(axes)] or list(reversed(range(ndim)))
+    if len(order) != ndim:
+        raise ValueError(
+            f"transpose takes the order of all {ndim} axes, not {order}: swapaxes exchanges two"
+        )
+    return list(as_axes(order, ndim))

@@ -1,0 +1,318 @@
+"""A tensor with a shape and no data, whose ops add nodes to a graph."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nplayers.autograd import Tensor
+from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.shaping import as_axis, as_order
+from nplayers.runtime import (
+    Add,
+    Affine,
+    Clip,
+    Concat,
+    Constant,
+    Dense,
+    Elementwise,
+    Join,
+    Multiply,
+    Primitive,
+    Reduce,
+    Reshape,
+    ScaleShift,
+    Transpose,
+    chains,
+)
+
+from . import indexing
+from .errors import mixing, refusal
+from .recording import Recording
+
+# Each comparison, as a function of the difference of its sides, and that difference's sign.
+_COMPARISONS: dict[Any, tuple[str, int]] = {
+    operator.gt: ("positive", 1),
+    operator.ge: ("nonnegative", 1),
+    operator.lt: ("positive", -1),
+    operator.le: ("nonnegative", -1),
+    operator.eq: ("zero", 1),
+}
+
+
+class Symbol(Tensor):
+    """One value of a graph, as the batch that it stands for.
+
+    The graph knows only samples. A symbol adds the batch axis to their shape, as axis
+    `batch_axis`, and refuses whatever would merge, cut or reduce that axis.
+    """
+
+    __slots__ = ("_dtype", "batch_axis", "recording", "sample_shape", "value")
+    symbolic = True
+
+    def __init__(
+        self, recording: Recording, value: int, sample_shape: Shape, dtype: Any, batch_axis: int = 0
+    ) -> None:
+        self.recording, self.value, self.sample_shape = recording, value, sample_shape
+        self._dtype, self.batch_axis = np.dtype(dtype), batch_axis
+        self.requires_grad, self.grad, self._node = False, None, None
+
+    @property
+    def data(self) -> NoReturn:
+        raise refusal(
+            "reads the values of its input, where only the shape is known: use the library's "
+            "functions, such as `where` for an `if`, or give the module a lower()"
+        )
+
+    @property
+    def shape(self) -> Shape:
+        sample, axis = self.sample_shape, self.batch_axis
+        return (*sample[:axis], self.recording.batch, *sample[axis:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.sample_shape) + 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    @property
+    def device(self) -> str:
+        return self.recording.device
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Symbol(shape={self.shape})"
+
+    def then(self, *stages: Primitive) -> Symbol:
+        """This after some primitives, as a layer applies them: with the batch as the first axis."""
+        if self.batch_axis:
+            raise mixing(f"calls a layer while the batch is axis {self.batch_axis}, not the first")
+        return self.map(*stages)
+
+    def map(self, *stages: Primitive) -> Symbol:
+        """Each sample after some primitives. The batch axis stays where it is."""
+        shape = chains.shapes(stages, self.sample_shape)[-1]
+        return self._at(self.recording.chain(stages, self.value), shape)
+
+    def sample_axis(self, axis: int, use: str) -> int:
+        """An axis as a sample numbers it. `use` says what is done along it, for the error."""
+        if (axis := as_axis(axis, self.ndim)) == self.batch_axis:
+            raise mixing(f"{use} the batch axis")
+        return axis - (axis > self.batch_axis)
+
+    def join(self, primitive: Join, operands: Sequence[Any]) -> Symbol:
+        """A join of symbols and constants that broadcast, of which this is one."""
+        rank = max(len(_shape(each)) for each in operands)
+        like = self._with_rank(rank)
+        symbols = [like._beside(each, rank) for each in operands]
+        shape = primitive.output_shape(*(each.sample_shape for each in symbols))
+        value = self.recording.join(primitive, tuple(each.value for each in symbols))
+        floats = (each.dtype for each in (self, *symbols) if each.dtype.kind == "f")
+        return like._at(value, shape, dtype=next(floats, self.dtype))
+
+    def concatenate(self, operands: Sequence[Any], axis: int) -> Symbol:
+        """Symbols and constants, of which this is one, joined along an axis."""
+        return self.join(Concat(self.sample_axis(axis, "concatenates along")), operands)
+
+    def detach(self) -> Tensor:
+        return self
+
+    def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
+        kind = self.dtype if dtype is None else np.dtype(dtype)
+        if kind.kind == "b" and self.dtype != kind:
+            return self != 0
+        if self.dtype != kind and self.dtype.kind == "f" and kind not in (np.float32, np.float64):
+            raise refusal(f"rounds to {kind}, and a program holds only float32 or float64")
+        return self._at(self.value, self.sample_shape, dtype=kind)
+
+    def __add__(self, other: Any) -> Tensor:
+        if self.dtype == bool and getattr(other, "dtype", None) == np.dtype(bool):
+            return self.__or__(other)
+        if isinstance(other, Symbol):
+            return self.join(Add(), [self, other])
+        return self._affine(1.0, other)
+
+    def __mul__(self, other: Any) -> Tensor:
+        if isinstance(other, Symbol):
+            return self.join(Multiply(), [self, other])
+        return self._affine(other, None)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Tensor:
+        return self * -1.0
+
+    def __sub__(self, other: Any) -> Tensor:
+        return self + (-other if isinstance(other, Symbol) else -_constant(other))
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return self._affine(-1.0, other)
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return self * (other if isinstance(other, Symbol) else _constant(other)) ** -1.0
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return (self**-1.0).__mul__(other)
+
+    def __pow__(self, exponent: Any) -> Tensor:
+        if isinstance(exponent, Symbol) or np.ptp(powers := _constant(exponent)):
+            # As exp(exponent · log x) it would be NaN for a negative x, where the model's is not.
+            raise refusal("has a power whose exponent is not one number: write it with exp and log")
+        y = self._elementwise("power", powers.item(0))
+        return y * np.ones_like(powers) if powers.ndim else y
+
+    def __rpow__(self, base: Any) -> Tensor:
+        if not ((bases := _constant(base)) > 0).all():
+            raise refusal("raises a base that is not positive to the power of its input")
+        return self._affine(np.log(bases), None).exp()
+
+    def __and__(self, other: Any) -> Tensor:
+        return self.__mul__(other) != 0
+
+    def __or__(self, other: Any) -> Tensor:
+        return (self * 1.0).__add__(other) != 0
+
+    def __invert__(self) -> Tensor:
+        return self == 0
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __matmul__(self, other: Any) -> Tensor:
+        self.sample_axis(-1, "multiplies by a matrix along")
+        if isinstance(other, Symbol) or (matrix := _constant(other)).ndim > 2:
+            return _product(self, other)
+        y = self.map(Dense(np.atleast_2d(matrix.T)))
+        return y.squeeze(-1) if matrix.ndim == 1 else y
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        if self.ndim == 1 or (matrix := _constant(other)).ndim > 2:
+            return _product(Tensor(_constant(other)), self)
+        y = self.swapaxes(-1, -2) @ Tensor(matrix.T)
+        return y if matrix.ndim == 1 else y.swapaxes(-1, -2)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        stages, shape = indexing.lower(index, self.shape, self.batch_axis)
+        y = self.map(*stages)
+        return y if y.shape == shape else y.reshape(shape)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        # Asking NumPy resolves -1 and checks the sizes, in its words; this array takes no memory.
+        after = np.broadcast_to(False, self.size).reshape(*shape).shape
+        before = math.prod(self.sample_shape[: self.batch_axis])
+        for axis, size in enumerate(after):
+            if size == self.recording.batch and math.prod(after[:axis]) == before:
+                sample = (*after[:axis], *after[axis + 1 :])
+                return self._at(self.map(Reshape(sample)).value, sample, axis)
+        raise mixing("reshapes them together: keep the batch as an axis of size x.shape[0]")
+
+    def transpose(self, *axes: Any) -> Tensor:
+        order, batch = as_order(axes, self.ndim), self.batch_axis
+        inner = tuple(axis - (axis > batch) for axis in order if axis != batch)
+        y = self if list(inner) == sorted(inner) else self.map(Transpose(inner))
+        return y._at(y.value, y.sample_shape, order.index(batch))
+
+    def _elementwise(self, name: str, parameter: float = 0.0) -> Tensor:
+        return self.map(Elementwise(name, parameter))
+
+    def _clip(self, low: float, high: float) -> Tensor:
+        return self.map(Clip(low, high)) if low < high else self._affine(0.0, high)
+
+    def _compare(self, relation: Callable[[Any, Any], Any], other: Any) -> Tensor:
+        if relation is operator.ne:
+            y = 1.0 - (self == other)
+        else:
+            name, sign = _COMPARISONS[relation]
+            at_zero = isinstance(other, int | float) and other == 0
+            difference = self if at_zero else self - other
+            y = (difference if sign > 0 else -difference)._elementwise(name)
+        assert isinstance(y, Symbol)
+        return y._at(y.value, y.sample_shape, dtype=bool)
+
+    def _reduce(self, operation: str, axes: Shape, keepdims: bool) -> Tensor:
+        inner = tuple(self.sample_axis(axis, f"takes a {operation} over") for axis in axes)
+        y = self.map(Reduce(operation, inner)) if inner else self
+        if y.dtype == bool and operation in ("sum", "mean"):
+            y = y._at(y.value, y.sample_shape, dtype=np.float64)
+        return y if keepdims else y.squeeze(axes)
+
+    def _at(
+        self, value: int, sample_shape: Shape, batch_axis: int | None = None, dtype: Any = None
+    ) -> Symbol:
+        """A symbol like this one, for another value."""
+        axis = self.batch_axis if batch_axis is None else batch_axis
+        kind = self.dtype if dtype is None else dtype
+        return Symbol(self.recording, value, sample_shape, kind, axis)
+
+    def _with_rank(self, rank: int) -> Symbol:
+        """With axes of size 1 in front, as broadcasting adds them."""
+        if not (extra := rank - self.ndim):
+            return self
+        y = self.map(Reshape((1,) * extra + self.sample_shape))
+        return y._at(y.value, y.sample_shape, self.batch_axis + extra)
+
+    def _beside(self, other: Any, rank: int) -> Symbol:
+        """Another operand as a symbol of this one's `rank`, with its batch on the same axis."""
+        if not isinstance(other, Symbol):
+            values = self._per_sample(_constant(other))
+            return self.map(Constant(values.shape, values.flatten()))
+        if other.recording is not self.recording:
+            raise refusal("uses a value that it kept from an earlier call")
+        if (aligned := other._with_rank(rank)).batch_axis != self.batch_axis:
+            raise mixing("lines up the batch axis of one operand with another axis of the other")
+        return aligned
+
+    def _per_sample(self, constant: Array) -> Array:
+        """A constant of at most this rank, as it meets each sample."""
+        constant = constant.reshape((1,) * (self.ndim - constant.ndim) + constant.shape)
+        each = np.moveaxis(constant, self.batch_axis, 0)
+        if len(each) not in (1, self.recording.batch) or (
+            len(each) > 1 and (each != each[0]).any()
+        ):
+            raise mixing(f"lines up the batch axis with an axis of a constant of {constant.shape}")
+        return np.array(each[0])
+
+    def _affine(self, scale: Any, bias: Any) -> Symbol:
+        """scale·x + bias, for two constants. The bias may be None."""
+        arrays = [_constant(each) for each in (scale, bias) if each is not None]
+        x = self._with_rank(max(self.ndim, *(each.ndim for each in arrays)))
+        arrays = [x._per_sample(each) for each in arrays]
+        arrays = [np.array(each) for each in np.broadcast_arrays(*arrays)]
+        size, shape = arrays[0].size, arrays[0].shape
+        if size == 1 or size == shape[0] == x.sample_shape[0]:
+            y = x.map(ScaleShift(*(each.reshape(-1) for each in arrays)))
+        else:
+            y = x.map(Affine(*arrays))
+        return y if y.dtype.kind == "f" else y._at(y.value, y.sample_shape, dtype=np.float64)
+
+
+def _constant(value: Any) -> Array:
+    """A float64 copy, on the host, of an operand that is no symbol."""
+    return Tensor(value).numpy().astype(np.float64)
+
+
+def _shape(operand: Any) -> Shape:
+    return operand.shape if isinstance(operand, Tensor) else Tensor(operand).shape
+
+
+def _product(a: Tensor, other: Any) -> Tensor:
+    """a @ other as a sum of products, for operands of which neither is one fixed matrix."""
+    b = other if isinstance(other, Symbol) else Tensor(_constant(other))
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"matmul cannot combine shapes {a.shape} and {b.shape}")
+    if b.ndim == 1:
+        return (a * b).sum(-1)
+    return (a.unsqueeze(-1) * (b if a.ndim == 1 else b.unsqueeze(-3))).sum(-2)

@@ -1,0 +1,101 @@
+"""Running a `forward` on symbols, and making sure that the batch size played no part."""
+
+import itertools
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd.backend import Shape, to_host
+from nplayers.runtime import Graph, Primitive
+from nplayers.runtime.checks import is_array
+from nplayers.runtime.cutting import cut
+from nplayers.runtime.graph import needed
+
+from .errors import Origin, TraceError, refusal
+from .recording import Recording
+from .symbol import Symbol
+
+# Neither is 1, which would broadcast. The second is unlikely to be the size of any other axis.
+_BATCHES = (2, 67)
+
+_tracing = ContextVar("tracing", default=False)
+
+
+class Trace(NamedTuple):
+    """A `forward` as stages, and the outermost modules that it calls, with their inputs' shapes."""
+
+    stages: list[Primitive]
+    calls: list[tuple[Any, Shape]]
+
+
+class _Run(NamedTuple):
+    graph: Graph
+    origins: list[Origin]
+    calls: list[tuple[Any, Shape]]
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `trace`, where every module is in evaluation mode."""
+    return _tracing.get()
+
+
+def trace(
+    forward: Callable[[Tensor], Any], name: str, shape: Shape, dtype: Any, device: str
+) -> Trace:
+    """What `forward`, of the module called `name`, does to each sample of one shape."""
+    lowered: dict[Any, Any] = {}
+    whole = Origin.of(forward, name)
+
+    def run(batch: int) -> _Run:
+        recording = Recording(batch, device, lowered)
+        y = forward(Symbol(recording, 0, shape, dtype))
+        if not isinstance(y, Symbol) or y.recording is not recording:
+            kind = type(y).__name__
+            raise refusal(f"returns a {kind}, not one tensor computed from its input", whole)
+        if y.batch_axis:
+            raise refusal(f"returns the batch as axis {y.batch_axis}, not as the first", whole)
+        origins = [recording.origins[place] for place in needed(recording.nodes, y.value)]
+        return _Run(Graph.pruned(recording.nodes, y.value), origins, recording.calls)
+
+    token = _tracing.set(True)
+    try:
+        with no_grad():
+            first = run(_BATCHES[0])
+            try:
+                second = run(_BATCHES[1])
+            except TraceError:
+                raise
+            except Exception as error:
+                origin = Origin.among(list(traceback.walk_tb(error.__traceback__))[::-1])
+                raise refusal(f"works for only some batch sizes: {error}", origin) from error
+    finally:
+        _tracing.reset(token)
+    _check_same(first, second, whole)
+    return Trace(cut(first.graph, shape), first.calls)
+
+
+def _check_same(first: _Run, second: _Run, whole: Origin) -> None:
+    pairs = itertools.zip_longest(first.graph.nodes, second.graph.nodes)
+    for place, (one, other) in enumerate(pairs):
+        if one is None or other is None or not _equal(one, other):
+            origins = [*first.origins[place : place + 1], *second.origins[place : place + 1]]
+            raise refusal(
+                "depends on the size of the batch, or changes from one call to the next",
+                next((origin for origin in origins if origin.file), whole),
+            )
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, Primitive):
+        return type(a) is type(b) and _equal([*a.values().values()], [*b.values().values()])
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if is_array(a) or isinstance(a, float):
+        return b is not None and np.array_equal(to_host(a), to_host(b), equal_nan=True)
+    return b is not None and not is_array(b) and bool(a == b)
