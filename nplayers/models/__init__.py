@@ -1,7 +1,19 @@
-"""The papers' networks, by name."""
+"""Ready-made networks, by name."""
 
-from .presets import PRESETS, Preset, build
+from .fine_tuning import for_fine_tuning
+from .presets import PRESETS, Preset, build, pretrained_weights
 from .recipe import Recipe
 from .tensor import quadruple_skip_block, triple_skip_block
+from .weights import Weights
 
-__all__ = ["PRESETS", "Preset", "Recipe", "build", "quadruple_skip_block", "triple_skip_block"]
+__all__ = [
+    "PRESETS",
+    "Preset",
+    "Recipe",
+    "Weights",
+    "build",
+    "for_fine_tuning",
+    "pretrained_weights",
+    "quadruple_skip_block",
+    "triple_skip_block",
+]

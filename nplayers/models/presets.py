@@ -1,18 +1,19 @@
-"""The papers' networks by name."""
+"""The networks by name."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from nplayers.autograd.backend import Shape
 from nplayers.layers import Module, Normalize, Sequential
 from nplayers.layers.arguments import count
 from nplayers.runtime.checks import as_shape
 
-from . import conformal, tensor
+from . import conformal, mobilenet, resnet, tensor
 from .recipe import Recipe
+from .weights import Pretrained, Weights, load_weights
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Preset:
     dataset: str = "cifar10"
     input_shape: Shape = (3, 32, 32)
     num_classes: int = 10
+    weights: Weights | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -45,8 +47,30 @@ _MNIST = Recipe(
     normalize=False,
     crop=2,
 )
+_RESNET = Recipe(
+    epochs=30,
+    batch_size=128,
+    optimizer="sgd",
+    lr=0.2,
+    schedule="one-cycle",
+    weight_decay=0.0005,
+    crop=4,
+    flip=True,
+)
+_MOBILE = replace(_RESNET, optimizer="adamw", lr=0.01, weight_decay=0.05)
+_NEW_HEAD = Recipe(epochs=4, batch_size=8, lr=0.01, schedule="cosine", min_steps=100)
+_UNFROZEN = Recipe(
+    epochs=4, batch_size=16, lr=0.0005, schedule="one-cycle", flip=True, min_steps=50
+)
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 6, 6))
+
+
+def _imagenet(depth: int) -> Preset:
+    layers = functools.partial(resnet.imagenet_resnet, depth)
+    weights = Weights(f"timm/resnet{depth}.a1_in1k", _NEW_HEAD, _UNFROZEN)
+    return Preset(layers, replace(_RESNET, lr=0.1), "folder", (3, 224, 224), 1000, weights)
+
 
 PRESETS: dict[str, Preset] = {
     "lenet": Preset(conformal.lenet, _LENET),
@@ -63,6 +87,11 @@ PRESETS: dict[str, Preset] = {
     "tcnn-mini": Preset(_mini, _MINI),
     "tcnn-mnist": Preset(tensor.tcnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
+    "resnet8": Preset(functools.partial(resnet.cifar_resnet, 1), replace(_RESNET, epochs=60)),
+    "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _RESNET),
+    "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, _MOBILE),
+    "resnet18": _imagenet(18),
+    "resnet50": _imagenet(50),
 }
 
 
@@ -71,12 +100,18 @@ def build(
     num_classes: int | None = None,
     input_shape: Sequence[int] | None = None,
     normalize: tuple[Any, Any] | None = None,
+    *,
+    pretrained: Pretrained = False,
     **options: Any,
-) -> Sequential:
+) -> Module:
     """The preset `name` with fresh weights, sized for samples of `input_shape`, (C, H, W).
 
     Classes and shape default to its paper's. `normalize=(mean, std)` puts a `Normalize` first.
-    `PRESETS[name].options` lists the other options.
+    `PRESETS[name].options` lists the other options. The result is a `Sequential`, or for resnet18
+    and resnet50 a `ResNet`.
+
+    Those two take `pretrained=True` for ImageNet's weights, or the path of a .safetensors file.
+    The head is new if `num_classes` differs from the file's. See also `for_fine_tuning`.
     """
     if name not in PRESETS:
         raise ValueError(f"unknown model {name!r}: choose from {', '.join(PRESETS)}")
@@ -89,7 +124,15 @@ def build(
     takes_images = len(preset.input_shape) == 3
     if takes_images and len(shape) != 3:
         raise ValueError(f"{name} takes images (C, H, W), not samples of shape {shape}")
+    state = None if pretrained in (False, None) else pretrained_weights(name).read(pretrained)
+    stored = len(state["fc.weight"]) if state and "fc.weight" in state else None
+    num_classes = stored if num_classes is None else num_classes
     classes = count(preset.num_classes if num_classes is None else num_classes, "num_classes")
+    if preset.weights is not None:
+        model = cast(resnet.ResNet, preset.layers(shape, classes)[0]).normalizing(normalize)
+        if state is not None:
+            load_weights(model, state, head=classes == stored)
+        return model
 
     def layers(size: Shape) -> list[Module]:
         return preset.layers((shape[0], *size), classes, **options)
@@ -105,6 +148,14 @@ def build(
             f"--image-size {max(side, preset.input_shape[1])} would do"
         ) from error
     return Sequential(*([] if normalize is None else [Normalize(*normalize)]), *body)
+
+
+def pretrained_weights(name: str) -> Weights:
+    """The published weights of the preset `name`."""
+    known = {key: preset.weights for key, preset in PRESETS.items() if preset.weights}
+    if name not in known:
+        raise ValueError(f"{name} has no pretrained weights: choose from {', '.join(known)}")
+    return known[name]
 
 
 def _least_side(layers: Callable[[Shape], list[Module]], failed: int) -> int | None:

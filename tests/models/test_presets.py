@@ -24,7 +24,8 @@ def types(model):
 
 
 def test_names():
-    assert sorted(PRESETS) == sorted(NAMES)
+    ordinary = ["resnet8", "resnet20", "mobilenet-tiny", "resnet18", "resnet50"]
+    assert sorted(PRESETS) == sorted([*NAMES, *ordinary])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,36 @@
+"""A pretrained network, made ready to learn new classes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nplayers.layers import Module
+
+from .presets import build, pretrained_weights
+from .resnet import ResNet
+from .weights import Pretrained, load_weights
+
+
+def for_fine_tuning(
+    name: str,
+    num_classes: int,
+    input_shape: Sequence[int] = (3, 224, 224),
+    weights: Pretrained = True,
+    unfreeze: bool = False,
+) -> Module:
+    """The preset `name` with pretrained weights, their normalisation, and a new head.
+
+    It takes pixels from 0 to 1. All but the head is frozen, BatchNorm's statistics too, unless
+    `unfreeze`. With `weights=False` nothing is read: the model is then for a checkpoint to fill.
+    """
+    published = pretrained_weights(name)
+    model = build(name, num_classes, input_shape, published.normalize)
+    assert isinstance(model, ResNet)
+    if weights is not False:
+        load_weights(model, published.read(weights), head=False)
+    # A random head would have to be unlearnt, and would send noise into the layers before it.
+    model.fc.load_state_dict({key: np.zeros_like(a) for key, a in model.fc.state_dict().items()})
+    if not unfreeze:
+        model.requires_grad_(False).freeze_statistics()
+        model.fc.requires_grad_(True)
+    return model

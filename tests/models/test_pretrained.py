@@ -1,0 +1,90 @@
+"""Pretrained weights, and fine-tuning from them."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers import datasets
+from nplayers.models import build, for_fine_tuning, pretrained_weights
+from tests.checks import assert_close
+from tests.models import torch_resnet
+
+safetensors = pytest.importorskip("safetensors.numpy")
+hub = pytest.importorskip("huggingface_hub")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    """Random weights of a resnet18 with 5 classes."""
+    path = tmp_path_factory.mktemp("weights") / "own.safetensors"
+    safetensors.save_file(build("resnet18", 5).state_dict(), path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_pytorchs_logits_on_photographs(name, test_data, monkeypatch):
+    torch, weights = pytest.importorskip("torch"), pretrained_weights(name)
+    monkeypatch.delenv("NPLAYERS_OFFLINE")
+    try:
+        state = safetensors.load_file(weights.fetch())
+    except OSError as error:
+        pytest.skip(str(error))
+    photos = datasets.load("folder", test_data / "photos", "train", **weights.data_options)
+    x = photos.take([0, len(photos) - 1]).astype(np.float32) / 255
+    model = build(name, normalize=weights.normalize, pretrained=True).eval()
+    assert model.state_dict().keys() == state.keys()
+    mean, std = torch.tensor(weights.normalize)[:, :, None, None]
+    state = {key: torch.tensor(array) for key, array in state.items()}
+    expected = torch_resnet.logits(state, (torch.tensor(x) - mean) / std).numpy()
+    with nl.no_grad():
+        assert_close(model(x).numpy(), expected, 1e-4)
+    assert expected[1].argmax() == 309  # ImageNet's bee
+
+
+def test_the_head_is_kept_only_if_it_fits(file):
+    state = safetensors.load_file(file)
+    same, other = (build("resnet18", classes, pretrained=file) for classes in (None, 3))
+    assert (same.fc.weight.numpy() == state["fc.weight"]).all()
+    assert other.fc.weight.shape == (3, 512)
+    assert (other.conv1.weight.numpy() == state["conv1.weight"]).all()
+
+
+@pytest.mark.parametrize("unfreeze", [False, True])
+def test_what_fine_tuning_changes(unfreeze, file, rng, tmp_path):
+    model = for_fine_tuning("resnet18", 2, (3, 16, 16), file, unfreeze)
+    before, x = model.state_dict(), rng.random((8, 3, 16, 16), np.float32)
+    saved = tmp_path / "checkpoint.h5"
+    nl.fit(model, (x, np.arange(8) % 2), epochs=1, batch_size=4, checkpoint=saved, progress=False)
+    changed = {key for key, array in model.state_dict().items() if (array != before[key]).any()}
+    assert changed == (before.keys() if unfreeze else {"fc.weight", "fc.bias"})
+    assert_close(nl.load_checkpoint(saved)(x).numpy(), model(x).numpy(), 1e-6)
+
+
+def test_offline_the_error_says_where_to_put_the_file(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("NPLAYERS_CACHE", str(tmp_path))
+    empty = functools.partial(hub.hf_hub_download, cache_dir=tmp_path / "hub")
+    monkeypatch.setattr(hub, "hf_hub_download", empty)
+    place = tmp_path / "pretrained" / "resnet18.a1_in1k" / "model.safetensors"
+    with pytest.raises(OSError, match=r"timm/resnet18\.a1_in1k/resolve/main") as error:
+        build("resnet18", pretrained=True)
+    assert str(place) in str(error.value)
+    place.parent.mkdir(parents=True)
+    place.symlink_to(file)
+    assert build("resnet18", pretrained=True).fc.out_features == 5
+
+
+def test_says_what_is_wrong(file, tmp_path):
+    (text := tmp_path / "weights.pth").write_text("not weights")
+    safetensors.save_file({"conv1.weight": np.zeros(3)}, other := tmp_path / "other.safetensors")
+    for arguments, named in [
+        ({"name": "lenet", "pretrained": True}, "resnet18, resnet50"),
+        ({"name": "resnet18", "pretrained": text}, r"as a \.safetensors file"),
+        ({"name": "resnet18", "pretrained": other}, "not those of a resnet18"),
+        ({"name": "resnet18", "pretrained": file, "input_shape": (1, 8, 8)}, "--channels 3"),
+    ]:
+        with pytest.raises(ValueError, match=named):
+            build(**arguments)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        build("resnet18", pretrained=tmp_path / "absent.safetensors")
