@@ -1,0 +1,242 @@
+"""`from_onnx`: a walk over a file's nodes, which works out constants and converts the rest."""
+
+import inspect
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd import no_grad
+from nplayers.autograd.backend import Array, Shape
+from nplayers.storage import Limits
+
+from . import constants
+from .builder import Builder, Operand, Value
+from .network import Imported
+from .operators import OPERATORS
+from .planning import needed_nodes, reads, unsupported
+from .reading import Budget, Source, input_sizes
+
+# Stand-ins for a free batch size: primes that no layer's width is likely to be taken for.
+_PROBES = (13, 17)
+_SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, AttributeError)
+
+
+def from_onnx(
+    path: str | os.PathLike[str],
+    input_shape: Sequence[int] | None = None,
+    *,
+    output: str | None = None,
+    logits: bool = False,
+    limits: Limits | None = None,
+) -> Imported:
+    """The network in an ONNX file, as a module in evaluation mode. Needs the onnx extra.
+
+    It takes what the file takes, in the file's axis order, in batches of any size.
+
+    Args:
+        input_shape: The sizes of one sample, where the file leaves some free.
+        output: The name of the value to compute: one of several outputs, or an inner one.
+        logits: Leave out a final softmax, so that the model can be trained by cross-entropy.
+        limits: Its `max_bytes` bounds the file, the weights, and any one value of a sample.
+
+    Raises:
+        ValueError: The file cannot be run. The message lists every unsupported operator.
+    """
+    limits = limits or Limits()
+    with _prefixed(f"cannot import {path}"):
+        source = Source(path, limits)
+        output = _choose_output(source.graph, output)
+        softmax = _final_softmax(source.graph, output)
+        if logits and softmax is not None:
+            output, softmax = softmax.input[0], None
+        nodes = needed_nodes(source.graph, [output])
+        entry, batch, sample = _find_input(source, nodes, input_shape)
+        probabilities = softmax is not None and softmax.op_type == "Softmax"
+        dtype = _working_type(source, entry, nodes)
+
+        def convert(batch: int) -> Imported:
+            builder = Builder(sample, batch, source.opset, dtype, Budget(limits))
+            builder.budget.check_sample(sample)
+            walk = _Walk(source, builder, entry)
+            (y,) = walk.run(source.graph, [output])
+            if not isinstance(y, Value):
+                raise ValueError(
+                    f"{_makers(nodes, [output])} does not depend on the input's values"
+                )
+            model = Imported(builder.finish(y), sample, probabilities, source.metadata)
+            return model.to(dtype=dtype).eval()
+
+        model = convert(batch or _PROBES[0])
+        if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
+            _check_same(model, convert(_PROBES[1]))
+        return model
+
+
+class _Walk:
+    """One pass over a file, for one batch size."""
+
+    def __init__(self, source: Source, builder: Builder, entry: Any) -> None:
+        self.source, self.builder = source, builder
+        self.known: dict[str, Operand | None] = {"": None, entry.name: builder.input}
+        self.weights: dict[str, Any] = {}
+        self.missing: dict[str, str] = {}
+        # Values are all computed in one type, but `CastLike` gives constants the file's.
+        kind = source.dtype(entry.type.tensor_type.elem_type)
+        self.file_type = kind if kind.kind == "f" else np.dtype(np.float32)
+
+    def run(self, graph: Any, outputs: Sequence[str]) -> list[Operand]:
+        self.weights |= {tensor.name: tensor for tensor in graph.initializer}
+        for node in needed_nodes(graph, outputs):
+            inputs = [self._get(name) for name in node.input]
+            with _prefixed(_describe(node)):
+                results = self._convert(node, inputs)
+            self.known.update((k, v) for k, v in zip(node.output, results, strict=False) if k)
+            self.missing |= dict.fromkeys(node.output[len(results) :], _describe(node))
+        return [self._get(name) for name in outputs]
+
+    def _get(self, name: str) -> Any:
+        if name not in self.known:
+            if name in self.missing:
+                raise ValueError(f"{self.missing[name]}: only its first output is supported")
+            if name not in self.weights:
+                raise ValueError(f"it uses {name!r}, which nothing computes")
+            self.known[name] = self.source.array(self.weights[name], self.builder.budget)
+        return self.known[name]
+
+    def _convert(self, node: Any, inputs: list[Any]) -> Sequence[Operand]:
+        builder, operator = self.builder, node.op_type
+        if operator == "If":
+            branch = self.source.attributes(node)["then_branch" if inputs[0] else "else_branch"]
+            return self.run(branch, [each.name for each in branch.output])
+        if operator in ("Shape", "Size") and isinstance(inputs[0], Value):
+            return [
+                _measure(operator, builder.file_shape(inputs[0]), **self.source.attributes(node))
+            ]
+        if operator == "CastLike" and isinstance(inputs[1], Value):
+            inputs[1] = np.zeros((), self.file_type)
+        if not any(isinstance(each, Value) for each in inputs):
+            return constants.evaluate(self.source, builder.budget, node, inputs)
+        converter, attributes = OPERATORS[operator], self.source.attributes(node)
+        _check_arguments(converter, inputs, attributes)
+        builder.outputs = len(node.output)
+        results = converter(builder, *inputs, **attributes)
+        return results if isinstance(results, list) else [results]
+
+
+def _check_arguments(converter: Any, inputs: Sequence[Any], attributes: dict[str, Any]) -> None:
+    """A converter's signature says what it honours, and which inputs may be computed."""
+    parameters = list(inspect.signature(converter).parameters.values())[1:]
+    names = [each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY]
+    if unknown := [name for name in attributes if name not in names]:
+        raise ValueError(f"its attribute {', '.join(unknown)} is not supported")
+    for parameter, given in zip(parameters, inputs, strict=False):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            break
+        if isinstance(given, Value) and parameter.annotation not in (Value, Operand):
+            raise ValueError(f"its {parameter.name} must be a constant, but depends on the input")
+        if not isinstance(given, Value) and parameter.annotation is Value:
+            raise ValueError(f"its {parameter.name} must depend on the input")
+
+
+def _measure(operator: str, shape: Shape, start: int = 0, end: int | None = None) -> Array:
+    return np.array(shape[start:end] if operator == "Shape" else math.prod(shape), np.int64)
+
+
+def _choose_output(graph: Any, chosen: str | None) -> str:
+    names = [each.name for each in graph.output]
+    if chosen is None and len(names) > 1:
+        raise ValueError(
+            f"it has {len(names)} outputs, {_makers(graph.node, names)}: choose one with --output, "
+            "or output= in Python"
+        )
+    if chosen is not None and not (chosen and any(chosen in node.output for node in graph.node)):
+        raise ValueError(f"it computes no {chosen!r}; its output is {_makers(graph.node, names)}")
+    return chosen or str(names[0])
+
+
+def _final_softmax(graph: Any, output: str) -> Any:
+    """The softmax that makes `output`, if one does."""
+    for node in reversed(needed_nodes(graph, [output])):
+        if output in node.output:
+            if node.op_type in ("Softmax", "LogSoftmax"):
+                return node
+            if node.op_type not in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
+                break
+            output = node.input[0]
+    return None
+
+
+def _find_input(
+    source: Source, nodes: Sequence[Any], given: Sequence[int] | None
+) -> tuple[Any, int | None, Shape]:
+    """The one input, its batch size and a sample's shape, if all the operators are supported."""
+    # Old files list their weights among the inputs too.
+    weights = {tensor.name for tensor in source.graph.initializer}
+    inputs = [each for each in source.graph.input if each.name not in weights]
+    if faults := sorted(set(unsupported(source, nodes, {each.name for each in inputs}))):
+        raise ValueError(f"it has operators that are not supported: {', '.join(faults)}")
+    users = {each.name: [n.op_type for n in nodes if each.name in reads(n)] for each in inputs}
+    inputs = [each for each in inputs if users[each.name]] or inputs
+    shown = [f"{each.name!r} (read by {', '.join(sorted({*users[each.name]}))})" for each in inputs]
+    if len(inputs) != 1:
+        listed = ", ".join(shown) or ", ".join(sorted({node.op_type for node in nodes}))
+        raise ValueError(f"a model takes one input, and it has {len(inputs)}: {listed}")
+    (entry,) = inputs
+    with _prefixed(f"its input {shown[0]}"):
+        kind = source.onnx.TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
+        cast_at_once = kind == "uint8" and _only_moved_until_cast(nodes, entry.name)
+        if kind not in ("float", "float16", "double") and not cast_at_once:
+            raise ValueError(f"its type is {kind}, and a model takes floats")
+        return entry, *input_sizes(entry, given)
+
+
+def _only_moved_until_cast(nodes: Sequence[Any], name: str) -> bool:
+    """Whether an input of whole numbers meets no arithmetic, so that floats can stand for it."""
+    whole = {name}
+    for node in nodes:
+        if not whole.isdisjoint(reads(node)) and node.op_type not in ("Cast", "Shape"):
+            if node.op_type not in ("Identity", "Transpose", "Reshape", "Unsqueeze", "Squeeze"):
+                return False
+            whole.update(node.output)
+    return True
+
+
+def _working_type(source: Source, entry: Any, nodes: Sequence[Any]) -> Any:
+    """float64 if the file computes anything in it, since that may be for want of range."""
+    live, types = {entry.name}, [entry.type.tensor_type.elem_type]
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not live.isdisjoint(reads(node)):
+            live.update(node.output)
+            types += [each.i for each in node.attribute if each.name == "to"]
+    return np.dtype(np.float64 if source.onnx.TensorProto.DOUBLE in types else np.float32)
+
+
+def _check_same(model: Imported, other: Imported) -> None:
+    """Refuse a file whose numbers follow its batch size, such as one that divides by it."""
+    x = np.random.default_rng(0).random((1, *model.input_shape))
+    with no_grad(), np.errstate(all="ignore"):
+        y, z = model(x).numpy(), other(x).numpy()
+    if y.shape != z.shape or not np.allclose(y, z, rtol=1e-5, atol=0, equal_nan=True):
+        raise ValueError("through Shape or Size, a sample's output depends on the batch's size")
+
+
+def _makers(nodes: Sequence[Any], names: Sequence[str]) -> str:
+    operators = {name: node.op_type for node in nodes for name in node.output}
+    return ", ".join(f"{name!r} from {operators.get(name, 'no node')}" for name in names)
+
+
+def _describe(node: Any) -> str:
+    return f"{node.op_type} {node.name or node.output[0]!r}"
+
+
+@contextmanager
+def _prefixed(subject: str) -> Iterator[None]:
+    """Say where an error arose. A malformed file may cause one of any kind."""
+    try:
+        yield
+    except _SYMPTOMS as error:
+        raise ValueError(f"{subject}: {error}") from error
