@@ -54,9 +54,7 @@ class _Pool(Primitive):
         return window_field(self.axes(shape)[axis - 1])
 
     def workspace(self, shape: Shape) -> int:
-        # The kernels lay out no windows, and never more than an axis's own length of padding.
-        spans = (max(min(a.extent, 3 * a.size), a.size, a.count) for a in self.axes(shape))
-        return shape[0] * math.prod(spans)
+        return shape[0] * math.prod(max(axis.extent, axis.size) for axis in self.axes(shape))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

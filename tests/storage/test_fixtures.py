@@ -9,8 +9,9 @@ import pytest
 
 import nplayers as nl
 from nplayers import storage
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.runtime.encoding import ALL_KINDS
-from tests.storage.tampering import FIXTURES
+from tests.storage.tampering import FIXTURES, description, places
 
 SPECIFICATION = (FIXTURES.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
 
@@ -51,6 +52,16 @@ def test_the_specification_names_every_field(kind):
     (fields,) = re.findall(rf"^\| `{kind}` \|(.*?)\|", SPECIFICATION, re.MULTILINE)
     named = set(re.findall(r"`(\w+)`", fields))
     assert named == {field.name for field in dataclasses.fields(ALL_KINDS[kind])}
+
+
+def test_the_fixtures_hold_every_kind():
+    trees = [description(path) for path in FIXTURES.parent.glob("v*/model.h5")]
+    kinds = {node[key] for tree in trees for node, key in places(tree) if key == "kind"}
+    assert kinds == set(ALL_KINDS)
+
+
+def test_the_specification_names_every_function():
+    assert [name for name in FUNCTIONS if f"`{name}`" not in SPECIFICATION] == []
 
 
 def test_the_specifications_reader_runs_the_fixtures_collapsed_stage(rng):

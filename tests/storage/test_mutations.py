@@ -32,9 +32,14 @@ def mutated(data, rng):
     return data
 
 
+@pytest.fixture(params=[tampering.SAMPLES, tampering.GRAPH_SAMPLES], ids=["chains", "graphs"])
+def samples(request):
+    return request.param
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_damaged_bytes(kind, rng, tmp_path):
-    path, sound = tmp_path / "file.h5", tampering.SAMPLES[kind]
+def test_damaged_bytes(kind, samples, rng, tmp_path):
+    path, sound = tmp_path / "file.h5", samples[kind]
     data, tree, refusals = sound.read_bytes(), storage.read(sound, kind), 0
     for _ in range(300):
         path.write_bytes(mutated(data, rng))
@@ -47,9 +52,9 @@ def test_damaged_bytes(kind, rng, tmp_path):
     assert refusals > 200
 
 
-def model_of(kind):
+def model_of(kind, samples):
     """The sample's tree, without the part that has no bearing on the model."""
-    tree = storage.read(tampering.SAMPLES[kind], kind)
+    tree = storage.read(samples[kind], kind)
     return tree | {"state" if kind == "checkpoint" else "report": {}}
 
 
@@ -66,9 +71,9 @@ def use(kind, path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_odd_values_under_a_correct_checksum(kind, rng, tmp_path):
+def test_odd_values_under_a_correct_checksum(kind, samples, rng, tmp_path):
     """Such a file may describe another valid model. If not, it is refused when it is opened."""
-    path, sound, refusals = tmp_path / "file.h5", model_of(kind), 0
+    path, sound, refusals = tmp_path / "file.h5", model_of(kind, samples), 0
     for _ in range(100):
         tree = copy.deepcopy(sound)
         places = list(tampering.places(tree))
@@ -86,8 +91,8 @@ def test_odd_values_under_a_correct_checksum(kind, rng, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_weight_in_a_wrong_shape(kind, tmp_path):
-    path, tree = tmp_path / "file.h5", model_of(kind)
+def test_each_weight_in_a_wrong_shape(kind, samples, tmp_path):
+    path, tree = tmp_path / "file.h5", model_of(kind, samples)
     for container, key in list(tampering.places(tree)):
         if isinstance(array := container[key], np.ndarray):
             container[key] = np.ones([size + 5 for size in array.shape] or [5], array.dtype)
@@ -95,3 +100,20 @@ def test_each_weight_in_a_wrong_shape(kind, tmp_path):
             with pytest.raises(nl.ArtifactError):
                 use(kind, path)
             container[key] = array
+
+
+def test_each_wire_of_a_graph_moved(tmp_path):
+    """A rewired graph is refused, or is another valid one, which then runs."""
+    path, tree, refusals = tmp_path / "file.h5", model_of("artifact", tampering.GRAPH_SAMPLES), 0
+    graphs = [node[key] for node, key in tampering.places(tree) if key == "nodes"]
+    for inputs in (inputs for nodes in graphs for _, inputs in nodes):
+        sound = inputs[-1]
+        for value in (sound - 1, sound + 1, 6):
+            inputs[-1] = value
+            storage.write(path, "artifact", tree, 2)
+            try:
+                use("artifact", path)
+            except nl.ArtifactError:
+                refusals += 1
+        inputs[-1] = sound
+    assert refusals > 20
