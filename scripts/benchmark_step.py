@@ -25,7 +25,7 @@ from nplayers.kernels.engine import training
 MODELS = [
     *("lenet", "lenet-cl", "base-relu", "dk:depth=4"),
     *NETWORKS,
-    "tcnn0",
+    *("resnet8", "resnet20", "mobilenet-tiny", "tcnn0"),
 ]
 # Without --rounds there are this many, or as few as two for a network that takes this long.
 ROUNDS, PATIENCE_SECONDS = 5, 3.0

@@ -3,15 +3,7 @@
 import itertools
 
 from nplayers.autograd.backend import Shape
-from nplayers.layers import (
-    AvgPool2d,
-    BatchNorm,
-    Conv2d,
-    MaxPool2d,
-    Module,
-    ReLU,
-    Sequential,
-)
+from nplayers.layers import AdaptiveAvgPool2d, BatchNorm, Conv2d, MaxPool2d, Module, ReLU
 from nplayers.models import Preset
 from nplayers.models.stacks import classifier
 
@@ -30,7 +22,7 @@ def deep_chain(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
     features = _unit(shape[0], channels[0], 3)
     for place, (before, after) in enumerate(itertools.pairwise(channels), 1):
         features += _unit(before, after, 3, stride=2 if place in (7, 13) else 1)
-    return _with_pooled_head(features, shape, classes)
+    return classifier([*features, AdaptiveAvgPool2d(1)], shape, [classes])
 
 
 def separable(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
@@ -39,7 +31,7 @@ def separable(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
     features = _unit(shape[0], channels[0], 3)
     for (before, after), stride in zip(itertools.pairwise(channels), (1, 2, 1, 2, 1), strict=True):
         features += [*_unit(before, before, 3, stride, groups=before), *_unit(before, after, 1)]
-    return _with_pooled_head(features, shape, classes)
+    return classifier([*features, AdaptiveAvgPool2d(1)], shape, [classes])
 
 
 NETWORKS = {
@@ -52,11 +44,6 @@ NETWORKS = {
 def _unit(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> list[Module]:
     convolution = Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     return [convolution, BatchNorm(outputs), ReLU()]
-
-
-def _with_pooled_head(features: list[Module], shape: Shape, classes: int) -> list[Module]:
-    size = Sequential(*features).output_shape(shape)[1:]
-    return classifier([*features, AvgPool2d(size)], shape, [classes])
 
 
 def _scaled(channels: list[int], width: float) -> list[int]:

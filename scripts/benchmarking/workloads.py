@@ -16,7 +16,6 @@ from typing import Any
 from nplayers import kernels, runtime
 from nplayers.autograd.backend import Array, resolve_device, to_device, to_host
 from nplayers.autograd.optim import Adam
-from nplayers.kernels.engine import set_engine
 from nplayers.layers import cross_entropy, from_config, training_step
 
 Call = Callable[[], Any]
@@ -96,7 +95,7 @@ class NplayersStep(_Nplayers):
     threads: int | None = None
 
     def prepare(self) -> Call:
-        set_engine(self.engine)
+        kernels.set_engine(self.engine)
         kernels.set_num_threads(self.threads or kernels.get_num_threads())
         model = from_config(self.config)
         model.load_state_dict(self.state)

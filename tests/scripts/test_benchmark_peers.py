@@ -68,7 +68,9 @@ def test_torch_peer_has_the_same_outputs_and_gradients(name, options, rng):
     assert_same_as_peer(models.build(name, **options), models.PRESETS[name].input_shape, rng)
 
 
-@pytest.mark.parametrize("name", ["pooled-cnn", "deep-chain", "separable"])
+@pytest.mark.parametrize(
+    "name", ["pooled-cnn", "deep-chain", "separable", "resnet8", "resnet20", "mobilenet-tiny"]
+)
 def test_torch_peer_of_an_ordinary_network(name, rng):
     model, shape = build_preset(resized(name, 0.3, 12))
     assert shape == (3, 12, 12)
