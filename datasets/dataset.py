@@ -110,7 +110,7 @@ class Dataset:
         return len(self.labels)
 
     def __repr__(self) -> str:
-        outputs = "with {} targets" if self.task == "regression" else "in {} classes"
+        outputs = "with {} target(s)" if self.task == "regression" else "in {} classes"
         return (
             f"<Dataset {self.name}: {len(self):,} {'generated ' * self.generated}samples of shape "
             f"{self.sample_shape} {outputs.format(len(self.classes))}>"

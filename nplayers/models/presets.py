@@ -11,7 +11,7 @@ from nplayers.layers import Module, Normalize, Sequential
 from nplayers.layers.arguments import count
 from nplayers.runtime.checks import as_shape
 
-from . import conformal, mobilenet, resnet, tensor
+from . import conformal, mobilenet, resnet, signals, tensor
 from .recipe import Recipe
 from .weights import Pretrained, Weights, load_weights
 
@@ -92,6 +92,8 @@ PRESETS: dict[str, Preset] = {
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, _MOBILE),
     "resnet18": _imagenet(18),
     "resnet50": _imagenet(50),
+    "cnn-1d": Preset(signals.cnn_1d, signals.CNN_1D, "table", (3, 128)),
+    "mlp": Preset(signals.mlp, signals.MLP, "table", (16,)),
 }
 
 

@@ -1,0 +1,93 @@
+"""Networks for signals and for rows of numbers."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from nplayers.autograd.backend import Shape
+from nplayers.layers import (
+    AvgPool1d,
+    BatchNorm1d,
+    Conv1d,
+    Flatten,
+    Linear,
+    MaxPool1d,
+    Module,
+    ReLU,
+    Unflatten,
+)
+from nplayers.layers.arguments import count
+
+from .recipe import Recipe
+
+CNN_1D = Recipe(
+    min_steps=1000,
+    batch_size=32,
+    optimizer="adamw",
+    lr=0.005,
+    weight_decay=0.05,
+    schedule="one-cycle",
+)
+MLP = replace(CNN_1D, epochs=20, weight_decay=0.2)
+
+# A signal's value, its slope and its curvature.
+_DIFFERENCES = np.array([[0, 1, 0], [0, -1, 1], [1, -2, 1]], np.float32)
+# The first convolution strides over longer signals, so that a step's time stays bounded.
+_MAX_STEPS = 256
+# The head sees the mean of each of this many stretches. Fewer tolerate shifts, and more tell where
+# a peak lies.
+_STRETCHES = 4
+
+
+def cnn_1d(shape: Shape, classes: int, width: int = 16) -> list[Module]:
+    """Three convolutions over (channels, steps), or over a row of numbers as one channel."""
+    if len(shape) > 2 or shape[-1] < 3:
+        raise ValueError(
+            f"cnn-1d takes signals (channels, steps) of 3 steps or more, not samples of shape "
+            f"{shape}: mlp takes any"
+        )
+    layers: list[Module] = [Unflatten(1, (1, *shape))] if len(shape) == 1 else []
+    channels, steps = (1, *shape)[-2:]
+    layers += _differences(channels)
+    channels, steps, width = 3 * channels, steps - 2, count(width, "width")
+    stride = math.ceil(steps / _MAX_STEPS)
+    stages = [(width, max(7, 2 * stride + 1), stride), (2 * width, 5, 1), (2 * width, 3, 1)]
+    for number, (outputs, kernel, stride) in enumerate(stages):
+        if number and steps >= 2 * _STRETCHES:
+            layers.append(MaxPool1d(2, ceil_mode=True))
+            steps = math.ceil(steps / 2)
+        convolution = Conv1d(channels, outputs, kernel, stride, kernel // 2, bias=False)
+        layers += [convolution, BatchNorm1d(outputs), ReLU()]
+        channels, steps = outputs, math.ceil(steps / stride)
+    stretch = math.ceil(steps / _STRETCHES)
+    features = channels * math.ceil(steps / stretch)
+    return [*layers, AvgPool1d(stretch, ceil_mode=True), Flatten(), Linear(features, classes)]
+
+
+def mlp(shape: Shape, classes: int, width: int = 128, depth: int = 2) -> list[Module]:
+    """`depth` hidden layers over all the numbers of a sample."""
+    features = math.prod(shape)
+    # Normalize gives a whole channel one scale, and a table with no header is one channel.
+    layers: list[Module] = [Flatten(), _standardiser(features)] if len(shape) > 1 else []
+    for _ in range(count(depth, "depth")):
+        layers += [Linear(features, count(width, "width")), ReLU()]
+        features = width
+    return [*layers, Linear(features, classes)]
+
+
+def _differences(channels: int) -> list[Module]:
+    """Each channel beside its first and second differences, all on one scale.
+
+    In a smooth signal such as a spectrum they are hundreds of times smaller than the level, and
+    gradient descent would take very long to find them.
+    """
+    filters = Conv1d(channels, 3 * channels, 3, groups=channels, bias=False)
+    filters.weight.data = np.tile(_DIFFERENCES, (channels, 1))[:, None]
+    filters.requires_grad_(False)
+    return [filters, _standardiser(3 * channels)]
+
+
+def _standardiser(channels: int) -> Module:
+    # What it sees never changes, so the plain mean over all batches is its best estimate.
+    return BatchNorm1d(channels, eps=1e-8, momentum=None, affine=False)
