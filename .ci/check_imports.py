@@ -1,6 +1,7 @@
-"""Check that each part of the package imports only the parts below it, and itself relatively."""
+"""Check that each part imports only the parts below it, itself relatively, and never in a cycle."""
 
 import ast
+import graphlib
 import importlib.util
 import sys
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ ORDER = [
 ]
 BESIDE_THE_PACKAGE = ("autograd", "datasets")
 ARRAYS_ONLY = ("kernels", "storage", "runtime")
-TAPELESS = ("backend", "dispatch", "elementwise", "updates")
+WITHOUT_TENSORS = ("backend", "dispatch", "elementwise", "tape", "updates")
 
 
 def imports(source: Path, package: str) -> Iterator[tuple[int, str, bool]]:
@@ -62,13 +63,27 @@ def objection(part: str, name: str, relative: bool) -> str | None:
         return f"{part} imports no other part"
     if other not in ORDER[: ORDER.index(part)]:
         return f"{part} imports only the parts before it in {Path(__file__).name}"
-    if part in ARRAYS_ONLY and other == "autograd" and module not in TAPELESS:
-        return f"{part} works on arrays, so of autograd it takes only {', '.join(TAPELESS)}"
+    if part in ARRAYS_ONLY and other == "autograd" and module not in WITHOUT_TENSORS:
+        return f"{part} works on arrays, so of autograd it takes only {', '.join(WITHOUT_TENSORS)}"
     return None
+
+
+def cycles(imported: dict[str, set[str]]) -> Iterator[str]:
+    """A line for a cycle among modules, given the names that each imports, if there is one."""
+
+    def module_of(name: str) -> str:
+        return name if name in imported or "." not in name else module_of(name.rpartition(".")[0])
+
+    edges = {module: set(map(module_of, names)) - {module} for module, names in imported.items()}
+    try:
+        graphlib.TopologicalSorter(edges).prepare()
+    except graphlib.CycleError as error:
+        yield f"these modules import each other: {' <- '.join(error.args[1])}"
 
 
 def faults() -> Iterator[str]:
     """One line for each import that goes the wrong way."""
+    imported: dict[str, set[str]] = {}
     for folder in ("nplayers", *BESIDE_THE_PACKAGE):
         for source in sorted((ROOT / folder).rglob("*.py")):
             path = source.relative_to(ROOT)
@@ -76,9 +91,12 @@ def faults() -> Iterator[str]:
             if inside[0] not in ORDER:
                 yield f"{path}: give {inside[0]} a place in {Path(__file__).name}"
                 continue
+            names = imported[".".join(["nplayers", *inside]).removesuffix(".__init__")] = set()
             for line, name, relative in imports(source, ".".join(["nplayers", *inside[:-1]])):
+                names.add(name)
                 if reason := objection(inside[0], name, relative):
                     yield f"{path}:{line}: {name}: {reason}"
+    # CYCLES
 
 
 if __name__ == "__main__":

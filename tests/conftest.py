@@ -15,13 +15,23 @@ from tests import standin
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--toolchains", action="store_true", help="also build exports with every toolchain there is"
+    )
+    parser.addoption(
         "--gpu",
         action="store_true",
         help='run "cuda" tests on a real GPU instead of the stand-in; add -m gpu for only those',
     )
 
 
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "toolchains" in item.keywords and not config.getoption("--toolchains"):
+            item.add_marker(pytest.mark.skip(reason="builds much C: add --toolchains"))
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "toolchains: builds C with many compilers, in minutes")
     config.addinivalue_line("markers", 'gpu: runs on "cuda": the stand-in, or a GPU with --gpu')
 
 

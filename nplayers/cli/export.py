@@ -1,10 +1,12 @@
-"""Convert an artifact to ONNX.
+"""Convert an artifact to ONNX, or to C.
 
-The model maps "input" to "output", both float32 with a free batch axis. Divide pixels by 255 first;
-any normalisation is inside the model. The file's metadata says how to feed it.
+MODEL.onnx maps "input" to "output", both float32 with a free batch axis, and its metadata says how
+to feed it. NAME.c comes with NAME.h, which says the same, and needs only libc's headers and libm.
+Divide pixels by 255 first; any normalisation is inside the model.
 
-example:
+examples:
   nplayers export run/model.h5 model.onnx
+  nplayers export run/model.h5 model.c
 """
 
 import argparse
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import h5py
 
-from nplayers.export import to_onnx
+from nplayers.export import to_c, to_onnx
 from nplayers.export.feeding import instructions
 from nplayers.runtime import load
 from nplayers.storage.kinds import check_replaceable
@@ -22,7 +24,7 @@ _OTHER_FORMATS = (
     ".tflite .lite .litert .pb .pbtxt .keras .h5 .hdf5 .pt .pth .pt2 .pte .ptl .torchscript .ckpt "
     ".safetensors .gguf .ggml .mlmodel .mlpackage .mlmodelc .engine .plan .trt .ort .xml .param "
     ".ncnn .mnn .rknn .dlc .hef .nnef .caffemodel .pdmodel .pmml .npz .npy .pkl .pickle .joblib "
-    ".mat .json .yaml .yml .txt .csv .zip .gz .tar .png .pdf .py .js .wasm .c .h .cc .cpp .hpp "
+    ".mat .json .yaml .yml .txt .csv .zip .gz .tar .png .pdf .py .js .wasm .h .cc .cpp .hpp "
     ".ino .rs .so .dll"
 )
 
@@ -30,16 +32,29 @@ _OTHER_FORMATS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     parser.add_argument("model", type=Path, metavar="MODEL.h5", help="an artifact")
-    parser.add_argument("out", type=Path, metavar="MODEL.onnx", help="the file to write")
+    parser.add_argument("out", type=Path, metavar="OUT", help="MODEL.onnx or NAME.c, to write")
+    parser.add_argument(
+        "--compact",
+        action="store_true",
+        help="for C on a microcontroller: keep the weights small, at some cost in speed",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
     program = load(args.model)
     if h5py.is_hdf5(args.out):
-        raise FileExistsError(f"{args.out} is an HDF5 file: give the ONNX file another name")
-    if (suffix := args.out.suffix.lower()) in _OTHER_FORMATS.split():
-        raise ValueError(f"cannot export to {suffix}: the only format is ONNX (.onnx)")
+        raise FileExistsError(f"{args.out} is an HDF5 file: give the exported file another name")
+    if (suffix := args.out.suffix.lower()) == ".c":
+        to_c(program, args.out, args.compact)
+        header = args.out.with_suffix(".h")
+        print(f"saved {args.out} ({args.out.stat().st_size:,} bytes) and {header}")
+        print(f"Call {args.out.stem}_run(input, output, workspace); the header says how.")
+        return
+    if suffix in _OTHER_FORMATS.split():
+        raise ValueError(f"cannot export to {suffix}: the formats are ONNX (.onnx) and C (.c)")
+    if args.compact:
+        raise ValueError(f"--compact is for C: name the file NAME.c, not {suffix or args.out}")
     check_replaceable(args.out, "onnx")
     to_onnx(program, args.out)
     print(f"saved {args.out} ({args.out.stat().st_size:,} bytes)")

@@ -1,8 +1,8 @@
 """Check an artifact, and list its stages.
 
 Prints each stage's output shape, size and multiply-adds, the multiply-adds before and after
-folding, what folding dropped, and which of its rules fired. A damaged file gives an error and a
-non-zero exit.
+folding, what folding dropped, which of its rules fired, and the memory that it needs as C. A
+damaged file gives an error and a non-zero exit.
 
 example:
   nplayers inspect run/model.h5
@@ -11,7 +11,7 @@ example:
 import argparse
 from pathlib import Path
 
-from nplayers.runtime import load
+from nplayers.runtime import Program, codegen, load
 from nplayers.runtime.provenance import TrainedOn
 
 
@@ -30,3 +30,17 @@ def run(args: argparse.Namespace) -> None:
         print(f"rules fired: {fired or 'none'}")
     if (record := TrainedOn.of(program)) is not None:
         print(record.summary())
+    print(_memory_in_c(program))
+
+
+def _memory_in_c(program: Program) -> str:
+    try:
+        fast, compact = (
+            codegen.generate(program.stages, program.input_shape, each) for each in (False, True)
+        )
+    except ValueError as error:
+        return f"in C: {error}"
+    line = f"in C: {fast.weight_bytes:,} bytes of weights, {fast.workspace_bytes:,} of workspace"
+    if compact.weight_bytes == fast.weight_bytes:
+        return line
+    return f"{line}; with --compact, {compact.weight_bytes:,} and {compact.workspace_bytes:,}"

@@ -1,5 +1,6 @@
-"""Programs as ONNX models."""
+"""Programs as ONNX models, and as C."""
 
+from .c import to_c
 from .model import to_onnx
 
-__all__ = ["to_onnx"]
+__all__ = ["to_c", "to_onnx"]

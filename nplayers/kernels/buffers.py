@@ -59,7 +59,7 @@ class _Pool:
         self._held += size
         while self._idle and self._held > self._peak + self._peak // 4 + SLACK_BYTES:
             self._held -= self._idle.pop(0).size
-        return _aligned(size)
+        return aligned(size)
 
 
 _pool = _Pool()
@@ -91,7 +91,7 @@ def scratch(name: str, shape: Shape, like: Array) -> Array:
         return xp.empty(shape, like.dtype)
     block = _local.__dict__.get(name)
     if block is None or block.size < size:
-        block = _local.__dict__[name] = _aligned(size)
+        block = _local.__dict__[name] = aligned(size)
     return np.ndarray(shape, like.dtype, block)
 
 
@@ -99,7 +99,7 @@ def workspace(size: int) -> tuple[Array, int]:
     """At least `size` bytes for this thread's C kernels, and their address."""
     found: tuple[Array, int] | None = _local.__dict__.get("workspace")
     if found is None or found[0].size < size:
-        block = _aligned(size)
+        block = aligned(size)
         found = _local.__dict__["workspace"] = block, block.ctypes.data
     return found
 
@@ -122,7 +122,7 @@ def _constants(value: int, size: int, dtype: Any, xp: Any) -> Array:
     return xp.full(size, value, dtype)
 
 
-def _aligned(size: int) -> Array:
+def aligned(size: int) -> Array:
     """Bytes that start on a cache line, so that no vector load straddles two."""
     block = np.empty(size + 64, np.uint8)
     start = -block.ctypes.data % 64

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -74,9 +73,14 @@ _built: dict[object, ctypes.CDLL] = {}
 def _load(quiet: bool = False) -> ctypes.CDLL:
     key = building.settings()
     if key not in _built:
-        notice = "building the C kernels for this machine, once; this takes a few seconds"
-        announce = (lambda: None) if quiet else functools.partial(_say, notice)
-        _built[key] = building.load(training_source(), "training", announce)
+        text = training_source()
+
+        def source() -> list[str]:
+            if not quiet:
+                _say("building the C kernels for this machine, once; this takes a few seconds")
+            return [text]
+
+        _built[key] = building.load("training", text, source)
     return _built[key]
 
 

@@ -81,6 +81,12 @@ def map_tiles(
         return _share(work, items, helpers)
 
 
+def map_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """`map_tiles` for work that uses no BLAS, and so runs in parallel without threadpoolctl."""
+    helpers = min(free_threads(), len(items)) - 1
+    return _share(work, items, helpers) if helpers > 0 else [work(item) for item in items]
+
+
 def stream_tiles(
     work: Callable[[_Item], _Result], items: Sequence[_Item], like: Array
 ) -> list[_Result]:

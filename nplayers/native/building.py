@@ -4,6 +4,7 @@ A library's file is named for all that decides its code, and then for its own ch
 appears whole or not at all, processes may build it at once, and a damaged one is never loaded.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import itertools
@@ -14,7 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
@@ -26,6 +27,8 @@ _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast"),
     *("-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC", "-pthread"),
 )
+# A compiled model holds its weights, so without a limit the cache would grow with each one.
+_CACHE_BYTES = 1 << 30
 _CURE = "install GCC or Clang (for example, apt install gcc), or set CC to one"
 
 
@@ -50,14 +53,14 @@ def compiler() -> list[str]:
     raise BuildError(f"no C compiler was found: {_CURE}")
 
 
-def load(source: str, name: str, announce: Callable[[], None] = lambda: None) -> ctypes.CDLL:
-    """The library of this source for this machine. `announce` is called if it must be built."""
+def load(name: str, identity: str, source: Callable[[], Iterable[str]]) -> ctypes.CDLL:
+    """A library for this machine. `identity` stands for its source, which only a build asks for."""
     command = [*compiler(), *_flags()]
     program = Path(command[0]).stat()
-    recipe = repr([source, command, program.st_size, program.st_mtime_ns, _processor()])
+    recipe = repr([identity, command, program.st_size, program.st_mtime_ns, _processor()])
     stem = cache_folder() / "native" / f"{name}-{_digest(recipe.encode())}"
     try:
-        path = _find(stem) or _build(source, command, stem, announce)
+        path = _find(stem) or _build(source, command, stem)
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(
@@ -73,11 +76,11 @@ def _find(stem: Path) -> Path | None:
     return None
 
 
-def _build(source: str, command: Sequence[str], stem: Path, announce: Callable[[], None]) -> Path:
+def _build(source: Callable[[], Iterable[str]], command: Sequence[str], stem: Path) -> Path:
     stem.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="draft-", dir=stem.parent) as folder:
-        Path(folder, "library.c").write_text(source, encoding="utf-8")
-        announce()
+        with Path(folder, "library.c").open("w", encoding="utf-8") as file:
+            file.writelines(source())
         built = Path(folder, "library.so")
         try:
             run = subprocess.run(
@@ -93,7 +96,18 @@ def _build(source: str, command: Sequence[str], stem: Path, announce: Callable[[
             raise BuildError(f"{command[0]} cannot be run ({error.strerror}): {_CURE}") from error
         if run.returncode or not built.is_file():
             raise BuildError(f"the compiler {command[0]} failed: {_CURE}\n{run.stdout}".rstrip())
+        _make_room(stem.parent)
         return built.replace(_named(stem, built.read_bytes()))
+
+
+def _make_room(folder: Path) -> None:
+    """Delete the oldest libraries beyond the cache's size. A process that has one keeps it."""
+    with contextlib.suppress(OSError):  # Another process may be doing the same.
+        held = 0
+        for path in sorted(folder.glob("*.so"), key=lambda path: -path.stat().st_mtime):
+            held += path.stat().st_size
+            if held > _CACHE_BYTES:
+                path.unlink()
 
 
 def _flags() -> list[str]:

@@ -10,8 +10,6 @@ typedef struct { isize count, from, to; } copy_axis;
 /* The two innermost axes, `columns` and then `rows`, come first. Together they are a sheet. */
 typedef struct { isize rank; copy_axis axes[MOST_AXES]; } copy_plan;
 
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-
 /* Four columns, each of which is contiguous in the source, to rows of the target. */
 INLINE void transpose_strip(const float *from, isize step, float *to, isize pitch, isize rows)
 {

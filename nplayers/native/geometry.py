@@ -23,9 +23,6 @@ _LEAST_TASKS = 8
 Axis = tuple[int, int, int, int, int, int]
 """size, count, taps, stride, dilation and start, as in `kernels.window`."""
 
-FLAT: Axis = (1, 1, 1, 1, 1, 0)
-"""The rows of a signal."""
-
 
 def struct(name: str, **fields: Any) -> Any:
     """A ctypes mirror of a C struct."""
@@ -51,6 +48,12 @@ class Geometry(NamedTuple):
     channels: int
     outputs: int
     groups: int = 1
+
+    @classmethod
+    def over(cls, axes: Sequence[Axis], *counts: int) -> "Geometry":
+        """That of one or two axes: a signal is an image of one row."""
+        y, x = ((1, 1, 1, 1, 1, 0), *axes)[-2:]
+        return cls(y, x, *counts)
 
     @property
     def dense_steps(self) -> tuple[int, int, int]:

@@ -135,10 +135,10 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
                 UNROLLED for (int v = 0; v < width; v++)
                     sums[r][v] += load(addend + places[r] + v * LANES);
         }
-        if (p->last.activation != KEEP) {
+        if (p->last.then.kind != KEEP) {
             UNROLLED for (int r = 0; r < height; r++)
                 UNROLLED for (int v = 0; v < width; v++)
-                    sums[r][v] = activate(&p->last, sums[r][v]);
+                    sums[r][v] = activate(&p->last.then, sums[r][v]);
         }
         UNROLLED for (int r = 0; r < height; r++)
             UNROLLED for (int v = 0; v < width; v++)

@@ -36,6 +36,7 @@
 typedef ptrdiff_t isize;
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t truths __attribute__((vector_size(4 * LANES)));
 
 INLINE isize least(isize a, isize b) { return a < b ? a : b; }
@@ -95,24 +96,36 @@ INLINE floats larger(floats a, floats b) { return choose((b > a) | (b != b), b, 
 INLINE floats at_least(floats value, floats low) { return choose(value < low, low, value); }
 INLINE floats at_most(floats value, floats high) { return choose(value > high, high, value); }
 
+INLINE float sum_of_lanes(floats value)
+{
+    quad quads[LANES / 4], total = {0};
+    memcpy(quads, &value, sizeof value);
+    UNROLLED for (int i = 0; i < LANES / 4; i++) total += quads[i];
+    return (total[0] + total[2]) + (total[1] + total[3]);
+}
+
+typedef struct {
+    enum { KEEP, RECTIFY, CLIP } kind;
+    float low, high; /* The limits of CLIP. */
+} activation;
+
+INLINE floats activate(const activation *then, floats value)
+{
+    if (then->kind == KEEP) return value;
+    if (then->kind == RECTIFY) return at_least(value, splat(0));
+    return at_most(at_least(value, splat(then->low)), splat(then->high));
+}
+
 /* What is done to a result on its way out of the registers, in this order. */
 typedef struct {
     const float *bias;   /* One for each channel, readable up to a whole PANEL; or NULL. */
     const float *addend; /* Laid out as the result is; or NULL. */
-    enum { KEEP, RECTIFY, CLIP } activation;
-    float low, high;     /* The limits of CLIP. */
+    activation then;
 } epilogue;
-
-INLINE floats activate(const epilogue *last, floats value)
-{
-    if (last->activation == KEEP) return value;
-    if (last->activation == RECTIFY) return at_least(value, splat(0));
-    return at_most(at_least(value, splat(last->low)), splat(last->high));
-}
 
 /* Add the addend, activate, and store up to `room` floats at `out[place]`. */
 INLINE void finish(const epilogue *last, floats value, float *out, isize place, isize room)
 {
     if (last->addend) value += load_some(last->addend + place, room);
-    store_some(out + place, activate(last, value), room);
+    store_some(out + place, activate(&last->then, value), room);
 }

@@ -30,6 +30,11 @@ INLINE isize count_patches(const window *w)
            * parts_of(w->x.count, w->patch.columns);
 }
 
+INLINE isize count_tiles(const window *w, int m)
+{
+    return w->images * parts_of(w->y.count, m) * parts_of(w->x.count, m);
+}
+
 INLINE patch patch_at(const window *w, isize index)
 {
     isize across = parts_of(w->x.count, w->patch.columns);

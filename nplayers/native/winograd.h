@@ -73,17 +73,12 @@ INLINE planes planes_at(float *data, isize tiles, isize channels)
 typedef struct { const float *data; isize height, width, channels, top, left; } images;
 
 /* Neighbouring tiles in one row of tiles. */
-typedef struct { isize image, y, x, count; } tile_run;
+typedef struct { isize image, y, x, count; } tile_row;
 
-INLINE isize count_tiles(const window *w, int m)
-{
-    return w->images * parts_of(w->y.count, m) * parts_of(w->x.count, m);
-}
-
-INLINE tile_run run_at(const window *w, const int m, isize tile, isize end)
+INLINE tile_row run_at(const window *w, const int m, isize tile, isize end)
 {
     isize across = parts_of(w->x.count, m), down = parts_of(w->y.count, m), x = tile % across;
-    return (tile_run){tile / across / down, tile / across % down * m, x * m,
+    return (tile_row){tile / across / down, tile / across % down * m, x * m,
                       least(across - x, end - tile)};
 }
 
@@ -98,7 +93,7 @@ INLINE void transform_tiles(const window *w, const images *in, isize first, isiz
     float *zeros = rows + (m + 2) * row, *target = to->data;
     clear_floats(zeros, row);
     while (first < end) {
-        const tile_run run = run_at(w, m, first, end);
+        const tile_row run = run_at(w, m, first, end);
         const isize left = in->left + run.x, width = run.count * m + side - m;
         const isize before = least(most(-left, 0), width) * c;
         const isize real = most(least(left + width, in->width) - most(left, 0), 0) * c;
@@ -146,7 +141,7 @@ INLINE void restore_tiles(const window *w, const planes *from, isize first, isiz
     const epilogue last = *after;
     const float *tile = from->data;
     while (first < end) {
-        const tile_run run = run_at(w, m, first, end);
+        const tile_row run = run_at(w, m, first, end);
         const isize high = least(m, w->y.count - run.y);
         for (isize x = run.x; x < run.x + run.count * m; x += m, tile += from->pitch) {
             const isize wide = least(m, w->x.count - x);
@@ -184,7 +179,7 @@ KERNEL void multiply_planes(const window *w, int count, isize tiles, const plane
 {
     product m = {in->data, packed, out->data,
                  {{tiles, in->pitch, out->pitch}, ONCE, ONCE}, {{w->channels, 1, PANEL}, ONCE, ONCE},
-                 round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, KEEP, 0, 0}};
+                 round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}};
     for (int i = 0; i < count; i++) {
         m.a = in->data + i * in->plane, m.b = packed + i * packed_plane(w);
         m.out = out->data + i * out->plane;

@@ -6,11 +6,12 @@ from .checks import ShapeError
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph, Node
 from .indexing import Pad, Slice, Take
+from .inputs import as_floats
 from .joins import Add, Concat, Multiply, Where
 from .pointwise import Binarize, Clip, Elementwise, Rectifier
 from .pooling import AveragePool, MaxPool
 from .primitive import Join, Primitive
-from .program import Program, as_floats, load
+from .program import Program, load
 from .reduction import Reduce, Softmax
 from .shaping import Reshape, Transpose
 from .skip import Skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,25 +27,16 @@ from . import chains
 from .caching import cached
 from .chains import as_stages
 from .checks import as_shape
+from .compiled import Compiled
 from .encoding import check_size, decode, encode, format_version
 from .graph import Graph
+from .inputs import as_floats
 from .primitive import Place, Stages
 from .provenance import TrainedOn, warn_of_scale
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
 _SHARED_SAMPLES, _SHARED_WORK = 64, 1 << 24
-
-
-def as_floats(array: Array, dtype: Any) -> Array:
-    """Samples as `dtype`: uint8 pixels are divided by 255, and other numbers keep their values."""
-    if array.dtype == np.uint8:
-        floats = array.astype(dtype)
-        floats /= 255
-        return floats
-    if array.dtype.kind not in "fiub":
-        raise TypeError(f"inputs must be real numbers, not {array.dtype}: convert them")
-    return array.astype(dtype, copy=False)
 
 
 class Program:
@@ -60,6 +52,8 @@ class Program:
         report: What `fold` was asked for, and the multiply-adds before folding.
         trained_on: The record of the training data, or None.
     """
+
+    _compiled: Compiled | None = None
 
     def __init__(
         self,
@@ -101,6 +95,8 @@ class Program:
             raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
         warn_of_scale(batch, self.trained_on, self.preprocessing)
         home = device_of(batch)
+        if self._compiled is not None:
+            return to_device(self._compiled(to_host(batch)), home)
         out = array_module(batch).empty((len(batch), *self.output_shape), self.dtype)
         like = out if home == self.device else to_device(out[:0], self.device)
 
@@ -110,6 +106,20 @@ class Program:
 
         map_tiles(work, self._chunks(len(batch), like), like)
         return out
+
+    def compile(self) -> Program:
+        """The same program, run on the CPU by the C that `export.to_c` writes, in float32.
+
+        That is built for this machine once, and then loaded from the cache. Without GCC or Clang,
+        BuildError says what to install.
+        """
+        if self.dtype != np.float32:
+            warnings.warn("C computes in float32, so this float64 program is rounded", stacklevel=2)
+        compiled = Compiled(self.stages, self.input_shape)
+        settings: dict[str, Any] = self._settings() | {"dtype": "float32"}
+        program = Program(self.stages, **settings)
+        program._compiled = compiled
+        return program
 
     def to(self, device: str) -> Program:
         """The same program on another device."""
@@ -151,8 +161,9 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For worker processes. Fresh stages hold none of the closures that running prepares.
-        build = functools.partial(Program, **self._settings(), device=self.device)
-        return build, ([stage.map_arrays(to_host) for stage in self.stages],)
+        build: Any = functools.partial(Program, **self._settings(), device=self.device)
+        stages = [stage.map_arrays(to_host) for stage in self.stages]
+        return (build, (stages,)) if self._compiled is None else (Program.compile, (build(stages),))
 
     def __repr__(self) -> str:
         kinds = ", ".join(stage.kind for stage in self.stages)

@@ -109,7 +109,7 @@ def test_a_library_is_built_once_for_its_source_and_flags(compiler, cache, monke
     builds = []
 
     def answer(source):
-        return building.load(source, "test", lambda: builds.append(source)).answer()
+        return building.load("test", source, lambda: builds.append(source) or [source]).answer()
 
     assert [answer(SOURCE), answer(SOURCE), answer(SOURCE.replace("42", "7"))] == [42, 42, 7]
     assert len(builds) == 2
@@ -123,7 +123,7 @@ def test_a_library_is_built_once_for_its_source_and_flags(compiler, cache, monke
 
 LOAD = f"""
 from nplayers.native import building
-assert building.load({SOURCE!r}, "test", lambda: print("built")).answer() == 42
+assert building.load("test", "", lambda: print("built") or [{SOURCE!r}]).answer() == 42
 """
 
 

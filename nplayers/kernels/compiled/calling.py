@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from .. import engine
 from ..buffers import workspace
 from ..threads import free_threads
 
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
 FLOAT, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
-_Call = struct(
-    "call",
+_Resources = struct(
+    "resources",
     threads=Size,
     memory=ctypes.c_void_p,
     size=Size,
@@ -38,10 +40,10 @@ class Pointer(ctypes.c_void_p):
     array: Array
 
 
-def replaces(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
+def replaces(function: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
     """Offer a kernel for `function`, where that is given float32 on the CPU and C is in use."""
 
-    def offer(kernel: Callable[..., Any]) -> None:
+    def offer(kernel: _Kernel) -> _Kernel:
         def attempt(x: Array, *arguments: Any, **options: Any) -> Any:
             if type(x) is np.ndarray and x.dtype == FLOAT and x.size and engine.library():
                 try:
@@ -51,6 +53,7 @@ def replaces(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], Non
             return NotImplemented
 
         REPLACEMENTS[function] = attempt
+        return kernel
 
     return offer
 
@@ -89,7 +92,7 @@ def run(name: str, *arguments: Any) -> None:
     function, needed = getattr(engine.library(), name), 0
     while True:
         memory, address = workspace(needed * FLOAT.itemsize)
-        call = _Call(free_threads(), address, memory.size // FLOAT.itemsize)
+        call = _Resources(free_threads(), address, memory.size // FLOAT.itemsize)
         function(ctypes.byref(call), *arguments)
         if call.needed <= call.size:
             return

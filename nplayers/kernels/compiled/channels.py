@@ -25,7 +25,7 @@ _PLAIN, _LIMIT, _LEAK = range(3)
 _Affine = struct(
     "affine",
     **dict.fromkeys(("scale", "shift", "slope"), ctypes.c_void_p),
-    activation=ctypes.c_int,
+    kind=ctypes.c_int,
     low=ctypes.c_float,
     high=ctypes.c_float,
 )

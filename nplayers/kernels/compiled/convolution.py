@@ -9,7 +9,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
-from nplayers.native.geometry import FLAT, Geometry, Size, struct
+from nplayers.native.geometry import Geometry, Size, struct
 
 from .. import convolution
 from ..buffers import empty
@@ -27,7 +27,7 @@ class _Plan:
     def __init__(self, axes: Axes, images: int, filters: Shape, scatter: Shape | None) -> None:
         groups, outputs, channels = filters
         require(len(axes) <= 2)
-        shape = as_geometry(axes, images, groups * channels, groups * outputs, groups)
+        shape = Geometry.over(axes, images, groups * channels, groups * outputs, groups)
         self.input = (images, *sizes(axes), shape.channels)
         self.output = (images, *counts(axes), shape.outputs)
         self.filters = (*filters, *(axis.taps for axis in axes))
@@ -51,12 +51,6 @@ class _Plan:
 
 
 _plan = functools.lru_cache(maxsize=512)(_Plan)
-
-
-def as_geometry(axes: Axes, *counts: int) -> Geometry:
-    """One or two axes as the C kernels take them: a signal is an image of one row."""
-    y, x = (FLAT, *axes)[-2:]
-    return Geometry(y, x, *counts)
 
 
 @replaces(convolution.convolve)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd import updates
+from nplayers.autograd import tape, updates
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import copying
 from nplayers.native.geometry import Size
@@ -19,6 +19,7 @@ from .calling import DOUBLE, Pointer, dense, replaces, require, run, steps, stri
 from .channels import upper_limit
 
 
+@replaces(tape.add)
 @replaces(pointwise.add)
 def _add(a: Array, b: Array) -> Array:
     return _pointwise("add", a, b)

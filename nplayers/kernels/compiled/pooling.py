@@ -15,7 +15,6 @@ from ..buffers import empty
 from ..layout import channels_first, channels_last
 from ..window import Axes, counts, sizes
 from .calling import FLOAT, Pointer, dense, replaces, require, run
-from .convolution import as_geometry
 
 # C reads an input once for each window that holds it, and sums a window in one float32. Beyond
 # these, NumPy's pairwise steps are quicker, and more exact.
@@ -63,7 +62,7 @@ def _window(axes: Axes, count: int, channels: int) -> Any:
     taps = math.prod(axis.taps for axis in axes)
     reads = taps * math.prod(counts(axes)) / math.prod(sizes(axes))
     require(len(axes) <= 2 and reads <= _MOST_READS and taps <= _MOST_TAPS)
-    return ctypes.byref(geometry.plain(as_geometry(axes, count, channels, channels)))
+    return ctypes.byref(geometry.plain(geometry.Geometry.over(axes, count, channels, channels)))
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ typedef struct { isize size, channels, inner; } layout;
 /* y = activation(scale * x + shift). LEAK multiplies what is not positive by a slope. */
 typedef struct {
     const float *scale, *shift, *slope;
-    enum { PLAIN, LIMIT, LEAK } activation;
+    enum { PLAIN, LIMIT, LEAK } kind;
     float low, high; /* A limit that is NaN never applies. */
 } affine;
 
@@ -29,7 +29,7 @@ typedef struct {
 /* Rows that are summed before the sums go back to memory. */
 #define AT_ONCE 4
 
-static channelwise plan_rows(call *call, const layout *shape, const float *x)
+static channelwise plan_rows(resources *call, const layout *shape, const float *x)
 {
     const isize period = shape->channels * shape->inner;
     isize width = period;
@@ -115,7 +115,7 @@ static void moments_task(const void *job, isize task, float *sums)
 
 /* Each channel's sum and its sum of squares. If `centres`, the values are centred on the mean of
  * the first few while they are summed, so that a large mean costs float no digits. */
-EXPORT void moments(call *call, const layout *shape, const float *x, isize centres, double *totals)
+EXPORT void moments(resources *call, const layout *shape, const float *x, isize centres, double *totals)
 {
     channelwise c = plan_rows(call, shape, x);
     const isize channels = shape->channels;
@@ -138,24 +138,24 @@ EXPORT void moments(call *call, const layout *shape, const float *x, isize centr
     }
 }
 
-/* Call `work(..., activation)` with the activation as a constant. */
+/* Call `work(..., kind)` with the activation as a constant. */
 #define BY_ACTIVATION(c, task, work, ...)                                    \
-    switch ((c)->by.activation) {                                            \
+    switch ((c)->by.kind) {                                            \
     case PLAIN: OVER_ROWS(c, task, work, __VA_ARGS__, PLAIN); break;         \
     case LIMIT: OVER_ROWS(c, task, work, __VA_ARGS__, LIMIT); break;         \
     case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \
     }
 
 INLINE void apply_affine(const channelwise *c, isize start, const int rows, isize count, float *out,
-                         const int activation)
+                         const int kind)
 {
     const affine by = c->by;
     ROLLED for (int r = 0; r < rows; r++, start += c->width) {
         const float *x = c->x + start;
         INDEPENDENT for (isize j = 0; j < count; j++) {
             float y = by.scale[j] * x[j] + by.shift[j];
-            if (activation == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
-            if (activation == LEAK) {
+            if (kind == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
+            if (kind == LEAK) {
                 float leaked = y * by.slope[j];
                 y = y > 0 ? y : leaked;
             }
@@ -170,7 +170,7 @@ static void affine_task(const void *job, isize task, float *scratch UNUSED)
     BY_ACTIVATION(c, task, apply_affine, c->out)
 }
 
-EXPORT void scale_shift(call *call, const layout *shape, const float *x, const affine *by, float *out)
+EXPORT void scale_shift(resources *call, const layout *shape, const float *x, const affine *by, float *out)
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 3 * c.width);
@@ -181,16 +181,16 @@ EXPORT void scale_shift(call *call, const layout *shape, const float *x, const a
 }
 
 /* The gradient for the activation's input y, which is computed again from x. */
-INLINE float before_activation(const affine *by, isize j, float y, float g, const int activation)
+INLINE float before_activation(const affine *by, isize j, float y, float g, const int kind)
 {
-    if (activation == LIMIT) return ((y > by->low) & !(y >= by->high)) ? g : 0;
-    if (activation == PLAIN) return g;
+    if (kind == LIMIT) return ((y > by->low) & !(y >= by->high)) ? g : 0;
+    if (kind == PLAIN) return g;
     float leaked = g * by->slope[j];
     return y <= 0 ? leaked : g;
 }
 
 INLINE void add_gradients(const channelwise *c, isize start, const int rows, isize count,
-                          float *sums, const int activation)
+                          float *sums, const int kind)
 {
     const affine by = c->by;
     const isize width = c->width;
@@ -200,12 +200,12 @@ INLINE void add_gradients(const channelwise *c, isize start, const int rows, isi
         UNROLLED for (int r = 0; r < rows; r++) {
             float input = x[r * width + j], given = g[r * width + j];
             float y = by.scale[j] * input + by.shift[j];
-            float inner = before_activation(&by, j, y, given, activation);
+            float inner = before_activation(&by, j, y, given, kind);
             total += inner, along += inner * (input - mean[j]);
             to_slope += (y > 0 ? 0 : y) * given;
         }
         sums[j] += total, sums[width + j] += along;
-        if (activation == LEAK) sums[2 * width + j] += to_slope;
+        if (kind == LEAK) sums[2 * width + j] += to_slope;
     }
 }
 
@@ -214,12 +214,12 @@ static void gradient_sums_task(const void *job, isize task, float *sums)
     const channelwise *c = job;
     clear_floats(sums, TOTALS * c->width);
     BY_ACTIVATION(c, task, add_gradients, sums)
-    keep_sums(c, task, sums, c->by.activation == LEAK ? 3 : 2);
+    keep_sums(c, task, sums, c->by.kind == LEAK ? 3 : 2);
 }
 
 /* With h the gradient before the activation, each channel's sums of h and of h * (x - mean); and
  * for LEAK, the gradient for its slope. */
-EXPORT void gradient_sums(call *call, const layout *shape, const float *x, const float *g,
+EXPORT void gradient_sums(resources *call, const layout *shape, const float *x, const float *g,
                           const affine *by, const float *mean, double *totals)
 {
     channelwise c = plan_rows(call, shape, x);
@@ -228,24 +228,24 @@ EXPORT void gradient_sums(call *call, const layout *shape, const float *x, const
     spread_affine(&c, by, rows);
     c.g = g, c.mean = spread(&c, mean, rows + 3 * c.width);
     share(call, gradient_sums_task, &c, c.tasks);
-    total_sums(&c, by->activation == LEAK ? 3 : 2, totals);
+    total_sums(&c, by->kind == LEAK ? 3 : 2, totals);
 }
 
 INLINE void combine(const channelwise *c, isize start, const int rows, isize count, float *out,
-                    const int activation)
+                    const int kind)
 {
     const affine by = c->by;
     const float *from_x = c->from_x, *constant = c->constant;
     ROLLED for (int r = 0; r < rows; r++, start += c->width) {
         const float *x = c->x + start, *g = c->g + start;
-        if (activation == LEAK && !from_x) {
+        if (kind == LEAK && !from_x) {
             INDEPENDENT for (isize j = 0; j < count; j++)
-                out[start + j] = before_activation(&by, j, x[j], g[j], activation);
+                out[start + j] = before_activation(&by, j, x[j], g[j], kind);
             continue;
         }
         INDEPENDENT for (isize j = 0; j < count; j++) {
             float y = by.scale[j] * x[j] + by.shift[j];
-            out[start + j] = by.scale[j] * before_activation(&by, j, y, g[j], activation)
+            out[start + j] = by.scale[j] * before_activation(&by, j, y, g[j], kind)
                              + (from_x[j] * x[j] + constant[j]);
         }
     }
@@ -259,7 +259,7 @@ static void input_gradient_task(const void *job, isize task, float *scratch UNUS
 
 /* The gradient for x: scale * h + from_x * x + constant; or without those two, the gradient of
  * LEAK alone. */
-EXPORT void input_gradient(call *call, const layout *shape, const float *x, const float *g,
+EXPORT void input_gradient(resources *call, const layout *shape, const float *x, const float *g,
                            const affine *by, const float *from_x, const float *constant,
                            float *out)
 {

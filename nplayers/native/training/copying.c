@@ -12,7 +12,7 @@ static void copy_task(const void *job, isize index, float *scratch UNUSED)
     copy_sheets(c->plan, index * c->each, end, c->from, c->to);
 }
 
-EXPORT void copy(call *call, const copy_plan *plan, const float *from, float *to)
+EXPORT void copy(resources *call, const copy_plan *plan, const float *from, float *to)
 {
     copying c = {plan, from, to, parts_of(STREAM, plan->axes[0].count * plan->axes[1].count)};
     if (reserved(call, 0)) share(call, copy_task, &c, parts_of(count_sheets(plan), c.each));

@@ -31,7 +31,7 @@ static void depthwise_task(const void *job, isize index, float *scratch)
     depthwise_patch(c->w, index, c->x, c->packed, &c->last, c->out, scratch);
 }
 
-EXPORT void depthwise(call *call, const window *w, const float *x, const filters *weights,
+EXPORT void depthwise(resources *call, const window *w, const float *x, const filters *weights,
                       const float *bias, float *out)
 {
     convolution c = {.w = w, .x = x, .out = out, .packed = reserve(call, depthwise_floats(w))};
@@ -95,7 +95,7 @@ static void depthwise_gradient_task(const void *job, isize lane, float *scratch)
     }
 }
 
-EXPORT void depthwise_gradient(call *call, const window *w, const float *x, const float *g,
+EXPORT void depthwise_gradient(resources *call, const window *w, const float *x, const float *g,
                                const filters *gradient)
 {
     convolution c = {.w = w, .x = x, .g = g};

@@ -42,7 +42,7 @@ static void direct_task(const void *job, isize index, float *scratch)
     direct_patch(c->w, index, c->x, c->packed, &c->last, c->out, scratch);
 }
 
-EXPORT void direct(call *call, const window *w, const float *x, const filters *weights,
+EXPORT void direct(resources *call, const window *w, const float *x, const filters *weights,
                    const float *bias, float *out)
 {
     convolution c = {.w = w, .x = x, .weights = *weights, .out = out};
@@ -116,7 +116,7 @@ static void unpack_panel(const void *job, isize index, float *scratch UNUSED)
     move_panel(c->w, &c->gradient, index, rows, each * PANEL, c->lanes);
 }
 
-EXPORT void direct_gradient(call *call, const window *w, const float *x, const float *g,
+EXPORT void direct_gradient(resources *call, const window *w, const float *x, const float *g,
                             const filters *gradient)
 {
     const isize size = w->groups * packed_group(w), panels = w->groups * panels_a_group(w);

@@ -18,7 +18,7 @@ static void peak_task(const void *job, isize index, float *scratch UNUSED)
 }
 
 /* `count` tasks of `operations` floating-point operations each. Their results must be kept. */
-EXPORT void peak(call *call, isize count, isize operations, double factor, float *results)
+EXPORT void peak(resources *call, isize count, isize operations, double factor, float *results)
 {
     spinning s = {operations / (2 * CHAINS * LANES), (float)factor, results};
     if (reserved(call, 0)) share(call, peak_task, &s, count);

@@ -20,7 +20,7 @@ typedef struct {
             p.out[i] = expression;                                                        \
         }                                                                                 \
     }                                                                                     \
-    EXPORT void name(call *call, isize size, const float *a, const float *b, double low,  \
+    EXPORT void name(resources *call, isize size, const float *a, const float *b, double low,  \
                      double high, float *out)                                             \
     {                                                                                     \
         pointwise p = {size, a, b, (float)low, (float)high, out};                         \

@@ -26,7 +26,7 @@ static void pool_task(const void *job, isize index, float *scratch UNUSED)
 }
 
 /* The maxima; or, with a factor for each output pixel, the sums times those. */
-EXPORT void pool(call *call, const window *w, const float *x, const float *factors, float *out)
+EXPORT void pool(resources *call, const window *w, const float *x, const float *factors, float *out)
 {
     pooling p = {w, x, NULL, factors, out};
     if (reserved(call, 0)) share(call, pool_task, &p, parts_of(w->images, pooled_at_once(w)));
@@ -94,7 +94,7 @@ static void spread_task(const void *job, isize index, float *scratch UNUSED)
 }
 
 /* The gradient of `pool`. The average's needs no x. */
-EXPORT void pool_gradient(call *call, const window *w, const float *x, const float *g,
+EXPORT void pool_gradient(resources *call, const window *w, const float *x, const float *g,
                           const float *factors, float *out)
 {
     pooling p = {w, x, g, factors, out};

@@ -30,7 +30,7 @@ static void dots_task(const void *job, isize index, float *scratch UNUSED)
     }
 }
 
-EXPORT void sample_dots(call *call, isize count, isize width, const float *a, const float *b,
+EXPORT void sample_dots(resources *call, isize count, isize width, const float *a, const float *b,
                         double *dots)
 {
     samples s = {count, width, a, b, NULL, dots, NULL};
@@ -53,7 +53,7 @@ static void scale_task(const void *job, isize index, float *scratch UNUSED)
     }
 }
 
-EXPORT void sample_scale(call *call, isize count, isize width, const float *a,
+EXPORT void sample_scale(resources *call, isize count, isize width, const float *a,
                          const double *factors, float *out)
 {
     samples s = {count, width, a, NULL, factors, NULL, out};

@@ -25,9 +25,9 @@ typedef struct {
     isize size, needed;
     float *scratch;
     isize scratch_each;
-} call;
+} resources;
 
-static float *reserve(call *c, isize count)
+static float *reserve(resources *c, isize count)
 {
     isize start = c->needed;
     c->needed += round_up(count, PANEL);
@@ -35,7 +35,7 @@ static float *reserve(call *c, isize count)
 }
 
 /* The last reservation of a call: `scratch` floats for each thread. Says whether all is there. */
-static int reserved(call *c, isize scratch)
+static int reserved(resources *c, isize scratch)
 {
     c->threads = most(least(c->threads, MOST_THREADS), 1);
     c->scratch_each = round_up(scratch, PANEL);
@@ -49,7 +49,7 @@ static struct {
     pthread_mutex_t leader, lock;
     pthread_cond_t wake;
     isize helpers, threads;
-    const call *call;
+    const resources *call;
     task *work;
     const void *job;
     _Alignas(64) atomic_uint round;
@@ -130,7 +130,7 @@ __attribute__((constructor)) static void watch_forks(void)
 #endif
 
 /* Run `count` tasks. A caller that finds the team busy with another's works alone. */
-static void share(const call *c, task *work, const void *job, isize count)
+static void share(const resources *c, task *work, const void *job, isize count)
 {
     const isize threads = least(c->threads, count);
     if (threads < 2 || pthread_mutex_trylock(&team.leader)) {

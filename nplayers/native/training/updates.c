@@ -51,7 +51,7 @@ static void rmsprop_task(const void *job, isize index, float *scratch UNUSED)
 }
 
 #define UPDATE(name)                                                                          \
-    EXPORT void name(call *call, isize size, const float *weight, const float *gradient,      \
+    EXPORT void name(resources *call, isize size, const float *weight, const float *gradient,      \
                      float *first, float *second, const float *numbers, float *out)           \
     {                                                                                         \
         update u = {size, weight, gradient, first, second, numbers, out};                     \

@@ -173,7 +173,7 @@ static void winograd_plane(const void *job, isize plane, float *scratch UNUSED)
 }
 
 /* Convolve x into `out`, and write the `gradient` for an output gradient g. Either may be NULL. */
-EXPORT void winograd(call *call, const window *w, const float *x, const filters *weights,
+EXPORT void winograd(resources *call, const window *w, const float *x, const filters *weights,
                      const float *bias, float *out, const float *g, const filters *gradient)
 {
     const isize blocks = count_blocks(w), size = PLANES * packed_plane(w);

@@ -1,0 +1,160 @@
+"""A program as NAME.c and NAME.h, which need only libc's headers and libm."""
+
+import math
+import os
+import re
+import textwrap
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from nplayers.runtime import Program, codegen
+from nplayers.storage import atomic
+from nplayers.storage.kinds import check_replaceable
+
+from .feeding import feeding
+
+STACK_BYTES = 8192
+"""More than the stack that an optimised build uses, on any target that has been tried."""
+
+_MARK = "/* Written by nplayers."
+# The source includes these, and a header of the same name beside it could be found first.
+_STANDARD_HEADERS = ("math", "stddef", "stdint", "string")
+
+_HEADER = """\
+{mark} {name}.c needs only this header, libc's headers and libm.
+ *
+{notes}
+ */
+
+#ifndef {macro}_H_INCLUDED
+#define {macro}_H_INCLUDED
+
+#define {macro}_INPUT_SIZE {inputs} /* floats in one sample */
+#define {macro}_OUTPUT_SIZE {outputs}
+#define {macro}_WORKSPACE_BYTES {workspace} /* aligned to 64 bytes, with any content */
+{names}
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* The three may not overlap. Any number of threads may call it, each with its own workspace. */
+void {name}_run(const float *input, float *output, void *workspace);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) -> None:
+    """Write a program from `fold` or `load` as `path`, which is NAME.c, and as NAME.h beside it.
+
+    The function `NAME_run` computes one sample in float32, with no heap, thread or writable global.
+    The same program always gives the same bytes. `compact` leaves out Winograd's method, whose
+    weights are up to four times as large: it is for a microcontroller's flash.
+    """
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
+    source, name = Path(path), _name(Path(path))
+    header = source.with_suffix(".h")
+    for file in (source, header):
+        _check_ours(file)
+    planned = codegen.generate(program.stages, program.input_shape, compact)
+    if program.dtype != np.float32:
+        warnings.warn("C computes in float32, so this float64 program is rounded", stacklevel=2)
+    with atomic(header) as new_header, atomic(source) as new_source:
+        new_header.write_text(_header(program, name, planned), encoding="ascii", newline="\n")
+        with new_source.open("w", encoding="utf-8", newline="\n") as stream:
+            stream.write(f'{_MARK} {name}.h says how to use it. */\n\n#include "{name}.h"\n\n')
+            stream.writelines(planned.text(f"{name}_run"))
+
+
+def _name(path: Path) -> str:
+    if path.suffix != ".c":
+        raise ValueError(f"the name of a C file ends in .c, unlike {path.name!r}")
+    name = re.sub(r"\W+", "_", path.stem, flags=re.ASCII)
+    if name.lower() in _STANDARD_HEADERS:
+        raise ValueError(f"{name}.h is a standard header: name the file {name}_model.c")
+    if name != path.stem or name[0].isdigit():
+        name = name.strip("_")
+        usable = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+        raise ValueError(
+            f"{path.stem!r} is not a C identifier, and the file's name becomes the function's: "
+            f"name it {usable}.c"
+        )
+    return name
+
+
+def _check_ours(path: Path) -> None:
+    """The header's name is implied, and either may be the user's own code."""
+    check_replaceable(path, "text")
+    if path.is_file():
+        with path.open("rb") as stream:
+            if stream.read(len(_MARK)) not in (b"", _MARK.encode()):
+                raise FileExistsError(
+                    f"{path} was not written by nplayers, and the export would overwrite it: "
+                    "choose another name, or remove it first"
+                )
+
+
+def _header(program: Program, name: str, planned: codegen.CSource) -> str:
+    macro, known = name.upper(), feeding(program) or {}
+    lists = {"CLASS": program.classes, "COLUMN": known.get("columns")}
+    notes = [
+        " ".join(_input_notes(program, macro)),
+        f"The output has shape {program.output_shape}, in C order: what the model's last layer "
+        "gives. For a classifier that is one score for each class, and the largest wins.",
+        f"The weights take {planned.weight_bytes:,} bytes of constant memory. An optimised build "
+        f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
+        "-O3 -march=native -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
+    ]
+    wrapped = (textwrap.fill(n, 99, initial_indent=" * ", subsequent_indent=" * ") for n in notes)
+    return _HEADER.format(
+        mark=_MARK,
+        name=name,
+        macro=macro,
+        notes="\n *\n".join(wrapped),
+        inputs=math.prod(program.input_shape),
+        outputs=math.prod(program.output_shape),
+        workspace=planned.workspace_bytes,
+        names="".join(_names(f"{macro}_{kind}", each) for kind, each in lists.items() if each),
+    )
+
+
+def _input_notes(program: Program, macro: str) -> Iterable[str]:
+    """Sentences made of numbers and our own words, since they go into a comment."""
+    shape, known = program.input_shape, feeding(program) or {}
+    yield f"The input has shape {shape}, in C order: the last axis varies fastest."
+    if known.get("colour") in ("grey", "RGB"):
+        yield f"It is one {known['colour']} picture, one whole plane after another, row by row."
+    if "columns" in known:
+        yield f"Its first axis holds the raw readings of {macro}_COLUMN_NAMES."
+    if "range" in known:
+        low, high = map(float, known["range"])
+        pixels = ": divide 8-bit pixels by 255" if "colour" in known and high == 1 else ""
+        yield f"Its scale in training was from {low:g} to {high:g}{pixels}."
+    else:
+        yield "Its scale is that of the model's floats: divide 8-bit pixels by 255."
+    yield "Any normalisation is inside the model."
+
+
+def _names(macro: str, names: Iterable[object]) -> str:
+    lines = [f"    {_string(str(name))}, \\\n" for name in names]
+    return (
+        f"\n#define {macro}_COUNT {len(lines)}\n"
+        f"/* In UTF-8. Use it as: static const char *const names[] = {macro}_NAMES; */\n"
+        f"#define {macro}_NAMES {{ \\\n{''.join(lines)}}}\n"
+    )
+
+
+def _string(text: str) -> str:
+    """A C string in which nothing can end it, end a comment, or form a trigraph."""
+    plain = re.compile(rb"[\w .,:;()+=&'-]")
+    data = text.encode(errors="backslashreplace")
+    escaped = (chr(byte) if plain.match(bytes([byte])) else f"\\{byte:03o}" for byte in data)
+    return f'"{"".join(escaped)}"'

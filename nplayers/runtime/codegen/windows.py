@@ -1,0 +1,202 @@
+"""Convolutions, poolings and dense layers as calls, with their weights packed.
+
+Images here are (images, *size, channels), and so are the values that these functions return.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, to_host
+from nplayers.kernels.pooling import divisors
+from nplayers.kernels.window import Axes, Axis, counts
+from nplayers.native import geometry
+from nplayers.native.geometry import PANEL, Geometry, parts, round_up
+
+from .schedule import Schedule, Struct, Word, no_activation
+from .values import Value
+
+_HEADER = "inference/convolving.h"
+# One sample uses each weight so few times that reading it counts. These are the multiply-adds that
+# take as long as reading one weight, and as transforming one number of a tile.
+_WEIGHT_COST, _TRANSFORM_COST = 6, 8
+# The floats of a convolution that wait for its pooling at a time.
+_BAND_FLOATS = 1 << 14
+# Where a call of `convolve` has its addend.
+_ADDEND = 5
+
+
+class Filters(NamedTuple):
+    """A convolution: its weight (outputs, channels / groups, *taps), its bias and its window."""
+
+    weight: Array
+    bias: Array | None
+    axes: Axes
+    groups: int = 1
+
+
+def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
+    """The convolution of images."""
+    weight, bias, axes, groups = filters._replace(weight=to_host(filters.weight))
+    if len(axes) > 2:
+        return _convolve_slabs(schedule, x, filters._replace(weight=weight))
+    images, outputs = x.shape[0], len(weight)
+    shape = (images, *counts(axes), outputs)
+    if images == groups == 1 and all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in axes):
+        matrix = np.moveaxis(weight, 1, -1).reshape(outputs, -1)
+        return dense(schedule, x, matrix, bias).reshaped(shape)
+
+    sizes = Geometry.over(axes, images, x.shape[-1], outputs, groups)
+    weight = weight.reshape(*weight.shape[:2], sizes.y[2], sizes.x[2])
+    if side := 0 if schedule.compact else _winograd_side(sizes):
+        header, kernel, packed = "winograd.h", f"winograd_{side}_block", _planes(weight, side)
+        window = geometry.blocks(sizes, side, tasks=1)
+    elif sizes.depthwise:
+        header, kernel = "depthwise.h", "depthwise_patch"
+        packed, window = _padded(weight.reshape(outputs, -1).T), geometry.patches(sizes, tasks=1)
+    else:
+        header, kernel = "direct.h", "direct_patch"
+        by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
+        packed = _panels(by_group.reshape(groups, -1, outputs // groups))
+        window = geometry.patches(sizes, tasks=1)
+    schedule.headers[header] = None
+    x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
+    added = None if bias is None else np.pad(to_host(bias), (0, PANEL))
+    arrays = x, schedule.weights(packed), schedule.weights(added), None, out
+    step = Struct("convolution", [_fields(window), side, then])
+    scratch = schedule.new((window.scratch,))
+    schedule.call(
+        _HEADER, "convolve", step, Word(kernel), *arrays, scratch, result=out, activation=then
+    )
+    return out
+
+
+def add_in_convolution(schedule: Schedule, x: Value, addend: Value) -> bool:
+    """Have the convolution that makes `x` add `addend`, if it still can."""
+    call = schedule.open_call(x)
+    if not (call and call.template.startswith("convolve(") and call.activation):
+        return False
+    fits = x.sizes == addend.sizes and addend.lies_in(x.order) and x.lies_in(x.order)
+    if not fits or x.size < x.buffer.size or addend.buffer is x.buffer or call.arguments[_ADDEND]:
+        return False
+    call.arguments[_ADDEND] = addend
+    return True
+
+
+def dense(schedule: Schedule, x: Value, matrix: Array, bias: Array | None) -> Value:
+    """A matrix times all of `x`. The columns are reordered, so that `x` need not be."""
+    matrix = to_host(matrix).reshape(len(matrix), *x.sizes)
+    matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
+    x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
+    out, then = schedule.new((len(matrix),)), no_activation()
+    arrays = x, schedule.weights(_padded(matrix)), schedule.weights(bias), out
+    layer = Struct("dense_layer", [*matrix.shape, then])
+    schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
+    return out
+
+
+def pool(schedule: Schedule, x: Value, axes: Axes, count_include_pad: bool | None) -> Value:
+    """The means of the windows of images; or, without `count_include_pad`, their maxima."""
+    x = schedule.arranged(x, range(len(x.shape)))
+    images, channels = x.shape[0], x.shape[-1]
+    shape = (images, *counts(axes), channels)
+    if len(axes) > 2:  # Both poolings are separable.
+        slabs = x.reshaped((images * axes[0].size, *x.shape[2:]))
+        slabs = pool(schedule, slabs, axes[1:], count_include_pad)
+        lines = slabs.reshaped((images, axes[0].size, math.prod(shape[2:])))
+        return pool(schedule, lines, axes[:1], count_include_pad).reshaped(shape)
+
+    factors = None
+    if count_include_pad is not None:
+        factors = schedule.weights(1 / divisors(axes, count_include_pad, np, np.float64))
+    window = geometry.plain(Geometry.over(axes, images, channels, channels))
+    out = schedule.new(shape)
+    if not _pool_in_convolution(schedule, x, window, factors, out):
+        schedule.call(_HEADER, "pool", Struct("window", _fields(window)), x, factors, out)
+    return out
+
+
+def padded_rows(schedule: Schedule, matrices: Array) -> Value | None:
+    """Matrices as dense.h takes them."""
+    return schedule.weights(_padded(to_host(matrices)))
+
+
+def _pool_in_convolution(
+    schedule: Schedule, x: Value, window: Any, factors: Value | None, out: Value
+) -> bool:
+    call = schedule.open_call(x)
+    if not (call and call.template.startswith("convolve(") and call.result == x):
+        return False
+    step, kernel, source, packed, bias, addend, _, scratch = call.arguments
+    down, side, row = Axis(*window.y), step.fields[1], window.x[0] * window.channels
+    if addend or window.images > 1 or down.dilation > 1 or (side and down.taps > down.stride):
+        return False
+    whole_tiles = math.lcm(side or 1, down.stride) // down.stride
+    rows = round_up(max(_BAND_FLOATS // (row * down.stride), 4), whole_tiles)
+    window.patch[1] = rows
+    band = schedule.new((min(down._replace(count=rows).extent, down.size) * row,))
+    pooling = Struct("window", _fields(window)), factors, out, band, scratch
+    schedule.calls.pop()
+    schedule.call(_HEADER, "convolve_and_pool", step, kernel, source, packed, bias, *pooling)
+    return True
+
+
+def _convolve_slabs(schedule: Schedule, x: Value, filters: Filters) -> Value:
+    """One axis fewer: the first one's outputs become images, and its taps channels."""
+    weight, bias, (first, *rest), groups = filters
+    images, _, *size, channels = x.shape
+    inputs, places = first.overlap
+    whole = [slice(None)] * (len(size) + 1)
+    x = schedule.viewed(x).sliced([slice(None), inputs, *whole])
+    x = schedule.embedded(x, (images, first.extent, *size, channels), [slice(None), places, *whole])
+    (image, slab, *pixel, channel), each = x.steps, channels // groups
+    windows = Value(
+        x.buffer,
+        (images, first.count, *size, groups, first.taps, each),
+        (image, first.stride * slab, *pixel, each * channel, first.dilation * slab, channel),
+    )
+    slabs = schedule.arranged(windows, range(len(windows.sizes)))
+    slabs = slabs.reshaped((images * first.count, *size, first.taps * channels))
+    merged = weight.swapaxes(1, 2).reshape(len(weight), -1, *weight.shape[3:])
+    out = convolve(schedule, slabs, Filters(merged, bias, tuple(rest), groups))
+    return out.reshaped((images, first.count, *out.shape[1:]))
+
+
+def _winograd_side(sizes: Geometry) -> int:
+    """The side of the tiles with which Winograd's method is quickest, or 0 if the direct one is."""
+    pairs, widths = sizes.channels * sizes.outputs, sizes.channels + sizes.outputs
+    costs = {0: 9 * pairs * (sizes.tiles(1) + _WEIGHT_COST)}
+    for side in (2, 4) if sizes.suits_winograd else ():
+        tiles = round_up(sizes.tiles(side), 2)
+        each_plane = pairs * (tiles + _WEIGHT_COST) + tiles * widths * _TRANSFORM_COST
+        costs[side] = (side + 2) ** 2 * each_plane
+    return min(costs, key=costs.__getitem__)
+
+
+def _planes(weight: Array, side: int) -> Array:
+    """G k Gᵀ, packed as winograd.h takes it."""
+    points = np.array([0, 1, -1] if side == 2 else [0, 0.625, -0.625, 1.5, -1.5])
+    distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
+    if side == 2:
+        distances = np.abs(distances)  # There the sign is in Bᵀ.
+    g = np.vstack([points[:, None] ** np.arange(3) / distances[:, None], [0, 0, 1]])
+    taps = weight.transpose(2, 3, 1, 0).reshape(9, -1)
+    planes = (np.kron(g, g) @ taps).reshape(-1, weight.shape[1], len(weight))
+    return np.pad(_panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
+
+
+def _panels(matrices: Array) -> Array:
+    """(count, depth, columns) as (count, panels, depth, PANEL)."""
+    count, depth, columns = matrices.shape
+    return _padded(matrices).reshape(count, depth, parts(columns, PANEL), PANEL).swapaxes(1, 2)
+
+
+def _padded(array: Array) -> Array:
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % PANEL)])
+
+
+def _fields(struct: Any) -> list[Any]:
+    values = (getattr(struct, name) for name, _ in struct._fields_)
+    return [value if isinstance(value, int) else list(value) for value in values]
