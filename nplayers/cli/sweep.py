@@ -101,7 +101,6 @@ def run(args: argparse.Namespace) -> None:
 def _flags(settings: Settings) -> Iterator[str]:
     """The flags of `nplayers train` that give these settings."""
     values = settings.to_json()
-    del values["unfreeze"]
     for key, value in values.pop("options").items():
         yield from ("--option", f"{key}={value!r}")
     data_options = values.pop("data_options")

@@ -96,7 +96,15 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
         metavar="KEY=VALUE",
         help="an argument of the preset or the function, such as depth=8; may be repeated",
     )
+    model.add_argument(
+        "--pretrained",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="train a new head on published weights, or on those of this .safetensors file",
+    )
     switch = argparse.BooleanOptionalAction
+    model.add_argument("--unfreeze", action=switch, help="with --pretrained, train every layer")
     add_data_arguments(parser)
     recipe = parser.add_argument_group("recipe")
     recipe.add_argument("--epochs", type=positive, metavar="N", help="in all, also on resuming")

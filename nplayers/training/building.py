@@ -59,8 +59,12 @@ def model_of_run(
 
     A regression's model ends with a layer that gives its outputs the targets' mean and deviation.
     """
-    statistics, options = settings.get("statistics"), settings.get("options")
-    model = build_model(name, input_shape, outputs, statistics, options)
+    if settings.get("pretrained"):
+        unfreeze = bool(settings.get("unfreeze"))
+        model = models.for_fine_tuning(name, outputs, input_shape, weights, unfreeze)
+    else:
+        statistics, options = settings.get("statistics"), settings.get("options")
+        model = build_model(name, input_shape, outputs, statistics, options)
     if settings.get("target_statistics") is None:
         return model
     mean, deviation = np.array(settings["target_statistics"])

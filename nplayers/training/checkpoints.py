@@ -140,7 +140,7 @@ def load_checkpoint(
             if part is not None:
                 part.load_state_dict(checkpoint.state[name])
     # Even a file without a record knows its classes.
-    vars(model)["trained_on"] = checkpoint.trained_on or TrainedOn(classes=checkpoint.classes)
+    model.trained_on = checkpoint.trained_on or TrainedOn(classes=checkpoint.classes)
     return model.eval()
 
 

@@ -148,7 +148,7 @@ def fit(
         saver = None if checkpoint is None else Saver(trainer, checkpoint, record, settings or {})
         if saver is not None and saved is not None:
             saver.resume(saved)
-        vars(model)["trained_on"] = record
+        model.trained_on = record
         cleanup.callback(release_buffers)
         has_kernels = model.device == "cpu" and model.dtype == np.float32
         trainer.history.engine = cleanup.enter_context(engine.training(has_kernels, group.rank > 0))
@@ -207,7 +207,7 @@ def _warn_of_moving_statistics(model: Module) -> None:
         name
         for name, layer in model.named_modules()
         if isinstance(layer, BatchNorm | Rescale)
-        and not (layer.training or getattr(layer, "statistics_frozen", False))
+        and not (layer.training or layer.statistics_frozen)
     ]
     if model.training and names:
         warnings.warn(

@@ -31,8 +31,9 @@ class Saver:
         self, trainer: Trainer, path: StrPath, record: TrainedOn, settings: Mapping[str, Any]
     ) -> None:
         self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
-        self._layers = layers_of(trainer.model)
-        frozen = [name for name, each in trainer.model.named_parameters() if not each.requires_grad]
+        model = trainer.model
+        self._layers = layers_of(model)
+        frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
         self._plan = {
             **trainer.sampling.plan(),
             **trainer.update.plan(),
@@ -43,6 +44,7 @@ class Saver:
             "classes": record.classes,
             "loss": trainer.objective.name,
             "frozen parameters": frozen,
+            "frozen statistics": [n for n, m in model.named_modules() if m.statistics_frozen],
             "early stopping": trainer.stopping.patience is not None,
             "keep": trainer.keep,
         }

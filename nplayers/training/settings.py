@@ -6,6 +6,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from nplayers import models
 from nplayers.models import PRESETS, Recipe
 
 from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
@@ -58,7 +59,12 @@ class Settings(Recipe):
     def from_recipe(cls, model: str = DEFAULT_MODEL, **changes: Any) -> Self:
         """A preset's own recipe on its usual data set, with `changes` to any fields."""
         defaults: dict[str, Any]
-        if model in PRESETS:
+        if changes.get("pretrained"):
+            weights = models.pretrained_weights(model)
+            recipe = weights.unfrozen_recipe if changes.get("unfreeze") else weights.recipe
+            defaults = asdict(recipe) | {"dataset": "folder", "normalize": True}
+            changes["data_options"] = {**weights.data_options, **changes.get("data_options", {})}
+        elif model in PRESETS:
             defaults = asdict(PRESETS[model].recipe) | {"dataset": PRESETS[model].dataset}
         elif ":" not in model:
             raise ValueError(

@@ -231,6 +231,33 @@ def test_data_whose_name_is_not_utf8_is_scored(run, monkeypatch):
     assert "caf" in run(f"evaluate run/model.h5 {DATA} --data {name}").out
 
 
+@pytest.mark.parametrize("flag", ["", "--unfreeze"])
+def test_fine_tuning_resumes_without_the_weights_file(run, flag):
+    weights = nl.models.build("resnet18").state_dict()
+    pytest.importorskip("safetensors.numpy").save_file(weights, "weights.safetensors")
+    train = f"train --model resnet18 {DATA} --image-size 32 --batch-size 8 {flag}"
+    run(f"{train} --pretrained weights.safetensors --max-steps 2")
+    Path("weights.safetensors").unlink()
+    run("train --resume --max-steps 3")
+    tuned = nl.load_checkpoint("run/checkpoint.h5").state_dict()
+    for key in ("conv1.weight", "bn1.running_mean"):
+        assert np.array_equal(tuned[key], weights[key]) == (not flag)
+    assert tuned["fc.weight"].any()
+    assert nl.load("run/model.h5").input_shape == (3, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model lenet --pretrained", "resnet18"),
+        ("--model resnet18 --unfreeze", "add --pretrained"),
+        ("--model resnet18 --pretrained --no-normalize", "normalisation"),
+    ],
+)
+def test_fine_tuning_that_cannot_be_is_refused(run, flags, message):
+    assert message in run(f"train {DATA} {flags}", 1).err
+
+
 def test_a_run_from_before_the_record_resumes(run):
     settings = Settings.from_recipe("mine.py:build", dataset="npz", data="data.npz", epochs=1)
     run_experiment(settings, "run")

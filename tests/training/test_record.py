@@ -79,6 +79,7 @@ def small(activation=nl.ReLU, dropout=0.2):
     [
         ({"model": small(activation=nl.Hardtanh)}, r"layer 2 was ReLU\(\), not Hardtanh\(\)"),
         ({"model": small(dropout=0.4)}, r"layer 1 was Dropout\(p=0.2\), not Dropout\(p=0.4\)"),
+        ({"model": small(activation=nl.GELU)}, "not GELU"),
         ({"train": images(seed=1)}, "training samples"),
         ({"validation": images(seed=3)}, "validation samples"),
         ({"train": Dataset(*images(), NAMES)}, "classes was"),
@@ -140,6 +141,17 @@ def test_parameters_that_get_no_gradient_are_named():
     with pytest.warns(UserWarning, match=r"reached a\.weight, a\.bias, b\.weight, which") as caught:
         nl.fit(model, one_hot([0, 1, 2]), epochs=3)
     assert len(caught) == 1
+
+
+def test_statistics_stay_only_when_frozen_and_eval_alone_is_pointed_out():
+    model = network()
+    norm = model[7].requires_grad_(False).eval()
+    with pytest.warns(UserWarning, match=r"layer 7 back in training mode.*freeze_statistics"):
+        nl.fit(model, images(), epochs=1)
+    before = norm.freeze_statistics().state_dict()
+    assert before["running_mean"].any()
+    nl.fit(model, images(), epochs=1, optimizer="adamw")
+    np.testing.assert_equal(norm.state_dict(), before)
 
 
 def test_memory_for_scores_goes_with_the_samples_not_the_classes_squared(rng):
