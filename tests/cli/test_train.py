@@ -27,6 +27,10 @@ class Double(layers.Module):
     def forward(self, x):
         return x * 2
 
+class Peeking(layers.Module):
+    def forward(self, x):
+        return x / float(x.numpy().max())
+
 class Named(layers.ReLU):
     pass
 
@@ -43,7 +47,7 @@ def build(num_classes, input_shape, hidden=4):
     return layers.Sequential(layers.Flatten(), first, Named(), last)
 
 def unfoldable():
-    return layers.Sequential(build(3, (3, 16, 16)), Double())
+    return layers.Sequential(build(3, (3, 16, 16)), Peeking())
 
 def too_wide():
     return build(5, (3, 16, 16))
@@ -197,7 +201,7 @@ def test_the_version_is_printed(capsys):
         ("--model absent.py:build", "no Python file absent.py"),
         ("--model mine.py:absent", "no function named 'absent'"),
         ("--model mine.py:nothing", "must return a Module"),
-        ("--model mine.py:unfoldable", "Double"),
+        ("--model mine.py:unfoldable", "Peeking"),
         ("--model mine.py:too_wide", "has 3 classes"),
         ("--model mine.py:build --option depth=2", "depth"),
         ("--image-size 6", "--image-size"),
