@@ -20,7 +20,8 @@ from .network import Slot, Step
 from .reading import Budget
 
 _Layer = TypeVar("_Layer", bound=Module)
-MIXES_SAMPLES = "it works across the first axis, which is the batch, and so mixes samples"
+PER_SAMPLE = "where the batch size is free, --per-sample or per_sample=True takes it to be 1"
+MIXES_SAMPLES = f"it works across the first axis, the batch, and so mixes samples ({PER_SAMPLE})"
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,11 @@ class RuntimeRefusal(Exception):
 
 
 def compare_with_runtime(
-    program: Program, path: str | os.PathLike[str], front: PictureInput, output: str | None = None
+    program: Program,
+    path: str | os.PathLike[str],
+    front: PictureInput,
+    output: str | None,
+    per_sample: bool,
 ) -> Difference:
     """Run `program` on random pixels, and the file on what `front` makes of them."""
     runtime, onnx = require("onnxruntime", "bench"), require("onnx", "onnx")
@@ -54,7 +58,7 @@ def compare_with_runtime(
         entry = session.get_inputs()[0]
         dtype = _TYPES[entry.type.removeprefix("tensor(").removesuffix(")")]
         fixed = entry.shape[0] if entry.shape and isinstance(entry.shape[0], int) else 0
-        shape = (fixed if fixed > 0 else 4, *program.input_shape)
+        shape = (1 if per_sample else fixed if fixed > 0 else 4, *program.input_shape)
         x = np.random.default_rng(0).integers(256, size=shape).astype(program.dtype)
         # A file of uint8 needs whole numbers, whether or not `front` scales them up.
         x /= 1 if dtype is np.uint8 and front.scale.data.max() == 1 else 255

@@ -13,7 +13,7 @@ from .reading import Budget, Source
 # These are taken on constants only. Each one's size is known before it runs.
 CONSTANT_ONLY = frozenset(
     """
-    Constant ConstantOfShape Range Shape Size If Floor Ceil Round Sign Mod Not And Or Xor
+    Constant ConstantOfShape Range Shape Size If Floor Ceil Round Mod Not And Or Xor
     ReduceProd CumSum ScatterND ScatterElements GatherND GatherElements DequantizeLinear
     """.split()  # noqa: SIM905
 )

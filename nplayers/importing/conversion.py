@@ -31,6 +31,7 @@ def from_onnx(
     *,
     output: str | None = None,
     logits: bool = False,
+    per_sample: bool = False,
     limits: Limits | None = None,
 ) -> Imported:
     """The network in an ONNX file, as a module in evaluation mode. Needs the onnx extra.
@@ -41,6 +42,8 @@ def from_onnx(
         input_shape: The sizes of one sample, where the file leaves some free.
         output: The name of the value to compute: one of several outputs, or an inner one.
         logits: Leave out a final softmax, so that the model can be trained by cross-entropy.
+        per_sample: Take a free batch size to be 1, so that the file is applied to each sample
+            alone. It may then move its batch axis, as attention does.
         limits: Its `max_bytes` bounds the file, the weights, and any one value of a sample.
 
     Raises:
@@ -49,6 +52,7 @@ def from_onnx(
     limits = limits or Limits()
     with _prefixed(f"cannot import {path}"):
         source = Source(path, limits)
+        _check_operators(source, [output] if output else [y.name for y in source.graph.output])
         output = _choose_output(source.graph, output)
         softmax = _final_softmax(source.graph, output)
         if logits and softmax is not None:
@@ -70,6 +74,9 @@ def from_onnx(
             model = Imported(builder.finish(y), sample, probabilities, source.metadata)
             return model.to(dtype=dtype).eval()
 
+        if per_sample and batch not in (None, 1):
+            raise ValueError(f"it fixes its batch at {batch}, so it cannot take each sample alone")
+        batch = 1 if per_sample else batch
         model = convert(batch or _PROBES[0])
         if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
             _check_same(model, convert(_PROBES[1]))
@@ -146,6 +153,13 @@ def _measure(operator: str, shape: Shape, start: int = 0, end: int | None = None
     return np.array(shape[start:end] if operator == "Shape" else math.prod(shape), np.int64)
 
 
+def _check_operators(source: Source, outputs: Sequence[str]) -> None:
+    nodes, live = needed_nodes(source.graph, outputs), {each.name for each in source.inputs}
+    if faults := sorted(set(unsupported(source, nodes, live))):
+        hint = f"; --output keeps only one of {', '.join(outputs)}" if len(outputs) > 1 else ""
+        raise ValueError(f"it has operators that are not supported: {', '.join(faults)}{hint}")
+
+
 def _choose_output(graph: Any, chosen: str | None) -> str:
     names = [each.name for each in graph.output]
     if chosen is None and len(names) > 1:
@@ -173,12 +187,8 @@ def _final_softmax(graph: Any, output: str) -> Any:
 def _find_input(
     source: Source, nodes: Sequence[Any], given: Sequence[int] | None
 ) -> tuple[Any, int | None, Shape]:
-    """The one input, its batch size and a sample's shape, if all the operators are supported."""
-    # Old files list their weights among the inputs too.
-    weights = {tensor.name for tensor in source.graph.initializer}
-    inputs = [each for each in source.graph.input if each.name not in weights]
-    if faults := sorted(set(unsupported(source, nodes, {each.name for each in inputs}))):
-        raise ValueError(f"it has operators that are not supported: {', '.join(faults)}")
+    """The one input, its batch size and a sample's shape."""
+    inputs = source.inputs
     users = {each.name: [n.op_type for n in nodes if each.name in reads(n)] for each in inputs}
     inputs = [each for each in inputs if users[each.name]] or inputs
     shown = [f"{each.name!r} (read by {', '.join(sorted({*users[each.name]}))})" for each in inputs]

@@ -164,13 +164,24 @@ def dropout(
     return b.broadcast(b.layer(Dropout(0.5 if ratio is None else np.asarray(ratio).item())), x)
 
 
+def softsign(x: Tensor) -> Tensor:
+    """x / (1 + |x|)."""
+    return x / (1 + abs(x))
+
+
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1."""
+    return _truth(operator.gt, x, 0) - _truth(operator.lt, x, 0)
+
+
 def _truth(compare: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Tensor:
     dtype = (x if isinstance(x, Tensor) else y).dtype
     return compare(x, y).to(dtype=dtype)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Tensor:
-    return where(condition > 0, x, y)
+    dtype = next(each.dtype for each in (condition, x, y) if isinstance(each, Tensor))
+    return where(condition > 0, x, y).to(dtype=dtype)
 
 
 def _prelu(x: Tensor, slope: Tensor | float) -> Tensor:

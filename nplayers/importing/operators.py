@@ -43,6 +43,7 @@ OPERATORS: dict[str, Converter] = {
     "Elu": elementwise.elu,
     "Selu": elementwise.selu,
     "Softplus": unary(F.softplus),
+    "Softsign": unary(elementwise.softsign),
     "Mish": unary(F.mish),
     "Softmax": reductions.softmax(log=False),
     "LogSoftmax": reductions.softmax(log=True),
@@ -58,6 +59,7 @@ OPERATORS: dict[str, Converter] = {
     "Min": variadic(minimum),
     "Neg": unary(operator.neg),
     "Abs": unary(operator.abs),
+    "Sign": unary(elementwise.sign),
     "Reciprocal": elementwise.reciprocal,
     "Sqrt": unary(_sqrt),
     "Exp": unary(methodcaller("exp")),
@@ -79,6 +81,7 @@ OPERATORS: dict[str, Converter] = {
     "ReduceL2": reduction("sum", square, _sqrt),
     "ReduceSumSquare": reduction("sum", square),
     "ReduceLogSum": reduction("sum", last=_log),
+    "ReduceLogSumExp": reductions.log_sum_exp,
     # Shapes
     "Reshape": shaping.reshape,
     "Flatten": shaping.flatten,

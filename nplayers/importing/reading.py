@@ -64,6 +64,9 @@ class Source:
         if model.functions:
             model = require("onnx.inliner", "onnx").inline_local_functions(model)
         self.graph, self.opset = model.graph, max(opsets, default=1)
+        # Old files list their weights among the inputs too.
+        weights = {tensor.name for tensor in self.graph.initializer}
+        self.inputs = [each for each in self.graph.input if each.name not in weights]
         self.metadata = {each.key: each.value for each in model.metadata_props}
         if self.opset > (newest := self.onnx.defs.onnx_opset_version()):
             raise ValueError(

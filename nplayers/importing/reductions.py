@@ -29,7 +29,7 @@ def reduce(b: Builder, x: Value, method: str, axes: Sequence[int], keepdims: boo
 
 def reduction(
     method: str, first: Function | None = None, last: Function | None = None
-) -> Converter:
+) -> Callable[..., Value]:
     """The converter of a reduction, with element-wise functions before and after it."""
 
     def convert(
@@ -48,6 +48,17 @@ def reduction(
         return y if last is None else b.broadcast(last, y)
 
     return convert
+
+
+def log_sum_exp(
+    b: Builder, x: Value, /, axes: Array = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    """log Σ eˣ, with the largest x taken out first so that nothing overflows."""
+    over = {"axes": axes, "noop_with_empty_axes": noop_with_empty_axes}
+    top = reduction("max")(b, x, **over)
+    rest = reduction("sum", operator.methodcaller("exp"), operator.methodcaller("log"))
+    y = rest(b, b.broadcast(operator.sub, x, top), **over, keepdims=keepdims)
+    return b.broadcast(operator.add, y, top.reshape(y.shape))
 
 
 def global_pool(method: str) -> Converter:

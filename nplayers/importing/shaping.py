@@ -13,7 +13,7 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
 from nplayers.layers.joining import cat
 
-from .builder import MIXES_SAMPLES, Builder, Operand, Value
+from .builder import MIXES_SAMPLES, PER_SAMPLE, Builder, Operand, Value
 
 
 def reshape(b: Builder, x: Value, shape: Array, /, *, allowzero: int = 0) -> Value:
@@ -56,7 +56,7 @@ def transpose(b: Builder, x: Value, /, *, perm: Sequence[int] | None = None) -> 
     if len(order) != x.ndim:
         raise ValueError(f"its perm {order} does not fit a rank of {x.ndim}")
     if b.batch > 1 and order[0] != 0:
-        raise ValueError("it moves the batch axis: export the model with a fixed batch of 1")
+        raise ValueError(f"it moves the batch axis ({PER_SAMPLE})")
     shape = [x.shape[axis] for axis in order]
     if (long := [axis for axis in order if x.shape[axis] > 1]) == sorted(long):
         return x.reshape(shape)
@@ -180,11 +180,13 @@ def take(b: Builder, x: Value, axis: int, places: Sequence[int]) -> Value:
     x, (axis,) = b.along(x, [axis])
     if len(places) == 0:
         raise ValueError("its result is empty")
-    index: slice | list[int] = list(places)
+    index: slice | list[int]
     if len(places) == 1:
         index = slice(places[0], places[0] + 1)
     elif isinstance(places, range) and places.step > 0:
         index = slice(places.start, places.stop, places.step)
+    else:
+        index = list(places)
     return b.apply(operator.getitem, x, (*[slice(None)] * axis, index))
 
 

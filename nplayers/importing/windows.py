@@ -28,7 +28,13 @@ class _Geometry(NamedTuple):
 
     @classmethod
     def of(
-        cls, x: Value, kernel: Sequence[int], strides: Sizes, dilations: Sizes, pads: Sizes
+        cls,
+        b: Builder,
+        x: Value,
+        kernel: Sequence[int],
+        strides: Sizes,
+        dilations: Sizes,
+        pads: Sizes,
     ) -> "_Geometry":
         rank = x.ndim - 2
         if not 1 <= rank <= 3:
@@ -39,6 +45,8 @@ class _Geometry(NamedTuple):
             raise ValueError(f"its kernel, strides and dilations {steps} do not fit {rank} axes")
         if len(pads) != 2 * rank or min(pads) < 0:
             raise ValueError(f"its pads {pads} do not fit {rank} axes")
+        reaches = zip(x.shape[2:], kernel, steps[2], pads[:rank], pads[rank:], strict=True)
+        b.budget.check_sample([max(n + p + q, k * d) for n, k, d, p, q in reaches])
         return cls(*map(np.array, (x.shape[2:], *steps, pads[:rank], pads[rank:])))
 
     @property
@@ -89,7 +97,7 @@ def convolution(
     strides: Sizes = None,
 ) -> Value:
     """A `Conv1d`, `Conv2d` or `Conv3d`."""
-    at = _Geometry.of(x, _kernel(weight, kernel_shape), strides, dilations, pads)
+    at = _Geometry.of(b, x, _kernel(weight, kernel_shape), strides, dilations, pads)
     at = at.padded_by(auto_pad)
     even = np.minimum(at.before, at.after)
     window = map(_ints, (at.kernel, at.stride, even, at.dilation))
@@ -115,7 +123,7 @@ def transposed_convolution(
     strides: Sizes = None,
 ) -> Value:
     """A transposed convolution, whose padding is what is cut from its output."""
-    at = _Geometry.of(x, _kernel(weight, kernel_shape), strides, dilations, pads)
+    at = _Geometry.of(b, x, _kernel(weight, kernel_shape), strides, dilations, pads)
     whole = (at.size - 1) * at.stride + at.span
     extra = np.array(output_padding or 0)
     if output_shape or auto_pad not in ("NOTSET", ""):
@@ -152,7 +160,7 @@ def max_pool(
     strides: Sizes = None,
 ) -> Value:
     """A max pool. `storage_order` concerns only the indices, an output that is refused."""
-    at = _Geometry.of(x, kernel_shape, strides, dilations, pads).padded_by(auto_pad)
+    at = _Geometry.of(b, x, kernel_shape, strides, dilations, pads).padded_by(auto_pad)
     counts, kind = _pool_counts(at, ceil_mode, auto_pad), _kind("MaxPool", x)
     kernel, stride, dilation = map(_ints, (at.kernel, at.stride, at.dilation))
     if (rounding := _rounding(at, counts)) is not None:
@@ -177,7 +185,7 @@ def average_pool(
     strides: Sizes = None,
 ) -> Value:
     """An average pool."""
-    at = _Geometry.of(x, kernel_shape, strides, dilations, pads).padded_by(auto_pad)
+    at = _Geometry.of(b, x, kernel_shape, strides, dilations, pads).padded_by(auto_pad)
     if (at.dilation != 1).any():
         raise ValueError(f"its dilations {dilations} are not supported")
     counts, kind = _pool_counts(at, ceil_mode, auto_pad), _kind("AvgPool", x)

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from nplayers.autograd.backend import Array
 from nplayers.datasets.cache import cache_folder
 from nplayers.extras import require
@@ -78,9 +76,8 @@ def load_weights(model: ResNet, state: dict[str, Array], head: bool) -> None:
     counters = [key for key in own if key.endswith("num_batches_tracked")]
     state = {key: own[key] for key in counters} | state
     state |= {} if head else {key: own[key] for key in _HEAD}
-    if odd := [
-        k for k in own | state if k not in own or np.shape(state.get(k, ())) != own[k].shape
-    ]:
+    wanted, given = ({key: array.shape for key, array in each.items()} for each in (own, state))
+    if odd := [key for key in wanted | given if wanted.get(key) != given.get(key)]:
         raise ValueError(
             f"the weights are not those of a resnet{model.depth} with torchvision's keys: "
             f"{len(odd)} are missing, unexpected or of another shape, such as {odd[0]}"

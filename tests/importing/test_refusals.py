@@ -1,9 +1,14 @@
 """Files that cannot be run say why."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from nplayers.importing import from_onnx, reading
+from nplayers.importing.constants import CONSTANT_ONLY
+from nplayers.importing.operators import OPERATORS
 from nplayers.storage import Limits
 from tests.importing.files import assert_imports, onnx, write
 
@@ -91,3 +96,9 @@ def test_external_data(tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(ValueError, match="outside its own folder"):
             from_onnx(path)
+
+
+def test_the_manual_lists_the_operators():
+    page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| [A-Z][^|]* \| (`.*?) \|", page, re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {*OPERATORS, *CONSTANT_ONLY}

@@ -1,0 +1,119 @@
+"""The part of `nplayers fold` that converts an ONNX file."""
+
+import argparse
+import importlib.util
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from nplayers.datasets.images import describe_preprocessing, is_picture
+from nplayers.datasets.text import read_lines
+from nplayers.folding import fold
+from nplayers.importing import Imported, from_onnx
+from nplayers.importing.checking import RuntimeRefusal, compare_with_runtime
+from nplayers.importing.pictures import PictureInput
+from nplayers.layers import Flatten, Sequential
+from nplayers.runtime import Program
+from nplayers.runtime.provenance import TrainedOn
+from nplayers.storage.kinds import check_replaceable
+
+_PICTURE_FLAGS = ("pixels", "mean", "std", "channels_last")
+
+
+def add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that only an ONNX file takes."""
+    add = parser.add_argument_group("for an ONNX file").add_argument
+    add(
+        "--pixels",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="the values that the file expects for black and white, such as 0 255 or -1 1; the "
+        "artifact then takes pictures, uint8, or floats from 0 to 1",
+    )
+    add("--mean", type=float, nargs="+", metavar="X", help="to subtract then, from each channel")
+    add("--std", type=float, nargs="+", metavar="X", help="to divide each channel by after that")
+    add(
+        "--channels-last",
+        action="store_true",
+        help="the file takes (H, W, C); the artifact takes (C, H, W), as pictures are read",
+    )
+    add("--classes", type=Path, metavar="FILE", help="the outputs' names, one on each line")
+    add("--output", metavar="NAME", help="which output to keep, or which inner value")
+    add(
+        "--per-sample",
+        action="store_true",
+        help="take a free batch size to be 1, for a file that moves its batch axis",
+    )
+    add("--no-check", action="store_true", help="do not compare with ONNX Runtime")
+
+
+def given_onnx_flags(args: argparse.Namespace) -> list[str]:
+    """Those of the flags that the command line has."""
+    names = (*_PICTURE_FLAGS, "classes", "output", "per_sample", "no_check")
+    return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name)]
+
+
+def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
+    """The program for the ONNX file that `args` name. `options` go to `fold`."""
+    if args.model:
+        raise ValueError("--model is for a checkpoint: an ONNX file describes its own network")
+    check_replaceable(args.out, "artifact")
+    model = from_onnx(
+        args.checkpoint, args.input_shape, output=args.output, per_sample=args.per_sample
+    )
+    given = {name: value for name in _PICTURE_FLAGS if (value := getattr(args, name))}
+    front = PictureInput(model.input_shape, **given).to(dtype=model.dtype)
+    shape = front.input_shape
+    if front.hint and args.pixels:
+        warnings.warn(f"to predict from picture files{front.hint}", stacklevel=2)
+
+    # A file that nplayers exported takes pixels from 0 to 1, and says how to fit pictures to it.
+    exported = _metadata(model, "preprocessing", dict)
+    preprocessing = None
+    if is_picture(shape) and (args.pixels or exported):
+        preprocessing = describe_preprocessing(shape, (exported or {}).get("resize", "crop"))
+    classes = read_lines(args.classes) if args.classes else None
+    if classes is None and args.output is None:
+        classes = _metadata(model, "classes", list)
+    outputs = model.output_shape(model.input_shape)
+    is_vector = len(outputs) > 1 and math.prod(outputs) in outputs
+    flatten = [Flatten()] if (args.pixels or args.classes) and is_vector else []
+    whole = Sequential(front, model, *flatten)
+    program = fold(whole, shape, classes=classes, preprocessing=preprocessing, **options)
+    known = TrainedOn(low=0.0, high=1.0) if args.pixels or preprocessing else None
+    program.report["trained_on"] = (known or TrainedOn(guessed_scale=True)).to_json()
+    if model.probabilities:
+        program.report["outputs"] = "probabilities"
+    if not args.no_check:
+        _check(program, front, args)
+    return program
+
+
+def _metadata(model: Imported, key: str, kind: type[Any]) -> Any:
+    """An entry that `to_onnx` wrote. Another exporter may use the key for something else."""
+    try:
+        value = json.loads(model.metadata.get(key, "null"))
+    except ValueError:
+        return None
+    return value if isinstance(value, kind) and (kind is list or "shape" in value) else None
+
+
+def _check(program: Program, front: PictureInput, args: argparse.Namespace) -> None:
+    path = args.checkpoint
+    if importlib.util.find_spec("onnxruntime") is None:
+        print("not checked against ONNX Runtime: pip install onnxruntime for that")
+        return
+    try:
+        difference = compare_with_runtime(program, path, front, args.output, args.per_sample)
+    except RuntimeRefusal as error:
+        warnings.warn(f"not checked, since ONNX Runtime cannot run {path}: {error}", stacklevel=2)
+        return
+    if not difference.acceptable:
+        raise ValueError(
+            f"the converted model differs from ONNX Runtime by {difference}, so it was not saved; "
+            "--no-check saves it anyway"
+        )
+    print(f"largest difference from ONNX Runtime on random inputs: {difference}")

@@ -1,0 +1,120 @@
+"""`nplayers fold MODEL.onnx MODEL.h5`."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers import datasets
+from nplayers.cli import main
+from nplayers.export import to_onnx
+from nplayers.importing.elementwise import identity
+from nplayers.importing.operators import OPERATORS
+from tests.checks import assert_close
+from tests.datasets.layouts import save_picture
+from tests.importing.files import run_in_runtime, write
+
+KERAS = "f = Flatten(x)  m = MatMul(f, w)  y = Softmax(m)"
+
+
+@pytest.fixture
+def fold(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(path, flags="", status=0):
+        assert main(["fold", str(path), "model.h5", *flags.split()]) == status
+        assert (tmp_path / "model.h5").exists() == (status == 0)
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def keras(tmp_path):
+    return write(tmp_path, "N,4,5,3", KERAS, w=(60, 2))
+
+
+@pytest.mark.parametrize(("black", "white"), [(-1, 1), (2, 0)])
+def test_pictures(black, white, fold, keras, tmp_path, rng, capsys):
+    (tmp_path / "names.txt").write_text("ant\r\nbee\r\n", encoding="utf-8-sig")
+    flags = f"--pixels {black} {white} --mean .1 .2 .3 --std 2 --channels-last --classes names.txt"
+    assert "largest difference from ONNX Runtime" in fold(keras, flags)
+    pixels = rng.integers(256, size=(1, 3, 4, 5), dtype=np.uint8)
+    fed = (black + (white - black) / 255 * pixels.transpose(0, 2, 3, 1) - [0.1, 0.2, 0.3]) / 2
+    expected = run_in_runtime(keras, fed.astype(np.float32))
+    with warnings.catch_warnings(action="error"):
+        assert_close(nl.load("model.h5")(pixels), expected, 1e-5)
+
+    save_picture(tmp_path / "one.png", pixels[0])
+    assert main(["predict", "model.h5", "one.png", "--format", "json"]) == 0
+    (best,) = json.loads(capsys.readouterr().out)[0]["predictions"]
+    assert best["class"] == ["ant", "bee"][expected.argmax()]
+    assert best["probability"] == pytest.approx(expected.max(), abs=1e-5)
+
+
+def test_without_pixels_floats_are_the_files_and_bytes_a_guess(fold, keras, rng):
+    fold(keras)
+    program, x = nl.load("model.h5"), 255 * rng.random((2, 4, 5, 3), np.float32)
+    with warnings.catch_warnings(action="error"):
+        assert_close(program(x), run_in_runtime(keras, x), 1e-4)
+    with pytest.warns(UserWarning, match="guess"):
+        program(x.astype(np.uint8))
+
+
+def test_free_sides_and_an_inner_output(fold, tmp_path):
+    path = write(tmp_path, "N,3,H,W", "g = GlobalMaxPool(x)  y = Sin(g)")
+    assert "--input-shape" in fold(path, "--output g", status=1)
+    assert "largest difference" in fold(path, "--output g --input-shape 3 4 6")
+    assert nl.load("model.h5").input_shape == (3, 4, 6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--mean 1 2 3", "--channels-last"),
+        ("--pixels 1 1", "--pixels"),
+        ("--std 0", "--std"),
+        ("--classes absent.txt", "absent.txt"),
+        ("--model mine.py:build", "--model"),
+    ],
+)
+def test_says_what_is_wrong(flags, named, fold, keras):
+    assert named in fold(keras, flags, status=1)
+
+
+def test_a_checkpoint_takes_no_flags_for_onnx(fold):
+    assert "--pixels is for an .onnx file" in fold("checkpoint.h5", "--pixels 0 1", status=1)
+
+
+def test_a_wrong_conversion_is_not_saved(fold, keras, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Softmax", identity)
+    assert "differs from ONNX Runtime" in fold(keras, status=1)
+    assert "difference" not in fold(keras, "--no-check")
+
+
+def test_our_own_export_keeps_its_classes_and_pictures(fold):
+    facts = {"classes": ["a", "b"], "preprocessing": {"shape": [1, 2, 2], "resize": "pad"}}
+    to_onnx(nl.fold(nl.Sequential(nl.Flatten(), nl.Linear(4, 2)), (1, 2, 2), **facts), "own.onnx")
+    fold("own.onnx")
+    assert {name: getattr(nl.load("model.h5"), name) for name in facts} == facts
+
+
+def test_the_published_resnet8_on_real_pictures(fold, test_data):
+    path = test_data / "models" / "mlperf-resnet8-tf2onnx.onnx"
+    fold(path, "--pixels 0 255 --channels-last")
+    pixels = datasets.load("cifar10", test_data, "test").take(slice(64))
+    expected = run_in_runtime(path, pixels.transpose(0, 2, 3, 1).astype(np.float32))
+    assert_close(nl.load("model.h5")(pixels), expected, 1e-4)
+
+
+def test_a_classifier_that_ends_in_a_pool(fold, tmp_path):
+    fold(write(tmp_path, "1,3,4,4", "y = GlobalAveragePool(x)"), "--pixels 0 1")
+    assert nl.load("model.h5").output_shape == (3,)
+
+
+def test_per_sample(fold, tmp_path):
+    path = write(tmp_path, "N,3,4", "t = Transpose(x)  s = Softmax<axis=0>(t)  y = Transpose(s)")
+    assert "--per-sample" in fold(path, status=1)
+    assert "largest difference" in fold(path, "--per-sample")
