@@ -45,9 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> None:
     args = _parser(argv).parse_args(argv)
     with contextlib.ExitStack() as cleanup:
-        if getattr(args, "engine", None):
+        engine = getattr(args, "engine", None)
+        # A compiled artifact has kernels of its own, so those for training need not be built.
+        if engine and not (engine == "c" and args.artifacts):
             cleanup.callback(set_engine, get_engine())
-            set_engine(args.engine)
+            set_engine(engine)
         args.run(args)
 
 

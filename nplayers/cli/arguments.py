@@ -11,8 +11,9 @@ from nplayers import datasets
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import Trained
 from nplayers.datasets.splits import SPLIT_NAMES
-from nplayers.kernels.engine import ENGINES
+from nplayers.kernels.engine import ENGINES, get_engine
 from nplayers.layers import Module
+from nplayers.runtime import Program, load
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.training import load_checkpoint, read_checkpoint
 from nplayers.training.building import rebuild_model
@@ -146,20 +147,28 @@ def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str,
     raise ValueError(f"{missing[0]}: --split all scores everything") from missing[0]
 
 
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    """Add --device, for `resolve_device`, and --engine, which `main` applies."""
+def add_device_argument(parser: argparse.ArgumentParser, artifacts: bool = False) -> None:
+    """Add --device and --engine. A command that runs `artifacts` opens them by `load_program`."""
+    parser.set_defaults(artifacts=artifacts)
     parser.add_argument(
         "--device",
         choices=("cpu", "cuda", "auto"),
         default="cpu",
         help="where to compute; auto takes a GPU if there is one (default: cpu)",
     )
+    meaning = "c compiles the model first" if artifacts else "auto trains in C if it can be built"
     parser.add_argument(
         "--engine",
         choices=ENGINES,
-        help="the CPU's kernels; auto trains in C if that can be built (default: NPLAYERS_ENGINE, "
-        "or else auto)",
+        help=f"{meaning} (default: NPLAYERS_ENGINE, or else auto)",
     )
+
+
+def load_program(path: Path, args: argparse.Namespace) -> Program:
+    """An artifact on the chosen device; on the CPU, compiled if the engine is c."""
+    program = load(path, device=args.device)
+    compiled = (args.engine or get_engine()) == "c" and program.device == "cpu"
+    return program.compile() if compiled else program
 
 
 def load_model(checkpoint: str | os.PathLike[str], model: str | None = None) -> Module:

@@ -17,12 +17,18 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.plotting import figure, optional_plots
 from nplayers.reports import percent, publish, table
-from nplayers.runtime import load
 from nplayers.training import Evaluation, MultilabelEvaluation, evaluate
 from nplayers.training.run_report import finite, is_unbalanced
 from nplayers.training.scores import Scores, metric_name, worded
 
-from .arguments import add_data_arguments, add_device_argument, load_split, name_outputs, positive
+from .arguments import (
+    add_data_arguments,
+    add_device_argument,
+    load_program,
+    load_split,
+    name_outputs,
+    positive,
+)
 
 # With more classes than these, counts and then names are too small to read.
 _MAX_COUNTED, _MAX_NAMED = 20, 100
@@ -45,12 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size", type=positive, default=128, metavar="N", help="(default: 128)"
     )
-    add_device_argument(parser)
+    add_device_argument(parser, artifacts=True)
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
-    program = load(args.model, device=args.device)
+    program = load_program(args.model, args)
     split, data = load_split(args, program)
     scores = evaluate(program, data, args.batch_size)
     counts, columns = _by_output(scores)

@@ -20,13 +20,13 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.datasets.unlabelled import Samples, read_samples
-from nplayers.runtime import Program, load
+from nplayers.runtime import Program
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.storage import atomic, check_replaceable
 from nplayers.training.evaluation import raw_outputs
 from nplayers.training.matching import is_numbered
 
-from .arguments import add_device_argument, add_table_arguments, positive
+from .arguments import add_device_argument, add_table_arguments, load_program, positive
 from .predictions import WRITERS, Prediction
 
 # An existing text file with another suffix is a program, a note or data, and no prediction.
@@ -44,12 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add("--batch-size", type=positive, default=128, metavar="N", help="(default: 128)")
     add_table_arguments(parser.add_argument_group("tables"))
-    add_device_argument(parser)
+    add_device_argument(parser, artifacts=True)
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
-    program = load(args.model, device=args.device)
+    program = load_program(args.model, args)
     if len(program.output_shape) > 1:
         raise ValueError(
             f"{args.model} is no classifier: it outputs {program.output_shape}, and predict prints "

@@ -17,9 +17,8 @@ from nplayers.plotting import optional_plots
 from nplayers.reports import publish
 from nplayers.robustness import corruption_errors
 from nplayers.robustness import corruption_report as report
-from nplayers.runtime import load
 
-from .arguments import add_device_argument
+from .arguments import add_device_argument, load_program
 from .comparison import add_comparison_arguments, load_shared_data, name_files
 
 _GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}
@@ -56,14 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="photographs of frost (default: a generated texture)",
     )
     add_comparison_arguments(parser, out="robustness")
-    add_device_argument(parser)
+    add_device_argument(parser, artifacts=True)
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
     files = name_files(([args.baseline] if args.baseline else []) + args.artifacts)
     baseline = next(iter(files)) if args.baseline or len(files) > 1 else None
-    programs = {name: load(path, device=args.device) for name, path in files.items()}
+    programs = {name: load_program(path, args) for name, path in files.items()}
     official = None
     if args.official is not None:
         official, args.dataset = CIFAR10C(args.official), args.dataset or "cifar10"

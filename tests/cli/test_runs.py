@@ -68,6 +68,19 @@ def test_each_engine_is_named_and_resumes_exactly(run, each_engine):
     assert read()["test_loss"] == read("straight/metrics.json")["test_loss"]
 
 
+def test_the_c_engine_compiles_an_artifact(run, compiler, monkeypatch):
+    run(f"{TRAIN} --engine numpy")
+    compiled, compile_ = [], nl.Program.compile
+    monkeypatch.setattr(nl.Program, "compile", lambda self: compiled.append(self) or compile_(self))
+    np.save("a.npy", np.float32(images(4, (3, 8, 8))[0]))
+    expected = run("predict run/model.h5 a.npy")
+    assert run("predict run/model.h5 a.npy --engine c") == expected
+    assert "too large" in expected.err
+    run(f"evaluate run/model.h5 {DATA} --engine c")
+    assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
+    assert len(compiled) == 2
+
+
 def test_an_engine_that_cannot_be_built_gets_one_line(run, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("NPLAYERS_CACHE", "empty")
