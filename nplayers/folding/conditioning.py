@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
-from nplayers.runtime import Block, Primitive, ScaleShift
+from nplayers.runtime import Affine, Block, Primitive, ScaleShift
 
 from .form import bias_terms, leading, operator
 from .probing import offset
@@ -53,8 +53,8 @@ def split(block: Block, shape: Shape, terms: int, dtype: Any) -> Split:
 
 
 def removes_offset(stage: Primitive) -> bool:
-    """Whether `stage` is a large shift, which would cost accuracy inside the weights after it."""
-    return isinstance(stage, ScaleShift) and _is_large(stage.bias)
+    """Whether `stage` is a large shift, which would cost accuracy if merged with what follows."""
+    return isinstance(stage, ScaleShift | Affine) and _is_large(stage.bias)
 
 
 def _candidates(
@@ -63,21 +63,31 @@ def _candidates(
     """Ways to split, cheapest first. The last leaves a multiple of ‖z‖², which cannot cancel."""
     first = block.segments[0]
     # The terms of M x + m cancel too, so a large bias is kept out even where Q could bear it.
-    large = _is_large(offset(first, shape))
-    if not large:
+    large = _through_large_bias(block, shape)
+    if large is None:
         yield None, block
-    if first and isinstance(first[0], ScaleShift):
+    if first and isinstance(first[0], ScaleShift) and (large is None or _is_large(first[0].bias)):
         yield _cut(block, 0, 1)
-    if (centre := _centre(leading(block, terms), shape, limit)) is not None:
+    if (centre := _centre(large or leading(block, terms), shape, limit)) is not None:
         ones = np.ones_like(centre)
         segments = [(ScaleShift(ones, centre), *first), *block.segments[1:]]
         front = Block([[ScaleShift(ones, -centre)]], [], 1.0)
         yield front, Block(segments, block.weights, block.scale)
-    if large:
+    if large is not None:
         yield None, block
     for term in range(terms):
         for place in range(bool(block.segments[term]), len(block.segments[term]) + 1):
             yield _cut(block, term, place)
+
+
+def _through_large_bias(block: Block, shape: Shape) -> Block | None:
+    """A block whose one term is ‖z‖² after the first segment with a large bias, if there is one."""
+    stages: list[Primitive] = []
+    for segment, before in zip(block.segments, block.boundaries(shape), strict=False):
+        stages += segment
+        if _is_large(offset(segment, before)):
+            return Block([stages, ()], [1.0], 1.0)
+    return None
 
 
 def _cut(block: Block, term: int, place: int) -> tuple[Block, Block]:
@@ -94,7 +104,10 @@ def _growth(block: Block, shape: Shape) -> float:
     ratios = [1.0, *_uncancelled(block, levels) / block.unbiased().fraction(levels)[1]]
     linear, constant = bias_terms(block, shape)
     if linear is not None and linear.any():
-        ratios += [constant / block.fraction(x)[1][0] for x in _descent(block, shape, linear)]
+        for x in _descent(block, shape, linear):
+            ratios.append(constant / block.fraction(x)[1][0])
+            if np.linalg.norm(x) > constant:  # ‖x‖ only grows, and holds later ratios below 1.
+                break
     return float(np.nanmax(ratios))
 
 

@@ -29,8 +29,8 @@ def collapse_stages(
     while place < len(stages):
         stage, before = stages[place], shapes[place]
         if stage.linear:
-            run = [] if removes_offset(stage) else _narrowing(stages[place:], before)
-            taken = run or [stage]
+            run = itertools.takewhile(lambda s: s.linear and not removes_offset(s), stages[place:])
+            taken = _narrowing(list(run), before) or [stage]
             if _multiplies_out(taken, before, target):
                 fired["linear runs into one matrix"] += 1
                 done += _as_dense(taken, before, target)

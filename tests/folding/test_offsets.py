@@ -186,3 +186,16 @@ def test_a_lower_that_contradicts_forward_is_named(stages):
     nl.fold(model, (2,), check=False)
     layer.stages = [Clip(0, 6)]
     nl.fold(model, (2,))
+
+
+@pytest.mark.parametrize("levels", [np.float32(1e6), np.linspace(1e6, 2e6, 24, dtype=np.float32)])
+def test_a_mean_that_forward_subtracts_exactly_is_not_merged(levels, rng):
+    class Standardised(nl.Module):
+        def __init__(self):
+            self.head = nl.Linear(math.prod(SHAPE), 3)
+
+        def forward(self, x):
+            return self.head(((x - levels) / 3).flatten(1))
+
+    model, x = Standardised(), (levels + rng.standard_normal((4, *SHAPE))).astype(np.float32)
+    assert_close(nl.fold(model, SHAPE)(x), model(x).data, 1e-5)

@@ -76,6 +76,7 @@ ONE_CONVOLUTION = {
     "shift first": [norm(), conv(4, 6, 3, groups=2)],
     "pad": [rt.Pad((0, 1, 2), (0, 1, 2)), conv(4, 4, 3, 1, 1)],
     "pad with an unread end": [rt.Pad((0, 1, 1), (0, 0, 0)), conv(4, 4, 3, 2)],
+    "mixed constants": [conv(4, 4, 3), rt.Affine(np.full((1, 1, 1), 2.0)), norm(), norm(1)],
     "affine": [conv(4, 4, 3), rt.Affine(*RNG.standard_normal((2, 4, 1, 1)))],
 }
 

@@ -5,7 +5,8 @@ from . import constants, convolutions, moves, padding
 
 RULES: dict[str, Rule] = {
     "no-ops dropped": moves.drop_no_op,
-    "constants simplified": constants.simplify,
+    "constants joined": constants.join_constants,
+    "constants by channel": constants.by_channel,
     "constants into weights": constants.into_earlier_weights,
     "constants into later weights": constants.into_later_weights,
     "transposes cancelled": moves.join_transposes,

@@ -12,23 +12,41 @@ from ..conditioning import removes_offset
 from ..rewriting import Value, apply
 
 
-def simplify(value: Value) -> Value | None:
-    """Two `Affine`s as one, and one that only varies by channel as a `ScaleShift`."""
-    if not isinstance(last := value.primitive, Affine):
+def join_constants(value: Value) -> Value | None:
+    """Two scales and shifts as one, unless their arrays would multiply out."""
+    last = value.primitive
+    if not isinstance(last, ScaleShift | Affine):
         return None
-    if isinstance(first := value.source.absorbable, Affine):
-        scale, bias = first.scale * last.scale, _bias(first) * last.scale + _bias(last)
-        return apply(Affine(scale, bias if bias.any() else None), value.source.source)
-    if value.shape == value.source.shape and last.scale.size == len(last.scale):
-        bias = None if last.bias is None else last.bias.reshape(-1)
-        return apply(ScaleShift(last.scale.reshape(-1), bias), value.source)
-    return None
+    first, rank = value.source.absorbable, len(value.shape)
+    if not isinstance(first, ScaleShift | Affine) or removes_offset(first):
+        return None
+    (inner, shift), (outer, bias) = (_spread(each, rank) for each in (first, last))
+    scale, bias = inner * outer, shift * outer + bias
+    if scale.size > max(inner.size, outer.size):
+        return None
+    bias = bias if bias.any() else None
+    if isinstance(first, ScaleShift) and isinstance(last, ScaleShift):
+        both = ScaleShift(scale.reshape(-1), None if bias is None else bias.reshape(-1))
+        return apply(both, value.source.source)
+    return apply(Affine(scale, bias), value.source.source)
+
+
+def by_channel(value: Value) -> Value | None:
+    """An `Affine` that varies only by channel, as a `ScaleShift`."""
+    if not isinstance(step := value.primitive, Affine):
+        return None
+    if value.shape != value.source.shape or step.scale.size != len(step.scale):
+        return None
+    bias = None if step.bias is None else step.bias.reshape(-1)
+    return apply(ScaleShift(step.scale.reshape(-1), bias), value.source)
 
 
 def into_earlier_weights(value: Value) -> Value | None:
     """A scale and a shift of a layer's outputs."""
     last, merged = value.primitive, None
     if not isinstance(last, ScaleShift | Affine) or (first := value.source.absorbable) is None:
+        return None
+    if removes_offset(first):
         return None
     if isinstance(last, ScaleShift):
         merged = first.scaled(last.scale, _bias(last), value.source.source.shape)
@@ -69,3 +87,9 @@ def into_later_weights(value: Value) -> Value | None:
 
 def _bias(stage: ScaleShift | Affine) -> Array:
     return np.zeros_like(stage.scale) if stage.bias is None else stage.bias
+
+
+def _spread(stage: ScaleShift | Affine, rank: int) -> list[Array]:
+    """The scale and the bias, with a sample's rank."""
+    arrays = stage.scale, _bias(stage)
+    return [array.reshape(*array.shape, *(1,) * (rank - array.ndim)) for array in arrays]
