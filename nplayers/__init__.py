@@ -15,6 +15,7 @@ from .autograd.clipping import clip_grad_norm_
 from .autograd.optim import SGD, Adam, AdamW, RMSprop
 from .autograd.schedules import CosineAnnealingLR, OneCycleLR, ReduceLROnPlateau
 from .folding import fold
+from .importing import from_onnx
 from .kernels import get_engine, get_num_threads, set_engine, set_num_threads
 from .layers import (
     GELU,
@@ -194,6 +195,7 @@ __all__ = [
     "fit",
     "fold",
     "from_config",
+    "from_onnx",
     "functional",
     "get_engine",
     "get_num_threads",

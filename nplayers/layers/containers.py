@@ -13,7 +13,7 @@ from nplayers.runtime.skip import check_kept
 from nplayers.tracing import Symbol
 
 from .joining import add
-from .module import Module, acts_as, lower
+from .module import Module, acts_as, hook, is_linear, lower
 from .rescale import Rescale
 from .respro import ReSPro, ReSProBlock, total_gain
 
@@ -70,7 +70,7 @@ class Sequential(_Container):
 
     @property
     def linear(self) -> bool:
-        return all(layer.linear for layer in self.layers)
+        return all(map(is_linear, self.layers))
 
     def gain(self) -> Tensor | float:
         return total_gain(self.layers)
@@ -99,7 +99,7 @@ class Residual(_Container):
 
     @property
     def linear(self) -> bool:
-        return all(layer.linear for layer in (*self.layers, *self._bypass()))
+        return all(map(is_linear, (*self.layers, *self._bypass())))
 
     def gain(self) -> Tensor | float:
         return total_gain(self._bypass()) + total_gain(self.layers)
@@ -135,10 +135,10 @@ class Parallel(_Container):
 
     @property
     def linear(self) -> bool:
-        return all(branch.linear for branch in self.layers)
+        return all(map(is_linear, self.layers))
 
     def gain(self) -> Tensor | float:
-        return sum((branch.gain() for branch in self.layers), 0.0)
+        return sum((total_gain([branch]) for branch in self.layers), 0.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return _sum(x, [branch(x) for branch in self.layers])
@@ -206,7 +206,7 @@ def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
 
 
 def _associative(layer: Module) -> bool:
-    return layer.linear or acts_as(layer, ReSPro)
+    return is_linear(layer) or acts_as(layer, ReSPro)
 
 
 def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
@@ -215,7 +215,7 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
         last = steps[-1] if steps and not x.symbolic else None
         if not isinstance(step, Module):
             steps.append(functools.partial(_run_block, step))
-        elif isinstance(last, Module) and (both := last.fuse(step)):
+        elif isinstance(last, Module) and (both := hook(last, "fuse")(step)):
             steps[-1] = both
         else:
             steps.append(step)

@@ -50,6 +50,7 @@ class Module:
         trained_on: The record of its training data, once it has been trained.
     """
 
+    linear: Any = False
     statistics_frozen = False
     trained_on: TrainedOn | None = None
     _dtype: Any = np.dtype(np.float32)
@@ -68,7 +69,7 @@ class Module:
         def __getattribute__(self, name: str) -> Any:
             """A base's `lower` and `linear` describe its own `forward`, and no later one."""
             if name in _ABOUT_FORWARD and name not in vars(self) and _outdated(type(self), name):
-                return vars(Module)[name].__get__(self)
+                return Module.lower.__get__(self) if name == "lower" else False
             return object.__getattribute__(self, name)
 
     def __call__(self, x: Any, *others: Any, **options: Any) -> Tensor:
@@ -114,11 +115,6 @@ class Module:
     def training(self, mode: bool) -> None:
         vars(self)["training"] = mode
 
-    @property
-    def linear(self) -> bool:
-        """Whether this computes `U x + b` in evaluation mode."""
-        return False
-
     def gain(self) -> Tensor | float:
         """A linear layer's factor in the automatic α of the next ReSPro."""
         return 1.0
@@ -134,7 +130,7 @@ class Module:
 
     def matrix(self, input_shape: Sequence[int]) -> Any:
         """A linear layer's sparse matrix over one flattened sample, bias left out."""
-        if not self.linear:
+        if not is_linear(self):
             raise TypeError(f"{type(self).__name__} is not linear, so it has no matrix")
         shape = checks.as_shape(input_shape, "input_shape")
         return self._placed(chains.matrix(lower(self, shape), shape).astype(self.dtype))
@@ -298,7 +294,7 @@ class Module:
         return y
 
     def _has_own_lower(self) -> bool:
-        return getattr(self.lower, "__func__", None) is not Module.lower
+        return getattr(hook(self, "lower"), "__func__", None) is not Module.lower
 
     def _trace(self, forward: Callable[[Tensor], Tensor], shape: Shape) -> Trace:
         return trace(forward, type(self).__name__, shape, self.dtype, self.device)
@@ -343,13 +339,29 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     """`model.lower`, checked against the shape, with errors that name the layer."""
     shape = checks.as_shape(input_shape, "input_shape")
     try:
-        stages = chains.as_stages(model.lower(shape))
+        stages = chains.as_stages(hook(model, "lower")(shape))
         chains.shapes(stages, shape)
     except ShapeError as error:
         if error.shape != shape:
             raise
         raise ValueError(error.told_of(describe(model))) from None
     return list(stages)
+
+
+def hook(layer: Module, name: str) -> Any:
+    """An optional member, unless the layer keeps one of its parts under that name.
+
+    PyTorch's models often do: `self.linear = Linear(...)`, `self.fuse = Conv2d(...)`.
+    """
+    if not isinstance(found := getattr(layer, name), Module | Tensor | list | dict):
+        return found
+    default = getattr(Module, name)
+    return default.__get__(layer) if callable(default) else default
+
+
+def is_linear(layer: Module) -> bool:
+    """Whether `layer` says that it computes `U x + b` in evaluation mode."""
+    return bool(hook(layer, "linear"))
 
 
 def acts_as(layer: Module | None, kind: type[_Layer]) -> TypeGuard[_Layer]:

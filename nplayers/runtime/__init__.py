@@ -10,6 +10,7 @@ from .inputs import as_floats
 from .joins import Add, Concat, Multiply, Where
 from .pointwise import Binarize, Clip, Elementwise, Rectifier
 from .pooling import AveragePool, MaxPool
+from .predicting import Prediction
 from .primitive import Join, Primitive
 from .program import Program, load
 from .reduction import Reduce, Softmax
@@ -35,6 +36,7 @@ __all__ = [
     "Multiply",
     "Node",
     "Pad",
+    "Prediction",
     "Primitive",
     "Program",
     "Rectifier",

@@ -23,7 +23,7 @@ from nplayers.autograd.backend import (
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
 from nplayers.reports import plain_table
 
-from . import chains
+from . import chains, predicting
 from .caching import cached
 from .chains import as_stages
 from .checks import as_shape
@@ -120,6 +120,14 @@ class Program:
         program = Program(self.stages, **settings)
         program._compiled = compiled
         return program
+
+    def predict(self, inputs: Any) -> list[Any]:
+        """For each sample a `Prediction`, of names and probabilities; or a regression's value.
+
+        `inputs` is a file or a folder, a PIL image, a picture's bytes, an array of one sample or
+        of several, or a list of these. Pictures and tables are prepared as they were in training.
+        """
+        return predicting.predict(self, inputs)
 
     def to(self, device: str) -> Program:
         """The same program on another device."""

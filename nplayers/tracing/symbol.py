@@ -245,8 +245,7 @@ class Symbol(Tensor):
     def _reduce(self, operation: str, axes: Shape, keepdims: bool) -> Tensor:
         inner = tuple(self.sample_axis(axis, f"takes a {operation} over") for axis in axes)
         y = self.map(Reduce(operation, inner)) if inner else self
-        if y.dtype == bool and operation in ("sum", "mean"):
-            y = y._at(y.value, y.sample_shape, dtype=np.float64)
+        y = y._as_floats() if operation in ("sum", "mean") else y
         return y if keepdims else y.squeeze(axes)
 
     def _at(
@@ -268,7 +267,8 @@ class Symbol(Tensor):
         """Another operand as a symbol of this one's `rank`, with its batch on the same axis."""
         if not isinstance(other, Symbol):
             values = self._per_sample(_constant(other))
-            return self.map(Constant(values.shape, values.flatten()))
+            y = self.map(Constant(values.shape, values.flatten()))
+            return y if Tensor(other).dtype == bool else y._as_floats()
         if other.recording is not self.recording:
             raise refusal("uses a value that it kept from an earlier call")
         if (aligned := other._with_rank(rank)).batch_axis != self.batch_axis:
@@ -296,7 +296,13 @@ class Symbol(Tensor):
             y = x.map(ScaleShift(*(each.reshape(-1) for each in arrays)))
         else:
             y = x.map(Affine(*arrays))
-        return y if y.dtype.kind == "f" else y._at(y.value, y.sample_shape, dtype=np.float64)
+        return y._as_floats()
+
+    def _as_floats(self) -> Symbol:
+        """As NumPy widens a comparison that meets a number."""
+        if self.dtype.kind == "f":
+            return self
+        return self._at(self.value, self.sample_shape, dtype=np.float64)
 
 
 def _constant(value: Any) -> Array:

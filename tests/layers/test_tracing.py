@@ -71,6 +71,7 @@ m.stack([x, -x], dim=-1)
 m.where(x > 0.1, x, 0.3 * x) + m.where(x <= -x.tanh() + 1, 2.0, x)
 m.where((x > 0) & ~(x >= 1) | (x < m.c(6) - 2), x.exp(), m.c(5, 1))
 x * (x != 0) + x * (m.F.relu(x) == 0) + x * (m.c(6) < x)
+m.F.relu(m.where(x > 0, 1.0, -1.0)) * x
 m.maximum(x, x.mean(1, keepdim=True)) + m.minimum(m.c(6), x)
 x @ m.c(6, 3) + (x @ m.c(6))[..., None]
 m.c(2, 5) @ x + (m.c(5) @ x)[:, :, None]
@@ -253,3 +254,20 @@ def test_two_thousand_nodes(step, rng, tmp_path):
     program = nl.load(tmp_path / "deep.h5")
     assert len(program.graph.nodes) == 2000
     assert_close(program(x), forward(nl.Tensor(x)).data, 1e-5)
+
+
+def test_parts_may_have_the_names_of_optional_members(rng):
+    class Named(nl.Module):
+        def __init__(self):
+            self.linear, self.fuse, self.lower = (nl.Linear(3, 3) for _ in range(3))
+
+        def forward(self, x):
+            return self.fuse(self.linear(x).tanh() + self.lower(x))
+
+    named, x = Named(), rng.standard_normal((2, 3), np.float32)
+    model = nl.Sequential(named, nl.ReLU(), named, nl.ReSPro())
+    assert "linear.weight" in named.state_dict() and not nl.Residual(named).linear
+    expected = nl.ReSPro()(named(F.relu(named(x)))).data
+    assert_close(model(x).data, expected, 1e-6)
+    assert_close(nl.fold(model, (3,))(x), expected, 1e-5)
+    assert_close(nl.fold(named, (3,))(x), named(x).data, 1e-5)
