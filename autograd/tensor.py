@@ -325,6 +325,21 @@ class Tensor(Shaping["Tensor"]):
         along = None if (given := either(axis, dim)) is None else as_axis(given, self.ndim)
         return Tensor(self.data.argmax(axis=along, keepdims=keepdims or keepdim))
 
+    def expand(self, *shape: Any) -> Tensor:
+        """Broadcast to a shape, given as `reshape` takes it. A size of -1 stays as it is."""
+        sizes, own = [int(size) for size in np.ravel(shape)], self.shape
+        own = (1,) * (len(sizes) - len(own)) + own
+        if len(sizes) < len(own) or any(
+            m != 1 and n not in (-1, m) for n, m in zip(sizes, own, strict=True)
+        ):
+            raise ValueError(f"cannot expand shape {self.shape} to {tuple(sizes)}")
+        copies = [1 if n in (-1, m) else n for n, m in zip(sizes, own, strict=True)]
+        return self * Tensor(to_device(np.ones(copies, self.dtype), self.device))
+
+    def expand_as(self, other: Any) -> Tensor:
+        """Broadcast to the shape of another tensor."""
+        return self.expand(other.shape)
+
     def reshape(self, *shape: Any) -> Tensor:
         before = self.shape
         return record(self.data.reshape(*shape), [self], lambda g: [g.reshape(before)])

@@ -168,16 +168,16 @@ class Symbol(Tensor):
         return (self**-1.0).__mul__(other)
 
     def __pow__(self, exponent: Any) -> Tensor:
-        if isinstance(exponent, Symbol) or np.ptp(powers := _constant(exponent)):
-            # As exp(exponent · log x) it would be NaN for a negative x, where the model's is not.
-            raise refusal("has a power whose exponent is not one number: write it with exp and log")
-        y = self._elementwise("power", powers.item(0))
-        return y * np.ones_like(powers) if powers.ndim else y
+        if isinstance(exponent, Symbol):
+            return _power(self, exponent)
+        if (powers := _constant(exponent)).size > 1 or powers.ndim > self.ndim:
+            return _power(self, Tensor(powers))
+        return self._elementwise("power", powers.item())
 
     def __rpow__(self, base: Any) -> Tensor:
-        if not ((bases := _constant(base)) > 0).all():
-            raise refusal("raises a base that is not positive to the power of its input")
-        return self._affine(np.log(bases), None).exp()
+        if ((bases := _constant(base)) > 0).all():
+            return self._affine(np.log(bases), None).exp()
+        return _power(Tensor(bases), self)
 
     def __and__(self, other: Any) -> Tensor:
         return self.__mul__(other) != 0
@@ -322,3 +322,11 @@ def _product(a: Tensor, other: Any) -> Tensor:
     if b.ndim == 1:
         return (a * b).sum(-1)
     return (a.unsqueeze(-1) * (b if a.ndim == 1 else b.unsqueeze(-3))).sum(-2)
+
+
+def _power(x: Tensor, p: Tensor) -> Tensor:
+    """x to the power p wherever that is finite, for a p that is not one number."""
+    is_zero = x == 0
+    magnitude = (p * (x.abs() + is_zero).log()).exp()
+    sign = 1 + (x < 0) * ((p * math.pi)._elementwise("cos") - 1)
+    return magnitude * sign * (1.0 - is_zero * (p != 0))

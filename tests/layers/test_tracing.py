@@ -56,6 +56,8 @@ x / (x.pow(2).sum(1, keepdim=True) + 1).sqrt() - x.amax(-1, keepdim=True)
 2 ** x.tanh() + x.erf() + (x * x + 1).log() + x.clip(-0.5) + x.clamp(max=0.2) + x.clip(0, 1)
 x.var((2, 3)) + x.var(dim=[-1, 2], correction=0) + x.amin((2, 3))
 x.sum((1, 2, 3))
+(x.abs() + 1) ** m.c(4, 1, 1) + (x * x + 1) ** x.tanh() + x ** m.c(1).detach().clip(3)
+m.cat([x[..., :1].expand_as(x), m.c(1, 6).expand(len(x), 4, 5, -1)], 1)
 x.flatten(1).mean(1) * 2 + 1
 x.reshape(x.shape[0], 2, 2, 5, 6).swapaxes(1, 2).reshape(len(x), -1, 5, 6)
 x.view(-1, 20, 6).permute(0, 2, 1).contiguous().unsqueeze(1).squeeze(1).flatten(start_dim=1)
@@ -129,6 +131,12 @@ def test_the_trace_is_the_same_function(text, rng, device, tmp_path):
     program = nl.load(tmp_path / "model.h5", device)
     assert_close(program(batch), model(batch).data)
     assert program(batch[:0]).shape == (0, *model.output_shape(SHAPE))
+
+
+def test_whole_powers_of_negative_numbers_and_of_zero():
+    powers, x = np.arange(4.0), np.array([[-2.0], [0.0], [3.0]])
+    program = nl.Program(Written(lambda x: x**powers).lower((1,)), (1,), np.float64)
+    assert_close(program(x), x**powers)
 
 
 def test_a_negative_step(rng):
