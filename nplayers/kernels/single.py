@@ -7,7 +7,7 @@ and what is returned makes a handful of calls to NumPy.
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def convolver(weight: Array, bias: Array | None, axes: Axes) -> Step:
     to_public = tuple(np.argsort(to_memory).tolist())
     spans = [max(axis.extent, axis.size - axis.start) for axis in axes]
     template = np.zeros([(1, depth, *spans)[axis] for axis in to_memory], weight.dtype)
-    inside = (..., *(slice(-axis.start, axis.size - axis.start) for axis in axes))
+    inside: Any = (..., *(slice(-axis.start, axis.size - axis.start) for axis in axes))
     is_padded = spans != [axis.size for axis in axes]
 
     _, by_channel, *by_pixel = template.transpose(to_public).strides

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ from nplayers.autograd.backend import (
     to_device,
     to_host,
 )
-from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
+from nplayers.kernels import engine
+from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 from nplayers.reports import plain_table
 
-from . import chains, predicting
+from . import chains, planning, predicting
 from .caching import cached
 from .chains import as_stages
 from .checks import as_shape
@@ -97,6 +98,9 @@ class Program:
         home = device_of(batch)
         if self._compiled is not None:
             return to_device(self._compiled(to_host(batch)), home)
+        if len(batch) == 1 and home == self.device == "cpu" and engine.library() is None:
+            with serial_blas:
+                return self._plan(as_floats(batch, self.dtype)).copy()
         out = array_module(batch).empty((len(batch), *self.output_shape), self.dtype)
         like = out if home == self.device else to_device(out[:0], self.device)
 
@@ -176,6 +180,10 @@ class Program:
     def __repr__(self) -> str:
         kinds = ", ".join(stage.kind for stage in self.stages)
         return f"Program({self.input_shape} -> {self.output_shape}: {kinds})"
+
+    @cached
+    def _plan(self) -> Callable[[Array], Array]:
+        return planning.plan(self.graph, self.input_shape)
 
     def _chunks(self, count: int, like: Array) -> list[slice]:
         size = self._chunk_bytes
