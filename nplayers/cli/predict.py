@@ -18,10 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nplayers.autograd.backend import Array
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.runtime import Program
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.predicting import probabilities, task_of
 from nplayers.storage import atomic, check_replaceable
 from nplayers.training.evaluation import raw_outputs
 from nplayers.training.matching import is_numbered
@@ -91,7 +90,7 @@ def _check_output(path: Path, suffix: str) -> None:
 
 def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Prediction]:
     outputs = raw_outputs(program, samples.inputs).reshape(len(samples.inputs), -1)
-    task, width = _task(program), outputs.shape[1]
+    task, width = task_of(program), outputs.shape[1]
     names = program.classes or [str(number) for number in range(width)]
     if task == "regression" and is_numbered(names):
         names = ["value"] if width == 1 else [f"value_{name}" for name in names]
@@ -104,25 +103,10 @@ def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Pr
             figures = [(name, float(str(value))) for name, value in zip(names, values, strict=True)]
             yield Prediction(file, row, task, figures)
             continue
-        shares, order = _probabilities(values, task), np.argsort(-values, kind="stable")
+        shares, order = probabilities(values, task), np.argsort(-values, kind="stable")
         if task == "multilabel" and top is None:
             figures = [(name, float(share)) for name, share in zip(names, shares, strict=True)]
             yield Prediction(file, row, task, figures)
         else:
             ranked = [(names[i], float(shares[i])) for i in order[: top or 1]]
             yield Prediction(file, row, "classification", ranked)
-
-
-def _task(program: Program) -> str:
-    """Without a record, one output is a quantity: a softmax of it would always give 100%."""
-    if (record := TrainedOn.of(program)) is not None and record.task != "classification":
-        return record.task
-    return "regression" if program.output_shape in ((), (1,)) else "classification"
-
-
-def _probabilities(logits: Array, task: str) -> Array:
-    logits = logits.astype(np.float64)
-    if task == "multilabel":
-        return np.exp(-np.logaddexp(0, -logits))
-    odds = np.exp(logits - logits.max())
-    return odds / odds.sum()

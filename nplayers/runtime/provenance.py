@@ -118,7 +118,9 @@ def _mismatch(batch: Array, record: TrainedOn) -> str | None:
             return None
         problem = "uint8 inputs become 0 to 1"
     else:
-        peak, seen = float(np.abs(batch[:_INSPECTED]).max()), max(-low, high)
+        head, seen = batch[:_INSPECTED], max(-low, high)
+        # argmax starts up faster than max, which counts where a whole call takes microseconds.
+        peak = max(head.item(head.argmax()), -head.item(head.argmin()))
         if peak > _OTHER_UNIT * seen > 0:
             problem = "the inputs are far too large"
         elif 0 < peak <= 1 and batch.ndim == 4 and low >= 0 and 128 <= high <= 255:
