@@ -43,13 +43,13 @@ def main() -> None:
             report.table(f"Milliseconds for a batch of {batch_size}")
             curve = curves[batch_size] = {}
             for depth, path in artifacts.items():
-                curve[depth] = sides.compare(workloads(depth, path, batch_size, args.device))
+                curve[depth] = sides.compare(workloads(depth, path, batch_size, args))
                 report_time(report, depth, curve[depth])
             report_wins(report, curve, "time", lambda side: side.seconds)
             report_costs(report, curve, batch_size, meter)
             if 8 in artifacts and (deepest := max(artifacts)) > 8:
                 # The table's rows were timed minutes apart, so these two take turns afresh.
-                ends = {str(d): folded(artifacts[d], batch_size, args.device) for d in (8, deepest)}
+                ends = {str(d): folded(artifacts[d], batch_size, args) for d in (8, deepest)}
                 low, high = (side.ms for side in sides.compare(ends).values())
                 report.note(f"Folded, depth {deepest} takes {high / low:.2f} of depth 8's time.")
     report.note("Each model is folded once, with the defaults, which plan for a batch of 64.")
@@ -64,24 +64,27 @@ def parse_arguments() -> argparse.Namespace:
     add("--depths", type=positive, nargs="+", default=[1, 2, 3, 4, 6, 8, 16, 32, 64], help="of dk")
     add("--batch-sizes", type=positive, nargs="+", default=[64, 1], help="a curve for each")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda leaves ONNX Runtime out")
+    add("--compiled", action="store_true", help="run the folded model through compile()")
     add("--no-energy", action="store_true", help="leave out energy and CO2, which need CodeCarbon")
     add("--carbon-intensity", type=float, default=WORLD_CARBON_INTENSITY, help="g of CO2 for a kWh")
     add_timing_arguments(parser, rounds=5, seconds=0.15)
     return parser.parse_args()
 
 
-def folded(path: Path, batch_size: int, device: str) -> Workload:
+def folded(path: Path, batch_size: int, args: argparse.Namespace) -> Workload:
     """The artifact at `path`, on random images."""
     inputs = random_images(batch_size, (3, 32, 32))
-    return ArtifactInference(path=path, inputs=inputs, device=device)
+    return ArtifactInference(path=path, inputs=inputs, device=args.device, compiled=args.compiled)
 
 
-def workloads(depth: int, path: Path, batch_size: int, device: str) -> dict[str, Workload]:
+def workloads(
+    depth: int, path: Path, batch_size: int, args: argparse.Namespace
+) -> dict[str, Workload]:
     """The sides at one depth. The model is folded into `path` once, for all batch sizes."""
-    model, shape = build_preset(f"dk-cl:depth={depth}")
+    (model, shape), device = build_preset(f"dk-cl:depth={depth}"), args.device
     if not path.exists():
         fold(model.to(device), shape).save(path)
-    sides = {FOLDED: folded(path, batch_size, device)}
+    sides = {FOLDED: folded(path, batch_size, args)}
     inputs, twin = sides[FOLDED].inputs, onnx_peer.relu_twin(model)
     for name, net in ((UNFOLDED, model), ("dk in PyTorch", twin)):
         sides[name] = TorchInference(

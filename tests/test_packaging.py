@@ -111,9 +111,9 @@ def test_an_artifact_runs_however_the_package_is_installed(requirement, checkout
 
 def test_the_wheel_holds_the_whole_source_under_one_name(wheel, checkout):
     expected = {"nplayers/py.typed"}
-    expected |= {
-        file.relative_to(checkout).as_posix() for file in checkout.glob("nplayers/**/*.py")
-    }
+    for suffix in ("py", "c", "h", "cu"):
+        sources = checkout.glob(f"nplayers/**/*.{suffix}")
+        expected |= {file.relative_to(checkout).as_posix() for file in sources}
     for folder in ("autograd", "datasets"):
         sources = checkout.glob(f"{folder}/**/*.py")
         expected |= {f"nplayers/{file.relative_to(checkout).as_posix()}" for file in sources}

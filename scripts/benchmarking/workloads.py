@@ -27,6 +27,7 @@ class Workload(ABC):
 
     inputs: Array
     device: str = "cpu"
+    threads: int | None = None
 
     @abstractmethod
     def import_library(self) -> None:
@@ -77,9 +78,12 @@ class ArtifactInference(_Nplayers):
     """A folded model, run from its file."""
 
     path: Path
+    compiled: bool = False
 
     def prepare(self) -> Call:
+        kernels.set_num_threads(self.threads or kernels.get_num_threads())
         program = runtime.load(self.path, device=self.device)
+        program = program.compile() if self.compiled else program
         inputs = to_device(self.inputs, self.device)
         return lambda: self._finished(program(inputs))
 
@@ -92,7 +96,6 @@ class NplayersStep(_Nplayers):
     state: dict[str, Array]
     labels: Array
     engine: str = "numpy"
-    threads: int | None = None
 
     def prepare(self) -> Call:
         kernels.set_engine(self.engine)
@@ -172,7 +175,6 @@ class TorchStep(_Torch):
     """Forward, cross-entropy, backward and a fused Adam step, in PyTorch."""
 
     labels: Array
-    threads: int | None = None
 
     def import_library(self) -> None:
         super().import_library()
@@ -199,7 +201,7 @@ class TorchStep(_Torch):
 
 @dataclass(kw_only=True)
 class OnnxInference(Workload):
-    """A ReLU network in ONNX Runtime on the CPU, with all its graph optimisations."""
+    """A network in ONNX Runtime on the CPU, with all its graph optimisations."""
 
     graph: bytes = field(repr=False)
 
@@ -210,8 +212,10 @@ class OnnxInference(Workload):
         onnxruntime = importlib.import_module("onnxruntime")
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.intra_op_num_threads = self.threads or 0
         session = onnxruntime.InferenceSession(self.graph, options, ["CPUExecutionProvider"])
-        return lambda: session.run(None, {"input": self.inputs})[0]
+        feed = {session.get_inputs()[0].name: self.inputs}
+        return lambda: session.run(None, feed)[0]
 
     def release(self) -> None:
         """Nothing to do: a session's arena goes with the session."""

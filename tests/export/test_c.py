@@ -2,11 +2,14 @@
 
 import os
 import re
+import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import nplayers as nl
 from nplayers import runtime as rt
@@ -184,6 +187,19 @@ def test_an_export_has_no_heap_no_writable_global_and_a_small_stack(compiler, ca
         int(line.split()[-2]) for line in (tmp_path / "net.su").read_text().splitlines()
     )
     assert sum(frames[-5:]) < STACK_BYTES  # No chain of calls is longer than five.
+
+
+def test_the_manuals_program_classifies_a_picture(compiler, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")
+    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
+    head = [rt.Reshape((60,)), rt.Dense(numbers(50, 60))]
+    program = Program(head, (3, 4, 5), classes=[f"class {n}" for n in range(50)])
+    nl.export.to_c(program, tmp_path / "model.c")
+    picture = rng.integers(0, 256, (4, 5, 3), np.uint8)
+    Image.fromarray(picture).save(tmp_path / "cat.ppm")
+    commands = re.search(r"```sh\n(cc .*?)```", page, re.DOTALL)[1]
+    printed = shell(tmp_path, "sh", "-ec", commands.replace("cc", shlex.join(compiler), 1))
+    assert printed == f"class {program(picture.transpose(2, 0, 1)[None]).argmax()}\n"
 
 
 def test_the_same_artifact_gives_the_same_bytes_in_another_process(cases, tmp_path):

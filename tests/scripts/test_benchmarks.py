@@ -61,6 +61,18 @@ def test_inference_runs_every_part(tmp_path):
     assert [[row["Model"] for row in rows] for rows in tables.values()] == [[tiny]] * 3
 
 
+def test_compiled_is_timed_on_the_same_function(compiler, tmp_path):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    ((row,),) = run("compiled", tmp_path, "base-relu:input_shape=3,8,8", *BRIEFLY).values()
+    assert row["Difference"] < 1e-4
+
+
+def test_kernels_has_a_row_for_each_method(compiler, tmp_path):
+    (rows,) = run("kernels", tmp_path, "--batch-size", "1", "--seconds", "0").values()
+    assert {row["Method"] for row in rows} == {"Winograd", "direct", "depthwise"}
+
+
 def test_folding_checks_what_it_folded(tmp_path):
     ((row,),) = run("folding", tmp_path, "dk-cl:depth=2:input_shape=3,8,8").values()
     assert row["Error against unfolded"] < 1e-4

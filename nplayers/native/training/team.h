@@ -43,14 +43,14 @@ static int reserved(resources *c, isize scratch)
     return c->needed <= c->size;
 }
 
-typedef void task(const void *job, isize index, float *scratch);
+typedef void task_function(const void *job, isize index, float *scratch);
 
 static struct {
     pthread_mutex_t leader, lock;
     pthread_cond_t wake;
     isize helpers, threads;
     const resources *call;
-    task *work;
+    task_function *work;
     const void *job;
     _Alignas(64) atomic_uint round;
     atomic_int asleep;
@@ -130,7 +130,7 @@ __attribute__((constructor)) static void watch_forks(void)
 #endif
 
 /* Run `count` tasks. A caller that finds the team busy with another's works alone. */
-static void share(const resources *c, task *work, const void *job, isize count)
+static void share(const resources *c, task_function *work, const void *job, isize count)
 {
     const isize threads = least(c->threads, count);
     if (threads < 2 || pthread_mutex_trylock(&team.leader)) {

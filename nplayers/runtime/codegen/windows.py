@@ -181,9 +181,11 @@ def _planes(weight: Array, side: int) -> Array:
     distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
     if side == 2:
         distances = np.abs(distances)  # There the sign is in Bᵀ.
-    g = np.vstack([points[:, None] ** np.arange(3) / distances[:, None], [0, 0, 1]])
-    taps = weight.transpose(2, 3, 1, 0).reshape(9, -1)
-    planes = (np.kron(g, g) @ taps).reshape(-1, weight.shape[1], len(weight))
+    g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
+    planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
+    for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
+        planes = sum(np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3)).swapaxes(0, 1)
+    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
     return np.pad(_panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
 
 
