@@ -1,8 +1,8 @@
 """Data sets by name."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from .cifar import read_cifar10, read_cifar100
 from .dataset import Dataset
@@ -16,6 +16,7 @@ from .sources import Root
 from .tables.reading import read_table
 from .targets import check_task
 from .tiny_imagenet import read_tiny_imagenet
+from .trained import Trained as Trained
 
 _READERS: dict[str, Callable[..., Dataset]] = {
     "cifar10": read_cifar10,
@@ -30,17 +31,6 @@ _READERS: dict[str, Callable[..., Dataset]] = {
 }
 NAMES = tuple(_READERS)
 """The names that `load` takes."""
-
-
-class Trained(Protocol):
-    """What an artifact or a checkpoint remembers of its training data."""
-
-    @property
-    def input_shape(self) -> Sequence[int]: ...
-    @property
-    def classes(self) -> Sequence[str] | None: ...
-    @property
-    def preprocessing(self) -> Mapping[str, Any] | None: ...
 
 
 def load(

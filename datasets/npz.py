@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,7 @@ from .npy import channels_first, check_finite, read_npy
 from .sources import Root, existing
 from .splits import SPLIT_NAMES, SPLITS, balanced_split, plan_split
 from .targets import number_labels
-
-if TYPE_CHECKING:
-    from .catalogue import Trained
+from .trained import Trained
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
@@ -28,7 +26,7 @@ def read_npz(
     root: Root,
     split: str,
     *,
-    like: "Trained | None" = None,
+    like: Trained | None = None,
     task: str = "classification",
     test_size: float = 0.2,
 ) -> Dataset:
@@ -63,7 +61,7 @@ def read_npz(
     return dataset
 
 
-def _inputs(path: Path, like: "Trained | None") -> NDArray[Any]:
+def _inputs(path: Path, like: Trained | None) -> NDArray[Any]:
     stored = as_samples(read_npy(path))
     check_finite(stored, path.stem)
     if like is not None and tuple(like.input_shape) == stored.shape[1:]:

@@ -66,8 +66,7 @@ def number_labels(
         )
     names = None if classes is None else [str(name) for name in classes]
     if array.dtype.kind not in "biuf":
-        # Beside text, NumPy has already turned a NaN into "nan": look at what was given.
-        _refuse_missing(np.asarray(labels, object).ravel())
+        _refuse_missing(np.asarray(labels, object).ravel(), names or [])
     if array.dtype.kind == "O":  # as pandas gives both numbers and names
         array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":
@@ -96,10 +95,11 @@ def _advice(label: float) -> str:
     return ": as text, labels.astype(str), each value that occurs is a class"
 
 
-def _refuse_missing(labels: NDArray[np.object_]) -> None:
+def _refuse_missing(labels: NDArray[np.object_], classes: list[str]) -> None:
     for row, label in enumerate(labels):
-        # The names by which None, NaN, and pandas' NA and NaT print.
-        if not isinstance(label, str | bytes) and str(label) in ("None", "nan", "<NA>", "NaT"):
+        # How None, NaN, and pandas' NA and NaT print. An array of text holds a NaN as "nan".
+        missing = ("nan",) if isinstance(label, str) else ("None", "nan", "<NA>", "NaT")
+        if str(label) in missing and not (isinstance(label, str) and label in classes):
             raise ValueError(f"the label of sample {row} is missing: it is {label!r}")
 
 

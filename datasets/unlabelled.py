@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .catalogue import Trained
 from .dataset import as_samples
 from .decoding import read_images, warn_of_skipped
 from .images import SUFFIXES, Doubt, Framing, is_picture, on_scale_of, summarised, warn_of
@@ -17,6 +16,7 @@ from .sources import existing
 from .tables.reading import table_samples
 from .tables.rows import Dialect
 from .text import TABLE_SUFFIXES
+from .trained import Trained
 from .walking import image_files
 
 

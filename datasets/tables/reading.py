@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from ..sources import Root, existing
 from ..splits import SPLITS, balanced_split, plan_split, split_in_name
 from ..targets import Targets
 from ..text import TABLE_SUFFIXES, as_names
+from ..trained import Trained
 from ..walking import image_files
 from .columns import choose_targets
 from .labels import TargetReader
@@ -22,15 +23,12 @@ from .schema import Schema, read_labelled, read_unlabelled
 from .signals import Signal, stacked
 from .windows import window_targets, windows
 
-if TYPE_CHECKING:
-    from ..catalogue import Trained
-
 
 def read_table(
     root: Root,
     split: str,
     *,
-    like: "Trained | None" = None,
+    like: Trained | None = None,
     task: str | None = None,
     target: str | Sequence[str] = (),
     ignore: str | Sequence[str] = (),
@@ -57,6 +55,11 @@ def read_table(
     for part, path in files.items():
         contents[part], remarks = read_labelled(path, schema, dialect, as_names(ignore), reader)
         notes += remarks
+    # Signals may differ in length, so only their channels are compared.
+    kinds = {each[0].shape[:-1] if isinstance(each, list) else None for each in contents.values()}
+    if len(kinds) > 1:
+        names = " and ".join(path.name for path in files.values())
+        raise ValueError(f"{names} differ in their number of channels, or in having a header")
     if len(files) > 1:
         notes.append(", ".join(f"{part} is {path.name}" for part, path in files.items()))
     targets = reader.finish()
@@ -69,7 +72,7 @@ def read_table(
         _as_dataset(contents[part], targets._replace(labels=labels[part]), schema, files[part])
         for part in plan.parts
     ]
-    dataset = parts[0] if len(parts) == 1 else _joined(parts, files["train"])
+    dataset = parts[0] if len(parts) == 1 else _joined(parts)
     dataset.name = plan.name if len(files) == 1 or len(parts) > 1 else dataset.name
     dataset.notes = notes + dataset.notes
     if plan.divided:
@@ -79,7 +82,7 @@ def read_table(
     return dataset
 
 
-def table_samples(path: Path, model: "Trained", dialect: Dialect) -> tuple[NDArray[Any], range]:
+def table_samples(path: Path, model: Trained, dialect: Dialect) -> tuple[NDArray[Any], range]:
     """A table as a batch for `model`, and the row of data, from 0, at which each sample starts."""
     schema, shape = Schema.stored_in(model.preprocessing), tuple(model.input_shape)
     content = read_unlabelled(path, schema, dialect, shape, model.classes or [])
@@ -193,10 +196,8 @@ def _as_dataset(
     return dataset
 
 
-def _joined(parts: list[Dataset], path: Path) -> Dataset:
+def _joined(parts: list[Dataset]) -> Dataset:
     first = parts[0]
-    if len({part.sample_shape for part in parts}) > 1:
-        raise ValueError(f"the splits of {path} differ in their number of channels")
     samples = np.concatenate([part.images for part in parts])
     labels = np.concatenate([part.labels for part in parts])
     joined = Dataset(samples, labels, first.classes, "", first.preprocessing, task=first.task)

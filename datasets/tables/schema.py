@@ -66,6 +66,9 @@ def read_labelled(
     with schema.open(path, dialect) as sheet:
         if schema.columns is None and not (schema.window or ignore) and _is_ucr(sheet, schema):
             note = "there is no header: column 1 is the target, and the rest of a row a signal"
+            is_customary = path.suffix.lower() == ".tsv" or _has_archive_name(path)
+            if not (is_customary or schema.targets or schema.length):
+                warnings.warn(f"{path.name}: {note}. --target N names another", stacklevel=2)
             return read_ucr(sheet, True, targets), [*sheet.notes, note]
         everything = range(len(sheet.names))
         chosen = choose_targets(sheet, schema.targets, everything)
@@ -114,6 +117,10 @@ def _refuse_columns(path: Path, schema: Schema, ignore: Sequence[str]) -> None:
         )
 
 
+def _has_archive_name(path: Path) -> bool:
+    return path.stem.endswith(("_TRAIN", "_TEST"))
+
+
 def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
     """Whether the rows are a label and then values, with no header."""
     if sheet.has_header or [sheet.find(name) for name in schema.targets] not in ([], [0]):
@@ -125,7 +132,7 @@ def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
 def _starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
     """Whether signals for a model of `length` steps still have their labels in front."""
     first = sheet.first_cells(0)
-    if not all(map(is_numeral, first)) or sheet.path.stem.endswith(("_TRAIN", "_TEST")):
+    if not all(map(is_numeral, first)) or _has_archive_name(sheet.path):
         return True
     steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
     if steps == {length}:

@@ -6,8 +6,10 @@ import json
 import numpy as np
 import pytest
 
+import nplayers as nl
 from nplayers import cli
 from tests.datasets.layouts import save_picture
+from tests.export import c_programs
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +93,26 @@ def test_windows_over_a_recording(tmp_path, rng):
     found = {int(row["row"]): row["class"] for row in predictions("new.csv", tmp_path)}
     assert list(found) == list(range(0, 769, 16))
     assert (found[160], found[640]) == ("walk", "run")
+
+
+def test_signals_go_on_to_a_c_file_that_takes_raw_readings(tmp_path, rng):
+    c_programs.need("cc")
+    labels = np.arange(40) % 2
+    waves = np.sin(np.arange(30) * (0.3 + labels[:, None, None]) + rng.uniform(0, 6, (40, 2, 1)))
+    readings = (waves * [[20], [0.01]] + [[1000], [-3]]).astype(np.float32)
+    rows = [
+        ":".join([*(",".join(map(str, channel)) for channel in sample), str(label)])
+        for sample, label in zip(readings, labels, strict=True)
+    ]
+    (tmp_path / "a.ts").write_text("\n".join(["@classLabel true 0 1", "@data", *rows]))
+    run("train --model cnn-1d --data a.ts --epochs 20")
+    cases = [(nl.load("run/model.h5"), readings)]
+    c_programs.shell(tmp_path, "cc", *c_programs.write(tmp_path, cases), "-o", "main", "-lm")
+    printed = c_programs.shell(tmp_path, "./main")
+    c_programs.check(printed, cases)
+    classes = np.array(printed.split(), float).reshape(40, 2).argmax(axis=1).tolist()
+    assert classes == [int(row["class"]) for row in predictions("a.ts", tmp_path)]
+    assert classes == labels.tolist()
 
 
 def test_pictures_with_a_table_of_labels(tmp_path, capsys):

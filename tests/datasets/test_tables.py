@@ -330,6 +330,14 @@ def test_a_faulty_ts_file(text, message, write):
         read(write(text, "x.ts"))
 
 
+def test_a_guess_at_the_label_and_splits_that_disagree_are_named(write):
+    with pytest.warns(UserWarning, match=r"column 1 is the target.*--target"):
+        read(write("6,148,1\n1,85,0\n"))
+    write(TS.replace(":4,5,6", "").replace(":1,2,3", ""), "X_TEST.ts")
+    with pytest.raises(ValueError, match="number of channels"):
+        load("table", write(TS, "X_TRAIN.ts"))
+
+
 def test_predicting_pads_and_cuts_signals(write):
     data = read(write("1\t5\t6\t7\n2\t8\t9\t4\n", "x.tsv"))
     for text in ("2\t1\t2\t3\n", "1\t2\t3\n", "a,b,c,label\n1,2,3,2\n"):

@@ -28,6 +28,7 @@ def test_regression_targets_follow_their_samples(rng):
     [
         (["a", None], "classification", "label of sample 1 is missing"),
         (["a", np.nan], "classification", "label of sample 1 is missing"),
+        (np.array(["a", np.nan]), "classification", "label of sample 1 is missing"),
         ([0, None], "classification", "label of sample 1 is missing"),
         ([1, -1], "classification", "astype"),
         ([1, 0.5], "classification", "regression"),
