@@ -39,7 +39,7 @@ class Dropout(Module):
         self.p = _probability(p)
 
     def forward(self, x: Tensor) -> Tensor:
-        return dropout(x, self.p, self.training)
+        return dropout(x, self.p) if self.training else x
 
 
 def _probability(p: float) -> float:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, TypeVar
 
 import numpy as np
@@ -35,6 +37,29 @@ class Buffer(Tensor):
     def __init__(self, array: Any, keeps_dtype: bool = False) -> None:
         super().__init__(array)
         self.keeps_dtype = keeps_dtype or self.dtype.kind != "f"
+
+
+class _Lendable:
+    """The default `lower`. Taken from a class, as `ReLU.lower`, it traces that class's `forward`.
+
+    So a layer that computes on arrays can borrow another's meaning: `lower = ReLU.lower`.
+    """
+
+    def __init__(self, method: Callable[[Any, Shape], list[Primitive]]) -> None:
+        self.method, self.__doc__ = method, method.__doc__
+        self._lent: dict[Any, Callable[..., list[Primitive]]] = {}
+
+    def __get__(self, layer: Module | None, owner: type[Module]) -> Callable[..., list[Primitive]]:
+        if layer is not None:
+            return MethodType(self.method, layer)
+        if (forward := owner.forward) is Module.forward:
+            return self.method
+
+        @functools.wraps(self.method)
+        def lower(borrower: Module, input_shape: Shape) -> list[Primitive]:
+            return borrower._trace(MethodType(forward, borrower), input_shape).stages
+
+        return self._lent.setdefault(forward, lower)  # The same each time, as a method would be.
 
 
 class Module:
@@ -93,6 +118,7 @@ class Module:
         """The output for a batch."""
         raise NotImplementedError(f"{type(self).__name__} has no forward()")
 
+    @_Lendable
     def lower(self, input_shape: Shape) -> list[Primitive]:
         """The layer's meaning in evaluation mode, for samples of one shape, as a snapshot.
 
@@ -104,7 +130,7 @@ class Module:
             # That method called this one through `super()`, and so asks of the bases' `forward`.
             bases: Any = super(owners[owners.index(Module) - 1], self)
             forward = forward if bases.forward.__func__ is Module.forward else bases.forward
-        return self._trace(forward, checks.as_shape(input_shape, "input_shape")).stages
+        return self._trace(forward, input_shape).stages
 
     @property
     def training(self) -> bool:
@@ -296,7 +322,8 @@ class Module:
     def _has_own_lower(self) -> bool:
         return getattr(hook(self, "lower"), "__func__", None) is not Module.lower
 
-    def _trace(self, forward: Callable[[Tensor], Tensor], shape: Shape) -> Trace:
+    def _trace(self, forward: Callable[[Tensor], Tensor], input_shape: Shape) -> Trace:
+        shape = checks.as_shape(input_shape, "input_shape")
         return trace(forward, type(self).__name__, shape, self.dtype, self.device)
 
     def _parts(self, shape: Shape) -> Iterator[tuple[Module, Shape]]:

@@ -14,6 +14,7 @@ import numpy as np
 from nplayers import storage
 from nplayers.autograd.backend import (
     Array,
+    Shape,
     array_module,
     device_of,
     resolve_device,
@@ -32,7 +33,7 @@ from .compiled import Compiled
 from .encoding import check_size, decode, encode, format_version
 from .graph import Graph
 from .inputs import as_floats
-from .primitive import Place, Stages
+from .primitive import Join, Place, Stages
 from .provenance import TrainedOn, warn_of_scale
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
@@ -233,4 +234,18 @@ def _rows(places: Sequence[Place], indent: str = "") -> Iterator[tuple[str, ...]
         size = sum(array.nbytes for array in stage.arrays())
         cost = stage.multiply_adds(before)
         yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
-        yield from _rows(stage.placed_inner(before), indent + "  ")
+        if isinstance(stage, Graph):
+            yield from _node_rows(stage, before, indent + "  ")
+        else:
+            yield from _rows(stage.placed_inner(before), indent + "  ")
+
+
+def _node_rows(graph: Graph, shape: Shape, indent: str) -> Iterator[tuple[str, ...]]:
+    """Each node as `value = kind(inputs)`. The joins' cost stands in the graph's own row."""
+    shapes = graph.shapes(shape)
+    for value, (primitive, inputs) in enumerate(graph.nodes, 1):
+        rows: list[tuple[str, ...]] = [("", str(shapes[value]), "", "")]
+        if not isinstance(primitive, Join):
+            rows = list(_rows([(primitive, shapes[inputs[0]])], indent))
+        yield f"{indent}{value} = {primitive.kind}({', '.join(map(str, inputs))})", *rows[0][1:]
+        yield from rows[1:]

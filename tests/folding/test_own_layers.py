@@ -118,3 +118,17 @@ def test_a_block_does_not_bypass_the_forward_of_a_subclass(parent, rng):
         nl.fold(model, (4,))
     with pytest.raises(ValueError, match="cannot hold Shifted"):
         nl.ConformalLayers(nl.ReSPro(), Shifted())
+
+
+@pytest.mark.parametrize(
+    ("lender", "function"),
+    [(nl.Identity, np.copy), (nl.Dropout, np.copy), (nl.ReLU, lambda x: np.maximum(x, 0))],
+)
+def test_a_layer_on_arrays_can_borrow_a_lower(lender, function):
+    class OnArrays(nl.Module):
+        lower = lender.lower
+
+        def forward(self, x):
+            return nl.Tensor(function(x.data))
+
+    assert_folds(nl.Sequential(nl.Linear(3, 3), OnArrays()), (3,))

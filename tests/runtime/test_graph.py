@@ -137,3 +137,8 @@ def test_the_lowest_version_is_written(stage, version, tmp_path):
     rt.Program([rt.Skip([stage])], SHAPE).save(tmp_path / "model.h5")
     with h5py.File(tmp_path / "model.h5") as file:
         assert file.attrs["format_version"] == version
+
+
+def test_the_summary_shows_the_wiring(rng):
+    summary = rt.Program([linear_graph(rng)], SHAPE).summary()
+    assert "1 = convolution(0)" in summary and "3 = concat(0, 1, 2)" in summary
