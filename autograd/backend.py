@@ -3,6 +3,7 @@
 The devices are "cpu" (NumPy) and "cuda" (CuPy). CuPy is imported only when "cuda" is asked for.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -17,6 +18,9 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_INSTALL = 'in a clone of nplayers, run pip install ".[cuda12]" (".[cuda13]" for CUDA 13)'
+_OR_THE_CPU = ", or use device cpu"
 
 
 class DeviceError(RuntimeError):
@@ -44,16 +48,21 @@ def device_of(array: Array) -> str:
 
 
 def resolve_device(device: str) -> str:
-    """Turn "cpu", "cuda" or "auto" into a device that works, or say why there is none."""
+    """Turn "cpu", "cuda" or "auto" into a device that works, or say why there is none.
+
+    A GPU works if a kernel and a matrix product run on it. Where they do not, "auto" gives the
+    reason on standard error, once.
+    """
     if device not in ("cpu", "cuda", "auto"):
         raise ValueError(f"unknown device {device!r}: choose cpu, cuda or auto")
     if device == "cpu":
         return device
     try:
-        _cupy()
-    except DeviceError:
+        _try_kernels(_cupy())
+    except DeviceError as error:
         if device == "cuda":
             raise
+        _say_once(f"using the CPU, since {str(error).removesuffix(_OR_THE_CPU)}")
         return "cpu"
     return "cuda"
 
@@ -67,9 +76,42 @@ def to_device(array: Array, device: str) -> Array:
     """`array` on `device`: itself if it is there already, else a copy."""
     if device == device_of(array):
         return np.asarray(array) if device == "cpu" else array
-    if resolve_device(device) == "cpu":
+    # An upload must not wait for the device, as trying a kernel would.
+    if device != "cuda" and resolve_device(device) == "cpu":
         return to_host(array)
-    return sys.modules["cupy"].asarray(array)
+    return _cupy().asarray(array)
+
+
+def current_gpu(xp: Any) -> int | None:
+    """The number of the GPU on which an array module makes new arrays; None for NumPy."""
+    return None if xp is np else int(xp.cuda.runtime.getDevice())
+
+
+def free_bytes() -> int:
+    """The memory that new arrays can have on the current GPU."""
+    cupy = _cupy()
+    return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+
+
+def device_cache(size: int) -> Callable[[_Function], _Function]:
+    """As `lru_cache`, for a function that makes arrays of the array module among its arguments.
+
+    An array belongs to one GPU, so each GPU has entries of its own.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        cached = functools.lru_cache(size)(lambda gpu, *arguments: function(*arguments))
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            cupy = sys.modules.get("cupy") or np
+            xp = cupy if any(each is cupy for each in arguments) else np
+            return cached(current_gpu(xp), *arguments)
+
+        vars(call)["cache_clear"] = cached.cache_clear
+        return cast(_Function, call)
+
+    return decorate
 
 
 def fused(function: _Function) -> _Function:
@@ -101,13 +143,39 @@ def _cupy() -> Any:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
-        raise DeviceError(
-            'device cuda needs CuPy: in a clone of nplayers, run pip install ".[cuda12]" '
-            '(".[cuda13]" for CUDA 13), or use device cpu'
-        ) from error
-    if not cupy.is_available():
+        raise DeviceError(f"device cuda needs CuPy: {_INSTALL}{_OR_THE_CPU}") from error
+    try:
+        found = cupy.is_available()
+    except RuntimeError as error:  # It answers only for the driver's commonest faults.
+        raise _unusable(error) from error
+    if not found:
         raise DeviceError(
             "device cuda found no GPU: install an NVIDIA driver that suits your CuPy "
-            "(nvidia-smi should list the GPU), or use device cpu"
+            f"(nvidia-smi should list the GPU){_OR_THE_CPU}"
         )
     return cupy
+
+
+def _try_kernels(cupy: Any) -> None:
+    """Counting GPUs takes only a driver. These also take NVRTC, its headers and cuBLAS."""
+    try:
+        twos = cupy.ones((2, 2), np.float32) + 1
+        if (product := (twos @ twos).get().tolist()) != [[8, 8], [8, 8]]:
+            raise ArithmeticError(f"a product of twos gave {product}")
+    except Exception as error:  # CuPy and the loader of its libraries share no base class.
+        raise _unusable(error) from error
+
+
+def _unusable(error: Exception) -> DeviceError:
+    cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+    cure = f"for CUDA's libraries, {_INSTALL}"
+    if isinstance(error, MemoryError):
+        cure = "free some of the GPU's memory"
+    return DeviceError(f"device cuda cannot run a kernel ({cause}): {cure}{_OR_THE_CPU}")
+
+
+@functools.cache
+def _say_once(line: str) -> None:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):  # A notice is no reason to stop a run.
+            print(f"nplayers: {line}", file=sys.stderr, flush=True)

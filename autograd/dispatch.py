@@ -1,16 +1,23 @@
 """Functions of arrays for which an engine may have a faster kernel.
 
-Each is complete as it stands, and is the reference for its replacement in `kernels/compiled/`.
+Each is complete as it stands, and is the reference for its replacements in `kernels/compiled/`
+and `kernels/cuda/`.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
+from .backend import array_module
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """Each takes the arguments of the function that it replaces, and may return NotImplemented."""
+DEVICE_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""The same, for a first argument that is on a GPU."""
 
 
 def replaceable(function: _Function) -> _Function:
@@ -26,5 +33,6 @@ def replaceable(function: _Function) -> _Function:
 
 def try_replacement(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """The result of `function`'s replacement, or NotImplemented."""
-    replacement = REPLACEMENTS.get(function)
+    on_host = not arguments or array_module(arguments[0]) is np
+    replacement = (REPLACEMENTS if on_host else DEVICE_REPLACEMENTS).get(function)
     return NotImplemented if replacement is None else replacement(*arguments, **options)

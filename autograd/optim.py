@@ -4,6 +4,7 @@ A step rebinds each parameter's array and never writes into it, so a backward pa
 pending keeps the weights of its forward pass. The optimiser's own state is updated in place.
 """
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -61,6 +62,13 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
+        # A subclass's `update` may read what a kernel gives it, so its kernels cannot wait.
+        ours = SGD.update, Adam.update, RMSprop.update
+        is_ours = getattr(self.update, "__func__", None) in ours
+        with updates.together() if is_ours else contextlib.nullcontext():
+            self._update_each()
+
+    def _update_each(self) -> None:
         for group in self.param_groups:
             names, options = self.buffers(group), _options(group)
             for parameter in group["params"]:

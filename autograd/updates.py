@@ -3,8 +3,42 @@
 Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
 """
 
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
 from .backend import Array, fused, ufuncs
 from .dispatch import replaceable
+
+_Launch = Callable[[Any, list[Any]], None]
+_waiting: ContextVar[dict[tuple[_Launch, Hashable], list[Any]] | None] = ContextVar(
+    "waiting", default=None
+)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Let a GPU run the block's `sgd`, `adam` and `rmsprop` at its end, many in one launch.
+
+    Until then, nothing may read their results or their state.
+    """
+    waiting: dict[tuple[_Launch, Hashable], list[Any]] = {}
+    token = _waiting.set(waiting)
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+        for (launch, settings), parameters in waiting.items():
+            launch(settings, parameters)
+
+
+def submit(launch: _Launch, settings: Hashable, parameter: Any) -> None:
+    """Call `launch(settings, [parameter])`: within `together`, once for all of equal settings."""
+    if (waiting := _waiting.get()) is None:
+        launch(settings, [parameter])
+    else:
+        waiting.setdefault((launch, settings), []).append(parameter)
 
 
 @replaceable

@@ -46,6 +46,7 @@ def batches(
     rank: int = 0,
     ranks: int = 1,
     min_size: int = 1,
+    deferred: bool = False,
 ) -> Generator[Batch, None, None]:
     """One pass over `dataset`, as host arrays of the stored type.
 
@@ -61,6 +62,8 @@ def batches(
         rank, ranks: Yield the `rank`-th of `ranks` contiguous shares of each batch. A share may
             be empty.
         min_size: A last batch that is smaller than this joins the one before.
+        deferred: Read no samples. In their place give records of each one's "row", how many
+            places ahead to read it ("shifts"), and whether it is then "mirrored".
     """
     data = as_dataset(dataset)
     n, shape = len(data), data.sample_shape
@@ -78,6 +81,16 @@ def batches(
         # The seed alone decides which samples start mirrored, so a resumed run stays in phase.
         mirrored = (np.random.default_rng(seed).integers(2, size=n) + epoch) % 2 == 1
 
+    pick = np.dtype([("row", np.intp), ("shifts", np.intp, (len(shape[1:]),)), ("mirrored", bool)])
+
+    def augmented(picks: NDArray[Any]) -> NDArray[Any]:
+        inputs = data.take(picks["row"])
+        if crop:
+            inputs = cropped(inputs, picks["shifts"] + crop, crop, reflect)
+        if flip:
+            mirror(inputs, picks["mirrored"])
+        return inputs
+
     def prepare(group: Sequence[int]) -> list[Batch]:
         totals = np.diff(group)
         offsets = totals * rank // ranks
@@ -86,14 +99,16 @@ def batches(
         mine = np.repeat(np.cumsum(totals) - totals + offsets - starts, sizes)
         mine += np.arange(len(mine))
         rows = order[group[0] + mine]
-        inputs, labels = data.take(rows), data.labels[rows]
+        picks, labels = np.zeros(len(rows), pick), data.labels[rows]
+        picks["row"] = rows
         # Every rank draws for the whole group, and so stays in step with the others.
         if crop:
             draws = cropping.random((totals.sum(), len(shape) - 1))[mine]
-            inputs = cropped(inputs, (draws * (2 * crop + 1)).astype(np.intp), crop, reflect)
+            picks["shifts"] = (draws * (2 * crop + 1)).astype(np.intp) - crop
         if flip:
             chosen = mirrored[rows] if alternate else flipping.random(totals.sum())[mine] < 0.5
-            mirror(inputs, chosen)
+            picks["mirrored"] = chosen
+        inputs = picks if deferred else augmented(picks)
         return [
             Batch(inputs[start : start + size], labels[start : start + size], offset, total)
             for start, size, offset, total in np.stack([starts, sizes, offsets, totals], 1).tolist()

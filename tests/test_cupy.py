@@ -12,8 +12,9 @@ from pkgutil import resolve_name
 import pytest
 
 from nplayers.autograd.backend import fused
+from nplayers.kernels.cuda import launching
 from tests import standin
-from tests.standin import allowed, sparse
+from tests.standin import allowed, raw, sparse
 
 cupy = pytest.importorskip("cupy")
 
@@ -117,21 +118,37 @@ def test_fused_function_is_one_kernel_in_its_arrays_precision(function, dtype, c
     assert set(re.findall(r"typedef (.+) \w+_type;", kernel.preamble)) <= {ctype, "bool"}
 
 
-@each_function
-def test_fused_function_compiles(function):
+def compiled(source):
+    """NVRTC's assembly for `source`, and its warnings."""
     nvrtc = cupy.cuda.nvrtc
     try:
         nvrtc.getVersion()
     except (OSError, RuntimeError):
         pytest.skip("needs NVRTC")
-    kernel = traced(function, "float32")
-    parameters = ", ".join(f"{p.ctype} &{p.name}" for p in kernel.in_params + kernel.out_params)
-    preamble = re.sub(r"#include.*", "", kernel.preamble)  # For float16, which needs the toolkit.
-    source = f"{preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}"
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [])
+        nvrtc.compileProgram(program, ["--std=c++17"])
+        return nvrtc.getPTX(program), nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
     finally:
         nvrtc.destroyProgram(program)
+
+
+@each_function
+def test_fused_function_compiles(function):
+    kernel = traced(function, "float32")
+    parameters = ", ".join(f"{p.ctype} &{p.name}" for p in kernel.in_params + kernel.out_params)
+    preamble = re.sub(r"#include.*", "", kernel.preamble)  # For float16, which needs the toolkit.
+    compiled(f"{preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}")
+
+
+@pytest.mark.parametrize("real", launching.REALS.values())
+def test_cuda_kernels_compile(real):
+    source = launching.source(real)
+    assembly, warnings = compiled(source)
+    names = {name for name, _ in raw.KERNEL.findall(source)}
+    assert names == set(re.findall(r"\.entry (\w+)", assembly.decode())) != set()
+    assert not warnings.strip("\0")
+    # A structure that spilled from the arguments into local memory would be copied by each thread.
+    assert b".local" not in assembly

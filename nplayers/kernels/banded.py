@@ -74,6 +74,11 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
     (rows, depth, columns), (tall, wide), (below, beside) = layout
     across, down, _, reach = blocks.shape
     height, span = down * tall + below, layout.window[1]
+    if xp is not np:
+        # All strips run at once there, and CuPy copies the overlapping windows for its product.
+        numbers = 2 * height * depth * span + down * (reach + 2 * blocks.shape[2])
+        if len(parts := tiles(count, across * numbers * x.itemsize, x)) > 1:
+            return xp.concatenate([quadratic(x[part], blocks, layout) for part in parts])
     padded = scratch("padded", (height, depth, across * wide + 2 * beside, count), x)
     padded.fill(0)
     padded[:rows, :, beside : beside + columns] = _staggered(to_grid(x)).transpose(1, 2, 3, 0)

@@ -116,9 +116,14 @@ def statistics_terms(
 
 
 @fused
-def blend(running: Array, value: Array, factor: float, share: float) -> Array:
-    """`running`, moved by `share` of the way to value·factor."""
-    return (running + (value * factor - running) * share).astype(running.dtype)
+def blend(
+    means: Array, variances: Array, mean: Array, variance: Array, unbias: float, share: float
+) -> tuple[Array, Array]:
+    """The running averages, moved by `share` of the way to `mean` and to variance·unbias."""
+    return (
+        (means + (mean - means) * share).astype(means.dtype),
+        (variances + (variance * unbias - variances) * share).astype(variances.dtype),
+    )
 
 
 @fused

@@ -4,7 +4,6 @@ CuPy pools its memory already, so on a GPU these are plain allocations.
 """
 
 import collections
-import functools
 import math
 import os
 import threading
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 
 # Below this size, malloc reuses memory by itself.
 POOLED_BYTES = 1 << 17
@@ -113,11 +112,11 @@ def release_buffers() -> None:
     """Hand the memory that the CPU kernels keep for reuse back to the system."""
     global _local
     _local = threading.local()
-    _constants.cache_clear()
+    _constants.cache_clear()  # type: ignore[attr-defined]
     _pool.release()
 
 
-@functools.lru_cache(maxsize=64)
+@device_cache(64)
 def _constants(value: int, size: int, dtype: Any, xp: Any) -> Array:
     return xp.full(size, value, dtype)
 

@@ -16,7 +16,7 @@ from nplayers.autograd.dispatch import replaceable, try_replacement
 
 from . import grouped, im2col, piecewise, winograd
 from .buffers import empty
-from .layout import channels_first, channels_last, strided
+from .layout import channels_first, channels_last, contiguous, strided
 from .phases import Phase, count_phases, phases
 from .window import Axes, Axis, counts, sizes
 
@@ -30,7 +30,9 @@ def convolver(
     weight: Array, bias: Array | None, axes: Axes, groups: int = 1
 ) -> Callable[[Array], Array]:
     """A function that convolves batches, with the weights rearranged once."""
-    kernel = _kernel(weight)
+    kernel = as_kernel(weight)
+    if array_module(weight) is not np:  # The order in which the CUDA kernels read it, too.
+        weight = as_weight(kernel := contiguous(kernel))
     method = _method(axes, kernel, groups)
     matrices = method.prepare(kernel)
     sample = (*counts(axes), len(weight))
@@ -51,11 +53,21 @@ def convolver(
 
 
 @replaceable
+def held(x: Array) -> Array:
+    """`x` for one call of `convolve`, and then for the gradient of its weight.
+
+    It is reordered once for both. On a GPU its windows are kept too, where memory allows.
+    """
+    return channels_first(channels_last(x))
+
+
+@replaceable
 def convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array = None) -> Array:
     """y[n, o, i] = bias[o] + Σ weight[o, c, tap] · x[n, c, start + i·stride + tap·dilation]."""
     return convolver(weight, bias, axes, groups)(x)
 
 
+@replaceable
 def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     """The transpose of `convolve`: from an output's gradient to its input's.
 
@@ -79,7 +91,7 @@ def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
 @replaceable
 def fill_phases(g: Array, weight: Array, found: Sequence[Phase], groups: int, out: Array) -> None:
     """Write each phase of a transpose into `out`. Both it and `g` are channels-last."""
-    swapped = _kernel(_swap_channels(weight, groups))
+    swapped = as_kernel(_swap_channels(weight, groups))
     for places, taps, back in found:
         kernel, target = swapped[taps], out[(slice(None), *places)]
         method = _method(back, kernel, groups, scattered=not target.flags.c_contiguous)
@@ -93,20 +105,20 @@ def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int =
     if not len(x):
         return xp.zeros_like(weight)
     method = _plan(axes, x.shape[1], len(weight), groups, xp is np)
-    return _weight(method.kernel_gradient(channels_last(x), channels_last(g)))
+    return as_weight(method.kernel_gradient(channels_last(x), channels_last(g)))
 
 
 @replaceable
 def gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -> list[Array]:
     """The gradients of `convolve` for its input and for its weight."""
-    if len(x) and winograd.suits(axes, _kernel(weight), groups):
+    if len(x) and winograd.suits(axes, as_kernel(weight), groups):
         # ⟨g, convolve(x)⟩ = ⟨x, transpose(g)⟩, so the transpose can give both.
         ((_, taps, back),) = phases(axes)
         method, x = winograd.plan(back), channels_last(x)
-        matrices = method.prepare(_kernel(weight)[taps].swapaxes(-1, -2))
+        matrices = method.prepare(as_kernel(weight)[taps].swapaxes(-1, -2))
         out = empty(x.shape, x)
         flipped = method.run_with_gradient(channels_last(g), matrices, out, x)
-        return [channels_first(out), _weight(flipped[taps].swapaxes(-1, -2))]
+        return [channels_first(out), as_weight(flipped[taps].swapaxes(-1, -2))]
     return [transpose(g, weight, axes, groups), weight_gradient(x, g, weight, axes, groups)]
 
 
@@ -186,12 +198,12 @@ def _taps_met(axes: Axes) -> int:
     return math.prod(-(-axis.taps // count_phases(axis)) for axis in axes)
 
 
-def _kernel(weight: Array) -> Array:
+def as_kernel(weight: Array) -> Array:
     """(O, C, *taps) as (*taps, C, O)."""
     return weight.transpose(*range(2, weight.ndim), 1, 0)
 
 
-def _weight(kernel: Array) -> Array:
+def as_weight(kernel: Array) -> Array:
     """(*taps, C, O) as (O, C, *taps)."""
     return kernel.transpose(kernel.ndim - 1, kernel.ndim - 2, *range(kernel.ndim - 2))
 

@@ -32,5 +32,7 @@ def image_weight(weight: Any, modes: int) -> Any:
     `modes` is the length of `contract`. The weight may be an array or a Tensor.
     """
     split = 4 + modes
-    moved = weight.transpose(0, *range(split, weight.ndim), 1, *reversed(range(4, split)), 2, 3)
-    return moved.reshape(weight.shape[0] * math.prod(weight.shape[split:]), -1, *weight.shape[2:4])
+    # The one copy goes straight to the order in which a matrix product takes the weight.
+    moved = weight.transpose(2, 3, 1, *reversed(range(4, split)), 0, *range(split, weight.ndim))
+    outputs = weight.shape[0] * math.prod(weight.shape[split:])
+    return moved.reshape(*weight.shape[2:4], -1, outputs).transpose(3, 2, 0, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 from nplayers.autograd.dispatch import replaceable
 
 from . import sliding
@@ -115,7 +115,7 @@ def maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
     return _by_tiles(by_places, sizes(axes), x, g)
 
 
-@functools.lru_cache(maxsize=64)
+@device_cache(64)
 def divisors(axes: Axes, count_include_pad: bool, xp: Any, dtype: Any) -> Array:
     """How many values each window averages, in the output's spatial shape."""
     lengths = []
@@ -126,7 +126,7 @@ def divisors(axes: Axes, count_include_pad: bool, xp: Any, dtype: Any) -> Array:
     return xp.asarray(functools.reduce(np.multiply.outer, lengths).astype(dtype))
 
 
-@functools.lru_cache(maxsize=64)
+@device_cache(64)
 def _factor(axes: Axes, count_include_pad: bool, xp: Any, dtype: Any) -> Any:
     """1 / `divisors` for channels-last images: one number where all agree, which is quicker."""
     factors = 1 / divisors(axes, count_include_pad, np, dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.backend import Array, array_module, fused
 from nplayers.autograd.dispatch import replaceable
 
 from .buffers import empty
@@ -51,10 +51,16 @@ def scale(x: Array, factors: Array) -> Array:
     return layout.restore(out)
 
 
+@fused
 def reciprocal(values: Array) -> Array:
     """1 / values, and 0 where a value is 0."""
-    zero = values == 0
-    return ~zero / (values + zero)
+    return (values != 0.0) / (values + (values == 0.0))
+
+
+@fused
+def quotient(values: Array, divisors: Array) -> Array:
+    """values / divisors, and 0 where a divisor is 0."""
+    return values * reciprocal(divisors)
 
 
 def _row_dots(a: Array, b: Array) -> Array:

@@ -10,7 +10,6 @@ from nplayers.autograd.backend import Shape
 from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, ShapeError, chains, checks
 from nplayers.runtime.skip import check_kept
-from nplayers.tracing import Symbol
 
 from .joining import add
 from .module import Module, acts_as, hook, is_linear, lower
@@ -160,7 +159,7 @@ class ConformalLayers(_Container):
                 )
 
     def forward(self, x: Tensor) -> Tensor:
-        return _run_block(self._block(), x)
+        return self._block()(x)
 
     def matrices(self, input_shape: Sequence[int]) -> tuple[Any, Any]:
         """The paper's sparse L_M and bottom slice of L_T, in float64, for a block with no bias.
@@ -214,7 +213,7 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
     for step in find_blocks(layers):
         last = steps[-1] if steps and not x.symbolic else None
         if not isinstance(step, Module):
-            steps.append(functools.partial(_run_block, step))
+            steps.append(step)
         elif isinstance(last, Module) and (both := hook(last, "fuse")(step)):
             steps[-1] = both
         else:
@@ -223,10 +222,6 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
         for run in steps:
             x = run(x)
     return x
-
-
-def _run_block(block: ReSProBlock, x: Tensor) -> Tensor:
-    return x.then(*block.lower(x.sample_shape)) if isinstance(x, Symbol) else block(x)
 
 
 def _sum(x: Tensor, outputs: Sequence[Tensor]) -> Tensor:

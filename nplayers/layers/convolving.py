@@ -6,7 +6,7 @@ from typing import Any
 
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Array, Shape
-from nplayers.kernels import channels, convolution, layout, toeplitz
+from nplayers.kernels import channels, convolution, toeplitz
 from nplayers.kernels.window import Axes, Window
 from nplayers.runtime import Convolution, TransposedConvolution
 from nplayers.runtime.convolution import check_image, image_axes
@@ -26,8 +26,8 @@ def convolve(
 ) -> Tensor:
     """The convolution op, for a window that is already placed."""
     kernels, w = _KERNELS[algorithm], weight.data
-    images = layout.channels_first(layout.channels_last(x.data))  # Reordered once, for both passes.
     to_images, to_weight = x.requires_grad, weight.requires_grad
+    images = convolution.held(x.data) if to_weight else x.data
     to_bias = bias is not None and bias.requires_grad
 
     def backward(g: Array) -> list[Array | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Array, array_module, to_device
 from nplayers.autograd.tensor import as_tensor
+from nplayers.kernels import softmax
 
 
 def cross_entropy(
@@ -28,28 +29,25 @@ def cross_entropy(
     """
     logits = as_tensor(logits)
     labels, weight = _class_labels(logits, labels), _weights(weight, "weight")
-    classes, xp = logits.shape[1], array_module(logits.data)
+    classes = logits.shape[1]
     if weight is not None and weight.shape != (classes,):
         raise ValueError(f"weight has shape {weight.shape}, and there are {classes} classes")
     _check_smoothing(label_smoothing)
 
-    chosen = xp.arange(len(labels)), to_device(labels, logits.device)
-    shifted = logits.data - logits.data.max(axis=1, keepdims=True)
-    odds = xp.exp(shifted)
-    totals = odds.sum(axis=1)
+    chosen = to_device(labels, logits.device)
+    losses, log_odds = softmax.label_losses(logits.data, chosen)
     # A sample's target is `own` on its label, and `spread` on every class.
     own: Any = 1 - float(label_smoothing)
     if weight is not None:
         own = _like(logits, own * weight[labels])
-    losses, whole = own * (xp.log(totals) - shifted[chosen]), own
+    losses, whole = own * losses, own
     if label_smoothing:
         shares = (np.ones(classes) if weight is None else weight) * label_smoothing / classes
         spread, whole = _like(logits, shares), own + float(shares.sum())
-        losses = losses + ((xp.log(totals)[:, None] - shifted) * spread).sum(axis=1)
+        losses = losses - (log_odds * spread).sum(axis=1)
 
     def backward(g: Array) -> list[Array]:
-        gradient = odds * (g * whole / totals)[:, None]
-        gradient[chosen] -= g * own
+        gradient = softmax.label_gradient(log_odds, chosen, g * whole, g * own)
         return [gradient - g[:, None] * spread if label_smoothing else gradient]
 
     each = record(losses, [logits], backward)

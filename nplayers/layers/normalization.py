@@ -1,6 +1,5 @@
 """Normalisation by fixed statistics, and by those of the batch."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 from nplayers.autograd.tensor import as_tensor
 from nplayers.kernels import batch_norm as kernels
 from nplayers.kernels import channels
@@ -45,7 +44,7 @@ class Normalize(Module):
         return apply_linear(_standardiser(self.mean, self.std, xp), x)
 
 
-@functools.lru_cache(maxsize=16)  # So that the numbers go to a GPU once.
+@device_cache(16)  # So that the numbers go to a GPU once.
 def _standardiser(mean: tuple[float, ...], std: tuple[float, ...], xp: Any) -> ScaleShift:
     return ScaleShift(xp.asarray(1 / np.array(std)), xp.asarray(-np.array(mean) / std))
 
@@ -71,8 +70,9 @@ class _Statistics(NamedTuple):
     def blend_into(self, means: Tensor, variances: Tensor, share: Any) -> None:
         """Move running averages towards these, with the unbiased variance."""
         unbias = self.size / (self.size - 1)
-        means.data = kernels.blend(means.data, self.mean, 1.0, share)
-        variances.data = kernels.blend(variances.data, self.variance, unbias, share)
+        means.data, variances.data = kernels.blend(
+            means.data, variances.data, self.mean, self.variance, unbias, share
+        )
 
 
 def batch_norm(

@@ -58,9 +58,9 @@ class _AvgPool(_Pool):
         pool, shape = self._primitive, x.shape[1:]
         if self.algorithm == "auto" or x.symbolic:
             return apply_linear(pool, x)
-        matrix = toeplitz.pooling_matrix(pool.axes(shape), shape[0], self.count_include_pad, x.data)
-        y = toeplitz.multiply(matrix, x.data, pool.output_shape(shape))
-        return record(y, [x], lambda g: [toeplitz.multiply(matrix.T, g, shape)])
+        window = pool.axes(shape), self.count_include_pad
+        y = toeplitz.average(x.data, *window)
+        return record(y, [x], lambda g: [toeplitz.average_transpose(g, *window)])
 
 
 class _MaxPool(_Pool):

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, array_module, fused, ufuncs
 from nplayers.kernels import samples
-from nplayers.runtime import Primitive, ScaleShift
+from nplayers.runtime import ScaleShift
+from nplayers.tracing import Symbol
 
 from . import samplewise
 from .module import Buffer, Module
@@ -31,38 +32,66 @@ class Rescale(Module):
         self.num_batches_tracked = Buffer(np.zeros((), np.int64))
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Symbol):
+            return x.then(ScaleShift(np.array([1 / self.running_rms.item()])))
         x = x.to(self.device)
         return self.scale(x, Tensor(array_module(x.data).ones(len(x))))
 
     def scale(self, z: Tensor, factors: Tensor) -> Tensor:
         """The layer applied to z times a factor for each sample, which float32 need not hold."""
-        if self.training:
-            rms = _batch_rms(samplewise.norms(z) * factors, math.prod(z.shape[1:]))
-            self._track(rms.data)
-        else:
-            rms = self.running_rms.to(z.device)
-        return samplewise.scale(z, factors * samplewise.reciprocal(rms))
-
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return [ScaleShift(np.array([1 / self.running_rms.item()]))]
-
-    def _track(self, rms: Array) -> None:
-        xp, running, seen = array_module(rms), self.running_rms, self.num_batches_tracked
-        average = running.data + self.momentum * (rms - running.data)
-        # `where` in place of `if`, so that a GPU is not waited for.
-        running.data = xp.where(rms > 0, xp.where(seen.data > 0, average, rms), running.data)
-        seen.data = xp.asarray(seen.data + (rms > 0))
+        if not self.training or self.statistics_frozen:
+            inverse = samples.reciprocal(self.running_rms.to(z.device).data)
+            return samplewise.scale(z, factors * Tensor(inverse))
+        factors, rms = _over_batch_rms(factors, samplewise.norms(z), math.prod(z.shape[1:]))
+        running, seen = self.running_rms, self.num_batches_tracked
+        tracked = _track(rms, running.data, seen.data, self.momentum)
+        running.data, seen.data = map(array_module(rms).asarray, tracked)
+        return samplewise.scale(z, factors)
 
 
-def _batch_rms(norms: Tensor, width: int) -> Tensor:
-    """The root mean square of the global batch, from the norms of samples of `width` numbers."""
-    step, lengths = current_step(), norms.data
-    size = max(step.samples(len(lengths)) * width, 1)
+def _over_batch_rms(factors: Tensor, norms: Tensor, width: int) -> tuple[Tensor, Array]:
+    """factors / r, and r: the root mean square of the global batch, once times its factors.
+
+    `norms` are those of the samples without their factors, and each has `width` numbers.
+    """
+    step, own = current_step(), norms.data
+    size = float(max(step.samples(len(own)) * width, 1))
+    lengths = own * factors.data
     pivot = step.sum(lengths.sum(keepdims=True))  # Dividing by it keeps the squares in range.
-    squares = step.sum(((lengths * samples.reciprocal(pivot)) ** 2).sum(keepdims=True))
-    rms = (pivot * (squares / size) ** 0.5).reshape(())
+    squares = step.sum(_squared_shares(lengths, pivot).sum(keepdims=True))
+    rms = _root_mean(pivot, squares, size)
+    scaled = samples.quotient(factors.data, rms)
 
-    def backward(g: Array) -> list[Array]:
-        return [step.sum(g.reshape(1)) / size * (lengths * samples.reciprocal(rms))]
+    def backward(g: Array) -> tuple[Array, Array]:
+        along = step.sum((g * scaled).sum(keepdims=True))
+        return _gradients(g, along, own, scaled, rms, size)
 
-    return record(rms, [norms], backward)
+    return record(scaled, [factors, norms], backward), rms.reshape(())
+
+
+@fused
+def _squared_shares(lengths: Array, pivot: Array) -> Array:
+    shares = samples.quotient(lengths, pivot)
+    return shares * shares
+
+
+@fused
+def _root_mean(pivot: Array, squares: Array, size: float) -> Array:
+    return pivot * ufuncs(pivot).sqrt(squares / size)
+
+
+@fused
+def _gradients(
+    g: Array, along: Array, norms: Array, scaled: Array, rms: Array, size: float
+) -> tuple[Array, Array]:
+    """Those for the factors and the norms. `along` is the whole batch's sum of g·scaled."""
+    through_rms = along / size * (norms * scaled)
+    return samples.quotient(g - through_rms * norms, rms), -through_rms * scaled
+
+
+@fused
+def _track(rms: Array, running: Array, seen: Array, momentum: float) -> tuple[Array, Array]:
+    """The running average and its count. `where` stands for `if`, so a GPU is not waited for."""
+    where, counts = ufuncs(rms).where, rms > 0.0
+    average = where(seen.astype(rms.dtype) > 0.0, running + (rms - running) * momentum, rms)
+    return where(counts, average, running), seen + counts

@@ -15,14 +15,17 @@ and would underflow float32 near depth 160, so its size is carried apart from it
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from nplayers.autograd import Tensor, no_grad
-from nplayers.autograd.backend import Shape, array_module
+from nplayers.autograd import Tensor, no_grad, record
+from nplayers.autograd.backend import Array, Shape, array_module, fused
 from nplayers.kernels import samples
+from nplayers.kernels.buffers import constant
 from nplayers.runtime import Block, Primitive, chains
+from nplayers.tracing import Symbol
 
 from . import samplewise
 from .module import Module, acts_as, lower
@@ -52,9 +55,6 @@ class ReSPro(Module):
     def forward(self, x: Tensor) -> Tensor:
         return ReSProBlock([self])(x)
 
-    def lower(self, input_shape: Shape) -> list[Primitive]:
-        return ReSProBlock([self]).lower(input_shape)
-
 
 class ReSProBlock:
     """Linear layers and ReSPros, and perhaps a last `Rescale`, that share one denominator."""
@@ -65,30 +65,34 @@ class ReSProBlock:
         self.layers = layers if self.rescale is None else layers[:-1]
 
     def __call__(self, x: Tensor) -> Tensor:
-        z, o = x, samplewise.norms(x)
-        unit = Tensor(array_module(o.data).ones(len(x)))  # The numerator is unit · z.
-        inverse_c: Tensor | float = 1.0
+        if isinstance(x, Symbol):
+            return x.then(*self.lower(x.sample_shape))
+        z, start = x, samplewise.norms(x)
+        unit = constant(1, len(x), start.data)  # The numerator is unit · z.
+        terms: list[_Term] = []
         restarts = self._restarts()
         for place, (layer, alpha) in enumerate(self._alphas()):
             if alpha is None:
                 z = layer(z)
                 continue
-            inverse_c = inverse_c * 2 / alpha
             norms = samplewise.norms(z)
-            o = o + (unit * norms) ** 2 * _weight(alpha, inverse_c)
+            terms.append(_Term(norms, unit, alpha))
             if place in restarts:
                 lengths = norms.data + (norms.data == 0)
-                z, unit = samplewise.scale(z, Tensor(1 / lengths)), Tensor(unit.data * lengths)
-        factors = unit * samplewise.reciprocal(o)
+                z, unit = samplewise.scale(z, Tensor(1 / lengths)), unit * lengths
+        alphas = [term.alpha for term in terms]
+        # This refuses an α that is too small. A learnt one would have to be fetched from a GPU.
+        _weights(itertools.takewhile(lambda alpha: not isinstance(alpha, Tensor), alphas))
+        factors = samplewise.divide(unit, _denominator(start, terms))
         may_look = z.device == "cpu" or current_step().key is None  # A step never waits for a GPU.
-        if may_look and restarts and len(x) and unit.data.max() < _LEAST_UNIT:
+        if may_look and restarts and len(x) and unit.max() < _LEAST_UNIT:
             raise ValueError(
                 "this ReSPro block is too deep: its numerator shrinks out of float64's range, "
                 "which takes about 1,100 layers. Split it into several blocks"
             )
         if self.rescale is not None:
             return self.rescale.scale(z, factors)
-        factors = factors * inverse_c
+        factors = factors * math.prod(2 / _nonzero(alpha) for alpha in alphas)
         if may_look:
             warn_if_vanished(samples.norms(z.data), factors.data, z.shape[1:], z.dtype)
         return samplewise.scale(z, factors)
@@ -96,7 +100,7 @@ class ReSProBlock:
     def lower(self, shape: Shape) -> list[Primitive]:
         """The block as one primitive."""
         segments: list[list[Primitive]] = [[]]
-        weights, inverse_c = [], 1.0
+        alphas = []
         with no_grad():
             for layer, alpha in self._alphas():
                 if alpha is None:
@@ -104,22 +108,21 @@ class ReSProBlock:
                     segments[-1] += stages
                     shape = chains.shapes(stages, shape)[-1]
                 else:
-                    inverse_c *= 2 / float(alpha)
-                    weights.append(float(_weight(float(alpha), inverse_c)))
+                    alphas.append(alpha)
                     segments.append([])
+        weights, inverse_c = _weights(alphas)
         scale = inverse_c if self.rescale is None else 1 / self.rescale.running_rms.item()
         return [Block(segments, weights, scale)]
 
     def _alphas(self) -> Iterator[tuple[Module, Tensor | float | None]]:
-        """Each layer, with its α if it is a ReSPro. An α of 0 counts as 1."""
+        """Each layer, with its α if it is a ReSPro."""
         since: list[Module] = []
         for layer in self.layers:
             if not isinstance(layer, ReSPro):
                 since.append(layer)
                 yield layer, None
                 continue
-            alpha = total_gain(since) if layer.alpha is None else layer.alpha
-            yield layer, alpha + ((alpha.data if isinstance(alpha, Tensor) else alpha) == 0)
+            yield layer, total_gain(since) if layer.alpha is None else layer.alpha
             since = []
 
     def _restarts(self) -> list[int]:
@@ -132,15 +135,76 @@ class ReSProBlock:
         return [place for place in places[RANGE_DEPTH::RANGE_DEPTH] if place >= first]
 
 
-def _weight(alpha: Tensor | float, inverse_c: Tensor | float) -> Tensor | float:
-    """1 / (2αc), the factor of ‖z‖² in o / c."""
-    weight = inverse_c / (2 * alpha)
-    if isinstance(weight, float) and weight > _MOST_WEIGHT:
-        raise ValueError(
-            f"ReSPro's alpha of {alpha:g} is too small for a block of this depth: its denominator "
-            "overflows float64. Use a larger alpha, or None for the automatic one"
-        )
-    return weight
+class _Term(NamedTuple):
+    """What one ReSPro sees: each sample's numerator has the norm unit · norms."""
+
+    norms: Tensor
+    unit: Array
+    alpha: Tensor | float
+
+
+def _denominator(start: Tensor, terms: Sequence[_Term]) -> Tensor:
+    """o / c after all ReSPros. It is one op, since each would cost more than its arithmetic."""
+    o, xp, saved = start.data, array_module(start.data), []
+    inverse_c = constant(1, len(o), o)
+    for norms, unit, given in terms:
+        alpha = given.data if isinstance(given, Tensor) else xp.full((), given, o.dtype)
+        o, inverse_c, weight = _respro(o, inverse_c, unit, norms.data, alpha)
+        saved.append((unit, norms.data, weight, alpha))
+
+    def backward(g: Array) -> list[Array]:
+        later = constant(0, len(g), g)
+        shares: list[Array] = []
+        for arrays in reversed(saved):
+            to_norms, to_alpha, later = _respro_gradients(g, later, *arrays)
+            shares += [to_alpha, to_norms]
+        return [g, *reversed(shares)]
+
+    return record(o, [start, *(each for t in terms for each in (t.norms, t.alpha))], backward)
+
+
+@fused
+def _respro(
+    o: Array, inverse_c: Array, unit: Array, norms: Array, alpha: Array
+) -> tuple[Array, Array, Array]:
+    """Equation 5: o / c and 1 / c after a ReSPro, and its weight 1 / (2αc)."""
+    alpha = alpha + (alpha == 0.0)
+    inverse_c = inverse_c * 2.0 / alpha
+    length, weight = unit * norms, inverse_c / (alpha * 2.0)
+    return o + length * length * weight, inverse_c, weight
+
+
+@fused
+def _respro_gradients(
+    g: Array, later: Array, unit: Array, norms: Array, weight: Array, alpha: Array
+) -> tuple[Array, Array, Array]:
+    """Those for the norms and for α, which divides its own term twice, and each later one once.
+
+    `later` is g times the sum of the later terms; the last result adds this one to it.
+    """
+    length = unit * norms
+    own = g * (length * length * weight)
+    to_alpha = -(own * 2.0 + later) / (alpha + (alpha == 0.0))
+    return g * (length * weight * unit) * 2.0, to_alpha, later + own
+
+
+def _nonzero(alpha: Tensor | float) -> Tensor | float:
+    """An α of 0 counts as 1."""
+    return alpha + ((alpha.data if isinstance(alpha, Tensor) else alpha) == 0)
+
+
+def _weights(alphas: Iterable[Tensor | float]) -> tuple[list[float], float]:
+    """Each ReSPro's 1 / (2αc), the factor of ‖z‖² in o / c; and the last 1 / c."""
+    weights, inverse_c = [], 1.0
+    for alpha in map(float, map(_nonzero, alphas)):
+        inverse_c *= 2 / alpha
+        weights.append(inverse_c / (2 * alpha))
+        if weights[-1] > _MOST_WEIGHT:
+            raise ValueError(
+                f"ReSPro's alpha of {alpha:g} is too small for a block of this depth: its "
+                "denominator overflows float64. Use a larger alpha, or None for the automatic one"
+            )
+    return weights, inverse_c
 
 
 def _homogeneous(layer: Module) -> bool:

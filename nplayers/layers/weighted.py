@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
 from nplayers.autograd.random import generator
 
 from .building import reserve
@@ -35,7 +35,7 @@ class Weighted(Module):
 
         def backward(g: Array) -> list[Array]:
             winners = sums == largest
-            return [xp.sign(w) * (winners * (g / winners.sum())).astype(w.dtype)]
+            return [_gain_gradient(w, winners, winners.sum(dtype=np.float64), g)]
 
         return record(largest, [weight], backward)
 
@@ -48,3 +48,8 @@ class Weighted(Module):
 
 def _uniform(bound: float, shape: Shape) -> Parameter:
     return Parameter(generator().uniform(-bound, bound, reserve(shape)).astype(np.float32))
+
+
+@fused
+def _gain_gradient(weight: Array, winners: Array, ties: Array, g: Array) -> Array:
+    return ufuncs(weight).sign(weight) * (winners * (g / ties)).astype(weight.dtype)

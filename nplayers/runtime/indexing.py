@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, Shape, array_module, current_gpu
 from nplayers.kernels import moving
 
 from .caching import cached
@@ -143,11 +143,11 @@ class Take(Selection):
         return Field(Fraction(1), Fraction(int(shifts.min())), Fraction(int(shifts.max())))
 
     def _on(self, xp: Any) -> Array:
-        """The indices as an array, which goes to a GPU once."""
-        if xp.__name__ not in self._arrays:
-            self._arrays[xp.__name__] = xp.asarray(self.indices)
-        return self._arrays[xp.__name__]
+        """The indices as an array, which goes to each GPU once."""
+        if (gpu := current_gpu(xp)) not in self._arrays:
+            self._arrays[gpu] = xp.asarray(self.indices)
+        return self._arrays[gpu]
 
     @cached
-    def _arrays(self) -> dict[str, Array]:
+    def _arrays(self) -> dict[int | None, Array]:
         return {}

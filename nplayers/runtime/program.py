@@ -186,7 +186,19 @@ class Program:
     def _plan(self) -> Callable[[Array], Array]:
         return planning.plan(self.graph, self.input_shape)
 
+    @cached
+    def _peak_bytes(self) -> int:
+        """A sample's share of a GPU's memory, where kernels take a whole chunk at once.
+
+        That is its input, a stage's input, that stage's result and a reordered copy, and windows.
+        """
+        places = chains.walk(self.stages, self.input_shape)
+        windows = max((stage.workspace(before) for stage, before in places), default=0)
+        return int(4 * self._sample_bytes + self.dtype.itemsize * windows)
+
     def _chunks(self, count: int, like: Array) -> list[slice]:
+        if array_module(like) is not np:
+            return tiles(count, self._peak_bytes, like)
         size = self._chunk_bytes
         if count >= _SHARED_SAMPLES and count * self.multiply_adds >= _SHARED_WORK:
             size = min(size, -(-count // 2) * self._sample_bytes)

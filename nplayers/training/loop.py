@@ -91,6 +91,7 @@ class Trainer:
     def run(self, save: Callable[[], None] | None) -> None:
         """Train until `stopping` says so, calling `save` whenever the state is sound."""
         self._write = save
+        self._resident = self.sampling.resident(self.train, self.model.device)
         whole = self.stopping.epochs * self.steps_per_epoch
         steps = int(min(whole, self.stopping.steps_left(0)))
         rounds = 2 if self.start is not None and steps == whole else 1
@@ -101,6 +102,7 @@ class Trainer:
                     self._rewind(self.start, self.keep)
                     self._run_round()
         finally:
+            self._resident = None
             self.model.eval().zero_grad()
         if self.best is not None:
             self.model.load_state_dict(self.best)
@@ -168,7 +170,7 @@ class Trainer:
         epoch, done = divmod(self._steps, self.steps_per_epoch)
         stop = int(min(self.steps_per_epoch, done + self.stopping.steps_left(self._steps)))
         self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
-        with closing(self.sampling.epoch(self.train, epoch, self.group)) as stream:
+        with closing(self.sampling.epoch(self.train, epoch, self.group, self._resident)) as stream:
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
                 self._pending.append(self._step(batch))
                 self.progress.advance()

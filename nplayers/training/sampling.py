@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from nplayers.datasets import Batch, Dataset, batches, count_batches
 
 from .objective import function_name
 from .parallel import Group
+from .resident import Resident
 
 Augmentation: TypeAlias = Callable[[Array, np.random.Generator], Array]
 
@@ -28,12 +30,20 @@ class Sampling:
         """The number of batches in one pass over `train`."""
         return count_batches(len(train), self.batch_size, self._min_size)
 
-    def epoch(self, train: Dataset, number: int, group: Group) -> Generator[Batch, None, None]:
+    def resident(self, train: Dataset, device: str) -> Resident | None:
+        """`train` on the GPU, if it fits there. A user's `augment` takes batches on the host."""
+        wanted = device == "cuda" and self.augment is None
+        return Resident(train) if wanted and Resident.fits(train, self.batch_size) else None
+
+    def epoch(
+        self, train: Dataset, number: int, group: Group, resident: Resident | None = None
+    ) -> Generator[Batch, None, None]:
         """This rank's share of each batch of an epoch, which counts from 0."""
         fixed = {"seed": self.seed, "epoch": number, "min_size": self._min_size, "shuffle": True}
         options: dict[str, Any] = self.options | fixed
         if self.augment is None:
-            yield from batches(train, self.batch_size, rank=group.rank, ranks=group.size, **options)
+            source = partial(batches, train) if resident is None else resident.batches
+            yield from source(self.batch_size, rank=group.rank, ranks=group.size, **options)
             return
         # Every rank augments the whole batch, so that its draws do not depend on their number.
         for step, whole in enumerate(batches(train, self.batch_size, **options)):

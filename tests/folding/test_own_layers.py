@@ -114,8 +114,7 @@ def test_a_block_does_not_bypass_the_forward_of_a_subclass(parent, rng):
     x = rng.standard_normal((3, 4))
     model = nl.Sequential(nl.ReSPro(), Shifted())
     assert_close(model(x).numpy(), parent()(nl.ReSPro()(x)).numpy() + 1, 1e-12)
-    with pytest.raises(TypeError, match="Shifted"):
-        nl.fold(model, (4,))
+    assert_folds(model, (4,))
     with pytest.raises(ValueError, match="cannot hold Shifted"):
         nl.ConformalLayers(nl.ReSPro(), Shifted())
 

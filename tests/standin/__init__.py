@@ -1,7 +1,8 @@
 """A strict stand-in for CuPy, so that the GPU's code runs in tests on a machine without one.
 
 It computes with NumPy, but refuses host arrays and whatever `allowed.py` does not list, lays out
-results as CuPy does, and counts transfers and waits. `tests/test_cupy.py` holds it to the real one.
+results as CuPy does, and counts transfers, waits and launches. `tests/test_cupy.py` holds it to the
+real one.
 """
 
 from tests.standin.array import traffic

@@ -12,8 +12,13 @@ from tests.standin import allowed
 
 @dataclass
 class Traffic:
-    """Copies to and from the device, unless empty, and waits. A copy to the host is also a wait."""
+    """Copies to and from the device, unless empty, waits, and launches.
 
+    A copy to the host is also a wait. A launch is any call that computes, fills or copies on the
+    device: a view or an allocation is none, and a call to cuBLAS or cuSPARSE is one.
+    """
+
+    launches: int = 0
     to_device: int = 0
     to_host: int = 0
     waits: int = 0
@@ -37,19 +42,24 @@ traffic = Traffic()
 
 
 class Device:
-    """`cupy.cuda.Device`. There is one, with 8 GiB."""
+    """`cupy.cuda.Device`. There are two, with 8 GiB each."""
 
-    id = 0
+    _current = id = 0
     mem_info = (8 << 30, 8 << 30)
 
     def __init__(self, device=None):
-        pass
+        self.id = Device._current if device is None else device
+
+    def use(self):
+        Device._current = self.id
 
     def __enter__(self):
+        self._before = Device()
+        self.use()
         return self
 
     def __exit__(self, *error):
-        pass
+        self._before.use()
 
     def synchronize(self):
         traffic.waits += 1
@@ -59,15 +69,14 @@ class ndarray:
     """`cupy.ndarray`. Most of its methods and operators are added below, from `allowed`."""
 
     __module__ = "cupy"  # opt_einsum picks its backend by this.
-    __slots__ = ("__weakref__", "_values")
+    __slots__ = ("__weakref__", "_values", "device")
     __array_priority__ = 100
     __hash__ = None
-    device = Device()
 
     def __init__(self, values):
         if values.dtype.kind not in "biufc":
             raise ValueError(f"Unsupported dtype {values.dtype}")
-        self._values = values
+        self._values, self.device = values, Device()
 
     @property
     def flags(self):
@@ -116,10 +125,14 @@ class ndarray:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index):
-        return wrap(self._values[unwrap_index(index)])
+        result = unwrap(self)[unwrap_index(index)]
+        traffic.launches += _is_new(result, [self])
+        return wrap(result)
 
     def __setitem__(self, index, value):
-        self._values[unwrap_index(index)] = operand(value)
+        target, source = unwrap(self), operand(value)
+        traffic.launches += target.size > 0
+        target[unwrap_index(index)] = source
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
@@ -146,6 +159,8 @@ def wrap(result):
 def unwrap(argument):
     """The NumPy values of an argument, in which no host array may take part."""
     if isinstance(argument, ndarray):
+        if argument.device.id != Device._current:
+            raise ValueError(f"an array of GPU {argument.device.id} met GPU {Device._current}")
         return argument._values
     if isinstance(argument, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>: a host array met the device")
@@ -188,6 +203,37 @@ _KEEP_LAYOUT = """
     squeeze swapaxes transpose view zeros zeros_like
 """
 _SIZED_BY_VALUES = "bincount flatnonzero nonzero unique"
+_IN_PLACE = "copyto fill put_along_axis"
+_BY_PART = "concatenate hstack stack vstack"
+
+
+def _is_new(result, arguments):
+    """Whether `result` has values, and is no view of an argument."""
+    arrays = [each._values for each in arguments if isinstance(each, ndarray)]
+    is_array = isinstance(result, np.ndarray | np.generic) and result.size > 0
+    return is_array and not any(np.may_share_memory(result, each) for each in arrays)
+
+
+def _launches(name, arguments, result, out):
+    if name in ("empty", "empty_like"):
+        return 0
+    if name in _BY_PART.split():
+        return len(arguments[0])
+    in_place = name in _IN_PLACE.split() or name in _IN_PLACE_OPERATORS
+    is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
+    through_temporary = name == "matmul" and out is not None and not out.flags.c_contiguous
+    writes = in_place or is_ufunc or out is not None
+    return (writes or _is_new(result, arguments)) + through_temporary
+
+
+def _for_cublas(*operands):
+    """CuPy copies the operands of a product that cuBLAS cannot read where they lie."""
+    stack = np.broadcast_shapes(*(each.shape[:-2] for each in operands))
+    for each in operands:
+        if not (each.flags.c_contiguous or (each.flags.f_contiguous and not stack)):
+            traffic.launches += 1
+            each = each.copy()
+        yield each
 
 
 def on_device(function, name, accepted, convert=unwrap):
@@ -197,10 +243,12 @@ def on_device(function, name, accepted, convert=unwrap):
     def call(*arguments, **keywords):
         check_keywords(name, keywords, accepted)
         traffic.waits += waits
+        values = [*map(convert, arguments)]
+        if name in ("dot", "matmul"):
+            values[:2] = _for_cublas(*values[:2])
         with np.errstate(all="ignore"):
-            result = function(
-                *map(convert, arguments), **{key: unwrap(item) for key, item in keywords.items()}
-            )
+            result = function(*values, **{key: unwrap(item) for key, item in keywords.items()})
+        traffic.launches += _launches(name, arguments, result, keywords.get("out"))
         if keywords.get("out") is not None:
             return keywords["out"]
         if isinstance(result, np.ndarray) and not keeps_layout:
@@ -212,6 +260,7 @@ def on_device(function, name, accepted, convert=unwrap):
 
 BINARY_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 COMPARISONS = "lt le eq ne ge gt"
+_IN_PLACE_OPERATORS = {f"i{name}" for name in BINARY_OPERATORS.split()}
 
 
 def reflected(function):

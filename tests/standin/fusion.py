@@ -6,7 +6,15 @@ import threading
 
 import numpy as np
 
-from tests.standin.array import BINARY_OPERATORS, COMPARISONS, ndarray, operand, reflected, wrap
+from tests.standin.array import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    ndarray,
+    operand,
+    reflected,
+    traffic,
+    wrap,
+)
 
 FUSABLE = "where clip copyto"
 """The functions other than ufuncs that take tracers."""
@@ -105,6 +113,7 @@ def fuse(function=None, *, kernel_name=None):
             return function(*arguments)
         tracers = [None if item is None else Tracer(operand(item)) for item in arguments]
         shape = np.broadcast_shapes(*(getattr(item, "shape", ()) for item in arguments))
+        traffic.launches += 1
         _state.tracing = True
         try:
             result = function(*tracers)

@@ -7,7 +7,7 @@ from importlib.util import module_from_spec
 import numpy as np
 import scipy.sparse
 
-from tests.standin import allowed, sparse
+from tests.standin import allowed, raw, sparse
 from tests.standin.array import (
     Device,
     check_keywords,
@@ -60,8 +60,13 @@ def _ufunc(name):
     ufunc = getattr(np, name)
     plain = on_device(ufunc, name, allowed.UFUNC_KEYWORDS, operand)
     call = traceable(name, plain, ufunc)
+
+    def at(a, indices, b):
+        traffic.launches += 1
+        ufunc.at(operand(a), unwrap_index(indices), operand(b))
+
     if name in allowed.UFUNCS_WITH_AT.split():
-        call.at = lambda a, indices, b: ufunc.at(operand(a), unwrap_index(indices), operand(b))
+        call.at = at
     return call
 
 
@@ -72,8 +77,10 @@ def _uploading(name):
         check_keywords(name, keywords, allowed.FUNCTIONS[name])
         if isinstance(source, ndarray):
             values = getattr(np, name)(unwrap(source), *arguments, **keywords)
+            traffic.launches += values is not unwrap(source)
             return source if values is unwrap(source) else wrap(values)
         if isinstance(source, list | tuple) and source and isinstance(source[0], ndarray):
+            traffic.launches += len(source)
             return wrap(getattr(np, name)(unwrap(source), *arguments, **keywords))
         values = getattr(np, name)(source, *arguments, **keywords)
         traffic.upload(values)
@@ -126,11 +133,13 @@ _WRITTEN_OUT = {
     "cupy.cuda.memory.OutOfMemoryError": OutOfMemoryError,
     "cupy.cuda.runtime.CUDARuntimeError": CUDARuntimeError,
     "cupy.cuda.runtime.deviceSynchronize": Device().synchronize,
-    "cupy.cuda.runtime.getDevice": lambda: Device.id,
-    "cupy.cuda.runtime.getDeviceCount": lambda: 1,
+    "cupy.cuda.runtime.driverGetVersion": lambda: 0,
+    "cupy.cuda.runtime.runtimeGetVersion": lambda: 0,
+    "cupy.cuda.runtime.getDevice": lambda: Device._current,
+    "cupy.cuda.runtime.getDeviceCount": lambda: 2,
     "cupy.cuda.runtime.getDeviceProperties": lambda device: {"name": b"stand-in"},
     "cupy.cuda.runtime.memGetInfo": lambda: Device.mem_info,
-    "cupy.cuda.runtime.setDevice": lambda device: None,
+    "cupy.cuda.runtime.setDevice": lambda device: Device(device).use(),
     "cupy.fuse": fuse,
     "cupy.get_array_module": _get_array_module,
     "cupy.get_default_memory_pool": MemoryPool,
@@ -145,6 +154,8 @@ _WRITTEN_OUT = {
 def _assemble():
     for path, value in _WRITTEN_OUT.items():
         _define(path, value)
+    if raw.COMPILER:
+        _define("cupy.RawKernel", raw.RawKernel)
     for name in allowed.SHARED_WITH_NUMPY.split():
         _define(f"cupy.{name}", getattr(np, name))
     for name in allowed.UFUNCS.split():

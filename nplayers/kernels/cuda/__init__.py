@@ -1,0 +1,9 @@
+"""CUDA replacements for the kernels that would take CuPy many launches.
+
+CuPy compiles the `.cu` files on first use, and caches the result. No kernel's threads cooperate, so
+sums have a fixed order, and the tests can run the same source on a CPU.
+"""
+
+from . import channels, convolution, flat, losses, pooling
+
+__all__ = ["channels", "convolution", "flat", "losses", "pooling"]
