@@ -96,7 +96,7 @@ def faults() -> Iterator[str]:
                 names.add(name)
                 if reason := objection(inside[0], name, relative):
                     yield f"{path}:{line}: {name}: {reason}"
-    # CYCLES
+    yield from cycles(imported)
 
 
 if __name__ == "__main__":

@@ -184,7 +184,8 @@ def _planes(weight: Array, side: int) -> Array:
     g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
     planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
     for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
-        planes = sum(np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3)).swapaxes(0, 1)
+        first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
+        planes = (first + second + third).swapaxes(0, 1)
     planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
     return np.pad(_panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
 
