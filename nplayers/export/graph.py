@@ -1,5 +1,6 @@
 """An ONNX graph under construction."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,10 @@ class Graph:
     def transpose(self, x: str, axes: Sequence[int]) -> str:
         """`x` with its axes, the batch's among them, in this order."""
         return self.add("Transpose", x, perm=list(axes))
+
+    def total(self, values: Sequence[str]) -> str:
+        """The sum of one or more values."""
+        return functools.reduce(functools.partial(self.add, "Add"), values)
 
     def shift(self, x: str, bias: Array | None) -> str:
         """`x + bias`, if there is a bias."""

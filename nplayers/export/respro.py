@@ -4,6 +4,7 @@ As in the runtime, the numbers of which a sample has one are float64, in columns
 the squares of a deep block are out of float32's range.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -56,11 +57,18 @@ def _quadratic(graph: Graph, flat: str, stage: Collapsed, shape: Shape) -> str:
     tiles, windows = _places(stage.layout(shape), shape)
     # With the batch last, gathering copies runs of numbers, and a block multiplies all samples.
     columns = graph.transpose(graph.add("Pad", flat, integers([0, 0, 0, 1])), (1, 0))
-    blocks = stage.form.reshape(-1, *stage.form.shape[2:])
-    products = graph.add("MatMul", blocks, graph.add("Gather", columns, windows))
-    terms = graph.cast(graph.add("Mul", products, graph.add("Gather", columns, tiles)), np.float64)
-    sums = graph.add("ReduceSum", terms, integers([0, 1]), keepdims=0)
-    return graph.reshape(sums, [1])
+    (across, down), (first, second) = tiles.shape[:2], stage.middle
+    sums = []
+    for (a, stored_a), (d, stored_d) in itertools.product(
+        banded.runs(range(across), across, stage.form.shape[0], first),
+        banded.runs(range(down), down, stage.form.shape[1], second),
+    ):
+        blocks = stage.form[stored_a, stored_d]
+        products = graph.add("MatMul", blocks, graph.add("Gather", columns, windows[a, d]))
+        terms = graph.add("Mul", products, graph.add("Gather", columns, tiles[a, d]))
+        terms = graph.cast(terms, np.float64)
+        sums.append(graph.add("ReduceSum", terms, integers([0, 1, 2]), keepdims=0))
+    return graph.reshape(graph.total(sums), [1])
 
 
 def _places(layout: banded.Layout, shape: Shape) -> tuple[Array, Array]:
@@ -68,12 +76,12 @@ def _places(layout: banded.Layout, shape: Shape) -> tuple[Array, Array]:
     (rows, depth, columns), (tall, wide), (below, beside) = layout
     across, down = layout.blocks[:2]
     size = math.prod(shape)
-    grid = np.full((down * tall + below, depth, across * wide + 2 * beside), size, np.int64)
+    grid = np.full((down * tall + below, depth, across * wide + 2 * beside), size, np.int32)
     grid[:rows, :, beside : beside + columns] = banded.to_grid(np.arange(size).reshape(1, *shape))
     windows = sliding_window_view(grid, (layout.window[0], depth, layout.window[1]))
     windows = windows[::tall, 0, ::wide].swapaxes(0, 1)
     tiles = windows[:, :, :tall, :, beside : beside + wide]
-    return tiles.reshape(across * down, -1), windows.reshape(across * down, -1)
+    return tiles.reshape(across, down, -1), windows.reshape(across, down, -1)
 
 
 def _double_rows(graph: Graph, x: str) -> str:

@@ -183,7 +183,7 @@ def _graph(stage: runtime.Graph, graph: Graph, x: str, shape: Shape) -> str:
 def _join(join: runtime.Join, graph: Graph, inputs: list[str]) -> str:
     match join:
         case runtime.Add():
-            return functools.reduce(functools.partial(graph.add, "Add"), inputs)
+            return graph.total(inputs)
         case runtime.Multiply():
             return functools.reduce(functools.partial(graph.add, "Mul"), inputs)
         case runtime.Concat(axis=axis):

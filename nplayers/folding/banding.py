@@ -9,6 +9,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels.banded import Layout
 
 from . import cost
+from .probing import Target
 
 
 class Band(NamedTuple):
@@ -19,20 +20,21 @@ class Band(NamedTuple):
     dropped: float
 
 
-def choose_band(stencils: Array, tail: float, grid: Shape, tolerance: float, batch: int) -> Band:
-    """The fastest band whose dropped row sums, with `tail`, are at most `tolerance` of Q's largest.
+def choose_band(stencils: Array, tail: float, grid: Shape, periods: Shape, target: Target) -> Band:
+    """The fastest band whose dropped row sums, with `tail`, are within the tolerance.
 
     `stencils` is (points, *window). `tail` bounds the row sums of terms that they leave out.
+    A tile's rows and columns are multiples of `periods`.
     """
     outside, largest = _row_sums(stencils)
     least = largest - tail  # Of the largest row sum of the whole Q.
-    allowed = outside + tail <= tolerance * least
+    allowed = outside + tail <= target.tolerance * least
     allowed[-1, -1] = True  # Nothing lies outside, and the tail was sized to fit.
     narrowest = [(rows, int(np.argmax(fits))) for rows, fits in enumerate(allowed) if fits.any()]
     corners = [next(group) for _, group in itertools.groupby(narrowest, key=lambda kept: kept[1])]
     kept, layout = min(
-        ((kept, layout) for kept in corners for layout in _layouts(grid, kept)),
-        key=lambda choice: cost.form_seconds(choice[1], batch),
+        ((kept, layout) for kept in corners for layout in _layouts(grid, kept, periods)),
+        key=lambda choice: cost.form_seconds(choice[1], target.batch_size),
     )
     return Band(kept, layout, float((outside[kept] + tail) / least) if least > 0 else 0.0)
 
@@ -87,10 +89,13 @@ def _beyond(values: Array) -> Array:
     return after
 
 
-def _layouts(grid: Shape, kept: Shape) -> list[Layout]:
+def _layouts(grid: Shape, kept: Shape, periods: Shape) -> list[Layout]:
     """Tiles of several sizes. A tile as large as the grid needs nothing around it."""
     sides = grid[0], grid[2]
-    choices = [{min(side, 2**power) for power in range(8)} | {side} for side in sides]
+    choices = [
+        {min(side, period * 2**power) for power in range(8)} | {side}
+        for side, period in zip(sides, periods, strict=True)
+    ]
     return [
         Layout(
             grid, tile, tuple(0 if t == n else k for t, n, k in zip(tile, sides, kept, strict=True))

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Block, Collapsed, SplitBlock, chains
+from nplayers.runtime import Block, Collapsed, SplitBlock, Stencil, chains
 from nplayers.runtime.primitive import Stages
 
 from . import cost
-from .banding import Band, choose_band, to_blocks
+from .banding import Band, choose_band
 from .conditioning import split
 from .form import Form, bias_terms
+from .miniature import Miniature
 from .probing import Target, dense_matrix, offset
 
 # What is dropped from Q grows by cancellation as rounding does. Ordinary networks stay below this
@@ -48,6 +49,11 @@ class Collapse:
         """Q, not yet built."""
         return Form(self.block, self.shape, self.target)
 
+    @functools.cached_property
+    def miniature(self) -> Miniature:
+        """The small picture on which Q is built."""
+        return Miniature(self.form)
+
     def accurate(self) -> "Collapse":
         """This plan, or one in its place that loses no accuracy to inputs with a large offset."""
         front, rest, growth = split(self.block, self.shape, self.form.terms, self.target.dtype)
@@ -62,16 +68,17 @@ class Collapse:
         size = self.target.dtype.itemsize
         needed = self.outputs * self.inputs * (8 + 2 * size)
         if needed <= self.target.max_memory:
-            needed += self.inputs * math.prod(self.form.window) * size
+            small = self.miniature.form
+            needed += math.prod(small.grid) * math.prod(small.window) * size
         if needed <= self.target.max_memory:
-            needed += 2 * math.prod(self._forecast.band.layout.blocks) * size
+            needed += 3 * math.prod(self.miniature.stored(self._forecast.band).blocks) * size
         return int(needed)
 
     def build_seconds(self) -> float:
         """The time that building takes."""
         lines = cost.seconds(self.chain, self.shape, min(self.inputs, self.outputs))
-        kept = self.form.kept.inner()
-        return 2 * (lines + cost.seconds(kept, self.shape, math.prod(self.form.probes)))
+        small = self.miniature.form
+        return 2 * (lines + cost.seconds(small.kept.inner(), small.shape, math.prod(small.probes)))
 
     def pays(self) -> bool:
         """Whether the result would run faster than the layers do."""
@@ -87,8 +94,9 @@ class Collapse:
     def build(self) -> Collapsed | SplitBlock:
         """Build M and Q."""
         form_scale = self._forecast.scale
-        stencils = self.form.stencils(form_scale)
-        band = self._band(stencils.reshape(-1, *self.form.window), form_scale)
+        stencils = self.miniature.form.stencils(form_scale)
+        band = self._band(stencils.reshape(-1, *stencils.shape[3:]), form_scale)
+        blocks, repeated = self.miniature.blocks(stencils, band)
         form_bias, constant = bias_terms(self.block, self.shape)
 
         # The block's biases are divided by the denominator; those of the head are not.
@@ -97,12 +105,13 @@ class Collapse:
         extremes = [0.0] if inside is None else np.abs(inside)
         size = max(numerator.max(), -numerator.min(), np.max(extremes)) or 1.0
         numerator /= size
-        collapsed = Collapsed(
+        make = Collapsed if repeated is None else functools.partial(Stencil, repeated=repeated)
+        collapsed = make(
             shape=self.output_shape,
             numerator=numerator.astype(self.target.dtype, copy=False),
             numerator_bias=None if inside is None else inside / size,
             scale=self.block.scale * size,
-            form=to_blocks(stencils, band),
+            form=blocks,
             form_bias=None if form_bias is None else form_bias / form_scale,
             form_scale=form_scale,
             constant=constant,
@@ -115,12 +124,10 @@ class Collapse:
 
     @functools.cached_property
     def _forecast(self) -> _Forecast:
-        sample = self.form.sample()
+        sample = self.miniature.form.sample()
         scale = float(np.abs(sample).max()) or max(self.block.weights, default=0) or 1.0
         return _Forecast(scale, self._band(sample / scale, scale))
 
     def _band(self, stencils: np.ndarray, scale: float) -> Band:
-        target, form = self.target, self.form
-        return choose_band(
-            stencils, form.tail / scale, form.grid, target.tolerance, target.batch_size
-        )
+        tail, periods = self.form.tail / scale, self.miniature.periods
+        return choose_band(stencils, tail, self.form.grid, periods, self.target)

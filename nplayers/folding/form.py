@@ -41,7 +41,7 @@ class Form:
         self.grid = banded.grid(shape)
         self.boundaries = block.boundaries(shape)
         self.terms, self.tail = self._truncate()
-        self.reach = self._reach(1, self.grid[0]), self._reach(2, self.grid[2])
+        self.reach = self._reach(self.kept)
         self.window = (2 * self.reach[0] + 1, self.grid[1], 2 * self.reach[1] + 1)
 
     @property
@@ -85,7 +85,8 @@ class Form:
     def _truncate(self) -> tuple[int, float]:
         """Drop the last terms while ‖tail‖∞ ≤ √n · Σ w_l ‖P_l‖₂² stays within its share.
 
-        Q's largest row sum is at least any entry on the diagonal of its first term.
+        n counts the entries of a row. Q's largest row sum is at least any entry on the diagonal
+        of its first term.
         """
         block, count = self.block, len(self.block.weights)
         if count < 2 or not self.target.tolerance:
@@ -94,18 +95,21 @@ class Form:
         first = chains.run(unbiased(block.segments[0], np.float64, "cpu"), impulses)
         least = block.weights[0] * np.square(first).reshape(len(first), -1).sum(axis=1).max()
         norms = map(chains.norm, block.segments[:count], self.boundaries)
+        rows, columns = (2 * each + 1 for each in self._reach(leading(block, count)))
+        entries = math.prod(map(min, (rows, self.grid[1], columns), self.grid))
         with np.errstate(over="ignore", invalid="ignore"):
             bounds = np.array(block.weights) * np.cumprod(list(norms)) ** 2
-            tails = math.sqrt(math.prod(self.shape)) * np.append(np.cumsum(bounds[::-1])[::-1], 0)
+            tails = math.sqrt(entries) * np.append(np.cumsum(bounds[::-1])[::-1], 0)
         terms = 1 + int(np.argmax(tails[1:] <= _TAIL_SHARE * self.target.tolerance * least))
         return terms, float(tails[terms])
 
-    def _reach(self, axis: int, size: int) -> int:
+    def _reach(self, block: Block) -> Shape:
         """Two points are coupled only if one output of some P_l reads them both."""
-        if size == 1:
-            return 0
-        field = chains.field(self.kept.inner(), self.shape, axis)
-        return size - 1 if field is None else min(size - 1, math.floor(field.high - field.low))
+        reach = []
+        for axis, size in ((1, self.grid[0]), (2, self.grid[2])):
+            field = chains.field(block.inner(), self.shape, axis) if size > 1 else None
+            reach.append(min(size - 1, math.floor(field.high - field.low) if field else size))
+        return tuple(reach)
 
     def _middle(self) -> list[Shape]:
         """A few points near the middle, which differ in channel and in their phase of a stride."""

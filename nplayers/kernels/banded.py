@@ -4,8 +4,12 @@ A sample is seen as a grid of (rows, depth, columns), which is cut into tiles. A
 is the tile, `band[0]` more rows below it and `band[1]` more columns on each side, with zeros
 beyond the grid. Then xᵀQx = Σ tileᵀ · block · window, both flattened in (row, depth, column)
 order. Q is symmetric, so rows above are left out, and a block's entries for rows below are doubled.
+
+Where fewer blocks are stored than there are tiles, one *repeated* block on each axis serves all the
+tiles in the middle, and those before and after it serve the two borders.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -41,6 +45,19 @@ class Layout(NamedTuple):
         return across, down, depth * math.prod(self.tile), depth * math.prod(self.window)
 
 
+def runs(tiles: range, total: int, stored: int, repeated: int) -> list[tuple[slice, slice]]:
+    """Some of `total` tiles on one axis, counted from their first, each run with its blocks."""
+    extra = total - stored
+    edges = [0, repeated, repeated + extra + 1, total] if extra else [0, total]
+    found = []
+    for part, (low, high) in enumerate(itertools.pairwise(edges)):
+        low, high = max(low, tiles.start), min(high, tiles.stop)
+        blocks = (low, high), (repeated, repeated + 1), (low - extra, high - extra)
+        if low < high:
+            found.append((slice(low - tiles.start, high - tiles.start), slice(*blocks[part])))
+    return found
+
+
 def grid(shape: Shape) -> Shape:
     """(rows, depth, columns) for a sample (C, rows, columns, *rest), where depth is C·Π rest."""
     channels, rows, columns, *rest = (*shape, 1, 1, 1)
@@ -62,8 +79,8 @@ def from_grid(x: Array, shape: Shape) -> Array:
     return split.transpose(0, 2, 1, 4, 3).reshape(count, *shape)
 
 
-def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
-    """xᵀQx for each sample of a batch, in float64.
+def quadratic(x: Array, blocks: Array, layout: Layout, repeated: Shape = (0, 0)) -> Array:
+    """xᵀQx for each sample of a batch, in float64. `repeated` is a place in `blocks`.
 
     The batch goes last, so that a column of tiles is copied in long runs. Within such a strip
     each window is one matrix, which BLAS reads in place.
@@ -72,7 +89,7 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
     if not count:
         return xp.zeros(0)
     (rows, depth, columns), (tall, wide), (below, beside) = layout
-    across, down, _, reach = blocks.shape
+    across, down, numbers, reach = layout.blocks
     height, span = down * tall + below, layout.window[1]
     if xp is not np:
         # All strips run at once there, and CuPy copies the overlapping windows for its product.
@@ -90,8 +107,15 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
         gather(padded.reshape(-1)[first:], (wide * count, depth * line, line, 1), strip)
         row = depth * span * count
         windows = strided(strip, (strips, down, reach, count), (height * row, tall * row, count, 1))
-        products = scratch("products", (*blocks[part].shape[:3], count), x)
-        xp.matmul(blocks[part], windows, out=products)
+        products = scratch("products", (strips, down, numbers, count), x)
+        if blocks.shape[:2] == (across, down):
+            xp.matmul(blocks[part], windows, out=products)
+        else:
+            for (a, stored_a), (d, stored_d) in itertools.product(
+                runs(range(across)[part], across, len(blocks), repeated[0]),
+                runs(range(down), down, blocks.shape[1], repeated[1]),
+            ):
+                xp.matmul(blocks[stored_a, stored_d], windows[a, d], out=products[a, d])
         own = strip[:, : down * tall, :, beside * count : (beside + wide) * count]
         terms = products.reshape(own.shape)
         terms *= own
@@ -99,7 +123,7 @@ def quadratic(x: Array, blocks: Array, layout: Layout) -> Array:
         return (xp.dot(constant(1, len(terms), x), terms)).astype(np.float64)
 
     # Reading a block from memory takes about as long as using it for eight samples.
-    work_a_strip = blocks[0].size * (count + 8)
+    work_a_strip = down * numbers * reach * (count + 8)
     return sum_tiles(work, tiles(across, work_a_strip, x, _TILE_WORK), x)
 
 

@@ -1,7 +1,7 @@
 """The primitives that layers lower to, and a program of them: run, save, load."""
 
 from .affine import Affine, Constant, Dense, ScaleShift
-from .block import Block, Collapsed, SplitBlock
+from .block import Block, Collapsed, SplitBlock, Stencil
 from .checks import ShapeError
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph, Node
@@ -48,6 +48,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "SplitBlock",
+    "Stencil",
     "Take",
     "TensorConvolution",
     "Transpose",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -142,18 +143,26 @@ class Collapsed(Primitive):
         """How `form` covers a sample."""
         return banded.Layout(banded.grid(shape), self.tile, self.band)
 
+    @property
+    def middle(self) -> Shape:
+        """The place in `form` of the block that serves the tiles without one of their own."""
+        return 0, 0
+
+    def covers(self, layout: banded.Layout) -> bool:
+        """Whether `form` has the blocks for a layout."""
+        return bool(layout.blocks == self.form.shape)
+
     def output_shape(self, shape: Shape) -> Shape:
-        if (
-            math.prod(shape) != self.numerator.shape[1]
-            or self.layout(shape).blocks != self.form.shape
-        ):
+        if math.prod(shape) != self.numerator.shape[1] or not self.covers(self.layout(shape)):
             raise ShapeError(self.kind, shape, "the shape that it was folded for")
         return self.shape
 
     def run(self, x: Array, start: Array | None = None) -> Array:
         """With a `start`, that stands in the denominator in place of ‖x‖."""
         flat = layout.reshape(x, self.numerator.shape[1:])
-        form = banded.quadratic(flat.reshape(x.shape), self.form, self.layout(x.shape[1:]))
+        form = banded.quadratic(
+            flat.reshape(x.shape), self.form, self.layout(x.shape[1:]), self.middle
+        )
         if self.form_bias is not None:
             form += dense.matmul(flat, self.form_bias[:, None])[:, 0]
         start = samples.norms(flat) if start is None else start
@@ -165,13 +174,47 @@ class Collapsed(Primitive):
         return y.reshape(len(x), *self.shape)
 
     def multiply_adds(self, shape: Shape) -> int:
-        return int(self.numerator.size + self.form.size) + 2 * math.prod(shape)
+        return (
+            int(self.numerator.size) + math.prod(self.layout(shape).blocks) + 2 * math.prod(shape)
+        )
 
     def remark(self) -> str:
         return (
             f"collapsed: Q has tile {self.tile} and band {self.band};"
             f" dropped at most {self.dropped:.2g} of its largest row sum"
         )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stencil(Collapsed):
+    """A `Collapsed` whose Q is stored once for all the tiles away from the border.
+
+    `repeated` is the place of their block in `form`, across and down. The blocks before and after
+    it are the border's own.
+    """
+
+    kind, version = "stencil", 2
+    repeated: Shape = (0, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(repeated=as_shape(self.repeated, "repeated", 0))
+        stored = self.form.shape[:2]
+        if len(self.repeated) != 2 or any(map(operator.ge, self.repeated, stored)):
+            raise ValueError(f"repeated {self.repeated} is not a place among {stored} blocks")
+
+    @property
+    def middle(self) -> Shape:
+        return self.repeated
+
+    def covers(self, layout: banded.Layout) -> bool:
+        tiles, stored = layout.blocks, self.form.shape
+        return tiles[2:] == stored[2:] and all(map(operator.ge, tiles, stored))
+
+    def workspace(self, shape: Shape) -> int:
+        # The file's size does not bound the windows, as it does where each has its own block.
+        across, down, _, window = self.layout(shape).blocks
+        return max(across * down * window, super().workspace(shape))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

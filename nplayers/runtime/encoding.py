@@ -6,7 +6,7 @@ from typing import Any
 from nplayers.storage import Limits
 
 from .affine import Affine, Constant, Dense, ScaleShift
-from .block import Block, Collapsed, SplitBlock
+from .block import Block, Collapsed, SplitBlock, Stencil
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph
 from .indexing import Pad, Slice, Take
@@ -21,7 +21,7 @@ from .skip import Skip
 _CLASSES: tuple[type[Primitive], ...] = (
     *(Convolution, TransposedConvolution, TensorConvolution, AveragePool, MaxPool),
     *(Dense, ScaleShift, Rectifier, Clip, Binarize, Reshape, Transpose),
-    *(Skip, Block, Collapsed, SplitBlock),
+    *(Skip, Block, Collapsed, SplitBlock, Stencil),
     *(Graph, Add, Multiply, Concat, Where),
     *(Affine, Constant, Elementwise, Reduce, Softmax, Slice, Pad, Take),
 )

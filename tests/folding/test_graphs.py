@@ -47,6 +47,17 @@ def test_a_random_graph_keeps_its_outputs(seed, device, tmp_path):
             assert_close(in_onnx_runtime(program, x, tmp_path), expected, 1e-3)
 
 
+@pytest.mark.parametrize(
+    "seed", [n if n < 4 else pytest.param(n, marks=pytest.mark.toolchains) for n in SEEDS]
+)
+def test_a_random_graph_compiles(seed, compiler):
+    model, shape, rng = drawn(seed)
+    x = rng.standard_normal((3, *shape), np.float32)
+    expected = used(model, shape, rng, dtype=np.float32)(x).data
+    program = nl.fold(model, shape, strategy=STRATEGIES[seed % 3], tolerance=0)
+    assert_close(program.compile()(x), expected, 1e-3)
+
+
 def branches(channels):
     return nl.Parallel(
         nl.Sequential(nl.Conv2d(channels, channels, 3, padding=1), nl.BatchNorm2d(channels)),

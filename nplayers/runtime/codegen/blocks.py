@@ -60,9 +60,11 @@ def _collapse(stage: Collapsed, schedule: Schedule, x: Value) -> Value:
     across, down, own, reach = layout.blocks
     arrays = windows.padded_rows(schedule, stage.form), *_windows_and_tiles(schedule, x, layout)
     block = Struct("dense_layer", [own, reach, no_activation()])
+    sides = zip((across, down), stage.form.shape[:2], stage.middle, strict=True)
+    tiling = Struct("tiling", [list(side) for side in sides])
     template = "denominator += {} * quadratic({}, {}, {}, {}, {}, {}) + {};"
     numbers = schedule.new((own,)), Double(stage.constant)
-    schedule.statement(HEADER, template, scale, block, across * down, *arrays, *numbers)
+    schedule.statement(HEADER, template, scale, block, tiling, *arrays, *numbers)
     if stage.form_bias is not None:
         flat = schedule.arranged(x, range(len(x.shape)))
         arguments = scale, flat, schedule.weights(stage.form_bias), x.size
