@@ -14,7 +14,7 @@ from .reading import Budget, Source
 CONSTANT_ONLY = frozenset(
     """
     Constant ConstantOfShape Range Shape Size If Floor Ceil Round Mod Not And Or Xor
-    ReduceProd CumSum ScatterND ScatterElements GatherND GatherElements DequantizeLinear
+    ReduceProd CumSum ScatterND ScatterElements GatherElements DequantizeLinear
     """.split()  # noqa: SIM905
 )
 # Shapes, axes and bounds are short: inference needs no other array's numbers.

@@ -92,6 +92,7 @@ OPERATORS: dict[str, Converter] = {
     "Slice": shaping.slice_axes,
     "Split": shaping.split,
     "Gather": shaping.gather,
+    "GatherND": shaping.gather_nd,
     "Expand": shaping.expand,
     "Tile": shaping.tile,
     "Pad": shaping.pad,

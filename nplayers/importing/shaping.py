@@ -112,6 +112,18 @@ def gather(b: Builder, x: Value, indices: Array, /, *, axis: int = 0) -> Value:
     return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
+def gather_nd(b: Builder, x: Value, indices: Array, /, *, batch_dims: int = 0) -> Value:
+    """The places that a constant names along the first few axes together."""
+    if batch_dims:
+        raise ValueError("its batch_dims is not supported")
+    if b.batch > 1:
+        raise ValueError(MIXES_SAMPLES)
+    indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    from_front = np.where(indices < 0, indices + indexed, indices)
+    places = np.ravel_multi_index(tuple(np.moveaxis(from_front, -1, 0)), indexed)
+    return gather(b, x.reshape((math.prod(indexed), *rest)), np.asarray(places))
+
+
 def expand(b: Builder, x: Value, shape: Array, /) -> Value:
     """x, broadcast against a shape."""
     whole = np.broadcast_shapes(b.file_shape(x), tuple(shape))

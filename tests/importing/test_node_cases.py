@@ -85,4 +85,4 @@ def test_right_or_refused(name, cases, tmp_path):
                         err_msg=case.name,
                     )
                 passed += 1
-    assert passed or name in ONLY_REFUSED
+    assert cases[name] and (passed or name in ONLY_REFUSED)
