@@ -93,9 +93,9 @@ def quadratic(x: Array, blocks: Array, layout: Layout, repeated: Shape = (0, 0))
     height, span = down * tall + below, layout.window[1]
     if xp is not np:
         # All strips run at once there, and CuPy copies the overlapping windows for its product.
-        numbers = 2 * height * depth * span + down * (reach + 2 * blocks.shape[2])
-        if len(parts := tiles(count, across * numbers * x.itemsize, x)) > 1:
-            return xp.concatenate([quadratic(x[part], blocks, layout) for part in parts])
+        peak = across * (2 * height * depth * span + down * (reach + 2 * numbers))
+        if len(parts := tiles(count, peak * x.itemsize, x)) > 1:
+            return xp.concatenate([quadratic(x[part], blocks, layout, repeated) for part in parts])
     padded = scratch("padded", (height, depth, across * wide + 2 * beside, count), x)
     padded.fill(0)
     padded[:rows, :, beside : beside + columns] = _staggered(to_grid(x)).transpose(1, 2, 3, 0)
