@@ -7,10 +7,14 @@ import contextlib
 import inspect
 import re
 import sys
+import types
+import weakref
 from pkgutil import resolve_name
 
+import numpy as np
 import pytest
 
+import nplayers as nl
 from nplayers.autograd.backend import fused
 from nplayers.kernels.cuda import launching
 from tests import standin
@@ -100,6 +104,10 @@ def traced(function, dtype):
     """The kernel that CuPy makes of `function`. The arrays are empty, so it is never launched."""
     parameters = inspect.signature(function, eval_str=True).parameters.values()
     arguments = [0.5 if p.annotation is float else addressless((0,), dtype) for p in parameters]
+    return traced_for(function, arguments)
+
+
+def traced_for(function, arguments):
     fusion = cupy.fuse(function)
     with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # Comes after the tracing.
         fusion(*arguments)
@@ -135,12 +143,52 @@ def compiled(source):
         nvrtc.destroyProgram(program)
 
 
-@each_function
-def test_fused_function_compiles(function):
-    kernel = traced(function, "float32")
+def compile_fused(kernel):
     parameters = ", ".join(f"{p.ctype} &{p.name}" for p in kernel.in_params + kernel.out_params)
     preamble = re.sub(r"#include.*", "", kernel.preamble)  # For float16, which needs the toolkit.
     compiled(f"{preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}")
+
+
+@each_function
+def test_fused_function_compiles(function):
+    compile_fused(traced(function, "float32"))
+
+
+def test_fused_functions_compile_for_the_types_and_ranks_of_a_step(monkeypatch):
+    """A step mixes float32, float64, counts and masks, and arrays with single numbers."""
+    calls, fuse = {}, standin.MODULES["cupy"].fuse
+
+    def recording(function):
+        def call(*arguments):
+            kinds = tuple((a.ndim, a.dtype) if hasattr(a, "ndim") else a for a in arguments)
+            calls[function, kinds] = results = fuse(function)(*arguments)
+            return results
+
+        return call
+
+    with monkeypatch.context() as patch:
+        # A module of its own, for which nothing has been fused yet.
+        spy = types.ModuleType("cupy")
+        vars(spy).update(vars(standin.MODULES["cupy"]), fuse=lambda kernel_name: recording)
+        patch.setitem(sys.modules, "cupy", spy)
+        layers = [nl.Conv1d(2, 2, 1), nl.ReSPro(), nl.Rescale(), nl.BatchNorm(2, momentum=None)]
+        nl.Sequential(*layers).to("cuda")(np.ones((2, 2, 3), np.float32)).sum().backward()
+    assert len(calls) > 10
+    for (function, kinds), results in calls.items():
+        given = [addressless((0,) * k[0], k[1]) if isinstance(k, tuple) else k for k in kinds]
+        kernel = traced_for(function, given)
+        expected = results if isinstance(results, tuple) else [results]
+        assert [each.dtype for each in kernel.out_params] == [each.dtype for each in expected]
+        compile_fused(kernel)
+
+
+def test_what_the_cuda_kernels_assume():
+    array = addressless((2,), "float32")
+    finalizer = weakref.finalize(array, int)
+    del array
+    assert not finalizer.alive
+    assert cupy.cuda.function.CNumpyArray(launching.structure("2i", 1, 2))
+    assert resolve_name("cupyx.scipy.sparse.csr_matrix").has_canonical_format.fset
 
 
 @pytest.mark.parametrize("real", launching.REALS.values())

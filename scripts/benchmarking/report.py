@@ -83,8 +83,11 @@ def _describe_machine(device: str) -> dict[str, Any]:
     if hasattr(os, "getloadavg"):
         machine["load average at the start"] = round(os.getloadavg()[0], 2)
     if resolve_device(device) == "cuda":
-        properties = require("cupy", "cuda12").cuda.runtime.getDeviceProperties(0)
-        machine["GPU"] = properties["name"].decode()
+        runtime = require("cupy", "cuda12").cuda.runtime
+        machine["GPU"] = runtime.getDeviceProperties(0)["name"].decode()
+        machine["GPU memory in GB"] = round(runtime.memGetInfo()[1] / 1e9, 1)
+        versions = {"driver": runtime.driverGetVersion(), "runtime": runtime.runtimeGetVersion()}
+        machine |= {f"CUDA {k}": f"{v // 1000}.{v % 1000 // 10}" for k, v in versions.items()}
     machine |= {"system": platform.system(), "Python": platform.python_version()}
     for package in _PACKAGES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

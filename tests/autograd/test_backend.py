@@ -42,3 +42,16 @@ def test_an_unknown_device():
 def test_tensors_on_two_devices_do_not_mix(stand_in):
     with pytest.raises(DeviceError, match="cpu and cuda"):
         Tensor(np.ones(2)) + Tensor(np.ones(2)).to("cuda")
+
+
+@pytest.mark.parametrize("fault", [OSError("libcublas.so.12: not found\nsearched"), MemoryError()])
+def test_a_gpu_on_which_no_kernel_runs(fault, stand_in, monkeypatch, capsys):
+    def multiply(a, b):
+        raise fault
+
+    monkeypatch.setattr("cupy.ndarray.__matmul__", multiply)
+    assert resolve_device("auto") == resolve_device("auto") == "cpu"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "using the CPU" in line and type(fault).__name__ in line
+    with pytest.raises(DeviceError, match="cannot run a kernel"):
+        resolve_device("cuda")

@@ -96,3 +96,39 @@ def test_counts_transfers_and_waits(stand_in):
     assert (stand_in.to_host, stand_in.waits) == (3, 3)
     assert len(a[a > 0]) == 4
     assert (stand_in.to_host, stand_in.waits) == (3, 4)
+
+
+LAUNCHES = {
+    "views": (0, lambda xp, a: a.T[1:].reshape(2, 1, 2).astype(a.dtype, copy=False)),
+    "an allocation": (0, lambda xp, a: xp.empty_like(a)),
+    "a fill": (1, lambda xp, a: xp.zeros(3)),
+    "a chain": (3, lambda xp, a: (a * 2 + a).sum()),
+    "a fused chain": (1, lambda xp, a: xp.fuse(kernel_name="k")(lambda x: x * 2.0 + x)(a)),
+    "in place": (1, lambda xp, a: a.__iadd__(1)),
+    "an assignment": (1, lambda xp, a: a.__setitem__(0, 1)),
+    "a reshape that copies": (1, lambda xp, a: a.T.reshape(6)),
+    "a product": (1, lambda xp, a: a @ a.T),
+    "a product that copies": (2, lambda xp, a: a[:, :2] @ a),
+    "a concatenation": (3, lambda xp, a: xp.concatenate([a, a, a])),
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_counts_launches(name, stand_in):
+    expected, work = LAUNCHES[name]
+    work(importlib.import_module("cupy"), to_device(np.ones((2, 3)), "cuda"))
+    assert stand_in.launches == expected
+
+
+def test_counts_the_waits_of_a_sparse_matrix(stand_in):
+    values, columns, starts = (to_device(np.array(each), "cuda") for each in ([2.0], [0], [0, 1]))
+    matrix = sparse_module(values).csr_matrix((values, columns, starts), shape=(1, 1))
+    assert stand_in.waits == 1
+    _ = matrix @ (matrix @ values)
+    assert stand_in.waits == 2
+
+
+def test_refuses_an_array_of_another_gpu(stand_in):
+    a = to_device(np.ones(2), "cuda")
+    with importlib.import_module("cupy").cuda.Device(1), pytest.raises(ValueError, match="GPU 0"):
+        _ = a + 1

@@ -1,0 +1,122 @@
+"""What work costs on a GPU, counted on the stand-in: launches, waits, uploads and memory."""
+
+import importlib
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.autograd.backend import to_device
+from nplayers.autograd.optim import SGD, Adam, RMSprop
+from nplayers.kernels import threads
+from nplayers.kernels.cuda import convolution
+from nplayers.layers import training_step
+from tests.checks import assert_close
+from tests.standin import raw
+
+pytestmark = pytest.mark.skipif(not raw.COMPILER, reason="the stand-in's kernels need C++")
+
+
+def images(count, shape=(3, 32, 32)):
+    return to_device(np.random.default_rng(0).random((count, *shape), np.float32), "cuda")
+
+
+def stepper(model, x):
+    optimizer = Adam(model.to("cuda").train().parameters())
+
+    def step():
+        optimizer.zero_grad()
+        with training_step(0, 0):
+            nl.cross_entropy(model(x), np.arange(len(x))).backward()
+        optimizer.step()
+
+    return step
+
+
+def counted(traffic, work):
+    """The launches and waits of `work`, once its caches are warm."""
+    work()
+    traffic.reset()
+    work()
+    return traffic.launches, traffic.waits
+
+
+@pytest.mark.parametrize(("name", "most"), [("tcnn0", 400), ("lenet-cl", 120)])
+def test_launches_of_a_step(name, most, stand_in):
+    launches, waits = counted(stand_in, stepper(nl.models.build(name), images(2)))
+    assert launches <= most and waits == 0
+
+
+def test_windows_are_built_again_only_where_memory_is_short(stand_in, monkeypatch):
+    step = stepper(nl.models.build("lenet"), images(2))
+    roomy, _ = counted(stand_in, step)
+    assert not convolution._kept
+    monkeypatch.setattr("cupy.cuda.runtime.memGetInfo", lambda: (0, 0))
+    assert counted(stand_in, step) == (roomy + 2, 0)
+
+
+def test_dropout_is_two_launches(stand_in):
+    x = images(2)
+    assert counted(stand_in, lambda: nl.Dropout()(x)) == (2, 0)
+
+
+@pytest.mark.parametrize("make", [Adam, RMSprop, lambda params: SGD(params, momentum=0.9)])
+def test_an_update_of_all_parameters_is_one_launch(make, stand_in):
+    parameters = nl.models.build("lenet").to("cuda").parameters()
+    for each in parameters:
+        each.grad = each.data * 2
+    assert counted(stand_in, make(parameters).step) == (1, 0)
+
+
+def test_toeplitz_layers_neither_wait_nor_upload_their_matrices(stand_in):
+    sparse = {"algorithm": "toeplitz"}
+    layers = [nl.Conv2d(3, 2, 3, **sparse), nl.AvgPool2d(2, **sparse)]
+    model = nl.Sequential(*layers, nl.ConvTranspose2d(2, 2, 2, **sparse), nl.Flatten())
+    _, waits = counted(stand_in, stepper(model, images(2, (3, 8, 8))))
+    assert (waits, stand_in.to_device) == (0, 1)  # The labels.
+
+
+def test_a_set_that_fits_is_uploaded_once(stand_in, monkeypatch):
+    data = nl.datasets.load("shapes", size=96)
+
+    def uploaded():
+        model = nl.Sequential(nl.AvgPool2d(8), nl.Flatten(), nl.Linear(48, len(data.classes)))
+        stand_in.reset()
+        options = {"epochs": 3, "crop": 2, "flip": True, "seed": 0, "progress": False}
+        nl.fit(model.to("cuda"), data, **options)
+        return stand_in.bytes_to_device / data.images.nbytes
+
+    assert 1 < uploaded() < 1.2
+    monkeypatch.setattr("cupy.cuda.runtime.memGetInfo", lambda: (data.images.nbytes, 0))
+    assert uploaded() > 3
+
+
+@pytest.mark.parametrize("strategy", ["layers", "collapse"])
+def test_a_large_batch_takes_two_tiles_at_most(strategy, stand_in, monkeypatch):
+    program = nl.fold(nl.models.build("lenet-cl").eval(), (3, 32, 32), strategy=strategy)
+    x = np.random.default_rng(0).random((200, 3, 32, 32), np.float32)
+    expected, program = program(x), program.to("cuda")
+    monkeypatch.setattr(threads, "GPU_TILE_BYTES", tile := 4 << 20)
+    program(x[:1])
+    tracemalloc.start()
+    try:
+        found = program(x)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak <= 2 * tile
+    assert_close(found, expected, 1e-4)
+
+
+def test_each_gpu_has_its_own_caches(stand_in):
+    """The stand-in refuses an array of another GPU."""
+    for gpu in (0, 1):
+        with importlib.import_module("cupy").cuda.Device(gpu):
+            model = nl.Sequential(
+                *(nl.Normalize(0.5, 2), nl.Conv2d(3, 2, 3, algorithm="toeplitz"), nl.ReSPro()),
+                *(nl.AvgPool2d(3, 2, 1, count_include_pad=False), nl.BatchNorm(2), nl.PReLU()),
+                *(nl.AdaptiveAvgPool2d(2), nl.Flatten(), nl.Linear(8, 2)),
+            )
+            stepper(model, images(2, (3, 12, 12)))()
+            assert {each.grad.device.id for each in model.parameters()} == {gpu}

@@ -1,0 +1,201 @@
+"""Each CUDA kernel against the NumPy kernel that it replaces. Layers meet PyTorch elsewhere."""
+
+import importlib
+import math
+
+import numpy as np
+import pytest
+
+from nplayers.autograd import Parameter, optim
+from nplayers.autograd.backend import to_device, to_host
+from nplayers.datasets import Dataset, batches
+from nplayers.kernels import (
+    batch_norm,
+    channels,
+    convolution,
+    dropout,
+    pooling,
+    samples,
+    softmax,
+    threads,
+)
+from nplayers.kernels.channels import Limits
+from nplayers.kernels.cuda import launching
+from nplayers.kernels.window import Window, counts
+from nplayers.training.resident import Resident
+from tests.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
+
+pytestmark = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+@pytest.fixture(autouse=True)
+def launched(device, monkeypatch):
+    """The names of the kernels that have run."""
+    if not launching.can_launch(importlib.import_module("cupy")):
+        pytest.skip("the stand-in's kernels need C++")
+    names, find = set(), launching._kernel
+    monkeypatch.setattr(launching, "_kernel", lambda *key: names.add(key[0]) or find(*key))
+    return names
+
+
+def moved(value, layout):
+    if isinstance(value, batch_norm.Norm):
+        return batch_norm.Norm(*(moved(each, layout) for each in value))
+    return laid_out(value, layout, "cuda") if isinstance(value, np.ndarray) else value
+
+
+def assert_same(function, *arguments, layout="channels-last"):
+    expected, found = function(*arguments), function(*(moved(each, layout) for each in arguments))
+    if isinstance(expected, np.ndarray):
+        expected, found = [expected], [found]
+    for theirs, ours in zip(expected, found, strict=True):
+        assert_close(ours, theirs, TOLERANCE[arguments[0].dtype.type])
+
+
+def random_axes(rng, dilated=True):
+    rank = rng.integers(1, 4)
+    taps, stride, dilation = rng.integers(1, 4, (3, rank)).tolist()
+    dilation = dilation if dilated else [1] * rank
+    padding = [int(rng.integers(n // 2 + 1)) for n in taps]
+    window = Window(taps, stride, padding, dilation, ceil_mode=bool(rng.integers(2)))
+    size = [(n - 1) * d + int(rng.integers(1, 5)) for n, d in zip(taps, dilation, strict=True)]
+    return window.axes(tuple(size)), size, taps
+
+
+@each_type
+def test_convolutions(dtype, rng, launched, monkeypatch):
+    for case in range(24):
+        axes, size, taps = random_axes(rng)
+        depth, layout = (3, 4, 8)[case % 3], LAYOUTS[case % 4]
+        shapes = (5, depth, *size), (2, depth, *taps), (2,), (5, 2, *counts(axes))
+        x, weight, bias, g = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
+        if case > 15:  # Several tiles.
+            image = max(x[0].size, math.prod(counts(axes)) * weight[0].size)
+            monkeypatch.setattr(threads, "GPU_TILE_BYTES", 2 * image * x.itemsize)
+
+        def both_passes(x, weight, bias, g, axes=axes):
+            x = convolution.held(x)
+            y = convolution.convolve(x, weight, axes, 1, bias)
+            again = convolution.weight_gradient
+            return y, *convolution.gradients(x, g, weight, axes), again(x, g, weight, axes)
+
+        assert_same(both_passes, x, weight, bias, g, layout=layout)
+    assert launched == {"unfold", "unfold_packed", "fold"}
+
+
+@each_type
+def test_pooling(dtype, rng, launched):
+    for case in range(16):
+        axes, size, _ = random_axes(rng, dilated=False)
+        x = rng.integers(3, size=(2, 3, *size)).astype(dtype)  # With ties.
+        g = rng.standard_normal((2, 3, *counts(axes))).astype(dtype)
+        assert_same(pooling.average, x, axes, case % 2 == 0)
+        assert_same(pooling.average_transpose, g, axes, case % 2 == 0)
+        assert_same(pooling.maximum, x, axes, layout=LAYOUTS[case % 4])
+        x[rng.random(x.shape) < 0.1] = np.nan
+        y = pooling.maximum(x, axes)
+        np.testing.assert_array_equal(to_host(pooling.maximum(to_device(x, "cuda"), axes)), y)
+        assert_same(pooling.maximum_gradient, x, y, g, axes)
+    assert launched == {"average", "average_transpose", "maximum", "maximum_gradient"}
+
+
+@each_type
+@pytest.mark.parametrize("shape", [(7, 3), (9, 1, 5, 11), (40, 5, 3, 7), (1, 300, 2)])
+def test_channels(shape, dtype, rng, launched):
+    x, g = rng.standard_normal((2, *shape)).astype(dtype)
+    weight, bias, slopes = rng.standard_normal((3, shape[1])).astype(dtype)
+    size = x.size // shape[1]
+    norm = batch_norm.norm(*batch_norm.statistics(x, size, list), 0.1, weight, bias)
+    sharings = None, list, lambda sums: [2 * each for each in sums]
+    activations = None, slopes, slopes[:1], Limits(0, math.inf), Limits(-0.5, 0.25)
+    for layout in LAYOUTS:
+        assert_same(batch_norm.moments, x, layout=layout)
+        assert_same(channels.prelu, x, slopes, layout=layout)
+        assert_same(channels.prelu_gradients, x, g, slopes, layout=layout)
+        for activation in activations:
+            assert_same(channels.scale_shift, x, weight, bias[:1], activation, layout=layout)
+            for sum_each in sharings:
+                assert_same(
+                    batch_norm.gradients, x, g, norm, activation, size, sum_each, layout=layout
+                )
+    assert launched == {"moments", "scale_shift", "prelu_gradients", "norm_sums", "norm_gradients"}
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_samples(scale, rng, launched):
+    for shape in [(1, 1), (300, 3, 7), (2, 9001)]:
+        a, b = rng.standard_normal((2, *shape), np.float32)
+        assert_same(samples.norms, a * np.float32(scale))
+        assert_same(samples.dots, a * np.float32(scale), b)
+    assert launched == {"dot_parts", "sum_parts"}
+
+
+@each_type
+def test_dropout_draws_the_same_bits(dtype, launched):
+    x, draws = np.ones((30, 17), dtype), (0.3, 2**32 - 100, [2**32 - 1, 12345])
+    found = dropout.factors(to_device(x, "cuda"), *draws)
+    np.testing.assert_array_equal(to_host(found), dropout.factors(x, *draws), strict=True)
+    assert launched == {"dropout_factors"}
+
+
+@each_type
+def test_cross_entropy(dtype, rng, launched):
+    logits, labels = (300 * rng.standard_normal((270, 7))).astype(dtype), rng.integers(7, size=270)
+    assert_same(softmax.label_losses, logits, labels, layout="strided")
+    _, log_odds = softmax.label_losses(logits / 300, labels)
+    assert_same(softmax.label_gradient, log_odds, labels, *rng.random((2, 270), dtype))
+    assert launched == {"label_losses", "label_gradient"}
+
+
+class Halved(optim.Adam):
+    def update(self, weight, grad, state, group):
+        return (weight + super().update(weight, grad, state, group)) / 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "make"),
+    [
+        ("sgd", lambda params: optim.SGD(params, 0.1, 0.9, weight_decay=0.1, nesterov=True)),
+        ("adam", lambda params: optim.AdamW(params, 0.1)),
+        ("adam", lambda params: Halved(params, 0.1)),
+        ("rmsprop", optim.RMSprop),
+    ],
+)
+def test_updates_of_more_parameters_than_one_launch_takes(kernel, make, rng, launched):
+    sizes = [0, 256, 257, *rng.integers(1, 700, 90)]
+    types = [np.float64, np.float64, *[np.float32] * len(sizes)]
+    values = [rng.standard_normal((3, n)).astype(t) for n, t in zip(sizes, types, strict=False)]
+
+    def trained(device):
+        parameters = [Parameter(to_device(each[0], device)) for each in values]
+        optimizer = make(parameters)
+        for step in (1, 2):
+            for parameter, each in zip(parameters, values, strict=True):
+                parameter.grad = to_device(each[step], device)
+            parameters[5].grad = parameters[5].grad if step == 2 else None  # Its count lags.
+            optimizer.step()
+        return [each.data for each in parameters]
+
+    for ours, theirs in zip(trained("cuda"), trained("cpu"), strict=True):
+        assert_close(ours, theirs, 1e-6)
+    assert launched == {kernel}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(5,), (2, 9), (3, 6, 5), (2, 4, 5, 6)])
+def test_batches_are_those_of_the_host(shape, dtype, rng, launched):
+    inputs = rng.integers(1, 255, (23, *shape)).astype(dtype)
+    data = Dataset(inputs, np.arange(23) % 2).subset(np.arange(22, 1, -1))
+    shifts = {"crop": 3, "flip": True} if len(shape) > 1 else {}
+    for options in ({}, {"reflect": True, "alternate": True}, {"rank": 1, "ranks": 3}):
+        options |= shifts | {"shuffle": True, "seed": 3, "epoch": 1}
+        pairs = zip(
+            Resident(data).batches(10, **options), batches(data, 10, **options), strict=True
+        )
+        for ours, theirs in pairs:
+            np.testing.assert_array_equal(to_host(ours.inputs), theirs.inputs, strict=True)
+            assert (ours.labels.tolist(), *ours[2:]) == (theirs.labels.tolist(), *theirs[2:])
+    assert launched == {"take_batch"}
