@@ -89,7 +89,8 @@ def test_random_block_behind_a_batch_norm(seed):
 
 @pytest.mark.parametrize("front", FRONTS)
 def test_in_a_file_on_any_device_and_in_onnx(front, device, tmp_path):
-    model, x = calibrated(deep(front, 1.0), SHAPE, 1e5, 1, seeded(0))
+    rng = seeded(0)
+    model, x = calibrated(deep(front, 1.0), SHAPE, 1e5, 1, rng)
     program = nl.fold(model, SHAPE, strategy="collapse")
     program.save(tmp_path / "model.h5")
     assert_as_accurate(nl.load(tmp_path / "model.h5", device)(x), model, x)
@@ -99,7 +100,8 @@ def test_in_a_file_on_any_device_and_in_onnx(front, device, tmp_path):
 @pytest.mark.parametrize("front", ["norm first", "norm second"])
 def test_only_a_shift_stays_in_front_and_only_for_a_large_offset(front):
     def folded(offset):
-        model, _ = calibrated(deep(front, 1.0), SHAPE, offset, 1, seeded(0))
+        rng = seeded(0)
+        model, _ = calibrated(deep(front, 1.0), SHAPE, offset, 1, rng)
         return nl.fold(model, SHAPE, strategy="collapse").stages
 
     assert [stage.kind for stage in folded(0.5)] == ["collapsed"]
