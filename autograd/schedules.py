@@ -10,7 +10,7 @@ from typing import Any
 
 from .optim import Optimizer
 
-__all__ = ["CosineAnnealingLR", "LRScheduler", "OneCycleLR", "ReduceLROnPlateau"]
+__all__ = ["CosineAnnealingLR", "LRScheduler", "LinearLR", "OneCycleLR", "ReduceLROnPlateau"]
 
 
 class LRScheduler:
@@ -45,6 +45,30 @@ class LRScheduler:
         self.last_epoch = step
         for index, group in enumerate(self.optimizer.param_groups):
             group.update(self.options(index))
+
+
+class LinearLR(LRScheduler):
+    """The initial rate times a factor that goes from `start_factor` to `end_factor`, and stays."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+    ) -> None:
+        if not (0 < start_factor <= 1 and 0 <= end_factor <= 1 and total_iters >= 1):
+            raise ValueError(
+                "LinearLR needs start_factor in (0, 1], end_factor in [0, 1] and total_iters of at "
+                f"least 1; got {start_factor}, {end_factor} and {total_iters}"
+            )
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer)
+
+    def options(self, index: int) -> dict[str, Any]:
+        share = min(1, self.last_epoch / self.total_iters)
+        factor = _linear(self.start_factor, self.end_factor, share)
+        return {"lr": self.optimizer.param_groups[index]["initial_lr"] * factor}
 
 
 class CosineAnnealingLR(LRScheduler):

@@ -12,8 +12,9 @@ if (_root / "setup.cfg").is_file() and (_root / "autograd").is_dir():
 from . import autograd, datasets, export, functional, layers, models, robustness, runtime, training
 from .autograd import DeviceError, Parameter, Tensor, einsum, gradcheck, manual_seed, no_grad
 from .autograd.clipping import clip_grad_norm_
+from .autograd.muon import Muon
 from .autograd.optim import SGD, Adam, AdamW, RMSprop
-from .autograd.schedules import CosineAnnealingLR, OneCycleLR, ReduceLROnPlateau
+from .autograd.schedules import CosineAnnealingLR, LinearLR, OneCycleLR, ReduceLROnPlateau
 from .folding import fold
 from .importing import from_onnx
 from .kernels import get_engine, get_num_threads, set_engine, set_num_threads
@@ -79,8 +80,10 @@ from .layers import (
     Softmax,
     Tanh,
     TensorConv2d,
+    TensorMaxPool2d,
     ToNeurons,
     Unflatten,
+    Whitening2d,
     ZeroPad1d,
     ZeroPad2d,
     ZeroPad3d,
@@ -88,6 +91,7 @@ from .layers import (
     cat,
     cross_entropy,
     from_config,
+    init_identity,
     l1_loss,
     maximum,
     minimum,
@@ -147,6 +151,7 @@ __all__ = [
     "LeakyReLU",
     "Limits",
     "Linear",
+    "LinearLR",
     "LogSoftmax",
     "MSELoss",
     "MaskedConv2d",
@@ -155,6 +160,7 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "Module",
+    "Muon",
     "Normalize",
     "OneCycleLR",
     "PReLU",
@@ -176,9 +182,11 @@ __all__ = [
     "Tanh",
     "Tensor",
     "TensorConv2d",
+    "TensorMaxPool2d",
     "ToNeurons",
     "TraceError",
     "Unflatten",
+    "Whitening2d",
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",
@@ -200,6 +208,7 @@ __all__ = [
     "get_engine",
     "get_num_threads",
     "gradcheck",
+    "init_identity",
     "l1_loss",
     "layers",
     "load",

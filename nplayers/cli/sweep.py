@@ -103,6 +103,10 @@ def _flags(settings: Settings) -> Iterator[str]:
     values = settings.to_json()
     for key, value in values.pop("options").items():
         yield from ("--option", f"{key}={value!r}")
+    for key, value in (values.pop("optimizer_options") or {}).items():
+        yield from ("--optimizer-option", f"{key}={value!r}")
+    if scales := values.pop("scales"):
+        yield from ("--scales", *map(str, scales))
     data_options = values.pop("data_options")
     for key, value in (values | data_options).items():
         flag = key.replace("_", "-")

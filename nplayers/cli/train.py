@@ -41,7 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument("--optimizer", choices=OPTIMIZERS)
     recipe.add_argument("--lr", type=float, help="the learning rate, or a schedule's highest")
     recipe.add_argument("--batch-size", type=positive, metavar="N", help="over all processes")
-    recipe.add_argument("--momentum", type=float, help="for sgd (default: 0.9) or rmsprop (0)")
+    recipe.add_argument(
+        "--momentum", type=float, help="for sgd (default: 0.9), rmsprop (0) or muon (0.6)"
+    )
+    recipe.add_argument(
+        "--optimizer-option",
+        type=key_value,
+        action="append",
+        metavar="KEY=VALUE",
+        help="another argument of the optimiser, such as ns_steps=5; may be repeated",
+    )
     recipe.add_argument(
         "--max-steps",
         type=positive,
@@ -141,6 +150,14 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     recipe.add_argument("--reflect", action=switch, help="--crop fills with a mirror image, not 0")
     recipe.add_argument("--alternate", action=switch, help="--flip goes by turns, not at random")
     recipe.add_argument(
+        "--scales",
+        type=float,
+        nargs="+",
+        metavar="X",
+        help="factors for the images' sides in equal parts of the run, such as 0.75 1",
+    )
+    recipe.add_argument("--full-batches", action=switch, help="merge an epoch's short last batch")
+    recipe.add_argument(
         "--keep",
         type=float,
         metavar="SHARE",
@@ -155,6 +172,7 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     given |= {
         "options": dict(args.option or []) or None,
+        "optimizer_options": dict(getattr(args, "optimizer_option", None) or []) or None,
         "data_options": data_options(args) or None,
     }
     return {key: value for key, value in given.items() if value is not None}

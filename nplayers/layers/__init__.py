@@ -22,6 +22,7 @@ from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, Maske
 from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
+from .initialisation import init_identity
 from .joining import cat, maximum, minimum, stack, where
 from .linear import Linear
 from .losses import (
@@ -35,6 +36,7 @@ from .losses import (
     mse_loss,
 )
 from .module import Buffer, Module, lower
+from .neuron_pooling import TensorMaxPool2d
 from .neurons import TensorConv2d, ToNeurons
 from .normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalize
 from .padding import ZeroPad1d, ZeroPad2d, ZeroPad3d
@@ -52,6 +54,7 @@ from .respro import ReSPro
 from .sample_norms import GroupNorm, LayerNorm
 from .shaping import Flatten, Identity, Unflatten
 from .step import training_step
+from .whitening import Whitening2d
 
 __all__ = [
     "GELU",
@@ -116,8 +119,10 @@ __all__ = [
     "Softmax",
     "Tanh",
     "TensorConv2d",
+    "TensorMaxPool2d",
     "ToNeurons",
     "Unflatten",
+    "Whitening2d",
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",
@@ -125,6 +130,7 @@ __all__ = [
     "cat",
     "cross_entropy",
     "from_config",
+    "init_identity",
     "l1_loss",
     "lower",
     "maximum",

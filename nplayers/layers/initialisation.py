@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nplayers.autograd.backend import to_device
+from nplayers.autograd.backend import Array, to_device
 from nplayers.kernels.neurons import image_weight
 
 from .convolution import Conv1d, Conv2d, Conv3d
@@ -23,7 +23,7 @@ def init_identity(layer: _Convolution) -> _Convolution:
     if not isinstance(layer, Conv1d | Conv2d | Conv3d | TensorConv2d):
         raise TypeError(f"init_identity takes a convolution, not a {type(layer).__name__}")
     weight = snapshot(layer.weight).reshape(-1)
-    places = np.arange(weight.size).reshape(layer.weight.shape)
+    places: Array = np.arange(weight.size).reshape(layer.weight.shape)
     if isinstance(layer, TensorConv2d):
         places = image_weight(places, len(layer.contract))[None]
     else:

@@ -11,7 +11,7 @@ from nplayers.layers import Module, Normalize, Sequential
 from nplayers.layers.arguments import count
 from nplayers.runtime.checks import as_shape
 
-from . import conformal, mobilenet, resnet, signals, tensor
+from . import conformal, fast, mobilenet, resnet, signals, tensor
 from .recipe import Recipe
 from .weights import Pretrained, Weights, load_weights
 
@@ -87,6 +87,8 @@ PRESETS: dict[str, Preset] = {
     "tcnn-mini": Preset(_mini, _MINI),
     "tcnn-mnist": Preset(tensor.tcnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
+    "cnn-fast": Preset(fast.cnn_fast, fast.RECIPE),
+    "tcnn-fast": Preset(fast.tcnn_fast, fast.RECIPE),
     "resnet8": Preset(functools.partial(resnet.cifar_resnet, 1), replace(_RESNET, epochs=60)),
     "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _RESNET),
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, _MOBILE),

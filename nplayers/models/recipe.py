@@ -1,6 +1,7 @@
 """Training settings that suit a network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -8,8 +9,8 @@ class Recipe:
     """The defaults of `nplayers train` for a model.
 
     Attributes:
-        optimizer: "adam", "adamw", "sgd" or "rmsprop".
-        schedule: "constant", "cosine", "one-cycle" or "plateau"; `lr` is its peak.
+        optimizer: "adam", "adamw", "sgd", "rmsprop" or "muon".
+        schedule: "constant", "linear", "cosine", "one-cycle" or "plateau"; `lr` is its peak.
         normalize: Whether the model starts with a `Normalize` by the training set's statistics.
         crop: The largest random shift of an image, in pixels.
         flip: Whether images are mirrored at random.
@@ -17,6 +18,7 @@ class Recipe:
         label_smoothing: The share of each label that cross-entropy spreads over all classes.
         clip_grad_norm: The largest norm of a step's gradients.
         reflect, alternate: Whether shifts fill with a mirror image, and flips alternate by epoch.
+        optimizer_options, scales, full_batches: As in `fit`.
         keep: For masked layers, the share of weights that the second round of training keeps.
     """
 
@@ -35,3 +37,6 @@ class Recipe:
     clip_grad_norm: float | None = None
     reflect: bool = False
     alternate: bool = False
+    optimizer_options: dict[str, Any] | None = field(default=None, hash=False)
+    scales: list[float] | None = field(default=None, hash=False)
+    full_batches: bool = False

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from .parallel import Group
 from .progress import Progress
 from .resuming import Saver, find_checkpoint
 from .sampling import Augmentation, Sampling
+from .shrinking import Shrinking
+from .whitening import fit_whitening
 
 
 def fit(
@@ -39,10 +41,12 @@ def fit(
     epochs: int = 10,
     min_steps: int = 0,
     batch_size: int = 64,
+    full_batches: bool = False,
     optimizer: str | Optimizer = "adam",
     lr: float | None = None,
     weight_decay: float | None = None,
     momentum: float | None = None,
+    optimizer_options: Mapping[str, Any] | None = None,
     schedule: str | Schedule = "constant",
     clip_grad_norm: float | None = None,
     crop: int = 0,
@@ -50,6 +54,7 @@ def fit(
     reflect: bool = False,
     alternate: bool = False,
     augment: Augmentation | None = None,
+    scales: Sequence[float] | None = None,
     patience: int | None = None,
     max_steps: int | None = None,
     keep: float | None = None,
@@ -73,16 +78,19 @@ def fit(
         epochs: Passes over `train` in all, those before a resume included.
         min_steps: Add epochs until the run has this many steps. It then prints and saves about
             once a second, not after each epoch.
-        optimizer: An `Optimizer`, or "adam", "adamw", "sgd" (with momentum 0.9) or "rmsprop",
-            which take `lr`, `weight_decay` and `momentum` where those are given.
-        schedule: "constant", "cosine", "one-cycle" (which peaks at `lr`) or "plateau"; or a
-            schedule of `optimizer`, stepped after each batch (a plateau: after each epoch).
+        full_batches: An epoch's last batch, if it is short, joins the one before.
+        optimizer: An `Optimizer`, or "adam", "adamw", "sgd" (with momentum 0.9), "rmsprop" or
+            "muon", which take `lr`, `weight_decay`, `momentum` and any `optimizer_options`.
+        schedule: "constant", "linear" or "cosine" (to 0), "one-cycle" (which peaks at `lr`) or
+            "plateau"; or a schedule of `optimizer`, stepped after each batch (a plateau: after
+            each epoch).
         clip_grad_norm: Scale each step's gradients down to this norm at most.
         crop: Shift each training image at random, by up to this many pixels each way. The gap is
             filled with zeros, or with `reflect`, with the image's mirror image.
         flip: Mirror half of the training images: at random, or with `alternate`, each image in
             every other epoch.
         augment: A function from a batch of inputs and a NumPy generator to the batch to train on.
+        scales: Factors for the images' sides in equal parts of the run, such as (0.75, 1).
         patience: Stop after this many epochs without a new lowest validation loss, and keep the
             weights of the lowest. Without it, the last weights are kept.
         max_steps: Stop at this step, even within an epoch. The schedule still spans `epochs`.
@@ -120,14 +128,14 @@ def fit(
             check_classes(train)
             _warn_of_moving_statistics(model)
         shifts = {"crop": crop, "flip": flip, "reflect": reflect, "alternate": alternate}
-        sampling = Sampling(batch_size, seed, shifts, augment)
+        sampling = Sampling(batch_size, seed, shifts, augment, full_batches)
         per_epoch = sampling.steps_per_epoch(train)
         enough = math.ceil(min_steps / per_epoch)
         stopping = Stopping(max(epochs, enough), patience, max_steps, short_epochs=enough > epochs)
-        optimizer = make_optimizer(
-            optimizer, model, lr=lr, weight_decay=weight_decay, momentum=momentum
-        )
+        usual = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        optimizer = make_optimizer(optimizer, model, **usual | dict(optimizer_options or {}))
         scheduler = make_schedule(schedule, optimizer, stopping.epochs * per_epoch)
+        fit_whitening(model, train)
         if group.size > 1:
             model.load_state_dict(group.broadcast(model.state_dict()))
         trainer = Trainer(
@@ -136,12 +144,13 @@ def fit(
             validation,
             objective=objective,
             sampling=sampling,
-            update=Update(optimizer, scheduler, momentum, clip_grad_norm),
+            update=Update(optimizer, scheduler, momentum, clip_grad_norm, optimizer_options),
             stopping=stopping,
             keep=keep,
             group=group,
             progress=Progress(progress and group.rank == 0),
             on_epoch=on_epoch,
+            shrinking=None if scales is None else Shrinking(scales, stopping.epochs),
         )
 
         record = record_training(model, train, settings or {})

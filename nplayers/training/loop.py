@@ -25,6 +25,7 @@ from .parallel import Group
 from .progress import Progress
 from .pruning import masked_prefixes, prune
 from .sampling import Sampling
+from .shrinking import Shrinking
 
 # Losses stay on the device for this many steps: reading one makes the host wait for a GPU.
 LOG_EVERY = 25
@@ -70,6 +71,7 @@ class Trainer:
     group: Group
     progress: Progress
     on_epoch: Callable[[Epoch], object] | None
+    shrinking: Shrinking | None = None
     history: History = field(default_factory=History)
     best: dict[str, Array] | None = None
 
@@ -80,6 +82,8 @@ class Trainer:
             raise ValueError(
                 "keep needs a model with masked layers, and a share above 0, at most 1"
             )
+        if self.shrinking is not None:
+            self.shrinking.check(self.model, self.train.sample_shape)
         self.steps_per_epoch = self.sampling.steps_per_epoch(self.train)
         # The state to rewind to, for as long as the round before pruning lasts.
         self.start = None if self.keep is None else self.state_dict()
@@ -172,6 +176,8 @@ class Trainer:
         self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
         with closing(self.sampling.epoch(self.train, epoch, self.group, self._resident)) as stream:
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
+                if self.shrinking is not None:
+                    batch = batch._replace(inputs=self.shrinking(batch.inputs, epoch))
                 self._pending.append(self._step(batch))
                 self.progress.advance()
                 if self._steps % LOG_EVERY == 0 and count < stop:

@@ -10,24 +10,30 @@ from nplayers.autograd.clipping import clip_grad_norm_
 from nplayers.autograd.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from nplayers.autograd.schedules import (
     CosineAnnealingLR,
+    LinearLR,
     LRScheduler,
     OneCycleLR,
     ReduceLROnPlateau,
 )
+from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
+
+from .muon import muon_for
 
 Schedule = LRScheduler | ReduceLROnPlateau
 
-# Each takes the parameters, and those of `fit`'s options that its signature names.
+# Each takes `params` or the `model`, and those of `fit`'s options that its signature names.
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adam": Adam,
     "adamw": AdamW,
     "sgd": partial(SGD, momentum=0.9),
     "rmsprop": RMSprop,
+    "muon": muon_for,
 }
 # Each takes the optimiser and the number of steps in the whole run.
 SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
     "constant": lambda optimizer, steps: None,
+    "linear": lambda optimizer, steps: LinearLR(optimizer, 1.0, 0.0, steps),
     "cosine": CosineAnnealingLR,
     "one-cycle": lambda optimizer, steps: OneCycleLR(optimizer, initial_rates(optimizer), steps),
     # PyTorch's patience of 10 would outlast most runs of these small networks.
@@ -39,13 +45,14 @@ SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
 class Update:
     """From gradients to new weights: clipping, the optimiser, and its schedule.
 
-    `momentum` is the one that was asked for, since a schedule may change the optimiser's.
+    `momentum` and `options` are those asked for, since a schedule may change the optimiser's.
     """
 
     optimizer: Optimizer
     schedule: Schedule | None = None
     momentum: float | None = None
     max_norm: float | None = None
+    options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.max_norm is not None and not self.max_norm > 0:
@@ -61,7 +68,8 @@ class Update:
         if self.max_norm is not None:
             groups = self.optimizer.param_groups
             clip_grad_norm_([each for group in groups for each in group["params"]], self.max_norm)
-        self.optimizer.step()
+        with serial_blas:  # Idle BLAS threads spin, and would take cores from the next batch.
+            self.optimizer.step()
         if isinstance(self.schedule, LRScheduler):
             self.schedule.step()
 
@@ -77,6 +85,7 @@ class Update:
             "lr": initial_rates(self.optimizer),
             "weight_decay": [float(g.get("weight_decay", 0)) for g in self.optimizer.param_groups],
             "momentum": self.momentum,
+            "optimizer_options": repr(sorted(self.options.items())) if self.options else None,
             "schedule": "constant" if self.schedule is None else type(self.schedule).__name__,
             "clip_grad_norm": self.max_norm,
         }
@@ -98,7 +107,7 @@ def initial_rates(optimizer: Optimizer) -> list[float]:
     return [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
 
 
-def make_optimizer(optimizer: str | Optimizer, model: Module, **options: float | None) -> Optimizer:
+def make_optimizer(optimizer: str | Optimizer, model: Module, /, **options: Any) -> Optimizer:
     """The named optimiser of the model's parameters, with the options that are not None."""
     given = {key: value for key, value in options.items() if value is not None}
     if isinstance(optimizer, Optimizer):
@@ -112,9 +121,13 @@ def make_optimizer(optimizer: str | Optimizer, model: Module, **options: float |
         raise ValueError(f"unknown optimizer {optimizer!r}: choose from {', '.join(OPTIMIZERS)}")
     for option in given:
         takers = [k for k, v in OPTIMIZERS.items() if option in inspect.signature(v).parameters]
+        if not takers:
+            raise ValueError(f"{optimizer} has no option {option!r}")
         if optimizer not in takers:
             raise ValueError(f"{option} is for {' and '.join(takers)}, not {optimizer}")
-    return OPTIMIZERS[optimizer](model.parameters(), **given)
+    make = OPTIMIZERS[optimizer]
+    whole = "model" in inspect.signature(make).parameters
+    return make(model if whole else model.parameters(), **given)
 
 
 def make_schedule(schedule: str | Schedule, optimizer: Optimizer, steps: int) -> Schedule | None:

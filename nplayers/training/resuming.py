@@ -47,6 +47,7 @@ class Saver:
             "frozen statistics": [n for n, m in model.named_modules() if m.statistics_frozen],
             "early stopping": trainer.stopping.patience is not None,
             "keep": trainer.keep,
+            "scales": trainer.shrinking and [float(each) for each in trainer.shrinking.scales],
         }
 
     def save(self) -> None:

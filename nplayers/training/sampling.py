@@ -25,6 +25,7 @@ class Sampling:
     seed: int
     options: dict[str, Any]
     augment: Augmentation | None = None
+    full_batches: bool = False
 
     def steps_per_epoch(self, train: Dataset) -> int:
         """The number of batches in one pass over `train`."""
@@ -62,9 +63,10 @@ class Sampling:
     def plan(self) -> dict[str, Any]:
         """What a resumed run must share with the saved one."""
         augment = None if self.augment is None else function_name(self.augment)
-        return {"batch_size": self.batch_size, "seed": self.seed, "augment": augment} | self.options
+        sizes = {"batch_size": self.batch_size, "full_batches": self.full_batches or None}
+        return sizes | {"seed": self.seed, "augment": augment} | self.options
 
     @property
     def _min_size(self) -> int:
         """A last batch of one sample, which BatchNorm would refuse, joins the one before."""
-        return min(2, self.batch_size)
+        return self.batch_size if self.full_batches else min(2, self.batch_size)

@@ -12,6 +12,7 @@ from nplayers.models import PRESETS, Recipe
 from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
 
 DEFAULT_MODEL = "lenet-cl"
+_MUON_LR = 0.1
 _MODEL = ("model", "options", "normalize", "pretrained", "unfreeze")
 _DATA = ("dataset", "data", "data_options", "validation")
 _LOSS = ("loss", "label_smoothing", "class_weights")
@@ -81,11 +82,21 @@ class Settings(Recipe):
     def changed(self, **changes: Any) -> Self:
         """A copy with `changes`. Leaving AdamW drops its weight decay, unless a new one is given.
 
-        The others add decay to the gradient, where AdamW's usual 0.1 would swamp it. Epochs
-        that are asked for are not raised to a recipe's `min_steps`.
+        The others add decay to the gradient, where AdamW's usual 0.1 would swamp it. Nor does
+        a learning rate carry over to or from Muon. Epochs that are asked for are not raised to a
+        recipe's `min_steps`.
         """
         if self.optimizer == "adamw" != changes.get("optimizer", "adamw"):
             changes.setdefault("weight_decay", 0.0)
+        if changes.get("optimizer", self.optimizer) != self.optimizer:
+            changes.setdefault("optimizer_options", None)
+            if self.optimizer == "muon":
+                changes.setdefault("weight_decay", 0.0)
+            if "muon" in (self.optimizer, changes["optimizer"]):
+                changes.setdefault("lr", _MUON_LR if changes["optimizer"] == "muon" else Recipe.lr)
+        elif changes.get("optimizer_options"):
+            own = self.optimizer_options or {}
+            changes["optimizer_options"] = own | changes["optimizer_options"]
         if "epochs" in changes:
             changes.setdefault("min_steps", 0)
         return replace(self, **changes)
@@ -106,6 +117,9 @@ class Settings(Recipe):
             raise ValueError(f"to resume a model of your own, name it again: --model {saved.model}")
         if "epochs" in changes:
             changes.setdefault("min_steps", 0)
+        if changes.get("optimizer_options"):
+            own = saved.optimizer_options or {}
+            changes["optimizer_options"] = own | changes["optimizer_options"]
         changes["data_options"] = saved.data_options | changes.get("data_options", {})
         return replace(saved, **changes)
 

@@ -25,7 +25,7 @@ def types(model):
 
 def test_names():
     ordinary = ["resnet8", "resnet20", "mobilenet-tiny", "resnet18", "resnet50"]
-    assert sorted(PRESETS) == sorted([*NAMES, *ordinary, "cnn-1d", "mlp"])
+    assert sorted(PRESETS) == sorted([*NAMES, *ordinary, "cnn-1d", "mlp", "cnn-fast", "tcnn-fast"])
 
 
 @pytest.mark.parametrize(
