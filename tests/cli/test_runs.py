@@ -68,6 +68,16 @@ def test_each_engine_is_named_and_resumes_exactly(run, each_engine):
     assert read()["test_loss"] == read("straight/metrics.json")["test_loss"]
 
 
+@pytest.mark.parametrize(("first", "second"), [("c", "numpy"), ("numpy", "c")])
+def test_a_checkpoint_from_one_engine_resumes_on_the_other(run, compiler, first, second):
+    train = f"train --model lenet {DATA} --image-size 16 --epochs 2 --batch-size 16"
+    run(f"{train} --engine {first} --out straight")
+    run(f"{train} --engine {first} --max-steps 4")
+    run(f"{train} --engine {second} --resume")
+    assert read()["engine"] == second
+    assert read()["test_loss"] == pytest.approx(read("straight/metrics.json")["test_loss"], 1e-3)
+
+
 def test_the_c_engine_compiles_an_artifact(run, compiler, monkeypatch):
     run(f"{TRAIN} --engine numpy")
     compiled, compile_ = [], nl.Program.compile

@@ -74,3 +74,16 @@ def test_the_papers_matrices(test_data, subtests):
                 y = l_m @ point
                 y[-1] += point @ (l_t @ point)
                 assert_close(y[:-1] / y[-1], expected.ravel(), 1e-9)
+
+
+@pytest.mark.parametrize("file", ["conformal.h5", "tensor.h5"])
+def test_float32_on_each_engine(file, test_data, each_engine, subtests):
+    for name, model, case in cases(test_data / "golden" / file):
+        with subtests.test(name):
+            x = nl.Tensor(case["input"].astype(np.float32), requires_grad=True)
+            y = model.to(dtype=np.float32)(x)
+            y.backward(case["output_grad"])
+            gradients = joined(parameter.grad for parameter in model.parameters())
+            assert_close(y.data, case["output"], 1e-4)
+            assert_close(x.grad, case["input_grad"], 1e-4)
+            assert_close(gradients, case["parameter_grad"], 1e-4)

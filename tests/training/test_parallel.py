@@ -144,6 +144,16 @@ def test_the_number_of_ranks_does_not_change_the_result(model, each_engine, monk
 
 
 @needs_mpi
+def test_ranks_build_the_c_engine_on_an_empty_cache_together(compiler, tmp_path):
+    flags = "--model lenet-cl --epochs 1 --engine auto"
+    assert main(command(f"{flags} --out alone")) == 0
+    job = mpiexec(2, "-m", "nplayers", *command(flags), NPLAYERS_CACHE=str(tmp_path / "empty"))
+    assert job.returncode == 0, job.stderr
+    assert job.stderr.count("building the C kernels") == 1
+    assert_same_weights("run", "alone")
+
+
+@needs_mpi
 def test_fit_and_evaluate_on_three_ranks():
     job = mpiexec(3, "-c", SCRIPT, PYTHONPATH=str(ROOT))
     assert job.returncode == 0, job.stderr
