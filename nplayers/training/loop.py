@@ -159,6 +159,8 @@ class Trainer:
                 self._save()
             if complete and self.on_epoch is not None:
                 self.on_epoch(self.history.epochs[-1])
+                if self._resident is not None:
+                    self._resident.upload()  # The callback may have changed the samples.
 
     def _rewind(self, start: Mapping[str, Any], keep: float) -> None:
         self.progress.say(

@@ -21,6 +21,11 @@ class Resident:
     def __init__(self, data: Dataset) -> None:
         self._data = data
         self._samples = _library(data).empty((len(data), *data.sample_shape), data.dtype)
+        self.upload()
+
+    def upload(self) -> None:
+        """Copy the samples from the host, as they are now."""
+        data = self._data
         step = max(_UPLOAD_BYTES // _sample_bytes(data), 1)
         for first in range(0, len(data), step):
             part = slice(first, first + step)
