@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from nplayers.autograd import Tensor
-from nplayers.autograd.backend import Array, Shape, to_device
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 from nplayers.runtime import AveragePool, MaxPool, Take
 from nplayers.runtime.convolution import check_image
 
@@ -37,10 +37,16 @@ def _adaptive_pool(rank: int, average: bool, x: Any, output_size: OutputSize) ->
         kernel.append(len(shares) // (wanted or size))
         x = apply_linear(windows, x)
         if average and (shares != 1).any():
-            factors = shares.astype(x.dtype).reshape(-1, *(1,) * (rank - axis))
-            x = x * Tensor(to_device(factors, x.device))
+            xp = np if x.symbolic else array_module(x.data)
+            factors = _shares_on(xp, x.dtype, axis, size, wanted or size)
+            x = x * Tensor(factors.reshape(-1, *(1,) * (rank - axis)))
     pool = _pool(average, tuple(kernel))
     return apply_linear(pool, x) if isinstance(pool, AveragePool) else max_pool(x, pool)
+
+
+@device_cache(64)  # So that they go to a GPU once.
+def _shares_on(xp: Any, dtype: Any, axis: int, size: int, outputs: int) -> Array:
+    return xp.asarray(_uneven_windows(axis, size, outputs)[1].astype(dtype))
 
 
 @functools.lru_cache(maxsize=64)

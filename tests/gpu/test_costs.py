@@ -77,6 +77,13 @@ def test_toeplitz_layers_neither_wait_nor_upload_their_matrices(stand_in):
     assert (waits, stand_in.to_device) == (0, 1)  # The labels.
 
 
+@pytest.mark.parametrize("name", ["resnet8", "mobilenet-tiny"])
+def test_an_ordinary_network_uploads_only_its_labels(name, stand_in):
+    model = nl.Sequential(nl.AdaptiveAvgPool2d(8), nl.models.build(name, input_shape=(3, 8, 8)))
+    _, waits = counted(stand_in, stepper(model, images(2, (3, 11, 11))))
+    assert (waits, stand_in.to_device) == (0, 1)
+
+
 def test_a_set_that_fits_is_uploaded_once(stand_in, monkeypatch):
     data = nl.datasets.load("shapes", size=96)
 
