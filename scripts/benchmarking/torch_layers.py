@@ -124,6 +124,15 @@ class TensorConv2d(nn.Module):
         return y.movedim(lowered, public)
 
 
+class Whitening2d(nn.Conv2d):
+    """A fixed convolution, whose padding repeats the edge."""
+
+    def __init__(self, in_channels: int, components: int, eps: float, **window: Any) -> None:
+        super().__init__(in_channels, 2 * components, padding_mode="replicate", **window)
+        self.requires_grad_(False)
+        self.register_buffer("fitted", torch.tensor(0))
+
+
 class BatchNorm(nn.BatchNorm1d):
     """BatchNorm over axis 1 at any rank, which leaves the layout as it finds it."""
 

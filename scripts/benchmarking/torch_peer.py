@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from nplayers.autograd.backend import Array
 
 from .torch_blocks import BasicBlock, InvertedResidual
-from .torch_layers import BatchNorm, Rescale, ReSPro, TensorConv2d, ToNeurons, run_block
+from .torch_layers import (
+    BatchNorm,
+    Rescale,
+    ReSPro,
+    TensorConv2d,
+    ToNeurons,
+    Whitening2d,
+    run_block,
+)
 
 _LINEAR: dict[str, type[nn.Module]] = {
     "AdaptiveAvgPool2d": nn.AdaptiveAvgPool2d,
@@ -24,9 +32,11 @@ _LINEAR: dict[str, type[nn.Module]] = {
     "Linear": nn.Linear,
     "TensorConv2d": TensorConv2d,
     "ToNeurons": ToNeurons,
+    "Whitening2d": Whitening2d,
 }
 _LAYERS: dict[str, Callable[..., nn.Module]] = {
     **_LINEAR,
+    "AdaptiveMaxPool2d": nn.AdaptiveMaxPool2d,
     "BasicBlock": BasicBlock,
     "Hardswish": nn.Hardswish,
     "InvertedResidual": InvertedResidual,

@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import gpu_report
+import pytest
+from benchmarking.steps import step_workloads
 
 
 def run(folder, *arguments, **options):
@@ -43,3 +45,10 @@ def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
     done = run(tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"})
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "device cuda" in line
+
+
+def test_pytorch_takes_the_same_step_of_the_trained_preset():
+    pytest.importorskip("torch")
+    sides = step_workloads(gpu_report.TRAINED, ["numpy"], batch_size=2).values()
+    ours, theirs = (float(side.to_host(side.prepare()())) for side in sides)
+    assert ours == pytest.approx(theirs, abs=1e-4)
