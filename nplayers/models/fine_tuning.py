@@ -1,9 +1,11 @@
 """A pretrained network, made ready to learn new classes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from nplayers.autograd.optim import Adam
 from nplayers.layers import Module
 
 from .presets import build, pretrained_weights
@@ -34,3 +36,16 @@ def for_fine_tuning(
         model.requires_grad_(False).freeze_statistics()
         model.fc.requires_grad_(True)
     return model
+
+
+def fine_tuning_adam(
+    model: Module, lr: float = 0.01, weight_decay: float = 0.0, body_share: float = 0.01
+) -> Adam:
+    """Adam at `lr` on the last layer with parameters, and at `body_share` of that on the rest.
+
+    A rate at which a new head learns in a few dozen steps would undo what the body has learnt.
+    """
+    head = next(each for each in reversed(model.modules()) if each.parameters()).parameters()
+    body = [each for each in model.parameters() if not any(each is own for own in head)]
+    groups: list[dict[str, Any]] = [{"params": head}, {"params": body, "lr": lr * body_share}]
+    return Adam([group for group in groups if group["params"]], lr=lr, weight_decay=weight_decay)

@@ -59,9 +59,7 @@ _RESNET = Recipe(
 )
 _MOBILE = replace(_RESNET, optimizer="adamw", lr=0.01, weight_decay=0.05)
 _NEW_HEAD = Recipe(epochs=4, batch_size=8, lr=0.01, schedule="cosine", min_steps=100)
-_UNFROZEN = Recipe(
-    epochs=4, batch_size=16, lr=0.0005, schedule="one-cycle", flip=True, min_steps=50
-)
+_UNFROZEN = replace(_NEW_HEAD, optimizer="adam-tune", batch_size=16, flip=True, min_steps=50)
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 6, 6))
 

@@ -17,6 +17,7 @@ from nplayers.autograd.schedules import (
 )
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
+from nplayers.models.fine_tuning import fine_tuning_adam
 
 from .muon import muon_for
 
@@ -29,6 +30,7 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "sgd": partial(SGD, momentum=0.9),
     "rmsprop": RMSprop,
     "muon": muon_for,
+    "adam-tune": fine_tuning_adam,
 }
 # Each takes the optimiser and the number of steps in the whole run.
 SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {

@@ -8,6 +8,7 @@ import pytest
 import nplayers as nl
 from nplayers import datasets
 from nplayers.models import build, for_fine_tuning, pretrained_weights
+from nplayers.models.fine_tuning import fine_tuning_adam
 from tests.checks import assert_close
 from tests.models import torch_resnet
 
@@ -88,3 +89,10 @@ def test_says_what_is_wrong(file, tmp_path):
             build(**arguments)
     with pytest.raises(FileNotFoundError, match="absent"):
         build("resnet18", pretrained=tmp_path / "absent.safetensors")
+
+
+def test_the_body_learns_more_slowly_than_the_head():
+    model = nl.Sequential(nl.Linear(2, 3), nl.ReLU(), nl.Linear(3, 2), nl.Flatten())
+    head, body = fine_tuning_adam(model, lr=0.5).param_groups
+    assert (head["lr"], body["lr"]) == (0.5, 0.005)
+    assert [each.shape for each in head["params"] + body["params"]] == [(2, 3), (2,), (3, 2), (3,)]
