@@ -25,7 +25,13 @@ def replaceable(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        result = try_replacement(call, *arguments, **options)
+        replacement = REPLACEMENTS.get(call)
+        if (
+            replacement and arguments and type(arguments[0]) is np.ndarray
+        ):  # The usual case, inline.
+            result = replacement(*arguments, **options)
+        else:
+            result = try_replacement(call, *arguments, **options)
         return function(*arguments, **options) if result is NotImplemented else result
 
     return cast(_Function, call)

@@ -33,6 +33,12 @@ def add(a: Array, b: Any) -> Array:
     return a + b
 
 
+@replaceable
+def multiply(a: Array, b: Any) -> Array:
+    """a · b, likewise."""
+    return a * b
+
+
 class Node:
     """One recorded value: an operation's result, or a leaf, which has no parents.
 

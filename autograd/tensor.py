@@ -13,7 +13,7 @@ import numpy as np
 from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
 from .elementwise import FUNCTIONS
 from .shaping import Shaping, as_axes, as_axis, as_order, either
-from .tape import Backward, Node, add, recording, walk_back
+from .tape import Backward, Node, add, multiply, recording, walk_back
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -137,7 +137,11 @@ class Tensor(Shaping["Tensor"]):
     @_binary
     def __mul__(self, other: Any) -> Tensor:
         a, b, both = self.data, self._operand(other), _tracked(other)
-        return record(a * b, [self, other], lambda g: [g * b, g * a if both else None])
+
+        def backward(g: Array) -> list[Array | None]:
+            return [multiply(g, b), multiply(g, a) if both else None]
+
+        return record(multiply(a, b), [self, other], backward)
 
     __radd__ = __add__
     __rmul__ = __mul__

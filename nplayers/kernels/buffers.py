@@ -26,18 +26,20 @@ class _Pool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         # Finalizers run at any time, even under the lock, so they only append here.
-        self._returned: collections.deque[Array] = collections.deque()
+        self._returned: collections.deque[object] = collections.deque()
+        self._lent: dict[int, tuple[object, Array]] = {}
         self._idle: list[Array] = []
         self._held = self._used = self._peak = 0
 
-    def take(self, size: int) -> Array:
+    def take(self, size: int, dtype: Any) -> Array:
         with self._lock:
             self._collect()
             self._used += size
             self._peak = max(self._peak, self._used)
             block = self._reuse(size)
-        lease = np.frombuffer(block.data, np.uint8)  # Every view keeps this array alive.
-        weakref.finalize(lease, self._returned.append, block).atexit = False
+        lease = np.frombuffer(block.data, dtype)  # Every view keeps this array alive.
+        watch = weakref.ref(lease, self._returned.append)
+        self._lent[id(watch)] = watch, block
         return lease
 
     def release(self) -> None:
@@ -48,7 +50,7 @@ class _Pool:
 
     def _collect(self) -> None:
         while self._returned:
-            self._idle.append(self._returned.popleft())
+            self._idle.append(self._lent.pop(id(self._returned.popleft()))[1])
             self._used -= self._idle[-1].size
 
     def _reuse(self, size: int) -> Array:
@@ -77,10 +79,11 @@ if hasattr(os, "register_at_fork"):
 
 def empty(shape: Shape, like: Array) -> Array:
     """An uninitialised array with the type and device of `like`."""
-    xp, size = array_module(like), math.prod(shape) * like.dtype.itemsize
-    if xp is not np or size < POOLED_BYTES:
-        return xp.empty(shape, like.dtype)
-    return _pool.take(size).view(like.dtype).reshape(shape)
+    dtype = like.dtype
+    if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
+        return xp.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    return np.empty(shape, dtype) if size < POOLED_BYTES else _pool.take(size, dtype).reshape(shape)
 
 
 def scratch(name: str, shape: Shape, like: Array) -> Array:
@@ -94,13 +97,9 @@ def scratch(name: str, shape: Shape, like: Array) -> Array:
     return np.ndarray(shape, like.dtype, block)
 
 
-def workspace(size: int) -> tuple[Array, int]:
-    """At least `size` bytes for this thread's C kernels, and their address."""
-    found: tuple[Array, int] | None = _local.__dict__.get("workspace")
-    if found is None or found[0].size < size:
-        block = aligned(size)
-        found = _local.__dict__["workspace"] = block, block.ctypes.data
-    return found
+def thread_buffers() -> dict[str, Any]:
+    """What this thread keeps for reuse, by name, until `release_buffers`."""
+    return _local.__dict__
 
 
 def constant(value: int, size: int, like: Array) -> Array:

@@ -68,6 +68,7 @@ def convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array =
 
 
 @replaceable
+@replaceable
 def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     """The transpose of `convolve`: from an output's gradient to its input's.
 

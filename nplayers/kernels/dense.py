@@ -1,6 +1,7 @@
 """Matrix products on the kernels' own threads."""
 
 from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.dispatch import replaceable
 
 from .buffers import empty
 from .threads import map_tiles, tiles
@@ -17,6 +18,7 @@ def linear(x: Array, matrix: Array, bias: Array | None = None) -> Array:
     return y.reshape(*x.shape[:-1], matrix.shape[1])
 
 
+@replaceable
 def matmul(a: Array, b: Array) -> Array:
     """a @ b for two matrices. Plain `@` would wake BLAS's threads, which then spin."""
     xp, (height, depth), width = array_module(a), a.shape, b.shape[1]

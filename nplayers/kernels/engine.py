@@ -37,11 +37,14 @@ def get_engine() -> str:
 def library() -> ctypes.CDLL | None:
     """The C kernels, if they are to be used here."""
     global _required
-    name = get_engine()
-    if name == "c":
-        _required = _required or _load()
+    if _chosen == "c" and _required:
         return _required
-    return _offered.get() if name == "auto" else None
+    if _chosen != "numpy" and (offered := _offered.get()):
+        return offered
+    if get_engine() != "c":
+        return None
+    _required = _required or _load()
+    return _required
 
 
 @contextlib.contextmanager

@@ -13,9 +13,10 @@ from nplayers.tracing import Symbol
 def floats(x: Any, who: str) -> Tensor:
     """An input as a tensor of float32 or float64."""
     x = as_tensor(x)
-    if x.dtype.kind != "f":
-        raise TypeError(f"{who} takes floats, not {x.dtype}: divide uint8 pixels by 255")
-    return x if x.dtype.itemsize >= 4 else x.to(dtype=np.float32)  # type: ignore[no-any-return]
+    dtype = x.dtype
+    if dtype.kind != "f":
+        raise TypeError(f"{who} takes floats, not {dtype}: divide uint8 pixels by 255")
+    return x if dtype.itemsize >= 4 else x.to(dtype=np.float32)  # type: ignore[no-any-return]
 
 
 def weight_for(x: Tensor, weight: Any) -> Any:

@@ -29,6 +29,9 @@ LIBRARY: dict[str, type[Module]] = {}
 _ABOUT_FORWARD = frozenset(["lower", "linear"])
 
 
+_PLAIN_TYPES = frozenset([bool, int, float, str, type(None), type(np.dtype(np.float32))])
+
+
 class Buffer(Tensor):
     """A tensor that a module keeps, saves and moves, but does not learn."""
 
@@ -352,8 +355,11 @@ class Module:
 
     def _weights(self) -> Tensor | None:
         """The first tensor that has the module's type."""
-        if isinstance(weight := vars(self).get("weight"), Parameter):
+        own = vars(self)
+        if isinstance(weight := own.get("weight"), Parameter):
             return weight  # Most layers have one, and every call asks.
+        if _PLAIN_TYPES.issuperset(map(type, own.values())):
+            return None
         typed = (each for _, each in self._state() if not getattr(each, "keeps_dtype", False))
         return next(typed, None)
 

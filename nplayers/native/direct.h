@@ -42,6 +42,9 @@ KERNEL void direct_patch(const window *w, isize index, const float *x, const flo
     const inputs in = patch_inputs(w, &p, x, 0, scratch);
     product m;
     m.columns = w->outputs / w->groups, m.panel = window_floats(w) * PANEL;
+    m.adjoining = !last->addend && w->steps.columns == m.columns && p.size.columns == w->x.count
+                  && w->steps.rows == w->x.count * m.columns
+                  && (p.size.images == 1 || w->steps.images == p.size.rows * w->steps.rows);
     over_pixels(m.rows, w, &p, &in, w->steps);
     over_window(m.depth, w, &in, PANEL);
     for (isize group = 0; group < w->groups; group++) {

@@ -1,7 +1,6 @@
 """The `window` of window.h, and the plan in it: which kernel runs, on how much at a time."""
 
 import ctypes
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +12,13 @@ PANEL = 16
 _PATCH_PIXELS, _LEAST_PIXELS = 256, 48
 # A depthwise kernel has no weights to speak of, so its patch is sized by its inputs.
 _DEPTHWISE_FLOATS = 1 << 14
-# A block of Winograd's tiles and their products should stay in the second cache.
+# A block of Winograd's tiles and their products should stay in the second cache, but also be
+# long enough to repay reading the weights and their gradient's sums.
 _BLOCK_FLOATS = 1 << 16
 # Rows that tiles of either height, in product.h, divide.
 _WHOLE_TILES = 24
+# Widening must cut the arithmetic to this share, to repay rearranging the weights.
+_WIDENING_GAIN = 0.75
 # Work is cut into at least this many tasks where it can be, whatever the number of threads.
 _LEAST_TASKS = 8
 
@@ -74,6 +76,23 @@ class Geometry(NamedTuple):
             and all(axis[2:5] == (3, 1, 1) and axis[1] >= 3 for axis in (self.y, self.x))
         )
 
+    def widening(self, lanes: int) -> int:
+        """How many neighbouring pixels to compute as one, so that few outputs fill a vector.
+
+        Their windows together are wider than one's, which costs back some of the gain.
+        """
+        _, count, taps, stride, dilation, _ = self.x
+        fitting = range(2, lanes // self.outputs + 1) if self.groups == dilation == 1 else ()
+        costs = {n: (taps + (n - 1) * stride) / n for n in fitting if count % n == 0}
+        costs[1] = _WIDENING_GAIN * taps
+        return min(costs, key=costs.__getitem__)
+
+    def widened(self, pixels: int) -> "Geometry":
+        """The same convolution, with that many pixels as the channels of one."""
+        size, count, taps, stride, dilation, start = self.x
+        x = (size, count // pixels, taps + (pixels - 1) * stride, stride * pixels, dilation, start)
+        return self._replace(x=x, outputs=self.outputs * pixels)
+
     def tiles(self, side: int) -> int:
         """How many of Winograd's tiles, of `side` outputs each way, cover the batch."""
         return self.images * parts(self.y[1], side) * parts(self.x[1], side)
@@ -99,9 +118,7 @@ def patches(geometry: Geometry, steps: Sequence[int] = (), tasks: int = _LEAST_T
 def blocks(geometry: Geometry, side: int = 4, tasks: int = _LEAST_TASKS) -> Any:
     """A window for Winograd's kernel."""
     widths, planes = (geometry.channels, geometry.outputs), (side + 2) ** 2
-    tiles = max(_BLOCK_FLOATS // (planes * sum(widths) * _WHOLE_TILES), 1) * _WHOLE_TILES
-    if planes * math.prod(widths) > 4 * _BLOCK_FLOATS:  # Each block reads all the weights again.
-        tiles *= 2
+    tiles = max(_BLOCK_FLOATS // (planes * sum(widths) * _WHOLE_TILES), 2) * _WHOLE_TILES
     total = geometry.tiles(side)
     count = parts(total, tiles)
     count = round_up(count, min(tasks, 1 << (count - 1).bit_length()))

@@ -26,6 +26,7 @@ typedef struct {
     loop rows[3], depth[3];
     isize columns, panel;
     epilogue last;
+    int adjoining; /* Each row of out starts where the last one ends, and there is no addend. */
 } product;
 
 #define ONCE {1, 0, 0}
@@ -118,7 +119,9 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
         }
 
         float *out = p->out + column;
-        if (left < height || room < width * LANES) {
+        /* A lone strip's ragged vector may run over into rows that are still to be written. */
+        const int overruns = p->adjoining && !column && (left - height) * room >= LANES;
+        if (left < height || (room < width * LANES && !overruns)) {
             floats edge[TALLEST][WIDEST];
             UNROLLED for (int r = 0; r < height; r++)
                 UNROLLED for (int v = 0; v < width; v++) edge[r][v] = sums[r][v];

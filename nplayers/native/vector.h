@@ -94,6 +94,7 @@ INLINE floats choose(truths first, floats a, floats b)
 /* These let NaN through, as NumPy's `maximum` and `clip` do. */
 INLINE floats larger(floats a, floats b) { return choose((b > a) | (b != b), b, a); }
 INLINE floats at_least(floats value, floats low) { return choose(value < low, low, value); }
+INLINE floats rectified(floats value) { return (floats)((truths)value & ~(value < splat(0))); }
 INLINE floats at_most(floats value, floats high) { return choose(value > high, high, value); }
 
 INLINE float sum_of_lanes(floats value)
@@ -112,7 +113,7 @@ typedef struct {
 INLINE floats activate(const activation *then, floats value)
 {
     if (then->kind == KEEP) return value;
-    if (then->kind == RECTIFY) return at_least(value, splat(0));
+    if (then->kind == RECTIFY) return rectified(value);
     return at_most(at_least(value, splat(then->low)), splat(then->high));
 }
 

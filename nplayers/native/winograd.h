@@ -150,13 +150,22 @@ INLINE void restore_tiles(const window *w, const planes *from, isize first, isiz
                 const isize j = least(next, outputs - LANES);
                 floats half[4][6], v[6], y[4];
                 const float *column = tile + j;
-                ROLLED for (int k = 0; k < m + 2; k++, column += plane) {
+                UNROLLED for (int k = 0; k < m + 2; k++, column += plane) {
                     UNROLLED for (int i = 0; i < m + 2; i++)
                         v[i] = load(column + i * (m + 2) * plane);
                     to_outputs(m, v, y);
                     UNROLLED for (int i = 0; i < m; i++) half[i][k] = y[i];
                 }
                 const floats bias = last.bias ? load(last.bias + j) : splat(0);
+                if (high == m && wide == m && !last.addend && last.then.kind != CLIP) {
+                    const floats low = splat(last.then.kind == RECTIFY ? 0 : -INFINITY);
+                    float *to = out + corner + j;
+                    UNROLLED for (int i = 0; i < m; i++, to += down) {
+                        to_outputs(m, half[i], y);
+                        UNROLLED for (int k = 0; k < m; k++) store(to + k * across, at_least(y[k] + bias, low));
+                    }
+                    continue;
+                }
                 ROLLED for (isize i = 0; i < high; i++) {
                     to_outputs(m, half[i], y);
                     UNROLLED for (int k = 0; k < m; k++)
@@ -179,7 +188,7 @@ KERNEL void multiply_planes(const window *w, int count, isize tiles, const plane
 {
     product m = {in->data, packed, out->data,
                  {{tiles, in->pitch, out->pitch}, ONCE, ONCE}, {{w->channels, 1, PANEL}, ONCE, ONCE},
-                 round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}};
+                 round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}, 0};
     for (int i = 0; i < count; i++) {
         m.a = in->data + i * in->plane, m.b = packed + i * packed_plane(w);
         m.out = out->data + i * out->plane;

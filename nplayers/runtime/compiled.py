@@ -10,6 +10,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels.buffers import aligned
 from nplayers.kernels.threads import map_threads
 from nplayers.native import building
+from nplayers.native.pointers import ALIGNED_IN_C_ORDER, pointer_to
 
 from . import chains, codegen
 from .inputs import as_floats
@@ -18,11 +19,12 @@ from .primitive import Stages
 # The multiply-adds in one call of C: enough to be worth waking a thread, and few enough that the
 # threads finish together and Ctrl-C is soon seen.
 _CALL_WORK = 1 << 24
+_FLOAT = np.dtype(np.float32)
 
 _BATCH = """
 const isize workspace_bytes = {workspace};
 
-void run_batch(isize count, const float *input, float *output, void *workspace)
+void run_batch(int count, const float *input, float *output, void *workspace)
 {{
     for (isize n = 0; n < count; n++)
         run_sample(input + n * {inputs}, output + n * {outputs}, workspace);
@@ -46,33 +48,24 @@ class Compiled:
         library = building.load("model", identity, source)
         self._workspace_bytes = ctypes.c_ssize_t.in_dll(library, "workspace_bytes").value
         self._run = library.run_batch
-        self._run.argtypes = ctypes.c_ssize_t, *[ctypes.c_void_p] * 3
         self._run.restype = None
         self._at_once = max(_CALL_WORK // (chains.multiply_adds(stages, input_shape) + inputs), 1)
         self._local = threading.local()
 
     def __call__(self, batch: Array) -> Array:
         """The outputs for a batch on the host, of uint8 pixels or other numbers."""
+        count, step = len(batch), self._at_once
+        if count > step:
+            parts = [batch[first : first + step] for first in range(0, count, step)]
+            return np.concatenate(map_threads(self, parts))
+        # One sample may take 20 µs, so what follows makes as few calls as it can.
         if batch.shape[1:] != self._input_shape:
             raise ValueError(f"expected samples of {self._input_shape}, not {batch.shape[1:]}")
-        out, step = np.empty((len(batch), *self._output_shape), np.float32), self._at_once
-        if len(batch) <= step:
-            self._run_part(batch, out)
-        else:
-            parts = [slice(first, first + step) for first in range(0, len(batch), step)]
-            map_threads(lambda part: self._run_part(batch[part], out[part]), parts)
-        return out
-
-    def _run_part(self, batch: Array, out: Array) -> None:
-        x = as_floats(batch, np.float32)
-        if not (x.flags.c_contiguous and x.flags.aligned):
+        x = batch if batch.dtype is _FLOAT else as_floats(batch, _FLOAT)
+        if x.flags.num & ALIGNED_IN_C_ORDER != ALIGNED_IN_C_ORDER:
             x = x.copy()
-        self._run(len(x), x.ctypes.data, out.ctypes.data, self._workspace())
-
-    def _workspace(self) -> int:
-        """The address of this thread's own."""
-        local = self._local
-        if not hasattr(local, "address"):
-            local.memory = aligned(self._workspace_bytes)
-            local.address = local.memory.ctypes.data
-        return int(local.address)
+        out, own = np.empty((count, *self._output_shape), _FLOAT), self._local.__dict__
+        if not own:
+            own["workspace"] = pointer_to(aligned(self._workspace_bytes))
+        self._run(count, pointer_to(x), pointer_to(out), own["workspace"])
+        return out

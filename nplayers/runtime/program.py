@@ -91,11 +91,14 @@ class Program:
 
     def __call__(self, inputs: Any) -> Array:
         """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
-        batch = inputs if array_module(inputs) is not np else np.asarray(inputs)
+        as_it_is = type(inputs) is np.ndarray or array_module(inputs) is not np
+        batch = inputs if as_it_is else np.asarray(inputs)
         if batch.shape[1:] != self.input_shape or not batch.ndim:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
         warn_of_scale(batch, self.trained_on, self.preprocessing)
+        if self._compiled is not None and type(batch) is np.ndarray:
+            return self._compiled(batch)
         home = device_of(batch)
         if self._compiled is not None:
             return to_device(self._compiled(to_host(batch)), home)

@@ -69,6 +69,8 @@ def pictures():
             [conv(5, 300, 1, 1), relu, rt.MaxPool((3, 3), (2, 2), (1, 1))],
             [conv(5, 300, 1, 1), rt.AveragePool((3, 2), (1, 2), (1, 0), True, False)],
             [rt.MaxPool((2, 3), dilation=(2, 2)), conv(5, 4, 6, 5)],
+            [rt.Pad((0, 0, 3), (0, 1, 2)), conv(5, 3, 3, 3, stride=(2, 2)), rt.AveragePool((2, 2))],
+            [rt.Pad((1, 0, 2), (2, 0, 0)), rt.Transpose((1, 2, 0)), conv(13, 2, 2, 3)],
             [wide, rt.AveragePool((13, 18)), conv(20, 3, 1, 1)],
             [rt.TransposedConvolution(numbers(5, 3, 3, 2), numbers(3), (2, 3), (1, 2), (1, 2))],
             [wide, rt.TransposedConvolution(numbers(20, 2, 2, 2), None, (2, 2), groups=4)],

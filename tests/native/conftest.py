@@ -13,7 +13,8 @@ class Counted:
         self.library, self.calls = library, collections.Counter()
 
     def __getattr__(self, name):
-        self.calls[name] += 1
+        if name != "vector_lanes":
+            self.calls[name] += 1
         return getattr(self.library, name)
 
 

@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.autograd import updates
-from nplayers.kernels import batch_norm, channels, convolution, layout, pointwise, pooling, samples
+from nplayers.autograd import tape, updates
+from nplayers.kernels import (
+    batch_norm,
+    channels,
+    convolution,
+    dense,
+    layout,
+    pointwise,
+    pooling,
+    samples,
+)
 from nplayers.kernels.channels import Limits
 from nplayers.kernels.window import Window, counts
+from nplayers.native.pointers import pointer_to
 
 WIDTHS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 70]
 
@@ -90,6 +100,16 @@ def test_convolutions(both, kind, seed):
         assert both.calls[kind.replace("grouped", "direct")]
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_transposes_that_add_windows(both, seed):
+    rng = np.random.default_rng(seed)
+    taps, stride, padding = (tuple(rng.integers(n, 5, 1 + seed % 2).tolist()) for n in (1, 2, 0))
+    size = tuple(k + int(rng.integers(12)) for k in taps)
+    axes = Window(taps, stride, padding, (1,) * len(taps)).axes(size)
+    check_convolution(both, rng, 7, *map(int, rng.choice(WIDTHS, 2)), 1, axes, size)
+    assert both.calls["transposed"]
+
+
 @pytest.mark.parametrize(
     ("batch", "inputs", "outputs", "groups", "taps", "size"),
     [
@@ -97,6 +117,8 @@ def test_convolutions(both, kind, seed):
         (12, 128, 130, 1, 3, (9, 8)),  # Winograd, by planes.
         (1, 16, 16, 1, 3, (5, 700)),  # Blocks shorter than a row.
         (33, 3, 6, 1, 5, (30, 31)),
+        (5, 3, 6, 1, 5, (9, 12)),  # Widened, where vectors have 16 lanes.
+        (5, 2, 1, 1, 3, (9, 24)),  # Widened both ways.
         (9, 70, 300, 1, 1, (3, 3)),  # The gradient in slices of the outputs.
         (70, 40, 40, 40, 3, (9, 9)),
         (3, 6, 18, 6, 3, (9, 9)),  # A channel multiplier.
@@ -195,6 +217,8 @@ def test_element_wise_kernels_and_copies(both, seed):
     def passes(x, g, slope):
         return [
             pointwise.add(x, g),
+            tape.multiply(x, g),
+            tape.multiply(g[(..., *[slice(1)] * (x.ndim - 2))], x),
             pointwise.relu(x),
             pointwise.relu_gradient(x, g),
             pointwise.hardtanh(x, -0.5, 1.0),
@@ -208,6 +232,36 @@ def test_element_wise_kernels_and_copies(both, seed):
     slope = rng.uniform(0.1, 2, shape[1] if seed % 2 else 1).astype(np.float32)
     check(both, passes, x, awkward(rng, shape), slope)
     assert {"add", "clip", "pass_between", "copy"} <= set(both.calls)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_matrix_products(both, seed):
+    rng = np.random.default_rng(seed)
+    height, depth, width = rng.permutation([rng.integers(2, top) for top in (20, 200, 3000)])
+    a, b = (
+        awkward(rng, shape) if rng.random() < 0.5 else awkward(rng, shape[::-1]).T
+        for shape in ((height, depth), (depth, width))
+    )
+    check(both, dense.matmul, a, b)
+    assert both.calls["matmul"]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("size", [(2, 2), (9, 11), (8, 30)])
+def test_pools_of_two_by_two(both, rng, width, size):
+    axes = Window((2, 2), (2, 2), (0, 0), (1, 1)).axes(size)
+
+    def passes(x, g):
+        y = pooling.maximum(x, axes)
+        means = pooling.average(x, axes, True), pooling.average_transpose(g, axes, True)
+        return y, pooling.maximum_gradient(x, y, g, axes), *means
+
+    check(both, passes, *(np.round(awkward(rng, (3, width, *s))) for s in (size, counts(axes))))
+
+
+def test_a_pointer_is_the_arrays_own_address():
+    for array in (np.ones(3), np.ones((4, 5), np.float32)[1:, ::-2]):
+        assert pointer_to(array).value == array.ctypes.data
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])

@@ -9,9 +9,10 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.dispatch import REPLACEMENTS
 from nplayers.native.geometry import Size, struct
+from nplayers.native.pointers import ALIGNED_IN_C_ORDER, Pointer, pointer_to
 
 from .. import engine
-from ..buffers import workspace
+from ..buffers import aligned, thread_buffers
 from ..threads import free_threads
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -31,13 +32,6 @@ _Resources = struct(
 
 class NoKernel(Exception):
     """C has no kernel for these arguments, so NumPy takes them."""
-
-
-class Pointer(ctypes.c_void_p):
-    """An address that keeps its array alive."""
-
-    __slots__ = ("array",)
-    array: Array
 
 
 def replaces(function: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
@@ -66,20 +60,18 @@ def require(condition: object) -> None:
 
 def strided(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     """The address of an array of this shape and type, whose strides are whole elements."""
-    if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
+    fits = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
+    if not (fits and array.flags.aligned and array.size):
         raise NoKernel
-    if not (array.flags.aligned and array.size):
-        raise NoKernel
-    pointer = Pointer(array.ctypes.data)
-    pointer.array = array
-    return pointer
+    return pointer_to(array)
 
 
 def dense(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     """As `strided`, for an array in C order."""
-    pointer = strided(array, shape, dtype)
-    require(array.flags.c_contiguous)
-    return pointer
+    fits = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
+    if not (fits and array.flags.num & ALIGNED_IN_C_ORDER == ALIGNED_IN_C_ORDER and array.size):
+        raise NoKernel
+    return pointer_to(array)
 
 
 def steps(array: Array) -> Shape:
@@ -87,13 +79,21 @@ def steps(array: Array) -> Shape:
     return tuple([stride // FLOAT.itemsize for stride in array.strides])
 
 
+def vector_lanes() -> int:
+    """How many floats the library's vectors hold."""
+    library: Any = engine.library()
+    return int(library.vector_lanes())
+
+
 def run(name: str, *arguments: Any) -> None:
     """Call an exported function of `native/training/`, with its threads and its memory."""
-    function, needed = getattr(engine.library(), name), 0
+    function, kept = getattr(engine.library(), name), thread_buffers()
+    call = kept.get("resources") or kept.setdefault("resources", _Resources())
     while True:
-        memory, address = workspace(needed * FLOAT.itemsize)
-        call = _Resources(free_threads(), address, memory.size // FLOAT.itemsize)
+        call.threads, call.needed = free_threads(), 0
         function(ctypes.byref(call), *arguments)
         if call.needed <= call.size:
             return
-        needed = call.needed
+        call.size = 0
+        call.array = aligned(call.needed * FLOAT.itemsize)
+        call.memory, call.size = call.array.ctypes.data, call.needed

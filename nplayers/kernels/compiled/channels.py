@@ -9,13 +9,14 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native.geometry import Size, struct
+from nplayers.native.pointers import Pointer
 
 from .. import batch_norm, channels
 from ..batch_norm import Norm, SumEach
 from ..buffers import constant, empty
 from ..channels import Activation, Limits
 from ..layout import Rows, contiguous
-from .calling import DOUBLE, FLOAT, Pointer, dense, replaces, require, run
+from .calling import DOUBLE, FLOAT, dense, replaces, require, run
 
 # The channels' numbers are spread over one period of the layout. With a longer one than this,
 # moving the channels last costs less.

@@ -11,18 +11,47 @@ from nplayers.autograd import tape, updates
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import copying
 from nplayers.native.geometry import Size
+from nplayers.native.pointers import Pointer
 
 from .. import layout, pointwise, samples
 from ..buffers import empty
+from ..dense import matmul
 from ..layout import Rows, contiguous
-from .calling import DOUBLE, Pointer, dense, replaces, require, run, steps, strided
+from .calling import DOUBLE, dense, replaces, require, run, steps, strided
 from .channels import upper_limit
+
+# Matrices whose sides are all longer than this are left to BLAS, which blocks for every cache.
+_SHORT_SIDE = 256
 
 
 @replaces(tape.add)
 @replaces(pointwise.add)
 def _add(a: Array, b: Array) -> Array:
     return _pointwise("add", a, b)
+
+
+@replaces(tape.multiply)
+def _multiply(a: Array, b: Array) -> Array:
+    require(type(b) is np.ndarray and a.ndim == b.ndim)
+    if a.shape == b.shape:
+        return _pointwise("times", a, b)
+    x, gates = (a, b) if a.size > b.size else (b, a)
+    require(x.ndim > 2 and gates.shape == (*x.shape[:2], *[1] * (x.ndim - 2)))
+    (count, width), x = x.shape[:2], layout.channels_last(x)
+    arrays = dense(x, x.shape), dense(contiguous(gates), gates.shape)
+    out = empty(x.shape, x)
+    run("gate", Size(count), Size(x[0].size // width), Size(width), *arrays, dense(out, x.shape))
+    return layout.channels_first(out)
+
+
+@replaces(matmul)
+def _matmul(a: Array, b: Array) -> Array:
+    (height, depth), width = a.shape, b.shape[-1]
+    require(height > 1 and min(height, depth, width) <= _SHORT_SIDE)
+    arrays, out = (strided(a, a.shape), strided(b, (depth, width))), empty((height, width), a)
+    sizes = (Size * 7)(height, depth, width, *steps(a), *steps(b))
+    run("matmul", sizes, *arrays, dense(out, out.shape))
+    return out
 
 
 @replaces(updates.add_scaled)
@@ -60,7 +89,7 @@ def _pointwise(kernel: str, a: Array, b: Array, low: float = 0, high: float = 0)
 
 def _in_one_order(a: Array, b: Array) -> tuple[Rows, Pointer, Pointer]:
     require(a.ndim and type(b) is np.ndarray and a.shape == b.shape)
-    rows = Rows(a)
+    rows = Rows(b if 0 in a.strides else a)  # A broadcast array has no order of its own.
     first = dense(contiguous(a.transpose(rows.order)), rows.shape)
     return rows, first, first if b is a else dense(contiguous(b.transpose(rows.order)), rows.shape)
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.native import geometry
+from nplayers.native.pointers import Pointer
 
 from .. import pooling
 from ..buffers import empty
 from ..layout import channels_first, channels_last
 from ..window import Axes, counts, sizes
-from .calling import FLOAT, Pointer, dense, replaces, require, run
+from .calling import FLOAT, dense, replaces, require, run
 
 # C reads an input once for each window that holds it, and sums a window in one float32. Beyond
 # these, NumPy's pairwise steps are quicker, and more exact.

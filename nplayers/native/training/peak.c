@@ -1,8 +1,10 @@
-/* Multiply-adds that touch no memory: the peak that the benchmarks set the kernels beside. */
+/* What this machine can do: its vectors' width, and multiply-adds that touch no memory. */
 
 #include "team.h"
 
 #define CHAINS 12
+
+EXPORT int vector_lanes(void) { return LANES; }
 
 typedef struct { isize rounds; float factor; float *results; } spinning;
 

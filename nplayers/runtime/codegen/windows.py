@@ -50,6 +50,11 @@ def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
 
     sizes = Geometry.over(axes, images, x.shape[-1], outputs, groups)
     weight = weight.reshape(*weight.shape[:2], sizes.y[2], sizes.x[2])
+    if not schedule.compact and (pixels := sizes.widening(PANEL)) > 1:
+        stride, sizes = sizes.x[3], sizes.widened(pixels)
+        margins = [(n * stride, (pixels - 1 - n) * stride) for n in range(pixels)]
+        weight = np.concatenate([np.pad(weight, [(0, 0)] * 3 + [each]) for each in margins])
+        bias, outputs = None if bias is None else np.tile(to_host(bias), pixels), len(weight)
     if side := 0 if schedule.compact else _winograd_side(sizes):
         header, kernel, packed = "winograd.h", f"winograd_{side}_block", _planes(weight, side)
         window = geometry.blocks(sizes, side, tasks=1)
