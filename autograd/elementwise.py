@@ -18,12 +18,14 @@ class Function(NamedTuple):
         slope: dy/dx, from (xp, x, y, a).
         onnx: y in ONNX's operators. Keywords are attributes, and numbers and `a` are constants.
         c: y in C, for floats `x` and `a`, with <math.h>.
+        c_slope: dy/dx in C, which may also use `y`. With it, the C engine has a kernel to train.
     """
 
     value: Callable[[Any, Array, float], Array]
     slope: Callable[[Any, Array, Array, float], Array]
     onnx: str
     c: str
+    c_slope: str | None = None
 
 
 def _sigmoid(xp: Any, x: Array) -> Array:
@@ -76,21 +78,28 @@ FUNCTIONS = {
         lambda xp, x, y, a: y * (1 - y),
         "Sigmoid(x)",
         "1.0f / (1.0f + expf(-x))",
+        "y * (1.0f - y)",
     ),
     "tanh": Function(
-        lambda xp, x, a: xp.tanh(x), lambda xp, x, y, a: 1 - y * y, "Tanh(x)", "tanhf(x)"
+        lambda xp, x, a: xp.tanh(x),
+        lambda xp, x, y, a: 1 - y * y,
+        "Tanh(x)",
+        "tanhf(x)",
+        "1.0f - y * y",
     ),
     "silu": Function(
         lambda xp, x, a: x * _sigmoid(xp, x),
         _silu_slope,
         "Mul(x, Sigmoid(x))",
         "x / (1.0f + expf(-x))",
+        "y + (1.0f - y) / (1.0f + expf(-x))",
     ),
     "gelu": Function(
         lambda xp, x, a: x * normal_cdf(x),
         lambda xp, x, y, a: normal_cdf(x) + x * normal_density(x),
         f"Mul(Mul(x, Add(Erf(Div(x, {math.sqrt(2)})), 1)), 0.5)",
         "0.5f * x * erfcf(-0.70710678f * x)",
+        "0.5f * erfcf(-0.70710678f * x) + 0.39894228f * x * expf(-0.5f * x * x)",
     ),
     "gelu_tanh": Function(
         lambda xp, x, a: x * _approximate_cdf(xp, x),
@@ -103,12 +112,14 @@ FUNCTIONS = {
         lambda xp, x, y, a: _ramp_slope(xp, x),
         f"HardSigmoid(x, alpha={1 / 6}, beta=0.5)",
         "x <= -3.0f ? 0.0f : x >= 3.0f ? 1.0f : x / 6.0f + 0.5f",
+        "fabsf(x) < 3.0f ? 1.0f / 6.0f : 0.0f",
     ),
     "hardswish": Function(
         lambda xp, x, a: x * _ramp(xp, x),
         lambda xp, x, y, a: _ramp(xp, x) + x * _ramp_slope(xp, x),
         "HardSwish(x)",
         "x <= -3.0f ? 0.0f : x >= 3.0f ? x : x * (x / 6.0f + 0.5f)",
+        "x <= -3.0f ? 0.0f : x >= 3.0f ? 1.0f : x / 3.0f + 0.5f",
     ),
     "elu": Function(
         lambda xp, x, a: xp.maximum(x, 0) + a * xp.expm1(xp.minimum(x, 0)),

@@ -39,6 +39,12 @@ def multiply(a: Array, b: Any) -> Array:
     return a * b
 
 
+@replaceable
+def total(a: Array, axes: Shape) -> Array:
+    """The sums over `axes`, which stay."""
+    return a.sum(axis=axes, keepdims=True)
+
+
 class Node:
     """One recorded value: an operation's result, or a leaf, which has no parents.
 
@@ -109,5 +115,5 @@ def _conform(gradient: Array, node: Node) -> Array:
                 f"for an input of shape {node.shape}"
             )
         axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
-        gradient = gradient.sum(axis=axes).reshape(node.shape)
+        gradient = total(gradient, axes).reshape(node.shape)
     return gradient.astype(node.dtype, copy=False)

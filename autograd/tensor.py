@@ -13,7 +13,7 @@ import numpy as np
 from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
 from .elementwise import FUNCTIONS
 from .shaping import Shaping, as_axes, as_axis, as_order, either
-from .tape import Backward, Node, add, multiply, recording, walk_back
+from .tape import Backward, Node, add, multiply, recording, total, walk_back
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -397,7 +397,8 @@ class Tensor(Shaping["Tensor"]):
         x, xp, shape = self.data, array_module(self.data), self.shape
         if operation == "mean":
             return self._reduce("sum", axes, keepdims) / math.prod(shape[each] for each in axes)
-        kept = getattr(x, operation)(axis=axes, keepdims=True)
+        is_sum = operation == "sum"
+        kept = total(x, axes) if is_sum else getattr(x, operation)(axis=axes, keepdims=True)
 
         def spread(g: Array) -> list[Array]:
             return [xp.broadcast_to(g.reshape(kept.shape), shape)]
@@ -407,7 +408,7 @@ class Tensor(Shaping["Tensor"]):
             return [winners * (g.reshape(kept.shape) / winners.sum(axis=axes, keepdims=True))]
 
         y = kept if keepdims else kept.squeeze(axes)
-        return record(y, [self], spread if operation == "sum" else share)
+        return record(y, [self], spread if is_sum else share)
 
     def _operand(self, other: Any) -> Any:
         """The other side of an operator, in a form that does not widen float32 by accident."""
@@ -487,9 +488,9 @@ def grad(output: Tensor, inputs: Sequence[Tensor], output_grad: Any = None) -> l
     """The gradient of `sum(output * output_grad)` for each of `inputs`. No `.grad` changes."""
     totals = [array_module(each.data).zeros_like(each.data) for each in inputs]
     for node, gradient in _walk(output, output_grad, retain=False):
-        for each, total in zip(inputs, totals, strict=True):
+        for each, found in zip(inputs, totals, strict=True):
             if node.leaf is each or node is each._node:
-                total += gradient
+                found += gradient
     return totals
 
 

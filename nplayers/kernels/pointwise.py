@@ -17,14 +17,16 @@ from .threads import map_tiles, stream_tiles, tiles
 _FUNCTION_TILE_BYTES = 1 << 18
 
 
-def evaluate(function: Function, x: Array, parameter: float) -> Array:
+@replaceable
+def evaluate(x: Array, function: Function, parameter: float) -> Array:
     """A row of the table of element-wise functions."""
     xp = array_module(x)
     return _compute(lambda part: function.value(xp, part, parameter), x)
 
 
-def gradient(function: Function, x: Array, y: Array, g: Array, parameter: float) -> Array:
-    """The gradient of `y = evaluate(function, x, parameter)`."""
+@replaceable
+def gradient(x: Array, y: Array, g: Array, function: Function, parameter: float) -> Array:
+    """The gradient of `y = evaluate(x, function, parameter)`."""
     xp = array_module(x)
     return _compute(lambda x, y, g: g * function.slope(xp, x, y, parameter), x, y, g)
 

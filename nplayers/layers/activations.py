@@ -30,8 +30,8 @@ def elementwise(x: Any, function: str, parameter: float = 0.0) -> Tensor:
     if isinstance(x, Symbol):
         return x.map(Elementwise(function, parameter))
     inputs = x.data
-    y = pointwise.evaluate(row, inputs, parameter)
-    return record(y, [x], lambda g: [pointwise.gradient(row, inputs, y, g, parameter)])
+    y = pointwise.evaluate(inputs, row, parameter)
+    return record(y, [x], lambda g: [pointwise.gradient(inputs, y, g, row, parameter)])
 
 
 def relu(x: Any, inplace: bool = False) -> Tensor:

@@ -4,7 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from nplayers.autograd.elementwise import FUNCTIONS
+
 FOLDER = Path(__file__).resolve().parent
+
+FUNCTION_KERNELS = {row: f"function_{name}" for name, row in FUNCTIONS.items() if row.c_slope}
+"""The rows of the element-wise table that the training engine has, and their kernels."""
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
@@ -25,6 +30,16 @@ def amalgamate(names: Iterable[str]) -> str:
     return "\n".join(texts.values())
 
 
+def vectorisable(expression: str) -> str:
+    """A C expression with the functions of exponential.h in place of libm's."""
+    return re.sub(r"\b(exp|tanh|erfc)f\(", r"inline_\1(", expression)
+
+
 def training_source() -> str:
     """The library of the training engine."""
-    return amalgamate(sorted(f"training/{path.name}" for path in FOLDER.glob("training/*.c")))
+    files = amalgamate(sorted(f"training/{path.name}" for path in FOLDER.glob("training/*.c")))
+    rows = (
+        f"FUNCTION({kernel}, {vectorisable(row.c)}, {vectorisable(row.c_slope or '')})\n"
+        for row, kernel in FUNCTION_KERNELS.items()
+    )
+    return "".join([files, *rows])

@@ -1,7 +1,10 @@
 """A program's C, built for this machine and loaded."""
 
+import _ctypes
 import ctypes
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -46,6 +49,8 @@ class Compiled:
 
         identity = codegen.fingerprint(stages, input_shape) + _BATCH
         library = building.load("model", identity, source)
+        if os.name == "posix":  # The library holds the weights, so it should go with the program.
+            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         self._workspace_bytes = ctypes.c_ssize_t.in_dll(library, "workspace_bytes").value
         self._run = library.run_batch
         self._run.restype = None

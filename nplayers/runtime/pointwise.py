@@ -71,4 +71,4 @@ class Elementwise(Primitive):
         self._set(parameter=as_number(self.parameter, "parameter"))
 
     def run(self, x: Array) -> Array:
-        return pointwise.evaluate(FUNCTIONS[self.function], x, self.parameter)
+        return pointwise.evaluate(x, FUNCTIONS[self.function], self.parameter)

@@ -138,7 +138,8 @@ def cases():
     for block in (respro("layers", False), respro("collapse", False), respro("collapse", True)):
         found.append((block, samples(block, 4) * scales))
     offset = respro("collapse", True, [nl.BatchNorm(2, momentum=None)])
-    return [*found, (offset, samples(offset) + 1e4)]
+    stencil = nl.load(Path(__file__).parents[1] / "fixtures" / "v2" / "model.h5")
+    return [*found, (offset, samples(offset) + 1e4), (stencil, samples(stencil))]
 
 
 def test_the_cases_hold_every_primitive(cases):

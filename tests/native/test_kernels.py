@@ -7,6 +7,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd import tape, updates
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels import (
     batch_norm,
     channels,
@@ -219,6 +220,7 @@ def test_element_wise_kernels_and_copies(both, seed):
             pointwise.add(x, g),
             tape.multiply(x, g),
             tape.multiply(g[(..., *[slice(1)] * (x.ndim - 2))], x),
+            tape.total(g, tuple(range(2, g.ndim))),
             pointwise.relu(x),
             pointwise.relu_gradient(x, g),
             pointwise.hardtanh(x, -0.5, 1.0),
@@ -232,6 +234,19 @@ def test_element_wise_kernels_and_copies(both, seed):
     slope = rng.uniform(0.1, 2, shape[1] if seed % 2 else 1).astype(np.float32)
     check(both, passes, x, awkward(rng, shape), slope)
     assert {"add", "clip", "pass_between", "copy"} <= set(both.calls)
+
+
+@pytest.mark.parametrize("name", [name for name, row in FUNCTIONS.items() if row.c_slope])
+def test_the_tables_functions(both, rng, name):
+    def passes(x, g):
+        y = pointwise.evaluate(x, FUNCTIONS[name], 0)
+        return y, pointwise.gradient(x, y, g, FUNCTIONS[name], 0)
+
+    for scale in (1e-3, 3, 100):
+        x = awkward(rng, (5, 7, 500)) * np.float32(scale)
+        check(both, passes, x, awkward(rng, x.shape), tolerance=2e-6)
+    found, _ = both(lambda: pointwise.evaluate(np.float32([np.nan]), FUNCTIONS[name], 0))
+    assert np.isnan(found).all() and both.calls[f"function_{name}"] == 7
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -9,9 +9,11 @@ import numpy as np
 
 from nplayers.autograd import tape, updates
 from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.elementwise import Function
 from nplayers.native import copying
 from nplayers.native.geometry import Size
 from nplayers.native.pointers import Pointer
+from nplayers.native.sources import FUNCTION_KERNELS
 
 from .. import layout, pointwise, samples
 from ..buffers import empty
@@ -77,6 +79,26 @@ def _hardtanh(x: Array, low: float, high: float) -> Array:
 @replaces(pointwise.pass_between)
 def _pass_between(x: Array, g: Array, low: float, high: float) -> Array:
     return _pointwise("pass_between", x, g, low, high)
+
+
+@replaces(pointwise.evaluate)
+def _evaluate(x: Array, function: Function, parameter: float) -> Array:
+    return _apply(function, parameter, x)
+
+
+@replaces(pointwise.gradient)
+def _gradient(x: Array, y: Array, g: Array, function: Function, parameter: float) -> Array:
+    return _apply(function, parameter, x, y, g)
+
+
+def _apply(function: Function, parameter: float, x: Array, *others: Array) -> Array:
+    require(function in FUNCTION_KERNELS and x.ndim and all(a.shape == x.shape for a in others))
+    rows = Rows(x)
+    given = [dense(contiguous(each.transpose(rows.order)), rows.shape) for each in (x, *others)]
+    out = empty(rows.shape, x)
+    last = ctypes.c_double(parameter), dense(out, rows.shape)
+    run(FUNCTION_KERNELS[function], Size(x.size), *[*given, None, None][:3], *last)
+    return out.transpose(rows.undo)
 
 
 def _pointwise(kernel: str, a: Array, b: Array, low: float = 0, high: float = 0) -> Array:

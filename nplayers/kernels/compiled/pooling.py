@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array
+from nplayers.autograd import tape
+from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
 from nplayers.native.pointers import Pointer
 
 from .. import pooling
-from ..buffers import empty
+from ..buffers import constant, empty
 from ..layout import channels_first, channels_last
-from ..window import Axes, counts, sizes
+from ..window import Axes, Axis, counts, sizes
 from .calling import FLOAT, dense, replaces, require, run
 
 # C reads an input once for each window that holds it, and sums a window in one float32. Beyond
@@ -40,6 +41,14 @@ def _maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
 @replaces(pooling.average_transpose)
 def _average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     return _spread(g, axes, None, _factors(axes, count_include_pad))
+
+
+@replaces(tape.total)
+def _total(x: Array, axes: Shape) -> Array:
+    """A sum over each whole image is a pooling."""
+    require(x.ndim > 2 and axes == tuple(range(2, x.ndim)) and x.strides[1] == FLOAT.itemsize)
+    whole = tuple(Axis(size, 1, size, 1, 1, 0) for size in x.shape[2:])
+    return _pool(x, whole, dense(constant(1, 1, x), (1,)))
 
 
 def _pool(x: Array, axes: Axes, factors: Pointer | None) -> Array:

@@ -1,17 +1,16 @@
 """Element-wise arithmetic and work along axes, as calls. Results keep their input's order."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from nplayers.autograd.backend import Shape
+from nplayers.native.sources import vectorisable
 
 from .schedule import Schedule, Struct, Word, no_activation
 from .values import Value
 
 _MOST_AXES = 8
-_INLINED = re.compile(r"\b(exp|tanh|erfc)f\(")
 
 _FUNCTION = """\
 KERNEL void {name}(isize count, float a, const float *restrict from, float *restrict out)
@@ -65,8 +64,7 @@ def clip(schedule: Schedule, x: Value, low: float, high: float) -> Value:
 def apply(schedule: Schedule, x: Value, name: str, expression: str, parameter: float) -> Value:
     """A C expression of `x` and `a`, which must come from this library and not from a file."""
     name = f"apply_{name}"
-    expression = _INLINED.sub(r"inline_\1(", expression)
-    schedule.functions[name] = _FUNCTION.format(name=name, expression=expression)
+    schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorisable(expression))
     x = schedule.arranged(x)
     out = schedule.new(x.shape, x.order)
     schedule.call("exponential.h", name, x.size, float(parameter), x, out)
