@@ -28,6 +28,7 @@ from nplayers.layers.convolving import (
     conv_transpose3d,
 )
 from nplayers.layers.dropout import dropout
+from nplayers.layers.interpolation import interpolate
 from nplayers.layers.linear import linear
 from nplayers.layers.losses import (
     binary_cross_entropy_with_logits,
@@ -52,7 +53,6 @@ from nplayers.layers.resizing import (
     adaptive_max_pool1d,
     adaptive_max_pool2d,
     adaptive_max_pool3d,
-    interpolate,
 )
 from nplayers.layers.sample_norms import group_norm, layer_norm
 

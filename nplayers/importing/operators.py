@@ -6,7 +6,7 @@ from operator import methodcaller
 from nplayers import functional as F
 from nplayers.layers.joining import maximum, minimum
 
-from . import elementwise, normalization, products, reductions, shaping, windows
+from . import elementwise, normalization, products, reductions, resizing, shaping, windows
 from .elementwise import Converter, binary, comparison, unary, variadic
 from .reductions import global_pool, reduction, square
 
@@ -88,6 +88,8 @@ OPERATORS: dict[str, Converter] = {
     "Squeeze": shaping.squeeze,
     "Unsqueeze": shaping.unsqueeze,
     "Transpose": shaping.transpose,
+    "DepthToSpace": shaping.depth_to_space,
+    "SpaceToDepth": shaping.space_to_depth,
     "Concat": shaping.concat,
     "Slice": shaping.slice_axes,
     "Split": shaping.split,
@@ -96,6 +98,9 @@ OPERATORS: dict[str, Converter] = {
     "Expand": shaping.expand,
     "Tile": shaping.tile,
     "Pad": shaping.pad,
+    # Resizing
+    "Resize": resizing.resize,
+    "Upsample": resizing.upsample,
     # No change in evaluation mode
     "Identity": elementwise.identity,
     "Dropout": elementwise.dropout,

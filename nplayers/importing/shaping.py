@@ -66,6 +66,27 @@ def transpose(b: Builder, x: Value, /, *, perm: Sequence[int] | None = None) -> 
     return b.apply(operator.methodcaller("transpose", places), x).reshape(shape)
 
 
+def depth_to_space(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
+    """Channels spread over squares of pixels. `mode` says if a square's lie apart or together."""
+    (n, channels, height, width), side = x.shape, blocksize
+    depth = channels // side**2
+    if _squares_lie_together(mode):
+        x = transpose(b, x.reshape((n, depth, side, side, height, width)), perm=(0, 1, 4, 2, 5, 3))
+    else:
+        x = transpose(b, x.reshape((n, side, side, depth, height, width)), perm=(0, 3, 4, 1, 5, 2))
+    return x.reshape((n, depth, height * side, width * side))
+
+
+def space_to_depth(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
+    """The inverse of `depth_to_space`."""
+    (n, channels, height, width), side = x.shape, blocksize
+    squares = x.reshape((n, channels, height // side, side, width // side, side))
+    order = (0, 1, 3, 5, 2, 4) if _squares_lie_together(mode) else (0, 3, 5, 1, 2, 4)
+    return transpose(b, squares, perm=order).reshape(
+        (n, channels * side**2, height // side, width // side)
+    )
+
+
 def concat(b: Builder, /, *operands: Operand, axis: int) -> Value:
     """Values and constants, joined along an axis."""
     first = next(each for each in operands if isinstance(each, Value))
@@ -210,6 +231,12 @@ def _computed(b: Builder, x: Operand, like: Value) -> Value:
     corner = b.apply(operator.getitem, like, (slice(None), *[slice(1)] * len(like.held)))
     zero = b.broadcast(operator.mul, corner.reshape((1,) * x.ndim), np.array(0))
     return b.broadcast(operator.add, zero, x)
+
+
+def _squares_lie_together(mode: str) -> bool:
+    if mode not in ("DCR", "CRD"):
+        raise ValueError(f"its mode {mode!r} is not supported")
+    return mode == "CRD"
 
 
 def _cat(*parts: Tensor, axis: int) -> Tensor:

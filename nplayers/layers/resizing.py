@@ -1,7 +1,6 @@
-"""Bringing images to a given size: adaptive pooling, and nearest neighbours."""
+"""Adaptive pooling, which brings images to a given size."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -13,7 +12,7 @@ from nplayers.runtime import AveragePool, MaxPool, Take
 from nplayers.runtime.convolution import check_image
 
 from .applying import apply_linear, floats
-from .arguments import PerAxis, Size, count, per_axis
+from .arguments import PerAxis, count
 from .module import Module
 from .pooling import max_pool
 
@@ -82,30 +81,6 @@ def _function(rank: int, average: bool) -> Callable[[Any, OutputSize], Tensor]:
 adaptive_avg_pool1d, adaptive_max_pool1d = _function(1, True), _function(1, False)
 adaptive_avg_pool2d, adaptive_max_pool2d = _function(2, True), _function(2, False)
 adaptive_avg_pool3d, adaptive_max_pool3d = _function(3, True), _function(3, False)
-
-
-def interpolate(
-    x: Any,
-    size: Size | None = None,
-    scale_factor: float | Sequence[float] | None = None,
-    mode: str = "nearest",
-) -> Tensor:
-    """(N, C, ...) at another `size`, or larger by `scale_factor`, from the nearest neighbours."""
-    x = floats(x, "interpolate")
-    if mode != "nearest" or (size is None) == (scale_factor is None) or x.ndim < 3:
-        raise ValueError('interpolate takes (N, C, ...), mode "nearest", and size or scale_factor')
-    before = np.array(x.shape[2:])
-    if scale_factor is None:
-        after = per_axis(size, len(before), "size")
-        steps = before / after
-    else:
-        steps = 1 / np.broadcast_to(scale_factor, before.shape)
-        after = per_axis([math.floor(n) for n in before * scale_factor], len(before), "the size")
-    for axis, (old, new, step) in enumerate(zip(before, after, steps, strict=True), 1):
-        if new != old:  # PyTorch finds the neighbours in float32.
-            sources = (np.arange(new, dtype=np.float32) * np.float32(step)).astype(int)
-            x = apply_linear(Take(axis, tuple(sources.clip(max=old - 1).tolist())), x)
-    return x  # type: ignore[no-any-return]
 
 
 class _AdaptivePool(Module):

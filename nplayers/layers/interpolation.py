@@ -1,0 +1,73 @@
+"""Images at another size, from the nearest neighbours or from straight lines between them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd import Tensor
+from nplayers.autograd.backend import Array
+from nplayers.runtime import Take
+
+from .applying import apply_linear, floats, weight_for
+from .arguments import Size, per_axis
+
+_LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+
+
+def interpolate(
+    x: Any,
+    size: Size | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """(N, C, ...) at another `size`, or larger by `scale_factor`.
+
+    `mode` is "nearest", or for 1, 2 and 3 axes "linear", "bilinear" and "trilinear". With those,
+    `align_corners` makes the first and last pixels' centres coincide, and not their outer edges.
+    """
+    y = floats(x, "interpolate")
+    before = np.array(y.shape[2:])
+    if (size is None) == (scale_factor is None) or y.ndim < 3:
+        raise ValueError("interpolate takes (N, C, ...), and either size or scale_factor")
+    if mode != "nearest" and _LINEAR_RANKS.get(mode) != len(before):
+        raise ValueError(
+            f"interpolate has no mode {mode!r} for {len(before)} spatial axes: it has "
+            '"nearest", and "linear", "bilinear" and "trilinear" for 1, 2 and 3'
+        )
+    if mode == "nearest" and align_corners is not None:
+        raise ValueError('align_corners is for the linear modes, not for "nearest"')
+    if scale_factor is None:
+        after = per_axis(size, len(before), "size")
+        steps = before / after
+    else:
+        steps = 1 / np.broadcast_to(scale_factor, before.shape)
+        after = per_axis([math.floor(n) for n in before * scale_factor], len(before), "the size")
+    for axis, (old, new, step) in enumerate(zip(before, after, steps, strict=True), 2):
+        if new == old:
+            continue
+        if mode == "nearest":  # PyTorch finds the neighbours in float32.
+            places = np.floor(np.arange(new, dtype=np.float32) * np.float32(step))
+        elif align_corners:
+            places = np.linspace(0, old - 1, new)
+        else:
+            places = (np.arange(new) + 0.5) * step - 0.5
+        y = sample_at(y, places, axis)
+    return y
+
+
+def sample_at(x: Tensor, places: Array, axis: int) -> Tensor:
+    """x at places along an axis, which may lie between its entries or beyond its ends."""
+
+    def take(whole: Array) -> Tensor:
+        return apply_linear(Take(axis - 1, tuple(whole.astype(int).tolist())), x)
+
+    places = places.clip(0, x.shape[axis] - 1)
+    below = np.floor(places)
+    shares = (places - below).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+    if not shares.any():
+        return take(below)
+    y: Tensor = take(below) * weight_for(x, 1 - shares)
+    return y + take(np.ceil(places)) * weight_for(x, shares)  # type: ignore[no-any-return]
