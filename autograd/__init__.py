@@ -3,9 +3,10 @@
 from .backend import DeviceError
 from .checking import gradcheck
 from .contraction import einsum
+from .parameter import Parameter
 from .random import manual_seed
 from .tape import no_grad
-from .tensor import Parameter, Tensor, grad, record
+from .tensor import Tensor, grad, record
 
 __all__ = [
     "DeviceError",

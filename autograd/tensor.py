@@ -427,43 +427,6 @@ class Tensor(Shaping["Tensor"]):
         return self._node or Node(self.data, leaf=self)
 
 
-class Parameter(Tensor):
-    """A tensor that a module learns: `Module.parameters()` finds it, and it has a gradient."""
-
-    __slots__ = ()
-
-    def __init__(self, array: Any, requires_grad: bool = True) -> None:
-        super().__init__(array, requires_grad)
-
-    def __eq__(self, other: Any) -> Any:
-        """As a tensor's; but `if` and `in` ask of two parameters whether they are the same one."""
-        if not isinstance(other, Parameter):
-            return super().__eq__(other)
-        alike = (self.shape, self.device) == (other.shape, other.device)
-        return _Identity(self.data == other.data, self is other) if alike else False
-
-    def __ne__(self, other: Any) -> Any:
-        if not isinstance(other, Parameter):
-            return super().__ne__(other)
-        alike = (self.shape, self.device) == (other.shape, other.device)
-        return _Identity(self.data != other.data, self is not other) if alike else True
-
-    __hash__ = object.__hash__
-
-
-class _Identity(Tensor):
-    """A comparison of two parameters, element by element, with a truth value of its own."""
-
-    __slots__ = ("_truth",)
-
-    def __init__(self, array: Array, truth: bool) -> None:
-        super().__init__(array)
-        self._truth = truth
-
-    def __bool__(self) -> bool:
-        return self._truth
-
-
 def as_tensor(value: Any) -> Tensor:
     """`value` itself if it is a tensor, so that its graph is kept; else a new one."""
     return value if isinstance(value, Tensor) else Tensor(value)

@@ -10,6 +10,7 @@ import numpy as np
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.layers import Module, lower
+from nplayers.layers.module import hook
 from nplayers.runtime import Binarize, Primitive, Program, as_floats, chains, primitive
 
 # The difference, over the largest output, that rounding and the default tolerance stay well within.
@@ -82,7 +83,7 @@ def checked_lower(model: Module, shape: Shape) -> list[Primitive]:
     try:
         with contextlib.ExitStack() as stack:
             for layer in model.modules():
-                if not layer.lower.__module__.startswith("nplayers."):
+                if not hook(layer, "lower").__module__.startswith("nplayers."):
                     stack.enter_context(_recording(layer, calls))
             return lower(model, shape)
     finally:  # A wrong shape fails in a later layer, and the cause should be named instead.

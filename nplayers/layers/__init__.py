@@ -35,7 +35,7 @@ from .losses import (
     l1_loss,
     mse_loss,
 )
-from .module import Buffer, Module, lower
+from .module import Module, lower
 from .neuron_pooling import TensorMaxPool2d
 from .neurons import TensorConv2d, ToNeurons
 from .normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalize
@@ -53,6 +53,7 @@ from .resizing import (
 from .respro import ReSPro
 from .sample_norms import GroupNorm, LayerNorm
 from .shaping import Flatten, Identity, Unflatten
+from .state import Buffer
 from .step import training_step
 from .whitening import Whitening2d
 

@@ -21,7 +21,8 @@ from nplayers.tracing import Symbol
 from .applying import floats, weight_for
 from .arguments import count
 from .building import reserve
-from .module import Module, snapshot
+from .module import Module
+from .state import snapshot
 
 
 def elementwise(x: Any, function: str, parameter: float = 0.0) -> Tensor:

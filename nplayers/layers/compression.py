@@ -8,7 +8,7 @@ from nplayers.kernels import pointwise
 
 from .convolution import Conv2d
 from .linear import Linear
-from .module import Buffer
+from .state import Buffer
 from .weighted import Weighted
 
 

@@ -1,6 +1,7 @@
 """Layers in sequence and side by side, and the ReSPro blocks that they form."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
@@ -12,7 +13,7 @@ from nplayers.runtime import Block, ShapeError, chains, checks
 from nplayers.runtime.skip import check_kept
 
 from .joining import add
-from .module import Module, acts_as, hook, is_linear, lower
+from .module import Module, acts_as, config_of, hook, is_linear, lower
 from .rescale import Rescale
 from .respro import ReSPro, ReSProBlock, total_gain
 
@@ -37,7 +38,7 @@ class _Container(Module):
         return len(self.layers)
 
     def config(self) -> dict[str, Any]:
-        return {"type": self._type_name(), "layers": [layer.config() for layer in self.layers]}
+        return {"type": self._type_name(), "layers": list(map(config_of, self.layers))}
 
     def _checked(self, layer: Module, place: int | str) -> Module:
         if not isinstance(layer, Module):
@@ -111,7 +112,7 @@ class Residual(_Container):
         return add(y, x)
 
     def config(self) -> dict[str, Any]:
-        own = {} if self.shortcut is None else {"shortcut": self.shortcut.config()}
+        own = {} if self.shortcut is None else {"shortcut": config_of(self.shortcut)}
         return super().config() | own
 
     def _bypass(self) -> list[Module]:
@@ -214,7 +215,7 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
         last = steps[-1] if steps and not x.symbolic else None
         if not isinstance(step, Module):
             steps.append(step)
-        elif isinstance(last, Module) and (both := hook(last, "fuse")(step)):
+        elif isinstance(last, Module) and (both := _fused(last, step)):
             steps[-1] = both
         else:
             steps.append(step)
@@ -222,6 +223,18 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
         for run in steps:
             x = run(x)
     return x
+
+
+def _fused(layer: Module, following: Module) -> Any:
+    """`layer.fuse(following)`. RepVGG's own kind of `fuse()`, which takes no layer, is left be."""
+    fuse = hook(layer, "fuse")
+    return None if inspect.ismethod(fuse) and _takes_only_self(fuse.__func__) else fuse(following)
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_only_self(method: Callable[..., Any]) -> bool:
+    first, *others = inspect.signature(method).parameters.values()
+    return not others and first.kind is not first.VAR_POSITIONAL
 
 
 def _sum(x: Tensor, outputs: Sequence[Tensor]) -> Tensor:

@@ -14,8 +14,8 @@ from nplayers.tracing import Symbol
 
 from .applying import floats, weight_for
 from .arguments import Size, count, per_axis
-from .module import snapshot
 from .padding import pad
+from .state import snapshot
 
 _KERNELS: dict[str, Any] = {"auto": convolution, "toeplitz": toeplitz}
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")

@@ -8,8 +8,8 @@ from nplayers.autograd.backend import Array, to_device
 from nplayers.kernels.neurons import image_weight
 
 from .convolution import Conv1d, Conv2d, Conv3d
-from .module import snapshot
 from .neurons import TensorConv2d
+from .state import snapshot
 
 _Convolution = TypeVar("_Convolution", bound=Conv1d | Conv2d | Conv3d | TensorConv2d)
 

@@ -11,7 +11,7 @@ from nplayers.tracing import Symbol
 
 from .applying import floats, weight_for
 from .arguments import count
-from .module import snapshot
+from .state import snapshot
 from .weighted import Weighted
 
 

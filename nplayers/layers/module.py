@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, TypeVar
 
 import numpy as np
 
-from nplayers.autograd import Parameter, Tensor
-from nplayers.autograd.backend import Shape, resolve_device, sparse_module, to_device, to_host
+from nplayers.autograd import Tensor
+from nplayers.autograd.backend import Shape, sparse_module, to_device
 from nplayers.runtime import Primitive, ShapeError, chains, checks
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.tracing import Symbol, Trace, is_tracing, trace
@@ -20,6 +20,7 @@ from nplayers.tracing import Symbol, Trace, is_tracing, trace
 from . import summary
 from .applying import floats
 from .arguments import PerAxis
+from .state import Stateful
 
 _Layer = TypeVar("_Layer", bound="Module")
 
@@ -27,19 +28,6 @@ LIBRARY: dict[str, type[Module]] = {}
 """The library's own layers by name: all that `from_config` will ever build."""
 
 _ABOUT_FORWARD = frozenset(["lower", "linear"])
-
-
-_PLAIN_TYPES = frozenset([bool, int, float, str, type(None), type(np.dtype(np.float32))])
-
-
-class Buffer(Tensor):
-    """A tensor that a module keeps, saves and moves, but does not learn."""
-
-    __slots__ = ("keeps_dtype",)
-
-    def __init__(self, array: Any, keeps_dtype: bool = False) -> None:
-        super().__init__(array)
-        self.keeps_dtype = keeps_dtype or self.dtype.kind != "f"
 
 
 class _Lendable:
@@ -65,7 +53,7 @@ class _Lendable:
         return self._lent.setdefault(forward, lower)  # The same each time, as a method would be.
 
 
-class Module:
+class Module(Stateful):
     """A layer or a model. Call it on a batch of floats, as an array or a Tensor.
 
     A subclass defines `forward`, and keeps its `Parameter`s, `Buffer`s and modules as attributes,
@@ -81,8 +69,6 @@ class Module:
     linear: Any = False
     statistics_frozen = False
     trained_on: TrainedOn | None = None
-    _dtype: Any = np.dtype(np.float32)
-    _device = "cpu"
 
     _optional: ClassVar[tuple[str, ...]] = ()
     """The arguments that `config` leaves out at their defaults, so that older readers take it."""
@@ -205,64 +191,11 @@ class Module:
         """This module and all inside it, each once."""
         return list({id(each): each for _, each in self.named_modules()}.values())
 
-    def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """The parameters in definition order, each once, with their `state_dict` keys."""
-        found: dict[int, tuple[str, Parameter]] = {}
-        for name, tensor in self._state():
-            if isinstance(tensor, Parameter):
-                found.setdefault(id(tensor), (name, tensor))
-        return list(found.values())
-
-    def parameters(self) -> list[Parameter]:
-        """The parameters in definition order, each once."""
-        return [parameter for _, parameter in self.named_parameters()]
-
-    def register_buffer(self, name: str, array: Any) -> None:
-        """PyTorch's way to write `self.name = Buffer(array)`."""
-        setattr(self, name, None if array is None else Buffer(array))
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze all the parameters, or thaw them. Statistics have their own switch."""
-        for parameter in self.parameters():
-            parameter.requires_grad = requires_grad
-            if not requires_grad:
-                parameter.grad = None  # An optimiser would go on stepping along a stale one.
-        return self
-
     def freeze_statistics(self, mode: bool = True) -> Self:
         """Make each BatchNorm and Rescale use and keep its running statistics, in any mode."""
         for module in self.modules():
             module.statistics_frozen = mode
         return self
-
-    def zero_grad(self) -> None:
-        """Forget the parameters' gradients."""
-        for parameter in self.parameters():
-            parameter.grad = None
-
-    def state_dict(self) -> dict[str, Any]:
-        """NumPy copies of the parameters and buffers, under PyTorch's keys."""
-        return {name: snapshot(tensor) for name, tensor in self._state()}
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Copy `state` in. Every fault is reported before anything changes.
-
-        Without `strict`, missing and unexpected keys are let pass.
-        """
-        own = dict(self._state())
-        given = {name: to_host(Tensor(state[name]).data) for name in own if name in state}
-        faults = [
-            f"{name} is {array.dtype} of shape {array.shape}, expected {own[name].shape}"
-            for name, array in given.items()
-            if array.shape != own[name].shape or array.dtype.kind not in "fiub"
-        ]
-        if strict:
-            faults += [f"{name} is missing" for name in own if name not in state]
-            faults += [f"{name} is unexpected" for name in state if name not in own]
-        if faults:
-            raise ValueError(f"the state does not fit this model: {'; '.join(faults)}")
-        for name, array in given.items():
-            own[name].data = to_device(array.astype(own[name].dtype, "C"), own[name].device)
 
     def train(self, mode: bool = True) -> Self:
         """Switch to training mode, or out of it."""
@@ -273,34 +206,6 @@ class Module:
     def eval(self) -> Self:
         """Switch to evaluation mode: no dropout, and running statistics."""
         return self.train(False)
-
-    def to(self, device: Any = None, dtype: Any = None) -> Self:
-        """Move to "cpu", "cuda" or "auto", or to float32 or float64, in place."""
-        if dtype is None and device is not None and not isinstance(device, str):
-            device, dtype = None, device  # As PyTorch's `to(dtype)`.
-        device = self.device if device is None else resolve_device(device)
-        dtype = self.dtype if dtype is None else np.dtype(dtype)
-        if dtype not in (np.float32, np.float64):
-            raise ValueError(f"a model computes in float32 or float64, not {dtype}")
-        for _, tensor in self._state():
-            kind = tensor.dtype if getattr(tensor, "keeps_dtype", False) else dtype
-            tensor.data = to_device(tensor.data, device).astype(kind, copy=False)
-            if tensor.grad is not None:
-                tensor.grad = to_device(tensor.grad, device).astype(kind, copy=False)
-        for module in self.modules():
-            module._device, module._dtype = device, dtype
-        return self
-
-    @property
-    def device(self) -> str:
-        """Where the weights are."""
-        return next((tensor.device for _, tensor in self._state()), self._device)
-
-    @property
-    def dtype(self) -> Any:
-        """The type of the weights."""
-        like = self._weights()
-        return self._dtype if like is None else like.dtype
 
     def __repr__(self) -> str:
         children = [f"({name}): {child!r}" for name, child in self.named_children()]
@@ -343,26 +248,6 @@ class Module:
         name = type(self).__name__
         return name if LIBRARY.get(name, type(self)) is type(self) else f"{self.__module__}.{name}"
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        return _find_members(vars(self).items())
-
-    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-        for name, member in self._members():
-            if isinstance(member, Module):
-                yield from member._state(f"{prefix}{name}.")
-            elif isinstance(member, Parameter | Buffer):
-                yield prefix + name, member
-
-    def _weights(self) -> Tensor | None:
-        """The first tensor that has the module's type."""
-        own = vars(self)
-        if isinstance(weight := own.get("weight"), Parameter):
-            return weight  # Most layers have one, and every call asks.
-        if _PLAIN_TYPES.issuperset(map(type, own.values())):
-            return None
-        typed = (each for _, each in self._state() if not getattr(each, "keeps_dtype", False))
-        return next(typed, None)
-
     def _placed(self, matrix: Any) -> Any:
         """A SciPy matrix on this module's device."""
         return sparse_module(to_device(np.empty(0), self.device)).csr_matrix(matrix)
@@ -382,19 +267,24 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
 
 
 def hook(layer: Module, name: str) -> Any:
-    """An optional member, unless the layer keeps one of its parts under that name.
+    """An optional method, or `Module`'s if the layer uses its name for something else.
 
-    PyTorch's models often do: `self.linear = Linear(...)`, `self.fuse = Conv2d(...)`.
+    PyTorch's models often do: `self.fuse = Conv2d(...)`, `self.lower = 0.1`, `self.config = {}`.
     """
-    if not isinstance(found := getattr(layer, name), Module | Tensor | list | dict):
+    if callable(found := getattr(layer, name)) and not isinstance(found, Module):
         return found
-    default = getattr(Module, name)
-    return default.__get__(layer) if callable(default) else default
+    return getattr(Module, name).__get__(layer)
+
+
+def config_of(layer: Module) -> dict[str, Any]:
+    """`layer.config()`, also for a layer that keeps its settings under that name."""
+    return hook(layer, "config")()  # type: ignore[no-any-return]
 
 
 def is_linear(layer: Module) -> bool:
-    """Whether `layer` says that it computes `U x + b` in evaluation mode."""
-    return bool(hook(layer, "linear"))
+    """Whether `layer` says that it computes `U x + b`, as `self.linear = Linear(...)` does not."""
+    claim = layer.linear
+    return not isinstance(claim, (Module, Tensor, list, tuple, dict)) and bool(claim)
 
 
 def acts_as(layer: Module | None, kind: type[_Layer]) -> TypeGuard[_Layer]:
@@ -404,7 +294,7 @@ def acts_as(layer: Module | None, kind: type[_Layer]) -> TypeGuard[_Layer]:
 
 def describe(layer: Module) -> str:
     """The layer as it would be typed, without the arguments that are at their defaults."""
-    shown, config = [], layer.config()
+    shown, config = [], config_of(layer)
     for name, argument in inspect.signature(type(layer)).parameters.items():
         value = config.get(name, argument.default)
         if isinstance(value, list):
@@ -417,21 +307,6 @@ def describe(layer: Module) -> str:
             required = argument.default is argument.empty
             shown.append(repr(value) if required else f"{name}={value!r}")
     return f"{type(layer).__name__}({', '.join(shown)})"
-
-
-def snapshot(tensor: Tensor | None) -> Any:
-    """A NumPy copy of a tensor's value; None for None."""
-    return None if tensor is None else np.array(tensor.numpy())
-
-
-def _find_members(items: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The modules and tensors among `items`, also in lists, tuples and dicts at any depth."""
-    for key, value in items:
-        if isinstance(value, (Module, Tensor)):
-            yield f"{prefix}{key}", value
-        elif isinstance(value, (list, tuple, dict)):
-            inner = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from _find_members(inner, f"{prefix}{key}.")
 
 
 def _outdated(cls: type[Module], name: str) -> bool:
@@ -450,7 +325,7 @@ def _is_library(cls: type) -> bool:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Module):
-        return value.config()
+        return config_of(value)
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if isinstance(value, np.generic | np.ndarray):

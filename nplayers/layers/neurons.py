@@ -17,7 +17,8 @@ from nplayers.tracing import Symbol
 from .arguments import Size, algorithm_name, count, per_axis
 from .building import reserve
 from .convolving import convolve
-from .module import Module, snapshot
+from .module import Module
+from .state import snapshot
 from .weighted import Weighted
 
 

@@ -21,7 +21,8 @@ from .activations import Fusable, hardtanh, prelu
 from .applying import apply_linear, floats, weight_for
 from .arguments import count
 from .building import reserve
-from .module import Buffer, Module, acts_as
+from .module import Module, acts_as
+from .state import Buffer
 from .step import current_step
 
 

@@ -11,7 +11,8 @@ from nplayers.runtime import ScaleShift
 from nplayers.tracing import Symbol
 
 from . import samplewise
-from .module import Buffer, Module
+from .module import Module
+from .state import Buffer
 from .step import current_step
 
 

@@ -28,7 +28,7 @@ from nplayers.runtime import Block, Primitive, chains
 from nplayers.tracing import Symbol
 
 from . import samplewise
-from .module import Module, acts_as, lower
+from .module import Module, acts_as, hook, lower
 from .rescale import Rescale
 from .step import current_step
 
@@ -218,7 +218,7 @@ def total_gain(layers: Sequence[Module]) -> Tensor | float:
     """The product of the layers' factors in the automatic α."""
     product: Tensor | float = 1.0
     for layer in layers:
-        product = product * layer.gain()
+        product = product * hook(layer, "gain")()
     return product
 
 

@@ -15,7 +15,8 @@ from nplayers.runtime.convolution import check_image
 from .arguments import Size, count, per_axis
 from .building import reserve
 from .convolving import Geometry
-from .module import Buffer, Module
+from .module import Module
+from .state import Buffer
 
 # More patches than this hardly change the covariance, and cost memory.
 _MOST_PATCHES = 500_000

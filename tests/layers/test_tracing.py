@@ -279,3 +279,32 @@ def test_parts_may_have_the_names_of_optional_members(rng):
     assert_close(model(x).data, expected, 1e-6)
     assert_close(nl.fold(model, (3,))(x), expected, 1e-5)
     assert_close(nl.fold(named, (3,))(x), named(x).data, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("config", {"width": 3}), ("gain", 1.5), ("lower", 0.1), ("lower", []), ("fuse", None)],
+)
+def test_settings_may_have_the_names_of_optional_methods(name, value, rng):
+    class Named(nl.Module):
+        linear = True
+
+        def forward(self, x):
+            return 2 * x
+
+    named, x = Named(), rng.standard_normal((2, 3), np.float32)
+    model = nl.Sequential(named, nl.ReLU(), named, nl.ReSPro())
+    expected, config = model(x).data, model.config()
+    setattr(named, name, value)
+    assert model.config() == config and "Named()" in model.summary((3,))
+    assert_close(model(x).data, expected, 1e-6)
+    assert_close(nl.fold(model, (3,))(x), expected, 1e-5)
+
+
+def test_a_fuse_that_takes_no_layer_is_not_called(rng):
+    class Branches(nl.Identity):
+        def fuse(self):
+            raise AssertionError("this would merge the branches for good")
+
+    x = rng.standard_normal((2, 3), np.float32)
+    assert_close(nl.Sequential(Branches(), nl.ReLU())(x).data, np.maximum(x, 0), 1e-7)

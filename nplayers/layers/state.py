@@ -1,0 +1,150 @@
+"""The tensors that a module keeps: finding them, copying them in and out, and moving them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from nplayers.autograd import Parameter, Tensor
+from nplayers.autograd.backend import resolve_device, to_device, to_host
+
+_PLAIN_TYPES = frozenset([bool, int, float, str, type(None), type(np.dtype(np.float32))])
+
+
+class Buffer(Tensor):
+    """A tensor that a module keeps, saves and moves, but does not learn."""
+
+    __slots__ = ("keeps_dtype",)
+
+    def __init__(self, array: Any, keeps_dtype: bool = False) -> None:
+        super().__init__(array)
+        self.keeps_dtype = keeps_dtype or self.dtype.kind != "f"
+
+
+class Stateful:
+    """A base of `Module`. Its state is the `Parameter`s and `Buffer`s among its attributes."""
+
+    _dtype: Any = np.dtype(np.float32)
+    _device = "cpu"
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """The parameters in definition order, each once, with their `state_dict` keys."""
+        found: dict[int, tuple[str, Parameter]] = {}
+        for name, tensor in self._state():
+            if isinstance(tensor, Parameter):
+                found.setdefault(id(tensor), (name, tensor))
+        return list(found.values())
+
+    def parameters(self) -> list[Parameter]:
+        """The parameters in definition order, each once."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def register_buffer(self, name: str, array: Any) -> None:
+        """PyTorch's way to write `self.name = Buffer(array)`."""
+        setattr(self, name, None if array is None else Buffer(array))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze all the parameters, or thaw them. Statistics have their own switch."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+            if not requires_grad:
+                parameter.grad = None  # An optimiser would go on stepping along a stale one.
+        return self
+
+    def zero_grad(self) -> None:
+        """Forget the parameters' gradients."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """NumPy copies of the parameters and buffers, under PyTorch's keys."""
+        return {name: snapshot(tensor) for name, tensor in self._state()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy `state` in. Every fault is reported before anything changes.
+
+        Without `strict`, missing and unexpected keys are let pass.
+        """
+        own = dict(self._state())
+        given = {name: to_host(Tensor(state[name]).data) for name in own if name in state}
+        faults = [
+            f"{name} is {array.dtype} of shape {array.shape}, expected {own[name].shape}"
+            for name, array in given.items()
+            if array.shape != own[name].shape or array.dtype.kind not in "fiub"
+        ]
+        if strict:
+            faults += [f"{name} is missing" for name in own if name not in state]
+            faults += [f"{name} is unexpected" for name in state if name not in own]
+        if faults:
+            raise ValueError(f"the state does not fit this model: {'; '.join(faults)}")
+        for name, array in given.items():
+            own[name].data = to_device(array.astype(own[name].dtype, "C"), own[name].device)
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move to "cpu", "cuda" or "auto", or to float32 or float64, in place."""
+        if dtype is None and device is not None and not isinstance(device, str):
+            device, dtype = None, device  # As PyTorch's `to(dtype)`.
+        device = self.device if device is None else resolve_device(device)
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        if dtype not in (np.float32, np.float64):
+            raise ValueError(f"a model computes in float32 or float64, not {dtype}")
+        for _, tensor in self._state():
+            kind = tensor.dtype if getattr(tensor, "keeps_dtype", False) else dtype
+            tensor.data = to_device(tensor.data, device).astype(kind, copy=False)
+            if tensor.grad is not None:
+                tensor.grad = to_device(tensor.grad, device).astype(kind, copy=False)
+        self._note_placement(device, dtype)
+        return self
+
+    @property
+    def device(self) -> str:
+        """Where the weights are."""
+        return next((tensor.device for _, tensor in self._state()), self._device)
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the weights."""
+        like = self._weights()
+        return self._dtype if like is None else like.dtype
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        return _find_members(vars(self).items())
+
+    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        for name, member in self._members():
+            if isinstance(member, Stateful):
+                yield from member._state(f"{prefix}{name}.")
+            elif isinstance(member, Parameter | Buffer):
+                yield prefix + name, member
+
+    def _weights(self) -> Tensor | None:
+        """The first tensor that has the module's type."""
+        own = vars(self)
+        if isinstance(weight := own.get("weight"), Parameter):
+            return weight  # Most layers have one, and every call asks.
+        if _PLAIN_TYPES.issuperset(map(type, own.values())):
+            return None
+        typed = (each for _, each in self._state() if not getattr(each, "keeps_dtype", False))
+        return next(typed, None)
+
+    def _note_placement(self, device: str, dtype: Any) -> None:
+        """For the parts that have no tensor to tell it by."""
+        self._device, self._dtype = device, dtype
+        for _, member in self._members():
+            if isinstance(member, Stateful):
+                member._note_placement(device, dtype)
+
+
+def snapshot(tensor: Tensor | None) -> Any:
+    """A NumPy copy of a tensor's value; None for None."""
+    return None if tensor is None else np.array(tensor.numpy())
+
+
+def _find_members(items: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules and tensors among `items`, also in lists, tuples and dicts at any depth."""
+    for key, value in items:
+        if isinstance(value, (Stateful, Tensor)):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, (list, tuple, dict)):
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _find_members(inner, f"{prefix}{key}.")
