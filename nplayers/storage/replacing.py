@@ -3,12 +3,10 @@
 import contextlib
 import os
 import stat
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-# Windows refuses to replace a file that a virus scanner or an indexer has open, briefly as a rule.
-_RETRY_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
+from nplayers.datasets.cache import replace
 
 
 @contextlib.contextmanager
@@ -34,7 +32,7 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.fsync(file.fileno())
         if target.exists():
             temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-        _replace(temporary, target)
+        replace(temporary, target)
     except OSError as error:
         if error.errno is not None and error.filename in (None, str(temporary)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
@@ -42,12 +40,3 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
-
-
-def _replace(temporary: Path, target: Path) -> None:
-    for pause in _RETRY_SECONDS:
-        with contextlib.suppress(PermissionError):
-            temporary.replace(target)
-            return
-        time.sleep(pause)
-    temporary.replace(target)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from nplayers.storage import check_replaceable
 
 from . import run_report
 from .artifact import save_artifact
-from .checkpoints import StrPath, read_checkpoint
+from .checkpoints import Checkpoint, StrPath, read_checkpoint
 from .evaluation import evaluate
 from .fitting import fit
 from .history import Epoch
@@ -54,14 +55,15 @@ def run_experiment(
     if device == "cuda":
         group.select_gpu()
     with ExitStack() as cleanup:
+        resumed = None
         if group.rank == 0:
             if out.exists() and not out.is_dir():
                 raise NotADirectoryError(f"{out} is a file, but --out needs a folder")
             cleanup.enter_context(owning(out / ARTIFACT, out))
-            _check_folder(out, settings, resume)
-        resuming = group.broadcast((out / CHECKPOINT).exists())
+            resumed = _run_to_resume(out, settings, resume)
+        resumed = group.broadcast(resumed)
         with group.rank_zero_first():
-            run = prepare(settings, test, resuming)
+            run = prepare(settings, test, resumed)
         if group.rank == 0:
             _review_data(run, settings, shown)
         facts = _facts(run, settings) | {"device": device, "ranks": group.size, "threads": threads}
@@ -92,10 +94,11 @@ def run_experiment(
     return group.broadcast(metrics)
 
 
-def _check_folder(out: Path, settings: Settings, resume: bool) -> None:
+def _run_to_resume(out: Path, settings: Settings, resume: bool) -> Checkpoint | None:
+    """The checkpoint in `out` without its arrays, if there is one. Other content is refused."""
     found = [name for name in (CHECKPOINT, ARTIFACT, METRICS, CURVES) if (out / name).exists()]
     if not found:
-        return
+        return None
     if CHECKPOINT not in found:
         raise FileExistsError(f"{out} holds {found[0]} but no {CHECKPOINT}: choose another --out")
     if not resume:
@@ -103,10 +106,10 @@ def _check_folder(out: Path, settings: Settings, resume: bool) -> None:
     check_replaceable(out / ARTIFACT, "artifact")
     check_replaceable(out / METRICS, "text")
     check_replaceable(out / CURVES, "png")
-    if changes := settings.changes_from(
-        read_checkpoint(out / CHECKPOINT).settings, _FREE_ON_RESUME
-    ):
+    saved = read_checkpoint(out / CHECKPOINT)
+    if changes := settings.changes_from(saved.settings, _FREE_ON_RESUME):
         raise ValueError(f"cannot resume {out} with other settings: {changes}")
+    return replace(saved, weights={}, state={})
 
 
 def _review_data(run: Prepared, settings: Settings, shown: Progress) -> None:

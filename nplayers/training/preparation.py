@@ -1,7 +1,7 @@
 """What a run's settings come to before training: the splits, the model and the loss."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from nplayers.layers import Module
 from nplayers.layers.losses import Loss
 
 from .building import check_model, model_of_run
+from .checkpoints import Checkpoint
 from .fitting import split_off
 from .matching import matched
 from .run_loss import run_loss
@@ -32,9 +33,9 @@ class Prepared:
     stored: dict[str, Any]
 
 
-def prepare(settings: Settings, test: bool, resuming: bool = False) -> Prepared:
+def prepare(settings: Settings, test: bool, resumed: Checkpoint | None = None) -> Prepared:
     """Load the data and build the model. A fault in either shows now, not after training."""
-    train, validation, test_set = _load_splits(settings, test)
+    train, validation, test_set = _load_splits(settings, test, resumed)
     normalize = settings.normalize and not settings.pretrained
     targets = datasets.target_statistics(train) if train.task == "regression" else None
     stored = settings.to_json() | {
@@ -47,15 +48,22 @@ def prepare(settings: Settings, test: bool, resuming: bool = False) -> Prepared:
     }
     loss = run_loss(settings, train, None if targets is None else targets[1])
     manual_seed(settings.seed)
-    weights = False if resuming else settings.pretrained or False
+    weights = False if resumed else settings.pretrained or False
     model = model_of_run(settings.model, train.sample_shape, len(train.classes), stored, weights)
     check_model(model, train)
     return Prepared(model, loss, train, validation, test_set, stored)
 
 
-def _load_splits(settings: Settings, test: bool) -> tuple[Dataset, Dataset | None, Dataset | None]:
+def _load_splits(
+    settings: Settings, test: bool, resumed: Checkpoint | None
+) -> tuple[Dataset, Dataset | None, Dataset | None]:
+    options = settings.data_options
+    # A run that took arrays with their channels last goes on so, though a new one would move them.
+    if resumed and settings.dataset == "npz" and resumed.preprocessing is None:
+        options = options | {"like": replace(resumed, classes=None)}
+
     def read(split: str) -> Dataset:
-        return datasets.load(settings.dataset, settings.data, split, **settings.data_options)
+        return datasets.load(settings.dataset, settings.data, split, **options)
 
     train, test_set = read("train"), None
     held_out: Dataset | float = _VALIDATION_SHARE
