@@ -47,8 +47,54 @@ class LRScheduler:
             group.update(self.options(index))
 
 
-class LinearLR(LRScheduler):
-    """The initial rate times a factor that goes from `start_factor` to `end_factor`, and stays."""
+class _Chained(LRScheduler):
+    """A schedule that goes on from a rate that is changed by hand, as PyTorch's do."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        # How far each group's rate stands above the floor, as a multiple of the formula's.
+        self._scales = [1.0] * len(optimizer.param_groups)
+        super().__init__(optimizer)
+
+    def options(self, index: int) -> dict[str, Any]:
+        return {"lr": self._floor + self._scales[index] * self._height(index, self.last_epoch)}
+
+    def step(self) -> None:
+        self._scales = self._next_scales()
+        super().step()
+
+    def state_dict(self) -> dict[str, Any]:
+        scales = self._next_scales()
+        return super().state_dict() | ({} if set(scales) == {1} else {"scales": scales})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        scales = state_dict.get("scales", [1] * len(self._scales))
+        self._scales = [float(scale) for scale, _ in zip(scales, self._scales, strict=True)]
+        super().load_state_dict(state_dict)
+
+    @property
+    def _floor(self) -> float:
+        return 0.0
+
+    def _height(self, index: int, step: int) -> float:
+        """How far the formula puts a group's rate above the floor."""
+        raise NotImplementedError
+
+    def _next_scales(self) -> list[float]:
+        scales = list(self._scales)
+        for index, group in enumerate(self.optimizer.param_groups):
+            above, height = group["lr"] - self._floor, self._height(index, self.last_epoch)
+            if not height:  # From the bottom, PyTorch adds the formula's rise to the rate.
+                scales[index] = 1 + above / (self._height(index, self.last_epoch + 1) or math.inf)
+            elif group["lr"] != self.options(index)["lr"]:
+                scales[index] = above / height
+        return scales
+
+
+class LinearLR(_Chained):
+    """The initial rate times a factor that goes from `start_factor` to `end_factor`, and stays.
+
+    A rate that is changed by hand is scaled from there on, until the factor is 0.
+    """
 
     def __init__(
         self,
@@ -65,13 +111,12 @@ class LinearLR(LRScheduler):
         self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
         super().__init__(optimizer)
 
-    def options(self, index: int) -> dict[str, Any]:
-        share = min(1, self.last_epoch / self.total_iters)
-        factor = _linear(self.start_factor, self.end_factor, share)
-        return {"lr": self.optimizer.param_groups[index]["initial_lr"] * factor}
+    def _height(self, index: int, step: int) -> float:
+        factor = _linear(self.start_factor, self.end_factor, min(1, step / self.total_iters))
+        return float(self.optimizer.param_groups[index]["initial_lr"] * factor)
 
 
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_Chained):
     """lr = eta_min + (initial lr − eta_min) · (1 + cos(π t / T_max)) / 2 at step t.
 
     A rate that is changed by hand is annealed from there on, to the same `eta_min`.
@@ -81,39 +126,15 @@ class CosineAnnealingLR(LRScheduler):
         if T_max < 1:
             raise ValueError(f"T_max must be at least 1; got {T_max}")
         self.T_max, self.eta_min = T_max, eta_min
-        # How far each group's rate stands above eta_min, as a multiple of the formula's.
-        self._scales = [1.0] * len(optimizer.param_groups)
         super().__init__(optimizer)
 
-    def options(self, index: int) -> dict[str, Any]:
-        return {"lr": self.eta_min + self._scales[index] * self._height(index, self.last_epoch)}
-
-    def step(self) -> None:
-        self._scales = self._next_scales()
-        super().step()
-
-    def state_dict(self) -> dict[str, Any]:
-        scales = self._next_scales()
-        return super().state_dict() | ({} if set(scales) == {1} else {"scales": scales})
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        scales = state_dict.get("scales", [1] * len(self._scales))
-        self._scales = [float(scale) for scale, _ in zip(scales, self._scales, strict=True)]
-        super().load_state_dict(state_dict)
+    @property
+    def _floor(self) -> float:
+        return self.eta_min
 
     def _height(self, index: int, step: int) -> float:
         initial = self.optimizer.param_groups[index]["initial_lr"]
         return _cosine(initial - self.eta_min, 0, step / self.T_max)
-
-    def _next_scales(self) -> list[float]:
-        scales = list(self._scales)
-        for index, group in enumerate(self.optimizer.param_groups):
-            above, height = group["lr"] - self.eta_min, self._height(index, self.last_epoch)
-            if not height:  # From the bottom, PyTorch adds the formula's rise to the rate.
-                scales[index] = 1 + above / (self._height(index, self.last_epoch + 1) or math.inf)
-            elif group["lr"] != self.options(index)["lr"]:
-                scales[index] = above / height
-        return scales
 
 
 class OneCycleLR(LRScheduler):

@@ -47,7 +47,7 @@ def _run(argv: Sequence[str]) -> None:
     with contextlib.ExitStack() as cleanup:
         engine = getattr(args, "engine", None)
         # A compiled artifact has kernels of its own, so those for training need not be built.
-        if engine and not (engine == "c" and args.artifacts):
+        if engine and not (engine == "c" and args.runs_artifacts):
             cleanup.callback(set_engine, get_engine())
             set_engine(engine)
         args.run(args)

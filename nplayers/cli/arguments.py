@@ -116,8 +116,12 @@ def load_split(args: argparse.Namespace, like: Trained) -> tuple[str, Dataset]:
     The data is divided as it was for `like`'s training, with a warning if that saw the samples.
     """
     record = TrainedOn.of(like) or TrainedOn()
+    if args.dataset is None and args.data and record.dataset in ("folder", "npz", "table"):
+        args.dataset = record.dataset
     inherited = record.options if record.dataset == args.dataset else {}
     options = {key: inherited[key] for key in _INHERITED if key in inherited}
+    if record.dataset == "folder" and "target" in inherited:  # A table's schema has its own.
+        options["target"] = inherited["target"]
     if record.task != "classification":
         options["task"] = record.task
     split, data = _find_split(args, options | {"like": like})
@@ -149,7 +153,7 @@ def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str,
 
 def add_device_argument(parser: argparse.ArgumentParser, artifacts: bool = False) -> None:
     """Add --device and --engine. A command that runs `artifacts` opens them by `load_program`."""
-    parser.set_defaults(artifacts=artifacts)
+    parser.set_defaults(runs_artifacts=artifacts)
     parser.add_argument(
         "--device",
         choices=("cpu", "cuda", "auto"),

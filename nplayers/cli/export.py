@@ -19,14 +19,7 @@ from nplayers.export.feeding import instructions
 from nplayers.runtime import load
 from nplayers.storage.kinds import check_replaceable
 
-# Suffixes that promise something else. Any other, as in model.v2, is only part of a name.
-_OTHER_FORMATS = (
-    ".tflite .lite .litert .pb .pbtxt .keras .h5 .hdf5 .pt .pth .pt2 .pte .ptl .torchscript .ckpt "
-    ".safetensors .gguf .ggml .mlmodel .mlpackage .mlmodelc .engine .plan .trt .ort .xml .param "
-    ".ncnn .mnn .rknn .dlc .hef .nnef .caffemodel .pdmodel .pmml .npz .npy .pkl .pickle .joblib "
-    ".mat .json .yaml .yml .txt .csv .zip .gz .tar .png .pdf .py .js .wasm .h .cc .cpp .hpp "
-    ".ino .rs .so .dll"
-)
+from .suffixes import check_suffix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +44,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"saved {args.out} ({args.out.stat().st_size:,} bytes) and {header}")
         print(f"Call {args.out.stem}_run(input, output, workspace); the header says how.")
         return
-    if suffix in _OTHER_FORMATS.split():
-        raise ValueError(f"cannot export to {suffix}: the formats are ONNX (.onnx) and C (.c)")
+    check_suffix(args.out, [".onnx"], "the formats are ONNX (.onnx) and C (.c)")
     if args.compact:
         raise ValueError(f"--compact is for C: name the file NAME.c, not {suffix or args.out}")
     check_replaceable(args.out, "onnx")

@@ -79,8 +79,9 @@ def fit(
         min_steps: Add epochs until the run has this many steps. It then prints and saves about
             once a second, not after each epoch.
         full_batches: An epoch's last batch, if it is short, joins the one before.
-        optimizer: An `Optimizer`, or "adam", "adamw", "sgd" (with momentum 0.9), "rmsprop" or
-            "muon", which take `lr`, `weight_decay`, `momentum` and any `optimizer_options`.
+        optimizer: An `Optimizer`, or "adam", "adamw", "sgd" (with momentum 0.9), "rmsprop",
+            "muon" or "adam-tune" (for fine-tuning: all but the last layer at a hundredth of `lr`),
+            which take `lr`, `weight_decay`, `momentum` and any `optimizer_options`.
         schedule: "constant", "linear" or "cosine" (to 0), "one-cycle" (which peaks at `lr`) or
             "plateau"; or a schedule of `optimizer`, stepped after each batch (a plateau: after
             each epoch).
@@ -133,6 +134,8 @@ def fit(
         enough = math.ceil(min_steps / per_epoch)
         stopping = Stopping(max(epochs, enough), patience, max_steps, short_epochs=enough > epochs)
         usual = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        if twice := [key for key in optimizer_options or () if usual.get(key) is not None]:
+            raise ValueError(f"{twice[0]} is a setting of its own, not one of optimizer_options")
         optimizer = make_optimizer(optimizer, model, **usual | dict(optimizer_options or {}))
         scheduler = make_schedule(schedule, optimizer, stopping.epochs * per_epoch)
         fit_whitening(model, train)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from nplayers.autograd.clipping import clip_grad_norm_
 from nplayers.autograd.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from nplayers.autograd.schedules import (
@@ -41,6 +43,7 @@ SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
     # PyTorch's patience of 10 would outlast most runs of these small networks.
     "plateau": lambda optimizer, steps: ReduceLROnPlateau(optimizer, factor=0.5, patience=1),
 }
+_CONSTANTS = ("betas", "eps", "amsgrad", "momentum", "dampening", "nesterov", "alpha", "centered")
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,17 @@ class Update:
             "optimizer_options": repr(sorted(self.options.items())) if self.options else None,
             "schedule": "constant" if self.schedule is None else type(self.schedule).__name__,
             "clip_grad_norm": self.max_norm,
+            **self._constants(),
+        }
+
+    def _constants(self) -> dict[str, str]:
+        """The optimiser's other options, which loading its state would replace without a word."""
+        groups = self.optimizer.param_groups
+        cycled = ("betas", "momentum") if isinstance(self.schedule, OneCycleLR) else ()
+        return {
+            f"the optimiser's {key}": str([np.asarray(g[key], float).tolist() for g in groups])
+            for key in _CONSTANTS
+            if key not in cycled and all(key in group for group in groups)
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,7 +143,10 @@ def make_optimizer(optimizer: str | Optimizer, model: Module, /, **options: Any)
             raise ValueError(f"{option} is for {' and '.join(takers)}, not {optimizer}")
     make = OPTIMIZERS[optimizer]
     whole = "model" in inspect.signature(make).parameters
-    return make(model if whole else model.parameters(), **given)
+    try:
+        return make(model if whole else model.parameters(), **given)
+    except TypeError as error:
+        raise ValueError(f"cannot make {optimizer} with the options {given}: {error}") from error
 
 
 def make_schedule(schedule: str | Schedule, optimizer: Optimizer, steps: int) -> Schedule | None:

@@ -315,3 +315,27 @@ def test_a_sweep_of_a_regression_seeks_the_lowest_error(run, rng):
     assert f"RMSE {lowest:.4g}" in best
     run(command.removeprefix("nplayers "))
     assert read("sweep/best/metrics.json")["validation_rmse"] == lowest
+
+
+def test_a_run_that_took_floats_with_their_channels_last_resumes_so(run, rng, monkeypatch):
+    np.savez("data.npz", x=rng.random((40, 8, 8, 3), np.float32), y=np.arange(40) % 2)
+    with monkeypatch.context() as released:
+        released.setattr("nplayers.datasets.npz.channels_first", lambda samples: samples)
+        run(f"{TRAIN} --out straight")
+        run(f"{TRAIN} --max-steps 1")
+    run(f"{TRAIN} --resume --max-steps 3")
+    assert run(f"{TRAIN} --resume").err == ""
+    assert nl.load("run/model.h5").input_shape == (8, 8, 3)
+    assert read()["test_loss"] == read("straight/metrics.json")["test_loss"]
+
+
+@pytest.mark.parametrize("option", ["betas=3", "eps=abc", "params=1", "lr=1"])
+def test_a_bad_option_of_the_optimiser_gets_one_line(run, option):
+    (line,) = run(f"{TRAIN} --optimizer-option {option}", 1).err.splitlines()
+    assert option.partition("=")[0] in line
+
+
+def test_evaluate_takes_the_kind_of_data_from_the_model(run):
+    run(TRAIN)
+    run("evaluate run/model.h5 --data data.npz")
+    assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]

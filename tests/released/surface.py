@@ -165,7 +165,9 @@ def written(whole):
     """JSON with a line for each name."""
 
     def lines(part):
-        return ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in part.items())
+        return ",\n".join(
+            f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in part.items()
+        )
 
     return "{" + ",\n".join(f'"{key}": {{\n{lines(part)}\n}}' for key, part in whole.items()) + "}"
 

@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+from ast import literal_eval
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,9 @@ def takes_every_call(new, old):
         and (1 not in old_stars or order == old_order)
         and old_stars <= stars
         and required <= old_defaults.keys()
-        and all(key in defaults and old_defaults[key] in (None, defaults[key]) for key in old_defaults)
+        and all(
+            key in defaults and old_defaults[key] in (None, defaults[key]) for key in old_defaults
+        )
     )
 
 
@@ -101,7 +104,11 @@ def test_scripts_and_flags(released, today):
         }, program
         for flag, old in flags.items():
             new, name = now[flag], f"{program} {flag}"
-            assert WORKED_OUT.get(name, new["default"]) == old["default"], name
+            default = WORKED_OUT.get(name, new["default"])
+            if "benchmark" in program and str(default).startswith("["):  # It may measure more.
+                assert set(literal_eval(old["default"])) <= set(literal_eval(default)), name
+            else:
+                assert default == old["default"], name
             assert new["count"] == old["count"], name
             if new["choices"]:
                 assert old["choices"], name

@@ -171,3 +171,21 @@ def test_an_evaluation_is_still_made_from_its_confusion():
     assert made.metrics == {"accuracy": 0.8, "balanced_accuracy": 0.75, "majority_share": 0.6}
     scores = dataclasses.asdict(nl.evaluate(perfect(), one_hot([0, 1, 2])))
     assert scores["confusion"].tolist() == np.eye(3).tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [(nl.Adam, "betas", (0.5, 0.9)), (nl.SGD, "momentum", 0.5), (nl.RMSprop, "alpha", 0.5)],
+)
+def test_an_optimiser_with_other_options_does_not_resume(kind, key, value, tmp_path):
+    model, data = nl.Linear(2, 2), (np.eye(2), [0, 1])
+
+    def train(epochs, **options):
+        optimizer = kind(model.parameters(), **options)
+        path = tmp_path / "checkpoint.h5"
+        return nl.fit(model, data, epochs=epochs, optimizer=optimizer, checkpoint=path, resume=True)
+
+    train(1)
+    with pytest.raises(ValueError, match=f"the optimiser's {key} was"):
+        train(2, **{key: value})
+    assert len(train(2).epochs) == 2
