@@ -18,7 +18,7 @@ from .dataset import Dataset, MissingSplit
 from .decoding import Listing, decoded_dataset
 from .images import Framing, UnreadableImage, open_image
 from .label_tables import Labelled, contradicts_folders, find_tables, is_called_labels, read_labels
-from .layout import class_folders, split_folders, warn_of_strays, wrappers
+from .layout import class_folders, is_wrapper, question, split_folders, wrappers
 from .sources import Root, existing
 from .splits import SPLITS, Plan, plan_split
 from .tables.rows import Dialect
@@ -71,8 +71,8 @@ def read_folder(
     dialect = Dialect(encoding, decimal, sheet)
     if found := _from_tables(chain, layout, as_names(target), task, dialect):
         chosen = _select_rows(given, *found, split, test_size)
-    elif layout and not target:
-        warn_of_strays(top)
+    elif layout and not target and not _awaits_table(top, layout):
+        question(top, layout)
         chosen = _select_folders(given, top, layout, split, test_size)
     else:
         raise ValueError(_why_unlabelled(given, top, bool(target)))
@@ -112,6 +112,12 @@ def _from_tables(
     return None
 
 
+def _awaits_table(top: Path, layout: dict[str, list[Path]]) -> bool:
+    """Whether the only class would be images/, beside a table that was meant to label it."""
+    folders = [folder for each in layout.values() for folder in each]
+    return all(map(is_wrapper, folders)) and bool(find_tables(top))
+
+
 def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
     if volume := next(image_files(top, _VOLUME_SUFFIXES), None):
         return (
@@ -133,6 +139,10 @@ def _select_rows(
     given: Path, top: Path, labelled: Labelled, split: str, test_size: float
 ) -> _Selection:
     paths, splits, targets, notes = labelled
+    listed = read_lines(top / "classes.txt") if (top / "classes.txt").is_file() else []
+    if targets.task == "classification" and sorted(listed) == sorted(targets.names):
+        numbers = np.array([listed.index(name) for name in targets.names], np.int64)
+        targets = Targets(numbers[targets.labels], listed, targets.task)
     present = [part for part in SPLITS if part in splits]
     plan = plan_split(given, present, split, test_size)
     groups: dict[int, list[int]] = {}

@@ -11,19 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from .images import SUFFIXES
-from .layout import split_folders
+from .layout import is_wrapper, split_folders
 from .splits import SPLIT_NAMES, split_in_name, words
 from .tables.columns import choose_targets
 from .tables.labels import TargetReader, is_mark
 from .tables.rows import Dialect
-from .tables.sheet import Sheet, open_sheet, spelling
+from .tables.sheet import TARGET_NAMES, Sheet, open_sheet, spelling
 from .targets import Targets
 from .text import TABLE_SUFFIXES
 from .walking import image_files, subfolders
 
-_LABEL_WORDS = {"label", "labels", "classes", "annotations"}
+_LABEL_WORDS = {"label", "labels", "classes", "annotations", "truth"}
 # Tables with these words in their names list pictures, but not their true labels.
 _GUESS_WORDS = {"submission", "predictions", "prediction"}
+# The words of which the name of the pictures' column is usually made.
+_PICTURE_WORDS = {"file", "filename", "image", "img", "picture", "photo", "path", "name", "id"}
 
 
 class Labelled(NamedTuple):
@@ -67,15 +69,29 @@ class _Pictures:
 
     def names_one(self, cells: list[str]) -> bool:
         """Whether a row names a picture, be it missing."""
+        if _heads_pictures(cells[0]):  # its classes may be numbers, as the pictures' names are
+            return False
         return any(cell.lower().endswith(SUFFIXES) or self.matches(cell) for cell in cells)
 
     def column_in(self, sheet: Sheet) -> int | None:
-        """The column that names the most pictures, if any does."""
-        counts = [
-            sum(bool(self.matches(cell)) for cell in set(sheet.first_cells(column)))
-            for column in range(len(sheet.names))
-        ]
-        return counts.index(max(counts)) if any(counts) else None
+        """The column that names the pictures, if any does.
+
+        Where pictures are numbered, so are the rows, and both columns name them all.
+        """
+        columns = range(len(sheet.names))
+        found = [list(filter(self.matches, set(sheet.first_cells(column)))) for column in columns]
+        most = max(map(len, found))
+
+        def evidence(column: int) -> tuple[int, ...]:
+            name, cells = sheet.names[column], found[column]
+            return (
+                any(cell.lower().endswith(SUFFIXES) for cell in cells),
+                _heads_pictures(name) * (1 if spelling(name) == "id" else 2),
+                column not in sheet.unnamed,
+                len(cells),
+            )
+
+        return max((c for c in columns if 2 * len(found[c]) > most), key=evidence, default=None)
 
 
 def find_tables(top: Path) -> list[Path]:
@@ -120,21 +136,30 @@ def read_labels(
     top: Path, tables: list[Path], target: Sequence[str], task: str | None, dialect: Dialect
 ) -> Labelled | None:
     """The pictures that `tables` label, or None if they name no picture."""
-    folders, reader = split_folders(top), TargetReader(task)
+    # The splits may be a level down, as in images/train/.
+    found = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
+    folders, reader = next(filter(None, found), {}), TargetReader(task)
     paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
     homes = {folder: split for split, folder in folders.items()}
     covers = {table: homes.get(table.parent) or split_in_name(table.stem).split for table in tables}
     settled = {split for table, split in covers.items() if is_called_labels(table)}
-    for table, split in covers.items():
+    # The columns that hold no labels. A contest's test table has only those.
+    others: set[str] = set()
+    for table, split in sorted(covers.items(), key=lambda pair: pair[1] in ("val", "test")):
         if split in settled and not is_called_labels(table):
             continue
         pictures = _Pictures(folders.get(split or "", top))
-        with open_sheet(table, dialect, is_data=pictures.names_one) as sheet:
+        with open_sheet(table, dialect, target or TARGET_NAMES, pictures.names_one) as sheet:
             names = pictures.column_in(sheet)
-            if names is None or len(sheet.names) == 1:
+            # The last is what `predict` writes.
+            if names is None or len(sheet.names) == 1 or sheet.names[:2] == ["file", "row"]:
+                continue
+            if sheet.has_header and others.issuperset(map(spelling, sheet.names)):
+                warnings.warn(f"{table} has no labels, so it is left out", stacklevel=2)
                 continue
             divider = _split_column(sheet)
             chosen = _label_columns(sheet, target, taken=(names, divider))
+            others |= {spelling(n) for column, n in enumerate(sheet.names) if column not in chosen}
             called = ", ".join(sheet.names[column] for column in chosen[:20])
             notes.append(f"labels from {table.relative_to(top)}: {called}")
             for block in sheet.blocks():
@@ -160,6 +185,10 @@ def read_labels(
             stacklevel=2,
         )
     return _by_picture(paths, splits, reader.finish(), notes)
+
+
+def _heads_pictures(name: str) -> bool:
+    return bool(found := words(name)) and _PICTURE_WORDS.issuperset(found)
 
 
 def _parts(path: str) -> list[str]:
@@ -189,7 +218,8 @@ def _split_column(sheet: Sheet) -> int | None:
     for column, name in enumerate(sheet.names):
         values = {cell.lower() for cell in sheet.first_cells(column)}
         is_called_so = {"split", "set", "subset", "partition"}.intersection(words(name))
-        if values and values <= SPLIT_NAMES.keys() and (len(values) > 1 or is_called_so):
+        known = values & SPLIT_NAMES.keys()
+        if (known and is_called_so) or (known == values and len(values) > 1):
             return column
     return None
 
@@ -234,5 +264,9 @@ def _by_picture(
                 "a picture, add --task multilabel"
             )
     order = sorted(first)
-    targets = targets._replace(labels=labels[[first[key] for key in order]])
+    labels, names = labels[[first[key] for key in order]], targets.names
+    if targets.task == "classification":  # a class may be only on rows that name no picture
+        present, labels = np.unique(labels, return_inverse=True)
+        names = [names[number] for number in present]
+    targets = Targets(labels, names, targets.task)
     return Labelled([path for path, _ in order], [split for _, split in order], targets, notes)

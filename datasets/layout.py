@@ -4,7 +4,7 @@ import itertools
 import warnings
 from pathlib import Path
 
-from .splits import SPLIT_NAMES, SPLITS, split_in_name
+from .splits import SPLIT_NAMES, SPLITS, split_in_name, words
 from .walking import image_files, subfolders
 
 # Folders of these names only hold others.
@@ -35,7 +35,7 @@ def split_folders(top: Path) -> dict[str, Path]:
         is_plain = folder.name.lower() in SPLIT_NAMES
         all_named = all(other.split for other in named.values())
         in_set = len(partners) > 1 or (all_named and len({n.split for n in named.values()}) > 1)
-        if in_set or (is_plain and subfolders(folder)):
+        if in_set or (is_plain and subfolders(folder)) or _is_lone_training(folder):
             if split in splits:
                 raise ValueError(f"{splits[split]} and {folder} are both the {split} split")
             splits[split] = folder
@@ -51,14 +51,41 @@ def class_folders(top: Path) -> dict[str, list[Path]]:
     return {split: folders for split, folders in layout.items() if folders}
 
 
-def warn_of_strays(top: Path) -> None:
-    """Name a picture that is in no class folder, if there is one."""
+def is_wrapper(folder: Path) -> bool:
+    """Whether a folder's name says only that it holds pictures."""
+    return folder.name.lower() in _WRAPPERS
+
+
+def question(top: Path, layout: dict[str, list[Path]]) -> None:
+    """Warn of class folders that may be something else, and of pictures that are in none."""
+    classes = next(iter(layout.values()))
+    if divided := [folder for folder in classes if _holds_splits(folder)]:
+        warnings.warn(
+            f"{divided[0]} is taken for one class, and the splits inside it are merged: to keep "
+            "them, put the classes inside the splits, as in train/cats/",
+            stacklevel=2,
+        )
+    elif len(classes) > 1 and (general := list(filter(is_wrapper, classes))):
+        warnings.warn(
+            f"{general[0]} is taken for a class: if it holds the data, give it as --data",
+            stacklevel=2,
+        )
     splits = split_folders(top)
     others = [folder for folder in subfolders(top) if splits and folder not in splits.values()]
     above = sorted({top, *splits.values(), *_roots(top).values()})
     strays = [image_files(folder, recursive=False) for folder in above]
     if stray := next(itertools.chain(*strays, *map(image_files, others)), None):
         warnings.warn(f"pictures outside class folders are left out, such as {stray}", stacklevel=2)
+
+
+def _is_lone_training(folder: Path) -> bool:
+    """Whether this is seg_train/ or train_images/ with classes in it, and not train_station/."""
+    split, rest = split_in_name(folder.name)
+    if split != "train":
+        return False
+    inner = [each.name for each in subfolders(folder)]
+    is_named_so = words(folder.name)[-1] in SPLIT_NAMES or {"set", *_WRAPPERS}.issuperset(rest)
+    return is_named_so and (len(inner) > 1 or inner == [folder.name])
 
 
 def _holds_splits(folder: Path) -> bool:
@@ -72,7 +99,7 @@ def _roots(top: Path) -> dict[str, Path]:
         while len(inner := subfolders(root)) == 1 and not inner[0].is_symlink():
             name = inner[0].name
             repeats = split_in_name(name).split == split or name == top.name
-            if not (repeats or name.lower() in _WRAPPERS):
+            if not (repeats or is_wrapper(inner[0])):
                 break
             roots[split] = root = inner[0]
     return roots or {"train": top}

@@ -10,8 +10,9 @@ from .dataset import Dataset
 _MAX_LISTED = 20
 # Samples compared at a time.
 _CHUNK = 256
-# Samples of fewer numbers, such as a sheet's rows, are often equal by chance.
+# Samples of fewer numbers, such as a sheet's rows, may be equal by chance.
 _MIN_TELLING_SIZE = 32
+_CHANCE = 0.01
 
 
 def describe(splits: Mapping[str, Dataset | None]) -> str:
@@ -68,7 +69,7 @@ def check_splits(splits: Mapping[str, Dataset | None]) -> None:
             f"all training samples of {train.name} are of one class, {train.classes[found[0]]!r}, "
             "so there is nothing to learn: a classifier needs two classes or more"
         )
-    if not others or np.prod(train.sample_shape) < _MIN_TELLING_SIZE:
+    if not others or _repeats_by_chance(train):
         return
     seen = set(_hashes(train))
     for name, data in others:
@@ -84,6 +85,17 @@ def listed(names: Sequence[str]) -> str:
     """The first names, and how many more there are."""
     more = len(names) - _MAX_LISTED
     return ", ".join(names[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
+def _repeats_by_chance(data: Dataset) -> bool:
+    """Whether a new sample may well equal one of these, were each number drawn on its own."""
+    if np.prod(data.sample_shape) >= _MIN_TELLING_SIZE:
+        return False
+    some = data.take(np.arange(0, len(data), len(data) // _CHUNK + 1))
+    equal = 1.0
+    for values in some.reshape(len(some), -1).T:
+        equal *= np.square(np.unique(values, return_counts=True)[1] / len(some)).sum()
+    return equal * len(data) > _CHANCE
 
 
 def _hashes(data: Dataset) -> Iterator[int]:

@@ -1,27 +1,19 @@
 """Which columns of a sheet are the targets, which are features, and which are neither."""
 
-import itertools
 import warnings
 from collections.abc import Collection, Sequence
 
-from ..splits import words
+from .bookkeeping import is_doubtful, objection
 from .sheet import TARGET_NAMES, Sheet, holds_numbers
 
-# A column whose name has one of the first words is no measurement. One with the others may be, as
-# a body mass index or a reaction time is, so its values decide.
-_LABELLING = {"id", "uuid", "date", "datetime", "timestamp", "unnamed"}
-_COUNTING = {
-    "index", "idx", "no", "nr", "num", "number", "row", "key", "sample", "patient", "subject",
-    "t", "time", "step", "frame", "second", "seconds", "ms",
-}  # fmt: skip
-# Fewer values than this may rise throughout by chance.
-_MIN_RISING = 10
+# With fewer rows for each value, a feature may match the target by chance.
+_MIN_ROWS_A_VALUE = 10
 
 
 def choose_targets(sheet: Sheet, named: Sequence[str], among: Sequence[int]) -> list[int]:
     """The columns that the user named, or else the one of `among` that is plainly the target."""
     if named:
-        return list(dict.fromkeys(map(sheet.find, named)))
+        return sheet.find_all(named)
     if sheet.has_header:
         found = [i for name in TARGET_NAMES for i in sheet.matches(name) if i in among]
         # Beside an x, a y is an axis.
@@ -46,7 +38,7 @@ def choose_features(sheet: Sheet, taken: Collection[int], is_recording: bool) ->
             left_out.append(f"{name!r} ({reason})")
             continue
         features.append(column)
-        if _counts_rows(cells):
+        if is_doubtful(name, cells):
             doubtful.append(repr(name))
     if not features:
         raise ValueError(
@@ -58,11 +50,28 @@ def choose_features(sheet: Sheet, taken: Collection[int], is_recording: bool) ->
         warnings.warn(message, stacklevel=2)
     if doubtful:
         warnings.warn(
-            f"{sheet.path.name}: {', '.join(doubtful[:10])} may hold ids or times, and is taken "
-            "for a feature: --ignore leaves a column out",
+            f"{sheet.path.name}: {', '.join(doubtful[:10])} may hold ids, dates or times, and is "
+            "taken for a feature: --ignore leaves a column out",
             stacklevel=2,
         )
     return features
+
+
+def warn_of_leaks(sheet: Sheet, features: Sequence[int], target: int) -> None:
+    """Name a feature that only spells the target another way, as a class's number does."""
+    labels = sheet.first_cells(target)
+    kinds = len(set(labels))
+    if not 1 < kinds <= len(labels) // _MIN_ROWS_A_VALUE:
+        return
+    for column in features:
+        cells = sheet.first_cells(column)
+        if kinds == len(set(cells)) == len(set(zip(cells, labels, strict=False))):
+            warnings.warn(
+                f"{sheet.path.name}: {sheet.names[column]!r} has one value for each of "
+                f"{sheet.names[target]!r}, so it may give the answer away: --ignore leaves it out",
+                stacklevel=2,
+            )
+            return
 
 
 def _objection(sheet: Sheet, column: int, cells: list[str], is_recording: bool) -> str | None:
@@ -70,34 +79,5 @@ def _objection(sheet: Sheet, column: int, cells: list[str], is_recording: bool) 
         return "empty in the first rows"
     if not holds_numbers(cells):
         return f"text or dates, such as {cells[0][:30]!r}"
-    name = set(words(sheet.names[column]))
-    is_first = column == 0 and not is_recording
-    if name & _LABELLING:
-        return "ids or dates, by its name"
-    if sheet.has_header and column in sheet.unnamed and _counts_rows(cells, least=2):
-        return "row numbers"
-    if name & _COUNTING and _counts_rows(cells):
-        return "ids or times"
-    if is_first and len(cells) >= _MIN_RISING and _counts_by_one(cells):
-        return "row numbers"
-    return None
-
-
-def _counts_by_one(cells: list[str]) -> bool:
-    numbers = [int(cell) for cell in cells if cell.isdecimal()]
-    return len(numbers) == len(cells) and all(b == a + 1 for a, b in itertools.pairwise(numbers))
-
-
-def _counts_rows(cells: list[str], least: int = _MIN_RISING) -> bool:
-    """Whether the values rise from row to row, or are whole and never repeat, as ids are."""
-    if len(cells) < least or len(set(cells)) < len(cells):
-        return False
-    if all(map(str.isdecimal, cells)):
-        dense = max(map(int, cells)) < 10 * len(cells)
-        if dense or least < _MIN_RISING or min(map(len, cells)) == max(map(len, cells)) > 5:
-            return True
-    try:
-        values = [float(cell.replace(",", ".")) for cell in cells]
-    except ValueError:
-        return False
-    return all(a < b for a, b in itertools.pairwise(values))
+    name = "" if sheet.has_header and column in sheet.unnamed else sheet.names[column]
+    return objection(name, cells, is_first=column == 0 and not is_recording)

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..targets import Targets
-from .numerals import MISSING, Numerals, is_numeral
+from .numerals import MISSING, TRUTHS, Numerals, is_numeral
 from .sheet import Block, Sheet, spelling
 
-_MARKS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_MARKS = {"1": 1, "0": 0} | TRUTHS
 # More values than this, most of which occur once, are measurements or ids.
 _MAX_RARE_CLASSES = 20
 _MAX_MARKS = 1 << 29
@@ -60,6 +60,9 @@ class TargetReader:
         places: Sequence[Callable[[int], str]],
     ) -> None:
         """Add some rows, given by column, with what names a cell of each in an error."""
+        # Another split's file may spell a column otherwise.
+        known = {spelling(name): name for name in self._names}
+        names = [name if name in self._names else known.get(spelling(name), name) for name in names]
         self._names = list(dict.fromkeys([*self._names, *names]))
         if self.task == "regression":
             values = [numerals.read(*column) for column in zip(columns, places, strict=True)]
@@ -78,6 +81,7 @@ class TargetReader:
         if self.task == "regression":
             values = np.concatenate(self._values)
             return Targets(values, self._names[: values.shape[1]], self.task)
+        self._refuse_missing()
         codes = np.frombuffer(self._codes, np.int64)
         rows = self._label_sets(np.bincount(codes).tolist())
         if any(entry.is_marked for entry in self._entries):
@@ -98,11 +102,7 @@ class TargetReader:
         return Targets(table[codes], classes, "classification")
 
     def _entry(self, names: Sequence[str], cells: list[str], where: list[str]) -> _Entry:
-        several = self.task == "multilabel"
         if len(cells) == 1:
-            if cells[0] in MISSING and not (several and not cells[0]):
-                found = f" ({cells[0]})" * bool(cells[0])
-                raise ValueError(f"{where[0]}: the label is missing{found}")
             return _Entry(cells, where[0], False)
         for cell, place in zip(cells, where, strict=True):
             if cell.lower() not in _MARKS:
@@ -111,12 +111,20 @@ class TargetReader:
                     "or hold numbers for --task regression"
                 )
         labels = [name for name, cell in zip(names, cells, strict=True) if _MARKS[cell.lower()]]
-        if len(labels) != 1 and not several:
+        if len(labels) != 1 and self.task != "multilabel":
             raise ValueError(
                 f"{where[0]}: the row marks {len(labels)} classes, not one. For several labels a "
                 "row, add --task multilabel"
             )
         return _Entry(labels, where[0], True)
+
+    def _refuse_missing(self) -> None:
+        places = {entry.labels[0]: entry.place for entry in self._entries if not entry.is_marked}
+        # A row may have none of several labels, and beside a plus, a minus is a class.
+        meant = [""] * (self.task == "multilabel") + ["-"] * ("+" in places)
+        for text, place in places.items():
+            if text in MISSING and text not in meant:
+                raise ValueError(f"{place}: the label is missing{f' ({text})' * bool(text)}")
 
     def _label_sets(self, counts: list[int]) -> list[list[str]]:
         """Each entry's labels, in the commonest spelling of each."""

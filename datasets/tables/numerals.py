@@ -5,6 +5,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,12 @@ MISSING = frozenset(
 )
 """What programs and people put where there is no value."""
 
-_TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+TRUTHS = {
+    **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"), 1),
+    **dict.fromkeys(("false", "no", "falsch", "faux", "falso", "onwaar"), 0),
+}
+"""Truth values, which a spreadsheet saves in its own language."""
+
 _LARGEST = float(np.finfo(np.float32).max)
 # Cells with a point or a comma from which the decimal mark is told.
 _TELLING_CELLS = 2000
@@ -38,7 +44,7 @@ def is_numeral(cell: str) -> bool:
 
 def is_number(cell: str) -> bool:
     """Whether a stripped cell is a numeral, or a truth value, which stands for 0 or 1."""
-    return is_numeral(cell) or cell.lower() in _TRUTHS
+    return is_numeral(cell) or cell.lower() in TRUTHS
 
 
 def is_amount(cell: str) -> bool:
@@ -46,15 +52,23 @@ def is_amount(cell: str) -> bool:
     return is_number(cell) or bool(_AMOUNT.fullmatch(cell))
 
 
+@dataclass
 class Numerals:
-    """Reads the numbers of one file, which has one decimal mark."""
+    """Reads the numbers of one file, which has one decimal mark.
 
-    def __init__(self, source: str, decimal: str | None = None, separator: str = "") -> None:
-        self.source, self._decimal, self._separator = source, decimal, separator
+    Attributes:
+        decimal: The mark, or None until a number has shown it.
+        usual: The mark of the table that the model was trained on.
+    """
+
+    source: str
+    decimal: str | None = None
+    separator: str = ""
+    usual: str | None = None
 
     def observe(self, cells: Iterable[str]) -> None:
         """Settle the decimal mark by these cells, if it is still open and they show one."""
-        if self._decimal is not None:
+        if self.decimal is not None:
             return
         marked = (cell.strip() for cell in cells if "." in cell or "," in cell)
         found = list(filter(is_numeral, itertools.islice(marked, _TELLING_CELLS)))
@@ -62,14 +76,17 @@ class Numerals:
             return
         points, commas = (sum(bool(_NUMERALS[m].fullmatch(cell)) for cell in found) for m in ".,")
         if points != commas:
-            self._decimal = "." if points > commas else ","
+            self.decimal = "." if points > commas else ","
             return
-        self._decimal = "," if "," in found[0] else "."
-        doubt = f"{self.source}: the mark in {found[0]!r} may be for decimals or for thousands"
+        self.decimal = "," if "," in found[0] else "."
         # Spreadsheets separate by semicolons where the comma is the decimal mark.
-        if self._decimal == "," and self._separator != ";":
+        customary = {";": ",", ",": "."}.get(self.separator)
+        if self.decimal in (customary, self.usual):
+            return
+        doubt = f"{self.source}: the mark in {found[0]!r} may be for decimals or for thousands"
+        if "," in (self.decimal, self.usual):
             raise ValueError(f"{doubt}: say which marks decimals, with --decimal . or --decimal ,")
-        if self._decimal == "." and self._separator == ";":
+        if customary:
             warnings.warn(f"{doubt}. It is read as decimals: see --decimal", stacklevel=2)
 
     def read(self, cells: Sequence[str], place: Callable[[int], str]) -> NDArray[np.float64]:
@@ -77,8 +94,8 @@ class Numerals:
         self.observe(cells)
         values, text = None, "".join(cells)
         # Python reads "1_0" as ten, and the point as a decimal mark.
-        if "_" not in text and not (self._decimal == "," and "." in text):
-            plain = [cell.replace(",", ".") for cell in cells] if self._decimal == "," else cells
+        if "_" not in text and not (self.decimal == "," and "." in text):
+            plain = [cell.replace(",", ".") for cell in cells] if self.decimal == "," else cells
             with contextlib.suppress(ValueError):
                 values = np.array(plain, np.float64)
         if values is None:
@@ -90,9 +107,9 @@ class Numerals:
         return values
 
     def _value(self, cell: str) -> float:
-        mark = self._decimal or "."
+        mark = self.decimal or "."
         if not _NUMERALS[mark].fullmatch(cell):
-            return _TRUTHS.get(cell.lower(), np.nan)
+            return TRUTHS.get(cell.lower(), np.nan)
         return float(re.sub(rf"[^-+\deE{mark}]", "", cell.replace("−", "-")).replace(",", "."))
 
     def _fault(self, cell: str) -> str:
@@ -101,5 +118,5 @@ class Numerals:
         if not np.isnan(self._value(cell)):
             return f"{cell[:40]} is too large for float32"
         if is_numeral(cell):
-            return f"{cell!r} is not a number with the decimal mark {self._decimal!r} (--decimal)"
+            return f"{cell!r} is not a number with the decimal mark {self.decimal!r} (--decimal)"
         return f"{cell[:40]!r} is not a number"

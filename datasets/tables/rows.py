@@ -1,5 +1,6 @@
 """The rows of a text file or a workbook, as cells of text."""
 
+import codecs
 import contextlib
 import csv
 import importlib
@@ -38,16 +39,12 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """The file as text without a byte-order mark, if it is within the size limit."""
     _check_size(path, path.stat().st_size)
     try:
-        file = path.open(encoding=encoding or "utf-8", newline="")
+        codec = codecs.lookup(encoding or "utf-8").name
+        file = path.open(encoding="utf-8-sig" if codec == "utf-8" else codec, newline="")
     except LookupError:
         raise ValueError(f"there is no encoding {encoding!r} (--encoding)") from None
     with file:
         try:
-            first = file.read(2)
-            if "\0" in first:
-                raise UnicodeError("wide characters")
-            file.seek(0)
-            file.read(first.startswith("\ufeff"))
             yield file
         except UnicodeError as error:
             raise ValueError(

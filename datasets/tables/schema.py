@@ -11,12 +11,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns import choose_features, choose_targets
+from .columns import choose_features, choose_targets, warn_of_leaks
 from .labels import TargetReader, tidy
 from .numerals import is_numeral
 from .rows import Dialect
 from .sheet import TARGET_NAMES, Sheet, holds_numbers, open_sheet
 from .signals import Signal, read_ts, read_ucr
+
+# A value this many times its column's range outside that range is in another unit, or misread.
+_FAR = 5
+# Fewer numbers than this may add up to the next by chance.
+_MIN_SUMMED = 3
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Schema:
         length: The steps of a signal.
         window, hop: The rows in a window over a recording, and from one window to the next.
         file: The name of the training file.
+        decimal: Its decimal mark.
+        ranges: Each column's least and greatest value in it.
     """
 
     columns: list[str] | None = None
@@ -38,6 +45,8 @@ class Schema:
     window: int | None = None
     hop: int | None = None
     file: str | None = None
+    decimal: str | None = None
+    ranges: list[list[float]] | None = None
 
     @classmethod
     def stored_in(cls, preprocessing: Mapping[str, Any] | None) -> Self:
@@ -51,9 +60,10 @@ class Schema:
 
     def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:
         """The sheet in a file, whose header is known by this schema's names."""
-        # A target given by its number is not a name.
-        targets = [name for name in self.targets if not name.isdecimal()] or list(TARGET_NAMES)
-        return open_sheet(path, dialect, targets + (self.columns or []))
+        # A target given by its number is not a name, though a year is.
+        names = [name for name in self.targets if not name.isdecimal() or len(name) > 3]
+        targets = names or list(TARGET_NAMES)
+        return open_sheet(path, dialect, targets + (self.columns or []), None, self.decimal)
 
 
 def read_labelled(
@@ -74,11 +84,19 @@ def read_labelled(
         chosen = choose_targets(sheet, schema.targets, everything)
         schema.targets = [sheet.names[column] for column in chosen]
         if schema.columns is None:
-            taken = {*chosen, *map(sheet.find, ignore)}
+            taken = {*chosen, *sheet.find_all(ignore)}
             features = choose_features(sheet, taken, is_recording=bool(schema.window))
+            if len(chosen) == 1:
+                warn_of_leaks(sheet, features, chosen[0])
             schema.columns = [sheet.names[column] for column in features]
         features = [sheet.find(name) for name in schema.columns]
+        if both := [sheet.names[column] for column in chosen if column in features]:
+            raise ValueError(f"{both[0]!r} is one of the model's inputs, so it is no --target")
         rows = _read_columns(sheet, features, chosen, targets)
+        _warn_of_range(path, schema, rows)
+        if schema.ranges is None:
+            schema.ranges = np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
+            schema.decimal = sheet.numerals.decimal
         return rows, [*sheet.notes, f"target: {', '.join(schema.targets[:20])}"]
 
 
@@ -102,7 +120,23 @@ def read_unlabelled(
                 _warn_of_order(path, f"it has no header ({', '.join(schema.columns[:20])})")
         else:
             features = [sheet.find(name) for name in schema.columns]
-        return _read_columns(sheet, features, [], None)
+        rows = _read_columns(sheet, features, [], None)
+    _warn_of_range(path, schema, rows)
+    return rows
+
+
+def _warn_of_range(path: Path, schema: Schema, rows: NDArray[np.float32]) -> None:
+    if schema.columns is None or schema.ranges is None:
+        return
+    for name, (low, high), values in zip(schema.columns, schema.ranges, rows.T, strict=True):
+        margin = _FAR * ((high - low) or max(abs(high), 1))
+        if (far := np.abs(values - np.clip(values, low, high)) > np.float64(margin)).any():
+            warnings.warn(
+                f"{path}: {far.sum():,} of {len(far):,} values of {name!r}, such as "
+                f"{values[far][0]:g}, are far from the {low:g} to {high:g} of training. Are the "
+                "unit and the decimal mark the same?",
+                stacklevel=2,
+            )
 
 
 def _warn_of_order(path: Path, reason: str) -> None:
@@ -132,16 +166,23 @@ def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
 def _starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
     """Whether signals for a model of `length` steps still have their labels in front."""
     first = sheet.first_cells(0)
-    if not all(map(is_numeral, first)) or _has_archive_name(sheet.path):
+    if not all(map(is_numeral, first)):
         return True
     steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
-    if steps == {length}:
+    are_classes, is_archived = (
+        set(classes).issuperset(map(tidy, first)),
+        _has_archive_name(sheet.path),
+    )
+    if steps == {length} and not (are_classes and is_archived):
         return False
-    labelled = set(classes).issuperset(map(tidy, first))
-    if not labelled and steps == {length + 1}:
-        message = f"{sheet.path} has one column more than the model takes: the first is left out"
-        warnings.warn(message, stacklevel=2)
+    if is_archived or (are_classes and steps == {length + 1}):
         return True
+    labelled = are_classes or max(steps) == length + 1
+    warnings.warn(
+        f"{sheet.path}: the model takes {length:,} steps, and the first column is "
+        + ("left out as labels" if labelled else "taken for the first of them, not for labels"),
+        stacklevel=2,
+    )
     return labelled
 
 
@@ -160,4 +201,11 @@ def _read_columns(
         parts.append(values)
         if targets is not None:
             targets.add_block(sheet, block, chosen)
-    return np.concatenate(parts)
+    rows = np.concatenate(parts)
+    sums = rows[:-1].sum(axis=0, dtype=np.float64)
+    if np.count_nonzero(rows, axis=0).max() > _MIN_SUMMED and np.allclose(rows[-1], sums, 1e-4, 0):
+        warnings.warn(
+            f"{sheet.path}: the last row is the sum of the others. If it holds totals, delete it",
+            stacklevel=2,
+        )
+    return rows

@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import re
 import statistics
 import unicodedata
 import warnings
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .numerals import MISSING, Numerals, is_amount, is_number
+from .numerals import MISSING, Numerals, is_amount, is_number, is_numeral
 from .rows import Dialect, Row, open_rows
 
 TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
@@ -19,7 +21,11 @@ TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
 # cells are ever held as text.
 _HEAD_ROWS, _HEAD_CELLS, _BLOCK_CELLS = 1000, 30_000, 50_000
 _MIN_HEAD_ROWS, _MAX_TITLE_ROWS = 20, 50
-_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt")
+_MAX_TOTAL_ROWS = 3
+_TOTALS = re.compile(
+    r"((grand |sub)?total[se]?|total g[eé]n[eé]ral|sum(me|a)?|average|mean|mittelwert|moyenne"
+    r"|gesamt(ergebnis|summe)?)( \(.*\))?:?"
+)
 
 
 def spelling(name: str) -> str:
@@ -56,7 +62,7 @@ class Sheet:
             raise ValueError(f"{path} is empty")
         head += itertools.islice(rows, min(_HEAD_ROWS, _HEAD_CELLS // len(head[-1][1])))
         head = [(number, [cell.strip() for cell in cells]) for number, cells in head]
-        wanted = set(map(spelling, expected))
+        wanted = set(map(_heading, expected))
         start, self.has_header = _find_start([cells for _, cells in head], wanted, is_data)
         self.notes = [f"{path.name}: the table starts in row {head[start][0]}"] if start else []
         self.head = head[start + self.has_header :]
@@ -71,15 +77,15 @@ class Sheet:
             unicodedata.normalize("NFC", name) or f"column {number}"
             for number, name in enumerate(names, 1)
         ]
-        ends_in_totals = self._totals(self.head[-1]) is not None
-        self._first_rows = [cells for _, cells in self.head[: len(self.head) - ends_in_totals]]
+        totals = self._closing_totals(self.head)
+        self._first_rows = [cells for _, cells in self.head[: len(self.head) - len(totals)]]
         self._by_spelling: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            self._by_spelling.setdefault(spelling(name), []).append(index)
+            self._by_spelling.setdefault(_heading(name), []).append(index)
 
     def matches(self, name: str) -> list[int]:
         """The columns called `name`, in any letter case unless one has it exactly."""
-        alike = self._by_spelling.get(spelling(name), [])
+        alike = self._by_spelling.get(_heading(name), [])
         return [index for index in alike if self.names[index] == name] or alike
 
     def find(self, name: str) -> int:
@@ -93,6 +99,11 @@ class Sheet:
             raise ValueError(f"{self.path} has no column {name!r}: {self.contents()}")
         return found[0]
 
+    def find_all(self, names: Sequence[str]) -> list[int]:
+        """The columns with these names, each of which may be several between commas."""
+        parts = (p for name in names for p in ([name] if self.matches(name) else name.split(",")))
+        return list(dict.fromkeys(self.find(part.strip()) for part in parts))
+
     def contents(self) -> str:
         """The columns, for a message."""
         if not self.has_header:
@@ -105,23 +116,27 @@ class Sheet:
         return _present(self._first_rows, column)
 
     def rows(self) -> Iterator[Row]:
-        """Every row of data, but for a last one of totals."""
-        rows = itertools.chain(self.head, self._rest)
-        last = next(rows)
-        for row in rows:
-            yield last
-            last = row
-        if word := self._totals(last):
-            warnings.warn(f"{self.path}: the last row, {word!r}, is left out", stacklevel=2)
-        else:
-            yield last
+        """Every row of data, but for closing ones of totals."""
+        waiting = deque[Row]()
+        for row in itertools.chain(self.head, self._rest):
+            waiting.append(row)
+            if len(waiting) > _MAX_TOTAL_ROWS:
+                yield waiting.popleft()
+        for word in self._closing_totals(list(waiting)):
+            warnings.warn(f"{self.path}: the closing row {word!r} is left out", stacklevel=2)
+            waiting.pop()
+        yield from waiting
 
-    def _totals(self, row: Row) -> str | None:
-        """The word that a row of totals starts with. A class of that name has other rows too."""
-        column, word = next((i, cell.strip()) for i, cell in enumerate(row[1]) if cell.strip())
-        others = [cells for number, cells in self.head if number != row[0]]
-        is_total = spelling(word).removesuffix(":") in _TOTALS
-        return word if others and is_total and word not in _present(others, column) else None
+    def _closing_totals(self, rows: list[Row]) -> list[str]:
+        """The words that the last rows start with, if those are totals. A class has more rows."""
+        found = []
+        for row, last in reversed(rows[-_MAX_TOTAL_ROWS:]):
+            column, word = next((i, cell.strip()) for i, cell in enumerate(last) if cell.strip())
+            others = _present([cells for number, cells in self.head if number != row], column)
+            if row == self.head[0][0] or word in others or not _TOTALS.fullmatch(spelling(word)):
+                break
+            found.append(word)
+        return found
 
     def blocks(self) -> Iterator[Block]:
         """Every row of data, a few at a time."""
@@ -152,16 +167,23 @@ def open_sheet(
     dialect: Dialect,
     expected: Collection[str] = (),
     is_data: Callable[[list[str]], bool] | None = None,
+    usual_decimal: str | None = None,
 ) -> Iterator[Sheet]:
     """The table in a text file or a workbook."""
     with open_rows(path, dialect) as (rows, separator):
-        numerals = Numerals(str(path), dialect.decimal or (None if separator else "."), separator)
+        decimal = dialect.decimal or (None if separator else ".")
+        numerals = Numerals(str(path), decimal, separator, usual_decimal)
         yield Sheet(path, rows, numerals, expected, is_data)
 
 
 def holds_numbers(cells: Sequence[str]) -> bool:
     """Whether a column is meant to hold numbers, so that any other cell in it is a fault."""
     return bool(cells) and 2 * sum(map(is_amount, cells)) >= len(cells)
+
+
+def _heading(name: str) -> str:
+    """A column's name without the # that NumPy writes in front of a header."""
+    return spelling(name).lstrip("# ")
 
 
 def _present(rows: Sequence[list[str]], column: int) -> list[str]:
@@ -177,13 +199,25 @@ def _filled(cells: list[str]) -> int:
     return len(cells) - cells.count("")
 
 
+def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a row counts wavelengths or years, beside a word that is none of the classes."""
+    numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
+    if len({a < b for a, b in itertools.pairwise(numbers)}) != 1 or len(set(numbers)) < 3:
+        return False
+    texts = ((cell, _present(below, i)) for i, cell in enumerate(cells) if not is_numeral(cell))
+    return any(
+        cell not in column and len(column) >= 5 * len(set(column)) > 0 for cell, column in texts
+    )
+
+
 def _find_start(
     rows: list[list[str]], expected: set[str], is_data: Callable[[list[str]], bool] | None
 ) -> tuple[int, bool]:
     """The table's first row, and whether that is a header.
 
-    The header is the fullest row above the data. Rows below it count as data, so that a row of
-    units is an error, and no row of data is ever passed over.
+    The header is the fullest row above the data, of those with an expected name if there are any.
+    Rows below it count as data, so that a row of units is an error, and no row of data is ever
+    passed over.
     """
     body = rows[len(rows) // 2 :][-_MAX_TITLE_ROWS:]
     usual = statistics.median_high(map(_filled, body))
@@ -193,14 +227,18 @@ def _find_start(
     names = expected - numerals - {spelling(c) for cells in body[1:] for c in (cells[0], cells[-1])}
     has_fractions = any("." in cell for cell in rows[-1])
 
+    def has_expected(cells: list[str]) -> bool:
+        return not names.isdisjoint(map(_heading, cells))
+
     def names_columns(cells: list[str]) -> bool:
         if is_data is not None or not numeric:
             return True
         in_numeric = (cells[i] for i in numeric if i < len(cells))
         return (
             any(cell not in MISSING and not is_amount(cell) for cell in in_numeric)
-            or any(spelling(cell) in names for cell in cells)
-            or (len(numerals) > 1 and numerals.issubset(cells))
+            or has_expected(cells)
+            or (numerals.issubset(cells) and (len(numerals) > 1 or len("".join(numerals)) > 3))
+            or (cells is rows[0] and _is_axis(cells, rows[1:]))
             # pandas numbers the columns that have no names.
             or (has_fractions and len(cells) > 2 and cells == [*map(str, range(len(cells)))])
         )
@@ -211,9 +249,9 @@ def _find_start(
 
     above = list(itertools.takewhile(lambda cells: not (is_data or holds_data)(cells), rows))
     above = above[:_MAX_TITLE_ROWS]
-    if above:
-        fullest = max(above, key=_filled)
-        if 2 * _filled(fullest) > usual and names_columns(fullest):
-            return above.index(fullest), True
+    if wide := [cells for cells in above if 2 * _filled(cells) > usual]:
+        header = max(wide, key=lambda cells: (has_expected(cells), _filled(cells)))
+        if names_columns(header):
+            return above.index(header), True
     titles = itertools.takewhile(lambda cells: _filled(cells) == 1 < usual, above)
     return len(list(titles)), False

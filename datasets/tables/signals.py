@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset import pad_signals
-from .labels import TargetReader
+from .labels import TargetReader, tidy
 from .numerals import Numerals
 from .rows import open_text
 from .sheet import Sheet
@@ -46,7 +46,8 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
             targets.task = targets.task or (
                 "classification" if "classlabel" in is_set else "regression"
             )
-        classes = {name.casefold() for name in tags.get("classlabel", [])[1:]}
+        classes = {tidy(name).casefold() for name in tags.get("classlabel", [])[1:]}
+        uneven = 0
         for row, line in lines:
             channels = (_STAMPED.sub(r"\1", line) if "timestamps" in is_set else line).split(":")
             label = channels.pop().strip() if labelled else ""
@@ -56,7 +57,7 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
                     f"{' and a label' * labelled} between colons. Is the line cut short?"
                 )
             if targets is not None:
-                if classes and label.casefold() not in classes:
+                if classes and tidy(label).casefold() not in classes:
                     raise ValueError(f"{path}, row {row}: @classLabel lacks the label {label!r}")
                 _add_target(targets, numerals, label, f"row {row}")
             values = [
@@ -69,9 +70,16 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
                     f"{path}, row {row}: there are signals of {min(lengths)} and of "
                     f"{max(lengths)} steps, although @equalLength is true"
                 )
+            uneven += len(set(map(len, values))) > 1
             signals.append(pad_signals(values)[:, 0])
     if not signals:
         raise ValueError(f"{path} has no signals after @data")
+    if uneven:
+        warnings.warn(
+            f"{path.name}: {uneven:,} of {len(signals):,} signals have channels of unequal length, "
+            "and the shorter are padded with their last value",
+            stacklevel=2,
+        )
     return signals
 
 

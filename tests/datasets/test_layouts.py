@@ -210,3 +210,72 @@ def test_a_zip_that_does_not_state_its_encoding(tmp_path):
     for _ in ("unpacked", "cached"):
         with pytest.warns(UserWarning, match="does not state the encoding"):
             load("folder", path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",filename,label\n0,2.png,a\n1,0.png,b\n2,1.png,b\n",
+        "id,image,label\n0,2,a\n1,0,b\n2,1,b\n",
+        "nr,id,label\n0,2,a\n1,0,b\n2,1,b\n",
+        "Pets, Kent\nphoto,label\n2,a\n0,b\n1,b\n",
+    ],
+)
+def test_row_numbers_are_not_the_names_of_numbered_pictures(text, tmp_path):
+    fill(tmp_path, "0.png", "1.png", "2.png")
+    (tmp_path / "labels.csv").write_text(text)
+    assert read(tmp_path) == {0: "b", 1: "b", 2: "a"}
+
+
+def test_one_hot_classes_that_are_numbered_as_the_pictures_are(tmp_path):
+    fill(tmp_path, "0.png", "1.png")
+    (tmp_path / "_classes.csv").write_text("filename, 0, 1\n0.png, 0, 1\n1.png, 1, 0\n")
+    assert read(tmp_path) == {0: "1", 1: "0"}
+
+
+def test_other_columns_and_other_tables_give_no_labels(tmp_path):
+    fill(tmp_path, "a.png", "b.png", "c.png")
+    (tmp_path / "train.csv").write_text("image,age,label\na,3,x\nb,4,y\nlost,5,z\n")
+    (tmp_path / "test.csv").write_text("image,age\nc,3\n")
+    (tmp_path / "out.csv").write_text('"file","row","class"\n"c.png","","x"\n')
+    with pytest.warns(UserWarning, match="test.csv has no labels|no picture|no row"):
+        data = load("folder", tmp_path, "all")
+    assert (levels(data), data.classes) == ([0, 1], ["x", "y"])
+
+
+def test_splits_below_the_table_and_a_list_of_classes(tmp_path):
+    fill(tmp_path, "images/train/a.png", "images/train/b.png", "images/val/c.png")
+    (tmp_path / "labels.csv").write_text("file,label\na,cat\nb,dog\nc,cat\n")
+    (tmp_path / "classes.txt").write_text("dog\ncat\n")
+    assert read(tmp_path, "val") == {2: "cat"}
+    assert load("folder", tmp_path).classes == ["dog", "cat"]
+    (tmp_path / "labels.csv").write_text("file,label,split\na,cat,train\nb,dog,dev\n")
+    with pytest.raises(ValueError, match=r"row 3: the split is .* not 'dev'"):
+        read(tmp_path)
+
+
+def test_a_table_that_names_no_picture(tmp_path):
+    fill(tmp_path, "images/a.png", "images/b.png")
+    (tmp_path / "labels.csv").write_text("file,label\np.png,cat\nq.png,dog\n")
+    with pytest.raises(ValueError, match=r"no row of .*labels\.csv names a picture"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("train", ["seg_train", "train_images", "seg_train/seg_train"])
+def test_a_training_folder_with_no_partner_is_no_class(train, tmp_path):
+    fill(tmp_path, f"{train}/cat/1.png", f"{train}/dog/1.png", "seg_pred/1.png")
+    with pytest.warns(UserWarning, match="left out, such as .*seg_pred"):
+        assert read(tmp_path) == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("cat/train cat/test dog/train dog/test", "splits inside it are merged"),
+        ("images masks", "images is taken for a class"),
+    ],
+)
+def test_folders_that_may_be_no_classes(folders, message, tmp_path):
+    fill(tmp_path, *(f"{folder}/1.png" for folder in folders.split()))
+    with pytest.warns(UserWarning, match=message):
+        read(tmp_path)

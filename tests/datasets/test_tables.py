@@ -15,15 +15,6 @@ SHEET = "length,weight,ripe,kind\n5.1,1234.5,true,pear\n-4.25,20,false,café\n0.
 VALUES = np.float32([[5.1, 1234.5, 1], [-4.25, 20, 0], [0.5, 300, 1]])
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(text, name="data.csv", encoding="utf-8"):
-        (tmp_path / name).write_bytes(text.encode(encoding))
-        return tmp_path / name
-
-    return write
-
-
 def lines(table, separator=","):
     return "".join(separator.join(map(str, row)) + "\n" for row in table)
 
@@ -121,6 +112,7 @@ def test_a_doubtful_decimal_mark_is_asked_for(write):
     assert read(path, decimal=",").images[1] == 2.5
 
 
+@pytest.mark.filterwarnings("ignore:.*give the answer away")
 def test_a_decimal_mark_that_shows_only_late(write):
     data = read(write("a;label\n" + "1;x\n2;y\n" * 15_000 + "1.5;x\n"))
     assert data.images[-1] == 1.5
@@ -381,6 +373,7 @@ def test_the_targets_of_windows(write):
         read(path, target="p", window=6)
 
 
+@pytest.mark.filterwarnings("ignore:.*give the answer away")
 def test_memory_is_in_proportion_to_the_numbers(write, monkeypatch):
     monkeypatch.setattr(sheet, "_BLOCK_CELLS", 1000)
     peaks = {}
