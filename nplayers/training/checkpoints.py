@@ -15,6 +15,7 @@ from nplayers.autograd.optim import Optimizer
 from nplayers.datasets import Data, as_dataset
 from nplayers.datasets.targets import check_task
 from nplayers.layers import Module, from_config
+from nplayers.layers.module import config_of
 from nplayers.runtime.checks import as_shape
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.storage import ArtifactError, Limits
@@ -90,7 +91,7 @@ def save_checkpoint(
     parts = {"optimizer": optimizer, "schedule": schedule}
     state = {name: None if part is None else part.state_dict() for name, part in parts.items()}
     Checkpoint(
-        config=model.config(),
+        config=config_of(model),
         weights=model.state_dict(),
         input_shape=tuple(record.input_shape),
         classes=record.classes,

@@ -10,7 +10,7 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
 from nplayers.layers import Module
-from nplayers.layers.module import LIBRARY, describe
+from nplayers.layers.module import LIBRARY, config_of, describe
 from nplayers.runtime.provenance import TrainedOn
 
 # The hashes that a record keeps. More would find a smaller overlap, and each costs 16 bytes.
@@ -63,7 +63,7 @@ def _typed(layer: Module) -> str:
     if next(layer.named_children(), None) is None:
         arguments = describe(layer).partition("(")[2].removesuffix(")")
     else:
-        config = layer.config()
+        config = config_of(layer)
         plain = [k for k, v in config.items() if k != "type" and isinstance(v, int | float | str)]
         arguments = ", ".join(f"{key}={config[key]!r}" for key in plain)
     return f"{_kind(type(layer)).__name__}({arguments})"

@@ -1,7 +1,7 @@
 """What a run's settings come to before training: the splits, the model and the loss."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,9 @@ def _load_splits(
 ) -> tuple[Dataset, Dataset | None, Dataset | None]:
     options = settings.data_options
     # A run that took arrays with their channels last goes on so, though a new one would move them.
-    if resumed and settings.dataset == "npz" and resumed.preprocessing is None:
-        options = options | {"like": replace(resumed, classes=None)}
+    spatial = resumed and len(resumed.input_shape) > 2 and resumed.preprocessing is None
+    if spatial and settings.dataset == "npz":
+        options = options | {"like": resumed}
 
     def read(split: str) -> Dataset:
         return datasets.load(settings.dataset, settings.data, split, **options)

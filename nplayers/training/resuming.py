@@ -12,6 +12,7 @@ from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
+from nplayers.layers.module import config_of
 from nplayers.runtime.provenance import TrainedOn
 
 from .checkpoints import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
@@ -66,7 +67,7 @@ class Saver:
         # The weights to use are stored once, and `resume` puts them back in their place.
         used = "model" if state["best"] is None else "best"
         Checkpoint(
-            config=trainer.model.config(),
+            config=config_of(trainer.model),
             weights=state.pop(used),
             input_shape=trainer.train.sample_shape,
             classes=trainer.train.classes,

@@ -70,7 +70,7 @@ def test_export():
         ("inspect absent.h5", "absent.h5: No such file"),
         ("export model.h5 checkpoint.h5", "is an HDF5 file"),
         ("export model.h5 model.tflite", "ONNX (.onnx)"),
-        ("export model.h5 MODEL.PT", "cannot export to .pt"),
+        ("export model.h5 MODEL.PT", "cannot write .pt files"),
         ("export model.h5 model.onnx", 'pip install ".[onnx]"'),
     ],
 )

@@ -189,3 +189,20 @@ def test_an_optimiser_with_other_options_does_not_resume(kind, key, value, tmp_p
     with pytest.raises(ValueError, match=f"the optimiser's {key} was"):
         train(2, **{key: value})
     assert len(train(2).epochs) == 2
+
+
+def test_a_model_may_keep_a_config_of_its_own(tmp_path):
+    class Configured(nl.Module):
+        def __init__(self):
+            super().__init__()
+            self.config, self.head = {"width": 3}, nl.Linear(2, 2)
+
+        def forward(self, x):
+            return self.head(x)
+
+    model, x = Configured(), np.eye(2, dtype=np.float32)
+    nl.fit(model, (x, [0, 1]), epochs=1, checkpoint=tmp_path / "fit.h5")
+    nl.save_checkpoint(tmp_path / "own.h5", model)
+    for name in ("fit.h5", "own.h5"):
+        loaded = nl.load_checkpoint(tmp_path / name, Configured())
+        np.testing.assert_array_equal(loaded(x).numpy(), model(x).numpy())
