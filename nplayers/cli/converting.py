@@ -85,8 +85,6 @@ def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
     program = fold(whole, shape, classes=classes, preprocessing=preprocessing, **options)
     known = TrainedOn(low=0.0, high=1.0) if args.pixels or preprocessing else None
     program.report["trained_on"] = (known or TrainedOn(guessed_scale=True)).to_json()
-    if model.probabilities:
-        program.report["outputs"] = "probabilities"
     if not args.no_check:
         _check(program, front, args)
     return program

@@ -1,5 +1,6 @@
 """From a model to a faster program."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,17 @@ from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module, lower
 from nplayers.layers.arguments import count
 from nplayers.layers.respro import warn_if_vanished
-from nplayers.runtime import Affine, Block, Constant, Program, chains, primitive
+from nplayers.runtime import (
+    Affine,
+    Block,
+    Constant,
+    Graph,
+    Program,
+    Reshape,
+    Softmax,
+    chains,
+    primitive,
+)
 from nplayers.runtime.checks import as_shape
 from nplayers.runtime.primitive import Stages
 from nplayers.runtime.provenance import TrainedOn
@@ -78,6 +89,8 @@ def fold(
         report["trained_on"] = record.to_json()
         classes = record.names if classes is None else classes
         preprocessing = record.preprocessing if preprocessing is None else preprocessing
+    if (record is None or record.task == "classification") and _ends_in_softmax(lowered, shape):
+        report["outputs"] = "probabilities"  # So that `predict` does not apply another.
 
     fired = Counter[str]()
 
@@ -109,6 +122,19 @@ def _check(stages: Stages, shape: Shape, target: Target) -> None:
         if isinstance(stage, Block) and stage.scale < float(np.finfo(target.dtype).eps):
             y = stage.run(np.random.default_rng(0).random((1, *before)))
             warn_if_vanished(samples.norms(y), np.ones(1), y.shape[1:], target.dtype)
+
+
+def _ends_in_softmax(stages: Stages, shape: Shape) -> bool:
+    """Whether the outputs are one softmax over all of them, perhaps in another shape."""
+    graph = Graph.of(stages)
+    shapes, value = graph.shapes(shape), len(graph.nodes)
+    while value:
+        last, (value, *_) = graph.nodes[value - 1]
+        if isinstance(last, Softmax):
+            return not last.log and shapes[value][last.axis] == math.prod(shapes[value])
+        if not isinstance(last, Reshape):
+            break
+    return False
 
 
 def _default_memory() -> int:

@@ -33,6 +33,21 @@ def test_a_final_softmax_is_not_applied_again():
     assert (label, probabilities) == ("1", pytest.approx({"1": 0.75, "0": 0.25}))
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [nl.Softmax(1)],
+        [nl.LogSoftmax(1)],
+        [nl.Unflatten(1, (2, 1, 1)), nl.Softmax(1), nl.Flatten()],
+        [],
+    ],
+)
+def test_fold_notes_a_final_softmax(ending, tmp_path):
+    nl.fold(nl.Sequential(nl.Identity(), *ending), (2,)).save(tmp_path / "model.h5")
+    [(_, probabilities)] = nl.load(tmp_path / "model.h5").predict([0.0, np.log(3)])
+    assert probabilities == pytest.approx({"1": 0.75, "0": 0.25})
+
+
 def test_several_labels_a_sample():
     report = {"trained_on": TrainedOn(task="multilabel").to_json()}
     program = nl.Program([], (3,), classes=COLOURS, report=report)
