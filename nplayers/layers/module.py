@@ -181,6 +181,10 @@ class Module(Stateful):
         """The modules directly inside this one."""
         return ((name, each) for name, each in self._members() if isinstance(each, Module))
 
+    def children(self) -> list[Module]:
+        """The modules directly inside this one, each once."""
+        return list({id(each): each for _, each in self.named_children()}.values())
+
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         """This module and all inside it, by dotted name."""
         yield prefix, self

@@ -12,12 +12,13 @@ _PLAIN_TYPES = frozenset([bool, int, float, str, type(None), type(np.dtype(np.fl
 
 
 class Buffer(Tensor):
-    """A tensor that a module keeps, saves and moves, but does not learn."""
+    """A tensor that a module keeps and moves, and saves if `persistent`, but does not learn."""
 
-    __slots__ = ("keeps_dtype",)
+    __slots__ = ("keeps_dtype", "persistent")
 
-    def __init__(self, array: Any, keeps_dtype: bool = False) -> None:
+    def __init__(self, array: Any, keeps_dtype: bool = False, *, persistent: bool = True) -> None:
         super().__init__(array)
+        self.persistent = persistent
         self.keeps_dtype = keeps_dtype or self.dtype.kind != "f"
 
 
@@ -39,9 +40,9 @@ class Stateful:
         """The parameters in definition order, each once."""
         return [parameter for _, parameter in self.named_parameters()]
 
-    def register_buffer(self, name: str, array: Any) -> None:
+    def register_buffer(self, name: str, array: Any, persistent: bool = True) -> None:
         """PyTorch's way to write `self.name = Buffer(array)`."""
-        setattr(self, name, None if array is None else Buffer(array))
+        setattr(self, name, None if array is None else Buffer(array, persistent=persistent))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze all the parameters, or thaw them. Statistics have their own switch."""
@@ -58,14 +59,14 @@ class Stateful:
 
     def state_dict(self) -> dict[str, Any]:
         """NumPy copies of the parameters and buffers, under PyTorch's keys."""
-        return {name: snapshot(tensor) for name, tensor in self._state()}
+        return {name: snapshot(tensor) for name, tensor in self._persistent_state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Copy `state` in. Every fault is reported before anything changes.
 
         Without `strict`, missing and unexpected keys are let pass.
         """
-        own = dict(self._state())
+        own = self._persistent_state()
         given = {name: to_host(Tensor(state[name]).data) for name in own if name in state}
         faults = [
             f"{name} is {array.dtype} of shape {array.shape}, expected {own[name].shape}"
@@ -116,6 +117,9 @@ class Stateful:
                 yield from member._state(f"{prefix}{name}.")
             elif isinstance(member, Parameter | Buffer):
                 yield prefix + name, member
+
+    def _persistent_state(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self._state() if getattr(each, "persistent", True)}
 
     def _weights(self) -> Tensor | None:
         """The first tensor that has the module's type."""

@@ -197,3 +197,16 @@ def test_layers_in_nested_lists_and_dicts_are_found():
     assert list(model.state_dict()) == ["stages.0.0.weight", "heads.colour.0.weight"]
     assert len(model.parameters()) == 2
     assert not model.stages[0][1].training
+
+
+def test_a_buffer_that_is_not_persistent_moves_but_is_not_saved():
+    layer = nl.Linear(2, 2)
+    layer.register_buffer("grid", np.ones(2, np.float32), persistent=False)
+    layer.load_state_dict(nl.Linear(2, 2).state_dict())
+    assert list(layer.state_dict()) == ["weight", "bias"]
+    assert layer.to(dtype=np.float64).grid.dtype == np.float64
+
+
+def test_children_come_once_and_without_their_own():
+    relu, inner = nl.ReLU(), nl.Sequential(nl.Tanh())
+    assert nl.Sequential(relu, inner, relu).children() == [relu, inner]
