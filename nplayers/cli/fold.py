@@ -24,6 +24,7 @@ from nplayers.training import read_checkpoint
 
 from .arguments import load_model, name_outputs, positive
 from .converting import add_onnx_arguments, convert, given_onnx_flags
+from .suffixes import check_suffix
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 
@@ -58,6 +59,11 @@ def run(args: argparse.Namespace) -> None:
     if args.out.exists() and args.out.samefile(args.checkpoint):
         source = "ONNX file" if is_onnx else "checkpoint"
         raise FileExistsError(f"{args.out} is the {source}: give the artifact another name")
+    check_suffix(
+        args.out,
+        [".h5", ".hdf5", ".hdf"],
+        "fold writes an artifact (.h5), which export turns into ONNX or C",
+    )
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     program = convert(args, options) if is_onnx else _fold_checkpoint(args, options)
     program.save(args.out)

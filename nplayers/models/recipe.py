@@ -9,7 +9,7 @@ class Recipe:
     """The defaults of `nplayers train` for a model.
 
     Attributes:
-        optimizer: "adam", "adamw", "sgd", "rmsprop" or "muon".
+        optimizer: "adam", "adamw", "adam-tune", "sgd", "rmsprop" or "muon".
         schedule: "constant", "linear", "cosine", "one-cycle" or "plateau"; `lr` is its peak.
         normalize: Whether the model starts with a `Normalize` by the training set's statistics.
         crop: The largest random shift of an image, in pixels.

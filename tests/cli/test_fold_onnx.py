@@ -118,3 +118,10 @@ def test_per_sample(fold, tmp_path):
     path = write(tmp_path, "N,3,4", "t = Transpose(x)  s = Softmax<axis=0>(t)  y = Transpose(s)")
     assert "--per-sample" in fold(path, status=1)
     assert "largest difference" in fold(path, "--per-sample")
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "out.tflite"])
+def test_an_artifact_does_not_take_the_name_of_another_format(name, keras, tmp_path, capsys):
+    assert main(["fold", str(keras), str(tmp_path / name)]) == 1
+    assert "fold writes an artifact" in capsys.readouterr().err
+    assert not (tmp_path / name).exists()
