@@ -102,7 +102,7 @@ def test_muon_by_name_trains_ordinary_networks(name):
 
 
 def test_a_rate_does_not_carry_over_to_or_from_muon():
-    assert Settings.from_recipe("mobilenet-tiny", optimizer="muon").lr == 0.1
+    assert Settings.from_recipe("lenet", optimizer="muon").lr == 0.1
     adam = Settings.from_recipe("cnn-fast", optimizer="adam")
     assert (adam.lr, adam.weight_decay, adam.optimizer_options) == (0.001, 0, None)
 
