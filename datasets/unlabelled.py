@@ -33,6 +33,7 @@ def read_samples(
     batch_size: int,
     skip_unreadable: bool = False,
     *,
+    white: float | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
@@ -60,7 +61,7 @@ def read_samples(
         elif kind == "table":
             stream = _tables(run, model, batch_size, Dialect(encoding, decimal, sheet))
         else:
-            stream = _pictures(run, model, batch_size, skipped if skip_unreadable else None)
+            stream = _pictures(run, model, batch_size, white, skipped if skip_unreadable else None)
         for samples in stream:
             count += len(samples.inputs)
             yield samples
@@ -89,12 +90,16 @@ def _tables(
 
 
 def _pictures(
-    files: Iterator[str], model: Trained, batch_size: int, skipped: list[str] | None
+    files: Iterator[str],
+    model: Trained,
+    batch_size: int,
+    white: float | None,
+    skipped: list[str] | None,
 ) -> Iterator[Samples]:
     shape = tuple(model.input_shape)
     if not is_picture(shape):
         raise ValueError(f"the model takes arrays of shape {shape}: give .npy, not {next(files)}")
-    preprocessing = Framing().following(shape, model.preprocessing).preprocessing(shape)
+    preprocessing = Framing(white=white).following(shape, model.preprocessing).preprocessing(shape)
     doubts: list[Doubt] = []
     while chunk := list(itertools.islice(files, batch_size)):
         if samples := read_images(chunk, preprocessing, skipped, doubts):

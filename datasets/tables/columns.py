@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Sequence
 
+from ..images import SUFFIXES
 from .bookkeeping import is_doubtful, objection
 from .sheet import TARGET_NAMES, Sheet, holds_numbers
 
@@ -77,6 +78,8 @@ def warn_of_leaks(sheet: Sheet, features: Sequence[int], target: int) -> None:
 def _objection(sheet: Sheet, column: int, cells: list[str], is_recording: bool) -> str | None:
     if not cells:
         return "empty in the first rows"
+    if cells[0].lower().endswith(SUFFIXES):
+        return "names of pictures, which --dataset folder reads"
     if not holds_numbers(cells):
         return f"text or dates, such as {cells[0][:30]!r}"
     name = "" if sheet.has_header and column in sheet.unnamed else sheet.names[column]

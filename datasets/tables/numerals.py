@@ -34,7 +34,8 @@ def _numeral(mark: str, group: str) -> str:
 _NUMERALS = {".": re.compile(_numeral(".", ",")), ",": re.compile(_numeral(",", "."))}
 _EITHER = f"(?:{_numeral('.', ',')}|{_numeral(',', '.')})"
 _NUMERAL = re.compile(_EITHER)
-_AMOUNT = re.compile(rf"[-(<>~]?[$€£¥]?\s?{_EITHER}\s?[^\d\s]{{0,6}}")
+# A word after a bare point is no unit, but a file's suffix: 6.png.
+_AMOUNT = re.compile(rf"(?!\d+\.[A-Za-z])[-(<>~]?[$€£¥]?\s?{_EITHER}\s?[^\d\s]{{0,6}}")
 
 
 def is_numeral(cell: str) -> bool:

@@ -1,6 +1,5 @@
 """The rows of a text file or a workbook, as cells of text."""
 
-import codecs
 import contextlib
 import csv
 import importlib
@@ -39,12 +38,13 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """The file as text without a byte-order mark, if it is within the size limit."""
     _check_size(path, path.stat().st_size)
     try:
-        codec = codecs.lookup(encoding or "utf-8").name
-        file = path.open(encoding="utf-8-sig" if codec == "utf-8" else codec, newline="")
+        file = path.open(encoding=encoding or "utf-8", newline="")
     except LookupError:
         raise ValueError(f"there is no encoding {encoding!r} (--encoding)") from None
     with file:
         try:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
             yield file
         except UnicodeError as error:
             raise ValueError(

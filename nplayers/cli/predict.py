@@ -27,6 +27,7 @@ from nplayers.training.matching import is_numbered
 
 from .arguments import add_device_argument, add_table_arguments, load_program, positive
 from .predictions import WRITERS, Prediction
+from .suffixes import check_suffix
 
 # An existing text file with another suffix is a program, a note or data, and no prediction.
 _SUFFIXES = ("", "txt", "out", "log", *WRITERS)
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=WRITERS, help="(default: by the suffix of --out, or else table)")
     add("--out", type=Path, metavar="FILE", help="write here instead of printing")
     add("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
+    add("--white", type=float, metavar="VALUE", help="of 16-bit images (default: as in training)")
     add("--batch-size", type=positive, default=128, metavar="N", help="(default: 128)")
     add_table_arguments(parser.add_argument_group("tables"))
     add_device_argument(parser, artifacts=True)
@@ -60,8 +62,9 @@ def run(args: argparse.Namespace) -> None:
         if args.out.resolve() in map(Path.resolve, [args.model, *map(Path, args.inputs)]):
             raise ValueError(f"--out would overwrite the input {args.out}")
         _check_output(args.out, suffix)
-    table = {"encoding": args.encoding, "sheet": args.sheet, "decimal": args.decimal}
-    stream = read_samples(args.inputs, program, args.batch_size, args.skip_unreadable, **table)
+        check_suffix(args.out, [".txt", ".csv", ".json"], "predictions are text, .csv or .json")
+    options = {key: getattr(args, key) for key in ("white", "encoding", "sheet", "decimal")}
+    stream = read_samples(args.inputs, program, args.batch_size, args.skip_unreadable, **options)
     batches = (list(_predict(program, samples, args.top)) for samples in stream)
     if args.out is None:
         WRITERS[form](batches, sys.stdout)

@@ -3,6 +3,7 @@ import io
 import json
 
 import numpy as np
+import PIL.Image
 import pytest
 from scipy.special import softmax
 
@@ -147,3 +148,18 @@ def test_mistakes_get_one_line(predict, tmp_path, arguments, message):
     printed = predict(*arguments, status=1)
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert message in printed.err
+
+
+def test_a_format_that_is_not_written_is_refused(predict, tmp_path):
+    artifact()
+    save_picture(tmp_path / "a.png", pictures(1, (3, 8, 8))[0])
+    assert "text, .csv or .json" in predict("a.png", "--out", "out.xlsx", status=1).err
+    assert not (tmp_path / "out.xlsx").exists()
+
+
+def test_white_sets_the_scale_of_deep_pictures(predict):
+    expected, levels = artifact((1, 8, 8)), 4 * np.arange(64).reshape(8, 8)
+    PIL.Image.fromarray(np.uint16(4 * levels)).save("deep.png")
+    printed = predict("deep.png", "--white", 1020, "--top", 3, "--format", "json")
+    assert not printed.err
+    np.testing.assert_allclose(probabilities(printed), expected([[levels / 255]]), atol=1e-5)

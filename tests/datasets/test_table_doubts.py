@@ -134,3 +134,13 @@ def test_copied_rows_are_counted_unless_chance_explains_them(rng):
     with pytest.warns(UserWarning, match="10 of the 10 test samples are copies"):
         check_splits(splits(rng.normal(size=(100, 4))))
     check_splits(splits(rng.integers(2, size=(100, 4)).astype(float)))
+
+
+def test_a_table_of_pictures_is_pointed_to_its_reader(write):
+    with pytest.warns(UserWarning, match="'file' .*--dataset folder"):
+        assert read(write("file,age,label\n6.png,3,x\n2.png,1,y\n")).columns == ["age"]
+
+
+def test_a_byte_order_mark_in_a_named_encoding(write):
+    path = write("\ufeffa\tlabel\n3\tx\n1\ty\n", encoding="utf-16-le")
+    assert read(path, encoding="utf-16-le").columns == ["a"]
