@@ -92,7 +92,7 @@ PRESETS: dict[str, Preset] = {
         functools.partial(resnet.cifar_resnet, 1), replace(_SHORT, epochs=24, lr=0.07)
     ),
     "resnet20": Preset(
-        functools.partial(resnet.cifar_resnet, 3), replace(_SHORT, epochs=20, scales=(0.75, 1))
+        functools.partial(resnet.cifar_resnet, 3), replace(_SHORT, epochs=20, scales=[0.75, 1.0])
     ),
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=10)),
     "resnet18": _imagenet(18),

@@ -16,7 +16,8 @@ INLINE void transpose_strip(const float *from, isize step, float *to, isize pitc
     isize r = 0;
     for (; r + 4 <= rows; r += 4) {
         const quad a = *(const quad *)(from + r), b = *(const quad *)(from + step + r);
-        const quad c = *(const quad *)(from + 2 * step + r), d = *(const quad *)(from + 3 * step + r);
+        const quad c = *(const quad *)(from + 2 * step + r);
+        const quad d = *(const quad *)(from + 3 * step + r);
         const quad ab0 = {a[0], b[0], a[1], b[1]}, ab2 = {a[2], b[2], a[3], b[3]};
         const quad cd0 = {c[0], d[0], c[1], d[1]}, cd2 = {c[2], d[2], c[3], d[3]};
         *(quad *)(to + r * pitch) = (quad){ab0[0], ab0[1], cd0[0], cd0[1]};
@@ -43,7 +44,8 @@ INLINE void copy_sheet(copy_axis columns, copy_axis rows, const float *from, flo
         }
         return;
     }
-    /* Few rows at a time, if they are so far apart that they would push each other from the cache. */
+    /* Few rows at a time, if they are so far apart that they would push each other from
+     * the cache. */
     const isize block = rows.to >= 256 ? 8 : 64;
     for (isize top = 0; top < rows.count; top += block) {
         const isize high = least(block, rows.count - top);

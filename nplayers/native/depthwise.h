@@ -37,7 +37,8 @@ KERNEL void depthwise_patch(const window *w, isize index, const float *x, const 
             }
             if (c + LANES <= channels && !last.addend) { /* A repeated pixel is stored twice. */
                 if (last.then.kind != KEEP) {
-                    UNROLLED for (int r = 0; r < TALLEST; r++) sums[r] = activate(&last.then, sums[r]);
+                    UNROLLED for (int r = 0; r < TALLEST; r++)
+                        sums[r] = activate(&last.then, sums[r]);
                 }
                 UNROLLED for (int r = 0; r < TALLEST; r++) store(out + places[r] + c, sums[r]);
                 continue;

@@ -24,7 +24,8 @@ INLINE float inline_exp(float x)
 INLINE float inline_tanh(float x)
 {
     const float s = x * x, far = 1 - 2 / (inline_exp(2 * x) + 1);
-    const float near = x * (1 + s * (-1 / 3.0f + s * (2 / 15.0f + s * (-17 / 315.0f + s * (62 / 2835.0f)))));
+    const float high = 2 / 15.0f + s * (-17 / 315.0f + s * (62 / 2835.0f));
+    const float near = x * (1 + s * (-1 / 3.0f + s * high));
     return s < 0.09f ? near : far;
 }
 

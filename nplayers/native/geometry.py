@@ -68,6 +68,11 @@ class Geometry(NamedTuple):
         return self.channels == self.outputs == self.groups > 1
 
     @property
+    def padded(self) -> bool:
+        """Whether any window reaches beyond the image."""
+        return any(a[5] < 0 or a[5] + _span(a, a[1]) > a[0] for a in (self.y, self.x))
+
+    @property
     def suits_winograd(self) -> bool:
         """Whether Winograd's kernel can run it, and saves multiplications."""
         return (

@@ -5,7 +5,8 @@
 /* The taps of one window that meet real inputs: `count` of them, from the input `first` on. */
 typedef struct { isize first, count; } reach;
 
-/* Whether the windows are the usual ones, 2x2 and all inside the image. They get code of their own. */
+/* Whether the windows are the usual ones, 2x2 and all inside the image. They get code of
+ * their own. */
 INLINE int in_pairs(const window *w)
 {
     return w->y.taps == 2 && w->x.taps == 2 && !w->y.start && !w->x.start
@@ -20,7 +21,8 @@ INLINE reach reach_of(const axis *a, isize output, const int pairs)
         isize skipped = parts_of(-first, a->dilation);
         first += skipped * a->dilation, count -= skipped;
     }
-    if (first + (count - 1) * a->dilation >= a->size) count = parts_of(a->size - first, a->dilation);
+    if (first + (count - 1) * a->dilation >= a->size)
+        count = parts_of(a->size - first, a->dilation);
     return (reach){first, count};
 }
 
@@ -33,7 +35,8 @@ INLINE reach reach_of(const axis *a, isize output, const int pairs)
         }                                                                                       \
     } else {                                                                                    \
         for (isize ty = 0; ty < down.count; ty++)                                               \
-            ROLLED for (isize tx = 0, i = start + ty * below; tx < across.count; tx++, i += beside) { \
+            ROLLED for (isize tx = 0; tx < across.count; tx++) {                                \
+                const isize i = start + ty * below + tx * beside;                               \
                 statement                                                                       \
             }                                                                                   \
     }

@@ -71,7 +71,8 @@ KERNEL void merge_loops(loop *nest)
     for (int outer = 1; outer >= 0; outer--) {
         loop *in = nest + outer, *out = in + 1;
         if (in->count == 1) *in = *out;
-        else if (out->a == in->count * in->a && out->b == in->count * in->b) in->count *= out->count;
+        else if (out->a == in->count * in->a && out->b == in->count * in->b)
+            in->count *= out->count;
         else continue;
         for (; out < nest + 2; out++) out[0] = out[1];
         nest[2] = (loop)ONCE;

@@ -162,7 +162,8 @@ INLINE void restore_tiles(const window *w, const planes *from, isize first, isiz
                     float *to = out + corner + j;
                     UNROLLED for (int i = 0; i < m; i++, to += down) {
                         to_outputs(m, half[i], y);
-                        UNROLLED for (int k = 0; k < m; k++) store(to + k * across, at_least(y[k] + bias, low));
+                        UNROLLED for (int k = 0; k < m; k++)
+                            store(to + k * across, at_least(y[k] + bias, low));
                     }
                     continue;
                 }
@@ -170,7 +171,8 @@ INLINE void restore_tiles(const window *w, const planes *from, isize first, isiz
                     to_outputs(m, half[i], y);
                     UNROLLED for (int k = 0; k < m; k++)
                         if (k < wide)
-                            finish(&last, y[k] + bias, out, corner + i * down + k * across + j, LANES);
+                            finish(&last, y[k] + bias, out, corner + i * down + k * across + j,
+                                   LANES);
                 }
             }
         }
@@ -187,7 +189,8 @@ KERNEL void multiply_planes(const window *w, int count, isize tiles, const plane
                             const float *packed, const planes *out)
 {
     product m = {in->data, packed, out->data,
-                 {{tiles, in->pitch, out->pitch}, ONCE, ONCE}, {{w->channels, 1, PANEL}, ONCE, ONCE},
+                 {{tiles, in->pitch, out->pitch}, ONCE, ONCE},
+                 {{w->channels, 1, PANEL}, ONCE, ONCE},
                  round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}, 0};
     for (int i = 0; i < count; i++) {
         m.a = in->data + i * in->plane, m.b = packed + i * packed_plane(w);

@@ -28,7 +28,8 @@ INLINE void combine_row(const combination *how, const float *a, const float *b, 
         const floats second = operation == FIRST ? value : operand(b, row.steps[1], i, row.count);
         if (operation == SUM) value += second;
         if (operation == PRODUCT) value *= second;
-        if (operation == PRODUCT_SUM) value = value * second + operand(c, row.steps[2], i, row.count);
+        if (operation == PRODUCT_SUM)
+            value = value * second + operand(c, row.steps[2], i, row.count);
         if (operation == LEAKY) value = choose(value > splat(0), value, value * second);
         if (operation == SELECT)
             value = choose(value != splat(0), second, operand(c, row.steps[2], i, row.count));
@@ -37,7 +38,8 @@ INLINE void combine_row(const combination *how, const float *a, const float *b, 
 }
 
 /* An input that the operation does not read repeats the first. */
-KERNEL void combine(const combination *how, const float *a, const float *b, const float *c, float *out)
+KERNEL void combine(const combination *how, const float *a, const float *b, const float *c,
+                    float *out)
 {
     isize place[8] = {0}, i = 0, j = 0, k = 0;
     for (;; out += how->axes[0].count) {
@@ -53,7 +55,8 @@ KERNEL void combine(const combination *how, const float *a, const float *b, cons
             if (at == how->rank) return;
             const broadcast_axis *outer = how->axes + at;
             const isize moves = ++place[at] < outer->count ? 1 : 1 - outer->count;
-            i += moves * outer->steps[0], j += moves * outer->steps[1], k += moves * outer->steps[2];
+            i += moves * outer->steps[0], j += moves * outer->steps[1];
+            k += moves * outer->steps[2];
             if (moves == 1) break;
             place[at] = 0;
         }

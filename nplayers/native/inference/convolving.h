@@ -19,7 +19,8 @@ INLINE void convolve_window(patch_kernel *kernel, const window *w, int side, con
     for (isize index = 0; index < count; index++) kernel(w, index, x, packed, last, out, scratch);
 }
 
-KERNEL void convolve(const convolution *c, patch_kernel *kernel, const float *x, const float *packed,
+KERNEL void convolve(const convolution *c, patch_kernel *kernel, const float *x,
+                     const float *packed,
                      const float *bias, const float *addend, float *out, float *scratch)
 {
     const epilogue last = {bias, addend, c->then};

@@ -31,21 +31,26 @@ KERNEL void reduce(reduction kind, isize outer, isize count, isize inner, float 
     for (; outer; outer--, x += count * inner, out += inner) {
         if (inner > 1 || count < LANES) {
             for (isize j = 0; j < inner; j += LANES)
-                store_some(out + j, factor * reduce_vectors(kind, x + j, count, inner, inner - j), inner - j);
+                store_some(out + j, factor * reduce_vectors(kind, x + j, count, inner, inner - j),
+                           inner - j);
             continue;
         }
         const floats lanes = reduce_vectors(kind, x, count / LANES, LANES, LANES);
         floats value = splat(lanes[0]);
-        for (int lane = 1; lane < LANES; lane++) value = reduce_pair(kind, value, splat(lanes[lane]));
-        for (isize i = count / LANES * LANES; i < count; i++) value = reduce_pair(kind, value, splat(x[i]));
+        for (int lane = 1; lane < LANES; lane++)
+            value = reduce_pair(kind, value, splat(lanes[lane]));
+        for (isize i = count / LANES * LANES; i < count; i++)
+            value = reduce_pair(kind, value, splat(x[i]));
         *out = factor * value[0];
     }
 }
 
-KERNEL void softmax(int logarithm, isize outer, isize count, isize inner, const float *x, float *out)
+KERNEL void softmax(int logarithm, isize outer, isize count, isize inner, const float *x,
+                    float *out)
 {
     for (isize line = 0; line < outer * inner; line++) {
-        const isize first = line / inner * count * inner + line % inner, end = first + count * inner;
+        const isize first = line / inner * count * inner + line % inner;
+        const isize end = first + count * inner;
         float peak = x[first];
         double total = 0;
         for (isize i = first; i < end; i += inner) peak = x[i] > peak ? x[i] : peak;
@@ -61,5 +66,6 @@ KERNEL void take(const int32_t *indices, isize taken, isize outer, isize count, 
                  const float *x, float *out)
 {
     for (; outer; outer--, x += count * inner)
-        for (isize i = 0; i < taken; i++, out += inner) copy_floats(out, x + indices[i] * inner, inner);
+        for (isize i = 0; i < taken; i++, out += inner)
+            copy_floats(out, x + indices[i] * inner, inner);
 }

@@ -11,8 +11,10 @@ KERNEL double dot(const float *a, const float *b, isize count)
         floats sums[4] = {{0}};
         isize i = first;
         for (; i + 4 * LANES <= end; i += 4 * LANES)
-            UNROLLED for (int j = 0; j < 4; j++) sums[j] += load(a + i + j * LANES) * load(b + i + j * LANES);
-        for (; i < end; i += LANES) sums[0] += load_some(a + i, end - i) * load_some(b + i, end - i);
+            UNROLLED for (int j = 0; j < 4; j++)
+                sums[j] += load(a + i + j * LANES) * load(b + i + j * LANES);
+        for (; i < end; i += LANES)
+            sums[0] += load_some(a + i, end - i) * load_some(b + i, end - i);
         const float sum = sum_of_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
         if (fabsf(sum) > 1e-25f && fabsf(sum) < 1e37f) total += sum;
         else for (i = first; i < end; i++) total += (double)a[i] * b[i];

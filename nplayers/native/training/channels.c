@@ -81,7 +81,8 @@ static void total_sums(const channelwise *c, isize count, double *totals)
             totals[i] += c->partial[task * TOTALS * channels + i];
 }
 
-/* Call `work(c, start, rows, count, ...)` over a task: on AT_ONCE whole rows while there are any. */
+/* Call `work(c, start, rows, count, ...)` over a task: on AT_ONCE whole rows while there
+ * are any. */
 #define OVER_ROWS(c, task, work, ...)                                                   \
     do {                                                                                \
         isize start = (task) * (c)->each, end = least(start + (c)->each, (c)->shape.size); \
@@ -115,7 +116,8 @@ static void moments_task(const void *job, isize task, float *sums)
 
 /* Each channel's sum and its sum of squares. If `centres`, the values are centred on the mean of
  * the first few while they are summed, so that a large mean costs float no digits. */
-EXPORT void moments(resources *call, const layout *shape, const float *x, isize centres, double *totals)
+EXPORT void moments(resources *call, const layout *shape, const float *x, isize centres,
+                    double *totals)
 {
     channelwise c = plan_rows(call, shape, x);
     const isize channels = shape->channels;
@@ -170,7 +172,8 @@ static void affine_task(const void *job, isize task, float *scratch UNUSED)
     BY_ACTIVATION(c, task, apply_affine, c->out)
 }
 
-EXPORT void scale_shift(resources *call, const layout *shape, const float *x, const affine *by, float *out)
+EXPORT void scale_shift(resources *call, const layout *shape, const float *x, const affine *by,
+                        float *out)
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 3 * c.width);

@@ -21,7 +21,8 @@ static void matmul_task(const void *job, isize index, float *packed)
 {
     const matrices *m = job;
     const isize across = parts_of(m->width, m->columns), lane = index % m->lanes;
-    const isize left = index / m->lanes % across * m->columns, top = index / m->lanes / across * m->rows;
+    const isize left = index / m->lanes % across * m->columns;
+    const isize top = index / m->lanes / across * m->rows;
     const isize first = m->depth * lane / m->lanes, end = m->depth * (lane + 1) / m->lanes;
     product p = {.b = packed, .out = m->out + (lane * m->height + top) * m->width + left,
                  .rows = {{least(m->rows, m->height - top), m->a.row, m->width}, ONCE, ONCE},

@@ -14,12 +14,14 @@ static isize depthwise_floats(const window *w)
 /* Pack the filters; or, given `lanes`, sum those and unpack them. */
 static void move_taps(const window *w, const filters *f, float *packed, isize lanes)
 {
-    for (isize tap = 0; tap < w->y.taps * w->x.taps; tap++, packed += round_up(w->channels, PANEL)) {
+    for (isize tap = 0; tap < w->y.taps * w->x.taps; tap++,
+         packed += round_up(w->channels, PANEL)) {
         for (isize c = 0; c < w->channels; c += LANES) {
             float *place = f->data + tap / w->x.taps * f->row + tap % w->x.taps * f->column
                            + c * f->group;
             isize count = w->channels - c;
-            if (lanes) scatter(place, f->group, count, sum_lanes(packed + c, lanes, depthwise_floats(w)));
+            if (lanes)
+                scatter(place, f->group, count, sum_lanes(packed + c, lanes, depthwise_floats(w)));
             else store(packed + c, gather(place, f->group, count));
         }
     }

@@ -22,7 +22,8 @@ INLINE void move_panel(const window *w, const filters *f, isize index, float *ro
                 float *row = rows + ((ty * w->x.taps + tx) * channels + c) * pitch;
                 for (isize j = 0; j < least(count, PANEL); j += LANES) {
                     float *place = tap + j * f->output;
-                    if (lanes) scatter(place, f->output, count - j, sum_lanes(row + j, lanes, size));
+                    if (lanes)
+                        scatter(place, f->output, count - j, sum_lanes(row + j, lanes, size));
                     else store(row + j, gather(place, f->output, count - j));
                 }
             }
@@ -65,9 +66,10 @@ static void pack_pixels(const window *w, const patch *p, const float *g, isize c
 {
     const isize panel = patch_pixels(w) * PANEL, size = w->images * w->steps.images;
     const isize step = w->steps.columns, columns = p->size.columns;
+    const isize corner = patch_place(w, p) + channel;
     for (isize n = 0; n < p->size.images; n++) {
         for (isize y = 0; y < p->size.rows; y++, to += columns * PANEL) {
-            const isize start = patch_place(w, p) + n * w->steps.images + y * w->steps.rows + channel;
+            const isize start = corner + n * w->steps.images + y * w->steps.rows;
             for (isize j = 0; j < count; j += LANES) {
                 float *target = to + j / PANEL * panel + j % PANEL;
                 for (isize x = 0, i = start + j; x < columns; x++, i += step)
@@ -77,27 +79,70 @@ static void pack_pixels(const window *w, const patch *p, const float *g, isize c
     }
 }
 
+/* The floats in one row of a window. */
+static isize window_row(const window *w) { return w->x.taps * w->channels; }
+
+/* Whether the outputs are so few that a window's rows fill the vectors better. */
+static int along_rows(const window *w)
+{
+    const isize usual = window_row(w) * parts_of(w->outputs, LANES);
+    return w->groups == 1 && w->x.dilation == 1 && w->outputs >= 4 && w->outputs <= PANEL
+           && 6 * w->outputs * parts_of(window_row(w), LANES) <= 5 * usual;
+}
+
+/* One patch's share of the gradient, with those rows as the vectors. */
+static void sum_along_rows(const window *w, const patch *p, const inputs *in, const float *g,
+                           int adds, float *sums, float *scratch)
+{
+    const isize length = window_row(w), pitch = round_up(length, LANES);
+    product m = {.a = g + patch_place(w, p), .out = scratch,
+                 .rows = {{w->outputs, 1, pitch}, ONCE, ONCE}, .columns = pitch, .panel = PANEL};
+    over_pixels(m.depth, w, p, in, w->steps);
+    for (int i = 0; i < 3; i++) m.depth[i] = (loop){m.depth[i].count, m.depth[i].b, m.depth[i].a};
+    for (isize ty = 0; ty < w->y.taps; ty++) {
+        m.b = in->data + ty * w->y.dilation * in->row;
+        multiply(&m);
+        for (isize k = 0; k < length; k++, sums += PANEL)
+            for (isize j = 0; j < w->outputs; j += LANES)
+                store(sums + j, gather(scratch + j * pitch + k, pitch, w->outputs - j)
+                                + (adds ? load(sums + j) : splat(0)));
+    }
+}
+
 /* One lane's sums, as (groups, window, outputs rounded up to panels), for a slice of the panels. */
 static void direct_gradient_task(const void *job, isize index, float *scratch)
 {
     const convolution *c = job;
     const window *w = c->w;
     const isize lane = index / c->slices, slice = index % c->slices, patches = count_patches(w);
-    const isize each = panels_a_group(w), panels = w->groups * each, outputs = w->outputs / w->groups;
+    const isize each = panels_a_group(w), panels = w->groups * each;
+    const isize outputs = w->outputs / w->groups;
     const isize first = patches * lane / c->lanes, end = panels * (slice + 1) / c->slices;
     float *sums = c->sums + lane * w->groups * packed_group(w);
     float *pixels = scratch + round_up(w->scratch, PANEL);
+    /* Packing g pays if it is read many times, or if its pixels are far apart or ragged. */
+#ifdef PACKS
+    const int packs = 1;
+#else
+    const int packs = window_floats(w) > 64 || w->outputs > 64 || outputs % LANES;
+#endif
     for (isize i = first; i < patches * (lane + 1) / c->lanes; i++) {
         const patch p = patch_at(w, i);
-        const inputs in = patch_inputs(w, &p, c->x, 0, scratch);
+        const inputs in = patch_inputs(w, &p, c->x, along_rows(w) ? LANES : 0, scratch);
+        if (along_rows(w)) {
+            sum_along_rows(w, &p, &in, c->g, i > first, sums, pixels);
+            continue;
+        }
         const isize row = p.size.columns * PANEL;
-        product m = {.b = pixels, .panel = patch_pixels(w) * PANEL};
+        product m = {.b = pixels, .panel = packs ? patch_pixels(w) * PANEL : PANEL};
         over_window(m.rows, w, &in, each * PANEL);
-        over_pixels(m.depth, w, &p, &in, (triple){p.size.rows * row, row, PANEL});
+        over_pixels(m.depth, w, &p, &in,
+                    packs ? (triple){p.size.rows * row, row, PANEL} : w->steps);
         for (isize at = panels * slice / c->slices; at < end;) {
             const isize group = at / each, column = at % each * PANEL;
             const isize count = least(least(end - at, STRIP_PANELS) * PANEL, outputs - column);
-            pack_pixels(w, &p, c->g, group * outputs + column, count, pixels);
+            if (packs) pack_pixels(w, &p, c->g, group * outputs + column, count, pixels);
+            else m.b = c->g + patch_place(w, &p) + group * outputs + column;
             m.a = in.data + group * (w->channels / w->groups);
             m.out = sums + group * packed_group(w) + column;
             m.last.addend = i == first ? NULL : m.out;
@@ -124,7 +169,9 @@ EXPORT void direct_gradient(resources *call, const window *w, const float *x, co
     c.lanes = count_lanes(count_patches(w), size, w->images * w->y.count * w->x.count / 512);
     c.slices = least(parts_of(8, c.lanes), parts_of(panels, STRIP_PANELS));
     c.sums = reserve(call, c.lanes * size);
-    if (!reserved(call, round_up(w->scratch, PANEL) + STRIP_PANELS * patch_pixels(w) * PANEL)) return;
+    const isize rows = along_rows(w) ? round_up(window_row(w), LANES)
+                                     : STRIP_PANELS * patch_pixels(w);
+    if (!reserved(call, round_up(w->scratch, PANEL) + rows * PANEL)) return;
     share(call, direct_gradient_task, &c, c.lanes * c.slices);
     share(call, unpack_panel, &c, panels);
 }

@@ -18,7 +18,8 @@ static void pool_task(const void *job, isize index, float *scratch UNUSED)
 {
     const pooling *p = job;
     const window *w = p->w;
-    for (isize n = index * pooled_at_once(w); n < least((index + 1) * pooled_at_once(w), w->images); n++) {
+    const isize last = least((index + 1) * pooled_at_once(w), w->images);
+    for (isize n = index * pooled_at_once(w); n < last; n++) {
         const float *x = p->x + n * input_floats(w);
         if (p->factors) average_pool_image(w, x, p->factors, p->out + n * w->steps.images);
         else max_pool_image(w, x, p->out + n * w->steps.images);
@@ -45,7 +46,8 @@ INLINE void spread_image(const window *w, const float *x, const float *g, const 
         const reach down = reach_of(&ay, oy, pairs);
         for (isize ox = 0; ox < ax.count; ox++, g += c) {
             const reach across = reach_of(&ax, ox, pairs);
-            /* A pair's ragged vectors run over into the pairs after it, if it has enough of them. */
+            /* A pair's ragged vectors run over into the pairs after it, if it has enough
+             * of them. */
             const int overruns = pairs && c < LANES && (ax.count - 1 - ox) * 2 * c >= LANES;
             for (isize j = 0; j < c; j += LANES) {
                 const isize start = down.first * row + across.first * c + j;
@@ -86,7 +88,8 @@ static void spread_task(const void *job, isize index, float *scratch UNUSED)
     const window *w = p->w;
     const int overlaps = overlapping(&w->y) || overlapping(&w->x);
     const int pairs = in_pairs(w) && !overlaps && w->x.stride == 2 && w->x.dilation == 1;
-    for (isize n = index * pooled_at_once(w); n < least((index + 1) * pooled_at_once(w), w->images); n++) {
+    const isize last = least((index + 1) * pooled_at_once(w), w->images);
+    for (isize n = index * pooled_at_once(w); n < last; n++) {
         const float *g = p->g + n * w->steps.images;
         float *out = p->out + n * input_floats(w);
         if (overlaps || !covering(&w->y) || !covering(&w->x)) clear_floats(out, input_floats(w));

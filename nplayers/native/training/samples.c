@@ -18,7 +18,8 @@ static isize samples_at_once(const samples *s) { return parts_of(STREAM, s->widt
 static void dots_task(const void *job, isize index, float *scratch UNUSED)
 {
     const samples *s = job;
-    for (isize n = index * samples_at_once(s); n < least((index + 1) * samples_at_once(s), s->count); n++) {
+    const isize last = least((index + 1) * samples_at_once(s), s->count);
+    for (isize n = index * samples_at_once(s); n < last; n++) {
         const float *a = s->a + n * s->width, *b = s->b + n * s->width;
         double sums[2 * PANEL] = {0}, total = 0;
         isize i = 0;
@@ -41,7 +42,8 @@ static void scale_task(const void *job, isize index, float *scratch UNUSED)
 {
     const samples *s = job;
     const isize width = s->width;
-    for (isize n = index * samples_at_once(s); n < least((index + 1) * samples_at_once(s), s->count); n++) {
+    const isize last = least((index + 1) * samples_at_once(s), s->count);
+    for (isize n = index * samples_at_once(s); n < last; n++) {
         const float *a = s->a + n * width;
         const double factor = s->factors[n];
         float *out = s->out + n * width;

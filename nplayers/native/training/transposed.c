@@ -31,7 +31,8 @@ static void pack_window(const void *job, isize index, float *row)
     const filters *f = &c->weights;
     clear_floats(row + window_pitch(w) - PANEL, PANEL);
     for (isize ty = 0; ty < w->y.taps; ty++)
-        copy_sheet((copy_axis){w->channels, f->channel, 1}, (copy_axis){w->x.taps, f->column, w->channels},
+        copy_sheet((copy_axis){w->channels, f->channel, 1},
+                   (copy_axis){w->x.taps, f->column, w->channels},
                    f->data + index * f->output + ty * f->row, row + ty * w->x.taps * w->channels);
     for (isize j = 0; j < window_pitch(w); j += PANEL)
         copy_floats(c->packed + j * w->outputs + index * PANEL, row + j, PANEL);
@@ -56,7 +57,8 @@ static void transposed_task(const void *job, isize index, float *windows)
     const window *w = c->w;
     const axis ay = w->y, ax = w->x;
     const isize channels = w->channels, row = ax.size * channels, pitch = window_pitch(w);
-    const isize first = index * images_at_once(w), images = least(images_at_once(w), w->images - first);
+    const isize first = index * images_at_once(w);
+    const isize images = least(images_at_once(w), w->images - first);
     const isize pixels = images * ay.count * ax.count, size = images * ay.size * row;
     float *out = c->out + first * ay.size * row;
     product m = {.b = c->packed, .out = windows, .rows = {{0, w->outputs, pitch}, ONCE, ONCE},

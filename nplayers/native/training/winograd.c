@@ -154,7 +154,8 @@ static void winograd_lane(const void *job, isize lane, float *scratch)
 /* With large ones, all transforms are kept, after the sums, and then each plane is a task. */
 static transforms kept_transforms(const convolution *c, isize block)
 {
-    return transforms_at(c->w, c->sums + PLANES * packed_plane(c->w) + block * transforms_floats(c->w));
+    return transforms_at(c->w,
+                         c->sums + PLANES * packed_plane(c->w) + block * transforms_floats(c->w));
 }
 
 static void winograd_keep(const void *job, isize block, float *scratch)
@@ -188,7 +189,8 @@ EXPORT void winograd(resources *call, const window *w, const float *x, const fil
 
     if (out) {
         c.weights = *weights, c.last.bias = padded_bias(padded, bias, w->outputs);
-        share(call, pack_planes, &c, parts_of(w->outputs, PANEL) * parts_of(w->channels, FILTER_ROWS));
+        share(call, pack_planes, &c,
+              parts_of(w->outputs, PANEL) * parts_of(w->channels, FILTER_ROWS));
     }
     if (keeps) {
         share(call, winograd_keep, &c, blocks);

@@ -66,6 +66,7 @@ def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
         packed = _panels(by_group.reshape(groups, -1, outputs // groups))
         window = geometry.patches(sizes, tasks=1)
+        window.scratch *= sizes.padded  # Without padding, inputs are read in place.
     schedule.headers[header] = None
     x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
     added = None if bias is None else np.pad(to_host(bias), (0, PANEL))
