@@ -57,8 +57,16 @@ _RESNET = Recipe(
     crop=4,
     flip=True,
 )
-# Muon reaches in tens of epochs what the published recipes take hundreds for.
-_SHORT = replace(fast.RECIPE, lr=0.08, optimizer_options={}, label_smoothing=0.1)
+# Muon reaches in a dozen epochs most of what the published recipes take hundreds for.
+_SHORT = replace(
+    fast.RECIPE,
+    epochs=12,
+    batch_size=125,
+    lr=0.06,
+    optimizer_options={},
+    label_smoothing=0.1,
+    scales=[0.75, 1.0],
+)
 _NEW_HEAD = Recipe(epochs=4, batch_size=8, lr=0.01, schedule="cosine", min_steps=100)
 _UNFROZEN = replace(_NEW_HEAD, optimizer="adam-tune", batch_size=16, flip=True, min_steps=50)
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
@@ -88,13 +96,9 @@ PRESETS: dict[str, Preset] = {
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-fast": Preset(fast.cnn_fast, fast.RECIPE),
     "tcnn-fast": Preset(fast.tcnn_fast, fast.RECIPE),
-    "resnet8": Preset(
-        functools.partial(resnet.cifar_resnet, 1), replace(_SHORT, epochs=24, lr=0.07)
-    ),
-    "resnet20": Preset(
-        functools.partial(resnet.cifar_resnet, 3), replace(_SHORT, epochs=20, scales=[0.75, 1.0])
-    ),
-    "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=10)),
+    "resnet8": Preset(functools.partial(resnet.cifar_resnet, 1), replace(_SHORT, epochs=16)),
+    "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _SHORT),
+    "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=6)),
     "resnet18": _imagenet(18),
     "resnet50": _imagenet(50),
     "cnn-1d": Preset(signals.cnn_1d, signals.CNN_1D, "table", (3, 128)),
