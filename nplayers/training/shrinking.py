@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
 
@@ -36,23 +37,25 @@ class Shrinking:
                 ) from error
 
     def __call__(self, inputs: Array, epoch: int) -> Array:
-        """A batch on the host, at the size for an epoch, which counts from 0."""
+        """A batch, at the size for an epoch, which counts from 0."""
         scale = self.scales[math.ceil((epoch + 1) * len(self.scales) / self.epochs) - 1]
         if scale == 1:
             return inputs
-        small = inputs.astype(np.result_type(inputs.dtype, np.float32))
+        xp, small = array_module(inputs), inputs.astype(np.result_type(inputs.dtype, np.float32))
         with serial_blas:
             for side in inputs.shape[2:]:  # Each product takes axis 2, and puts its result last.
-                means = _area_means(side, _side(side, scale)).astype(small.dtype)
-                small = np.tensordot(small, means, (2, 1))
-        return small.round().astype(np.uint8) if inputs.dtype == np.uint8 else small
+                means = _area_means(side, _side(side, scale), small.dtype, xp)
+                small = xp.tensordot(small, means, axes=(2, 1))
+        return xp.rint(small).astype(np.uint8) if inputs.dtype == np.uint8 else small
 
 
 def _side(side: int, scale: float) -> int:
     return max(1, round(side * scale))
 
 
-def _area_means(before: int, after: int) -> Array:
+@device_cache(16)
+def _area_means(before: int, after: int, dtype: Any, xp: Any) -> Array:
     """Row i has the share of each old pixel in the area that the new pixel i covers."""
     edges = np.linspace(0, before, after + 1)[:, None]
-    return np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
+    shares = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
+    return xp.asarray(shares.astype(dtype))

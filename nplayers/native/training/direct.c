@@ -121,11 +121,7 @@ static void direct_gradient_task(const void *job, isize index, float *scratch)
     float *sums = c->sums + lane * w->groups * packed_group(w);
     float *pixels = scratch + round_up(w->scratch, PANEL);
     /* Packing g pays if it is read many times, or if its pixels are far apart or ragged. */
-#ifdef PACKS
-    const int packs = 1;
-#else
     const int packs = window_floats(w) > 64 || w->outputs > 64 || outputs % LANES;
-#endif
     for (isize i = first; i < patches * (lane + 1) / c->lanes; i++) {
         const patch p = patch_at(w, i);
         const inputs in = patch_inputs(w, &p, c->x, along_rows(w) ? LANES : 0, scratch);
