@@ -96,7 +96,9 @@ PRESETS: dict[str, Preset] = {
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-fast": Preset(fast.cnn_fast, fast.RECIPE),
     "tcnn-fast": Preset(fast.tcnn_fast, fast.RECIPE),
-    "resnet8": Preset(functools.partial(resnet.cifar_resnet, 1), replace(_SHORT, epochs=16)),
+    "resnet8": Preset(
+        functools.partial(resnet.cifar_resnet, 1), replace(_SHORT, epochs=16, lr=0.035)
+    ),
     "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _SHORT),
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=6)),
     "resnet18": _imagenet(18),
