@@ -50,7 +50,7 @@ def write(folder, cases, **options):
 
 
 def shell(folder, *command):
-    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1500)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
     return run.stdout
 

@@ -20,6 +20,8 @@ from nplayers.runtime import Node, Program, codegen
 from tests.export.c_programs import SANITIZED, STRICT, assert_close, check, need, shell, write
 
 rng = np.random.default_rng(0)
+# Large enough to split a block, and small enough that NumPy's float32 is still a reference.
+OFFSET = 200
 
 
 def numbers(*shape):
@@ -123,7 +125,7 @@ def respro(strategy, bias, front=()):
         *(nl.Conv2d(2, 5, 3, padding=1, bias=bias), nl.ReSPro(1.0), nl.AvgPool2d(2)),
         *(nl.Conv2d(5, 4, 3, bias=bias), nl.ReSPro(), nl.Rescale(), nl.Flatten(), nl.Linear(48, 6)),
     )
-    model(numbers(8, 2, 10, 12) * 15 + 1e4 * bool(front))
+    model(numbers(8, 2, 10, 12) * 15 + OFFSET * bool(front))
     return nl.fold(model.eval(), (2, 10, 12), strategy=strategy)
 
 
@@ -138,8 +140,9 @@ def cases():
     for block in (respro("layers", False), respro("collapse", False), respro("collapse", True)):
         found.append((block, samples(block, 4) * scales))
     offset = respro("collapse", True, [nl.BatchNorm(2, momentum=None)])
+    assert offset.stages[0].kind == "split_block"
     stencil = nl.load(Path(__file__).parents[1] / "fixtures" / "v2" / "model.h5")
-    return [*found, (offset, samples(offset) + 1e4), (stencil, samples(stencil))]
+    return [*found, (offset, samples(offset) + OFFSET), (stencil, samples(stencil))]
 
 
 def test_the_cases_hold_every_primitive(cases):
