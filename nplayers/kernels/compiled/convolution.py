@@ -103,6 +103,13 @@ def _convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array 
 
 @replaces(convolution.transpose)
 def _transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
+    if all(axis.taps == axis.stride == 1 and not axis.start for axis in axes):
+        swapped = _by_group(weight, groups).swapaxes(1, 2)  # Its own kind of convolution.
+        plan = _plan(axes, len(g), swapped)
+        require(plan.input[:-1] == plan.output[:-1])
+        out = empty(plan.output, g)
+        plan.convolve(channels_last(g), swapped, None, dense(out, plan.output))
+        return channels_first(out)
     filters = _by_group(weight, groups)
     window, shape = _adding_windows(axes, len(g), filters.shape[:3])
     gradient = dense(channels_last(g), (len(g), *counts(axes), len(weight)))

@@ -96,6 +96,7 @@ INLINE void add_moments(const channelwise *c, isize start, const int rows, isize
 {
     const isize width = c->width;
     const float *x = c->x + start, *mean = c->mean;
+    if (start + 2 * rows * width <= c->shape.size) prefetch(x + rows * width, rows * width);
     INDEPENDENT for (isize j = 0; j < count; j++) {
         float total = 0, squares = 0;
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -198,6 +199,10 @@ INLINE void add_gradients(const channelwise *c, isize start, const int rows, isi
     const affine by = c->by;
     const isize width = c->width;
     const float *x = c->x + start, *g = c->g + start, *mean = c->mean;
+    if (start + 2 * rows * width <= c->shape.size) {
+        prefetch(x + rows * width, rows * width);
+        prefetch(g + rows * width, rows * width);
+    }
     INDEPENDENT for (isize j = 0; j < count; j++) {
         float total = 0, along = 0, to_slope = 0;
         UNROLLED for (int r = 0; r < rows; r++) {

@@ -129,6 +129,9 @@ static void direct_gradient_task(const void *job, isize index, float *scratch)
             sum_along_rows(w, &p, &in, c->g, i > first, sums, pixels);
             continue;
         }
+        if (in.data != scratch && p.size.columns == w->x.count)
+            prefetch(in.data,
+                     (p.size.images - 1) * in.image + (span(&w->y, p.size.rows) - 1) * in.row);
         const isize row = p.size.columns * PANEL;
         product m = {.b = pixels, .panel = packs ? patch_pixels(w) * PANEL : PANEL};
         over_window(m.rows, w, &in, each * PANEL);
