@@ -94,7 +94,10 @@ def _plan(axes: Axes, images: int, filters: Array, scatter: Shape | None = None)
 
 @replaces(convolution.convolve)
 def _convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array = None) -> Array:
-    filters = _by_group(weight, groups)
+    return _filtered(x, _by_group(weight, groups), axes, bias)
+
+
+def _filtered(x: Array, filters: Array, axes: Axes, bias: Array | None) -> Array:
     plan = _plan(axes, len(x), filters)
     out = empty(plan.output, x)
     plan.convolve(channels_last(x), filters, bias, dense(out, plan.output))
@@ -103,14 +106,10 @@ def _convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array 
 
 @replaces(convolution.transpose)
 def _transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
-    if all(axis.taps == axis.stride == 1 and not axis.start for axis in axes):
-        swapped = _by_group(weight, groups).swapaxes(1, 2)  # Its own kind of convolution.
-        plan = _plan(axes, len(g), swapped)
-        require(plan.input[:-1] == plan.output[:-1])
-        out = empty(plan.output, g)
-        plan.convolve(channels_last(g), swapped, None, dense(out, plan.output))
-        return channels_first(out)
     filters = _by_group(weight, groups)
+    if all(axis.taps == axis.stride == 1 and not axis.start for axis in axes):
+        require(sizes(axes) == counts(axes))
+        return _filtered(g, filters.swapaxes(1, 2), axes, None)  # Its own kind of convolution.
     window, shape = _adding_windows(axes, len(g), filters.shape[:3])
     gradient = dense(channels_last(g), (len(g), *counts(axes), len(weight)))
     out, taps = empty(shape, g), (axis.taps for axis in axes)

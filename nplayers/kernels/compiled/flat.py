@@ -125,9 +125,7 @@ def _dots(a: Array, b: Array) -> Array:
 
 @replaces(samples.norms)
 def _norms(x: Array) -> Array:
-    (rows, first, _), out = _in_one_order(x, x), np.empty(len(x))
-    run("sample_dots", Size(len(x)), Size(rows.width), first, first, dense(out, out.shape, DOUBLE))
-    return np.sqrt(out)
+    return np.sqrt(_dots(x, x))
 
 
 @replaces(samples.scale)
