@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarking.onnx_peer import with_batch
 from benchmarking.presets import SPEC_HELP, build_preset, random_images, relative_error
 from benchmarking.report import Report, make_parser
 from benchmarking.timing import MEMORY_NOTE, Sides, add_timing_arguments
@@ -21,7 +22,6 @@ from benchmarking.workloads import ArtifactInference, OnnxInference, Workload
 import nplayers as nl
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
-from nplayers.extras import require
 from nplayers.training import read_checkpoint
 
 MODELS = ["lenet", "resnet8", "resnet20", "resnet18", "lenet-cl", "dk-cl:depth=8", "tcnn-mini"]
@@ -93,16 +93,6 @@ def both_forms(name: str, folder: Path) -> tuple[nl.Program, Path]:
     program = nl.fold(model, shape, batch_size=1)
     nl.export.to_onnx(program, folder / "model.onnx")
     return program, folder / "model.onnx"
-
-
-def with_batch(path: Path, size: int) -> bytes:
-    """The file with a fixed batch size, which ONNX Runtime optimises best."""
-    model = require("onnx", "bench").load(path)
-    weights = {each.name for each in model.graph.initializer}
-    for value in (*model.graph.input, *model.graph.output):
-        if value.name not in weights:
-            value.type.tensor_type.shape.dim[0].dim_value = size
-    return bytes(model.SerializeToString())
 
 
 def megabytes(package: str) -> float:

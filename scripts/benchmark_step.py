@@ -6,7 +6,6 @@ ordinary convolutions. Run it on an idle machine.
 """
 
 import argparse
-import math
 import os
 import statistics
 from typing import Any
@@ -22,13 +21,8 @@ from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.kernels.engine import training
 
-MODELS = [
-    *("lenet", "lenet-cl", "base-relu", "dk:depth=4"),
-    *NETWORKS,
-    *("resnet8", "resnet20", "mobilenet-tiny", "tcnn0"),
-]
-# Without --rounds there are this many, or as few as two for a network that takes this long.
-ROUNDS, PATIENCE_SECONDS = 5, 3.0
+MODELS = ["lenet", "lenet-cl", "base-relu", "dk:depth=4", "tcnn0"]
+MORE_MODELS = [*NETWORKS, "resnet8", "resnet20", "mobilenet-tiny"]
 # Each library reads these as it loads, in the process of its side.
 AVX2 = {
     "NPLAYERS_CFLAGS": "-march=haswell",
@@ -46,14 +40,14 @@ def main() -> None:
     if args.avx2:
         os.environ.update(AVX2)
     engines = args.engines or default_engines(args.device)
-    specs = [resized(spec, args.width, args.image_size) for spec in args.models]
+    models = [*args.models, *(MORE_MODELS if args.all else [])]
+    specs = [resized(spec, args.width, args.image_size) for spec in models]
     settings = (engines, args.batch_size, args.device, args.threads)
     workloads = {spec: step_workloads(spec, *settings) for spec in specs}
 
     report = Report(args.out, "step-avx2" if args.avx2 else "step", args.device)
     report.table(f"One training step at batch {args.batch_size}")
-    patience = math.inf if args.rounds else PATIENCE_SECONDS
-    with Sides(args.rounds or ROUNDS, args.seconds, patience=patience) as sides:
+    with Sides(args.rounds, args.seconds) as sides:
         for spec, steps in workloads.items():
             measured = sides.compare(steps)
             for engine in engines:
@@ -67,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     add = parser.add_argument
     add("models", nargs="*", default=MODELS, help=f"{', '.join(NETWORKS)} or {SPEC_HELP}")
+    add("--all", action="store_true", help=f"also {', '.join(MORE_MODELS)}")
     add("--engines", nargs="+", choices=ENGINES, help="ours; if not given, all that can run")
     add("--width", type=float, help="for the networks that have this option: a factor on channels")
     add(
@@ -76,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cpu", help="for all sides")
     add("--threads", type=positive, default=get_num_threads(), help="for each side")
     add("--avx2", action="store_true", help="hold all sides to AVX2, on an x86 processor")
-    add_timing_arguments(parser, rounds=None, seconds=0.15)
+    add_timing_arguments(parser, rounds=5, seconds=0.4)
     return parser.parse_args()
 
 

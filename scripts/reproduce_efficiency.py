@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import reproduction
+from labelling import name_points
 
-from nplayers.extras import require
 from nplayers.plotting import figure, optional_plots
 from nplayers.reports import publish, table
 
@@ -72,25 +72,7 @@ def plot(path: Path, points: list[Point]) -> None:
         axes.set(title=title, xscale="log", xlabel="Parameters", ylabel="Accuracy (%)")
         axes.margins(0.1)
         fig.legend(loc="outside lower center", ncols=4)
-        label(fig, axes, points)
-
-
-def label(fig: Any, axes: Any, points: list[Point]) -> None:
-    """Name each point, on the side where the name covers the least."""
-    box = require("matplotlib.transforms", "plot").Bbox.from_bounds
-    fig.draw_without_rendering()
-    dots = axes.transData.transform([(p.parameters, p.accuracy) for p in points])
-    taken = [box(x - 4, y - 4, 8, 8) for x, y in dots]
-    for point, (x, y) in zip(points, dots, strict=True):
-        text = axes.text(point.parameters, point.accuracy, point.model, size=7, va="bottom")
-        width, height = text.get_window_extent().size
-        places = [
-            box(x + across, y + up, width, height)
-            for across in (-width / 2, 7, -7 - width)
-            for up in (5, -5 - height, -height / 2)
-        ]
-        taken.append(min(places, key=lambda place: place.count_overlaps(taken)))
-        text.set_position(axes.transData.inverted().transform(taken[-1].p0))
+        name_points(axes, [(p.model, p.parameters, p.accuracy) for p in points], size=7)
 
 
 def main() -> None:

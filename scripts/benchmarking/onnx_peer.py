@@ -4,6 +4,7 @@ The graph has one standard node a layer and a fixed batch size, which is what ON
 optimises best, and owes nothing to nplayers' own exporter.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,3 +79,13 @@ def _window(layer: dict[str, Any]) -> dict[str, Any]:
 
 def _pair(size: int | list[int]) -> list[int]:
     return [int(n) for n in np.broadcast_to(size, 2)]
+
+
+def with_batch(path: Path, size: int) -> bytes:
+    """The file with a fixed batch size, which ONNX Runtime optimises best."""
+    model = require("onnx", "bench").load(path)
+    weights = {each.name for each in model.graph.initializer}
+    for value in (*model.graph.input, *model.graph.output):
+        if value.name not in weights:
+            value.type.tensor_type.shape.dim[0].dim_value = size
+    return bytes(model.SerializeToString())

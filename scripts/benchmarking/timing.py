@@ -5,7 +5,6 @@ while after their work, so a side's turn starts only when the last one's threads
 """
 
 import argparse
-import math
 import multiprocessing
 import statistics
 import time
@@ -51,12 +50,9 @@ class Measurement:
         return self.peak_bytes / 1e6
 
 
-def add_timing_arguments(
-    parser: argparse.ArgumentParser, rounds: int | None, seconds: float
-) -> None:
-    """Add --rounds and --seconds, with these defaults. With None, the script picks the rounds."""
-    turns = "turns that each side gets" + ("" if rounds else "; if not given, fewer where slow")
-    parser.add_argument("--rounds", type=_rounds, default=rounds, help=turns)
+def add_timing_arguments(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> None:
+    """Add --rounds and --seconds, with these defaults."""
+    parser.add_argument("--rounds", type=_rounds, default=rounds, help="turns that each side gets")
     parser.add_argument(
         "--seconds", type=float, default=seconds, help="length of a turn (at least one call)"
     )
@@ -74,19 +70,10 @@ def new_process() -> ProcessPoolExecutor:
 
 
 class Sides:
-    """A process for each side's name, kept between comparisons so that it imports only once.
+    """A process for each side's name, kept between comparisons so that it imports only once."""
 
-    A comparison that has lasted `patience` seconds starts no round beyond its second.
-    """
-
-    def __init__(
-        self,
-        rounds: int,
-        seconds: float,
-        meter: EnergyMeter | None = None,
-        patience: float = math.inf,
-    ) -> None:
-        self.rounds, self.seconds, self.meter, self.patience = rounds, seconds, meter, patience
+    def __init__(self, rounds: int, seconds: float, meter: EnergyMeter | None = None) -> None:
+        self.rounds, self.seconds, self.meter = rounds, seconds, meter
         self._processes: dict[str, ProcessPoolExecutor] = {}
 
     def __enter__(self) -> Self:
@@ -105,10 +92,7 @@ class Sides:
             name: Measurement(self._run(name, _begin, workload))
             for name, workload in workloads.items()
         }
-        deadline = time.perf_counter() + self.patience
-        for done in range(self.rounds):
-            if done >= 2 and time.perf_counter() > deadline:
-                break
+        for _ in range(self.rounds):
             for name, measurement in measurements.items():
                 self._take_turn(name, measurement)
         for name, measurement in measurements.items():

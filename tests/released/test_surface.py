@@ -12,9 +12,6 @@ RECORDS = sorted(Path(__file__).parent.glob("*.json"))
 # The flags whose defaults are not the recorded ones, and why no released command line minds.
 OTHER_DEFAULTS = {
     "nplayers predict --top": "it is still 1, but for the tasks that the release lacks",
-    "scripts/benchmark_step.py #1": "the same networks are timed, and more",
-    "scripts/benchmark_step.py --rounds": "still 5, but fewer for a very slow network",
-    "scripts/benchmark_step.py --seconds": "the same quantity is timed, in shorter turns",
 }
 
 

@@ -11,6 +11,7 @@ from benchmarking.workloads import NplayersStep, OnnxInference, TorchInference, 
 
 from nplayers import layers, models
 from nplayers.kernels.engine import get_engine, set_engine
+from nplayers.training import Settings, fit
 from tests.checks import shaken
 
 torch = pytest.importorskip("torch")
@@ -162,3 +163,19 @@ def test_a_layer_that_the_peer_lacks_is_named():
     model = layers.Sequential(layers.Hardtanh())
     with pytest.raises(ValueError, match="no Hardtanh layer"):
         torch_peer.build(model.config(), {})
+
+
+def test_pytorchs_recipe_takes_the_steps_that_fit_does(rng):
+    recipe = pytest.importorskip("benchmarking.torch_recipe")
+    still = {"crop": 0, "flip": False, "reflect": False, "alternate": False, "scales": None}
+    settings = Settings.from_recipe("cnn-fast", epochs=3, batch_size=8, **still)
+    model = models.build("cnn-fast", 4, (3, 8, 8), widths=(4, 6)).to(dtype=np.float64)
+    half = rng.standard_normal((8, 3, 8, 4))  # The peer always flips, which must not matter.
+    images, labels = np.concatenate([half, half[..., ::-1]], 3), np.arange(8) % 4
+    model[0].whiten(images)
+    peer = torch_peer.build(model.config(), model.state_dict())
+    recipe.fit(peer, torch.tensor(images), torch.tensor(labels), settings)
+    loss = layers.CrossEntropyLoss(label_smoothing=settings.label_smoothing)
+    fit(model, (images, labels), loss=loss, progress=False, **settings.fit_arguments())
+    for name, weight in model.named_parameters():
+        assert relative_error(peer.get_parameter(name).detach().numpy(), weight.numpy()) < 1e-6

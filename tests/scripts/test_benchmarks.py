@@ -7,8 +7,12 @@ import sys
 from pathlib import Path
 
 import benchmark_depth
+import benchmark_latency
+import numpy as np
 import pytest
 from benchmarking.energy import EnergyMeter
+
+import nplayers as nl
 
 SCRIPTS = Path(benchmark_depth.__file__).parent
 BRIEFLY = ["--rounds", "2", "--seconds", "0.01"]
@@ -66,6 +70,45 @@ def test_compiled_is_timed_on_the_same_function(compiler, tmp_path):
     pytest.importorskip("onnxruntime")
     ((row,),) = run("compiled", tmp_path, "base-relu:input_shape=3,8,8", *BRIEFLY).values()
     assert row["Difference"] < 1e-4
+
+
+def test_training_runs_each_seed_and_pytorch(tmp_path, rng):
+    pytest.importorskip("torch")
+    # Bright and dark pictures, which any working recipe tells apart.
+    labels = np.arange(250) % 2
+    images = (rng.integers(99, size=(250, 3, 8, 8)) + 150 * labels[:, None, None, None]).astype("B")
+    splits = {"x_train": images, "y_train": labels, "x_test": images[:20], "y_test": labels[:20]}
+    np.savez(tmp_path / "data.npz", **splits)
+    data = ["--dataset", "npz", "--data", tmp_path / "data.npz"]
+    (rows,) = run("training", tmp_path, *data, "--seeds", "4", "--epochs", "8").values()
+    found = [(row["Library"], row["Seed"], row["Accuracy (%)"]) for row in rows]
+    assert found == [("nplayers", 4, "100.00"), ("PyTorch", 4, "100.00")]
+
+
+def test_latency_sets_each_run_beside_each_peer(compiler, tmp_path):
+    for extra in ("onnx", "onnxruntime", "matplotlib"):
+        pytest.importorskip(extra)
+    (ours := tmp_path / "ours").mkdir()
+    program = nl.fold(nl.Sequential(nl.Flatten(), nl.Linear(12, 2)), (3, 2, 2))
+    program.save(ours / "model.h5")
+    (ours / "metrics.json").write_text('{"test_accuracy": 0.75}')
+    nl.export.to_onnx(program, tmp_path / "peer.onnx")
+    peer = ["--peer", "theirs", tmp_path / "peer.onnx", "70"]
+    (rows,) = run("latency", tmp_path, ours, *peer, *BRIEFLY).values()
+    assert {row["Model"]: row["Accuracy (%)"] for row in rows} == {
+        "ours": "75.00",
+        "theirs": "70.00",
+    }
+    assert (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_peer_is_compared_only_with_models_that_are_as_accurate():
+    point, verdict = benchmark_latency.Point, benchmark_latency.verdict
+    ours = [point("quick", "", 80, 1), point("good", "", 90, 2), point("best", "", 95, 9)]
+    assert verdict(point("peer", "", 90, 5), ours).startswith(
+        "good is as accurate as peer, at 2.50"
+    )
+    assert verdict(point("peer", "", 96, 5), ours).startswith("None")
 
 
 def test_kernels_has_a_row_for_each_method(compiler, tmp_path):
