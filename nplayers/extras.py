@@ -3,13 +3,21 @@
 import importlib
 from typing import Any
 
+# For someone who has no clone. "nplayers[extra]" could fetch a stranger's package of that name.
+PACKAGES = {
+    "plot": "matplotlib",
+    "sweep": "optuna",
+    "mpi": "mpi4py",
+    "onnx": "onnx",
+    "pretrained": "huggingface-hub safetensors",
+}
+
 
 def require(module: str, extra: str) -> Any:
     """Import `module`, or say which extra of nplayers installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'this needs {error.name}: in a clone of nplayers, run pip install ".[{extra}]"',
-            name=error.name,
-        ) from error
+        anywhere = f"run pip install {PACKAGES[extra]}, or " if extra in PACKAGES else ""
+        cure = f'{anywhere}in a clone of nplayers, pip install ".[{extra}]"'
+        raise ModuleNotFoundError(f"this needs {error.name}: {cure}", name=error.name) from error

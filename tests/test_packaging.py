@@ -3,6 +3,7 @@
 import configparser
 import importlib.metadata
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+from nplayers.extras import PACKAGES, require
 
 pytest.importorskip("build")
 pytest.importorskip("setuptools", minversion="70.1")
@@ -121,9 +124,21 @@ def test_the_wheel_holds_the_whole_source_under_one_name(wheel, checkout):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
-def test_pytorch_is_never_required():
+def read_setup():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
+    return setup
+
+
+def test_pytorch_is_never_required():
+    setup = read_setup()
     extras = setup["options.extras_require"]
     assert "torch" not in setup["options"]["install_requires"]
     assert [extra for extra in extras if "torch" in extras[extra]] == ["bench"]
+
+
+@pytest.mark.parametrize("extra", PACKAGES)
+def test_a_missing_extra_names_a_cure_that_needs_no_clone(extra):
+    packages = re.findall(r"([\w-]+)>=", read_setup()["options.extras_require"][extra])
+    with pytest.raises(ModuleNotFoundError, match=f"run pip install {' '.join(packages)}, or in"):
+        require("no_such_module", extra)

@@ -1,4 +1,4 @@
-"""Train small networks, fold them into HDF5 artifacts, and run and test those."""
+"""Train small networks, fold them into HDF5 artifacts, and run, test and export those."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ from nplayers.kernels import get_engine, set_engine
 from nplayers.version import __version__
 
 from .errors import UsageError, exit_status
+from .parser import Parser
 
 __all__ = ["main"]
 
@@ -28,7 +29,7 @@ _COMMANDS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(Parser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
@@ -54,7 +55,7 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    parser = _Parser(prog="nplayers", description=__doc__)
+    parser = _CommandParser(prog="nplayers", description=__doc__)
     parser.add_argument("--version", action="version", version=f"nplayers {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # A command starts sooner when the others are not imported.

@@ -113,12 +113,13 @@ def _header(program: Program, name: str, planned: codegen.CSource) -> str:
         f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
         "-O3 -march=native -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
     ]
-    wrapped = (textwrap.fill(n, 99, initial_indent=" * ", subsequent_indent=" * ") for n in notes)
+    # A flag that was broken at a hyphen could not be copied.
+    comment = textwrap.TextWrapper(99, " * ", " * ", break_on_hyphens=False)
     return _HEADER.format(
         mark=_MARK,
         name=name,
         macro=macro,
-        notes="\n *\n".join(wrapped),
+        notes="\n *\n".join(map(comment.fill, notes)),
         inputs=math.prod(program.input_shape),
         outputs=math.prod(program.output_shape),
         workspace=planned.workspace_bytes,
