@@ -19,7 +19,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_INSTALL = 'in a clone of nplayers, run pip install ".[cuda12]" (".[cuda13]" for CUDA 13)'
+_INSTALL = (
+    'run pip install "cupy-cuda12x[ctk]" (cupy-cuda13x for CUDA 13), '
+    'or in a clone of nplayers, pip install ".[cuda12]"'
+)
 _OR_THE_CPU = ", or use device cpu"
 
 
@@ -44,7 +47,7 @@ def sparse_module(array: Array) -> Any:
 
 def device_of(array: Array) -> str:
     """The name of the device that holds `array`."""
-    return "cpu" if array_module(array) is np else "cuda"
+    return "cpu" if type(array) is np.ndarray or array_module(array) is np else "cuda"
 
 
 def resolve_device(device: str) -> str:
@@ -62,7 +65,7 @@ def resolve_device(device: str) -> str:
     except DeviceError as error:
         if device == "cuda":
             raise
-        _say_once(f"using the CPU, since {str(error).removesuffix(_OR_THE_CPU)}")
+        _notify_once(f"using the CPU, since {str(error).removesuffix(_OR_THE_CPU)}")
         return "cpu"
     return "cuda"
 
@@ -139,6 +142,16 @@ def ufuncs(array: Array) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else sys.modules["cupy"]
 
 
+def notify(line: str) -> None:
+    """Say on standard error what was chosen or is being done for the user."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):  # A notice is no reason to stop a run.
+            print(f"nplayers: {line}", file=sys.stderr, flush=True)
+
+
+_notify_once = functools.cache(notify)
+
+
 def _cupy() -> Any:
     try:
         cupy = importlib.import_module("cupy")
@@ -172,10 +185,3 @@ def _unusable(error: Exception) -> DeviceError:
     if isinstance(error, MemoryError):
         cure = "free some of the GPU's memory"
     return DeviceError(f"device cuda cannot run a kernel ({cause}): {cure}{_OR_THE_CPU}")
-
-
-@functools.cache
-def _say_once(line: str) -> None:
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError):  # A notice is no reason to stop a run.
-            print(f"nplayers: {line}", file=sys.stderr, flush=True)

@@ -1,7 +1,7 @@
 """Functions of arrays for which an engine may have a faster kernel.
 
 Each is complete as it stands, and is the reference for its replacements in `kernels/compiled/`
-and `kernels/cuda/`.
+and `kernels/cuda/`. Those here are the arithmetic of tensors and of the tape.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .backend import array_module
+from .backend import Array, Shape, array_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,10 +26,8 @@ def replaceable(function: _Function) -> _Function:
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         replacement = REPLACEMENTS.get(call)
-        if (
-            replacement and arguments and type(arguments[0]) is np.ndarray
-        ):  # The usual case, inline.
-            result = replacement(*arguments, **options)
+        if replacement and arguments and type(arguments[0]) is np.ndarray:
+            result = replacement(*arguments, **options)  # The usual case is spared two calls.
         else:
             result = try_replacement(call, *arguments, **options)
         return function(*arguments, **options) if result is NotImplemented else result
@@ -42,3 +40,21 @@ def try_replacement(function: Callable[..., Any], /, *arguments: Any, **options:
     on_host = not arguments or array_module(arguments[0]) is np
     replacement = (REPLACEMENTS if on_host else DEVICE_REPLACEMENTS).get(function)
     return NotImplemented if replacement is None else replacement(*arguments, **options)
+
+
+@replaceable
+def add(a: Array, b: Any) -> Array:
+    """a + b. Every sum of two tensors or of two gradients is made here."""
+    return a + b
+
+
+@replaceable
+def multiply(a: Array, b: Any) -> Array:
+    """a · b, likewise."""
+    return a * b
+
+
+@replaceable
+def total(a: Array, axes: Shape) -> Array:
+    """The sums over `axes`, which stay."""
+    return a.sum(axis=axes, keepdims=True)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import updates
-from .backend import Array, array_module, device_of, fused, to_device, to_host, ufuncs
+from .backend import Array, array_module, device_of, to_device, to_host
 from .tensor import Tensor
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
@@ -41,7 +41,7 @@ class Optimizer:
         for group in self.param_groups:
             _check_options(group)
         self._parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
-        self._state: dict[int, dict[str, Any]] = {id(p): {} for p in self._parameters}
+        self._state: dict[Tensor, dict[str, Any]] = {p: {} for p in self._parameters}
         if len(self._state) < len(self._parameters):
             raise ValueError("a parameter was given to the optimiser twice")
 
@@ -74,7 +74,7 @@ class Optimizer:
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
-                weight, state = parameter.data, self._state[id(parameter)]
+                weight, state = parameter.data, self._state[parameter]
                 state["step"] = state.get("step", 0) + 1
                 for name in names:
                     state[name] = _buffer_like(weight, state.get(name))
@@ -88,7 +88,7 @@ class Optimizer:
         """The groups' options and, in the parameters' order, host copies of their state."""
         return {
             "param_groups": [_options(group) for group in self.param_groups],
-            "state": [_copy(self._state[id(parameter)]) for parameter in self._parameters],
+            "state": [_copy(self._state[parameter]) for parameter in self._parameters],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -108,7 +108,7 @@ class Optimizer:
                 _check_state(next(remaining), self.buffers(group), parameter.shape)
         for own, group in zip(self.param_groups, groups, strict=True):
             own.update(_options(group))
-        self._state = {id(p): _copy(s) for p, s in zip(self._parameters, states, strict=True)}
+        self._state = {p: _copy(s) for p, s in zip(self._parameters, states, strict=True)}
 
 
 class SGD(Optimizer):
@@ -181,10 +181,11 @@ class Adam(Optimizer):
         if not group["amsgrad"]:
             numbers = beta1, 1 - beta1, beta2, 1 - beta2, rate, eps
             return updates.adam(weight, grad, mean, square, *numbers)
-        _blend(mean, grad, beta1, 1 - beta1)
-        _blend_square(square, grad, beta2, 1 - beta2)
-        state["max_exp_avg_sq"][...] = array_module(weight).maximum(state["max_exp_avg_sq"], square)
-        return updates.add_scaled(weight, _over_root(mean, state["max_exp_avg_sq"], eps), -rate)
+        updates.blend(mean, grad, beta1, 1 - beta1)
+        updates.blend_square(square, grad, beta2, 1 - beta2)
+        largest = state["max_exp_avg_sq"]
+        largest[...] = array_module(weight).maximum(largest, square)
+        return updates.add_scaled(weight, updates.over_root(mean, largest, eps), -rate)
 
     def _decay(self, weight: Array, grad: Array, group: Mapping[str, Any]) -> tuple[Array, Array]:
         return weight, updates.add_scaled(grad, weight, group["weight_decay"])
@@ -241,35 +242,15 @@ class RMSprop(Optimizer):
             return updates.rmsprop(
                 weight, grad, square, alpha, 1 - alpha, group["lr"], group["eps"]
             )
-        _blend_square(square, grad, alpha, 1 - alpha)
+        updates.blend_square(square, grad, alpha, 1 - alpha)
         if group["centered"]:
-            _blend(state["grad_avg"], grad, alpha, 1 - alpha)
+            updates.blend(state["grad_avg"], grad, alpha, 1 - alpha)
             square = square - state["grad_avg"] * state["grad_avg"]
-        direction = _over_root(grad, square, group["eps"])
+        direction = updates.over_root(grad, square, group["eps"])
         if group["momentum"]:
-            _blend(state["momentum_buffer"], direction, group["momentum"], 1.0)
+            updates.blend(state["momentum_buffer"], direction, group["momentum"], 1.0)
             direction = state["momentum_buffer"]
         return updates.add_scaled(weight, direction, -group["lr"])
-
-
-# Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
-
-
-@fused
-def _blend(average: Array, value: Array, decay: float, share: float) -> None:
-    average *= decay
-    average += value * share
-
-
-@fused
-def _blend_square(average: Array, value: Array, decay: float, share: float) -> None:
-    average *= decay
-    average += value * value * share
-
-
-@fused
-def _over_root(value: Array, square: Array, eps: float) -> Array:
-    return value / (ufuncs(value).sqrt(square) + eps)
 
 
 def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -167,21 +167,23 @@ class OneCycleLR(LRScheduler):
         if anneal_strategy not in ("cos", "linear"):
             raise ValueError(f"anneal_strategy must be cos or linear; got {anneal_strategy!r}")
         groups = len(optimizer.param_groups)
-        peaks = list(max_lr) if isinstance(max_lr, Sequence) else [max_lr] * groups
-        if len(peaks) != groups:
-            raise ValueError(f"max_lr has {len(peaks)} rates for {groups} parameter groups")
-        self._rates = [(lr / div_factor, lr, lr / div_factor / final_div_factor) for lr in peaks]
-        self._momenta = (max_momentum, base_momentum, max_momentum) if cycle_momentum else None
-        self._peak_step = pct_start * self.total_steps - 1
-        self._anneal = _cosine if anneal_strategy == "cos" else _linear
+        self.max_lr = list(max_lr) if isinstance(max_lr, Sequence) else [max_lr] * groups
+        if len(self.max_lr) != groups:
+            raise ValueError(f"max_lr has {len(self.max_lr)} rates for {groups} parameter groups")
+        self.pct_start, self.anneal_strategy = pct_start, anneal_strategy
+        self.div_factor, self.final_div_factor = div_factor, final_div_factor
+        self.cycle_momentum = cycle_momentum
+        self.base_momentum, self.max_momentum = base_momentum, max_momentum
         super().__init__(optimizer)
 
     def options(self, index: int) -> dict[str, Any]:
         if self.last_epoch > self.total_steps:
             raise ValueError(f"the cycle has {self.total_steps} steps, and all were taken")
-        options: dict[str, Any] = {"lr": self._between(*self._rates[index])}
-        if self._momenta:
-            momentum, group = self._between(*self._momenta), self.optimizer.param_groups[index]
+        peak, group = self.max_lr[index], self.optimizer.param_groups[index]
+        start = peak / self.div_factor
+        options: dict[str, Any] = {"lr": self._between(start, peak, start / self.final_div_factor)}
+        if self.cycle_momentum:
+            momentum = self._between(self.max_momentum, self.base_momentum, self.max_momentum)
             if "betas" in group:
                 options["betas"] = (momentum, group["betas"][1])
             else:
@@ -189,11 +191,12 @@ class OneCycleLR(LRScheduler):
         return options
 
     def _between(self, start: float, middle: float, end: float) -> float:
-        last, peak = self.total_steps - 1, self._peak_step
+        anneal = _cosine if self.anneal_strategy == "cos" else _linear
+        last, peak = self.total_steps - 1, self.pct_start * self.total_steps - 1
         step = min(self.last_epoch, last)
         if step <= peak:
-            return self._anneal(start, middle, step / peak if peak else 1.0)
-        return self._anneal(middle, end, (step - peak) / (last - peak))
+            return anneal(start, middle, step / peak if peak else 1.0)
+        return anneal(middle, end, (step - peak) / (last - peak))
 
 
 class ReduceLROnPlateau:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from .backend import Array, Shape
-from .dispatch import replaceable
+from .dispatch import add, total
 
 Backward: TypeAlias = Callable[[Array], Sequence[Array | None]]
 """From an output's gradient to one gradient, or None, for each input."""
@@ -25,24 +25,6 @@ def no_grad() -> Iterator[None]:
         yield
     finally:
         recording.reset(token)
-
-
-@replaceable
-def add(a: Array, b: Any) -> Array:
-    """a + b. Every sum of two tensors or of two gradients is made here."""
-    return a + b
-
-
-@replaceable
-def multiply(a: Array, b: Any) -> Array:
-    """a · b, likewise."""
-    return a * b
-
-
-@replaceable
-def total(a: Array, axes: Shape) -> Array:
-    """The sums over `axes`, which stay."""
-    return a.sum(axis=axes, keepdims=True)
 
 
 class Node:
@@ -116,4 +98,4 @@ def _conform(gradient: Array, node: Node) -> Array:
             )
         axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
         gradient = total(gradient, axes).reshape(node.shape)
-    return gradient.astype(node.dtype, copy=False)
+    return gradient if gradient.dtype == node.dtype else gradient.astype(node.dtype)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
+from .dispatch import add, multiply, total
 from .elementwise import FUNCTIONS
 from .shaping import Shaping, as_axes, as_axis, as_order, either
-from .tape import Backward, Node, add, multiply, recording, total, walk_back
+from .tape import Backward, Node, recording, walk_back
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -45,8 +46,10 @@ class Tensor(Shaping["Tensor"]):
     """Whether this has no data, and only stands for a batch while a model is traced."""
 
     def __init__(self, array: Any, requires_grad: bool = False) -> None:
-        array = array.data if isinstance(array, Tensor) else array
-        self.data: Array = np.asarray(array) if array_module(array) is np else array
+        if type(array) is not np.ndarray:
+            array = array.data if isinstance(array, Tensor) else array
+            array = np.asarray(array) if array_module(array) is np else array
+        self.data: Array = array
         if requires_grad and self.data.dtype.kind != "f":
             raise TypeError(f"only floats can require a gradient, not {self.data.dtype}")
         self.requires_grad = requires_grad
@@ -113,12 +116,19 @@ class Tensor(Shaping["Tensor"]):
                 leaf.grad = _owned(gradient)
 
     def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
-        """This tensor on another device or of another type; itself if nothing would change."""
+        """This tensor on another device or of another type; itself if nothing would change.
+
+        Only floats keep their gradient.
+        """
         home = self.device
         data = to_device(self.data, device or home)
         if dtype is not None and data.dtype != dtype:
             data = data.astype(dtype)
-        return self if data is self.data else record(data, [self], lambda g: [to_device(g, home)])
+        if data is self.data:
+            return self
+        if data.dtype.kind != "f":
+            return Tensor(data)
+        return record(data, [self], lambda g: [to_device(g, home)])
 
     @_binary
     def __add__(self, other: Any) -> Tensor:
@@ -270,10 +280,8 @@ class Tensor(Shaping["Tensor"]):
 
     def clip(self, min: float | None = None, max: float | None = None) -> Tensor:
         """Each element kept between two numbers. As in PyTorch, the gradient passes at both."""
-        low, high = (
-            -math.inf if min is None else float(min),
-            math.inf if max is None else float(max),
-        )
+        low = -math.inf if min is None else float(min)
+        high = math.inf if max is None else float(max)
         if math.isnan(low) or math.isnan(high):
             raise ValueError(f"clip's limits must be numbers, not {min} and {max}")
         return self._clip(low, high)
@@ -440,10 +448,10 @@ def record(output: Array, inputs: Sequence[Any], backward: Backward) -> Tensor:
     sums each over any broadcast axes and gives it the input's type.
     """
     result = Tensor(output)
-    if recording.get() and any(map(_tracked, inputs)):
+    if recording.get():
         parents = [each._source() if _tracked(each) else None for each in inputs]
-        result._node = Node(result.data, parents, backward)
-        result.requires_grad = True
+        if any(parents):
+            result._node, result.requires_grad = Node(result.data, parents, backward), True
     return result
 
 
@@ -475,7 +483,7 @@ def _owned(gradient: Array) -> Array:
     return array_module(gradient).array(gradient, order="C")
 
 
-def _walk(output: Tensor, gradient: Any, retain: bool) -> Any:
+def _walk(output: Tensor, gradient: Any, retain: bool) -> Iterator[tuple[Node, Array]]:
     if not output.requires_grad:
         raise RuntimeError(
             "this tensor has no graph: none of its inputs requires a gradient, "

@@ -1,5 +1,6 @@
-"""The optimisers' usual updates, each one kernel: it changes the state, and returns the weight.
+"""The optimisers' arithmetic on arrays.
 
+`sgd`, `adam` and `rmsprop` are each one kernel, which changes the state and returns the weight.
 Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
 """
 
@@ -96,3 +97,23 @@ def rmsprop(
 def add_scaled(base: Array, other: Array, scale: float) -> Array:
     """base + scale·other, as a new array."""
     return base + other * scale
+
+
+@fused
+def blend(average: Array, value: Array, decay: float, share: float) -> None:
+    """average = decay·average + share·value, in place."""
+    average *= decay
+    average += value * share
+
+
+@fused
+def blend_square(average: Array, value: Array, decay: float, share: float) -> None:
+    """average = decay·average + share·value², in place."""
+    average *= decay
+    average += value * value * share
+
+
+@fused
+def over_root(value: Array, square: Array, eps: float) -> Array:
+    """value / (√square + eps)."""
+    return value / (ufuncs(value).sqrt(square) + eps)

@@ -17,7 +17,8 @@ from nplayers import kernels
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.kernels import convolution, layout
-from nplayers.kernels.compiled.calling import dense, run
+from nplayers.kernels.compiled.calling import pointer as dense
+from nplayers.kernels.compiled.calling import run
 from nplayers.kernels.window import Window, counts
 from nplayers.native.geometry import Size
 

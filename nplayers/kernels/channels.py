@@ -82,9 +82,8 @@ class Channels:
 @replaceable
 def sums(x: Array) -> Array:
     """The sum of each channel."""
-    view = Channels(
-        x, x.shape[1], 8 * _CHANNEL_TILE_BYTES
-    )  # In one pass, no tile has to stay in a cache.
+    # In one pass, no tile has to stay in a cache.
+    view = Channels(x, x.shape[1], 8 * _CHANNEL_TILE_BYTES)
     return view.totals(lambda part: [view.sums(view.x[part])])[0]
 
 

@@ -26,32 +26,6 @@ _FEW_PHASES = 9
 _SWAP_GAIN = 16
 
 
-def convolver(
-    weight: Array, bias: Array | None, axes: Axes, groups: int = 1
-) -> Callable[[Array], Array]:
-    """A function that convolves batches, with the weights rearranged once."""
-    kernel = as_kernel(weight)
-    if array_module(weight) is not np:  # The order in which the CUDA kernels read it, too.
-        weight = as_weight(kernel := contiguous(kernel))
-    method = _method(axes, kernel, groups)
-    matrices = method.prepare(kernel)
-    sample = (*counts(axes), len(weight))
-    spread = bias
-    if bias is not None and array_module(bias) is np:
-        spread = np.tile(bias, (*counts(axes), 1))  # One long inner loop an image.
-
-    def run(x: Array) -> Array:
-        faster = try_replacement(convolve, x, weight, axes, groups, bias)
-        if faster is not NotImplemented:
-            return faster
-        out = empty((len(x), *sample), x)
-        if len(x):
-            method.run(channels_last(x), matrices, spread, out)
-        return channels_first(out)
-
-    return run
-
-
 @replaceable
 def held(x: Array) -> Array:
     """`x` for one call of `convolve`, and then for the gradient of its weight.
@@ -64,10 +38,24 @@ def held(x: Array) -> Array:
 @replaceable
 def convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array = None) -> Array:
     """y[n, o, i] = bias[o] + Σ weight[o, c, tap] · x[n, c, start + i·stride + tap·dilation]."""
-    return convolver(weight, bias, axes, groups)(x)
+    return _prepared(weight, bias, axes, groups)(x)
 
 
-@replaceable
+def convolver(
+    weight: Array, bias: Array | None, axes: Axes, groups: int = 1
+) -> Callable[[Array], Array]:
+    """`convolve` for many batches, with the weights rearranged once."""
+    if array_module(weight) is not np:  # The order in which the CUDA kernels read it.
+        weight = as_weight(contiguous(as_kernel(weight)))
+    reference = _prepared(weight, bias, axes, groups)
+
+    def run(x: Array) -> Array:
+        y = try_replacement(convolve, x, weight, axes, groups, bias)
+        return reference(x) if y is NotImplemented else y
+
+    return run
+
+
 @replaceable
 def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     """The transpose of `convolve`: from an output's gradient to its input's.
@@ -123,6 +111,24 @@ def gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) ->
     return [transpose(g, weight, axes, groups), weight_gradient(x, g, weight, axes, groups)]
 
 
+def _prepared(
+    weight: Array, bias: Array | None, axes: Axes, groups: int
+) -> Callable[[Array], Array]:
+    kernel, sample = as_kernel(weight), (*counts(axes), len(weight))
+    method = _method(axes, kernel, groups)
+    matrices = method.prepare(kernel)
+    if bias is not None and array_module(bias) is np:
+        bias = np.tile(bias, (*counts(axes), 1))  # One long inner loop an image.
+
+    def run(x: Array) -> Array:
+        out = empty((len(x), *sample), x)
+        if len(x):
+            method.run(channels_last(x), matrices, bias, out)
+        return channels_first(out)
+
+    return run
+
+
 def _method(
     axes: Axes, kernel: Array, groups: int, scattered: bool = False
 ) -> piecewise.Method | winograd.Winograd:
@@ -159,10 +165,8 @@ def _transpose_phases_together(g: Array, weight: Array, axes: Axes, groups: int)
     lengths = [count_phases(axis) for axis in axes]
     inner, spans = [], []
     for axis, count in zip(axes, lengths, strict=True):
-        taps, dilation = (
-            -(-axis.taps // count),
-            axis.dilation // math.gcd(axis.stride, axis.dilation),
-        )
+        taps = -(-axis.taps // count)
+        dilation = axis.dilation // math.gcd(axis.stride, axis.dilation)
         size = axis.count + (taps - 1) * dilation
         inner.append(Axis(size, axis.count, taps, 1, dilation, 0))
         spans.append(axis._replace(count=size, taps=count))

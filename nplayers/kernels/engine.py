@@ -3,10 +3,10 @@
 import contextlib
 import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from nplayers.autograd.backend import notify
 from nplayers.native import BuildError, building
 from nplayers.native.sources import training_source
 
@@ -62,7 +62,7 @@ def training(has_kernels: bool = True, quiet: bool = False) -> Iterator[str]:
             if get_engine() == "c":
                 raise
             if not quiet:
-                _say(f"training on NumPy, which is slower, since {str(error).splitlines()[0]}")
+                notify(f"training on NumPy, which is slower, since {str(error).splitlines()[0]}")
     token = _offered.set(found)
     try:
         yield "numpy" if found is None else "c"
@@ -80,7 +80,7 @@ def _load(quiet: bool = False) -> ctypes.CDLL:
 
         def source() -> list[str]:
             if not quiet:
-                _say("building the C kernels for this machine, once; this takes a few seconds")
+                notify("building the C kernels for this machine, once; this takes a few seconds")
             return [text]
 
         _built[key] = building.load("training", text, source)
@@ -91,9 +91,3 @@ def _checked(name: str, what: str) -> str:
     if name not in ENGINES:
         raise ValueError(f'{what} must be "auto", "c" or "numpy", not {name!r}')
     return name
-
-
-def _say(line: str) -> None:
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError):  # A notice is no reason to stop a run.
-            print(f"nplayers: {line}", file=sys.stderr, flush=True)

@@ -27,7 +27,7 @@ GPU_TILE_BYTES = 1 << 30
 # A kernel that only streams through memory has finished this much before a thread has woken.
 STREAM_BYTES = 3 << 20
 # Partial sums kept at once: more balance the threads better, and take more memory.
-LANES = 32
+_SHARDS = 32
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -99,10 +99,10 @@ def stream_tiles(
 def sum_tiles(work: Callable[[_Item], Array], items: Sequence[_Item], like: Array) -> Array:
     """The sum of `work(item)` over the items, in a fixed order; 0 if there are none."""
 
-    def lane(first: int) -> Array:
-        return functools.reduce(operator.iadd, map(work, items[first::LANES]))
+    def shard(first: int) -> Array:
+        return functools.reduce(operator.iadd, map(work, items[first::_SHARDS]))
 
-    partial = map_tiles(lane, range(min(LANES, len(items))), like)
+    partial = map_tiles(shard, range(min(_SHARDS, len(items))), like)
     return functools.reduce(operator.iadd, partial) if partial else 0
 
 

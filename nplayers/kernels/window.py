@@ -129,12 +129,12 @@ def _place(columns: tuple[Shape, Shape, Shape, Shape], ceil_mode: bool, size: Sh
 
 def counts(axes: Axes) -> Shape:
     """The spatial shape of the output."""
-    return tuple(axis.count for axis in axes)
+    return tuple([axis.count for axis in axes])
 
 
 def sizes(axes: Axes) -> Shape:
     """The spatial shape of the input."""
-    return tuple(axis.size for axis in axes)
+    return tuple([axis.size for axis in axes])
 
 
 def tap_slices(axes: Axes) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:

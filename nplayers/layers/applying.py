@@ -19,6 +19,13 @@ def floats(x: Any, who: str) -> Tensor:
     return x if dtype.itemsize >= 4 else x.to(dtype=np.float32)  # type: ignore[no-any-return]
 
 
+def converted(x: Tensor, like: Tensor) -> Tensor:
+    """`x` with the type and on the device of `like`. Most inputs have them, so that is quick."""
+    if type(x.data) is type(like.data) and x.data.dtype == like.data.dtype:
+        return x
+    return x.to(like.device, like.dtype)
+
+
 def weight_for(x: Tensor, weight: Any) -> Any:
     """A weight, or None, as a tensor of the type and on the device of `x`."""
     return None if weight is None else as_tensor(weight).to(x.device, x.dtype)

@@ -213,9 +213,7 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
     steps: list[Callable[[Tensor], Tensor]] = []
     for step in find_blocks(layers):
         last = steps[-1] if steps and not x.symbolic else None
-        if not isinstance(step, Module):
-            steps.append(step)
-        elif isinstance(last, Module) and (both := _fused(last, step)):
+        if isinstance(last, Module) and isinstance(step, Module) and (both := _fused(last, step)):
             steps[-1] = both
         else:
             steps.append(step)

@@ -21,12 +21,8 @@ class _Filter(Weighted):
         self.out_channels = count(outputs, "out_channels")
         self.kernel_size = per_axis(kernel_size, self.rank, "kernel_size")
         self._geometry = geometry = Geometry(self.kernel_size, *window)
-        self.stride, self.dilation, self.groups = (
-            geometry.stride,
-            geometry.dilation,
-            geometry.groups,
-        )
-        self.padding = geometry.before if geometry.before == geometry.after else "same"
+        self.stride, self.dilation = geometry.stride, geometry.dilation
+        self.groups, self.padding = geometry.groups, geometry.padding
         self.algorithm = algorithm_name(algorithm)
         if inputs % self.groups or outputs % self.groups:
             raise ValueError(

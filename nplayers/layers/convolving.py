@@ -63,22 +63,21 @@ class Geometry:
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, not {padding_mode!r}")
         if not isinstance(padding, str) or padding == "valid":
-            self.before = self.after = per_axis(
-                0 if padding == "valid" else padding, rank, "padding", 0
-            )
+            before = after = per_axis(0 if padding == "valid" else padding, rank, "padding", 0)
         elif padding == "same" and max(self.stride) == 1:
             margins = [d * (k - 1) for k, d in zip(kernel_size, self.dilation, strict=True)]
-            self.before = per_axis([n // 2 for n in margins], rank, "padding", 0)
-            self.after = tuple(n - n // 2 for n in margins)
+            before = per_axis([n // 2 for n in margins], rank, "padding", 0)
+            after = tuple(n - n // 2 for n in margins)
         else:
             raise ValueError(
                 'padding must be numbers, "valid", or "same" with stride 1; '
                 f"got {padding!r} with stride {self.stride}"
             )
+        self.padding = before if before == after else "same"
         # A window pads with zeros, alike on both sides. Any other padding is added beforehand.
-        own = self.before if padding_mode == "zeros" else (0,) * rank
+        own = before if padding_mode == "zeros" else (0,) * rank
         self.window = Window(kernel_size, self.stride, own, self.dilation)
-        sides = zip(self.before, self.after, own, strict=True)
+        sides = zip(before, after, own, strict=True)
         self.border = [n for b, a, p in reversed([*sides]) for n in (b - p, a - p)]
 
     def convolve(

@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, TypeVar
+from typing import Any, ClassVar, Self, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from nplayers.runtime.provenance import TrainedOn
 from nplayers.tracing import Symbol, Trace, is_tracing, trace
 
 from . import summary
-from .applying import floats
+from .applying import converted, floats
 from .arguments import PerAxis
 from .state import Stateful
 
@@ -27,10 +27,8 @@ _Layer = TypeVar("_Layer", bound="Module")
 LIBRARY: dict[str, type[Module]] = {}
 """The library's own layers by name: all that `from_config` will ever build."""
 
-_ABOUT_FORWARD = frozenset(["lower", "linear"])
 
-
-class _Lendable:
+class _TracingLower:
     """The default `lower`. Taken from a class, as `ReLU.lower`, it traces that class's `forward`.
 
     So a layer that computes on arrays can borrow another's meaning: `lower = ReLU.lower`.
@@ -75,16 +73,12 @@ class Module(Stateful):
 
     def __init_subclass__(cls, buildable: bool = False) -> None:
         public = not cls.__name__.startswith("_") and cls.forward is not Module.forward
-        if buildable or (public and _is_library(cls)):
+        if buildable or (public and is_library(cls)):
             LIBRARY[cls.__name__] = cls
-
-    if not TYPE_CHECKING:  # With this in sight, a type checker would let any attribute pass.
-
-        def __getattribute__(self, name: str) -> Any:
-            """A base's `lower` and `linear` describe its own `forward`, and no later one."""
-            if name in _ABOUT_FORWARD and name not in vars(self) and _outdated(type(self), name):
-                return Module.lower.__get__(self) if name == "lower" else False
-            return object.__getattribute__(self, name)
+        # As a new `__eq__` cancels an inherited `__hash__`: these would describe another function.
+        for name in ("lower", "linear"):
+            if _outdated(cls, name):
+                setattr(cls, name, vars(Module)[name])
 
     def __call__(self, x: Any, *others: Any, **options: Any) -> Tensor:
         """`forward`, once `x` has the type and device of the module's weights."""
@@ -93,7 +87,7 @@ class Module(Stateful):
             if isinstance(x, Symbol):
                 return self._call_on_symbol(x, others, options)
             if (like := self._weights()) is not None:
-                x = x.to(like.device, like.dtype)
+                x = converted(x, like)
             if not x.ndim:
                 raise ValueError(f"{type(self).__name__} got shape (), but expects (N, ...)")
             return self.forward(x, *others, **options)
@@ -107,7 +101,7 @@ class Module(Stateful):
         """The output for a batch."""
         raise NotImplementedError(f"{type(self).__name__} has no forward()")
 
-    @_Lendable
+    @_TracingLower
     def lower(self, input_shape: Shape) -> list[Primitive]:
         """The layer's meaning in evaluation mode, for samples of one shape, as a snapshot.
 
@@ -115,9 +109,10 @@ class Module(Stateful):
         """
         forward = self.forward
         owners = [base for base in type(self).__mro__ if "lower" in vars(base)]
-        if self._has_own_lower() and owners[0] is not Module:
+        default = [vars(base)["lower"] for base in owners].index(vars(Module)["lower"])
+        if default and self._has_own_lower():
             # That method called this one through `super()`, and so asks of the bases' `forward`.
-            bases: Any = super(owners[owners.index(Module) - 1], self)
+            bases: Any = super(owners[default - 1], self)
             forward = forward if bases.forward.__func__ is Module.forward else bases.forward
         return self._trace(forward, input_shape).stages
 
@@ -296,6 +291,11 @@ def acts_as(layer: Module | None, kind: type[_Layer]) -> TypeGuard[_Layer]:
     return isinstance(layer, kind) and type(layer).forward is kind.forward
 
 
+def is_library(cls: type) -> bool:
+    """Whether a class is one of this package's, and not a user's."""
+    return cls.__module__.startswith(f"{__package__}.")
+
+
 def describe(layer: Module) -> str:
     """The layer as it would be typed, without the arguments that are at their defaults."""
     shown, config = [], config_of(layer)
@@ -319,12 +319,8 @@ def _outdated(cls: type[Module], name: str) -> bool:
         if name in (members := vars(base)):
             break
         if "forward" in members:
-            return not _is_library(base)
+            return not is_library(base)
     return False
-
-
-def _is_library(cls: type) -> bool:
-    return cls.__module__.startswith(f"{__package__}.")
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from nplayers.tracing import Symbol
 from nplayers.tracing.errors import mixing
 
 from .activations import Fusable, hardtanh, prelu
-from .applying import apply_linear, floats, weight_for
+from .applying import apply_linear, converted, floats, weight_for
 from .arguments import count
 from .building import reserve
 from .module import Module, acts_as
@@ -192,7 +192,7 @@ class BatchNorm(Module):
 
         def both(x: Tensor) -> Tensor:
             try:
-                inputs = x.to(self.running_mean.device, self.running_mean.dtype)
+                inputs = converted(x, self.running_mean)
                 return self.forward(inputs, following.as_kernel_argument(inputs))
             except ShapeError:
                 return following(self(x))  # Raises again, under the right layer's name.

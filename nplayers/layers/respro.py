@@ -28,7 +28,7 @@ from nplayers.runtime import Block, Primitive, chains
 from nplayers.tracing import Symbol
 
 from . import samplewise
-from .module import Module, acts_as, hook, lower
+from .module import Module, acts_as, hook, is_library, lower
 from .rescale import Rescale
 from .step import current_step
 
@@ -209,9 +209,8 @@ def _weights(alphas: Iterable[Tensor | float]) -> tuple[list[float], float]:
 
 def _homogeneous(layer: Module) -> bool:
     """Whether f(s·z) = s·f(z) is certain: library layers without a vector, such as a bias."""
-    return all(
-        type(each).__module__.startswith(f"{__package__}.") for each in layer.modules()
-    ) and (all(tensor.ndim > 1 for _, tensor in layer._state()))
+    ours = all(is_library(type(each)) for each in layer.modules())
+    return ours and all(tensor.ndim > 1 for _, tensor in layer._state())
 
 
 def total_gain(layers: Sequence[Module]) -> Tensor | float:

@@ -8,7 +8,10 @@ import numpy as np
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import resolve_device, to_device, to_host
 
-_PLAIN_TYPES = frozenset([bool, int, float, str, type(None), type(np.dtype(np.float32))])
+from .arguments import PerAxis
+
+# These hold no tensor, and are most of the attributes that each call would search.
+_PLAIN_TYPES = frozenset([bool, int, float, str, PerAxis, type(None), type(np.dtype(np.float32))])
 
 
 class Buffer(Tensor):
@@ -147,6 +150,8 @@ def snapshot(tensor: Tensor | None) -> Any:
 def _find_members(items: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The modules and tensors among `items`, also in lists, tuples and dicts at any depth."""
     for key, value in items:
+        if type(value) in _PLAIN_TYPES:
+            continue
         if isinstance(value, (Stateful, Tensor)):
             yield f"{prefix}{key}", value
         elif isinstance(value, (list, tuple, dict)):

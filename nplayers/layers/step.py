@@ -48,12 +48,13 @@ class Step:
         return [int(word) for word in words]
 
 
-_step: ContextVar[Step | None] = ContextVar("step", default=None)
+_ON_ITS_OWN = Step()
+_step = ContextVar("step", default=_ON_ITS_OWN)
 
 
 def current_step() -> Step:
     """The step that `training_step` has begun, or the default."""
-    return _step.get() or Step()
+    return _step.get()
 
 
 @contextmanager

@@ -51,8 +51,7 @@ class Whitening2d(Module):
         self.in_channels = count(in_channels, "in_channels")
         self.kernel_size = per_axis(kernel_size, 2, "kernel_size")
         self._geometry = geometry = Geometry(self.kernel_size, stride, padding, 1, 1, "replicate")
-        self.stride = geometry.stride
-        self.padding = geometry.before if geometry.before == geometry.after else "same"
+        self.stride, self.padding = geometry.stride, geometry.padding
         size = in_channels * math.prod(self.kernel_size)
         self.components = size if components is None else count(components, "components")
         if self.components > size:

@@ -74,3 +74,9 @@ def test_joins_keep_float32_and_take_any_axis(device):
 def test_a_mistake_is_named(mistake, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         mistake(Tensor(np.ones((2, 3))))
+
+
+def test_a_cast_to_whole_numbers_passes_no_gradient():
+    x = Tensor(np.array([1.5, 2.5]), requires_grad=True)
+    (x * x.to(dtype=np.int64)).sum().backward()
+    np.testing.assert_array_equal(x.grad, [1, 2])

@@ -1,5 +1,8 @@
 """The optimisers and schedules against PyTorch's, step for step, and their state."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -205,3 +208,16 @@ def test_a_group_may_be_one_parameter_but_nothing_computed_from_it():
     for wrong in (weight[0], weight.data, ("weight", weight)):
         with pytest.raises(ValueError, match="parameters themselves"):
             optim.SGD([wrong])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_optimiser_goes_on_as_the_original_does(duplicate):
+    def step(weight, optimizer, gradient):
+        weight.grad = np.full(3, gradient)
+        optimizer.step()
+        return weight.data
+
+    weight = Parameter(np.ones(3))
+    pair = weight, optim.Adam([weight], lr=0.1)
+    step(*pair, 1.0)
+    np.testing.assert_array_equal(step(*duplicate(pair), -3.0), step(*pair, -3.0))

@@ -210,3 +210,26 @@ def test_a_buffer_that_is_not_persistent_moves_but_is_not_saved():
 def test_children_come_once_and_without_their_own():
     relu, inner = nl.ReLU(), nl.Sequential(nl.Tanh())
     assert nl.Sequential(relu, inner, relu).children() == [relu, inner]
+
+
+def test_super_reaches_no_lower_that_a_forward_between_has_outdated(rng):
+    class Lowering(nl.Module):
+        def forward(self, x):
+            return 2 * x
+
+        def lower(self, input_shape):
+            return [nl.runtime.ScaleShift(np.array([2.0]))]
+
+    class Bent(Lowering):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    class Tripled(Bent):
+        def forward(self, x):
+            return 3 * super().forward(x)
+
+        def lower(self, input_shape):
+            return [*super().lower(input_shape), nl.runtime.ScaleShift(np.array([3.0]))]
+
+    x = rng.standard_normal((2, 4), np.float32)
+    assert_close(nl.fold(Tripled(), (4,))(x), 3 * np.tanh(2 * x), 1e-6)

@@ -1,4 +1,5 @@
 import collections
+import os
 
 import pytest
 
@@ -16,6 +17,17 @@ class Counted:
         if name != "vector_lanes":
             self.calls[name] += 1
         return getattr(self.library, name)
+
+
+@pytest.fixture(params=["native vectors", "16 lanes"])
+def each_width(request, compiler, monkeypatch):
+    """C is built for this machine, and then with AVX-512's width, which any processor can run."""
+    flags = os.environ.get("NPLAYERS_CFLAGS", "")
+    if request.param == "16 lanes":
+        if "-DLANES" in flags:
+            pytest.skip("NPLAYERS_CFLAGS has chosen a width")
+        monkeypatch.setenv("NPLAYERS_CFLAGS", f"{flags} -DLANES=16")
+    return request.param
 
 
 @pytest.fixture

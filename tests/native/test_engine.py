@@ -13,6 +13,7 @@ import pytest
 import nplayers as nl
 from nplayers.kernels import engine
 from nplayers.native import BuildError, building
+from tests.checks import assert_close
 
 SOURCE = "int answer(void) { return 42; }\n"
 posix = pytest.mark.skipif(os.name != "posix", reason="uses a shell script, signals or fork")
@@ -194,3 +195,39 @@ def test_threads_and_forked_children_share_the_kernels(c_engine, batch, monkeypa
         for thread in threads:
             thread.join()
     assert agreed and all(agreed)
+
+
+def test_your_own_loop_calls_the_kernels_that_fit_calls(both, batch):
+    labels = np.arange(len(batch)) % 10
+
+    def own_loop():
+        model = network()
+        optimizer = nl.Adam(model.parameters())
+        nl.cross_entropy(model(batch), labels).backward()
+        optimizer.step()
+
+    def fit():
+        nl.fit(network(), (batch, labels), epochs=1, progress=False)
+
+    both(own_loop)
+    own = both.calls.copy()
+    both.calls.clear()
+    both(fit)
+    assert own == both.calls and own["winograd_with_gradient"] and own["adam"]
+
+
+class Excited(nl.Module):
+    def forward(self, x):
+        return x * x.mean((2, 3), keepdims=True).sigmoid() + x.max(1, keepdims=True)
+
+
+def test_a_compiled_model_is_right_with_vectors_of_each_width(each_width, rng):
+    nl.manual_seed(0)
+    model = nl.Sequential(
+        *(nl.Conv2d(3, 5, 5, padding=2), nl.ReLU(), nl.Conv2d(5, 20, 3, padding=1), nl.ReLU6()),
+        nl.Residual(nl.Conv2d(20, 35, 3, padding=1), nl.PReLU(35), nl.Conv2d(35, 20, 3, padding=1)),
+        *(nl.MaxPool2d(2), nl.Conv2d(20, 20, 3, groups=20), Excited(), nl.Conv2d(20, 70, 1)),
+        *(nl.ReSPro(), nl.AvgPool2d(3, 2), nl.Flatten(), nl.Linear(70 * 12, 12, bias=False)),
+    )
+    program, x = nl.fold(model, (3, 18, 24)), rng.normal(size=(2, 3, 18, 24)).astype(np.float32)
+    assert_close(program.compile()(x), model.eval()(x).numpy(), 1e-4)

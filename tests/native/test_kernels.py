@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.autograd import tape, updates
+from nplayers.autograd import dispatch, updates
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels import (
     batch_norm,
@@ -19,10 +19,18 @@ from nplayers.kernels import (
     samples,
 )
 from nplayers.kernels.channels import Limits
+from nplayers.kernels.compiled.calling import vector_lanes
 from nplayers.kernels.window import Window, counts
+from nplayers.native.geometry import Geometry
 from nplayers.native.pointers import pointer_to
 
 WIDTHS = [1, 2, 3, 5, 8, 15, 16, 17, 24, 33, 48, 70]
+
+
+@pytest.fixture
+def c_engine(each_width, own_engine):
+    nl.set_engine("c")
+    assert each_width != "16 lanes" or vector_lanes() == 16
 
 
 def awkward(rng, shape, loc=0.0):
@@ -114,7 +122,7 @@ def test_transposes_that_add_windows(both, seed):
 @pytest.mark.parametrize(
     ("batch", "inputs", "outputs", "groups", "taps", "size"),
     [
-        (40, 16, 20, 1, 3, (17, 30)),  # Winograd, in lanes.
+        (40, 16, 20, 1, 3, (17, 30)),  # Winograd, in shards.
         (12, 128, 130, 1, 3, (9, 8)),  # Winograd, by planes.
         (1, 16, 16, 1, 3, (5, 700)),  # Blocks shorter than a row.
         (33, 3, 6, 1, 5, (30, 31)),
@@ -129,6 +137,17 @@ def test_convolutions_of_many_tasks(both, rng, batch, inputs, outputs, groups, t
     axes = Window((taps,) * 2, (1, 1), (taps // 2,) * 2, (1, 1)).axes(size)
     check_convolution(both, rng, batch, inputs, outputs, groups, axes, size)
     assert both.calls
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 1), (7, 2)])
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4, 5, 8])
+def test_few_outputs_are_widened_to_fill_a_vector(both, rng, outputs, taps, stride, rank):
+    size = (5, 24 * stride)[-rank:]
+    axes = Window(*((n,) * rank for n in (taps, stride, taps // 2, 1))).axes(size)
+    assert Geometry.over(axes, 3, 17, outputs).widening(16) > 1
+    check_convolution(both, rng, 3, 17, outputs, 1, axes, size)
+    assert both.calls["direct"] and both.calls["direct_gradient"]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -218,9 +237,9 @@ def test_element_wise_kernels_and_copies(both, seed):
     def passes(x, g, slope):
         return [
             pointwise.add(x, g),
-            tape.multiply(x, g),
-            tape.multiply(g[(..., *[slice(1)] * (x.ndim - 2))], x),
-            tape.total(g, tuple(range(2, g.ndim))),
+            dispatch.multiply(x, g),
+            dispatch.multiply(g[(..., *[slice(1)] * (x.ndim - 2))], x),
+            dispatch.total(g, tuple(range(2, g.ndim))),
             pointwise.relu(x),
             pointwise.relu_gradient(x, g),
             pointwise.hardtanh(x, -0.5, 1.0),
@@ -246,7 +265,8 @@ def test_the_tables_functions(both, rng, name):
         x = awkward(rng, (5, 7, 500)) * np.float32(scale)
         check(both, passes, x, awkward(rng, x.shape), tolerance=2e-6)
     found, _ = both(lambda: pointwise.evaluate(np.float32([np.nan]), FUNCTIONS[name], 0))
-    assert np.isnan(found).all() and both.calls[f"function_{name}"] == 7
+    assert np.isnan(found).all()
+    assert (both.calls[f"function_{name}"], both.calls[f"function_{name}_gradient"]) == (4, 3)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -331,3 +351,11 @@ def test_arrays_that_do_not_fit_never_reach_c(both, rng):
     with pytest.raises(ValueError):  # NumPy's own, for an image smaller than its axes say.
         convolution.convolve(last, weight, axes)
     assert not both.calls
+
+
+def test_a_refused_shape_is_planned_once(c_engine, monkeypatch):
+    axes = Window((3, 3), (1, 1), (1, 1), (1, 1)).axes((7, 9))
+    g, weight = np.ones((2, 9, 7, 9), np.float32), np.ones((9, 18, 3, 3), np.float32)
+    wanted = convolution.transpose(g, weight, axes)
+    monkeypatch.delattr(Geometry, "over")
+    np.testing.assert_array_equal(convolution.transpose(g, weight, axes), wanted)

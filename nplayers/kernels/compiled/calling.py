@@ -1,6 +1,7 @@
 """How a C kernel is chosen and called. C is given no pointer that was not checked here."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from nplayers.native.pointers import ALIGNED_IN_C_ORDER, Pointer, pointer_to
 
 from .. import engine
 from ..buffers import aligned, thread_buffers
+from ..layout import Rows, contiguous
 from ..threads import free_threads
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -58,7 +60,7 @@ def require(condition: object) -> None:
         raise NoKernel
 
 
-def strided(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
+def strided_pointer(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     """The address of an array of this shape and type, whose strides are whole elements."""
     fits = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
     if not (fits and array.flags.aligned and array.size):
@@ -66,17 +68,32 @@ def strided(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     return pointer_to(array)
 
 
-def dense(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
-    """As `strided`, for an array in C order."""
+def pointer(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
+    """As `strided_pointer`, for an array in C order."""
     fits = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
     if not (fits and array.flags.num & ALIGNED_IN_C_ORDER == ALIGNED_IN_C_ORDER and array.size):
         raise NoKernel
     return pointer_to(array)
 
 
+def in_one_order(*arrays: Array) -> tuple[Rows, list[Pointer]]:
+    """The addresses of arrays of one shape, all in the memory order of the first."""
+    first = arrays[0]
+    for each in arrays:
+        if not (type(each) is np.ndarray and each.ndim and each.shape == first.shape):
+            raise NoKernel
+    rows = Rows(arrays[-1] if 0 in first.strides else first)  # A broadcast has no order of its own.
+    return rows, [pointer(contiguous(each.transpose(rows.order)), rows.shape) for each in arrays]
+
+
 def steps(array: Array) -> Shape:
     """The strides of a float32 array, in elements."""
     return tuple([stride // FLOAT.itemsize for stride in array.strides])
+
+
+def upper_limit(high: float) -> float:
+    """To C, a limit of NaN is none. One of infinity would stop the gradient at infinity."""
+    return math.nan if high == math.inf else high
 
 
 def vector_lanes() -> int:

@@ -16,7 +16,7 @@ from ..batch_norm import Norm, SumEach
 from ..buffers import constant, empty
 from ..channels import Activation, Limits
 from ..layout import Rows, contiguous
-from .calling import DOUBLE, FLOAT, dense, replaces, require, run
+from .calling import DOUBLE, FLOAT, pointer, replaces, require, run, upper_limit
 
 # The channels' numbers are spread over one period of the layout. With a longer one than this,
 # moving the channels last costs less.
@@ -44,14 +44,14 @@ class _Layout:
     def of(self, array: Array) -> Pointer:
         """The address of an array of this shape, in this order."""
         require(array.ndim == len(self.order))
-        return dense(contiguous(array.transpose(self.order)), self.shape)
+        return pointer(contiguous(array.transpose(self.order)), self.shape)
 
     def numbers(self, values: Array) -> Pointer:
         """The address of one float32 for each channel, from that many numbers or one."""
         require(type(values) is np.ndarray and values.size in (1, self.count))
         if values.shape != (self.count,):
             values = np.full(self.count, values.ravel(), FLOAT)
-        return dense(np.ascontiguousarray(values, FLOAT), (self.count,))
+        return pointer(np.ascontiguousarray(values, FLOAT), (self.count,))
 
     def affine(self, scale: Array, shift: Array, activation: Activation) -> Any:
         """The `affine` struct of activation(scale·x + shift)."""
@@ -59,9 +59,8 @@ class _Layout:
         if activation is None:
             described = _Affine(*numbers, None, _PLAIN)
         elif isinstance(activation, Limits):
-            described = _Affine(
-                *numbers, None, _LIMIT, activation.low, upper_limit(activation.high)
-            )
+            low, high = activation
+            described = _Affine(*numbers, None, _LIMIT, low, upper_limit(high))
         else:
             numbers.append(self.numbers(activation))
             described = _Affine(*numbers, _LEAK)
@@ -71,19 +70,14 @@ class _Layout:
     def write(self, kernel: str, *arguments: Any) -> Array:
         """The array of this shape that a kernel writes."""
         out = empty(self.shape, self.x.array)
-        run(kernel, self.struct, self.x, *arguments, dense(out, self.shape))
+        run(kernel, self.struct, self.x, *arguments, pointer(out, self.shape))
         return out.transpose(self.undo)
 
     def total(self, kernel: str, *arguments: Any) -> Array:
         """The up to three float64 sums for each channel that a kernel writes."""
         totals = np.empty((3, self.count))
-        run(kernel, self.struct, self.x, *arguments, dense(totals, totals.shape, DOUBLE))
+        run(kernel, self.struct, self.x, *arguments, pointer(totals, totals.shape, DOUBLE))
         return totals
-
-
-def upper_limit(high: float) -> float:
-    """To C, a limit of NaN is none. One of infinity would stop the gradient at infinity."""
-    return math.nan if high == math.inf else high
 
 
 @functools.lru_cache(maxsize=512)
@@ -114,17 +108,14 @@ def _scale_shift(x: Array, scale: Array, shift: Array, activation: Activation = 
 
 @replaces(channels.prelu)
 def _prelu(x: Array, slope: Array) -> Array:
-    return channels.scale_shift(x, constant(1, 1, x), constant(0, 1, x), slope)
+    return _scale_shift(x, constant(1, 1, x), constant(0, 1, x), slope)
 
 
 @replaces(channels.prelu_gradients)
 def _prelu_gradients(x: Array, g: Array, slope: Array) -> list[Array]:
     layout, zero = _Layout(x, slope.size), constant(0, 1, x)
-    given, zeros = (
-        (layout.of(g), layout.affine(constant(1, 1, x), zero, slope)),
-        layout.numbers(zero),
-    )
-    to_slope = layout.total("gradient_sums", *given, zeros)[2]
+    given = layout.of(g), layout.affine(constant(1, 1, x), zero, slope)
+    to_slope = layout.total("gradient_sums", *given, layout.numbers(zero))[2]
     return [layout.write("input_gradient", *given, None, None), to_slope]
 
 

@@ -12,13 +12,14 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, Geometry, Size, struct
 from nplayers.native.pointers import Pointer
+from nplayers.native.widening import narrowed_gradient, widened_filters
 
 from .. import convolution
 from ..buffers import empty
 from ..layout import channels_first, channels_last
 from ..phases import Phase, phases
 from ..window import Axes, counts, sizes
-from .calling import FLOAT, dense, replaces, require, run, steps, strided, vector_lanes
+from .calling import FLOAT, pointer, replaces, require, run, steps, strided_pointer, vector_lanes
 
 # The floats in a window beyond which a few dozen of them would not stay in the cache.
 _LONGEST_WINDOW = 4096
@@ -29,7 +30,8 @@ _Filters = struct("filters", data=ctypes.c_void_p, steps=Size * 5)
 class _Plan:
     """One convolution's kernel, its window, and the shapes of its arrays.
 
-    Filters are views (groups, outputs, channels, *taps), and images are channels-last.
+    Filters are views (groups, outputs, channels, *taps), and images are channels-last. Where
+    outputs are few, the kernel is widened to compute several neighbouring `pixels` as one.
     """
 
     def __init__(
@@ -40,16 +42,11 @@ class _Plan:
         shape = Geometry.over(axes, images, groups * channels, groups * outputs, groups)
         self.input = (images, *sizes(axes), shape.channels)
         self.output = (images, *counts(axes), shape.outputs)
-        self.filters = (*filters, *(axis.taps for axis in axes))
-        self._parts: list[Any] = []
-        if (pixels := 1 if scatter else shape.widening(lanes)) > 1:
-            shape, (_, _, taps, stride, _, _) = shape.widened(pixels), axes[-1]
-            self.filters = (1, shape.outputs, *self.filters[2:-1], shape.x[2])
-            self._parts = [
-                np.s_[:, n * outputs : (n + 1) * outputs, ..., n * stride : n * stride + taps]
-                for n in range(pixels)
-            ]
-        if shape.suits_winograd and not (scatter or self._parts):
+        self.pixels, self.stride = 1 if scatter else shape.widening(lanes), axes[-1].stride
+        shape = shape.widened(self.pixels)
+        taps = (shape.y[2], shape.x[2])[-len(axes) :]
+        self.filters = (groups, outputs * self.pixels, channels, *taps)
+        if shape.suits_winograd and not scatter:
             self.kernel, window = "winograd", geometry.blocks(shape)
         else:
             self.kernel = "depthwise" if shape.depthwise else "direct"
@@ -58,31 +55,21 @@ class _Plan:
 
     def convolve(self, x: Array, filters: Array, bias: Array | None, out: Pointer) -> None:
         """Write the convolution of `x` to `out`."""
-        if self._parts:
-            narrow, filters = filters, np.zeros(self.filters, FLOAT)
-            for part in self._parts:
-                filters[part] = narrow
-            bias = None if bias is None else np.concatenate([bias] * len(self._parts))
+        if self.pixels > 1:
+            filters = widened_filters(filters[0], self.pixels, self.stride)[None]
+            bias = None if bias is None else np.concatenate([bias] * self.pixels)
         outputs = self.filters[0] * self.filters[1]
-        added = None if bias is None else dense(np.ascontiguousarray(bias), (outputs,))
-        arguments = self.window, dense(x, self.input), self.described(filters), added, out
-        run(self.kernel, *arguments, *[None, None] * (self.kernel == "winograd"))
+        added = None if bias is None else pointer(np.ascontiguousarray(bias), (outputs,))
+        weights = _described(filters, self.filters)
+        run(self.kernel, self.window, pointer(x, self.input), weights, added, out)
 
     def gradient(self, x: Array, g: Array, filters: Array) -> None:
         """Write the gradient for the weights into `filters`."""
-        wide = np.empty(self.filters, FLOAT) if self._parts else filters
-        inputs = self.window, dense(x, self.input)
-        outputs = dense(g, self.output), self.described(wide)
-        if self.kernel == "winograd":
-            run("winograd", *inputs, None, None, None, *outputs)
-        else:
-            run(f"{self.kernel}_gradient", *inputs, *outputs)
-        if self._parts:
-            filters[...] = sum(wide[part] for part in self._parts)
-
-    def described(self, filters: Array) -> Any:
-        """The `filters` struct."""
-        return _described(filters, self.filters)
+        wide = np.empty(self.filters, FLOAT) if self.pixels > 1 else filters
+        arrays = pointer(x, self.input), pointer(g, self.output)
+        run(f"{self.kernel}_gradient", self.window, *arrays, _described(wide, self.filters))
+        if self.pixels > 1:
+            filters[0] = narrowed_gradient(wide[0], self.pixels, self.stride)
 
 
 _cached_plan = functools.lru_cache(maxsize=512)(_Plan)
@@ -100,7 +87,7 @@ def _convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array 
 def _filtered(x: Array, filters: Array, axes: Axes, bias: Array | None) -> Array:
     plan = _plan(axes, len(x), filters)
     out = empty(plan.output, x)
-    plan.convolve(channels_last(x), filters, bias, dense(out, plan.output))
+    plan.convolve(channels_last(x), filters, bias, pointer(out, plan.output))
     return channels_first(out)
 
 
@@ -110,24 +97,26 @@ def _transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     if all(axis.taps == axis.stride == 1 and not axis.start for axis in axes):
         require(sizes(axes) == counts(axes))
         return _filtered(g, filters.swapaxes(1, 2), axes, None)  # Its own kind of convolution.
-    window, shape = _adding_windows(axes, len(g), filters.shape[:3])
-    gradient = dense(channels_last(g), (len(g), *counts(axes), len(weight)))
-    out, taps = empty(shape, g), (axis.taps for axis in axes)
+    # Otherwise the reference cuts it into phases, which come back to `_fill_phases`.
+    require(window := _adding_windows(axes, len(g), filters.shape[:3]))
+    gradient = pointer(channels_last(g), (len(g), *counts(axes), len(weight)))
+    out, taps = empty((len(g), *sizes(axes), weight.shape[1]), g), (axis.taps for axis in axes)
     described = _described(filters, (*filters.shape[:3], *taps))
-    run("transposed", window, gradient, described, dense(out, shape))
+    run("transposed", window, gradient, described, pointer(out, out.shape))
     return channels_first(out)
 
 
 @functools.lru_cache(maxsize=512)
-def _adding_windows(axes: Axes, images: int, filters: Shape) -> tuple[Any, Shape]:
-    """The window and the result's shape, where adding windows beats convolving each phase."""
+def _adding_windows(axes: Axes, images: int, filters: Shape) -> Any:
+    """The `window` of transposed.c, or None where convolving each phase is the better way."""
     groups, outputs, channels = filters
-    require(len(axes) <= 2 and groups == 1 and all(axis.dilation == 1 for axis in axes))
+    if len(axes) > 2 or groups > 1 or any(axis.dilation > 1 for axis in axes):
+        return None
     shape = Geometry.over(axes, images, channels, outputs)
     taps, skips = math.prod(axis.taps for axis in axes), any(axis.stride > 1 for axis in axes)
-    require(taps * channels <= _LONGEST_WINDOW and not shape.suits_winograd)
-    require(skips or (taps > 1 and channels < min(PANEL, outputs)))
-    return ctypes.byref(geometry.plain(shape)), (images, *sizes(axes), channels)
+    fits = taps * channels <= _LONGEST_WINDOW and not shape.suits_winograd
+    pays = skips or (taps > 1 and channels < min(PANEL, outputs))
+    return ctypes.byref(geometry.plain(shape)) if fits and pays else None
 
 
 @replaces(convolution.fill_phases)
@@ -139,7 +128,7 @@ def _fill_phases(g: Array, weight: Array, found: Sequence[Phase], groups: int, o
         image, *pixel, _ = steps(target)
         scatter = None if target.flags.c_contiguous else (image, *[0, *pixel][-2:])
         plan = _plan(axes, len(g), swapped, scatter)
-        plan.convolve(g, swapped[(..., *taps)], None, strided(target, plan.output))
+        plan.convolve(g, swapped[(..., *taps)], None, strided_pointer(target, plan.output))
 
 
 @replaces(convolution.weight_gradient)
@@ -159,17 +148,18 @@ def _gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -
         filters, wanted = (_by_group(w, 1).swapaxes(1, 2)[(..., *taps)] for w in (weight, gradient))
         plan = _plan(back, len(x), filters)
         if plan.kernel == "winograd":
-            out = empty(plan.output, x)
-            inputs = plan.window, dense(channels_last(g), plan.input), plan.described(filters), None
-            others = dense(channels_last(x), plan.output), plan.described(wanted)
-            run("winograd", *inputs, dense(out, plan.output), *others)
+            out, shape = empty(plan.output, x), plan.filters
+            inputs = pointer(channels_last(g), plan.input), _described(filters, shape)
+            others = pointer(channels_last(x), plan.output), _described(wanted, shape)
+            run("winograd_with_gradient", plan.window, *inputs, pointer(out, out.shape), *others)
             return [channels_first(out), gradient]
     to_weight = convolution.weight_gradient(x, g, weight, axes, groups)
     return [convolution.transpose(g, weight, axes, groups), to_weight]
 
 
 def _described(filters: Array, shape: Shape) -> Any:
-    address, (group, output, channel, *taps) = strided(filters, shape), steps(filters)
+    """The `filters` struct."""
+    address, (group, output, channel, *taps) = strided_pointer(filters, shape), steps(filters)
     return ctypes.byref(_Filters(address, (group, output, channel, *[0, *taps][-2:])))
 
 

@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nplayers.autograd import tape
+from nplayers.autograd import dispatch
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
 from nplayers.native.pointers import Pointer
@@ -16,11 +16,19 @@ from .. import pooling
 from ..buffers import constant, empty
 from ..layout import channels_first, channels_last
 from ..window import Axes, Axis, counts, sizes
-from .calling import FLOAT, dense, replaces, require, run
+from .calling import FLOAT, NoKernel, pointer, replaces, require, run
 
 # C reads an input once for each window that holds it, and sums a window in one float32. Beyond
 # these, NumPy's pairwise steps are quicker, and more exact.
 _MOST_READS, _MOST_TAPS = 32, 4096
+
+
+class _Plan(NamedTuple):
+    """A pooling's `window` struct, and the shapes of its channels-last arrays."""
+
+    window: Any
+    input: Shape
+    output: Shape
 
 
 @replaces(pooling.maximum)
@@ -35,7 +43,7 @@ def _average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
 
 @replaces(pooling.maximum_gradient)
 def _maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
-    return _spread(g, axes, dense(channels_last(x), (len(g), *sizes(axes), g.shape[1])), None)
+    return _spread(g, axes, x, None)
 
 
 @replaces(pooling.average_transpose)
@@ -43,38 +51,41 @@ def _average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     return _spread(g, axes, None, _factors(axes, count_include_pad))
 
 
-@replaces(tape.total)
+@replaces(dispatch.total)
 def _total(x: Array, axes: Shape) -> Array:
     """A sum over each whole image is a pooling."""
     require(x.ndim > 2 and axes == tuple(range(2, x.ndim)) and x.strides[1] == FLOAT.itemsize)
     whole = tuple(Axis(size, 1, size, 1, 1, 0) for size in x.shape[2:])
-    return _pool(x, whole, dense(constant(1, 1, x), (1,)))
+    return _pool(x, whole, pointer(constant(1, 1, x), (1,)))
 
 
 def _pool(x: Array, axes: Axes, factors: Pointer | None) -> Array:
-    count, channels = x.shape[:2]
-    window, out = _window(axes, count, channels), empty((count, *counts(axes), channels), x)
-    inputs = dense(channels_last(x), (count, *sizes(axes), channels))
-    run("pool", window, inputs, factors, dense(out, out.shape))
+    if not (plan := _plan(axes, *x.shape[:2])):
+        raise NoKernel
+    inputs, out = pointer(channels_last(x), plan.input), empty(plan.output, x)
+    run("pool", plan.window, inputs, factors, pointer(out, plan.output))
     return channels_first(out)
 
 
-def _spread(g: Array, axes: Axes, x: Pointer | None, factors: Pointer | None) -> Array:
-    count, channels = g.shape[:2]
-    window, out = _window(axes, count, channels), empty((count, *sizes(axes), channels), g)
-    outputs = dense(channels_last(g), (count, *counts(axes), channels))
-    run("pool_gradient", window, x, outputs, factors, dense(out, out.shape))
+def _spread(g: Array, axes: Axes, x: Array | None, factors: Pointer | None) -> Array:
+    if not (plan := _plan(axes, *g.shape[:2])):
+        raise NoKernel
+    inputs = None if x is None else pointer(channels_last(x), plan.input)
+    outputs, out = pointer(channels_last(g), plan.output), empty(plan.input, g)
+    run("pool_gradient", plan.window, inputs, outputs, factors, pointer(out, plan.input))
     return channels_first(out)
 
 
 @functools.lru_cache(maxsize=256)
-def _window(axes: Axes, count: int, channels: int) -> Any:
+def _plan(axes: Axes, images: int, channels: int) -> _Plan | None:
     taps = math.prod(axis.taps for axis in axes)
     reads = taps * math.prod(counts(axes)) / math.prod(sizes(axes))
-    require(len(axes) <= 2 and reads <= _MOST_READS and taps <= _MOST_TAPS)
-    return ctypes.byref(geometry.plain(geometry.Geometry.over(axes, count, channels, channels)))
+    if len(axes) > 2 or reads > _MOST_READS or taps > _MOST_TAPS:
+        return None
+    window = ctypes.byref(geometry.plain(geometry.Geometry.over(axes, images, channels, channels)))
+    return _Plan(window, (images, *sizes(axes), channels), (images, *counts(axes), channels))
 
 
 @functools.lru_cache(maxsize=64)
 def _factors(axes: Axes, count_include_pad: bool) -> Pointer:
-    return dense(1 / pooling.divisors(axes, count_include_pad, np, FLOAT), counts(axes))
+    return pointer(1 / pooling.divisors(axes, count_include_pad, np, FLOAT), counts(axes))

@@ -19,7 +19,7 @@ MOST_ELEMENTS = 1 << 30
 """Kernels index with 32 bits, since a GPU divides those several times faster than 64."""
 REALS = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 
-_FILES = ("threads", "windows", "channels", "flat", "losses", "batches")
+_FILES = ("threads", "windows", "channels", "samples", "dropout", "updates", "losses", "batches")
 _NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
 
 

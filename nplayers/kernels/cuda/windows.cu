@@ -58,7 +58,8 @@ template <class Visit> __device__ void for_outputs(const Window &w, Place in, Vi
 }
 
 // im2col: `rows` is (outputs, taps, C).
-template <class Item> __device__ void copy_window(const Window &w, int size, const Item *x, Item *rows) {
+template <class Item>
+__device__ void copy_window(const Window &w, int size, const Item *x, Item *rows) {
     int i = thread_number(), index = i;
     if (i >= size) return;
     int channel = take_digit(index, w.channels), tap_x = take_digit(index, w.x.taps);
@@ -95,7 +96,8 @@ __device__ real divisor_of(const Window &w, const real *divisors, int output) {
     return divisors[output % (w.z.count * w.y.count * w.x.count)];
 }
 
-extern "C" __global__ void average(Window w, int size, const real *x, const real *divisors, real *y) {
+extern "C" __global__ void average(Window w, int size, const real *x, const real *divisors,
+                                   real *y) {
     int i = thread_number();
     if (i >= size) return;
     real sum = 0;

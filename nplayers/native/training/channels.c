@@ -143,7 +143,7 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
 
 /* Call `work(..., kind)` with the activation as a constant. */
 #define BY_ACTIVATION(c, task, work, ...)                                    \
-    switch ((c)->by.kind) {                                            \
+    switch ((c)->by.kind) {                                                  \
     case PLAIN: OVER_ROWS(c, task, work, __VA_ARGS__, PLAIN); break;         \
     case LIMIT: OVER_ROWS(c, task, work, __VA_ARGS__, LIMIT); break;         \
     case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \

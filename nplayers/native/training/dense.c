@@ -13,18 +13,18 @@ typedef struct { const float *data; isize row, column; } matrix;
 typedef struct {
     matrix a, b;
     isize height, depth, width;
-    isize rows, columns, lanes; /* A task's share of the output, and how many share the depth. */
-    float *out;                 /* (lanes, height, width) */
+    isize rows, columns, shards; /* A task's share of the output, and how many share the depth. */
+    float *out;                  /* (shards, height, width) */
 } matrices;
 
 static void matmul_task(const void *job, isize index, float *packed)
 {
     const matrices *m = job;
-    const isize across = parts_of(m->width, m->columns), lane = index % m->lanes;
-    const isize left = index / m->lanes % across * m->columns;
-    const isize top = index / m->lanes / across * m->rows;
-    const isize first = m->depth * lane / m->lanes, end = m->depth * (lane + 1) / m->lanes;
-    product p = {.b = packed, .out = m->out + (lane * m->height + top) * m->width + left,
+    const isize across = parts_of(m->width, m->columns), shard = index % m->shards;
+    const isize left = index / m->shards % across * m->columns;
+    const isize top = index / m->shards / across * m->rows;
+    const isize first = m->depth * shard / m->shards, end = m->depth * (shard + 1) / m->shards;
+    product p = {.b = packed, .out = m->out + (shard * m->height + top) * m->width + left,
                  .rows = {{least(m->rows, m->height - top), m->a.row, m->width}, ONCE, ONCE},
                  .depth = {{0, m->a.column, PANEL}, ONCE, ONCE},
                  .columns = least(m->columns, m->width - left)};
@@ -49,13 +49,13 @@ EXPORT void matmul(resources *call, const isize *sizes, const float *a, const fl
     const isize size = m.height * m.width, wanted = least(parts_of(size * m.depth, 1 << 18), 8);
     while (m.columns > 2 * PANEL && parts_of(m.width, m.columns) < wanted) m.columns /= 2;
     const isize across = parts_of(m.width, m.columns);
-    if (m.depth >= 8 * m.height) m.lanes = least(parts_of(wanted, across), m.depth);
+    if (m.depth >= 8 * m.height) m.shards = least(parts_of(wanted, across), m.depth);
     else m.rows = least(round_up(parts_of(m.height, parts_of(wanted, across)), 24), 240);
-    if (m.lanes > 1) m.out = reserve(call, m.lanes * size);
+    if (m.shards > 1) m.out = reserve(call, m.shards * size);
     if (!reserved(call, BLOCK_DEPTH * BLOCK_COLUMNS)) return;
-    share(call, matmul_task, &m, m.lanes * across * parts_of(m.height, m.rows));
-    if (m.lanes == 1) return;
+    share(call, matmul_task, &m, m.shards * across * parts_of(m.height, m.rows));
+    if (m.shards == 1) return;
     copy_floats(out, m.out, size);
-    for (isize lane = 1; lane < m.lanes; lane++)
-        INDEPENDENT for (isize i = 0; i < size; i++) out[i] += m.out[lane * size + i];
+    for (isize shard = 1; shard < m.shards; shard++)
+        INDEPENDENT for (isize i = 0; i < size; i++) out[i] += m.out[shard * size + i];
 }

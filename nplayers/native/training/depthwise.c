@@ -11,17 +11,18 @@ static isize depthwise_floats(const window *w)
     return w->y.taps * w->x.taps * round_up(w->channels, PANEL);
 }
 
-/* Pack the filters; or, given `lanes`, sum those and unpack them. */
-static void move_taps(const window *w, const filters *f, float *packed, isize lanes)
+/* Pack the filters; or, given `shards`, sum those and unpack them. */
+static void move_taps(const window *w, const filters *f, float *packed, isize shards)
 {
-    for (isize tap = 0; tap < w->y.taps * w->x.taps; tap++,
-         packed += round_up(w->channels, PANEL)) {
+    const isize pitch = round_up(w->channels, PANEL);
+    for (isize tap = 0; tap < w->y.taps * w->x.taps; tap++, packed += pitch) {
         for (isize c = 0; c < w->channels; c += LANES) {
             float *place = f->data + tap / w->x.taps * f->row + tap % w->x.taps * f->column
                            + c * f->group;
             isize count = w->channels - c;
-            if (lanes)
-                scatter(place, f->group, count, sum_lanes(packed + c, lanes, depthwise_floats(w)));
+            if (shards)
+                scatter(place, f->group, count,
+                        sum_shards(packed + c, shards, depthwise_floats(w)));
             else store(packed + c, gather(place, f->group, count));
         }
     }
@@ -71,14 +72,14 @@ static void sum_taps(const window *w, const loop *pixels, const float *const *a,
     }
 }
 
-static void depthwise_gradient_task(const void *job, isize lane, float *scratch)
+static void depthwise_gradient_task(const void *job, isize shard, float *scratch)
 {
     const convolution *c = job;
     const window *w = c->w;
     const isize patches = count_patches(w), taps = w->y.taps * w->x.taps;
-    float *sums = c->sums + lane * depthwise_floats(w);
+    float *sums = c->sums + shard * depthwise_floats(w);
     clear_floats(sums, depthwise_floats(w));
-    for (isize i = patches * lane / c->lanes; i < patches * (lane + 1) / c->lanes; i++) {
+    for (isize i = patches * shard / c->shards; i < patches * (shard + 1) / c->shards; i++) {
         const patch p = patch_at(w, i);
         const inputs in = patch_inputs(w, &p, c->x, depthwise_slack(w), scratch);
         const isize place = patch_place(w, &p);
@@ -101,9 +102,9 @@ EXPORT void depthwise_gradient(resources *call, const window *w, const float *x,
                                const filters *gradient)
 {
     convolution c = {.w = w, .x = x, .g = g};
-    c.lanes = count_lanes(count_patches(w), depthwise_floats(w), 16);
-    c.sums = reserve(call, c.lanes * depthwise_floats(w));
+    c.shards = count_shards(count_patches(w), depthwise_floats(w), 16);
+    c.sums = reserve(call, c.shards * depthwise_floats(w));
     if (!reserved(call, w->scratch)) return;
-    share(call, depthwise_gradient_task, &c, c.lanes);
-    move_taps(w, gradient, c.sums, c.lanes);
+    share(call, depthwise_gradient_task, &c, c.shards);
+    move_taps(w, gradient, c.sums, c.shards);
 }

@@ -8,9 +8,9 @@
 
 static isize panels_a_group(const window *w) { return parts_of(w->outputs / w->groups, PANEL); }
 
-/* Pack one panel of `filters` into rows `pitch` apart; or, given `lanes`, sum those and unpack. */
+/* Pack one panel of `filters` into rows `pitch` apart; or, given `shards`, sum those and unpack. */
 INLINE void move_panel(const window *w, const filters *f, isize index, float *rows, isize pitch,
-                       isize lanes)
+                       isize shards)
 {
     const isize first = index % panels_a_group(w) * PANEL, count = w->outputs / w->groups - first;
     const isize size = w->groups * packed_group(w), channels = w->channels / w->groups;
@@ -22,8 +22,8 @@ INLINE void move_panel(const window *w, const filters *f, isize index, float *ro
                 float *row = rows + ((ty * w->x.taps + tx) * channels + c) * pitch;
                 for (isize j = 0; j < least(count, PANEL); j += LANES) {
                     float *place = tap + j * f->output;
-                    if (lanes)
-                        scatter(place, f->output, count - j, sum_lanes(row + j, lanes, size));
+                    if (shards)
+                        scatter(place, f->output, count - j, sum_shards(row + j, shards, size));
                     else store(row + j, gather(place, f->output, count - j));
                 }
             }
@@ -109,20 +109,20 @@ static void sum_along_rows(const window *w, const patch *p, const inputs *in, co
     }
 }
 
-/* One lane's sums, as (groups, window, outputs rounded up to panels), for a slice of the panels. */
+/* One shard's sums, as (groups, window, outputs rounded up to panels), for a slice of panels. */
 static void direct_gradient_task(const void *job, isize index, float *scratch)
 {
     const convolution *c = job;
     const window *w = c->w;
-    const isize lane = index / c->slices, slice = index % c->slices, patches = count_patches(w);
+    const isize shard = index / c->slices, slice = index % c->slices, patches = count_patches(w);
     const isize each = panels_a_group(w), panels = w->groups * each;
     const isize outputs = w->outputs / w->groups;
-    const isize first = patches * lane / c->lanes, end = panels * (slice + 1) / c->slices;
-    float *sums = c->sums + lane * w->groups * packed_group(w);
+    const isize first = patches * shard / c->shards, end = panels * (slice + 1) / c->slices;
+    float *sums = c->sums + shard * w->groups * packed_group(w);
     float *pixels = scratch + round_up(w->scratch, PANEL);
     /* Packing g pays if it is read many times, or if its pixels are far apart or ragged. */
     const int packs = window_floats(w) > 64 || w->outputs > 64 || outputs % LANES;
-    for (isize i = first; i < patches * (lane + 1) / c->lanes; i++) {
+    for (isize i = first; i < patches * (shard + 1) / c->shards; i++) {
         const patch p = patch_at(w, i);
         const inputs in = patch_inputs(w, &p, c->x, along_rows(w) ? LANES : 0, scratch);
         if (along_rows(w)) {
@@ -157,7 +157,7 @@ static void unpack_panel(const void *job, isize index, float *scratch UNUSED)
     const convolution *c = job;
     const isize each = panels_a_group(c->w);
     float *rows = c->sums + index / each * packed_group(c->w) + index % each * PANEL;
-    move_panel(c->w, &c->gradient, index, rows, each * PANEL, c->lanes);
+    move_panel(c->w, &c->gradient, index, rows, each * PANEL, c->shards);
 }
 
 EXPORT void direct_gradient(resources *call, const window *w, const float *x, const float *g,
@@ -165,12 +165,12 @@ EXPORT void direct_gradient(resources *call, const window *w, const float *x, co
 {
     const isize size = w->groups * packed_group(w), panels = w->groups * panels_a_group(w);
     convolution c = {.w = w, .x = x, .g = g, .gradient = *gradient};
-    c.lanes = count_lanes(count_patches(w), size, w->images * w->y.count * w->x.count / 512);
-    c.slices = least(parts_of(8, c.lanes), parts_of(panels, STRIP_PANELS));
-    c.sums = reserve(call, c.lanes * size);
+    c.shards = count_shards(count_patches(w), size, w->images * w->y.count * w->x.count / 512);
+    c.slices = least(parts_of(8, c.shards), parts_of(panels, STRIP_PANELS));
+    c.sums = reserve(call, c.shards * size);
     const isize rows = along_rows(w) ? round_up(window_row(w), LANES)
                                      : STRIP_PANELS * patch_pixels(w);
     if (!reserved(call, round_up(w->scratch, PANEL) + rows * PANEL)) return;
-    share(call, direct_gradient_task, &c, c.lanes * c.slices);
+    share(call, direct_gradient_task, &c, c.shards * c.slices);
     share(call, unpack_panel, &c, panels);
 }

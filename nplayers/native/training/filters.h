@@ -12,8 +12,8 @@ typedef struct {
     filters weights, gradient;
     epilogue last;
     float *out, *packed;
-    float *sums;        /* The gradient's partial sums, one for each lane. */
-    isize lanes, slices;
+    float *sums;        /* The gradient's partial sums, one for each shard. */
+    isize shards, slices;
 } convolution;
 
 /* A copy of the bias that can be read in whole vectors, or NULL for none. */
@@ -25,19 +25,20 @@ static float *padded_bias(float *to, const float *bias, isize outputs)
     return to;
 }
 
-/* Each lane sums the gradient over its own run of the `parts` of a batch. More lanes keep more
+/* Each shard sums the gradient over its own run of the `parts` of a batch. More shards keep more
  * threads busy, but each costs `size` floats to clear and to add up. */
-static isize count_lanes(isize parts, isize size, isize wanted)
+static isize count_shards(isize parts, isize size, isize wanted)
 {
-    isize lanes = 16;
-    while (lanes > 1 && (lanes > parts || lanes > wanted || lanes * size > (1 << 22))) lanes /= 2;
-    return lanes;
+    isize shards = 16;
+    while (shards > 1 && (shards > parts || shards > wanted || shards * size > (1 << 22)))
+        shards /= 2;
+    return shards;
 }
 
-INLINE floats sum_lanes(const float *first, isize lanes, isize size)
+INLINE floats sum_shards(const float *first, isize shards, isize size)
 {
     floats total = load(first);
-    for (isize lane = 1; lane < lanes; lane++) total += load(first + lane * size);
+    for (isize shard = 1; shard < shards; shard++) total += load(first + shard * size);
     return total;
 }
 

@@ -1,37 +1,42 @@
-/* Element-wise kernels over flat arrays. A limit that is NaN never applies. */
+/* Element-wise kernels over flat arrays. `sources.py` adds those of the table of functions. */
 
+#include "../exponential.h"
 #include "team.h"
 
-typedef struct {
-    isize size;
-    const float *a, *b;
-    float low, high;
-    float *out;
-} pointwise;
+typedef struct { isize size; const float *x, *y, *g; float a, b; float *out; } pointwise;
 
-/* Defines the exported `name`, which writes `expression` of the floats a[i] and b[i]. */
-#define POINTWISE(name, expression)                                                       \
-    static void name##_task(const void *job, isize index, float *scratch UNUSED)          \
-    {                                                                                     \
-        const pointwise p = *(const pointwise *)job;                                      \
-        const isize end = least((index + 1) * STREAM, p.size);                            \
-        INDEPENDENT for (isize i = index * STREAM; i < end; i++) {                        \
-            const float a = p.a[i], b UNUSED = p.b[i];                                    \
-            p.out[i] = expression;                                                        \
-        }                                                                                 \
-    }                                                                                     \
-    EXPORT void name(resources *call, isize size, const float *a, const float *b, double low,  \
-                     double high, float *out)                                             \
-    {                                                                                     \
-        pointwise p = {size, a, b, (float)low, (float)high, out};                         \
-        if (reserved(call, 0)) share(call, name##_task, &p, parts_of(size, STREAM));      \
+/* Defines the exported `name`, which writes `expression` of the numbers a and b, and of each float
+ * of the first `arrays` of x, y and g. */
+#define POINTWISE(name, arrays, expression)                                              \
+    static void name##_task(const void *job, isize index, float *scratch UNUSED)         \
+    {                                                                                    \
+        const pointwise p = *(const pointwise *)job;                                     \
+        const isize end = least((index + 1) * STREAM, p.size);                           \
+        const float a UNUSED = p.a, b UNUSED = p.b;                                      \
+        INDEPENDENT for (isize i = index * STREAM; i < end; i++) {                       \
+            const float x UNUSED = p.x[i], y UNUSED = arrays > 1 ? p.y[i] : 0;           \
+            const float g UNUSED = arrays > 2 ? p.g[i] : 0;                              \
+            p.out[i] = expression;                                                       \
+        }                                                                                \
+    }                                                                                    \
+    EXPORT void name(resources *call, isize size, const float *x, const float *y,        \
+                     const float *g, double a, double b, float *out)                     \
+    {                                                                                    \
+        pointwise p = {size, x, y, g, (float)a, (float)b, out};                          \
+        if (reserved(call, 0)) share(call, name##_task, &p, parts_of(size, STREAM));     \
     }
 
-POINTWISE(add, a + b)
-POINTWISE(times, a * b)
-POINTWISE(add_scaled, a + p.low * b)
-POINTWISE(clip, a < p.low ? p.low : a > p.high ? p.high : a)
-POINTWISE(pass_between, ((a > p.low) & !(a >= p.high)) ? b : 0)
+POINTWISE(add, 2, x + y)
+POINTWISE(times, 2, x * y)
+POINTWISE(add_scaled, 2, x + a * y)
+/* A limit that is NaN never applies. */
+POINTWISE(clip, 1, x < a ? a : x > b ? b : x)
+POINTWISE(pass_between, 2, ((x > a) & !(x >= b)) ? y : 0)
+
+/* y = f(x); and from y and its gradient g, the gradient for x. */
+#define FUNCTION(name, value, slope) \
+    POINTWISE(name, 1, value)        \
+    POINTWISE(name##_gradient, 3, g * (slope))
 
 typedef struct { isize pixels, channels; const float *x, *gates; float *out; } gating;
 

@@ -61,7 +61,7 @@ static void pack_planes(const void *job, isize index, float *scratch UNUSED)
     }
 }
 
-/* The gradient's sums are (lanes, planes, channels, outputs rounded up to a panel). */
+/* The gradient's sums are (shards, planes, channels, outputs rounded up to a panel). */
 static void unpack_planes(const void *job, isize index, float *scratch UNUSED)
 {
     const convolution *c = job;
@@ -74,7 +74,7 @@ static void unpack_planes(const void *job, isize index, float *scratch UNUSED)
             floats half[3][6], k[3], u[6];
             for (int i = 0; i < 6; i++) {
                 UNROLLED for (int x = 0; x < 6; x++)
-                    u[x] = sum_lanes(from + (i * 6 + x) * plane, c->lanes, PLANES * plane);
+                    u[x] = sum_shards(from + (i * 6 + x) * plane, c->shards, PLANES * plane);
                 to_taps(u, k);
                 UNROLLED for (int x = 0; x < 3; x++) half[x][i] = k[x];
             }
@@ -137,17 +137,17 @@ static void sum_plane(const window *w, isize block, const transforms *t, isize p
     multiply(&m);
 }
 
-/* With small weights, each lane sums a block's gradient while its transforms are in the cache. */
-static void winograd_lane(const void *job, isize lane, float *scratch)
+/* With small weights, each shard sums a block's gradient while its transforms are in the cache. */
+static void winograd_shard(const void *job, isize shard, float *scratch)
 {
     const convolution *c = job;
-    const isize blocks = count_blocks(c->w), first = blocks * lane / c->lanes;
+    const isize blocks = count_blocks(c->w), first = blocks * shard / c->shards;
     const transforms t = transforms_at(c->w, scratch);
-    for (isize block = first; block < blocks * (lane + 1) / c->lanes; block++) {
+    for (isize block = first; block < blocks * (shard + 1) / c->shards; block++) {
         transform_block(c, block, &t, scratch);
         for (isize plane = 0; c->g && plane < PLANES; plane++)
             sum_plane(c->w, block, &t, plane, block > first,
-                      c->sums + lane * PLANES * packed_plane(c->w));
+                      c->sums + shard * PLANES * packed_plane(c->w));
     }
 }
 
@@ -174,15 +174,18 @@ static void winograd_plane(const void *job, isize plane, float *scratch UNUSED)
 }
 
 /* Convolve x into `out`, and write the `gradient` for an output gradient g. Either may be NULL. */
-EXPORT void winograd(resources *call, const window *w, const float *x, const filters *weights,
-                     const float *bias, float *out, const float *g, const filters *gradient)
+static void run_winograd(resources *call, const window *w, const float *x, const filters *weights,
+                         const float *bias, float *out, const float *g, const filters *gradient)
 {
     const isize blocks = count_blocks(w), size = PLANES * packed_plane(w);
     const isize kept = blocks * transforms_floats(w);
     const int keeps = g && kept < 12 * size;
-    convolution c = {.w = w, .x = x, .g = g, .out = out, .lanes = blocks};
-    if (g) c.lanes = keeps ? 1 : most(count_lanes(blocks, size, kept / size / 4), least(blocks, 8));
-    if (g) c.sums = reserve(call, c.lanes * size + (keeps ? kept : 0));
+    convolution c = {.w = w, .x = x, .g = g, .out = out, .shards = blocks};
+    if (g) {
+        const isize shards = most(count_shards(blocks, size, kept / size / 4), least(blocks, 8));
+        c.shards = keeps ? 1 : shards;
+        c.sums = reserve(call, c.shards * size + (keeps ? kept : 0));
+    }
     if (out) c.packed = reserve(call, PLANES * packed_plane(w));
     float *padded = reserve(call, w->outputs + PANEL);
     if (!reserved(call, w->scratch)) return;
@@ -196,10 +199,29 @@ EXPORT void winograd(resources *call, const window *w, const float *x, const fil
         share(call, winograd_keep, &c, blocks);
         share(call, winograd_plane, &c, PLANES);
     } else {
-        share(call, winograd_lane, &c, c.lanes);
+        share(call, winograd_shard, &c, c.shards);
     }
     if (g) {
         c.gradient = *gradient;
         share(call, unpack_planes, &c, parts_of(w->channels, FILTER_ROWS / 4));
     }
+}
+
+EXPORT void winograd(resources *call, const window *w, const float *x, const filters *weights,
+                     const float *bias, float *out)
+{
+    run_winograd(call, w, x, weights, bias, out, NULL, NULL);
+}
+
+EXPORT void winograd_gradient(resources *call, const window *w, const float *x, const float *g,
+                              const filters *gradient)
+{
+    run_winograd(call, w, x, NULL, NULL, NULL, g, gradient);
+}
+
+EXPORT void winograd_with_gradient(resources *call, const window *w, const float *x,
+                                   const filters *weights, float *out, const float *g,
+                                   const filters *gradient)
+{
+    run_winograd(call, w, x, weights, NULL, out, g, gradient);
 }

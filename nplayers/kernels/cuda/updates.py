@@ -1,53 +1,16 @@
-"""Norms and inner products of samples, dropout, and the optimisers' updates."""
+"""The optimisers' updates, many parameters in a launch."""
 
 import functools
 from typing import Any
 
-import numpy as np
-
 from nplayers.autograd import updates
-from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.backend import Array
 
-from .. import dropout, samples
 from ..buffers import empty
-from ..layout import Rows
 from .launching import BLOCK, launch, replaces, structure
 
-# Threads that share a sample. With more, the one that adds up their parts takes longer.
-_MOST_LANES = 512
-_LEAST_ELEMENTS_A_LANE = 16
-# `Parameter` and `Parameters` of flat.cu.
+# `Parameter` and `Parameters` of updates.cu.
 _PARAMETER, _PARAMETER_FIELDS, _MOST_PARAMETERS = "5P2i", 7, 80
-
-
-@replaces(samples.norms)
-def _norms(x: Array) -> Array:
-    if x.dtype != np.float32:  # float64 holds the square of any float32, but not of any float64.
-        return NotImplemented
-    rows = Rows(x).of(x)
-    return _row_dots(rows, rows, root=True)
-
-
-@replaces(samples.dots)
-def _dots(a: Array, b: Array) -> Array:
-    rows = Rows(a)
-    return _row_dots(rows.of(a), rows.of(b), root=False) if a.dtype == b.dtype else NotImplemented
-
-
-def _row_dots(a: Array, b: Array, root: bool) -> Array:
-    xp, (count, width) = array_module(a), a.shape
-    lanes = min(-(-width // _LEAST_ELEMENTS_A_LANE), _MOST_LANES)
-    parts, out = xp.empty((lanes, count), np.float64), xp.empty(count, np.float64)
-    launch("dot_parts", parts.size, a, count, width, lanes, a, b, parts)
-    launch("sum_parts", count, a, count, lanes, root, parts, out)
-    return out
-
-
-@replaces(dropout.factors)
-def _dropout_factors(x: Array, p: float, first: int, keys: list[int]) -> Array:
-    out, words = empty(x.shape, x), map(np.uint32, (first, *keys, p * 2**32))
-    launch("dropout_factors", x.size, x, x.size, *words, 1.0 - p, out)
-    return out
 
 
 def _update(kernel: str, states: int, weight: Array, grad: Array, *rest: Any) -> Array:
