@@ -9,7 +9,8 @@ import numpy as np
 from nplayers.datasets import Dataset
 from nplayers.datasets.catalogue import Trained
 
-from .arguments import add_data_arguments, load_split, positive
+from .arguments import positive
+from .data import add_data_arguments, load_split
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:

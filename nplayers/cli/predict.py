@@ -25,7 +25,8 @@ from nplayers.storage import atomic, check_replaceable
 from nplayers.training.evaluation import raw_outputs
 from nplayers.training.matching import is_numbered
 
-from .arguments import add_device_argument, add_table_arguments, load_program, positive
+from .arguments import add_device_argument, load_program, positive
+from .data import add_table_arguments
 from .predictions import WRITERS, Prediction
 from .suffixes import check_suffix
 

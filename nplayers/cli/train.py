@@ -24,13 +24,8 @@ from nplayers.training.objective import LOSSES
 from nplayers.training.optimisers import OPTIMIZERS, SCHEDULES
 from nplayers.training.settings import DEFAULT_MODEL
 
-from .arguments import (
-    add_data_arguments,
-    add_device_argument,
-    data_options,
-    key_value,
-    positive,
-)
+from .arguments import add_device_argument, key_value, positive
+from .data import add_data_arguments, data_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
