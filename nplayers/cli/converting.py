@@ -5,9 +5,12 @@ import importlib.util
 import json
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nplayers.autograd.backend import Shape
+from nplayers.datasets import TASKS
 from nplayers.datasets.images import describe_preprocessing, is_picture
 from nplayers.datasets.text import read_lines
 from nplayers.folding import fold
@@ -16,6 +19,7 @@ from nplayers.importing.checking import RuntimeRefusal, compare_with_runtime
 from nplayers.importing.pictures import PictureInput
 from nplayers.layers import Flatten, Sequential
 from nplayers.runtime import Program
+from nplayers.runtime.predicting import task_of
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.storage.kinds import check_replaceable
 
@@ -41,6 +45,12 @@ def add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
         help="the file takes (H, W, C); the artifact takes (C, H, W), as pictures are read",
     )
     add("--classes", type=Path, metavar="FILE", help="the outputs' names, one on each line")
+    add(
+        "--task",
+        choices=TASKS,
+        help="what the outputs are (default: regression for one output, multilabel after a "
+        "sigmoid, or else classification)",
+    )
     add("--output", metavar="NAME", help="which output to keep, or which inner value")
     add(
         "--per-sample",
@@ -52,7 +62,7 @@ def add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
 
 def given_onnx_flags(args: argparse.Namespace) -> list[str]:
     """Those of the flags that the command line has."""
-    names = (*_PICTURE_FLAGS, "classes", "output", "per_sample", "no_check")
+    names = (*_PICTURE_FLAGS, "classes", "task", "output", "per_sample", "no_check")
     return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name)]
 
 
@@ -66,28 +76,51 @@ def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
     )
     given = {name: value for name in _PICTURE_FLAGS if (value := getattr(args, name))}
     front = PictureInput(model.input_shape, **given).to(dtype=model.dtype)
-    shape = front.input_shape
-    if front.hint and args.pixels:
-        warnings.warn(f"to predict from picture files{front.hint}", stacklevel=2)
-
-    # A file that nplayers exported takes pixels from 0 to 1, and says how to fit pictures to it.
-    exported = _metadata(model, "preprocessing", dict)
-    preprocessing = None
-    if is_picture(shape) and (args.pixels or exported):
-        preprocessing = describe_preprocessing(shape, (exported or {}).get("resize", "crop"))
-    classes = read_lines(args.classes) if args.classes else None
-    if classes is None and args.output is None:
-        classes = _metadata(model, "classes", list)
-    outputs = model.output_shape(model.input_shape)
+    shape, outputs = front.input_shape, model.output_shape(model.input_shape)
     is_vector = len(outputs) > 1 and math.prod(outputs) in outputs
     flatten = [Flatten()] if (args.pixels or args.classes) and is_vector else []
     whole = Sequential(front, model, *flatten)
+
+    classes, task = _describe_outputs(model, args)
+    if task not in (None, "classification"):  # Otherwise the last layer tells what it gives.
+        whole.trained_on = TrainedOn(task)
+    preprocessing = _describe_inputs(model, shape, args)
     program = fold(whole, shape, classes=classes, preprocessing=preprocessing, **options)
-    known = TrainedOn(low=0.0, high=1.0) if args.pixels or preprocessing else None
-    program.report["trained_on"] = (known or TrainedOn(guessed_scale=True)).to_json()
+    record = TrainedOn(task or task_of(program), guessed_scale=not (args.pixels or preprocessing))
+    if args.pixels or "shape" in (preprocessing or {}):
+        record = replace(record, low=0.0, high=1.0)
+    program.report["trained_on"] = record.to_json()
+
+    if front.hint and args.pixels:
+        warnings.warn(f"to predict from picture files{front.hint}", stacklevel=2)
+    elif record.guessed_scale and (front.hint or is_picture(shape)):
+        last = " and --channels-last" if front.hint else ""
+        print(f"It takes floats as the file does. For pictures, add --pixels BLACK WHITE{last}.")
     if not args.no_check:
         _check(program, front, args)
     return program
+
+
+def _describe_outputs(model: Imported, args: argparse.Namespace) -> tuple[Any, Any]:
+    """The classes and the task, where known. The file's are not those of an inner value."""
+    classes, task = _metadata(model, "classes", list), _metadata(model, "task", str)
+    if args.output is not None:
+        classes = task = None
+    return (
+        read_lines(args.classes) if args.classes else classes,
+        args.task or (task if task in TASKS else None),
+    )
+
+
+def _describe_inputs(
+    model: Imported, shape: Shape, args: argparse.Namespace
+) -> dict[str, Any] | None:
+    """How files become samples. One of our own exports says so; of another, --pixels does."""
+    stored = _metadata(model, "preprocessing", dict) or {}
+    if is_picture(shape) and (args.pixels or "shape" in stored):
+        return describe_preprocessing(shape, stored.get("resize", "crop"))
+    is_unchanged = not any(getattr(args, name) for name in _PICTURE_FLAGS)
+    return stored if is_unchanged and stored.keys() & {"table", "range"} else None
 
 
 def _metadata(model: Imported, key: str, kind: type[Any]) -> Any:
@@ -96,7 +129,7 @@ def _metadata(model: Imported, key: str, kind: type[Any]) -> Any:
         value = json.loads(model.metadata.get(key, "null"))
     except ValueError:
         return None
-    return value if isinstance(value, kind) and (kind is list or "shape" in value) else None
+    return value if isinstance(value, kind) else None
 
 
 def _check(program: Program, front: PictureInput, args: argparse.Namespace) -> None:

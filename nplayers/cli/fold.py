@@ -83,14 +83,11 @@ def _fold_checkpoint(args: argparse.Namespace, options: dict[str, Any]) -> Progr
         raise ValueError(f"{args.checkpoint} was trained on {shape}, so it takes no --input-shape")
     model = load_model(args.checkpoint, args.model)
     try:
-        outputs = math.prod(model.output_shape(shape))
-        return fold(
-            model,
-            shape,
-            classes=name_outputs(checkpoint.classes, outputs) if checkpoint.classes else None,
-            preprocessing=checkpoint.preprocessing,
-            **options,
-        )
+        outputs = model.output_shape(shape)
+        is_named = checkpoint.classes and len(outputs) <= 1
+        classes = name_outputs(checkpoint.classes, math.prod(outputs)) if is_named else None
+        preprocessing = checkpoint.preprocessing
+        return fold(model, shape, classes=classes, preprocessing=preprocessing, **options)
     except TypeError as error:  # A forward that cannot be traced.
         raise ValueError(f"cannot fold {args.checkpoint}: {error}") from error
 

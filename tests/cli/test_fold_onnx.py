@@ -55,7 +55,7 @@ def test_pictures(black, white, fold, keras, tmp_path, rng, capsys):
 
 
 def test_without_pixels_floats_are_the_files_and_bytes_a_guess(fold, keras, rng):
-    fold(keras)
+    assert "add --pixels BLACK WHITE and --channels-last" in fold(keras)
     program, x = nl.load("model.h5"), 255 * rng.random((2, 4, 5, 3), np.float32)
     with warnings.catch_warnings(action="error"):
         assert_close(program(x), run_in_runtime(keras, x), 1e-4)
@@ -99,6 +99,32 @@ def test_our_own_export_keeps_its_classes_and_pictures(fold):
     to_onnx(nl.fold(nl.Sequential(nl.Flatten(), nl.Linear(4, 2)), (1, 2, 2), **facts), "own.onnx")
     fold("own.onnx")
     assert {name: getattr(nl.load("model.h5"), name) for name in facts} == facts
+
+
+def predicted(x, capsys):
+    np.save("x.npy", x)
+    assert main(["predict", "model.h5", "x.npy", "--format", "json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("last", ["Identity", "Sigmoid", "Softmax"])
+def test_a_regression_gives_the_files_own_values(last, fold, tmp_path, rng, capsys):
+    path, x = (
+        write(tmp_path, "N,3", f"m = MatMul(x, w)  y = {last}(m)", w=(3, 2)),
+        rng.random((4, 3)),
+    )
+    fold(path, "--task regression")
+    values = [list(row["values"].values()) for row in predicted(x, capsys)]
+    assert_close(np.array(values), run_in_runtime(path, x.astype(np.float32)), 1e-5)
+
+
+@pytest.mark.parametrize("preprocessing", [{"range": [0.0, 255.0]}, {"table": {"columns": ["a"]}}])
+def test_our_own_export_keeps_its_table_or_range(preprocessing, fold):
+    to_onnx(nl.fold(nl.Linear(1, 2), (1,), preprocessing=preprocessing), "own.onnx")
+    fold("own.onnx")
+    assert nl.load("model.h5").preprocessing == preprocessing
+    fold("own.onnx", "--std 2")
+    assert nl.load("model.h5").preprocessing is None
 
 
 def test_the_published_resnet8_on_real_pictures(fold, test_data):

@@ -207,6 +207,15 @@ def test_a_regression_from_arrays_to_values(run, rng):
     )
 
 
+def test_a_checkpoint_whose_outputs_are_maps_folds_again(run, rng):
+    x = rng.standard_normal((20, 2, 4, 4))
+    np.savez("data.npz", x=x, y=2 * x)
+    Path("maps.py").write_text("import nplayers as nl\nbuild = lambda: nl.Conv2d(2, 2, 1)")
+    run(f"train --model maps.py:build {DATA} --task regression --epochs 1")
+    run("fold run/checkpoint.h5 again.h5")
+    np.testing.assert_allclose(nl.load("again.h5")(x), nl.load("run/model.h5")(x), atol=1e-6)
+
+
 def test_several_labels_from_arrays_to_names(run, rng):
     x = rng.choice([-1.0, 1.0], (100, 3))
     np.savez("data.npz", x=x, y=x > 0)
