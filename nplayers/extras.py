@@ -3,7 +3,16 @@
 import importlib
 from typing import Any
 
-# For someone who has no clone. "nplayers[extra]" could fetch a stranger's package of that name.
+# The packages, by module, that an install of only numpy and h5py lacks.
+REQUIRED = {
+    "scipy": "scipy",
+    "opt_einsum": "opt-einsum",
+    "threadpoolctl": "threadpoolctl",
+    "tqdm": "tqdm",
+    "PIL": "pillow",
+    "filelock": "filelock",
+}
+# Each extra's, for someone who has no clone: "nplayers[extra]" could fetch a stranger's package.
 PACKAGES = {
     "plot": "matplotlib",
     "sweep": "optuna",

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nplayers.extras import PACKAGES, require
+from nplayers.cli.errors import exit_status
+from nplayers.extras import PACKAGES, REQUIRED, require
 
 pytest.importorskip("build")
 pytest.importorskip("setuptools", minversion="70.1")
@@ -142,3 +143,14 @@ def test_a_missing_extra_names_a_cure_that_needs_no_clone(extra):
     packages = re.findall(r"([\w-]+)>=", read_setup()["options.extras_require"][extra])
     with pytest.raises(ModuleNotFoundError, match=f"run pip install {' '.join(packages)}, or in"):
         require("no_such_module", extra)
+
+
+def test_a_command_names_the_package_that_a_bare_install_lacks(capsys):
+    required = re.findall(r"([\w-]+)>=", read_setup()["options"]["install_requires"])
+    assert {"numpy", "h5py", *REQUIRED.values()} == set(required)
+
+    def work():
+        raise ModuleNotFoundError("No module named 'PIL'", name="PIL")
+
+    assert exit_status(work) == 1
+    assert "run pip install pillow" in capsys.readouterr().err

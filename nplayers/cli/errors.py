@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nplayers.autograd.backend import DeviceError
+from nplayers.extras import REQUIRED
 from nplayers.native import BuildError
 
 _EXPECTED = (
@@ -115,6 +116,8 @@ def _explain(error: Exception) -> str:
         return "out of memory: use a smaller --batch-size or a smaller model"
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ModuleNotFoundError) and error.name in REQUIRED:
+        return f"this needs {error.name}: run pip install {REQUIRED[error.name]}"
     if isinstance(error, OverflowError | ZeroDivisionError):
         return f"a number is too large or too small to compute with: {error}"
     return str(error)

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from nplayers.runtime import Program, codegen
+from nplayers.runtime.predicting import task_of
+from nplayers.runtime.provenance import TrainedOn
 from nplayers.storage import atomic
 from nplayers.storage.kinds import check_replaceable
 
@@ -22,6 +24,7 @@ STACK_BYTES = 8192
 _MARK = "/* Written by nplayers."
 # The source includes these, and a header of the same name beside it could be found first.
 _STANDARD_HEADERS = ("math", "stddef", "stdint", "string")
+_FITTINGS = {"crop": "cropped to its middle", "pad": "padded with white", "stretch": "stretched"}
 
 _HEADER = """\
 {mark} {name}.c needs only this header, libc's headers and libm.
@@ -108,7 +111,7 @@ def _header(program: Program, name: str, planned: codegen.CSource) -> str:
     notes = [
         " ".join(_input_notes(program, macro)),
         f"The output has shape {program.output_shape}, in C order: what the model's last layer "
-        "gives. For a classifier that is one score for each class, and the largest wins.",
+        f"gives. {_output_note(program)}",
         f"The weights take {planned.weight_bytes:,} bytes of constant memory. An optimised build "
         f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
         "-O3 -march=native -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
@@ -133,15 +136,30 @@ def _input_notes(program: Program, macro: str) -> Iterable[str]:
     yield f"The input has shape {shape}, in C order: the last axis varies fastest."
     if known.get("colour") in ("grey", "RGB"):
         yield f"It is one {known['colour']} picture, one whole plane after another, row by row."
+        if fitting := _FITTINGS.get(str((program.preprocessing or {}).get("resize"))):
+            yield f"In training, a picture of other proportions was {fitting}."
     if "columns" in known:
         yield f"Its first axis holds the raw readings of {macro}_COLUMN_NAMES."
     if "range" in known:
         low, high = map(float, known["range"])
         pixels = ": divide 8-bit pixels by 255" if "colour" in known and high == 1 else ""
         yield f"Its scale in training was from {low:g} to {high:g}{pixels}."
+    elif (TrainedOn.of(program) or TrainedOn()).guessed_scale:
+        yield "Scale and normalise it as for the file that the model was converted from."
+        return
     else:
         yield "Its scale is that of the model's floats: divide 8-bit pixels by 255."
     yield "Any normalisation is inside the model."
+
+
+def _output_note(program: Program) -> str:
+    task = task_of(program)
+    if task == "multilabel":
+        threshold = 0.5 if "outputs" in program.report else 0
+        return f"That is one score for each label, which applies if it is above {threshold}."
+    if task == "regression":
+        return "Those are the values that it predicts."
+    return "For a classifier that is one score for each class, and the largest wins."
 
 
 def _names(macro: str, names: Iterable[object]) -> str:
