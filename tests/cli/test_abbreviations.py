@@ -32,7 +32,6 @@ def test_every_released_abbreviation_keeps_its_meaning(record):
     changed = {
         f"{program} {prefix}": found
         for program, flags in json.loads(record.read_text(encoding="utf-8"))["flags"].items()
-        if program.startswith("nplayers")
         for prefix, flag in abbreviations([*flags, "--help"])
         if (found := meanings(today[program], prefix)) != [flag]
     }
