@@ -27,7 +27,7 @@ from nplayers.training.matching import is_numbered
 
 from .arguments import add_device_argument, load_program, positive
 from .data import add_table_arguments
-from .predictions import WRITERS, Prediction
+from .predictions import WRITERS, Answer
 from .suffixes import check_suffix
 
 # An existing text file with another suffix is a program, a note or data, and no prediction.
@@ -92,7 +92,7 @@ def _check_output(path: Path, suffix: str) -> None:
         )
 
 
-def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Prediction]:
+def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Answer]:
     outputs = raw_outputs(program, samples.inputs).reshape(len(samples.inputs), -1)
     task, width = task_of(program), outputs.shape[1]
     names = program.classes or [str(number) for number in range(width)]
@@ -105,12 +105,12 @@ def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Pr
         if task == "regression":
             # By way of text, so that a float32 does not gain digits that it never had.
             figures = [(name, float(str(value))) for name, value in zip(names, values, strict=True)]
-            yield Prediction(file, row, task, figures)
+            yield Answer(file, row, task, figures)
             continue
         shares, order = probabilities(values, task), np.argsort(-values, kind="stable")
         if task == "multilabel" and top is None:
             figures = [(name, float(share)) for name, share in zip(names, shares, strict=True)]
-            yield Prediction(file, row, task, figures)
+            yield Answer(file, row, task, figures)
         else:
             ranked = [(names[i], float(shares[i])) for i in order[: top or 1]]
-            yield Prediction(file, row, "classification", ranked)
+            yield Answer(file, row, "classification", ranked)

@@ -17,7 +17,7 @@ _NOT_TEXT = re.compile(
 )
 
 
-class Prediction(NamedTuple):
+class Answer(NamedTuple):
     """One sample's answer. `row` is its place, if its file holds several.
 
     `figures` has, by name, the likeliest classes' probabilities, every label's, or the values.
@@ -62,29 +62,29 @@ class Prediction(NamedTuple):
         return cells
 
 
-def _write_table(batches: Iterable[list[Prediction]], out: TextIO) -> None:
+def _write_table(batches: Iterable[list[Answer]], out: TextIO) -> None:
     width = 0
     for batch in batches:
         names = [_printable(p.file if p.row is None else f"{p.file}[{p.row}]") for p in batch]
         width = max([width, *map(len, names)])
-        for name, prediction in zip(names, batch, strict=True):
-            print(name.ljust(width), *prediction.words(), sep="  ", file=out)
+        for name, answer in zip(names, batch, strict=True):
+            print(name.ljust(width), *answer.words(), sep="  ", file=out)
 
 
-def _write_json(batches: Iterable[list[Prediction]], out: TextIO) -> None:
+def _write_json(batches: Iterable[list[Answer]], out: TextIO) -> None:
     opening = "["
-    for prediction in chain.from_iterable(batches):
-        record = {"file": prediction.file, "row": prediction.row} | prediction.members()
+    for answer in chain.from_iterable(batches):
+        record = {"file": answer.file, "row": answer.row} | answer.members()
         print(opening, json.dumps(record), sep="\n", end="", file=out)
         opening = ","
     print("\n]", file=out)
 
 
-def _write_csv(batches: Iterable[list[Prediction]], out: TextIO) -> None:
+def _write_csv(batches: Iterable[list[Answer]], out: TextIO) -> None:
     # Quoted text stays in one cell also where the spreadsheet splits at semicolons.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    for count, prediction in enumerate(chain.from_iterable(batches)):
-        cells = [("file", _as_text(prediction.file)), ("row", prediction.row), *prediction.cells()]
+    for count, answer in enumerate(chain.from_iterable(batches)):
+        cells = [("file", _as_text(answer.file)), ("row", answer.row), *answer.cells()]
         if count == 0:
             writer.writerow(title for title, _ in cells)
         writer.writerow(cell for _, cell in cells)
