@@ -79,6 +79,14 @@ KERNEL void merge_loops(loop *nest)
     }
 }
 
+/* Runs the statement for each row r and vector v of a tile. It is one loop, since Clang unrolls
+ * two too late to keep a tile of one vector in registers. */
+#define EACH_SUM(statement)                             \
+    UNROLLED for (int s = 0; s < height * width; s++) { \
+        const int r = s / width, v = s % width;         \
+        statement;                                      \
+    }
+
 /* Tiles of `height` rows and `width` vectors, held in registers, from `column` on. */
 INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize column,
                            const int height, const int width)
@@ -89,12 +97,11 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
     for (; left > 0; left -= height) {
         const float *a[TALLEST];
         isize places[TALLEST];
-        floats sums[TALLEST][WIDEST];
+        floats sums[TALLEST][WIDEST], bias[WIDEST];
         take_rows(p->rows, at, left, height, p->a, a, places);
-        UNROLLED for (int v = 0; v < width; v++) {
-            floats bias = p->last.bias ? load(p->last.bias + column + v * LANES) : splat(0);
-            UNROLLED for (int r = 0; r < height; r++) sums[r][v] = bias;
-        }
+        UNROLLED for (int v = 0; v < width; v++)
+            bias[v] = p->last.bias ? load(p->last.bias + column + v * LANES) : splat(0);
+        EACH_SUM(sums[r][v] = bias[v])
 
         cursor run = {0, 0, 0, 0};
         for (isize runs = p->depth[1].count * p->depth[2].count; runs; runs--) {
@@ -106,10 +113,7 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
                 __asm__("" : "+r"(i));
                 UNROLLED for (int v = 0; v < width; v++)
                     weights[v] = load(row + v * LANES / PANEL * panel + v * LANES % PANEL);
-                UNROLLED for (int r = 0; r < height; r++) {
-                    floats value = splat(a[r][i]);
-                    UNROLLED for (int v = 0; v < width; v++) sums[r][v] += value * weights[v];
-                }
+                EACH_SUM(sums[r][v] += splat(a[r][i]) * weights[v])
             }
             run.a += p->depth[1].a, run.b += p->depth[1].b;
             if (++run.middle == p->depth[1].count) {
@@ -123,30 +127,23 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
         /* A lone strip's ragged vector may run over into rows that are still to be written. */
         const int overruns = p->adjoining && !column && (left - height) * room >= LANES;
         if (left < height || (room < width * LANES && !overruns)) {
-            floats edge[TALLEST][WIDEST];
-            UNROLLED for (int r = 0; r < height; r++)
-                UNROLLED for (int v = 0; v < width; v++) edge[r][v] = sums[r][v];
+            floats edge[6 * WIDEST]; /* A copy, since indexing `sums` would put it in memory. */
+            EACH_SUM(edge[r * width + v] = sums[r][v])
             const epilogue last = p->last;
             ROLLED for (isize r = 0; r < least(left, height); r++)
                 UNROLLED for (int v = 0; v < width; v++)
-                    finish(&last, edge[r][v], p->out, places[r] + column + v * LANES,
+                    finish(&last, edge[r * width + v], p->out, places[r] + column + v * LANES,
                            v + 1 < width ? LANES : room - v * LANES);
             continue;
         }
         if (p->last.addend) {
             const float *addend = p->last.addend + column;
-            UNROLLED for (int r = 0; r < height; r++)
-                UNROLLED for (int v = 0; v < width; v++)
-                    sums[r][v] += load(addend + places[r] + v * LANES);
+            EACH_SUM(sums[r][v] += load(addend + places[r] + v * LANES))
         }
         if (p->last.then.kind != KEEP) {
-            UNROLLED for (int r = 0; r < height; r++)
-                UNROLLED for (int v = 0; v < width; v++)
-                    sums[r][v] = activate(&p->last.then, sums[r][v]);
+            EACH_SUM(sums[r][v] = activate(&p->last.then, sums[r][v]))
         }
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < width; v++)
-                store(out + places[r] + v * LANES, sums[r][v]);
+        EACH_SUM(store(out + places[r] + v * LANES, sums[r][v]))
     }
 }
 

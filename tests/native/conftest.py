@@ -26,7 +26,8 @@ def each_width(request, compiler, monkeypatch):
     if request.param == "16 lanes":
         if "-DLANES" in flags:
             pytest.skip("NPLAYERS_CFLAGS has chosen a width")
-        monkeypatch.setenv("NPLAYERS_CFLAGS", f"{flags} -DLANES=16")
+        # Optimising vectors that are wider than the registers takes a compiler ten times as long.
+        monkeypatch.setenv("NPLAYERS_CFLAGS", f"{flags} -DLANES=16 -O0")
     return request.param
 
 

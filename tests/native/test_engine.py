@@ -226,8 +226,9 @@ def test_a_compiled_model_is_right_with_vectors_of_each_width(each_width, rng):
     model = nl.Sequential(
         *(nl.Conv2d(3, 5, 5, padding=2), nl.ReLU(), nl.Conv2d(5, 20, 3, padding=1), nl.ReLU6()),
         nl.Residual(nl.Conv2d(20, 35, 3, padding=1), nl.PReLU(35), nl.Conv2d(35, 20, 3, padding=1)),
-        *(nl.MaxPool2d(2), nl.Conv2d(20, 20, 3, groups=20), Excited(), nl.Conv2d(20, 70, 1)),
-        *(nl.ReSPro(), nl.AvgPool2d(3, 2), nl.Flatten(), nl.Linear(70 * 12, 12, bias=False)),
+        *(nl.MaxPool2d(2), nl.Conv2d(20, 20, 3, groups=20), nl.ReLU(), Excited()),
+        *(nl.Conv2d(20, 70, 1), nl.ReLU(), nl.AvgPool2d(2, 2, 1), nl.Conv2d(70, 48, 3, padding=1)),
+        *(nl.ReSPro(), nl.Flatten(), nl.Linear(48 * 4 * 6, 12, bias=False)),
     )
     program, x = nl.fold(model, (3, 18, 24)), rng.normal(size=(2, 3, 18, 24)).astype(np.float32)
     assert_close(program.compile()(x), model.eval()(x).numpy(), 1e-4)
