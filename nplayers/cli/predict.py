@@ -22,7 +22,7 @@ from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.runtime import Program
 from nplayers.runtime.predicting import probabilities, task_of
 from nplayers.storage import atomic, check_replaceable
-from nplayers.training.evaluation import raw_outputs
+from nplayers.training.inference import raw_outputs
 from nplayers.training.matching import is_numbered
 
 from .arguments import add_device_argument, load_program, positive

@@ -13,7 +13,9 @@ from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module
-from nplayers.training.evaluation import evaluation_mode, model_inputs
+from nplayers.runtime.provenance import TrainedOn, warn_of_scale
+from nplayers.training.evaluation import numbered_for
+from nplayers.training.inference import are_probabilities, evaluation_mode, model_inputs
 
 
 def fgsm(
@@ -95,6 +97,7 @@ class Attack:
                 f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
                 "use load_checkpoint"
             )
+        warn_of_scale(data.take(slice(batch_size)), TrainedOn.of(model))
         # Python numbers keep float32 arrays in float32.
         epsilon = float(self.epsilon)
         step = float(2.5 * epsilon / self.steps if self.step_size is None else self.step_size)
@@ -104,7 +107,7 @@ class Attack:
             if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
                 raise ValueError(
                     f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
-                    "normalise inside the model, with a Normalize layer"
+                    "train on samples in that range, and normalise inside the model"
                 )
             x = model_inputs(model, batch.inputs)
             xp = array_module(x)
@@ -134,6 +137,8 @@ def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array]:
     xp = array_module(x)
     inputs = Tensor(x, requires_grad=True)
     logits = model(inputs)
+    if are_probabilities(logits.data):  # Of a model that ends in a softmax of its own.
+        logits = logits.clip(float(np.finfo(logits.dtype).tiny), None).log()
     if len(logits.shape) != 2 or logits.shape[1] < 2:
         raise ValueError(f"attacks need logits of two or more classes, not shape {logits.shape}")
     if labels.max() >= logits.shape[1]:
@@ -163,7 +168,7 @@ def _frozen(model: Module) -> Iterator[None]:
 def _attack_all(
     attack: Attack, model: Module, images: ArrayLike, labels: ArrayLike, batch_size: int
 ) -> np.ndarray:
-    data = Dataset(to_host(images), to_host(labels))
+    data = numbered_for(model, (to_host(images), to_host(labels)))
     result = np.empty((len(data), *data.sample_shape), model.dtype)
     done = zero_gradient = stuck = 0
     for batch in attack.run(model, data, batch_size):

@@ -15,6 +15,7 @@ from .scores import CorruptionErrors
 
 # How much of a set is corrupted at once. CIFAR-10's test set fits whole.
 _BLOCK_BYTES = 64 << 20
+_OFFICIAL_SHAPE = (3, 32, 32)
 
 
 def corruption_errors(
@@ -49,6 +50,11 @@ def corruption_errors(
         corruptions = official.corruptions if official else CORRUPTIONS
     if not len(clean) or not corruptions:
         raise ValueError("there are no images or no corruptions to score")
+    if clean.dtype != np.uint8 or len(clean.sample_shape) != 3:
+        raise ValueError(
+            f"corruptions are for uint8 pictures, and the samples of {clean.name} are "
+            f"{clean.dtype} of shape {clean.sample_shape}"
+        )
     if official:
         clean = _originals(clean, official)
 
@@ -98,6 +104,11 @@ def corruption_errors(
 
 def _originals(clean: Dataset, official: CIFAR10C) -> Dataset:
     """The clean images of which there are official corruptions."""
+    if clean.sample_shape != _OFFICIAL_SHAPE:
+        raise ValueError(
+            f"the official images have shape {_OFFICIAL_SHAPE}, and the clean ones "
+            f"{clean.sample_shape}: generate the corruptions instead"
+        )
     count = min(len(clean), len(official.labels))
     if not np.array_equal(clean.labels[:count], official.labels[:count]):
         raise ValueError(

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nplayers.autograd import no_grad
-from nplayers.autograd.backend import Array, to_host
+from nplayers.autograd.backend import Array
 from nplayers.datasets import Data
 from nplayers.layers import Module
-from nplayers.training.evaluation import evaluation_mode, model_inputs, numbered_for
+from nplayers.training.evaluation import numbered_for
+from nplayers.training.inference import outputs_of
 
 from .attacks import Attack
 
@@ -55,7 +55,10 @@ def attack_curves(
 
     if not models:
         raise ValueError("there are no models to attack")
-    dataset = numbered_for(next(iter(models.values())), data)
+    everyone = [*models.values(), *([] if source is None else [source])]
+    dataset, *others = (numbered_for(model, data) for model in everyone)
+    if not all(np.array_equal(other.labels, dataset.labels) for other in others):
+        raise ValueError("the models have their classes in different orders: attack each alone")
     if not len(dataset):
         raise ValueError("there are no images to attack")
     attacks = [Attack.named(attack, epsilon, steps, seed) for epsilon in epsilons]
@@ -86,6 +89,7 @@ def attack_curves(
 
 def predict(model: Module, images: Array) -> np.ndarray:
     """The class that `model` gives each of a batch of float images, from any device."""
-    with evaluation_mode(model), no_grad():
-        logits = model(model_inputs(model, images))
-    return np.asarray(to_host(logits.data.argmax(axis=1)))
+    logits = outputs_of(model, images).numpy()
+    if np.isnan(logits).any():  # argmax takes a NaN for the largest logit.
+        raise ValueError("the model's outputs are NaN, so it has no accuracy")
+    return np.asarray(logits.argmax(axis=1))

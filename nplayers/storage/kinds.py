@@ -1,4 +1,4 @@
-"""What kind of file a path holds, so that no command replaces one of another kind."""
+"""What kind of file a path holds: for a message, and so that none replaces another kind."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,15 @@ _DESCRIPTIONS = {
     "hdf5": "a damaged HDF5 file or another program's",
     "other": "a file of another kind",
 }
+_SIGNATURES = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch, Keras or .npz file",
+    b"\x93NUMPY": "a NumPy .npy file",
+    b"\x80": "a Python pickle",
+    b"\x1f\x8b": "a gzip archive",
+    b"\x89PNG": "a PNG image",
+    b"\xff\xd8\xff": "a JPEG image",
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
+}
 
 
 def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
@@ -27,6 +36,18 @@ def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
             f"{path} is {_DESCRIPTIONS[found]}, and {_DESCRIPTIONS[kind]} would overwrite it: "
             "choose another name, or remove it first"
         )
+
+
+def guess_format(head: bytes) -> str:
+    """In words, the file that starts with `head`, where an HDF5 file was expected."""
+    if not head:
+        return "empty"
+    for signature, name in _SIGNATURES.items():
+        if head.startswith(signature):
+            return name
+    if _is_text(head):
+        return "a text file"
+    return "not an HDF5 file, or one whose start is damaged"
 
 
 def _kind_of(path: Path) -> str:
@@ -43,4 +64,8 @@ def _kind_of(path: Path) -> str:
         return "png"
     if head.startswith(b"\x08"):  # The protobuf tag of a model's first field, its IR version.
         return "onnx"
-    return "text" if all(byte >= 32 or byte in b"\t\r\n" for byte in head) else "other"
+    return "text" if _is_text(head) else "other"
+
+
+def _is_text(head: bytes) -> bool:
+    return all(byte >= 32 or byte in b"\t\r\n" for byte in head)

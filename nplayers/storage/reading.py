@@ -16,21 +16,12 @@ import numpy as np
 from nplayers.autograd.backend import Array
 
 from . import layout
+from .kinds import guess_format
 from .layout import ArtifactError, Kind, Limits
 
 _KINDS = {
     "artifact": "an artifact (a folded model, which nplayers.load opens)",
     "checkpoint": "a checkpoint (a training run's state; `nplayers fold` makes an artifact of it)",
-}
-
-_SIGNATURES = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch, Keras or .npz file",
-    b"\x93NUMPY": "a NumPy .npy file",
-    b"\x80": "a Python pickle",
-    b"\x1f\x8b": "a gzip archive",
-    b"\x89PNG": "a PNG image",
-    b"\xff\xd8\xff": "a JPEG image",
-    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
 }
 
 # h5py turns HDF5's errors into these, and the checks below raise ValueError.
@@ -64,18 +55,7 @@ def read(path: str | os.PathLike[str], kind: Kind, limits: Limits | None = None)
 def _check_signature(stream: BinaryIO, kind: Kind) -> None:
     head = stream.read(512)
     if not head.startswith(b"\x89HDF\r\n\x1a\n"):
-        raise ArtifactError(f"is not an nplayers {kind}: it is {_guess_format(head)}")
-
-
-def _guess_format(head: bytes) -> str:
-    if not head:
-        return "empty"
-    for signature, name in _SIGNATURES.items():
-        if head.startswith(signature):
-            return name
-    if all(byte >= 32 or byte in b"\t\r\n" for byte in head):
-        return "a text file"
-    return "not an HDF5 file, or one whose start is damaged"
+        raise ArtifactError(f"is not an nplayers {kind}: it is {guess_format(head)}")
 
 
 def _check_header(file: h5py.File, kind: Kind) -> None:

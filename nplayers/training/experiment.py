@@ -41,13 +41,14 @@ def run_experiment(
     progress: bool = True,
     on_epoch: Callable[[Epoch], object] | None = None,
     group: Group | None = None,
+    like: Checkpoint | None = None,
 ) -> dict[str, Any]:
     """Train, fold and test a model as `nplayers train` does, and return its metrics.
 
     The folder `out` gets checkpoint.h5, model.h5, metrics.json and, where matplotlib is installed,
     curves.png. One that holds a run is refused unless `resume`, and one in use always. The saved
-    artifact is scored on the test set once, at the end, unless `test` is false. The other
-    arguments are `fit`'s.
+    artifact is scored on the test set once, at the end, unless `test` is false. `like` is an
+    earlier run on the same arrays, whose axis order to keep. The other arguments are `fit`'s.
     """
     began, out, group = time.perf_counter(), Path(out), group or Group()
     shown, threads = Progress(progress and group.rank == 0), threads or group.threads
@@ -63,7 +64,7 @@ def run_experiment(
             resumed = _run_to_resume(out, settings, resume)
         resumed = group.broadcast(resumed)
         with group.rank_zero_first():
-            run = prepare(settings, test, resumed)
+            run = prepare(settings, test, resumed or like, resumed is not None)
         if group.rank == 0:
             _review_data(run, settings, shown)
         facts = _facts(run, settings) | {"device": device, "ranks": group.size, "threads": threads}

@@ -128,6 +128,12 @@ def fit(
         if group.rank == 0:
             check_classes(train)
             _warn_of_moving_statistics(model)
+            if train.labels.ndim > 2 and (crop or flip):
+                warnings.warn(
+                    "crop and flip move the inputs but not their targets, whose shape is "
+                    f"{train.labels.shape[1:]}",
+                    stacklevel=2,
+                )
         shifts = {"crop": crop, "flip": flip, "reflect": reflect, "alternate": alternate}
         sampling = Sampling(batch_size, seed, shifts, augment, full_batches)
         per_epoch = sampling.steps_per_epoch(train)

@@ -17,8 +17,9 @@ from nplayers.datasets import Batch, Dataset
 from nplayers.datasets.review import listed
 from nplayers.layers import Module, training_step
 
-from .evaluation import model_inputs, score
+from .evaluation import score
 from .history import Epoch, History
+from .inference import model_inputs
 from .objective import Objective
 from .optimisers import Update
 from .parallel import Group
@@ -33,6 +34,7 @@ LOG_EVERY = 25
 SAVE_EVERY_SECONDS = 300.0
 # Short epochs are printed and saved this often at most: a save can take longer than they do.
 _REPORT_EVERY_SECONDS = 1.0
+_CUT_OFF = "a NumPy function or Tensor(...) in forward or in the loss cuts off all before it"
 
 
 @dataclass(frozen=True)
@@ -249,10 +251,8 @@ class Trainer:
             loss, metrics = scores.loss, scores.metrics
             self._require_finite("the validation loss", loss)
         self._tick()
-        number, train_loss = (
-            len(history.epochs) + 1,
-            fmean(history.step_losses[-self.steps_per_epoch :]),
-        )
+        number = len(history.epochs) + 1
+        train_loss = fmean(history.step_losses[-self.steps_per_epoch :])
         if self.stopping.patience is not None and loss is not None and loss < history.lowest_loss:
             history.best_epoch, self.best = number, self.model.state_dict()
         epoch = Epoch(number, self._steps, history.seconds, self.update.lr, train_loss, loss)
@@ -302,6 +302,3 @@ class Trainer:
         now = time.perf_counter()
         self.history.seconds += now - self._clock
         self._clock = now
-
-
-_CUT_OFF = "a NumPy function or Tensor(...) in forward or in the loss cuts off all before it"

@@ -1,6 +1,7 @@
 """What training minimises: the tasks, their losses, and a loss of the user's own."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,9 @@ from nplayers.datasets import Data, Dataset, as_dataset
 from nplayers.layers import losses
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
 
-from .scores import ClassTally, ErrorTally, LabelTally, Tally
+from .inference import are_probabilities
+from .plans import arguments_of, function_name
+from .tallies import ClassTally, ErrorTally, LabelTally, Tally
 
 LossFunction: TypeAlias = Callable[[Tensor, Any], Tensor]
 
@@ -72,12 +75,11 @@ class Objective:
         task = task or usual or ("classification" if given is None else _task_of_targets(data))
         if task not in TASKS:
             raise ValueError(f"the task is one of {', '.join(TASKS)}, not {task!r}")
-        if isinstance(given, Loss) and (given.task == "classification") != (
-            task == "classification"
-        ):
+        has_classes = task == "classification"
+        if isinstance(given, Loss) and (given.task == "classification") != has_classes:
             raise ValueError(f"{type(given).__name__} is for {given.task}, and the task is {task}")
         paired = isinstance(data, tuple | list) and len(data) == 2
-        flat = paired and task != "classification" and np.ndim(data[1]) == 1  # type: ignore[index]
+        flat = paired and not has_classes and np.ndim(data[1]) == 1  # type: ignore[index]
         return Objective(LOSSES[TASKS[task].loss]() if given is None else given, task, flat)
 
     def dataset(self, data: Data, classes: list[str] | None = None) -> Dataset:
@@ -88,6 +90,16 @@ class Objective:
     def name(self) -> str:
         """The loss in words that are the same in every process."""
         return repr(self.loss) if isinstance(self.loss, Loss) else function_name(self.loss)
+
+    def plan(self) -> dict[str, Any]:
+        """What a resumed run must share with the saved one."""
+        own = {} if isinstance(self.loss, Loss) else arguments_of(self.loss, "loss")
+        return {"loss": self.name} | own
+
+    @property
+    def takes_logits(self) -> bool:
+        """Whether the loss applies a softmax to the outputs."""
+        return isinstance(self.loss, CrossEntropyLoss)
 
     @property
     def weighs_classes(self) -> bool:
@@ -123,7 +135,16 @@ class Objective:
         return value.reshape(()) if value.ndim else value
 
     def check(self, outputs: Tensor, targets: Array) -> None:
-        """Refuse a loss of the user's own that broadcasts a batch's outputs against its targets."""
+        """Look at a first batch for the mistakes that would still give a loss."""
+        if self.takes_logits and are_probabilities(outputs.data):
+            warnings.warn(
+                "the model's outputs are probabilities, and cross-entropy applies a second "
+                "softmax: leave out the model's own, as from_onnx(..., logits=True) does",
+                stacklevel=2,
+            )
+        self._refuse_broadcasting(outputs, targets)
+
+    def _refuse_broadcasting(self, outputs: Tensor, targets: Array) -> None:
         if isinstance(self.loss, Loss) or outputs.shape[1:] != (1,):
             return
         if not (self.flat or targets.ndim == 1):
@@ -138,11 +159,6 @@ class Objective:
                 f"the loss {self.name} broadcasts outputs of shape {outputs.shape} against "
                 f"targets of shape ({len(targets)},): give the targets the shape (N, 1)"
             )
-
-
-def function_name(function: object) -> str:
-    """The name of a function, or of a callable object's class."""
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _as_loss(loss: str | LossFunction) -> LossFunction:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from nplayers.autograd.clipping import clip_grad_norm_
 from nplayers.autograd.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from nplayers.autograd.schedules import (
@@ -22,6 +20,7 @@ from nplayers.layers import Module
 from nplayers.models.fine_tuning import fine_tuning_adam
 
 from .muon import muon_for
+from .plans import arguments_of, plain
 
 Schedule = LRScheduler | ReduceLROnPlateau
 
@@ -43,7 +42,6 @@ SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
     # PyTorch's patience of 10 would outlast most runs of these small networks.
     "plateau": lambda optimizer, steps: ReduceLROnPlateau(optimizer, factor=0.5, patience=1),
 }
-_CONSTANTS = ("betas", "eps", "amsgrad", "momentum", "dampening", "nesterov", "alpha", "centered")
 
 
 @dataclass(frozen=True)
@@ -93,17 +91,24 @@ class Update:
             "optimizer_options": repr(sorted(self.options.items())) if self.options else None,
             "schedule": "constant" if self.schedule is None else type(self.schedule).__name__,
             "clip_grad_norm": self.max_norm,
-            **self._constants(),
+            **self._group_options(),
+            **arguments_of(self.schedule, "schedule"),
         }
 
-    def _constants(self) -> dict[str, str]:
+    def schedule_lengths(self) -> list[str]:
+        """The keys of `plan` that count the schedule's steps, and so may grow with the epochs."""
+        schedule = self.schedule if isinstance(self.schedule, LRScheduler) else None
+        return [k for k, value in arguments_of(schedule, "schedule").items() if type(value) is int]
+
+    def _group_options(self) -> dict[str, Any]:
         """The optimiser's other options, which loading its state would replace without a word."""
         groups = self.optimizer.param_groups
-        cycled = ("betas", "momentum") if isinstance(self.schedule, OneCycleLR) else ()
+        scheduled = self.schedule.options(0) if isinstance(self.schedule, LRScheduler) else {}
+        others = ("params", "lr", "initial_lr", "weight_decay", *scheduled)
         return {
-            f"the optimiser's {key}": str([np.asarray(g[key], float).tolist() for g in groups])
-            for key in _CONSTANTS
-            if key not in cycled and all(key in group for group in groups)
+            f"the optimiser's {key}": [plain(group.get(key)) for group in groups]
+            for key in groups[0]
+            if key not in others
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nplayers import datasets
 from nplayers.autograd import manual_seed
 from nplayers.datasets import Dataset, MissingSplit
+from nplayers.datasets.npy import channels_first
 from nplayers.layers import Module
 from nplayers.layers.losses import Loss
 
@@ -33,35 +36,45 @@ class Prepared:
     stored: dict[str, Any]
 
 
-def prepare(settings: Settings, test: bool, resumed: Checkpoint | None = None) -> Prepared:
-    """Load the data and build the model. A fault in either shows now, not after training."""
-    train, validation, test_set = _load_splits(settings, test, resumed)
+def prepare(
+    settings: Settings, test: bool, like: Checkpoint | None = None, resuming: bool = False
+) -> Prepared:
+    """Load the data and build the model. A fault in either shows now, not after training.
+
+    `like` is an earlier run on the same data. When `resuming`, no pretrained weights are read.
+    """
+    train, validation, test_set = _load_splits(settings, test, like)
+    place = None if settings.data is None else str(Path(settings.data).expanduser().absolute())
     normalize = settings.normalize and not settings.pretrained
     targets = datasets.target_statistics(train) if train.task == "regression" else None
     stored = settings.to_json() | {
         "statistics": datasets.channel_statistics(train) if normalize else None,
         "target_statistics": targets,
-        # So that the run resumes from any folder.
-        "data_path": None
-        if settings.data is None
-        else str(Path(settings.data).expanduser().absolute()),
+        "data_path": place,  # So that the run resumes from any folder.
     }
     loss = run_loss(settings, train, None if targets is None else targets[1])
     manual_seed(settings.seed)
-    weights = False if resumed else settings.pretrained or False
+    weights = False if resuming else settings.pretrained or False
     model = model_of_run(settings.model, train.sample_shape, len(train.classes), stored, weights)
     check_model(model, train)
     return Prepared(model, loss, train, validation, test_set, stored)
 
 
+def took_channels_last(run: Checkpoint) -> bool:
+    """Whether a run took an .npz file's arrays as stored, where a new one would move an axis."""
+    if run.settings.get("dataset") != "npz":
+        return False
+    # A checkpoint without a record does not say its type, and uint8 is moved most readily.
+    batch = np.empty((0, *run.input_shape), (run.trained_on and run.trained_on.dtype) or np.uint8)
+    return channels_first(batch).shape != batch.shape
+
+
 def _load_splits(
-    settings: Settings, test: bool, resumed: Checkpoint | None
+    settings: Settings, test: bool, like: Checkpoint | None
 ) -> tuple[Dataset, Dataset | None, Dataset | None]:
     options = settings.data_options
-    # A run that took arrays with their channels last goes on so, though a new one would move them.
-    spatial = resumed and len(resumed.input_shape) > 2 and resumed.preprocessing is None
-    if spatial and settings.dataset == "npz":
-        options = options | {"like": resumed}
+    if like is not None and took_channels_last(like):
+        options = options | {"like": like}
 
     def read(split: str) -> Dataset:
         return datasets.load(settings.dataset, settings.data, split, **options)

@@ -32,10 +32,11 @@ class Resident:
             self._samples[part] = to_device(data.take(part), "cuda")
 
     @staticmethod
-    def fits(data: Dataset, batch_size: int) -> bool:
+    def fits(data: Dataset, largest_batch: int) -> bool:
         """Whether there is room for `data`, and a kernel for its batches."""
-        largest = (batch_size + 1, *data.sample_shape)  # A last single sample may join a batch.
-        has_kernel = can_launch(_library(data)) and kernels.suits(largest)
+        has_kernel = can_launch(_library(data)) and kernels.suits(
+            (largest_batch, *data.sample_shape)
+        )
         return has_kernel and len(data) * _sample_bytes(data) <= _SHARE * free_bytes()
 
     def batches(self, batch_size: int, **options: Any) -> Generator[Batch, None, None]:

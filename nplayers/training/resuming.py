@@ -1,5 +1,6 @@
 """A trainer's checkpoint: saving it, and continuing from it only what is the same run."""
 
+import math
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
@@ -16,10 +16,10 @@ from nplayers.layers.module import config_of
 from nplayers.runtime.provenance import TrainedOn
 
 from .checkpoints import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
-from .evaluation import evaluation_mode, model_inputs
 from .fingerprints import fingerprint, layers_of
+from .inference import outputs_of
 from .loop import Trainer
-from .settings import differences
+from .plans import differences
 
 # The share of the largest output by which another device or engine may differ, with room to spare.
 _ROUNDING = 0.01
@@ -38,12 +38,12 @@ class Saver:
         self._plan = {
             **trainer.sampling.plan(),
             **trainer.update.plan(),
+            **trainer.objective.plan(),
             "training data": _outline(trainer.train),
             "validation data": _outline(trainer.validation),
             "the training samples' fingerprint": record.samples,
             "the validation samples' fingerprint": fingerprint(trainer.validation),
             "classes": record.classes,
-            "loss": trainer.objective.name,
             "frozen parameters": frozen,
             "frozen statistics": [n for n, m in model.named_modules() if m.statistics_frozen],
             "early stopping": trainer.stopping.patience is not None,
@@ -78,12 +78,36 @@ class Saver:
 
     def resume(self, saved: Checkpoint) -> None:
         """Put the trainer where `saved` was."""
+        trainer, path = self._trainer, self._path
+        state = {"model": saved.weights, "best": saved.weights} | saved.state
+        self._refuse_another_run(state)
+        with refusing_inconsistent(path):
+            if (start := state["start"]) is not None:
+                trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
+            trainer.load_state_dict(state)
+            stored = state.get("probe")
+            # A layer that is random even in evaluation mode differs from itself, and tells nothing.
+            changed = _differ(stored, probe := self._probe()) and not _differ(probe, self._probe())
+            detour = self._change_of_course(state)
+        if changed:
+            raise ValueError(
+                f"cannot resume {path}, whose weights are another network's: the model now gives "
+                "other outputs with them, so a forward() of your own has changed"
+            )
+        trainer.start = start
+        if detour and trainer.group.rank == 0:
+            warnings.warn(
+                f"{detour}, so the result will differ from a run without a stop", stacklevel=3
+            )
+        trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
+
+    def _refuse_another_run(self, state: Mapping[str, Any]) -> None:
         trainer, path, epochs = self._trainer, self._path, self._trainer.stopping.epochs
         with refusing_inconsistent(path):
-            state = {"model": saved.weights, "best": saved.weights} | saved.state
-            planned, start = state["epochs"], state["start"]
+            free = trainer.update.schedule_lengths() if state["epochs"] != epochs else []
+            fixed = {key: value for key, value in self._plan.items() if key not in free}
             # An older file holds less of the plan.
-            changes = differences(self._plan | state["plan"], self._plan)
+            changes = differences(self._plan | state["plan"], fixed)
             layer = _first_change(state.get("layers", self._layers), self._layers)
             begun = len(state["history"]["step_losses"]) / trainer.steps_per_epoch
         if layer:
@@ -92,35 +116,29 @@ class Saver:
             raise ValueError(f"cannot resume {path} with other settings: {changes}")
         if begun > epochs:
             raise ValueError(f"{path} is {begun:.3g} epochs in, which is past epochs={epochs}")
-        with refusing_inconsistent(path):
-            if start is not None:
-                trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
-            trainer.load_state_dict(state)
-            stored = state.get("probe")
-            # A layer that is random even in evaluation mode differs from itself, and tells nothing.
-            changed = _differ(stored, probe := self._probe()) and not _differ(probe, self._probe())
-        if changed:
-            raise ValueError(
-                f"cannot resume {path}, whose weights are another network's: the model now gives "
-                "other outputs with them, so a forward() of your own has changed"
-            )
-        trainer.start = start
-        stretched = isinstance(trainer.update.schedule, LRScheduler) and planned != epochs
-        if stretched and trainer.group.rank == 0:
-            warnings.warn(
-                f"the schedule was laid out for {planned} epochs and now spans {epochs}, so the "
-                "result will differ from a run without a stop",
-                stacklevel=3,
-            )
-        trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
+
+    def _change_of_course(self, state: Mapping[str, Any]) -> str | None:
+        """Why the trainer, which has loaded `state`, will not go on as the saved run would have."""
+        trainer, update = self._trainer, self._trainer.update
+        planned, epochs = state["epochs"], trainer.stopping.epochs
+        lengths = update.schedule_lengths()
+        is_as_long = lengths and all(state["plan"].get(k) == self._plan[k] for k in lengths)
+        is_stretched = isinstance(update.schedule, LRScheduler) and not is_as_long
+        if planned != epochs and (is_stretched or trainer.shrinking is not None):
+            what = "schedule" if is_stretched else "schedule of scales"
+            return f"the {what} was laid out for {planned} epochs and now spans {epochs}"
+        # This notices what the plan cannot hold, such as a function in a schedule of one's own.
+        rate = state["optimizer"]["param_groups"][0]["lr"]
+        if not math.isclose(rate, update.lr, rel_tol=1e-6):
+            return f"the schedule has changed, and gives the rate {update.lr:.3g}, not {rate:.3g}"
+        return None
 
     def _probe(self) -> Array | None:
         """Two samples' outputs, where the layers' arguments do not tell what they compute."""
         model = self._trainer.model
         if all(type(layer).__module__.startswith("nplayers.") for layer in model.modules()):
             return None
-        with evaluation_mode(model), no_grad():
-            return model(model_inputs(model, self._trainer.train.take(slice(2)))).numpy()
+        return outputs_of(model, self._trainer.train.take(slice(2))).numpy()
 
 
 def find_checkpoint(path: StrPath, resume: bool) -> Checkpoint | None:

@@ -9,6 +9,7 @@ from nplayers.autograd import Tensor
 from nplayers.datasets import Dataset
 from nplayers.datasets.review import class_counts
 from nplayers.layers.losses import Loss
+from nplayers.models import PRESETS
 
 from .objective import LOSSES, TASKS
 from .settings import Settings
@@ -39,8 +40,12 @@ def run_loss(settings: Settings, train: Dataset, deviations: Sequence[float] | N
         suited = [key for key, loss in LOSSES.items() if loss.task == train.task]
         raise ValueError(f"the loss for {train.task} is {' or '.join(suited)}, not {name}")
     options: dict[str, Any] = {}
-    if train.task == "classification":  # A recipe's smoothing does not bar it from other tasks.
+    # A recipe's own smoothing does not bar its network from other tasks.
+    usual = PRESETS[settings.model].recipe.label_smoothing if settings.model in PRESETS else 0
+    if train.task == "classification":
         options["label_smoothing"] = settings.label_smoothing
+    elif settings.label_smoothing not in (0, usual):
+        raise ValueError(f"label smoothing is for classification, and the task is {train.task}")
     if settings.class_weights is not None:
         key = "weight" if train.task == "classification" else "pos_weight"
         options[key] = _class_weights(settings.class_weights, train)

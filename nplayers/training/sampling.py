@@ -10,8 +10,8 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Batch, Dataset, batches, count_batches
 
-from .objective import function_name
 from .parallel import Group
+from .plans import arguments_of, function_name
 from .resident import Resident
 
 Augmentation: TypeAlias = Callable[[Array, np.random.Generator], Array]
@@ -34,7 +34,8 @@ class Sampling:
     def resident(self, train: Dataset, device: str) -> Resident | None:
         """`train` on the GPU, if it fits there. A user's `augment` takes batches on the host."""
         wanted = device == "cuda" and self.augment is None
-        return Resident(train) if wanted and Resident.fits(train, self.batch_size) else None
+        largest = self.batch_size + self._min_size - 1
+        return Resident(train) if wanted and Resident.fits(train, largest) else None
 
     def epoch(
         self, train: Dataset, number: int, group: Group, resident: Resident | None = None
@@ -64,7 +65,8 @@ class Sampling:
         """What a resumed run must share with the saved one."""
         augment = None if self.augment is None else function_name(self.augment)
         sizes = {"batch_size": self.batch_size, "full_batches": self.full_batches or None}
-        return sizes | {"seed": self.seed, "augment": augment} | self.options
+        arguments = arguments_of(self.augment, "augmentation")
+        return sizes | {"seed": self.seed, "augment": augment} | arguments | self.options
 
     @property
     def _min_size(self) -> int:

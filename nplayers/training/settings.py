@@ -10,6 +10,7 @@ from nplayers import models
 from nplayers.models import PRESETS, Recipe
 
 from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
+from .plans import differences
 
 DEFAULT_MODEL = "lenet-cl"
 _MUON_LR = 0.1
@@ -55,6 +56,8 @@ class Settings(Recipe):
             raise ValueError("unfreeze is for a pretrained network: add --pretrained")
         if self.pretrained and (self.options or not self.normalize):
             raise ValueError("pretrained weights fix the network's options and its normalisation")
+        if self.pretrained and self.dataset == "table":
+            raise ValueError("a pretrained network takes pictures: for a table, use mlp or cnn-1d")
 
     @classmethod
     def from_recipe(cls, model: str = DEFAULT_MODEL, **changes: Any) -> Self:
@@ -89,14 +92,16 @@ class Settings(Recipe):
         if self.optimizer == "adamw" != changes.get("optimizer", "adamw"):
             changes.setdefault("weight_decay", 0.0)
         if changes.get("optimizer", self.optimizer) != self.optimizer:
-            changes.setdefault("optimizer_options", None)
             if self.optimizer == "muon":
                 changes.setdefault("weight_decay", 0.0)
             if "muon" in (self.optimizer, changes["optimizer"]):
                 changes.setdefault("lr", _MUON_LR if changes["optimizer"] == "muon" else Recipe.lr)
-        elif changes.get("optimizer_options"):
-            own = self.optimizer_options or {}
-            changes["optimizer_options"] = own | changes["optimizer_options"]
+            return replace(self, optimizer_options=None)._updated(changes)
+        return self._updated(changes)
+
+    def _updated(self, changes: dict[str, Any]) -> Self:
+        if options := changes.get("optimizer_options"):
+            changes["optimizer_options"] = (self.optimizer_options or {}) | options
         if "epochs" in changes:
             changes.setdefault("min_steps", 0)
         return replace(self, **changes)
@@ -115,13 +120,8 @@ class Settings(Recipe):
         # A file that could choose the code to run would be as unsafe as a pickle.
         if saved.model not in PRESETS and "model" not in changes:
             raise ValueError(f"to resume a model of your own, name it again: --model {saved.model}")
-        if "epochs" in changes:
-            changes.setdefault("min_steps", 0)
-        if changes.get("optimizer_options"):
-            own = saved.optimizer_options or {}
-            changes["optimizer_options"] = own | changes["optimizer_options"]
         changes["data_options"] = saved.data_options | changes.get("data_options", {})
-        return replace(saved, **changes)
+        return saved._updated(changes)
 
     def changes_from(self, saved: Mapping[str, Any], free: Collection[str]) -> str:
         """How these differ from `saved` settings, but for the `free` ones, in words."""
@@ -139,12 +139,6 @@ class Settings(Recipe):
             return dict(json.loads(json.dumps(asdict(self))))
         except TypeError as error:
             raise ValueError(f"settings must be numbers, text or lists of them: {error}") from None
-
-
-def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
-    """Each setting in `given` that was saved otherwise, in words; empty if there is none."""
-    changed = [key for key in given if saved.get(key) != given[key]]
-    return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)
 
 
 def _has_moved(given: str | None, place: str) -> bool:

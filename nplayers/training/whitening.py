@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from nplayers.autograd import no_grad
 from nplayers.datasets import Dataset
 from nplayers.layers import Module, Whitening2d
 
-from .evaluation import evaluation_mode, model_inputs
+from .inference import outputs_of
 
 # How many input values to look at: about 500 pictures of 32×32, or the least number of large ones.
 _VALUES, _LEAST_SAMPLES = 1_500_000, 64
@@ -21,7 +20,6 @@ def fit_whitening(model: Module, train: Dataset) -> None:
         return
     wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
     rows = np.linspace(0, len(train) - 1, min(wanted, len(train))).astype(np.intp)
-    inputs = model_inputs(model, train.take(rows))
-    with evaluation_mode(model), no_grad():
-        for layer in layers:
-            layer.whiten_within(lambda: model(inputs))
+    samples = train.take(rows)
+    for layer in layers:
+        layer.whiten_within(lambda: outputs_of(model, samples))

@@ -1,0 +1,53 @@
+"""Running a model or an artifact on a batch, in the same way wherever it is scored."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd.backend import Array, to_device, to_host
+from nplayers.layers import Module
+from nplayers.runtime import Program, as_floats
+
+
+def model_inputs(model: Module, inputs: Array) -> Array:
+    """A batch as floats on the model's device. uint8 travels as it is, being 4 times smaller."""
+    return as_floats(to_device(inputs, model.device), model.dtype)
+
+
+def raw_outputs(program: Program, inputs: Array) -> Array:
+    """A program's outputs on the host; as logits, if it ends in a softmax of its own."""
+    outputs = to_host(program(inputs))
+    if program.report.get("outputs") == "probabilities":
+        return np.log(np.maximum(outputs, np.finfo(outputs.dtype).tiny))
+    return outputs
+
+
+def outputs_of(model: Module | Program, inputs: Array) -> Tensor:
+    """A batch's outputs in evaluation mode, with nothing recorded for a gradient."""
+    if not isinstance(model, Module):
+        return Tensor(to_host(model(inputs)))
+    with evaluation_mode(model), no_grad():
+        return model(model_inputs(model, inputs))
+
+
+def are_probabilities(outputs: Array) -> bool:
+    """Whether a batch's outputs are plainly a softmax's. Only zeros and ones could be anything."""
+    rows = to_host(outputs)
+    if rows.ndim != 2 or rows.shape[1] < 2 or np.isin(rows, (0, 1)).all():
+        return False
+    return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=1e-5))
+
+
+@contextmanager
+def evaluation_mode(model: Module) -> Iterator[None]:
+    """Run the block in evaluation mode, then give each layer back the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

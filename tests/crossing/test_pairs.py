@@ -1,0 +1,173 @@
+"""Presets, kinds of data, tasks and engines in pairs, each through everything that follows."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from tests.checks import assert_close
+from tests.onnx_runtime import in_onnx_runtime
+from tests.training.test_parallel import MPIEXEC, needs_mpi
+
+NPZ, FOLDER = "--dataset npz --data data/", "--dataset folder --image-size 16 --data data/"
+REGRESSION, LABELS = "--task regression", "--task multilabel --class-weights balanced"
+RUNS = {
+    "fast": f"cnn-fast --option widths=4,8 {NPZ}quantities.npz {REGRESSION} --scales 0.5 1",
+    "tensor": f"tcnn-fast --option widths=4, {NPZ}odd.npz {LABELS}",
+    "respro": f"lenet-cl {NPZ}floats.npz --class-weights 1,2,3 --clip-grad-norm 1",
+    "masked": f"lenet-masked {FOLDER}aged --target age {REGRESSION} --loss l1",
+    "binary": f"lenet-binary {FOLDER}photos --optimizer muon",
+    "sheet": f"mlp --option width=8 --data data/sheet.csv --target p q {LABELS}",
+    "windows": "cnn-1d --option width=2 --data data/recording.csv --target kind --window 8",
+    "signals": f"cnn-1d --option width=2 {NPZ}signals.npz --crop 2 --reflect --flip",
+    "imported": f"data/own.py:imported {NPZ}pictures.npz --optimizer muon",
+}
+PLACES = {"c": "--engine c", "numpy": "--engine numpy", "gpu": "--device cuda"}
+# The place of each run, and then what corruptions and attacks say: nothing, where they work.
+PAIRS = [
+    ("fast", "c", "is regression", "is regression"),
+    ("tensor", "gpu", "is multilabel", "is multilabel"),
+    ("respro", "gpu", "for uint8 pictures", None),
+    ("masked", "numpy", "is regression", "is regression"),
+    ("binary", "c", None, None),
+    ("sheet", "c", "is multilabel", "is multilabel"),
+    ("windows", "gpu", "for uint8 pictures", None),
+    ("signals", "numpy", "for uint8 pictures", "floats in 0 to 1"),
+    ("imported", "gpu", None, None),
+]
+SHORT = "--epochs 2 --batch-size 12"
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def write_onnx(path):
+    pytest.importorskip("onnx")
+    nl.manual_seed(0)
+    layers = nl.Conv2d(3, 4, 4, 4), nl.SiLU(), nl.Flatten(), nl.Linear(64, 3)
+    nl.export.to_onnx(nl.fold(nl.Sequential(*layers), (3, 16, 16)), path)
+
+
+@pytest.fixture
+def flags(name, place, files, request):
+    """The flags of a run's model and data, of its place, and those that name its own code."""
+    if place != "numpy":
+        request.getfixturevalue("compiler" if place == "c" else "stand_in")
+    if name == "imported":
+        write_onnx(files / "theirs.onnx")
+    own = "--model data/own.py:imported" if name == "imported" else ""
+    return f"--model {RUNS[name]}", PLACES[place], own
+
+
+@pytest.mark.parametrize(("name", "place", "corruptions", "attacks"), PAIRS)
+def test_a_run_through_to_its_exports_and_robustness(
+    name, place, corruptions, attacks, flags, command, rng, tmp_path
+):
+    model, where, own = flags
+    following = command(f"train {model} {SHORT} {where}").out.splitlines()[-1]
+    command(f"train {model} {SHORT} {where} --out paused --max-steps 1")
+    command(f"train {own} {where} --out paused --resume")
+    metrics, resumed = read("run/metrics.json"), read("paused/metrics.json")
+    assert all(resumed[key] == metrics[key] for key in ("step_losses", "test_loss"))
+
+    data = following.partition("model.h5")[2]
+    command(f"evaluate run/model.h5 {data}")
+    key = {"classification": "accuracy", "multilabel": "f1", "regression": "rmse"}[metrics["task"]]
+    assert read("evaluation/evaluation.json")[key] == pytest.approx(metrics[f"test_{key}"], 1e-4)
+
+    for line, refusal in (
+        (f"robustness run/model.h5 {data} --corruptions contrast", corruptions),
+        (f"attack run/checkpoint.h5 {data} {own} {where} --epsilons 0 --attacks fgsm", attacks),
+    ):
+        assert (refusal or "") in command(line, 1 if refusal else 0).err
+    if not corruptions:
+        clean = read("robustness/robustness.json")["models"]["run"]["clean"]
+        assert 1 - clean == pytest.approx(metrics["test_accuracy"])
+    if not attacks:
+        assert read("attack/attack.json")["curves"][0]["accuracy"] == [metrics["test_accuracy"]]
+
+    command(f"fold run/checkpoint.h5 layers.h5 --strategy layers {own}")
+    program, again = nl.load("run/model.h5"), nl.load("layers.h5")
+    assert (again.classes, again.preprocessing) == (program.classes, program.preprocessing)
+    record = program.report["trained_on"]
+    x = rng.uniform(record["low"], record["high"], (3, *program.input_shape)).astype(np.float32)
+    assert_close(again(x), program(x), 2e-4)
+    if place == "c":
+        assert_close(program.compile()(x), program(x), 2e-4)
+    assert_close(in_onnx_runtime(program, x, tmp_path), program(x), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "place"), [("fast", "numpy"), ("masked", "c"), ("sheet", "gpu"), ("windows", "c")]
+)
+def test_a_sweep_prints_the_command_that_repeats_its_trial(name, place, flags, command):
+    pytest.importorskip("optuna")
+    search = "--trials 1 --epochs 1 --min-epochs 1 --batch-sizes 12 --lr-range 1e-3 1e-2"
+    printed = command(f"sweep {flags[0]} {flags[1]} {search}").out.splitlines()[-1]
+    command(printed.removeprefix("nplayers "))
+    trial, repeated = (read(f"sweep/{run}/metrics.json") for run in ("trial-000", "best"))
+    assert all(repeated[key] == trial[key] for key in ("settings", "step_losses"))
+
+
+@needs_mpi
+def test_two_ranks_give_the_losses_of_one(command, files):
+    """With SGD, since Adam and Muon magnify rounding, and hide a wrongly scaled gradient."""
+    lines = {
+        name: f"train --model {RUNS[name]} {SHORT} --optimizer sgd --lr 0.01 --engine numpy"
+        for name in ("fast", "tensor", "respro", "masked", "sheet", "windows")
+    }
+    jobs = [
+        [word.replace("data/", f"{files}/") for word in shlex.split(f"{line} --out {name}")]
+        for name, line in lines.items()
+    ]
+    script = "import sys; from nplayers.cli import main; sys.modules['matplotlib'] = None; "
+    script += f"sys.exit(any(map(main, {jobs})))"
+    subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-c", script], check=True, timeout=300)
+    for name, line in lines.items():
+        command(f"{line} --out {name}-alone")
+        shared, alone = read(f"{name}/metrics.json"), read(f"{name}-alone/metrics.json")
+        assert shared["ranks"] == 2
+        for key in "step_losses", "validation_loss", "test_loss":
+            assert shared[key] == pytest.approx(alone[key], rel=2e-3), (name, key)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"lenet {NPZ}signals.npz", "takes images"),
+        (f"cnn-1d {NPZ}pictures.npz", "takes signals"),
+        (f"mlp {NPZ}pictures.npz --scales 0.5 1", "global pool"),
+        (f"mlp {NPZ}maps.npz {REGRESSION}", "targets of shape (2, 16, 16)"),
+        (f"mlp {NPZ}quantities.npz", "multilabel or regression"),
+        (f"mlp {NPZ}quantities.npz {REGRESSION} --label-smoothing 0.1", "for classification"),
+        (f"mlp {NPZ}quantities.npz {REGRESSION} --class-weights balanced", "no classes"),
+        (f"mlp --data data/sheet.csv --target p q {LABELS} --flip", "an axis after the channels"),
+        ("resnet18 --pretrained --dataset table --data data/sheet.csv", "takes pictures"),
+    ],
+)
+def test_a_pair_that_cannot_work_is_refused_before_a_step(line, message, command):
+    assert message in command(f"train --model {line}", 1).err
+    assert not Path("run").exists()
+
+
+def test_flips_that_leave_the_targets_behind_get_a_warning(command):
+    line = f"train --model data/own.py:maps {NPZ}maps.npz {REGRESSION} --epochs 1"
+    assert "not their targets" in command(f"{line} --flip").err
+    assert "not their targets" not in command(f"{line} --out still").err
+
+
+def test_a_sweep_that_took_floats_with_their_channels_last_goes_on_so(command, rng, monkeypatch):
+    pytest.importorskip("optuna")
+    np.savez("x.npz", x=rng.random((40, 8, 8, 3), np.float32), y=np.arange(40) % 2)
+    sweep = "sweep --model mlp --dataset npz --data x.npz --epochs 1 --min-epochs 1 --trials"
+    with monkeypatch.context() as released:
+        released.setattr("nplayers.datasets.npz.channels_first", lambda samples: samples)
+        command(f"{sweep} 1")
+    assert "channels last" in command(f"{sweep} 2").err
+    assert nl.load("sweep/trial-001/model.h5").input_shape == (8, 8, 3)
