@@ -8,6 +8,7 @@ import pytest
 import reproduce_adversarial
 import reproduce_corruptions
 import reproduce_efficiency
+import reproduce_seeds
 import reproduction
 
 import nplayers as nl
@@ -87,6 +88,24 @@ def test_efficiency_keeps_published_and_measured_points_apart(run, tmp_path):
     assert tcnn0 == {"measured": 50, "published": 75.1}
     assert_trained_alike(report["runs"], crop=2)
     assert len(list(out.glob("efficiency-*.png"))) == 4
+
+
+def test_seeds_give_a_mean_and_a_deviation_and_resume(run, monkeypatch):
+    chosen = ["--only", "lenet", "cnn-7k"]
+    run(reproduce_seeds, *chosen, "--seed", "1", "--seeds", "1")
+    out = run(reproduce_seeds, *chosen, "--seeds", "2")
+    lines = (out / "seeds.md").read_text(encoding="utf-8").splitlines()[2:]
+    report = json.loads((out / "seeds.json").read_bytes())
+    for line, runs, data in zip(lines, report.values(), ["cifar10", "mnist"], strict=True):
+        assert [(each["dataset"], each["settings"]["seed"]) for each in runs] == [
+            (data, 0),
+            (data, 1),
+        ]
+        scores = [100 * each["test_accuracy"] for each in runs]
+        shown = [float(cell) for cell in line.split("|")[4:6]]
+        assert shown == pytest.approx([np.mean(scores), np.std(scores, ddof=1)], abs=0.006)
+    monkeypatch.delattr(reproduction, "run_experiment")
+    run(reproduce_seeds, *chosen, "--seeds", "2")
 
 
 def assert_trained_alike(runs, crop):
