@@ -35,7 +35,7 @@ ORDER = [
 ]
 BESIDE_THE_PACKAGE = ("autograd", "datasets")
 ARRAYS_ONLY = ("kernels", "storage", "runtime")
-WITHOUT_TENSORS = ("backend", "dispatch", "elementwise", "tape", "updates")
+WITHOUT_TENSORS = ("backend", "dispatch", "elementwise", "updates")
 
 
 def imports(source: Path, package: str) -> Iterator[tuple[int, str, bool]]:

@@ -17,8 +17,7 @@ from nplayers import kernels
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.kernels import convolution, layout
-from nplayers.kernels.compiled.calling import pointer as dense
-from nplayers.kernels.compiled.calling import run
+from nplayers.kernels.compiled.calling import pointer, run
 from nplayers.kernels.window import Window, counts
 from nplayers.native.geometry import Size
 
@@ -72,7 +71,7 @@ def peak_gflops(seconds: float) -> float:
     """The rate of multiply-adds that touch no memory."""
     results, operations = np.zeros(8 * kernels.get_num_threads(), np.float32), 3 << 22
     numbers = Size(len(results)), Size(operations), ctypes.c_double(0.5)
-    taken = median_seconds(lambda: run("peak", *numbers, dense(results, results.shape)), seconds)
+    taken = median_seconds(lambda: run("peak", *numbers, pointer(results, results.shape)), seconds)
     return len(results) * operations / taken / 1e9
 
 

@@ -29,7 +29,7 @@ from nplayers.runtime.checks import as_number, as_shape
 from .recipe import Recipe
 
 RECIPE = Recipe(
-    epochs=14,
+    epochs=10,
     min_steps=300,
     batch_size=250,
     full_batches=True,
@@ -43,6 +43,7 @@ RECIPE = Recipe(
     reflect=True,
     flip=True,
     alternate=True,
+    scales=[0.75, 1.0],
 )
 
 # Whitening brings larger images down to about this side, for which the stages are made.
@@ -61,7 +62,7 @@ def cnn_fast(
     *,
     width: float = 1,
     widths: Sequence[int] = (32, 64, 128),
-    depth: PerStage = 2,
+    depth: PerStage = 3,
     pools: PerStage = 2,
     strides: PerStage = 1,
     patch: int | None = None,
@@ -93,7 +94,7 @@ def tcnn_fast(
     *,
     width: float = 1,
     widths: Sequence[int] = (32, 64, 128),
-    depth: PerStage = 2,
+    depth: PerStage = 3,
     pools: PerStage = 2,
     strides: PerStage = 1,
     patch: int | None = None,

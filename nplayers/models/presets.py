@@ -65,7 +65,6 @@ _SHORT = replace(
     lr=0.06,
     optimizer_options={},
     label_smoothing=0.1,
-    scales=[0.75, 1.0],
 )
 _NEW_HEAD = Recipe(epochs=4, batch_size=8, lr=0.01, schedule="cosine", min_steps=100)
 _UNFROZEN = replace(_NEW_HEAD, optimizer="adam-tune", batch_size=16, flip=True, min_steps=50)
