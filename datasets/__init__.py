@@ -1,12 +1,18 @@
-"""Data sets: readers, downloads, batching, augmentation and corruptions."""
+"""Data sets: readers, downloads, batching, augmentation and corruptions.
+
+`catalogue.load` picks a reader. That finds its files (`sources`), makes a `Dataset` of them, and
+takes one split (`splits`), which `batching` then serves. `unlabelled` reads files for a trained
+model, by the same `images` and `tables`.
+"""
 
 from .batching import Batch, batches, count_batches
 from .catalogue import NAMES, load
 from .cifar10c import CIFAR10C
 from .corruptions import CORRUPTIONS, SEVERITIES, corrupt
-from .dataset import Data, Dataset, MissingSplit, as_dataset, pad_signals
+from .dataset import Data, Dataset, MissingSplit, as_dataset
 from .images import UnreadableImage, read_image
 from .review import check_classes, check_splits, describe
+from .samples import pad_signals
 from .splits import balanced_split
 from .statistics import channel_statistics, target_statistics
 from .targets import TASKS

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from .cache import cached
-from .text import TABLE_SUFFIXES
+from .walking import TABLE_SUFFIXES
 
 MAX_BYTES = 8 << 30
 MAX_MEMBERS = 1_000_000

@@ -2,32 +2,37 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from .cifar import read_cifar10, read_cifar100
 from .dataset import Dataset
-from .folder import read_folder
-from .images import Framing, on_scale_of, resized
+from .folder import folder_splits
+from .framing import Framing, on_scale_of
+from .images import resized
 from .mnist import read_fashion_mnist, read_mnist
 from .npz import read_npz
-from .relabelling import renumber, reorder, retarget
+from .relabelling import change_task, match_class_numbers, match_label_columns
 from .shapes import read_shapes
 from .sources import Root
-from .tables.reading import read_table
+from .tables.reading import table_splits
 from .targets import check_task
 from .tiny_imagenet import read_tiny_imagenet
-from .trained import Trained as Trained
+from .trained import Trained
 
-_READERS: dict[str, Callable[..., Dataset]] = {
+# A reader takes a root and a split, and gives a Dataset. One whose splits share their reading takes
+# only the root, and gives a function of the split.
+_READERS: dict[str, Callable[..., Any]] = {
     "cifar10": read_cifar10,
     "cifar100": read_cifar100,
     "mnist": read_mnist,
     "fashion-mnist": read_fashion_mnist,
     "tiny-imagenet": read_tiny_imagenet,
-    "folder": read_folder,
+    "folder": folder_splits,
     "npz": read_npz,
     "shapes": read_shapes,
-    "table": read_table,
+    "table": table_splits,
 }
 NAMES = tuple(_READERS)
 """The names that `load` takes."""
@@ -66,39 +71,66 @@ def load(
             `target`, `encoding`, `decimal` and `sheet` for table and for a folder's labels;
             `ignore`, `window` and `hop` for table.
     """
+    options |= {"image_size": image_size, "channels": channels, "resize": resize, "white": white}
+    return splits_of(name, root, task=task, like=like, **options)(split)
+
+
+def splits_of(
+    name: str, root: Root, *, task: str | None = None, like: Trained | None = None, **options: Any
+) -> Callable[[str], Dataset]:
+    """`load` as a function of the split. A table that several splits share is parsed once."""
     if name not in _READERS:
         raise ValueError(f"unknown data set {name!r}: choose from {', '.join(NAMES)}")
-    reader = _READERS[name]
     if task is not None:
         check_task(task)
-    asked = Framing(image_size, channels, resize, white)
+    asked = Framing(**{field.name: options.pop(field.name, None) for field in fields(Framing)})
     framing = asked if like is None else asked.following(like.input_shape, like.preprocessing)
-    options = {key: value for key, value in options.items() if value is not None}
-    takes = list(inspect.signature(reader).parameters)[2:]
+    reader = _READERS[name]
+    takes = inspect.signature(reader).parameters
     supplied = {"framing": framing, "task": task, "like": like}
-    known = ["image_size", "channels", "resize", *(key for key in takes if key not in supplied)]
-    if unknown := [key for key in options if key not in known]:
-        raise ValueError(f"{name} has no option {unknown[0]}: it takes {', '.join(known)}")
-
-    options |= {key: value for key, value in supplied.items() if key in takes and value is not None}
-    dataset = reader(root, split, **options)
-    is_pictures = "shape" in (dataset.preprocessing or {})
-    if not is_pictures and asked != Framing():
+    known = [key for key in takes if key not in ("root", "split", *supplied)]
+    if unknown := [key for key in options if options[key] is not None and key not in known]:
         raise ValueError(
-            "image_size, channels, resize and white are for uint8 pictures, and the samples are "
-            f"{dataset.dtype} of shape {dataset.sample_shape}"
+            f"{name} has no option {unknown[0]}: it takes "
+            + ", ".join(["image_size", "channels", "resize", *known])
         )
-    if is_pictures and "framing" not in takes:  # readers of image files resize as they decode
-        dataset.preprocessing = framing.preprocessing(dataset.sample_shape)
-        if tuple(dataset.preprocessing["shape"]) != dataset.sample_shape:
-            dataset = dataset.with_samples(resized(dataset.images, dataset.preprocessing))
-    if task is not None and task != dataset.task:
-        retarget(dataset, task)
-    if like is not None:
-        if is_pictures and "range" in (like.preprocessing or {}):
-            dataset = dataset.with_samples(on_scale_of(like.preprocessing, dataset.images))
-        if like.classes is not None and dataset.task == "classification":
-            renumber(dataset, list(like.classes))
-        elif like.classes is not None and dataset.task == "multilabel":
-            reorder(dataset, list(like.classes))
+    options = {k: v for k, v in (options | supplied).items() if k in takes and v is not None}
+    read = partial(reader, root, **options) if "split" in takes else reader(root, **options)
+
+    def load_split(split: str) -> Dataset:
+        dataset = read(split)
+        if not _holds_pictures(dataset) and asked != Framing():
+            raise ValueError(
+                "image_size, channels, resize and white are for uint8 pictures, and the samples "
+                f"are {dataset.dtype} of shape {dataset.sample_shape}"
+            )
+        # Readers of image files resize as they decode.
+        if _holds_pictures(dataset) and "framing" not in takes:
+            dataset = _framed(dataset, framing)
+        if task is not None and task != dataset.task:
+            change_task(dataset, task)
+        return dataset if like is None else _as_trained(dataset, like)
+
+    return load_split
+
+
+def _holds_pictures(dataset: Dataset) -> bool:
+    return "shape" in (dataset.preprocessing or {})
+
+
+def _framed(dataset: Dataset, framing: Framing) -> Dataset:
+    dataset.preprocessing = framing.preprocessing(dataset.sample_shape)
+    if tuple(dataset.preprocessing["shape"]) == dataset.sample_shape:
+        return dataset
+    return dataset.with_samples(resized(dataset.images, dataset.preprocessing))
+
+
+def _as_trained(dataset: Dataset, model: Trained) -> Dataset:
+    """With the scale of pixels and the class numbers that `model` was trained on."""
+    if _holds_pictures(dataset) and "range" in (model.preprocessing or {}):
+        dataset = dataset.with_samples(on_scale_of(model.preprocessing, dataset.images))
+    if model.classes and dataset.task == "classification":
+        match_class_numbers(dataset, list(model.classes))
+    elif model.classes and dataset.task == "multilabel":
+        match_label_columns(dataset, list(model.classes))
     return dataset

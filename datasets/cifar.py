@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .dataset import Dataset
 from .download import Remote
-from .images import describe_preprocessing
+from .framing import describe_preprocessing
 from .sources import Root, Source, locate
 from .splits import check_split
 from .text import read_lines

@@ -8,7 +8,8 @@ from .cifar import CIFAR10_CLASSES
 from .corruptions import CORRUPTIONS, SEVERITIES, check_corruption
 from .dataset import Dataset
 from .download import Remote
-from .images import describe_preprocessing
+from .framing import describe_preprocessing
+from .npy import read_npy
 from .sources import Root, Source, locate
 
 SOURCE = Source(
@@ -45,7 +46,7 @@ class CIFAR10C:
             raise FileNotFoundError(f"there is no folder or archive {root}")
         self.folder = locate(SOURCE, root)
         self.corruptions = tuple(c for c in CORRUPTIONS if (self.folder / f"{c}.npy").is_file())
-        labels = self._map("labels")
+        labels = read_npy(self.folder / "labels.npy")
         self.labels = np.array(labels.ravel()[: labels.size // 5], np.int64)
         if not labels.size or not np.array_equal(labels, np.tile(self.labels, 5)):
             raise ValueError(f"{self.folder / 'labels.npy'} is not the same labels five times over")
@@ -56,21 +57,14 @@ class CIFAR10C:
         if corruption not in self.corruptions:
             present = ", ".join(self.corruptions) or "no corruption"
             raise ValueError(f"{self.folder} has no {corruption}.npy: it holds {present}")
-        rows, expected = self._map(corruption), (5 * len(self.labels), 32, 32, 3)
+        path = self.folder / f"{corruption}.npy"
+        rows, expected = read_npy(path), (5 * len(self.labels), 32, 32, 3)
         if rows.dtype != np.uint8 or rows.shape != expected:
             raise ValueError(
-                f"{self.folder / corruption}.npy holds {rows.dtype} of shape {rows.shape}, "
-                f"not uint8 of shape {expected}"
+                f"{path} holds {rows.dtype} of shape {rows.shape}, not uint8 of shape {expected}"
             )
         images = np.split(rows, 5)[SEVERITIES.index(severity)].transpose(0, 3, 1, 2)
         name = f"cifar10-c {corruption} {severity}"
         return Dataset(
             images, self.labels, CIFAR10_CLASSES, name, describe_preprocessing((3, 32, 32))
         )
-
-    def _map(self, stem: str) -> np.ndarray:
-        path = self.folder / f"{stem}.npy"
-        try:
-            return np.lib.format.open_memmap(path, mode="r")
-        except ValueError as error:
-            raise ValueError(f"{path} is cut short, or is not a plain array: {error}") from error

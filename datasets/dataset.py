@@ -2,17 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .samples import as_samples
 from .targets import as_targets
-
-_UNEQUAL = (
-    "the samples differ in length or shape: datasets.pad_signals brings signals to one length"
-)
 
 
 class MissingSplit(ValueError):
@@ -142,58 +138,3 @@ def has_named_labels(data: Data) -> bool:
     if not isinstance(data, tuple | list):
         return False
     return any(isinstance(label, str | bytes) for label in np.asarray(data[1]).flat[:1])
-
-
-def as_samples(inputs: ArrayLike) -> NDArray[Any]:
-    """`inputs` as a batch of uint8 or of floats."""
-    array = _as_array(inputs)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"samples must be real numbers, not {array.dtype}")
-    if array.ndim < 2:
-        raise ValueError(f"samples must have shape (N, ...), with two axes or more: {array.shape}")
-    if array.dtype == np.uint8 or array.dtype.kind == "f":
-        return array
-    return array.astype(np.float32)
-
-
-def _as_array(inputs: ArrayLike) -> NDArray[Any]:
-    try:
-        array = np.asanyarray(inputs)
-    except ValueError as error:
-        raise ValueError(_UNEQUAL) from error
-    if array.dtype.kind != "O":
-        return array
-    # A frame whose columns differ in type, such as floats beside booleans, gives objects.
-    try:
-        numbers = array.astype(np.float32)
-    except (ValueError, TypeError):
-        numbers = None
-    if numbers is not None and not np.isnan(numbers).any():
-        return numbers
-    for place, cell in np.ndenumerate(array):
-        if np.ndim(cell):
-            raise ValueError(_UNEQUAL)
-        if not isinstance(cell, Real | np.bool_) or cell != cell:
-            column = f", column {place[1]}," if len(place) > 1 else ""
-            raise ValueError(f"sample {place[0]}{column} holds {cell!r}, which is not a number")
-    raise ValueError("the samples hold numbers too large for floats")
-
-
-def pad_signals(signals: Sequence[ArrayLike], length: int | None = None) -> NDArray[np.float32]:
-    """Signals (steps,) or (channels, steps) of unequal length as one (N, channels, length) array.
-
-    Each goes on at its last value up to `length`, by default the longest. Longer ones are cut.
-    """
-    arrays = [np.atleast_2d(np.asarray(signal, np.float32)) for signal in signals]
-    if not arrays:
-        raise ValueError("there are no signals to pad")
-    length = length or max(array.shape[-1] for array in arrays)
-    padded = np.empty((len(arrays), len(arrays[0]), length), np.float32)
-    for number, (sample, array) in enumerate(zip(padded, arrays, strict=True)):
-        if array.shape[:-1] != sample.shape[:-1] or not array.size:
-            raise ValueError(
-                f"signal {number} has shape {array.shape}, not ({len(sample)} channels, steps)"
-            )
-        sample[:, : array.shape[1]] = array[:, :length]
-        sample[:, array.shape[1] :] = array[:, -1:]
-    return padded

@@ -7,25 +7,18 @@ import os
 import stat
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .framing import MAX_PIXELS
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 80_000_000
-# Phones' formats are listed even where Pillow cannot read them, so that none is lost in silence.
-SUFFIXES = (
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-    ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif",
-)  # fmt: skip
 # Data of up to 14 bits stays below this share of a 16-bit file's white.
-_DIM = 0.25
-# Pictures whose greatest value lies between this and 255 are on the scale of bytes.
-_MIN_BYTE_WHITE = 127
+_DARK_SHARE = 0.25
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image"
 
@@ -40,62 +33,6 @@ class Doubt(NamedTuple):
 
 class UnreadableImage(ValueError):
     """An image file is damaged, too large, or not an image."""
-
-
-@dataclass(frozen=True)
-class Framing:
-    """What a user asks of pictures. None leaves the choice to the data."""
-
-    image_size: int | Sequence[int] | None = None
-    channels: int | None = None
-    resize: str | None = None
-    white: float | None = None
-
-    def following(self, shape: Sequence[int], preprocessing: Mapping[str, Any] | None) -> "Framing":
-        """With the choices that are left open made as for a model whose input has `shape`."""
-        if not is_picture(shape):
-            return self
-        stored = preprocessing or {}
-        return Framing(
-            self.image_size or tuple(shape[1:]),
-            self.channels or shape[0],
-            self.resize or stored.get("resize"),
-            self.white or stored.get("white"),
-        )
-
-    def preprocessing(self, shape: Sequence[int]) -> dict[str, Any]:
-        """The recipe for pictures whose own shape is `shape`."""
-        size = np.asarray(shape[1:] if self.image_size is None else self.image_size)
-        if size.dtype.kind not in "iu" or size.shape not in ((), (2,)):
-            raise ValueError(f"image_size must be a side or (height, width): {self.image_size!r}")
-        channels = shape[0] if self.channels is None else self.channels
-        height, width = np.broadcast_to(size, 2).tolist()
-        recipe = describe_preprocessing((channels, height, width), self.resize or "crop")
-        if self.white is None:
-            return recipe
-        if not 0 < self.white < np.inf:
-            raise ValueError(f"white is the value of a white pixel, above 0, not {self.white}")
-        return recipe | {"white": float(self.white)}
-
-
-def is_picture(shape: Sequence[int]) -> bool:
-    """Whether an image file can become a sample of `shape`."""
-    return len(shape) == 3 and shape[0] in (1, 3)
-
-
-def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[str, Any]:
-    """The JSON-ready recipe by which `read_image` makes samples of `shape`, which is (C, H, W).
-
-    `resize` says what becomes of a picture of other proportions: "crop" keeps its middle, "pad"
-    puts white beside it, and "stretch" distorts it.
-    """
-    if not is_picture(shape):
-        raise ValueError(f"images have the shape (1, H, W) or (3, H, W), not {tuple(shape)}")
-    if min(shape) < 1 or shape[1] * shape[2] > MAX_PIXELS:
-        raise ValueError(f"an image cannot have the size {shape[1]}×{shape[2]}")
-    if resize not in ("crop", "pad", "stretch"):
-        raise ValueError(f"resize must be crop, pad or stretch, not {resize!r}")
-    return {"shape": [int(side) for side in shape], "resize": resize}
 
 
 def read_image(
@@ -121,15 +58,15 @@ def read_image(
             if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
                 message = f"{name} is a stack or a volume of {pages} pages: only the first is read"
                 found.append(Doubt("pages", pages, message))
-            is_deep = image.format != "BMP" and ";16" in str(getattr(image, "tile", ""))
+            has_16_bits = image.format != "BMP" and ";16" in str(getattr(image, "tile", ""))
             if image is path:
                 image = image.copy()  # the caller's own stays as it is
             # A JPEG decodes several times faster at a reduced size; twice the target keeps detail.
             image.draft(None, (2 * max(preprocessing["shape"][1:]),) * 2)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            shallow = _in_eight_bits(image, is_deep, preprocessing.get("white"), name, found)
-            sample = _as_sample(_on_white(shallow), preprocessing)
+            eight_bits = _in_eight_bits(image, has_16_bits, preprocessing.get("white"), name, found)
+            sample = _as_sample(_on_white(eight_bits), preprocessing)
         except Exception as error:  # decoders raise all kinds on damaged files
             raise UnreadableImage(f"cannot read the image {name}: {error}") from error
     if doubts is None:
@@ -183,20 +120,6 @@ def open_image(source: "str | os.PathLike[str] | bytes | IO[bytes]") -> "Image":
     return image
 
 
-def on_scale_of(preprocessing: Mapping[str, Any] | None, pixels: NDArray[np.uint8]) -> NDArray[Any]:
-    """uint8 pictures for a model that was trained on other numbers than those from 0 to 1."""
-    low, high = (preprocessing or {}).get("range", (0, 1))
-    if low >= 0 and _MIN_BYTE_WHITE < high <= 255:
-        return pixels.astype(np.float32)
-    if low < 0 or high > 1:
-        warnings.warn(
-            f"the model was trained on values from {low:g} to {high:g}, and pictures are read on "
-            "the scale 0 to 1: give it arrays that are scaled as in training",
-            stacklevel=2,
-        )
-    return pixels
-
-
 def resized(images: NDArray[np.uint8], preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
     """What `read_image` would make of each of the (N, C, H, W) `images`, were it a file."""
     import PIL.Image
@@ -231,14 +154,14 @@ def _name(source: Any) -> str:
 
 
 def _in_eight_bits(
-    image: "Image", is_deep: bool, white: float | None, name: str, doubts: list[Doubt]
+    image: "Image", has_16_bits: bool, white: float | None, name: str, doubts: list[Doubt]
 ) -> "Image":
     """Scale pictures of more than 8 bits, which Pillow's own conversion would clip."""
     import PIL.Image
 
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-    elif is_deep and image.mode == "RGB":
+    elif has_16_bits and image.mode == "RGB":
         values = np.asarray(image) * np.uint16(257)  # Pillow keeps only the upper byte of colour
     else:
         return image
@@ -247,9 +170,9 @@ def _in_eight_bits(
     advice = "white, or --white, sets the value of white, such as 255, 1023 or 4095"
     if not 0 <= low <= high <= full:
         raise ValueError(f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {advice}")
-    if white is None and image.mode != "F" and 0 < high < _DIM * full:
+    if white is None and image.mode != "F" and 0 < high < _DARK_SHARE * full:
         message = f"{name} holds only {low} to {high} of 0 to {full}, so it is read dark: {advice}"
-        doubts.append(Doubt("dim", float(high), message))
+        doubts.append(Doubt("dark", float(high), message))
     pixels = np.rint(values.astype(np.float32) * (255 / full)).astype(np.uint8)
     if "transparency" in image.info:
         clear = np.asarray(image) == image.info["transparency"]

@@ -1,97 +1,36 @@
 """Pictures whose labels are in a table: a file name and a label on each row, or one-hot columns."""
 
 import os
-import re
-import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from .images import SUFFIXES
 from .layout import is_wrapper, split_folders
-from .splits import SPLIT_NAMES, split_in_name, words
+from .names import SPLIT_NAMES, spelling, split_in_name, words
+from .picture_index import PictureIndex
 from .tables.columns import choose_targets
 from .tables.labels import TargetReader, is_mark
 from .tables.rows import Dialect
-from .tables.sheet import TARGET_NAMES, Sheet, open_sheet, spelling
+from .tables.sheet import TARGET_NAMES, Sheet, open_sheet
 from .targets import Targets
-from .text import TABLE_SUFFIXES
-from .walking import image_files, subfolders
+from .walking import TABLE_SUFFIXES, find_files, image_files, subfolders
 
 _LABEL_WORDS = {"label", "labels", "classes", "annotations", "truth"}
 # Tables with these words in their names list pictures, but not their true labels.
-_GUESS_WORDS = {"submission", "predictions", "prediction"}
-# The words of which the name of the pictures' column is usually made.
-_PICTURE_WORDS = {"file", "filename", "image", "img", "picture", "photo", "path", "name", "id"}
+_PREDICTION_WORDS = {"submission", "predictions", "prediction"}
 
 
 class Labelled(NamedTuple):
-    """Pictures in the order of their paths, each with its split and its target."""
+    """The pictures under `top` in the order of their paths, each with its split and its target."""
 
+    top: Path
     paths: list[str]
     splits: list[str]
     targets: Targets
     notes: list[str]
-
-
-class _Pictures:
-    """Finds the pictures under a folder by name, with or without their folders and suffix."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._by_name: dict[str, list[str]] = {}
-        self._folders: set[str] = set()
-        for path in image_files(folder):
-            *above, name = _parts(path.removeprefix(str(folder.parent)))
-            self._folders.update(above[1:])
-            stem = name.rpartition(".")[0]
-            # A spreadsheet drops the zeros in front of a number.
-            for key in {name, stem, stem.lstrip("0") or "0" if stem.isdecimal() else stem}:
-                self._by_name.setdefault(key, []).append(path)
-
-    def matches(self, cell: str) -> list[str]:
-        """The pictures that agree with most of the path in `cell`."""
-        parts = _parts(cell)
-        found = self._by_name.get(parts[-1], []) if parts else []
-        for depth in range(2, len(parts) + 1):
-            closer = [path for path in found if _parts(path)[-depth:-1] == parts[-depth:-1]]
-            # A folder that is not here was renamed. One that is here lacks this picture.
-            if not closer and (depth > 2 or parts[-2] not in self._folders):
-                break
-            found = closer
-        if len(found) > 1:
-            exact = (self.folder / cell.strip()).as_posix()
-            found = [path for path in found if exact in _spellings(Path(path))] or found
-        return found
-
-    def names_one(self, cells: list[str]) -> bool:
-        """Whether a row names a picture, be it missing."""
-        if _heads_pictures(cells[0]):  # its classes may be numbers, as the pictures' names are
-            return False
-        return any(cell.lower().endswith(SUFFIXES) or self.matches(cell) for cell in cells)
-
-    def column_in(self, sheet: Sheet) -> int | None:
-        """The column that names the pictures, if any does.
-
-        Where pictures are numbered, so are the rows, and both columns name them all.
-        """
-        columns = range(len(sheet.names))
-        found = [list(filter(self.matches, set(sheet.first_cells(column)))) for column in columns]
-        most = max(map(len, found))
-
-        def evidence(column: int) -> tuple[int, ...]:
-            name, cells = sheet.names[column], found[column]
-            return (
-                any(cell.lower().endswith(SUFFIXES) for cell in cells),
-                _heads_pictures(name) * (1 if spelling(name) == "id" else 2),
-                column not in sheet.unnamed,
-                len(cells),
-            )
-
-        return max((c for c in columns if 2 * len(found[c]) > most), key=evidence, default=None)
 
 
 def find_tables(top: Path) -> list[Path]:
@@ -102,37 +41,60 @@ def find_tables(top: Path) -> list[Path]:
     folders += [f for f in inner if f.name.lower() in _LABEL_WORDS and f not in folders]
     tables = []
     for folder in folders:
-        for path in map(Path, image_files(folder, TABLE_SUFFIXES, recursive=False)):
+        for path in map(Path, find_files(folder, TABLE_SUFFIXES, recursive=False)):
             name = set(words(path.stem))
             is_list = name & {"label", "labels", *SPLIT_NAMES} and len(name) < 4
-            if (path.suffix.lower() != ".txt" or is_list) and not name & _GUESS_WORDS:
+            if (path.suffix.lower() != ".txt" or is_list) and not name & _PREDICTION_WORDS:
                 tables.append(path)
     return tables
 
 
-def is_called_labels(table: Path) -> bool:
+def labels_from_tables(
+    nested: list[Path], has_classes: bool, target: Sequence[str], task: str | None, dialect: Dialect
+) -> Labelled | None:
+    """The labels in the tables of the first of the `nested` folders that has any.
+
+    Class folders give way only to `target`, or to a table whose name says that it holds the labels.
+    """
+    for top in nested:
+        tables = find_tables(top)
+        if has_classes and not target:
+            tables = [table for table in tables if _contradicts_folders(table, top, dialect)]
+            if tables and not any(map(_is_called_labels, tables)):
+                warnings.warn(
+                    f"the classes are the folders' names, although {tables[0]} lists the pictures: "
+                    "--target COLUMN takes the labels from there",
+                    stacklevel=2,
+                )
+                continue
+        if labelled := _read_labels(top, tables, target, task, dialect):
+            return labelled
+    return None
+
+
+def _is_called_labels(table: Path) -> bool:
     """Whether a table's name says that it holds the labels."""
     return bool(_LABEL_WORDS.intersection(words(table.stem)))
 
 
-def contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
+def _contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
     """Whether a table says something of the pictures, and no column has their folders' names."""
-    pictures = _Pictures(top)
+    pictures = PictureIndex(top)
     try:
-        with open_sheet(table, dialect, is_data=pictures.names_one) as sheet:
+        with open_sheet(table, dialect, is_data=pictures.is_in_row) as sheet:
             column = pictures.column_in(sheet)
     except (ValueError, ModuleNotFoundError):  # it is some other file, which nobody asked to read
         return False
     if column is None or len(sheet.names) == 1:
         return False
     for _, cells in sheet.head:
-        folders = {part for name in cells[column : column + 1] for part in _above(pictures, name)}
+        folders = pictures.folders_of(cells[column]) if column < len(cells) else set()
         if folders and not folders & {spelling(cell) for cell in cells}:
             return True
     return False
 
 
-def read_labels(
+def _read_labels(
     top: Path, tables: list[Path], target: Sequence[str], task: str | None, dialect: Dialect
 ) -> Labelled | None:
     """The pictures that `tables` label, or None if they name no picture."""
@@ -140,40 +102,55 @@ def read_labels(
     found = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
     folders, reader = next(filter(None, found), {}), TargetReader(task)
     paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
-    homes = {folder: split for split, folder in folders.items()}
-    covers = {table: homes.get(table.parent) or split_in_name(table.stem).split for table in tables}
-    settled = {split for table, split in covers.items() if is_called_labels(table)}
-    # The columns that hold no labels. A contest's test table has only those.
-    others: set[str] = set()
-    for table, split in sorted(covers.items(), key=lambda pair: pair[1] in ("val", "test")):
-        if split in settled and not is_called_labels(table):
-            continue
-        pictures = _Pictures(folders.get(split or "", top))
-        with open_sheet(table, dialect, target or TARGET_NAMES, pictures.names_one) as sheet:
-            names = pictures.column_in(sheet)
-            # The last is what `predict` writes.
-            if names is None or len(sheet.names) == 1 or sheet.names[:2] == ["file", "row"]:
+    other_columns: set[str] = set()
+    for table, split in _with_splits(tables, folders):
+        pictures = PictureIndex(folders.get(split or "", top))
+        with open_sheet(table, dialect, target or TARGET_NAMES, pictures.is_in_row) as sheet:
+            name_column = pictures.column_in(sheet)
+            is_prediction = sheet.names[:2] == ["file", "row"]
+            if name_column is None or len(sheet.names) == 1 or is_prediction:
                 continue
-            if sheet.has_header and others.issuperset(map(spelling, sheet.names)):
+            # A contest's test table has the training table's columns, but for the labels.
+            if sheet.has_header and other_columns.issuperset(map(spelling, sheet.names)):
                 warnings.warn(f"{table} has no labels, so it is left out", stacklevel=2)
                 continue
-            divider = _split_column(sheet)
-            chosen = _label_columns(sheet, target, taken=(names, divider))
-            others |= {spelling(n) for column, n in enumerate(sheet.names) if column not in chosen}
-            called = ", ".join(sheet.names[column] for column in chosen[:20])
-            notes.append(f"labels from {table.relative_to(top)}: {called}")
+            split_column = _split_column(sheet)
+            chosen = _label_columns(sheet, target, taken=(name_column, split_column))
+            other_columns |= {spelling(n) for i, n in enumerate(sheet.names) if i not in chosen}
+            shown = ", ".join(sheet.names[column] for column in chosen[:20])
+            notes.append(f"labels from {table.relative_to(top)}: {shown}")
             for block in sheet.blocks():
                 reader.add_block(sheet, block, chosen)
-                for index, cell in enumerate(block.columns[names]):
+                for index, cell in enumerate(block.columns[name_column]):
                     place = f"{table}, row {block.rows[index]}"
-                    path = _only(pictures.matches(cell), cell, place)
-                    if path is None:
+                    if (path := pictures.find(cell, place)) is None:
                         absent.append(f"{cell.strip()!r} in {place}")
-                    stated = "" if divider is None else block.columns[divider][index]
+                    stated = "" if split_column is None else block.columns[split_column][index]
                     paths.append(path)
                     splits.append(_split_of(path, stated, split, folders, place))
     if not paths:
         return None
+    _warn_of_unmatched(top, paths, absent)
+    return Labelled(top, *_by_picture(paths, splits, reader.finish()), notes)
+
+
+def _with_splits(tables: list[Path], folders: dict[str, Path]) -> list[tuple[Path, str | None]]:
+    """Each table with the split that it is in or is named for, training first.
+
+    A table whose name says that it holds a split's labels puts that split's others aside.
+    """
+    by_folder = {folder: split for split, folder in folders.items()}
+    pairs = [(t, by_folder.get(t.parent) or split_in_name(t.stem).split) for t in tables]
+    labelled = {split for table, split in pairs if _is_called_labels(table)}
+    pairs = [
+        (table, split)
+        for table, split in pairs
+        if _is_called_labels(table) or split not in labelled
+    ]
+    return sorted(pairs, key=lambda pair: pair[1] in ("val", "test"))
+
+
+def _warn_of_unmatched(top: Path, paths: list[str | None], absent: list[str]) -> None:
     if absent:
         message = f"{len(absent):,} of {len(paths):,} rows name no picture, such as {absent[0]}"
         warnings.warn(message, stacklevel=2)
@@ -184,33 +161,6 @@ def read_labels(
             f"as {unlabelled[0]}",
             stacklevel=2,
         )
-    return _by_picture(paths, splits, reader.finish(), notes)
-
-
-def _heads_pictures(name: str) -> bool:
-    return bool(found := words(name)) and _PICTURE_WORDS.issuperset(found)
-
-
-def _parts(path: str) -> list[str]:
-    text = unicodedata.normalize("NFC", path.strip()).casefold()
-    return [part for part in re.split(r"[\\/]", text) if part not in ("", ".", "..")]
-
-
-def _spellings(path: Path) -> tuple[str, str]:
-    return path.as_posix(), path.with_suffix("").as_posix()
-
-
-def _above(pictures: _Pictures, cell: str) -> Iterator[str]:
-    for path in pictures.matches(cell):
-        yield from map(spelling, Path(path).relative_to(pictures.folder).parts[:-1])
-
-
-def _only(found: list[str], cell: str, place: str) -> str | None:
-    if len(found) > 1:
-        raise ValueError(
-            f"{place}: {cell.strip()!r} may be {found[0]} or {found[1]}: give its folder and suffix"
-        )
-    return found[0] if found else None
 
 
 def _split_column(sheet: Sheet) -> int | None:
@@ -248,8 +198,8 @@ def _label_columns(sheet: Sheet, target: Sequence[str], taken: Sequence[int | No
 
 
 def _by_picture(
-    paths: list[str | None], splits: list[str], targets: Targets, notes: list[str]
-) -> Labelled:
+    paths: list[str | None], splits: list[str], targets: Targets
+) -> tuple[list[str], list[str], Targets]:
     """One row for each picture. Its other rows must agree with it, or add labels."""
     first: dict[tuple[str, str], int] = {}
     labels = targets.labels
@@ -269,4 +219,4 @@ def _by_picture(
         present, labels = np.unique(labels, return_inverse=True)
         names = [names[number] for number in present]
     targets = Targets(labels, names, targets.task)
-    return Labelled([path for path, _ in order], [split for _, split in order], targets, notes)
+    return [path for path, _ in order], [split for _, split in order], targets

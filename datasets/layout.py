@@ -4,14 +4,14 @@ import itertools
 import warnings
 from pathlib import Path
 
-from .splits import SPLIT_NAMES, SPLITS, split_in_name, words
+from .names import SPLIT_NAMES, SPLITS, split_in_name, words
 from .walking import image_files, subfolders
 
 # Folders of these names only hold others.
 _WRAPPERS = ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset")
 
 
-def wrappers(folder: Path) -> list[Path]:
+def nested_folders(folder: Path) -> list[Path]:
     """`folder`, and down from it each that is the only one in the last, as in many archives."""
     chain = [folder]
     while len(inner := subfolders(chain[-1])) == 1 and subfolders(inner[0]):
@@ -56,7 +56,7 @@ def is_wrapper(folder: Path) -> bool:
     return folder.name.lower() in _WRAPPERS
 
 
-def question(top: Path, layout: dict[str, list[Path]]) -> None:
+def warn_of_layout(top: Path, layout: dict[str, list[Path]]) -> None:
     """Warn of class folders that may be something else, and of pictures that are in none."""
     classes = next(iter(layout.values()))
     if divided := [folder for folder in classes if _holds_splits(folder)]:

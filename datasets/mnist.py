@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from . import archives
 from .dataset import Dataset
 from .download import Remote
-from .images import describe_preprocessing
+from .framing import describe_preprocessing
 from .sources import Root, Source, locate
 from .splits import check_split
 

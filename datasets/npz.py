@@ -8,18 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archives import unpack
-from .dataset import Dataset, MissingSplit, as_samples
-from .images import describe_preprocessing, is_picture
-from .npy import channels_first, check_finite, read_npy
+from .dataset import Dataset, MissingSplit
+from .framing import describe_preprocessing, is_picture
+from .names import SPLIT_NAMES, SPLITS
+from .npy import read_npy
+from .samples import as_samples, channels_first, check_finite
 from .sources import Root, existing
-from .splits import SPLIT_NAMES, SPLITS, balanced_split, plan_split
+from .splits import balanced_split, plan_split
 from .targets import number_labels
 from .trained import Trained
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
 # Samples with so many channels may be volumes.
-_MIN_DEPTH = 8
+_MIN_VOLUME_DEPTH = 8
 
 
 def read_npz(
@@ -54,7 +56,7 @@ def read_npz(
     inputs = parts[0].images if len(parts) == 1 else np.concatenate([p.images for p in parts])
     targets = np.concatenate([part.labels for part in parts])
     dataset = Dataset(inputs, targets, classes, plan.name, _preprocessing(inputs), task=task)
-    if plan.divided:
+    if plan.is_divided:
         dataset = balanced_split(dataset, test_size)[split == "test"]
     if not len(dataset):
         raise MissingSplit(f"{given} has no samples in its {split} split")
@@ -73,7 +75,7 @@ def _inputs(path: Path, like: Trained | None) -> NDArray[Any]:
             f"{samples.shape[1:]}, which is the axis order that the model will take",
             stacklevel=2,
         )
-    elif samples.ndim == 4 and min(samples.shape[1:]) >= _MIN_DEPTH:
+    elif samples.ndim == 4 and min(samples.shape[1:]) >= _MIN_VOLUME_DEPTH:
         warnings.warn(
             f"the samples of {path.stem}, {samples.shape[1:]}, are read as {samples.shape[1]} "
             "channels. If they are volumes, give them an axis for one channel: x[:, None]",

@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 
 from .dataset import Dataset
-from .tables.sheet import spelling
+from .names import spelling
 
 
-def retarget(dataset: Dataset, task: str) -> None:
+def change_task(dataset: Dataset, task: str) -> None:
     """Turn classes into sets of one label, or into the numbers that their names are."""
     if task == "multilabel":
         marks = dataset.labels[:, None] == np.arange(len(dataset.classes))
@@ -33,7 +33,7 @@ def _numbers_in(classes: list[str], names: list[str]) -> dict[str, int]:
     return {name: number for name, number in found.items() if number is not None}
 
 
-def reorder(dataset: Dataset, classes: list[str]) -> None:
+def match_label_columns(dataset: Dataset, classes: list[str]) -> None:
     """Give `dataset` a model's columns of labels: by name, unless it has only numbers."""
     if dataset.classes in (classes, [str(number) for number in range(len(classes))]):
         dataset.classes = classes
@@ -46,7 +46,7 @@ def reorder(dataset: Dataset, classes: list[str]) -> None:
     dataset.labels, dataset.classes = marks, classes
 
 
-def renumber(dataset: Dataset, classes: list[str]) -> None:
+def match_class_numbers(dataset: Dataset, classes: list[str]) -> None:
     """Give `dataset` a model's class numbers: by name, unless one side has only numbers."""
     if dataset.classes == classes:
         return

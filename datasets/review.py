@@ -11,8 +11,8 @@ _MAX_LISTED = 20
 # Samples compared at a time.
 _CHUNK = 256
 # Samples of fewer numbers, such as a sheet's rows, may be equal by chance.
-_MIN_TELLING_SIZE = 32
-_CHANCE = 0.01
+_MIN_UNIQUE_SIZE = 32
+_MAX_CHANCE_OF_REPEAT = 0.01
 
 
 def describe(splits: Mapping[str, Dataset | None]) -> str:
@@ -89,13 +89,13 @@ def listed(names: Sequence[str]) -> str:
 
 def _repeats_by_chance(data: Dataset) -> bool:
     """Whether a new sample may well equal one of these, were each number drawn on its own."""
-    if np.prod(data.sample_shape) >= _MIN_TELLING_SIZE:
+    if np.prod(data.sample_shape) >= _MIN_UNIQUE_SIZE:
         return False
     some = data.take(np.arange(0, len(data), len(data) // _CHUNK + 1))
     equal = 1.0
     for values in some.reshape(len(some), -1).T:
         equal *= np.square(np.unique(values, return_counts=True)[1] / len(some)).sum()
-    return equal * len(data) > _CHANCE
+    return equal * len(data) > _MAX_CHANCE_OF_REPEAT
 
 
 def _hashes(data: Dataset) -> Iterator[int]:

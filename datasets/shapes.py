@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .dataset import Dataset
-from .images import describe_preprocessing
+from .framing import describe_preprocessing
 from .sources import Root
 from .splits import check_split
 

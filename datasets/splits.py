@@ -1,8 +1,8 @@
-"""Holding out part of a data set."""
+"""Where a split comes from, and holding out part of a data set."""
 
+import hashlib
 import os
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,51 +13,18 @@ from .dataset import Data, Dataset, MissingSplit, as_dataset
 
 Mask: TypeAlias = NDArray[np.bool_]
 
-SPLITS = ("train", "val", "test")
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-"""The split that each usual name of a folder or an array stands for."""
-
-
-_WORD = re.compile(
-    r"(?i:(?:train|valid|val|test)(?=set|data|images|labels))|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
-    r"|[^\W\d_A-Za-z]+"
-)
-
-
-class SplitName(NamedTuple):
-    """The split that a name speaks of, if any, and its other words."""
-
-    split: str | None
-    rest: tuple[str, ...]
-
-
-def words(name: str) -> list[str]:
-    """The words of a name such as seg_train or trainLabels, in lower case."""
-    return [word.lower() for word in _WORD.findall(name)]
-
-
-def split_in_name(name: str) -> SplitName:
-    """Find a split's name among the words of a file's or a folder's. The last one counts."""
-    found = words(name)
-    for place in reversed(range(len(found))):
-        if found[place] in SPLIT_NAMES:
-            return SplitName(SPLIT_NAMES[found[place]], (*found[:place], *found[place + 1 :]))
-    return SplitName(None, tuple(found))
-
 
 class Plan(NamedTuple):
-    """The stored parts that make a split, whether it is one side of them, and what to call it."""
+    """Where a split comes from.
+
+    Attributes:
+        parts: The stored splits to read.
+        is_divided: Whether they are to be divided into training and test samples.
+        name: What reports call the result.
+    """
 
     parts: list[str]
-    divided: bool
+    is_divided: bool
     name: str
 
 
@@ -107,6 +74,22 @@ def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, 
         return dataset.subset(~held_out), dataset.subset(held_out)
     kept, held_out = _split_by_time(dataset.spans, groups, int(size))
     return dataset.subset(kept), dataset.subset(held_out)
+
+
+def held_out_by_name(paths: Iterable[str], folder: Path, test_size: float) -> Callable[[str], bool]:
+    """Tells which of a class's pictures are for testing.
+
+    Files are ranked by a hash of their names, so the split is the same on every machine, and a new
+    file moves at most one other across.
+    """
+
+    def rank(path: str) -> int:
+        name = path.removeprefix(str(folder)).replace(os.sep, "/")
+        return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8])
+
+    ranks = np.sort(np.fromiter(map(rank, paths), np.uint64))
+    first_kept = int(ranks[min(max(1, round(test_size * len(ranks))), len(ranks) - 1)])
+    return lambda path: rank(path) < first_kept
 
 
 def _split_by_time(spans: NDArray[np.intp], groups: NDArray[Any], size: int) -> tuple[Mask, Mask]:

@@ -35,6 +35,8 @@ def as_targets(
     if task == "classification":
         return number_labels(labels, names)
     array = np.asarray(labels)
+    if array.dtype.kind == "c":
+        raise ValueError(f"the targets for {task} must be real numbers, not {array.dtype}")
     if array.dtype.kind != "f":
         try:
             array = array.astype(np.float32)
@@ -65,6 +67,8 @@ def number_labels(
             "argmax(axis=1), and for several targets a row, the task multilabel or regression"
         )
     names = None if classes is None else [str(name) for name in classes]
+    if array.dtype.kind == "c":
+        raise ValueError(f"labels must be class numbers or names, not {array.dtype}")
     if array.dtype.kind not in "biuf":
         _refuse_missing(np.asarray(labels, object).ravel(), names or [])
     if array.dtype.kind == "O":  # as pandas gives both numbers and names

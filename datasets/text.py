@@ -1,15 +1,6 @@
-"""The text that comes with data: lists of class names, annotations, and names of columns."""
+"""The text that comes with data: lists of class names, and annotations."""
 
-from collections.abc import Sequence
 from pathlib import Path
-
-TABLE_SUFFIXES = (".ts", ".tsv", ".csv", ".xlsx", ".txt")
-"""What the data set `table` reads, the most telling format first."""
-
-
-def as_names(names: str | Sequence[str]) -> list[str]:
-    """One column's name or several, as a list."""
-    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
 
 
 def read_lines(path: Path) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from .dataset import Dataset, MissingSplit
 from .decoding import decoded_dataset
 from .download import Remote
-from .images import Framing
+from .framing import Framing
 from .sources import Root, Source, locate
 from .splits import check_split
 from .targets import Targets

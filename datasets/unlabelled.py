@@ -1,6 +1,7 @@
 """Files without labels, read a batch at a time as a trained model expects them."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .dataset import as_samples
 from .decoding import read_images, warn_of_skipped
-from .images import SUFFIXES, Doubt, Framing, is_picture, on_scale_of, summarised, warn_of
-from .npy import channels_first, check_finite, read_npy
+from .framing import is_picture, on_scale_of, preprocessing_for
+from .images import Doubt, summarised, warn_of
+from .npy import read_npy
+from .samples import as_batch, check_finite
 from .sources import existing
-from .tables.reading import table_samples
 from .tables.rows import Dialect
-from .text import TABLE_SUFFIXES
+from .tables.unlabelled import table_samples
 from .trained import Trained
-from .walking import image_files
+from .walking import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
 
 
 class Samples(NamedTuple):
@@ -43,17 +44,7 @@ def read_samples(
     A folder gives its images. If the model takes none, it gives its .npy files, and its tables if
     the model was trained on one.
     """
-    shape = tuple(model.input_shape)
-    tables = TABLE_SUFFIXES if "table" in (model.preprocessing or {}) else ()
-    suffixes = SUFFIXES if is_picture(shape) else (".npy", *tables)
-    folders = {path for path in paths if existing(path, "a file").is_dir()}
-    if empty := [path for path in folders if not any(image_files(path, suffixes))]:
-        wanted = "pictures" if is_picture(shape) else f"{', '.join(suffixes)} files"
-        raise ValueError(f"{empty[0]} has no {wanted}")
-    files = (
-        f for path in paths for f in (image_files(path, suffixes) if path in folders else [path])
-    )
-
+    files = itertools.chain.from_iterable([_files(path, model) for path in paths])
     count, skipped = 0, list[str]()
     for kind, run in itertools.groupby(files, lambda file: _kind(file, model)):
         if kind == "array":
@@ -70,11 +61,25 @@ def read_samples(
         raise ValueError("the inputs hold no sample that can be read")
 
 
+def _files(given: str, model: Trained) -> Iterable[str]:
+    """The file itself, or those in a folder that `model` can take."""
+    path = os.path.expanduser(given)  # noqa: PTH111 (a Path would respell the name that is shown)
+    if not existing(path, "a file").is_dir():
+        return [path]
+    tables = TABLE_SUFFIXES if "table" in (model.preprocessing or {}) else ()
+    takes_pictures = is_picture(model.input_shape)
+    suffixes = IMAGE_SUFFIXES if takes_pictures else (".npy", *tables)
+    if not any(find_files(path, suffixes)):
+        wanted = "pictures" if takes_pictures else f"{', '.join(suffixes)} files"
+        raise ValueError(f"{path} has no {wanted}")
+    return find_files(path, suffixes)
+
+
 def _kind(file: str, model: Trained) -> str:
     suffix = Path(file).suffix.lower()
     if suffix == ".npy":
         return "array"
-    if is_picture(model.input_shape) or suffix in SUFFIXES:
+    if is_picture(model.input_shape) or suffix in IMAGE_SUFFIXES:
         return "picture"
     return "table"
 
@@ -99,7 +104,7 @@ def _pictures(
     shape = tuple(model.input_shape)
     if not is_picture(shape):
         raise ValueError(f"the model takes arrays of shape {shape}: give .npy, not {next(files)}")
-    preprocessing = Framing(white=white).following(shape, model.preprocessing).preprocessing(shape)
+    preprocessing = preprocessing_for(model, white)
     doubts: list[Doubt] = []
     while chunk := list(itertools.islice(files, batch_size)):
         if samples := read_images(chunk, preprocessing, skipped, doubts):
@@ -110,23 +115,16 @@ def _pictures(
 
 def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[Samples]:
     for path in files:
-        batch, single = _as_batch(path, tuple(model.input_shape))
+        array, shape = read_npy(Path(path)), tuple(model.input_shape)
+        if (found := as_batch(array, shape)) is None:
+            raise ValueError(
+                f"{path} has shape {array.shape}, and the model takes {shape} or a batch of it"
+            )
+        batch, is_single = found
         check_finite(batch, path)
         for start in range(0, len(batch), batch_size):
             inputs = batch[start : start + batch_size]
             if inputs.dtype == np.uint8:
                 inputs = on_scale_of(model.preprocessing, inputs)
             rows = range(start, start + len(inputs))
-            yield Samples(inputs, [(path, None if single else row) for row in rows])
-
-
-def _as_batch(path: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], bool]:
-    """The file's array as a batch of `shape`, and whether it was a single sample."""
-    array = read_npy(Path(path))
-    for arrange in (np.asarray, channels_first):
-        for batch, single in ((array, False), (array[None], True)):
-            if arrange(batch).shape[1:] == shape:
-                return as_samples(arrange(batch)), single
-    raise ValueError(
-        f"{path} has shape {array.shape}, and the model takes {shape} or a batch of it"
-    )
+            yield Samples(inputs, [(path, None if is_single else row) for row in rows])

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from ..images import describe_preprocessing, open_image, read_image
+from ..framing import describe_preprocessing
+from ..images import open_image, read_image
 from .filters import gaussian
 from .pixels import Array, match_channels
 from .weather import diamond_square

@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Collection, Sequence
 
-from ..images import SUFFIXES
-from .bookkeeping import is_doubtful, objection
-from .sheet import TARGET_NAMES, Sheet, holds_numbers
+from ..walking import IMAGE_SUFFIXES
+from .bookkeeping import may_be_bookkeeping, why_bookkeeping
+from .numerals import holds_numbers
+from .sheet import TARGET_NAMES, Sheet
 
 # With fewer rows for each value, a feature may match the target by chance.
 _MIN_ROWS_A_VALUE = 10
@@ -35,11 +36,11 @@ def choose_features(sheet: Sheet, taken: Collection[int], is_recording: bool) ->
         cells = sheet.first_cells(column)
         if column in taken or (not cells and column in sheet.unnamed and sheet.has_header):
             continue
-        if reason := _objection(sheet, column, cells, is_recording):
+        if reason := _why_no_feature(sheet, column, cells, is_recording):
             left_out.append(f"{name!r} ({reason})")
             continue
         features.append(column)
-        if is_doubtful(name, cells):
+        if may_be_bookkeeping(name, cells):
             doubtful.append(repr(name))
     if not features:
         raise ValueError(
@@ -75,12 +76,12 @@ def warn_of_leaks(sheet: Sheet, features: Sequence[int], target: int) -> None:
             return
 
 
-def _objection(sheet: Sheet, column: int, cells: list[str], is_recording: bool) -> str | None:
+def _why_no_feature(sheet: Sheet, column: int, cells: list[str], is_recording: bool) -> str | None:
     if not cells:
         return "empty in the first rows"
-    if cells[0].lower().endswith(SUFFIXES):
+    if cells[0].lower().endswith(IMAGE_SUFFIXES):
         return "names of pictures, which --dataset folder reads"
     if not holds_numbers(cells):
         return f"text or dates, such as {cells[0][:30]!r}"
     name = "" if sheet.has_header and column in sheet.unnamed else sheet.names[column]
-    return objection(name, cells, is_first=column == 0 and not is_recording)
+    return why_bookkeeping(name, cells, is_first=column == 0 and not is_recording)

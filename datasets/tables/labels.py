@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..names import spelling
 from ..targets import Targets
 from .numerals import MISSING, TRUTHS, Numerals, is_numeral
-from .sheet import Block, Sheet, spelling
+from .sheet import Block, Sheet
 
 _MARKS = {"1": 1, "0": 0} | TRUTHS
 # More values than this, most of which occur once, are measurements or ids.
@@ -26,12 +27,12 @@ class _Entry(NamedTuple):
 
     labels: list[str]
     place: str
-    is_marked: bool
+    is_one_hot: bool
 
 
 def is_mark(cell: str) -> bool:
     """Whether a cell says yes or no, as those of one-hot columns do."""
-    return tidy(cell).lower() in _MARKS
+    return clean_label(cell).lower() in _MARKS
 
 
 class TargetReader:
@@ -73,7 +74,7 @@ class TargetReader:
             code = self._known.setdefault((header, cells), len(self._entries))
             if code == len(self._entries):
                 where = [f"{numerals.source}, {place(index)}" for place in places]
-                self._entries.append(self._entry(names, [tidy(cell) for cell in cells], where))
+                self._entries.append(self._entry(names, cells, where))
             self._codes.append(code)
 
     def finish(self) -> Targets:
@@ -84,12 +85,14 @@ class TargetReader:
         self._refuse_missing()
         codes = np.frombuffer(self._codes, np.int64)
         rows = self._label_sets(np.bincount(codes).tolist())
-        if any(entry.is_marked for entry in self._entries):
+        if any(entry.is_one_hot for entry in self._entries):
             classes = self._names
         else:
             classes = _in_order({label for labels in rows for label in labels})
         numbers = {name: number for number, name in enumerate(classes)}
         if self.task == "multilabel":
+            if not classes:
+                raise ValueError(f"{self._entries[0].place}: no row has a label in this column")
             if len(codes) * len(classes) > _MAX_MARKS:
                 raise ValueError(f"{len(classes):,} labels for {len(codes):,} rows are too many")
             marks = np.zeros((len(rows), len(classes)), np.float32)
@@ -97,13 +100,16 @@ class TargetReader:
                 row[[numbers[label] for label in labels]] = 1
             return Targets(marks[codes], classes, self.task)
         if self.task is None:
-            self._question(classes, len(codes))
+            self._refuse_other_task(classes, len(codes))
         table = np.array([numbers[label] for (label,) in rows], np.int64)
         return Targets(table[codes], classes, "classification")
 
-    def _entry(self, names: Sequence[str], cells: list[str], where: list[str]) -> _Entry:
+    def _entry(self, names: Sequence[str], cells: Sequence[str], where: list[str]) -> _Entry:
         if len(cells) == 1:
-            return _Entry(cells, where[0], False)
+            # In a list of labels, 1,0 is two of them and no number.
+            text = cells[0].strip() if self.task == "multilabel" else clean_label(cells[0])
+            return _Entry([text], where[0], False)
+        cells = [clean_label(cell) for cell in cells]
         for cell, place in zip(cells, where, strict=True):
             if cell.lower() not in _MARKS:
                 raise ValueError(
@@ -119,7 +125,7 @@ class TargetReader:
         return _Entry(labels, where[0], True)
 
     def _refuse_missing(self) -> None:
-        places = {entry.labels[0]: entry.place for entry in self._entries if not entry.is_marked}
+        places = {entry.labels[0]: entry.place for entry in self._entries if not entry.is_one_hot}
         # A row may have none of several labels, and beside a plus, a minus is a class.
         meant = [""] * (self.task == "multilabel") + ["-"] * ("+" in places)
         for text, place in places.items():
@@ -129,18 +135,18 @@ class TargetReader:
     def _label_sets(self, counts: list[int]) -> list[list[str]]:
         """Each entry's labels, in the commonest spelling of each."""
         rows = [entry.labels for entry in self._entries]
-        if any(entry.is_marked for entry in self._entries):
+        if any(entry.is_one_hot for entry in self._entries):
             return rows
         if self.task == "multilabel":
             marks = r"[;|,]" if any(re.search("[;|,]", text) for (text,) in rows) else r"\s"
-            rows = [_parts(text, marks) for (text,) in rows]
+            rows = [[clean_label(part) for part in _parts(text, marks)] for (text,) in rows]
         uses: Counter[str] = Counter()
         for labels, count in zip(rows, counts, strict=True):
             uses.update(dict.fromkeys(labels, count))
         usual = _usual_spellings(name for name, _ in uses.most_common())
         return [[usual[label] for label in labels] for labels in rows]
 
-    def _question(self, classes: list[str], rows: int) -> None:
+    def _refuse_other_task(self, classes: list[str], rows: int) -> None:
         """Refuse labels that look like those of another task."""
         anyway = "or --task classification to take each value for a class"
         if all(map(is_numeral, classes)):
@@ -156,7 +162,7 @@ class TargetReader:
         uses = Counter(part for name in classes for part in set(_parts(name, "[;|]")))
         for entry in self._entries:
             listed, spaced = (_parts(entry.labels[0], marks) for marks in ("[;|]", r"[,\s]"))
-            if not entry.is_marked and (
+            if not entry.is_one_hot and (
                 (len(listed) > 1 and any(uses[part] > 1 for part in listed))
                 or (len(spaced) > 1 and alone.issuperset(spaced))
             ):
@@ -182,10 +188,10 @@ def _usual_spellings(names: Iterable[str]) -> dict[str, str]:
     return usual
 
 
-def tidy(cell: str) -> str:
+def clean_label(cell: str) -> str:
     """A label without spaces around it, and a whole number without decimals: 1.0e+00 is 1."""
-    text = unicodedata.normalize("NFC", cell.strip()).replace("−", "-")
-    if re.fullmatch(r"[-+]?\d+(\.\d*([eE][-+]\d\d)?|,00?)|\+\d+", text):
+    text = unicodedata.normalize("NFC", cell.rstrip("\0").strip()).replace("−", "-")
+    if re.fullmatch(r"[-+]?\d+(\.\d*|,00?|([.,]\d*)?[eE][-+]\d\d)|\+\d+", text):
         value = float(text.replace(",", "."))
         return str(int(value)) if value.is_integer() else str(value)
     return text

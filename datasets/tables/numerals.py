@@ -23,7 +23,7 @@ TRUTHS = {
 
 _LARGEST = float(np.finfo(np.float32).max)
 # Cells with a point or a comma from which the decimal mark is told.
-_TELLING_CELLS = 2000
+_SAMPLED_CELLS = 2000
 
 
 def _numeral(mark: str, group: str) -> str:
@@ -53,26 +53,31 @@ def is_amount(cell: str) -> bool:
     return is_number(cell) or bool(_AMOUNT.fullmatch(cell))
 
 
+def holds_numbers(cells: Sequence[str]) -> bool:
+    """Whether a column is meant to hold numbers, so that any other cell in it is a fault."""
+    return bool(cells) and 2 * sum(map(is_amount, cells)) >= len(cells)
+
+
 @dataclass
 class Numerals:
     """Reads the numbers of one file, which has one decimal mark.
 
     Attributes:
         decimal: The mark, or None until a number has shown it.
-        usual: The mark of the table that the model was trained on.
+        trained_decimal: The mark of the table that the model was trained on.
     """
 
     source: str
     decimal: str | None = None
     separator: str = ""
-    usual: str | None = None
+    trained_decimal: str | None = None
 
     def observe(self, cells: Iterable[str]) -> None:
         """Settle the decimal mark by these cells, if it is still open and they show one."""
         if self.decimal is not None:
             return
         marked = (cell.strip() for cell in cells if "." in cell or "," in cell)
-        found = list(filter(is_numeral, itertools.islice(marked, _TELLING_CELLS)))
+        found = list(filter(is_numeral, itertools.islice(marked, _SAMPLED_CELLS)))
         if not found:
             return
         points, commas = (sum(bool(_NUMERALS[m].fullmatch(cell)) for cell in found) for m in ".,")
@@ -82,10 +87,10 @@ class Numerals:
         self.decimal = "," if "," in found[0] else "."
         # Spreadsheets separate by semicolons where the comma is the decimal mark.
         customary = {";": ",", ",": "."}.get(self.separator)
-        if self.decimal in (customary, self.usual):
+        if self.decimal in (customary, self.trained_decimal):
             return
         doubt = f"{self.source}: the mark in {found[0]!r} may be for decimals or for thousands"
-        if "," in (self.decimal, self.usual):
+        if "," in (self.decimal, self.trained_decimal):
             raise ValueError(f"{doubt}: say which marks decimals, with --decimal . or --decimal ,")
         if customary:
             warnings.warn(f"{doubt}. It is read as decimals: see --decimal", stacklevel=2)
@@ -104,7 +109,9 @@ class Numerals:
             values = np.array([known[cell] for cell in cells])
         if not (valid := np.abs(values) <= _LARGEST).all():
             first = int(valid.argmin())
-            raise ValueError(f"{self.source}, {place(first)}: {self._fault(cells[first].strip())}")
+            raise ValueError(
+                f"{self.source}, {place(first)}: {self._why_unread(cells[first].strip())}"
+            )
         return values
 
     def _value(self, cell: str) -> float:
@@ -113,7 +120,7 @@ class Numerals:
             return TRUTHS.get(cell.lower(), np.nan)
         return float(re.sub(rf"[^-+\deE{mark}]", "", cell.replace("−", "-")).replace(",", "."))
 
-    def _fault(self, cell: str) -> str:
+    def _why_unread(self, cell: str) -> str:
         if cell in MISSING:
             return f"the value is missing{f' ({cell})' * bool(cell)}"
         if not np.isnan(self._value(cell)):

@@ -1,32 +1,30 @@
-"""The data set `table`: its files, its splits, and samples for a trained model."""
+"""The data set `table`: from its files to its splits."""
 
-import warnings
-from collections.abc import Sequence
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..archives import unpack
 from ..dataset import Dataset, MissingSplit
+from ..names import as_names
 from ..sources import Root, existing
-from ..splits import SPLITS, balanced_split, plan_split, split_in_name
+from ..splits import balanced_split, plan_split
 from ..targets import Targets
-from ..text import TABLE_SUFFIXES, as_names
 from ..trained import Trained
-from ..walking import image_files
-from .columns import choose_targets
+from .files import split_files, table_file
+from .labelled import read_labelled
 from .labels import TargetReader
 from .rows import Dialect
-from .schema import Schema, read_labelled, read_unlabelled
+from .schema import Schema
 from .signals import Signal, stacked
 from .windows import window_targets, windows
 
 
-def read_table(
+def table_splits(
     root: Root,
-    split: str,
     *,
     like: Trained | None = None,
     task: str | None = None,
@@ -38,22 +36,47 @@ def read_table(
     encoding: str | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
-) -> Dataset:
-    """A split of a sheet, of signals, or of a recording that is cut into windows."""
-    given = _table_file(existing(root, "a .csv, .tsv, .ts or .xlsx file"))
+) -> Callable[[str], Dataset]:
+    """Reads each split of a sheet, of signals, or of a recording that is cut into windows."""
+    given = table_file(existing(root, "a .csv, .tsv, .ts or .xlsx file"))
     dialect = Dialect(encoding, decimal, sheet)
     schema = Schema.stored_in(like.preprocessing if like else None)
-    schema.targets = as_names(target) or schema.targets
-    _set_window(schema, window, hop)
-    files = _split_files(given, split, schema, dialect, is_trained=like is not None)
-    plan = plan_split(given, files, split, test_size)
-    if like is not None:  # which has settled the classes and the length
-        files = {part: files[part] for part in plan.parts}
+    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
+    schema.set_window(window, hop)
 
-    reader = TargetReader(task or schema.task)
-    contents, notes = {}, []
+    @functools.cache
+    def find(wants_all: bool) -> dict[str, Path]:
+        return split_files(given, schema, dialect, like is not None, wants_all)
+
+    @functools.cache
+    def parse(*files: tuple[str, Path]) -> Callable[[str], Dataset]:
+        return _parse(dict(files), copy.copy(schema), dialect, as_names(ignore))
+
+    def read(split: str) -> Dataset:
+        files = find(split == "all")
+        plan = plan_split(given, files, split, test_size)
+        if like is not None:  # which has settled the classes and the length
+            files = {part: files[part] for part in plan.parts}
+        parts = [*map(parse(*files.items()), plan.parts)]
+        dataset = copy.copy(parts[0]) if len(parts) == 1 else _joined(parts)
+        if len(files) == 1 or len(parts) > 1:
+            dataset.name = plan.name
+        if plan.is_divided:
+            dataset = balanced_split(dataset, test_size)[split == "test"]
+        if not len(dataset):
+            raise MissingSplit(f"{given} has too few rows for a {split} split")
+        return dataset
+
+    return read
+
+
+def _parse(
+    files: dict[str, Path], schema: Schema, dialect: Dialect, ignore: list[str]
+) -> Callable[[str], Dataset]:
+    """Gives the data of each file. All are parsed, so that they share classes and a length."""
+    reader, contents, notes = TargetReader(schema.task), {}, []
     for part, path in files.items():
-        contents[part], remarks = read_labelled(path, schema, dialect, as_names(ignore), reader)
+        contents[part], remarks = read_labelled(path, schema, dialect, ignore, reader)
         notes += remarks
     # Signals may differ in length, so only their channels are compared.
     kinds = {each[0].shape[:-1] if isinstance(each, list) else None for each in contents.values()}
@@ -68,108 +91,15 @@ def read_table(
         schema.length = max(signal.shape[-1] for each in contents.values() for signal in each)
     ends = np.cumsum([len(each) for each in contents.values()])
     labels = dict(zip(files, np.split(targets.labels, ends[:-1]), strict=True))
-    parts = [
-        _as_dataset(contents[part], targets._replace(labels=labels[part]), schema, files[part])
-        for part in plan.parts
-    ]
-    dataset = parts[0] if len(parts) == 1 else _joined(parts)
-    dataset.name = plan.name if len(files) == 1 or len(parts) > 1 else dataset.name
-    dataset.notes = notes + dataset.notes
-    if plan.divided:
-        dataset = balanced_split(dataset, test_size)[split == "test"]
-    if not len(dataset):
-        raise MissingSplit(f"{given} has too few rows for a {split} split")
-    return dataset
 
+    @functools.cache
+    def dataset_of(part: str) -> Dataset:
+        own = targets._replace(labels=labels[part])
+        dataset = _as_dataset(contents[part], own, schema, files[part])
+        dataset.notes = notes + dataset.notes
+        return dataset
 
-def table_samples(path: Path, model: Trained, dialect: Dialect) -> tuple[NDArray[Any], range]:
-    """A table as a batch for `model`, and the row of data, from 0, at which each sample starts."""
-    schema, shape = Schema.stored_in(model.preprocessing), tuple(model.input_shape)
-    content = read_unlabelled(path, schema, dialect, shape, model.classes or [])
-    if isinstance(content, list) or (schema.columns is None and len(shape) == 2):
-        samples = stacked(list(content), shape[-1], str(path))
-    elif schema.window is None or schema.hop is None:
-        samples = content
-    elif len(content) < schema.window:
-        samples = stacked([content.T], schema.window, str(path))
-    else:
-        samples = windows(content, schema.window, schema.hop)
-    if samples.shape[1:] != shape:
-        raise ValueError(
-            f"{path} gives samples of shape {samples.shape[1:]}, and the model takes {shape}"
-        )
-    hop = 1 if isinstance(content, list) else schema.hop or 1
-    return samples, range(0, len(samples) * hop, hop)
-
-
-def _set_window(schema: Schema, window: int | None, hop: int | None) -> None:
-    for name, steps in (("window", window), ("hop", hop)):
-        if steps is not None and not (isinstance(steps, int | np.integer) and steps > 0):
-            raise ValueError(f"the {name} is a whole number of rows, 1 or more, not {steps!r}")
-    if window := window or schema.window:
-        schema.window, schema.hop = int(window), int(hop or schema.hop or max(1, window // 2))
-    elif hop:
-        raise ValueError("--hop is the distance between windows, so it needs --window")
-
-
-def _table_file(given: Path) -> Path:
-    """`given` itself, or the training table in a folder or an archive."""
-    if given.suffix.lower() in (".npz", ".npy"):
-        raise ValueError(f"{given} holds arrays: read it with --dataset npz")
-    if given.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
-        folder = unpack(given)
-    elif given.is_dir():
-        folder = given
-    else:
-        return given
-    paths = [Path(path) for path in image_files(folder, TABLE_SUFFIXES)]
-    training = [path for path in paths if split_in_name(path.stem).split == "train"]
-    # The archives hold one set in several formats.
-    for suffix in TABLE_SUFFIXES:
-        if len(found := [path for path in training or paths if path.suffix.lower() == suffix]) == 1:
-            return found[0]
-        if found:
-            break
-    names = ", ".join(path.name for path in paths[:10])
-    raise ValueError(f"give one table: {given} holds {names or 'none'}")
-
-
-def _split_files(
-    given: Path, split: str, schema: Schema, dialect: Dialect, is_trained: bool
-) -> dict[str, Path]:
-    """The file of each split: those whose names differ from `given` only by the split's."""
-    own = split_in_name(given.stem)
-    if own.split is None or (split == "all" and own.split != "train"):
-        return {"train": given}
-    found = {}
-    for path in [*sorted(given.parent.iterdir()), given]:
-        other = split_in_name(path.stem)
-        alike = other.rest == own.rest and path.suffix.lower() == given.suffix.lower()
-        if alike and other.split and not path.name.startswith((".", "~$")):
-            found[other.split] = path
-    if "train" not in found:
-        # Such a name may be chance, as in blood_test.csv: then the model was trained on this file.
-        return {own.split if is_trained and given.name != schema.file else "train": given}
-    for part, path in list(found.items()):
-        if (
-            part != "train"
-            and path != given
-            and _lacks_targets(path, found["train"], schema, dialect)
-        ):
-            warnings.warn(f"{path} has no targets, so it is not the {part} split", stacklevel=2)
-            del found[part]
-    return {part: found[part] for part in SPLITS if part in found}
-
-
-def _lacks_targets(path: Path, training: Path, schema: Schema, dialect: Dialect) -> bool:
-    """Whether a file has the training table's columns but for the targets, as a contest's has."""
-    if path.suffix.lower() == ".ts":
-        return False
-    with schema.open(training, dialect) as whole, schema.open(path, dialect) as sheet:
-        if not whole.has_header:
-            return False
-        chosen = choose_targets(whole, schema.targets, range(len(whole.names)))
-        return sheet.has_header and not any(sheet.matches(whole.names[i]) for i in chosen)
+    return dataset_of
 
 
 def _as_dataset(
@@ -201,6 +131,7 @@ def _joined(parts: list[Dataset]) -> Dataset:
     samples = np.concatenate([part.images for part in parts])
     labels = np.concatenate([part.labels for part in parts])
     joined = Dataset(samples, labels, first.classes, "", first.preprocessing, task=first.task)
+    joined.notes = first.notes
     if first.spans is not None:
         spans = [part.spans for part in parts if part.spans is not None]
         starts = np.cumsum([0, *(each.max() for each in spans[:-1])])

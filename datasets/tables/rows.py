@@ -2,19 +2,21 @@
 
 import contextlib
 import csv
-import importlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import TextIO, TypeAlias
+
+from .numerals import MISSING
+from .workbook import open_workbook, sheet_rows
 
 MAX_BYTES = 1 << 30
 # In order of preference, since a comma may also be a decimal mark.
 _SEPARATORS = "\t;,|"
 # Lines from which the separator is told.
-_TELLING_LINES = 50
+_SAMPLED_LINES = 50
 
 Row: TypeAlias = tuple[int, list[str]]
 """A row's number, as a spreadsheet shows it, and its cells."""
@@ -57,16 +59,23 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 def open_rows(path: Path, dialect: Dialect) -> Iterator[tuple[Iterator[Row], str]]:
     """The rows that are not empty, and their separator, which is "" for a workbook."""
     suffix = path.suffix.lower()
-    if suffix in (".xls", ".ods", ".numbers", ".parquet", ".arff"):
+    if suffix in (".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".parquet", ".arff"):
         raise ValueError(f"{suffix} files are not read: save {path} as .xlsx or .csv")
+    if suffix in (".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"):
+        raise ValueError(f"{path} is compressed: unpack it first")
     if suffix == ".xlsx":
-        with contextlib.closing(_workbook(path)) as book:
-            yield _numbered(_sheet_rows(path, book, dialect)), ""
+        with contextlib.closing(open_workbook(path, _check_size)) as book:
+            yield _numbered(sheet_rows(path, book, dialect.sheet, dialect.decimal or ".")), ""
     else:
         with open_text(path, dialect.encoding) as file:
-            first = list(itertools.islice(file, _TELLING_LINES))
+            first = list(itertools.islice(file, _SAMPLED_LINES))
             separator = _separator(path, first)
             yield _numbered(_text_rows(path, itertools.chain(first, file), separator)), separator
+
+
+def present_cells(rows: Sequence[list[str]], column: int) -> list[str]:
+    """A column's cells in these rows, without the missing ones."""
+    return [cells[column] for cells in rows if column < len(cells) and cells[column] not in MISSING]
 
 
 def _numbered(rows: Iterator[list[str]]) -> Iterator[Row]:
@@ -114,60 +123,3 @@ def _text_rows(
         raise ValueError(f"{path}, row {count + 1}: {error}; is a quote left open?") from error
     if cells and whole:
         raise ValueError(f"{path}, row {count}: a quote is opened and never closed")
-
-
-def _workbook(path: Path) -> Any:
-    import zipfile
-
-    try:
-        openpyxl = importlib.import_module("openpyxl")
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'this needs {error.name}: in a clone of nplayers, run pip install ".[xlsx]"',
-            name=error.name,
-        ) from error
-    with _as_damage(path), zipfile.ZipFile(path) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-    _check_size(path, size)
-    with _as_damage(path):
-        return openpyxl.load_workbook(path, read_only=True, data_only=True)
-
-
-def _sheet_rows(path: Path, book: Any, dialect: Dialect) -> Iterator[list[str]]:
-    name, mark = dialect.sheet, dialect.decimal or "."
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
-    with _as_damage(path):
-        for sheet in sheets.values():
-            sheet.reset_dimensions()  # which some programs state wrongly
-        tables = [title for title, sheet in sheets.items() if _holds_table(sheet)]
-    if name is None and len(tables) < 2:
-        name = next(iter(tables or sheets), None)
-    if name not in sheets:
-        raise ValueError(f"{path} has the sheets {', '.join(sheets)}: choose one with --sheet")
-    with _as_damage(path):
-        for values in sheets[name].values:
-            yield [_as_text(value, mark) for value in values]
-
-
-def _as_text(value: object, mark: str) -> str:
-    """A cell as text. Stored numbers get the decimal mark of those that were typed as text."""
-    if isinstance(value, float):
-        return str(value).replace(".", mark)
-    return "" if value is None else str(value)
-
-
-def _holds_table(sheet: Any) -> bool:
-    """Whether a sheet is on show, and has more than a column of notes."""
-    rows = itertools.islice(sheet.values, _TELLING_LINES)
-    wide = sum(len(row) - row.count(None) > 1 for row in rows)
-    return bool(wide > 1 and sheet.sheet_state == "visible")
-
-
-@contextlib.contextmanager
-def _as_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError:
-        raise
-    except Exception as error:  # zip and XML parsers raise all kinds on damaged files
-        raise ValueError(f"{path} is not a whole .xlsx workbook ({error})") from error

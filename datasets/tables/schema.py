@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -11,15 +11,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns import choose_features, choose_targets, warn_of_leaks
-from .labels import TargetReader, tidy
-from .numerals import is_numeral
+from .labels import TargetReader
 from .rows import Dialect
-from .sheet import TARGET_NAMES, Sheet, holds_numbers, open_sheet
-from .signals import Signal, read_ts, read_ucr
+from .sheet import TARGET_NAMES, Sheet, open_sheet
 
 # A value this many times its column's range outside that range is in another unit, or misread.
-_FAR = 5
+_MAX_RANGES_OUTSIDE = 5
 # Fewer numbers than this may add up to the next by chance.
 _MIN_SUMMED = 3
 
@@ -65,130 +62,35 @@ class Schema:
         targets = names or list(TARGET_NAMES)
         return open_sheet(path, dialect, targets + (self.columns or []), None, self.decimal)
 
+    def set_window(self, window: int | None, hop: int | None) -> None:
+        """Take a user's choices in place of the stored ones."""
+        for name, steps in (("window", window), ("hop", hop)):
+            if steps is not None and not (isinstance(steps, int | np.integer) and steps > 0):
+                raise ValueError(f"the {name} is a whole number of rows, 1 or more, not {steps!r}")
+        if window := window or self.window:
+            self.window, self.hop = int(window), int(hop or self.hop or max(1, window // 2))
+        elif hop:
+            raise ValueError("--hop is the distance between windows, so it needs --window")
 
-def read_labelled(
-    path: Path, schema: Schema, dialect: Dialect, ignore: Sequence[str], targets: TargetReader
-) -> tuple[NDArray[np.float32] | list[Signal], list[str]]:
-    """A file's rows or its signals, and notes on it. Its targets are added to `targets`."""
-    if path.suffix.lower() == ".ts":
-        _refuse_columns(path, schema, ignore)
-        return read_ts(path, dialect.encoding, targets), []
-    with schema.open(path, dialect) as sheet:
-        if schema.columns is None and not (schema.window or ignore) and _is_ucr(sheet, schema):
-            note = "there is no header: column 1 is the target, and the rest of a row a signal"
-            is_customary = path.suffix.lower() == ".tsv" or _has_archive_name(path)
-            if not (is_customary or schema.targets or schema.length):
-                warnings.warn(f"{path.name}: {note}. --target N names another", stacklevel=2)
-            return read_ucr(sheet, True, targets), [*sheet.notes, note]
-        everything = range(len(sheet.names))
-        chosen = choose_targets(sheet, schema.targets, everything)
-        schema.targets = [sheet.names[column] for column in chosen]
-        if schema.columns is None:
-            taken = {*chosen, *sheet.find_all(ignore)}
-            features = choose_features(sheet, taken, is_recording=bool(schema.window))
-            if len(chosen) == 1:
-                warn_of_leaks(sheet, features, chosen[0])
-            schema.columns = [sheet.names[column] for column in features]
-        features = [sheet.find(name) for name in schema.columns]
-        if both := [sheet.names[column] for column in chosen if column in features]:
-            raise ValueError(f"{both[0]!r} is one of the model's inputs, so it is no --target")
-        rows = _read_columns(sheet, features, chosen, targets)
-        _warn_of_range(path, schema, rows)
-        if schema.ranges is None:
-            schema.ranges = np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
-            schema.decimal = sheet.numerals.decimal
-        return rows, [*sheet.notes, f"target: {', '.join(schema.targets[:20])}"]
+    def warn_of_range(self, path: Path, rows: NDArray[np.float32]) -> None:
+        """Name each column with values far outside those of the training file."""
+        if self.columns is None or self.ranges is None:
+            return
+        for name, (low, high), values in zip(self.columns, self.ranges, rows.T, strict=True):
+            margin = _MAX_RANGES_OUTSIDE * ((high - low) or max(abs(high), 1))
+            if (far := np.abs(values - np.clip(values, low, high)) > np.float64(margin)).any():
+                warnings.warn(
+                    f"{path}: {far.sum():,} of {len(far):,} values of {name!r}, such as "
+                    f"{values[far][0]:g}, are far from the {low:g} to {high:g} of training. Are "
+                    "the unit and the decimal mark the same?",
+                    stacklevel=2,
+                )
 
 
-def read_unlabelled(
-    path: Path, schema: Schema, dialect: Dialect, shape: Sequence[int], classes: Sequence[str]
-) -> NDArray[np.float32] | list[Signal]:
-    """A file's rows or its signals, for a model with this input and these classes."""
-    if path.suffix.lower() == ".ts":
-        return read_ts(path, dialect.encoding, None)
-    with schema.open(path, dialect) as sheet:
-        everything = range(len(sheet.names))
-        if schema.columns is None and len(shape) == 2 and not sheet.has_header:
-            return read_ucr(sheet, _starts_with_labels(sheet, shape[1], classes), None)
-        if schema.columns is None:
-            labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
-            features = choose_features(sheet, labels, is_recording=True)
-            _warn_of_order(path, "the model does not know its columns' names")
-        elif not sheet.has_header and len(everything) == len(schema.columns):
-            features = list(everything)
-            if not schema.columns[0].startswith("column "):
-                _warn_of_order(path, f"it has no header ({', '.join(schema.columns[:20])})")
-        else:
-            features = [sheet.find(name) for name in schema.columns]
-        rows = _read_columns(sheet, features, [], None)
-    _warn_of_range(path, schema, rows)
-    return rows
-
-
-def _warn_of_range(path: Path, schema: Schema, rows: NDArray[np.float32]) -> None:
-    if schema.columns is None or schema.ranges is None:
-        return
-    for name, (low, high), values in zip(schema.columns, schema.ranges, rows.T, strict=True):
-        margin = _FAR * ((high - low) or max(abs(high), 1))
-        if (far := np.abs(values - np.clip(values, low, high)) > np.float64(margin)).any():
-            warnings.warn(
-                f"{path}: {far.sum():,} of {len(far):,} values of {name!r}, such as "
-                f"{values[far][0]:g}, are far from the {low:g} to {high:g} of training. Are the "
-                "unit and the decimal mark the same?",
-                stacklevel=2,
-            )
-
-
-def _warn_of_order(path: Path, reason: str) -> None:
-    warnings.warn(f"the columns of {path} are taken in their order, since {reason}", stacklevel=2)
-
-
-def _refuse_columns(path: Path, schema: Schema, ignore: Sequence[str]) -> None:
-    if schema.targets or schema.window or ignore:
-        raise ValueError(
-            f"{path} holds whole signals with their labels: --target, --ignore and --window are "
-            "for tables with columns"
-        )
-
-
-def _has_archive_name(path: Path) -> bool:
-    return path.stem.endswith(("_TRAIN", "_TEST"))
-
-
-def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
-    """Whether the rows are a label and then values, with no header."""
-    if sheet.has_header or [sheet.find(name) for name in schema.targets] not in ([], [0]):
-        return False
-    columns = [sheet.first_cells(column) for column in range(1, len(sheet.names))]
-    return bool(columns) and all(holds_numbers(cells) for cells in columns if cells)
-
-
-def _starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
-    """Whether signals for a model of `length` steps still have their labels in front."""
-    first = sheet.first_cells(0)
-    if not all(map(is_numeral, first)):
-        return True
-    steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
-    are_classes, is_archived = (
-        set(classes).issuperset(map(tidy, first)),
-        _has_archive_name(sheet.path),
-    )
-    if steps == {length} and not (are_classes and is_archived):
-        return False
-    if is_archived or (are_classes and steps == {length + 1}):
-        return True
-    labelled = are_classes or max(steps) == length + 1
-    warnings.warn(
-        f"{sheet.path}: the model takes {length:,} steps, and the first column is "
-        + ("left out as labels" if labelled else "taken for the first of them, not for labels"),
-        stacklevel=2,
-    )
-    return labelled
-
-
-def _read_columns(
+def read_columns(
     sheet: Sheet, features: list[int], chosen: list[int], targets: TargetReader | None
 ) -> NDArray[np.float32]:
+    """The values of the `features`, by row. The `chosen` columns are added to `targets`."""
     numeric = features + chosen * (targets is not None and targets.task == "regression")
     parts = []
     for block in sheet.blocks():

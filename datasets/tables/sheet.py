@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-import statistics
 import unicodedata
 import warnings
 from collections import deque
@@ -11,8 +10,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .numerals import MISSING, Numerals, is_amount, is_number, is_numeral
-from .rows import Dialect, Row, open_rows
+from ..names import spelling
+from .header import find_start, heading
+from .numerals import Numerals
+from .rows import Dialect, Row, open_rows, present_cells
 
 TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
 """A column with one of these names holds the targets, unless the user names another."""
@@ -20,17 +21,12 @@ TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
 # The first rows, which show the layout, and the cells that are converted at a time. Only so many
 # cells are ever held as text.
 _HEAD_ROWS, _HEAD_CELLS, _BLOCK_CELLS = 1000, 30_000, 50_000
-_MIN_HEAD_ROWS, _MAX_TITLE_ROWS = 20, 50
+_MIN_HEAD_ROWS = 20
 _MAX_TOTAL_ROWS = 3
 _TOTALS = re.compile(
     r"((grand |sub)?total[se]?|total g[eé]n[eé]ral|sum(me|a)?|average|mean|mittelwert|moyenne"
     r"|gesamt(ergebnis|summe)?)( \(.*\))?:?"
 )
-
-
-def spelling(name: str) -> str:
-    """What is left of a name without letter case, stray spaces and a full stop."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
 
 
 class Block(NamedTuple):
@@ -62,8 +58,7 @@ class Sheet:
             raise ValueError(f"{path} is empty")
         head += itertools.islice(rows, min(_HEAD_ROWS, _HEAD_CELLS // len(head[-1][1])))
         head = [(number, [cell.strip() for cell in cells]) for number, cells in head]
-        wanted = set(map(_heading, expected))
-        start, self.has_header = _find_start([cells for _, cells in head], wanted, is_data)
+        start, self.has_header = find_start([cells for _, cells in head], expected, is_data)
         self.notes = [f"{path.name}: the table starts in row {head[start][0]}"] if start else []
         self.head = head[start + self.has_header :]
         if not self.head:
@@ -81,11 +76,11 @@ class Sheet:
         self._first_rows = [cells for _, cells in self.head[: len(self.head) - len(totals)]]
         self._by_spelling: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            self._by_spelling.setdefault(_heading(name), []).append(index)
+            self._by_spelling.setdefault(heading(name), []).append(index)
 
     def matches(self, name: str) -> list[int]:
         """The columns called `name`, in any letter case unless one has it exactly."""
-        alike = self._by_spelling.get(_heading(name), [])
+        alike = self._by_spelling.get(heading(name), [])
         return [index for index in alike if self.names[index] == name] or alike
 
     def find(self, name: str) -> int:
@@ -113,7 +108,7 @@ class Sheet:
 
     def first_cells(self, column: int) -> list[str]:
         """A column's cells in the first rows, without the missing ones."""
-        return _present(self._first_rows, column)
+        return present_cells(self._first_rows, column)
 
     def rows(self) -> Iterator[Row]:
         """Every row of data, but for closing ones of totals."""
@@ -132,7 +127,7 @@ class Sheet:
         found = []
         for row, last in reversed(rows[-_MAX_TOTAL_ROWS:]):
             column, word = next((i, cell.strip()) for i, cell in enumerate(last) if cell.strip())
-            others = _present([cells for number, cells in self.head if number != row], column)
+            others = present_cells([cells for number, cells in self.head if number != row], column)
             if row == self.head[0][0] or word in others or not _TOTALS.fullmatch(spelling(word)):
                 break
             found.append(word)
@@ -167,91 +162,15 @@ def open_sheet(
     dialect: Dialect,
     expected: Collection[str] = (),
     is_data: Callable[[list[str]], bool] | None = None,
-    usual_decimal: str | None = None,
+    trained_decimal: str | None = None,
 ) -> Iterator[Sheet]:
     """The table in a text file or a workbook."""
     with open_rows(path, dialect) as (rows, separator):
         decimal = dialect.decimal or (None if separator else ".")
-        numerals = Numerals(str(path), decimal, separator, usual_decimal)
+        numerals = Numerals(str(path), decimal, separator, trained_decimal)
         yield Sheet(path, rows, numerals, expected, is_data)
-
-
-def holds_numbers(cells: Sequence[str]) -> bool:
-    """Whether a column is meant to hold numbers, so that any other cell in it is a fault."""
-    return bool(cells) and 2 * sum(map(is_amount, cells)) >= len(cells)
-
-
-def _heading(name: str) -> str:
-    """A column's name without the # that NumPy writes in front of a header."""
-    return spelling(name).lstrip("# ")
-
-
-def _present(rows: Sequence[list[str]], column: int) -> list[str]:
-    return [cells[column] for cells in rows if column < len(cells) and cells[column] not in MISSING]
 
 
 def _width(cells: list[str]) -> int:
     """The number of cells up to the last that is not empty."""
     return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
-
-
-def _filled(cells: list[str]) -> int:
-    return len(cells) - cells.count("")
-
-
-def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a row counts wavelengths or years, beside a word that is none of the classes."""
-    numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
-    if len({a < b for a, b in itertools.pairwise(numbers)}) != 1 or len(set(numbers)) < 3:
-        return False
-    texts = ((cell, _present(below, i)) for i, cell in enumerate(cells) if not is_numeral(cell))
-    return any(
-        cell not in column and len(column) >= 5 * len(set(column)) > 0 for cell, column in texts
-    )
-
-
-def _find_start(
-    rows: list[list[str]], expected: set[str], is_data: Callable[[list[str]], bool] | None
-) -> tuple[int, bool]:
-    """The table's first row, and whether that is a header.
-
-    The header is the fullest row above the data, of those with an expected name if there are any.
-    Rows below it count as data, so that a row of units is an error, and no row of data is ever
-    passed over.
-    """
-    body = rows[len(rows) // 2 :][-_MAX_TITLE_ROWS:]
-    usual = statistics.median_high(map(_filled, body))
-    numeric = [i for i in range(max(map(len, body))) if holds_numbers(_present(body, i))]
-    numerals = set(filter(is_number, expected))
-    # A class may be called "target" too.
-    names = expected - numerals - {spelling(c) for cells in body[1:] for c in (cells[0], cells[-1])}
-    has_fractions = any("." in cell for cell in rows[-1])
-
-    def has_expected(cells: list[str]) -> bool:
-        return not names.isdisjoint(map(_heading, cells))
-
-    def names_columns(cells: list[str]) -> bool:
-        if is_data is not None or not numeric:
-            return True
-        in_numeric = (cells[i] for i in numeric if i < len(cells))
-        return (
-            any(cell not in MISSING and not is_amount(cell) for cell in in_numeric)
-            or has_expected(cells)
-            or (numerals.issubset(cells) and (len(numerals) > 1 or len("".join(numerals)) > 3))
-            or (cells is rows[0] and _is_axis(cells, rows[1:]))
-            # pandas numbers the columns that have no names.
-            or (has_fractions and len(cells) > 2 and cells == [*map(str, range(len(cells)))])
-        )
-
-    def holds_data(cells: list[str]) -> bool:
-        all_numbers = _filled(cells) > 1 and all(is_number(cell) for cell in cells if cell)
-        return not names_columns(cells) and (_filled(cells) >= usual or all_numbers)
-
-    above = list(itertools.takewhile(lambda cells: not (is_data or holds_data)(cells), rows))
-    above = above[:_MAX_TITLE_ROWS]
-    if wide := [cells for cells in above if 2 * _filled(cells) > usual]:
-        header = max(wide, key=lambda cells: (has_expected(cells), _filled(cells)))
-        if names_columns(header):
-            return above.index(header), True
-    titles = itertools.takewhile(lambda cells: _filled(cells) == 1 < usual, above)
-    return len(list(titles)), False

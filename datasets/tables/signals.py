@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset import pad_signals
-from .labels import TargetReader, tidy
+from ..samples import pad_signals
+from .labels import TargetReader, clean_label
 from .numerals import Numerals
 from .rows import open_text
 from .sheet import Sheet
@@ -19,6 +19,11 @@ MAX_PADDED = 1 << 29
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
 
 Signal = NDArray[np.float32]
+
+
+def has_ucr_name(path: Path) -> bool:
+    """Whether a file is named as the UCR archive names its own."""
+    return path.stem.endswith(("_TRAIN", "_TEST"))
 
 
 def read_ucr(sheet: Sheet, labelled: bool, targets: TargetReader | None) -> list[Signal]:
@@ -46,7 +51,7 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
             targets.task = targets.task or (
                 "classification" if "classlabel" in is_set else "regression"
             )
-        classes = {tidy(name).casefold() for name in tags.get("classlabel", [])[1:]}
+        classes = {clean_label(name).casefold() for name in tags.get("classlabel", [])[1:]}
         uneven = 0
         for row, line in lines:
             channels = (_STAMPED.sub(r"\1", line) if "timestamps" in is_set else line).split(":")
@@ -57,7 +62,7 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
                     f"{' and a label' * labelled} between colons. Is the line cut short?"
                 )
             if targets is not None:
-                if classes and tidy(label).casefold() not in classes:
+                if classes and clean_label(label).casefold() not in classes:
                     raise ValueError(f"{path}, row {row}: @classLabel lacks the label {label!r}")
                 _add_target(targets, numerals, label, f"row {row}")
             values = [

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nplayers.datasets import Dataset
-from nplayers.datasets.catalogue import Trained
+from nplayers.datasets.trained import Trained
 
 from .arguments import positive
 from .data import add_data_arguments, load_split

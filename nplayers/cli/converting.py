@@ -11,7 +11,7 @@ from typing import Any
 
 from nplayers.autograd.backend import Shape
 from nplayers.datasets import TASKS
-from nplayers.datasets.images import describe_preprocessing, is_picture
+from nplayers.datasets.framing import describe_preprocessing, is_picture
 from nplayers.datasets.text import read_lines
 from nplayers.folding import fold
 from nplayers.importing import Imported, from_onnx

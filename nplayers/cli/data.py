@@ -7,8 +7,8 @@ from typing import Any
 
 from nplayers import datasets
 from nplayers.datasets import Dataset, MissingSplit
-from nplayers.datasets.catalogue import Trained
-from nplayers.datasets.splits import SPLIT_NAMES
+from nplayers.datasets.names import SPLIT_NAMES
+from nplayers.datasets.trained import Trained
 from nplayers.runtime.provenance import TrainedOn
 from nplayers.training.fingerprints import share_trained_on
 

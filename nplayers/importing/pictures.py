@@ -6,7 +6,7 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
-from nplayers.datasets.images import is_picture
+from nplayers.datasets.framing import is_picture
 from nplayers.layers import Buffer, Module
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
-from nplayers.datasets.dataset import as_samples
-from nplayers.datasets.images import Framing, is_picture, on_scale_of, read_image
-from nplayers.datasets.npy import channels_first
+from nplayers.datasets.framing import Framing, is_picture, on_scale_of
+from nplayers.datasets.images import read_image
+from nplayers.datasets.samples import as_samples, channels_first
 from nplayers.datasets.unlabelled import read_samples
 
 from .provenance import TrainedOn

@@ -10,7 +10,7 @@ import numpy as np
 from nplayers import datasets
 from nplayers.autograd import manual_seed
 from nplayers.datasets import Dataset, MissingSplit
-from nplayers.datasets.npy import channels_first
+from nplayers.datasets.samples import channels_first
 from nplayers.layers import Module
 from nplayers.layers.losses import Loss
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -279,3 +280,15 @@ def test_folders_that_may_be_no_classes(folders, message, tmp_path):
     fill(tmp_path, *(f"{folder}/1.png" for folder in folders.split()))
     with pytest.warns(UserWarning, match=message):
         read(tmp_path)
+
+
+def test_the_list_of_classes_in_capitals(tmp_path):
+    fill(tmp_path, "cat/a.png", "dog/b.png")
+    (tmp_path / "Classes.TXT").write_text("dog\ncat\n")
+    assert load("folder", tmp_path, "all").classes == ["dog", "cat"]
+
+
+def test_a_model_that_knows_nothing_of_its_data(tmp_path):
+    fill(tmp_path, "cat/a.png", "dog/b.png")
+    like = SimpleNamespace(input_shape=(), classes=[], preprocessing=None)
+    assert read(tmp_path, like=like) == {0: "cat", 1: "dog"}

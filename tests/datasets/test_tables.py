@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from nplayers.datasets import MissingSplit, balanced_split, describe, load
+from nplayers.datasets.catalogue import splits_of
 from nplayers.datasets.tables import rows, sheet, signals
 from nplayers.datasets.unlabelled import read_samples
 
@@ -158,6 +159,8 @@ def test_ids_dates_text_and_totals_are_left_out_with_a_warning(write, rng):
         ([5, 1, 10], ["1", "5", "10"], [1, 0, 2]),
         ([-1, 1, "+1"], ["-1", "1"], [0, 1, 1]),
         (["1.0000000e+00", "2.0", 1], ["1", "2"], [0, 1, 0]),
+        (["0E+00", "1E+00", "1e5"], ["0", "1", "1e5"], [0, 1, 2]),
+        (["pear\0", "pear", "fig"], ["fig", "pear"], [1, 1, 0]),
         (["a", "A", "none"], ["A", "a", "none"], [1, 0, 2]),
     ],
 )
@@ -199,6 +202,14 @@ def test_several_labels_a_row(text, target, write):
             read(write(text.rpartition("5")[0]), target=target)
 
 
+def test_labels_that_are_numbers_in_a_list(write):
+    data = read(write('a,tags\n3,"1,0"\n1,2.0\n2,"2.0,1"\n'), task="multilabel")
+    assert data.classes == ["0", "1", "2"]
+    assert data.labels.tolist() == [[1, 1, 0], [0, 0, 1], [0, 1, 1]]
+    with pytest.raises(ValueError, match="column 'tags': no row has a label"):
+        read(write("a,tags\n3,\n1,\n"), task="multilabel")
+
+
 def test_a_header_of_numbers_and_a_sheet_with_none(write):
     data = read(write("850,852,kind\n0.5,0.25,a\n1.5,0.75,b\n"), target="kind")
     assert (data.columns, len(data)) == (["850", "852"], 2)
@@ -233,6 +244,30 @@ def test_the_test_file_is_matched_by_column_name_unless_it_has_no_targets(write)
     write("a,b\n7,8\n", "test.csv")
     with pytest.warns(UserWarning, match="test.csv has no targets"):
         assert "held-out" in load("table", path, "test").name
+
+
+def test_the_splits_share_one_parse_and_nothing_else(write):
+    path = write("a,label\n1,x\n3,y\n", "train.csv")
+    test = write("a,label\n2,y\n", "test.csv")
+    read_split = splits_of("table", path)
+    read_split("train").labels = None
+    for file in (path, test):
+        file.write_text("")
+    assert [read_split(split).labels.tolist() for split in ("train", "test")] == [[0, 1], [1]]
+
+
+def test_a_path_in_the_home_folder(write, monkeypatch):
+    path = write(SHEET)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(path.parent))
+    data = read(f"~/{path.name}", target="kind")
+    np.testing.assert_array_equal(samples(f"~/{path.name}", data)[0], VALUES)
+
+
+@pytest.mark.parametrize(("name", "cure"), [("a.csv.gz", "unpack it"), ("a.xlsm", "as .xlsx")])
+def test_other_formats_are_named(name, cure, write):
+    with pytest.raises(ValueError, match=cure):
+        read(write(SHEET, name, encoding="utf-16"))
 
 
 def test_predicting_matches_columns_by_name(write):

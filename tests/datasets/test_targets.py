@@ -72,3 +72,9 @@ def test_a_split_of_very_many_classes():
     data = Dataset(np.zeros((200_000, 1)), np.arange(200_000) // 2)
     train, held_out = balanced_split(data, 0.25)
     assert (len(np.unique(train.labels)), len(held_out)) == (100_000, 50_000)
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_complex_targets_are_refused(task):
+    with pytest.raises(ValueError, match="not complex128"):
+        Dataset(np.zeros((2, 3)), [1j, 0], task=task)
