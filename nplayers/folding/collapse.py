@@ -69,7 +69,7 @@ class Collapse:
         needed = self.outputs * self.inputs * (8 + 2 * size)
         if needed <= self.target.max_memory:
             small = self.miniature.form
-            needed += math.prod(small.grid) * math.prod(small.window) * size
+            needed += math.prod(map(len, small.wanted)) * math.prod(small.window) * size
         if needed <= self.target.max_memory:
             needed += 3 * math.prod(self.miniature.stored(self._forecast.band).blocks) * size
         return int(needed)
@@ -78,7 +78,8 @@ class Collapse:
         """The time that building takes."""
         lines = cost.seconds(self.chain, self.shape, min(self.inputs, self.outputs))
         small = self.miniature.form
-        return 2 * (lines + cost.seconds(small.kept.inner(), small.shape, math.prod(small.probes)))
+        probes = math.prod(map(len, small.probes))
+        return 2 * (lines + cost.seconds(small.kept.inner(), small.shape, probes))
 
     def pays(self) -> bool:
         """Whether the result would run faster than the layers do."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,11 +34,16 @@ class Form:
         terms: How many of the ReSPros are kept.
         tail: A bound on the largest absolute row sum of the others' terms.
         reach: The most rows and columns by which two coupled points can lie apart.
+        wanted: The rows, levels of depth and columns whose stencils are built; by default all.
     """
 
-    def __init__(self, block: Block, shape: Shape, target: Target) -> None:
+    def __init__(
+        self, block: Block, shape: Shape, target: Target, wanted: Sequence[Array] = ()
+    ) -> None:
         self.block, self.shape, self.target = block, shape, target
         self.grid = banded.grid(shape)
+        rows, columns = wanted or map(np.arange, self.grid[::2])
+        self.wanted = rows, np.arange(self.grid[1]), columns
         self.boundaries = block.boundaries(shape)
         self.terms, self.tail = self._truncate()
         self.reach = self._reach(self.kept)
@@ -50,33 +55,37 @@ class Form:
         return leading(self.block, self.terms)
 
     @property
-    def probes(self) -> Shape:
-        """The grid of the probes. Impulses a window apart cannot meet, and so share one."""
-        return tuple(map(min, self.window, self.grid))
+    def probes(self) -> list[Array]:
+        """The rows, levels and columns of the probes.
+
+        Impulses a window apart cannot meet, and so share one.
+        """
+        return list(map(np.unique, map(np.mod, self.wanted, self.window)))
 
     def sample(self) -> Array:
         """The stencils of a few points near the middle, in float64."""
         points = self._middle()
-        responses = self._respond(operator(self.kept, self.shape), self._impulses(points), "cpu")
-        return np.stack(
-            [self._cut(each, *at)[0, 0] for each, at in zip(responses, points, strict=True)]
-        )
+        found = self._respond(operator(self.kept, self.shape), self._impulses(points), "cpu")
+        return np.stack([found[i, row, column] for i, (row, _, column) in enumerate(points)])
 
     def stencils(self, scale: float) -> Array:
-        """The stencils of Q / scale for all points, as (rows, depth, columns, *window)."""
+        """The stencils of Q / scale for the wanted points, as (rows, depth, columns, *window)."""
         dtype, device = self.target.dtype, self.target.device
         weights = np.array(self.block.weights[: self.terms]) / scale
         in_range = ((weights > 1 / _FLOAT32_SPAN) & (weights < _FLOAT32_SPAN)).all()
         precision = np.dtype(dtype if in_range else np.float64)
         apply = operator(self.kept, self.shape, precision, scale, device)
-        found = np.empty((*self.grid, *self.window), dtype)
-        points = list(itertools.product(*map(range, self.probes)))
+        found = np.empty((*map(len, self.wanted), *self.window), dtype)
+        (rows, _, columns), points = self.wanted, list(itertools.product(*self.probes))
 
         def work(part: slice) -> None:
             impulses = self._impulses(points[part], shared=True).astype(precision)
             responses = self._respond(apply, impulses, device)
-            for response, at in zip(responses, points[part], strict=True):
-                found[self._comb(*at)] = self._cut(response, *at)
+            for response, (row, level, column) in zip(responses, points[part], strict=True):
+                down, across = np.ix_(
+                    rows % self.window[0] == row, columns % self.window[2] == column
+                )
+                found[down, level, across] = response[rows[down], columns[across]]
 
         held = sum(map(math.prod, self.boundaries[: self.terms + 1])) * precision.itemsize
         for_probes(work, len(points), held, device, "building Q")
@@ -130,15 +139,11 @@ class Form:
         return impulses
 
     def _respond(self, apply: Operator, impulses: Array, device: str) -> Array:
-        """Q times each impulse, on the grid, with `reach` zeros around it."""
+        """The window of Q times each impulse at each place: (impulses, rows, columns, *window)."""
         x = to_device(banded.from_grid(impulses, self.shape), device)
         (rows, columns), none = ((n, n) for n in self.reach), (0, 0)
-        return np.pad(banded.to_grid(to_host(apply(x))), (none, rows, none, columns))
-
-    def _cut(self, response: Array, row: int, level: int, column: int) -> Array:
-        """The stencils of a point, and of those after it that would share its probe."""
-        windows = np.lib.stride_tricks.sliding_window_view(response, self.window)
-        return windows[self._comb(row, 0, column)]
+        padded = np.pad(banded.to_grid(to_host(apply(x))), (none, rows, none, columns))
+        return np.lib.stride_tricks.sliding_window_view(padded, (1, *self.window))[:, :, 0, :, 0]
 
 
 def leading(block: Block, terms: int) -> Block:

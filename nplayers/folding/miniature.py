@@ -31,8 +31,8 @@ _SLIDING = (
 class _Side(NamedTuple):
     """The rows or the columns of a picture of `size`.
 
-    An entry of Q between two points that are both clear of the `head` and the `tail` is that of an
-    endless picture, and so comes again every `period`.
+    Those clear of the `head` and the `tail` have the rows of Q of an endless picture, which come
+    again every `period`.
     """
 
     size: int
@@ -40,32 +40,37 @@ class _Side(NamedTuple):
     tail: int
     period: int
 
-    def margins(self, reach: int) -> tuple[int, int]:
-        """Where the points whose couplings within `reach` are all clear start, and stop."""
-        return self.head + reach, self.size - self.tail - reach
+    def distinct(self, size: int) -> Array:
+        """The head, one period and the tail, in a picture of another size."""
+        return np.r_[: self.head + self.period, size - self.tail : size]
 
-    def small(self, reach: int) -> int:
-        """The least size with all of this one's rows of Q."""
-        start, stop = self.margins(reach)
-        return self.size - max(0, (stop - start) // self.period - 1) * self.period
+    def cheapest_size(self, window: int) -> int:
+        """The size at which `distinct` is soonest probed.
 
-    def sources(self, reach: int) -> Array:
-        """For each point, the one with the same row of Q in the `small` picture."""
-        (start, stop), points = self.margins(reach), np.arange(self.size)
-        middle = np.minimum(points, start + (points - start) % self.period)
-        return np.where(points < stop, middle, points - self.size + self.small(reach))
+        That is seldom the least: points a `window` apart share a probe, so a little more room
+        lets each point of the tail share one with the head.
+        """
+        least = self.head + self.period + self.tail
+        least += (self.size - least) % self.period
+        sizes = range(least, min(least + window, self.size) + 1, self.period)
+        return min(sizes, key=lambda size: size * len(np.unique(self.distinct(size) % window)))
 
-    def spare(self, reach: int, tile: int) -> range:
+    def sources(self) -> Array:
+        """For each point, the place in `distinct` of the one with the same row of Q."""
+        points, stop = np.arange(self.size), self.size - self.tail
+        middle = np.minimum(points, self.head + (points - self.head) % self.period)
+        return np.where(points < stop, middle, points - stop + self.head + self.period)
+
+    def spare(self, tile: int) -> range:
         """The tiles that have the same block as the tile before them."""
-        start, stop = self.margins(reach)
-        return range(-(-start // tile) + 1, stop // tile)
+        return range(-(-self.head // tile) + 1, (self.size - self.tail) // tile)
 
 
 class Miniature:
-    """The smallest picture that has every row of `whole`. It may be the whole picture itself.
+    """A small picture that has every row of `whole`. It may be the whole picture itself.
 
     Attributes:
-        form: Q on that picture.
+        form: Q on that picture, at one point for each distinct row.
         periods: The rows and columns of which a tile must have a multiple, to be repeated.
     """
 
@@ -73,24 +78,25 @@ class Miniature:
         self.whole, graph = whole, Graph.of(whole.kept.inner())
         self.sides = [_side(graph, whole, axis) for axis in (1, 2)]
         self.periods = tuple(side.period for side in self.sides)
-        sizes = map(_Side.small, self.sides, whole.reach)
+        sizes = list(map(_Side.cheapest_size, self.sides, whole.window[::2]))
         shape = (*whole.shape[:1], *sizes, *whole.shape[3:])[: len(whole.shape)]
-        self.form = Form(whole.kept, shape, whole.target._replace(tolerance=0.0))
+        exact = whole.target._replace(tolerance=0.0)
+        self.form = Form(whole.kept, shape, exact, list(map(_Side.distinct, self.sides, sizes)))
 
     def stored(self, band: Band) -> Layout:
         """The layout of the blocks that are stored for `band`."""
-        (rows, columns), layout = map(len, self._points(band)), band.layout
+        (rows, columns), layout = map(len, self._sources(band)), band.layout
         return layout._replace(grid=(rows, layout.grid[1], columns))
 
     def blocks(self, stencils: Array, band: Band) -> tuple[Array, Shape | None]:
         """The blocks from `form`'s stencils, and the place of the repeated one, if there is one."""
         layout = self.stored(band)
-        if layout.grid != self.form.grid or layout.grid != self.whole.grid:
+        if not stencils.shape[:3] == layout.grid == self.whole.grid:
             (below, beside), (row, column) = band.kept, self.form.reach
             near = stencils[
                 ..., row - below : row + below + 1, :, column - beside : column + beside + 1
             ]
-            rows, columns = self._points(band)
+            rows, columns = self._sources(band)
             stencils = near[np.ix_(rows, np.arange(layout.grid[1]), columns)]
         blocks = to_blocks(stencils, band._replace(layout=layout))
         down, across = (spare.start - 1 if spare else 0 for spare in self._spare(band))
@@ -99,25 +105,29 @@ class Miniature:
     def _spare(self, band: Band) -> list[range]:
         if math.prod(band.layout.blocks) <= _SMALL_FORM:
             return [range(0)] * 2
-        return list(map(_Side.spare, self.sides, band.kept, band.layout.tile))
+        return list(map(_Side.spare, self.sides, band.layout.tile))
 
-    def _points(self, band: Band) -> list[Array]:
-        """The small picture's row, and column, for each of those of the stored tiles."""
-        axes = zip(self.sides, self.whole.reach, band.layout.tile, self._spare(band), strict=True)
+    def _sources(self, band: Band) -> list[Array]:
+        """The row, and the column, of `form`'s stencils for each of those of the stored tiles."""
+        axes = zip(self.sides, band.layout.tile, self._spare(band), strict=True)
         return [
-            np.delete(side.sources(reach), slice(spare.start * tile, spare.stop * tile))
-            for side, reach, tile, spare in axes
+            np.delete(side.sources(), slice(spare.start * tile, spare.stop * tile))
+            for side, tile, spare in axes
         ]
 
 
 def _side(graph: Graph, form: Form, axis: int) -> _Side:
-    """How far the borders reach along an axis: to each input that a missing place would read."""
-    size = form.grid[2 * axis - 2]
-    all_border = _Side(size, size, size, 1)
+    """How far the borders reach along an axis.
+
+    An input feels them only if some output reads both it and a place beyond the edge of a value.
+    That output's field holds all of that place's field, and is no wider than the reach of Q.
+    """
+    size, reach = form.grid[2 * axis - 2], form.reach[axis - 1]
+    all_border = _Side(size, size - 1, 0, 1)
     if size == 1 or not all(_slides(node.primitive) for node in graph.nodes):
         return all_border
     shapes, fields = graph.shapes(form.shape), [Field()]
-    head, tail, period = 0, 0, 1
+    head, tail, period = reach, reach, 1
     for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
         field: Field | None = fields[inputs[0]]
         if isinstance(primitive, runtime.Join):
@@ -129,13 +139,10 @@ def _side(graph: Graph, form: Form, axis: int) -> _Side:
         if field is None or after[axis] == 1:  # A single place may be broadcast to all.
             return all_border
         fields.append(field)
-        # A mean that overhangs the border may have another divisor, for all that it reads.
-        overhang = field.high - field.low + 1 if isinstance(primitive, runtime.AveragePool) else 0
-        head = max(head, math.floor(field.high - field.step + overhang) + 1)
-        tail = max(tail, math.ceil(size - after[axis] * field.step - field.low + overhang))
+        head = max(head, math.ceil(field.low - field.step) + reach + 1)
+        tail = max(tail, size - math.floor(after[axis] * field.step + field.high) + reach)
         period = math.lcm(period, field.step.numerator)
-    side = _Side(size, head, tail, period)
-    return side if side.small(form.reach[axis - 1]) < size else all_border
+    return _Side(size, head, tail, period) if head + period + tail < size else all_border
 
 
 def _slides(primitive: Primitive) -> bool:
