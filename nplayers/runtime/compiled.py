@@ -2,10 +2,10 @@
 
 import _ctypes
 import ctypes
+import math
 import os
 import threading
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels.buffers import aligned
 from nplayers.kernels.threads import map_threads
 from nplayers.native import building
+from nplayers.native.geometry import round_up
 from nplayers.native.pointers import ALIGNED_IN_C_ORDER, pointer_to
 
 from . import chains, codegen
@@ -24,37 +25,25 @@ from .primitive import Stages
 _CALL_WORK = 1 << 24
 _FLOAT = np.dtype(np.float32)
 
-_BATCH = """
-const isize workspace_bytes = {workspace};
-
-void run_batch(int count, const float *input, float *output, void *workspace)
-{{
-    for (isize n = 0; n < count; n++)
-        run_sample(input + n * {inputs}, output + n * {outputs}, workspace);
-}}
-"""
-
 
 class Compiled:
-    """Runs batches through the source that `export.to_c` writes. Any thread may call."""
+    """Runs batches through the calls that `export.to_c` writes. Any thread may call."""
 
     def __init__(self, stages: Stages, input_shape: Shape) -> None:
         self._input_shape, self._output_shape = input_shape, chains.shapes(stages, input_shape)[-1]
-        inputs, outputs = (int(np.prod(each)) for each in (input_shape, self._output_shape))
-
-        def source() -> Iterator[str]:
-            planned = codegen.generate(stages, input_shape)
-            yield from planned.text("run_sample")
-            yield _BATCH.format(workspace=planned.workspace_bytes, inputs=inputs, outputs=outputs)
-
-        identity = codegen.fingerprint(stages, input_shape) + _BATCH
-        library = building.load("model", identity, source)
+        library = building.load(
+            "model",
+            codegen.fingerprint(stages, input_shape),
+            lambda: codegen.generate(stages, input_shape).batch_text(),
+        )
         if os.name == "posix":  # The library holds the weights, so it should go with the program.
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         self._workspace_bytes = ctypes.c_ssize_t.in_dll(library, "workspace_bytes").value
         self._run = library.run_batch
         self._run.restype = None
-        self._at_once = max(_CALL_WORK // (chains.multiply_adds(stages, input_shape) + inputs), 1)
+        work = chains.multiply_adds(stages, input_shape) + math.prod(input_shape)
+        group = ctypes.c_ssize_t.in_dll(library, "group_samples").value
+        self._at_once = round_up(max(_CALL_WORK // work, 1), group)
         self._local = threading.local()
 
     def __call__(self, batch: Array) -> Array:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 from nplayers.reports import plain_table
 
-from . import chains, planning, predicting
+from . import chains, codegen, planning, predicting
 from .caching import cached
 from .chains import as_stages
 from .checks import as_shape
@@ -121,8 +120,7 @@ class Program:
         That is built for this machine once, and then loaded from the cache. Without GCC or Clang,
         BuildError says what to install.
         """
-        if self.dtype != np.float32:
-            warnings.warn("C computes in float32, so this float64 program is rounded", stacklevel=2)
+        codegen.warn_if_rounded(self.dtype)
         compiled = Compiled(self.stages, self.input_shape)
         settings: dict[str, Any] = self._settings() | {"dtype": "float32"}
         program = Program(self.stages, **settings)

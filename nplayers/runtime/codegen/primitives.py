@@ -1,9 +1,7 @@
 """Each primitive as calls. To support another, register one function here."""
 
-import collections
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,12 +11,11 @@ from nplayers.kernels.window import Axis, counts
 
 from ..affine import Affine, Constant, Dense, ScaleShift
 from ..convolution import Convolution, TensorConvolution, TransposedConvolution
-from ..graph import Graph, Node
 from ..indexing import Pad, Slice, Take
 from ..joins import Add, Concat, Multiply, Where
 from ..pointwise import Binarize, Clip, Elementwise, Rectifier
 from ..pooling import AveragePool, MaxPool
-from ..primitive import Primitive, Stages
+from ..primitive import Primitive
 from ..reduction import Reduce, Softmax
 from ..shaping import Reshape, Transpose
 from . import elementwise, windows
@@ -37,51 +34,9 @@ def emit(stage: Primitive, schedule: Schedule, /, *inputs: Value) -> Value:
     raise ValueError(f"{type(stage).__name__} is not one of the primitives that C can run")
 
 
-def emit_chain(stages: Stages, schedule: Schedule, x: Value) -> Value:
-    """The same for a chain, with the skips and graphs in it."""
-    nodes, values = _pads_last(Graph.of(stages).nodes), [x]
-    readers = collections.defaultdict(list)
-    for primitive, inputs in nodes:
-        for value in inputs:
-            readers[value].append(primitive)
-    margins: dict[int, Pad] = {}
-    for made, (primitive, inputs) in enumerate(nodes, 1):
-        values[-1].buffer.shared |= len(readers[made - 1]) > 1
-        given = [values[each] for each in inputs]
-        if isinstance(primitive, Pad) and _only_pads_windows(primitive, readers[made]):
-            margins[made] = primitive
-            values.append(given[0])
-        elif isinstance(primitive, Convolution):
-            values.append(_convolution(primitive, schedule, given[0], margins.get(inputs[0])))
-        else:
-            values.append(emit(primitive, schedule, *given))
-    return values[-1]
-
-
-def _pads_last(nodes: Sequence[Node]) -> list[Node]:
-    """A transpose that alone reads a padding goes before it, so that a convolution meets that."""
-    found, reads = list(nodes), collections.Counter(each for node in nodes for each in node.inputs)
-    for place, (stage, inputs) in enumerate(nodes):
-        pad, source = found[inputs[0] - 1]
-        if (
-            isinstance(stage, Transpose)
-            and isinstance(pad, Pad)
-            and inputs[0]
-            and reads[inputs[0]] == 1
-        ):
-            before, after = (tuple(side[a] for a in stage.axes) for side in (pad.before, pad.after))
-            found[inputs[0] - 1] = Node(stage, source)
-            found[place] = Node(Pad(before, after, pad.value), inputs)
-    return found
-
-
-def _only_pads_windows(pad: Pad, readers: Stages) -> bool:
-    """Whether its readers can pad for themselves: the kernels do so unevenly too."""
-    convolved = readers and all(isinstance(each, Convolution) for each in readers)
-    return bool(convolved) and not (pad.value or pad.before[0] or pad.after[0])
-
-
-def _convolution(stage: Convolution, schedule: Schedule, x: Value, pad: Pad | None) -> Value:
+@emit.register
+def convolution(stage: Convolution, schedule: Schedule, x: Value, pad: Pad | None = None) -> Value:
+    """The convolution of `x`, which its kernel first pads with the zeros of `pad`."""
     pad = pad or Pad((0,) * len(x.shape), (0,) * len(x.shape))
     placed = zip(stage.axes(pad.output_shape(x.shape)), x.shape[1:], pad.before[1:], strict=True)
     axes = tuple(a._replace(size=size, start=a.start - before) for a, size, before in placed)

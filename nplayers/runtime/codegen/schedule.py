@@ -17,7 +17,11 @@ class Word(str):
     """C that stands as it is: a kernel's name, a constant of an enum, a variable."""
 
 
-@dataclasses.dataclass
+class Double(float):
+    """A number that C must not round to float."""
+
+
+@dataclasses.dataclass(eq=False)
 class Struct:
     """A constant of a C type, which a call takes by address. Its fields may nest."""
 
@@ -27,13 +31,21 @@ class Struct:
 
 @dataclasses.dataclass
 class Call:
-    """A statement, with a `{}` for each argument. A kernel's own `Struct` comes first."""
+    """A statement, with a `{}` for each argument. A kernel's own `Struct` comes first.
+
+    Attributes:
+        kernel: The function that it calls, if that is all that it does.
+        result: What it makes, if a later step may be fused into it.
+        activation: Its activation's fields, for as long as they can still be filled in.
+        grouped: Whether it serves several samples at once, where there are several.
+    """
 
     template: str
     arguments: list[Any]
+    kernel: str | None = None
     result: Value | None = None
     activation: list[Any] | None = None
-    """Its activation's fields, for as long as they can still be filled in."""
+    grouped: bool = False
 
 
 def no_activation() -> list[Any]:
@@ -56,7 +68,7 @@ class Schedule:
     def call(self, header: str, kernel: str, *arguments: Any, **facts: Any) -> Call:
         """Add a call of a kernel."""
         template = f"{kernel}({', '.join(['{}'] * len(arguments))});"
-        return self.statement(header, template, *arguments, **facts)
+        return self.statement(header, template, *arguments, kernel=kernel, **facts)
 
     def statement(self, header: str, template: str, *arguments: Any, **facts: Any) -> Call:
         """Add any statement."""

@@ -1,4 +1,4 @@
-"""Convolutions, poolings and dense layers as calls, with their weights packed.
+"""Convolutions, poolings and dense layers as calls.
 
 Images here are (images, *size, channels), and so are the values that these functions return.
 """
@@ -13,8 +13,10 @@ from nplayers.autograd.backend import Array, to_host
 from nplayers.kernels.pooling import divisors
 from nplayers.kernels.window import Axes, Axis, counts
 from nplayers.native import geometry
-from nplayers.native.geometry import PANEL, Geometry, parts, round_up
+from nplayers.native.geometry import PANEL, Geometry, round_up
+from nplayers.native.widening import widened_filters
 
+from . import packing
 from .schedule import Schedule, Struct, Word, no_activation
 from .values import Value
 
@@ -51,20 +53,20 @@ def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
     sizes = Geometry.over(axes, images, x.shape[-1], outputs, groups)
     weight = weight.reshape(*weight.shape[:2], sizes.y[2], sizes.x[2])
     if not schedule.compact and (pixels := sizes.widening(PANEL)) > 1:
-        stride, sizes = sizes.x[3], sizes.widened(pixels)
-        margins = [(n * stride, (pixels - 1 - n) * stride) for n in range(pixels)]
-        weight = np.concatenate([np.pad(weight, [(0, 0)] * 3 + [each]) for each in margins])
+        weight, sizes = widened_filters(weight, pixels, sizes.x[3]), sizes.widened(pixels)
         bias, outputs = None if bias is None else np.tile(to_host(bias), pixels), len(weight)
     if side := 0 if schedule.compact else _winograd_side(sizes):
-        header, kernel, packed = "winograd.h", f"winograd_{side}_block", _planes(weight, side)
+        header, kernel = "winograd.h", f"winograd_{side}_block"
+        packed = packing.winograd_planes(weight, side)
         window = geometry.blocks(sizes, side, tasks=1)
     elif sizes.depthwise:
         header, kernel = "depthwise.h", "depthwise_patch"
-        packed, window = _padded(weight.reshape(outputs, -1).T), geometry.patches(sizes, tasks=1)
+        packed = packing.whole_panels(weight.reshape(outputs, -1).T)
+        window = geometry.patches(sizes, tasks=1)
     else:
         header, kernel = "direct.h", "direct_patch"
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
-        packed = _panels(by_group.reshape(groups, -1, outputs // groups))
+        packed = packing.panels(by_group.reshape(groups, -1, outputs // groups))
         window = geometry.patches(sizes, tasks=1)
         window.scratch *= sizes.padded  # Without padding, inputs are read in place.
     schedule.headers[header] = None
@@ -82,7 +84,7 @@ def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
 def add_in_convolution(schedule: Schedule, x: Value, addend: Value) -> bool:
     """Have the convolution that makes `x` add `addend`, if it still can."""
     call = schedule.open_call(x)
-    if not (call and call.template.startswith("convolve(") and call.activation):
+    if not (call and call.kernel == "convolve" and call.activation):
         return False
     fits = x.sizes == addend.sizes and addend.lies_in(x.order) and x.lies_in(x.order)
     if not fits or x.size < x.buffer.size or addend.buffer is x.buffer or call.arguments[_ADDEND]:
@@ -97,7 +99,7 @@ def dense(schedule: Schedule, x: Value, matrix: Array, bias: Array | None) -> Va
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
     out, then = schedule.new((len(matrix),)), no_activation()
-    arrays = x, schedule.weights(_padded(matrix)), schedule.weights(bias), out
+    arrays = x, schedule.weights(packing.whole_panels(matrix)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])
     schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
     return out
@@ -124,16 +126,11 @@ def pool(schedule: Schedule, x: Value, axes: Axes, count_include_pad: bool | Non
     return out
 
 
-def padded_rows(schedule: Schedule, matrices: Array) -> Value | None:
-    """Matrices as dense.h takes them."""
-    return schedule.weights(_padded(to_host(matrices)))
-
-
 def _pool_in_convolution(
     schedule: Schedule, x: Value, window: Any, factors: Value | None, out: Value
 ) -> bool:
     call = schedule.open_call(x)
-    if not (call and call.template.startswith("convolve(") and call.result == x):
+    if not (call and call.kernel == "convolve" and call.result == x):
         return False
     step, kernel, source, packed, bias, addend, _, scratch = call.arguments
     down, side, row = Axis(*window.y), step.fields[1], window.x[0] * window.channels
@@ -179,31 +176,6 @@ def _winograd_side(sizes: Geometry) -> int:
         each_plane = pairs * (tiles + _WEIGHT_COST) + tiles * widths * _TRANSFORM_COST
         costs[side] = (side + 2) ** 2 * each_plane
     return min(costs, key=costs.__getitem__)
-
-
-def _planes(weight: Array, side: int) -> Array:
-    """G k Gᵀ, packed as winograd.h takes it."""
-    points = np.array([0, 1, -1] if side == 2 else [0, 0.625, -0.625, 1.5, -1.5])
-    distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
-    if side == 2:
-        distances = np.abs(distances)  # There the sign is in Bᵀ.
-    g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
-    planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
-    for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
-        first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
-        planes = (first + second + third).swapaxes(0, 1)
-    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
-    return np.pad(_panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
-
-
-def _panels(matrices: Array) -> Array:
-    """(count, depth, columns) as (count, panels, depth, PANEL)."""
-    count, depth, columns = matrices.shape
-    return _padded(matrices).reshape(count, depth, parts(columns, PANEL), PANEL).swapaxes(1, 2)
-
-
-def _padded(array: Array) -> Array:
-    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % PANEL)])
 
 
 def _fields(struct: Any) -> list[Any]:
