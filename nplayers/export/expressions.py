@@ -6,10 +6,10 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 
-from .graph import Graph
+from .graph import OnnxGraph
 
 
-def evaluate(graph: Graph, formula: str, x: str, a: float) -> str:
+def evaluate(graph: OnnxGraph, formula: str, x: str, a: float) -> str:
     """Add the nodes of `formula`, for the value `x` and the number `a`, and return their output."""
     names = {"x": x, "a": np.float32(a)}
 

@@ -31,6 +31,8 @@ def instructions(program: Program) -> str:
     shape, known = program.input_shape, feeding(program) or {}
     sizes = ", ".join(map(str, ("batch", *shape)))
     words = [f"Feed float32 of shape ({sizes}){', channels first' if len(shape) > 1 else ''}."]
+    if (TrainedOn.of(program) or TrainedOn()).guessed_scale:
+        return f"{words[0]} Scale and normalise it as for the file that it was converted from."
     if "colour" in known:
         words.append(f"Pictures are {known['colour']}.")
     elif len(shape) == 3 and shape[0] in _COLOURS and "range" not in known:

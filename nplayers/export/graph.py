@@ -10,7 +10,7 @@ from nplayers.autograd.backend import Array
 from nplayers.extras import require
 
 
-class Graph:
+class OnnxGraph:
     """Nodes and constants, in order. A value in the graph is known by its name."""
 
     def __init__(self) -> None:

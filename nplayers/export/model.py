@@ -9,10 +9,11 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.runtime import Program
 from nplayers.runtime.chains import walk
+from nplayers.runtime.provenance import TrainedOn
 from nplayers.storage import atomic
 
 from .feeding import feeding, instructions
-from .graph import Graph
+from .graph import OnnxGraph
 from .stages import chain
 
 # The oldest that will do, so that older runtimes open the file.
@@ -25,8 +26,8 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
 
     The model maps "input" to "output", both float32 with a free first axis, "batch": divide uint8
     pixels by 255 first. A float64 program is rounded to float32. The model's metadata holds the
-    class names, the preprocessing and the input's layout and scale as JSON, and its doc string says
-    how to feed it in words.
+    class names, the task, the preprocessing and the input's layout and scale as JSON, and its doc
+    string says how to feed it in words.
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
@@ -37,7 +38,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
             f"the model has {size:,} bytes of weights, and an ONNX file holds {_MAX_BYTES:,}: "
             'fold it with strategy="layers" or a larger tolerance'
         )
-    graph = Graph()
+    graph = OnnxGraph()
     helper = graph.onnx.helper
     result = chain(stages, graph, "input", program.input_shape)
 
@@ -62,6 +63,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         "classes": program.classes,
         "preprocessing": program.preprocessing,
         "input": feeding(program),
+        "task": record.task if (record := TrainedOn.of(program)) else None,
     }
     model.doc_string = model.graph.input[0].doc_string = instructions(program)
     helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v is not None})

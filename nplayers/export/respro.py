@@ -14,25 +14,25 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import banded
 from nplayers.runtime import Collapsed
 
-from .graph import Graph, integers
+from .graph import OnnxGraph, integers
 
 
-def squared_norms(graph: Graph, x: str) -> str:
+def squared_norms(graph: OnnxGraph, x: str) -> str:
     """‖x‖² for each sample."""
     return graph.add("ReduceSumSquare", _double_rows(graph, x), integers([1]))
 
 
-def norms(graph: Graph, x: str) -> str:
+def norms(graph: OnnxGraph, x: str) -> str:
     """‖x‖ for each sample."""
     return graph.add("Sqrt", squared_norms(graph, x))
 
 
-def add_term(graph: Graph, o: str, weight: float, term: str) -> str:
+def add_term(graph: OnnxGraph, o: str, weight: float, term: str) -> str:
     """o + weight · term."""
     return graph.add("Add", o, graph.add("Mul", term, np.float64(weight)))
 
 
-def divide(graph: Graph, z: str, scale: float, o: str) -> str:
+def divide(graph: OnnxGraph, z: str, scale: float, o: str) -> str:
     """scale · z / o, and 0 where o is 0, with each sample flattened."""
     zero = np.float64(0)
     factors = graph.add("Div", np.float64(scale), o)
@@ -40,7 +40,7 @@ def divide(graph: Graph, z: str, scale: float, o: str) -> str:
     return graph.cast(graph.add("Mul", _double_rows(graph, z), factors), np.float32)
 
 
-def collapsed(graph: Graph, stage: Collapsed, x: str, shape: Shape, start: str) -> str:
+def collapsed(graph: OnnxGraph, stage: Collapsed, x: str, shape: Shape, start: str) -> str:
     """A collapsed block's output, where `start` is the first term of its denominator."""
     flat = graph.add("Flatten", x)
     o = graph.add("Add", start, np.float64(stage.constant))
@@ -52,7 +52,7 @@ def collapsed(graph: Graph, stage: Collapsed, x: str, shape: Shape, start: str) 
     return graph.reshape(graph.shift(divide(graph, z, stage.scale, o), stage.bias), stage.shape)
 
 
-def _quadratic(graph: Graph, flat: str, stage: Collapsed, shape: Shape) -> str:
+def _quadratic(graph: OnnxGraph, flat: str, stage: Collapsed, shape: Shape) -> str:
     """xᵀQx for each flattened sample of `shape`: Σ tileᵀ · block · window, as in `banded`."""
     tiles, windows = _places(stage.layout(shape), shape)
     # With the batch last, gathering copies runs of numbers, and a block multiplies all samples.
@@ -84,5 +84,5 @@ def _places(layout: banded.Layout, shape: Shape) -> tuple[Array, Array]:
     return tiles.reshape(across, down, -1), windows.reshape(across, down, -1)
 
 
-def _double_rows(graph: Graph, x: str) -> str:
+def _double_rows(graph: OnnxGraph, x: str) -> str:
     return graph.cast(graph.add("Flatten", x), np.float64)

@@ -15,10 +15,10 @@ from nplayers.runtime.chains import placed
 from nplayers.runtime.primitive import Stages
 
 from . import expressions, respro
-from .graph import Graph, integers
+from .graph import OnnxGraph, integers
 
 
-def chain(stages: Stages, graph: Graph, x: str, shape: Shape) -> str:
+def chain(stages: Stages, graph: OnnxGraph, x: str, shape: Shape) -> str:
     """Add float32 `stages` for a batch `x` with samples of `shape`, and return their output."""
     for stage, before in placed(stages, shape):
         x = _convert(stage, graph, x, before)
@@ -26,18 +26,20 @@ def chain(stages: Stages, graph: Graph, x: str, shape: Shape) -> str:
 
 
 @functools.singledispatch
-def _convert(stage: runtime.Primitive, graph: Graph, x: str, shape: Shape) -> str:
+def _convert(stage: runtime.Primitive, graph: OnnxGraph, x: str, shape: Shape) -> str:
     raise _unknown(stage)
 
 
 @_convert.register
-def _convolution(stage: runtime.Convolution, graph: Graph, x: str, shape: Shape) -> str:
+def _convolution(stage: runtime.Convolution, graph: OnnxGraph, x: str, shape: Shape) -> str:
     steps, pads = _steps(stage.window), stage.padding * 2
     return graph.add("Conv", x, *stage.arrays(), group=stage.groups, pads=pads, **steps)
 
 
 @_convert.register
-def _transposed(stage: runtime.TransposedConvolution, graph: Graph, x: str, shape: Shape) -> str:
+def _transposed(
+    stage: runtime.TransposedConvolution, graph: OnnxGraph, x: str, shape: Shape
+) -> str:
     # ONNX Runtime refuses an output_padding that reaches the stride, as PyTorch's may. So cut that
     # much less from the end, and where that is not enough, lengthen the kernel with zeros.
     ends = np.subtract(stage.padding, stage.output_padding)
@@ -49,7 +51,7 @@ def _transposed(stage: runtime.TransposedConvolution, graph: Graph, x: str, shap
 
 
 @_convert.register
-def _tensor(stage: runtime.TensorConvolution, graph: Graph, x: str, shape: Shape) -> str:
+def _tensor(stage: runtime.TensorConvolution, graph: OnnxGraph, x: str, shape: Shape) -> str:
     channels, height, width = shape[:3]
     kept, image = math.prod(stage.kept(shape)), stage.image_shape(shape)
     result = stage.output_shape(shape)
@@ -61,7 +63,7 @@ def _tensor(stage: runtime.TensorConvolution, graph: Graph, x: str, shape: Shape
 
 
 @_convert.register
-def _average_pool(stage: runtime.AveragePool, graph: Graph, x: str, shape: Shape) -> str:
+def _average_pool(stage: runtime.AveragePool, graph: OnnxGraph, x: str, shape: Shape) -> str:
     axes, with_padding = stage.axes(shape), bool(stage.count_include_pad)
     y = graph.add(
         "AveragePool",
@@ -78,7 +80,7 @@ def _average_pool(stage: runtime.AveragePool, graph: Graph, x: str, shape: Shape
 
 
 @_convert.register
-def _max_pool(stage: runtime.MaxPool, graph: Graph, x: str, shape: Shape) -> str:
+def _max_pool(stage: runtime.MaxPool, graph: OnnxGraph, x: str, shape: Shape) -> str:
     # A dilated window may need more padding than ONNX Runtime's MaxPool accepts.
     pads = [0, 0, *stage.padding, 0, 0, *_end_padding(stage.axes(shape))]
     if any(pads):
@@ -87,90 +89,90 @@ def _max_pool(stage: runtime.MaxPool, graph: Graph, x: str, shape: Shape) -> str
 
 
 @_convert.register
-def _dense(stage: runtime.Dense, graph: Graph, x: str, shape: Shape) -> str:
+def _dense(stage: runtime.Dense, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.shift(graph.add("MatMul", x, stage.weight.T), stage.bias)
 
 
 @_convert.register
-def _scale_shift(stage: runtime.ScaleShift, graph: Graph, x: str, shape: Shape) -> str:
+def _scale_shift(stage: runtime.ScaleShift, graph: OnnxGraph, x: str, shape: Shape) -> str:
     scaled = graph.add("Mul", x, _by_channel(stage.scale, shape))
     return graph.shift(scaled, _by_channel(stage.bias, shape))
 
 
 @_convert.register
-def _rectifier(stage: runtime.Rectifier, graph: Graph, x: str, shape: Shape) -> str:
+def _rectifier(stage: runtime.Rectifier, graph: OnnxGraph, x: str, shape: Shape) -> str:
     if stage.slope is None:
         return graph.add("Relu", x)
     return graph.add("PRelu", x, _by_channel(stage.slope, shape))
 
 
 @_convert.register
-def _clip(stage: runtime.Clip, graph: Graph, x: str, shape: Shape) -> str:
+def _clip(stage: runtime.Clip, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.add("Clip", x, np.float32(stage.low), np.float32(stage.high))
 
 
 @_convert.register
-def _binarize(stage: runtime.Binarize, graph: Graph, x: str, shape: Shape) -> str:
+def _binarize(stage: runtime.Binarize, graph: OnnxGraph, x: str, shape: Shape) -> str:
     not_negative = graph.add("GreaterOrEqual", x, np.float32(0))
     return graph.add("Where", not_negative, np.float32(1), np.float32(-1))
 
 
 @_convert.register
-def _reshape(stage: runtime.Reshape, graph: Graph, x: str, shape: Shape) -> str:
+def _reshape(stage: runtime.Reshape, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.reshape(x, stage.shape)
 
 
 @_convert.register
-def _transpose(stage: runtime.Transpose, graph: Graph, x: str, shape: Shape) -> str:
+def _transpose(stage: runtime.Transpose, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.transpose(x, [0, *(axis + 1 for axis in stage.axes)])
 
 
 @_convert.register
-def _elementwise(stage: runtime.Elementwise, graph: Graph, x: str, shape: Shape) -> str:
+def _elementwise(stage: runtime.Elementwise, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return expressions.evaluate(graph, FUNCTIONS[stage.function].onnx, x, stage.parameter)
 
 
 @_convert.register
-def _affine(stage: runtime.Affine, graph: Graph, x: str, shape: Shape) -> str:
+def _affine(stage: runtime.Affine, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.shift(graph.add("Mul", x, stage.scale), stage.bias)
 
 
 @_convert.register
-def _constant(stage: runtime.Constant, graph: Graph, x: str, shape: Shape) -> str:
+def _constant(stage: runtime.Constant, graph: OnnxGraph, x: str, shape: Shape) -> str:
     sizes = graph.add("Concat", graph.add("Shape", x, end=1), integers(stage.shape), axis=0)
     values = np.float32(0) if stage.bias is None else stage.bias.reshape(stage.shape)
     return graph.add("Expand", values, sizes)
 
 
 @_convert.register
-def _reduce(stage: runtime.Reduce, graph: Graph, x: str, shape: Shape) -> str:
+def _reduce(stage: runtime.Reduce, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.add(f"Reduce{stage.operation.title()}", x, integers(stage.axes) + 1)
 
 
 @_convert.register
-def _softmax(stage: runtime.Softmax, graph: Graph, x: str, shape: Shape) -> str:
+def _softmax(stage: runtime.Softmax, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.add("LogSoftmax" if stage.log else "Softmax", x, axis=stage.axis + 1)
 
 
 @_convert.register
-def _slice(stage: runtime.Slice, graph: Graph, x: str, shape: Shape) -> str:
+def _slice(stage: runtime.Slice, graph: OnnxGraph, x: str, shape: Shape) -> str:
     axes = range(1, len(shape) + 1)
     return graph.add("Slice", x, *map(integers, (stage.start, stage.stop, axes, stage.step)))
 
 
 @_convert.register
-def _pad(stage: runtime.Pad, graph: Graph, x: str, shape: Shape) -> str:
+def _pad(stage: runtime.Pad, graph: OnnxGraph, x: str, shape: Shape) -> str:
     pads = integers([0, *stage.before, 0, *stage.after])
     return graph.add("Pad", x, pads, np.float32(stage.value))
 
 
 @_convert.register
-def _take(stage: runtime.Take, graph: Graph, x: str, shape: Shape) -> str:
+def _take(stage: runtime.Take, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.add("Gather", x, integers(stage.indices), axis=stage.axis + 1)
 
 
 @_convert.register
-def _graph(stage: runtime.Graph, graph: Graph, x: str, shape: Shape) -> str:
+def _graph(stage: runtime.Graph, graph: OnnxGraph, x: str, shape: Shape) -> str:
     values, shapes = [x], stage.shapes(shape)
     for primitive, inputs in stage.nodes:
         if isinstance(primitive, runtime.Join):
@@ -180,7 +182,7 @@ def _graph(stage: runtime.Graph, graph: Graph, x: str, shape: Shape) -> str:
     return values[-1]
 
 
-def _join(join: runtime.Join, graph: Graph, inputs: list[str]) -> str:
+def _join(join: runtime.Join, graph: OnnxGraph, inputs: list[str]) -> str:
     match join:
         case runtime.Add():
             return graph.total(inputs)
@@ -195,28 +197,28 @@ def _join(join: runtime.Join, graph: Graph, inputs: list[str]) -> str:
 
 
 @_convert.register
-def _skip(stage: runtime.Skip, graph: Graph, x: str, shape: Shape) -> str:
+def _skip(stage: runtime.Skip, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return graph.add("Add", chain(stage.stages, graph, x, shape), x)
 
 
 @_convert.register
-def _block(stage: runtime.Block, graph: Graph, x: str, shape: Shape) -> str:
+def _block(stage: runtime.Block, graph: OnnxGraph, x: str, shape: Shape) -> str:
     z, o = _fraction(stage, graph, x, shape)
     return graph.reshape(respro.divide(graph, z, stage.scale, o), stage.output_shape(shape))
 
 
 @_convert.register
-def _collapsed(stage: runtime.Collapsed, graph: Graph, x: str, shape: Shape) -> str:
+def _collapsed(stage: runtime.Collapsed, graph: OnnxGraph, x: str, shape: Shape) -> str:
     return respro.collapsed(graph, stage, x, shape, respro.norms(graph, x))
 
 
 @_convert.register
-def _split_block(stage: runtime.SplitBlock, graph: Graph, x: str, shape: Shape) -> str:
+def _split_block(stage: runtime.SplitBlock, graph: OnnxGraph, x: str, shape: Shape) -> str:
     z, o = _fraction(stage.front, graph, x, shape)
     return respro.collapsed(graph, stage.rest, z, stage.front.output_shape(shape), o)
 
 
-def _fraction(block: runtime.Block, graph: Graph, x: str, shape: Shape) -> tuple[str, str]:
+def _fraction(block: runtime.Block, graph: OnnxGraph, x: str, shape: Shape) -> tuple[str, str]:
     """A block's numerator and denominator."""
     boundaries = block.boundaries(shape)
     o = respro.norms(graph, x)

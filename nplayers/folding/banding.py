@@ -9,7 +9,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels.banded import Layout
 
 from . import cost
-from .probing import Target
+from .target import Target
 
 
 class Band(NamedTuple):

@@ -15,7 +15,8 @@ from .banding import Band, choose_band
 from .conditioning import split
 from .form import Form, bias_terms
 from .miniature import Miniature
-from .probing import Target, dense_matrix, offset
+from .probing import dense_matrix, offset
+from .target import Target
 
 # What is dropped from Q grows by cancellation as rounding does. Ordinary networks stay below this
 # factor; beyond it the tolerance is tightened to match, which widens the band.

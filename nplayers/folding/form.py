@@ -11,7 +11,8 @@ from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_
 from nplayers.kernels import banded, pointwise
 from nplayers.runtime import Block, chains
 
-from .probing import Target, for_probes, unbiased
+from .probing import for_probes, unbiased
+from .target import Target
 
 # The share of the tolerance that deep terms may use up. More would build Q sooner, and leave
 # less for narrowing its band.

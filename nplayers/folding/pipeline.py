@@ -1,7 +1,6 @@
 """From a model to a faster program."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from nplayers.runtime import (
     Affine,
     Block,
     Constant,
+    Elementwise,
     Graph,
     Program,
     Reshape,
@@ -29,12 +29,13 @@ from nplayers.runtime.checks import as_shape
 from nplayers.runtime.primitive import Stages
 from nplayers.runtime.provenance import TrainedOn
 
-from .checking import check_fold, checked_lower
-from .probing import Target
+from .checking import check_fold
+from .lowering import checked_lower
 from .ranges import keep_in_range
 from .rewriting import rewrite
 from .rules import RULES
 from .strategy import collapse_stages
+from .target import Target, default_memory
 
 STRATEGIES = ("auto", "collapse", "layers")
 
@@ -73,7 +74,7 @@ def fold(
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be at least 0 and below 1, not {tolerance}")
     shape, batch_size = as_shape(input_shape, "input_shape"), count(batch_size, "batch_size")
-    memory = _default_memory() if max_memory is None else max_memory
+    memory = default_memory() if max_memory is None else max_memory
     target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
 
     lowering = lower if check is False else checked_lower
@@ -89,8 +90,9 @@ def fold(
         report["trained_on"] = record.to_json()
         classes = record.names if classes is None else classes
         preprocessing = record.preprocessing if preprocessing is None else preprocessing
-    if (record is None or record.task == "classification") and _ends_in_softmax(lowered, shape):
-        report["outputs"] = "probabilities"  # So that `predict` does not apply another.
+    task, outputs = _probabilities(lowered, shape)
+    if outputs and (record is None or record.task == task):
+        report["outputs"] = outputs  # So that `predict` does not take them for logits.
 
     fired = Counter[str]()
 
@@ -100,7 +102,7 @@ def fold(
 
     try:
         with serial_blas:
-            _check(lowered, shape, target)
+            _check_weights(lowered, shape, target)
             stages = rewrite(lowered, shape, RULES, fired)
             if strategy != "layers":
                 program(stages)  # Refuses bad class names before the long work.
@@ -113,7 +115,7 @@ def fold(
         release_buffers()
 
 
-def _check(stages: Stages, shape: Shape, target: Target) -> None:
+def _check_weights(stages: Stages, shape: Shape, target: Target) -> None:
     """Refuse weights that are not finite, and warn of a block whose output underflows."""
     for stage, before in chains.walk(stages, shape):
         masks = isinstance(stage, Affine | Constant)  # They may hide an entry behind an infinity.
@@ -124,21 +126,20 @@ def _check(stages: Stages, shape: Shape, target: Target) -> None:
             warn_if_vanished(samples.norms(y), np.ones(1), y.shape[1:], target.dtype)
 
 
-def _ends_in_softmax(stages: Stages, shape: Shape) -> bool:
-    """Whether the outputs are one softmax over all of them, perhaps in another shape."""
+def _probabilities(stages: Stages, shape: Shape) -> tuple[str, str] | tuple[None, None]:
+    """If the outputs are probabilities, the task that they suit and the report's name for them.
+
+    They are after one softmax over them all or a sigmoid of several, whatever reshapes follow.
+    """
     graph = Graph.of(stages)
     shapes, value = graph.shapes(shape), len(graph.nodes)
+    size = math.prod(shapes[-1])
     while value:
         last, (value, *_) = graph.nodes[value - 1]
-        if isinstance(last, Softmax):
-            return not last.log and shapes[value][last.axis] == math.prod(shapes[value])
+        if isinstance(last, Softmax) and not last.log and shapes[value][last.axis] == size:
+            return "classification", "probabilities"
+        if isinstance(last, Elementwise) and last.function == "sigmoid" and size > 1:
+            return "multilabel", "label probabilities"
         if not isinstance(last, Reshape):
             break
-    return False
-
-
-def _default_memory() -> int:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    except (AttributeError, ValueError):  # Windows has no sysconf.
-        return 4 << 30
+    return None, None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +10,6 @@ from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
 from nplayers.runtime import Primitive, chains
 from nplayers.runtime.primitive import Stages
-
-
-class Target(NamedTuple):
-    """What a fold is for."""
-
-    dtype: Any
-    device: str
-    batch_size: int
-    tolerance: float
-    max_memory: int
 
 
 def unbiased(stages: Stages, dtype: Any, device: str) -> list[Primitive]:

@@ -12,11 +12,14 @@ from nplayers.runtime.primitive import Stages
 from . import cost
 from .collapse import Collapse
 from .conditioning import removes_offset
-from .probing import Target, dense_matrix, offset
+from .probing import dense_matrix, offset
 from .rewriting import rewrite_inner
+from .target import Target
 
 # `auto` does not spend longer than this on one block; `collapse` does.
 PATIENCE_SECONDS = 600
+# A lone layer does not grow into a matrix of more numbers than this: the file would, for little.
+_SMALL_MATRIX = 1 << 20
 
 
 def collapse_stages(
@@ -40,9 +43,8 @@ def collapse_stages(
             head = _narrowing(stages[place + 1 :], shapes[place + 1])
             plan = Collapse(stage, head, before, target)
             if _collapses(plan, forced) and _collapses(plan := plan.accurate(), forced):
-                fired[
-                    "blocks collapsed" if plan.front is None else "blocks split and collapsed"
-                ] += 1
+                how = "collapsed" if plan.front is None else "split and collapsed"
+                fired[f"blocks {how}"] += 1
                 taken = [stage, *head]
                 done.append(plan.build())
             else:
@@ -76,7 +78,9 @@ def _collapses(plan: Collapse, forced: bool) -> bool:
 def _multiplies_out(run: Stages, shape: Shape, target: Target) -> bool:
     """Whether a linear run is less arithmetic, and quicker, as one dense layer."""
     inputs, outputs = math.prod(shape), math.prod(chains.shapes(run, shape)[-1])
-    batch = target.batch_size
+    batch, weights = target.batch_size, sum(array.size for array in run[0].arrays())
+    if len(run) == 1 and inputs * outputs > max(weights, _SMALL_MATRIX):
+        return False
     return (
         inputs * outputs < chains.multiply_adds(run, shape)
         and inputs * outputs * (8 + 2 * target.dtype.itemsize) <= target.max_memory

@@ -1,28 +1,23 @@
-"""`from_onnx`: a walk over a file's nodes, which works out constants and converts the rest."""
+"""`from_onnx`: which of a file's values are the input and the output, and the module between."""
 
-import inspect
-import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd import no_grad
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Shape
 from nplayers.storage import Limits
 
-from . import constants
-from .builder import Builder, Operand, Value
+from .builder import Builder, Value
 from .network import Imported
-from .operators import OPERATORS
 from .planning import needed_nodes, reads, unsupported
-from .reading import Budget, Source, input_sizes
+from .reading import Budget, Source, input_sizes, prefixed
+from .walking import Walk
 
 # Stand-ins for a free batch size: primes that no layer's width is likely to be taken for.
-_PROBES = (13, 17)
-_SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, AttributeError)
+_STAND_IN_BATCHES = (13, 17)
 
 
 def from_onnx(
@@ -50,7 +45,7 @@ def from_onnx(
         ValueError: The file cannot be run. The message lists every unsupported operator.
     """
     limits = limits or Limits()
-    with _prefixed(f"cannot import {path}"):
+    with prefixed(f"cannot import {path}"):
         source = Source(path, limits)
         _check_operators(source, [output] if output else [y.name for y in source.graph.output])
         output = _choose_output(source.graph, output)
@@ -65,7 +60,7 @@ def from_onnx(
         def convert(batch: int) -> Imported:
             builder = Builder(sample, batch, source.opset, dtype, Budget(limits))
             builder.budget.check_sample(sample)
-            walk = _Walk(source, builder, entry)
+            walk = Walk(source, builder, entry)
             (y,) = walk.run(source.graph, [output])
             if not isinstance(y, Value):
                 raise ValueError(
@@ -77,80 +72,10 @@ def from_onnx(
         if per_sample and batch not in (None, 1):
             raise ValueError(f"it fixes its batch at {batch}, so it cannot take each sample alone")
         batch = 1 if per_sample else batch
-        model = convert(batch or _PROBES[0])
+        model = convert(batch or _STAND_IN_BATCHES[0])
         if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
-            _check_same(model, convert(_PROBES[1]))
+            _check_same(model, convert(_STAND_IN_BATCHES[1]))
         return model
-
-
-class _Walk:
-    """One pass over a file, for one batch size."""
-
-    def __init__(self, source: Source, builder: Builder, entry: Any) -> None:
-        self.source, self.builder = source, builder
-        self.known: dict[str, Operand | None] = {"": None, entry.name: builder.input}
-        self.weights: dict[str, Any] = {}
-        self.missing: dict[str, str] = {}
-        # Values are all computed in one type, but `CastLike` gives constants the file's.
-        kind = source.dtype(entry.type.tensor_type.elem_type)
-        self.file_type = kind if kind.kind == "f" else np.dtype(np.float32)
-
-    def run(self, graph: Any, outputs: Sequence[str]) -> list[Operand]:
-        self.weights |= {tensor.name: tensor for tensor in graph.initializer}
-        for node in needed_nodes(graph, outputs):
-            inputs = [self._get(name) for name in node.input]
-            with _prefixed(_describe(node)):
-                results = self._convert(node, inputs)
-            self.known.update((k, v) for k, v in zip(node.output, results, strict=False) if k)
-            self.missing |= dict.fromkeys(node.output[len(results) :], _describe(node))
-        return [self._get(name) for name in outputs]
-
-    def _get(self, name: str) -> Any:
-        if name not in self.known:
-            if name in self.missing:
-                raise ValueError(f"{self.missing[name]}: only its first output is supported")
-            if name not in self.weights:
-                raise ValueError(f"it uses {name!r}, which nothing computes")
-            self.known[name] = self.source.array(self.weights[name], self.builder.budget)
-        return self.known[name]
-
-    def _convert(self, node: Any, inputs: list[Any]) -> Sequence[Operand]:
-        builder, operator = self.builder, node.op_type
-        if operator == "If":
-            branch = self.source.attributes(node)["then_branch" if inputs[0] else "else_branch"]
-            return self.run(branch, [each.name for each in branch.output])
-        if operator in ("Shape", "Size") and isinstance(inputs[0], Value):
-            return [
-                _measure(operator, builder.file_shape(inputs[0]), **self.source.attributes(node))
-            ]
-        if operator == "CastLike" and isinstance(inputs[1], Value):
-            inputs[1] = np.zeros((), self.file_type)
-        if not any(isinstance(each, Value) for each in inputs):
-            return constants.evaluate(self.source, builder.budget, node, inputs)
-        converter, attributes = OPERATORS[operator], self.source.attributes(node)
-        _check_arguments(converter, inputs, attributes)
-        builder.outputs = len(node.output)
-        results = converter(builder, *inputs, **attributes)
-        return results if isinstance(results, list) else [results]
-
-
-def _check_arguments(converter: Any, inputs: Sequence[Any], attributes: dict[str, Any]) -> None:
-    """A converter's signature says what it honours, and which inputs may be computed."""
-    parameters = list(inspect.signature(converter).parameters.values())[1:]
-    names = [each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY]
-    if unknown := [name for name in attributes if name not in names]:
-        raise ValueError(f"its attribute {', '.join(unknown)} is not supported")
-    for parameter, given in zip(parameters, inputs, strict=False):
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            break
-        if isinstance(given, Value) and parameter.annotation not in (Value, Operand):
-            raise ValueError(f"its {parameter.name} must be a constant, but depends on the input")
-        if not isinstance(given, Value) and parameter.annotation is Value:
-            raise ValueError(f"its {parameter.name} must depend on the input")
-
-
-def _measure(operator: str, shape: Shape, start: int = 0, end: int | None = None) -> Array:
-    return np.array(shape[start:end] if operator == "Shape" else math.prod(shape), np.int64)
 
 
 def _check_operators(source: Source, outputs: Sequence[str]) -> None:
@@ -196,7 +121,7 @@ def _find_input(
         listed = ", ".join(shown) or ", ".join(sorted({node.op_type for node in nodes}))
         raise ValueError(f"a model takes one input, and it has {len(inputs)}: {listed}")
     (entry,) = inputs
-    with _prefixed(f"its input {shown[0]}"):
+    with prefixed(f"its input {shown[0]}"):
         kind = source.onnx.TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
         cast_at_once = kind == "uint8" and _only_moved_until_cast(nodes, entry.name)
         if kind not in ("float", "float16", "double") and not cast_at_once:
@@ -237,16 +162,3 @@ def _check_same(model: Imported, other: Imported) -> None:
 def _makers(nodes: Sequence[Any], names: Sequence[str]) -> str:
     operators = {name: node.op_type for node in nodes for name in node.output}
     return ", ".join(f"{name!r} from {operators.get(name, 'no node')}" for name in names)
-
-
-def _describe(node: Any) -> str:
-    return f"{node.op_type} {node.name or node.output[0]!r}"
-
-
-@contextmanager
-def _prefixed(subject: str) -> Iterator[None]:
-    """Say where an error arose. A malformed file may cause one of any kind."""
-    try:
-        yield
-    except _SYMPTOMS as error:
-        raise ValueError(f"{subject}: {error}") from error

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from nplayers.storage import Limits
 
 MAX_NODES = 20_000
 OWN_DOMAINS = ("", "ai.onnx")
+_MALFORMED_FILE_ERRORS = (
+    *(ValueError, TypeError, LookupError),
+    *(ArithmeticError, RuntimeError, AttributeError),
+)
 
 
 class Budget:
@@ -131,6 +136,15 @@ def input_sizes(described: Any, given: Sequence[int] | None) -> tuple[int | None
 def branches(node: Any) -> Iterator[Any]:
     """The graphs inside a node."""
     return (each.g for each in node.attribute if each.HasField("g"))
+
+
+@contextmanager
+def prefixed(subject: str) -> Iterator[None]:
+    """Say where an error arose. A malformed file may cause one of any kind."""
+    try:
+        yield
+    except _MALFORMED_FILE_ERRORS as error:
+        raise ValueError(f"{subject}: {error}") from error
 
 
 def _count_nodes(model: Any) -> int:

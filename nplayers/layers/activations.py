@@ -14,8 +14,7 @@ from nplayers.kernels import softmax as softmax_kernels
 from nplayers.kernels.channels import Limits
 from nplayers.runtime import Binarize, Clip, Elementwise, Rectifier
 from nplayers.runtime import Softmax as SoftmaxStage
-from nplayers.runtime.affine import check_channels
-from nplayers.runtime.checks import as_number
+from nplayers.runtime.checks import as_number, check_channels
 from nplayers.tracing import Symbol
 
 from .applying import floats, weight_for

@@ -9,7 +9,8 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import channels, convolution, toeplitz
 from nplayers.kernels.window import Axes, Window
 from nplayers.runtime import Convolution, TransposedConvolution
-from nplayers.runtime.convolution import check_image, image_axes
+from nplayers.runtime.checks import check_image
+from nplayers.runtime.windows import image_axes
 from nplayers.tracing import Symbol
 
 from .applying import floats, weight_for

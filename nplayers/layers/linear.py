@@ -6,7 +6,7 @@ from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Array
 from nplayers.kernels import dense
 from nplayers.runtime import Dense
-from nplayers.runtime.affine import check_features
+from nplayers.runtime.checks import check_features
 from nplayers.tracing import Symbol
 
 from .applying import floats, weight_for

@@ -9,7 +9,7 @@ import numpy as np
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 from nplayers.runtime import AveragePool, MaxPool, Take
-from nplayers.runtime.convolution import check_image
+from nplayers.runtime.checks import check_image
 
 from .applying import apply_linear, floats
 from .arguments import PerAxis, count

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.autograd.random import generator
-from nplayers.runtime.convolution import check_image
+from nplayers.runtime.checks import check_image
 
 from .arguments import Size, count, per_axis
 from .building import reserve

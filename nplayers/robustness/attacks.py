@@ -13,7 +13,8 @@ from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module
-from nplayers.runtime.provenance import TrainedOn, warn_of_scale
+from nplayers.runtime.inputs import warn_of_scale
+from nplayers.runtime.provenance import TrainedOn
 from nplayers.training.evaluation import numbered_for
 from nplayers.training.inference import are_probabilities, evaluation_mode, model_inputs
 

@@ -1,8 +1,9 @@
 """The primitives that layers lower to, and a program of them: run, save, load."""
 
 from .affine import Affine, Constant, Dense, ScaleShift
-from .block import Block, Collapsed, SplitBlock, Stencil
+from .block import Block
 from .checks import ShapeError
+from .collapsed import Collapsed, SplitBlock, Stencil
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph, Node
 from .indexing import Pad, Slice, Take

@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, to_host
 from nplayers.kernels import channels, dense, pointwise
 
-from .checks import ShapeError, as_shape, broadcast, check_array
-from .convolution import scale_rows
+from .checks import as_shape, broadcast, check_array, check_channels, check_features
 from .primitive import Field, LinearPrimitive, host_float64
 from .shaping import numbered, selection_matrix
+
+_HasWeight = TypeVar("_HasWeight", bound=Any)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -166,14 +167,13 @@ class Constant(LinearPrimitive):
         return 0.0
 
 
-def check_features(who: str, shape: Shape, count: int) -> None:
-    """Insist on `count` numbers along the last axis."""
-    if shape[-1:] != (count,):
-        raise ShapeError(who, shape, f"(N, ..., {count})")
+def scale_rows(primitive: _HasWeight, scale: Array, bias: Array) -> _HasWeight:
+    """`Primitive.scaled`, for a weight whose first axis is the output channel."""
+    each = np.broadcast_to(scale, len(primitive.weight))
+    weight = primitive.weight * each.reshape(-1, *(1,) * (primitive.weight.ndim - 1))
+    return dataclasses.replace(primitive, weight=weight, bias=scale_bias(primitive, each, bias))
 
 
-def check_channels(who: str, shape: Shape, count: int) -> Shape:
-    """`shape`, if `count` numbers are one for all of its channels or one for each."""
-    if count != 1 and shape[:1] != (count,):
-        raise ShapeError(who, shape, f"(N, {count}, ...)")
-    return shape
+def scale_bias(primitive: Any, scale: Array, bias: Array) -> Array:
+    """A primitive's bias, after a scale and a further bias."""
+    return scale * (0 if primitive.bias is None else primitive.bias) + bias

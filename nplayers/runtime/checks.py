@@ -62,6 +62,26 @@ def check_rank(who: str, shape: Shape, rank: int) -> None:
         raise ShapeError(who, shape, f"{rank} axes after the batch")
 
 
+def check_features(who: str, shape: Shape, count: int) -> None:
+    """Insist on `count` numbers along the last axis."""
+    if shape[-1:] != (count,):
+        raise ShapeError(who, shape, f"(N, ..., {count})")
+
+
+def check_channels(who: str, shape: Shape, count: int) -> Shape:
+    """`shape`, if `count` numbers are one for all of its channels or one for each."""
+    if count != 1 and shape[:1] != (count,):
+        raise ShapeError(who, shape, f"(N, {count}, ...)")
+    return shape
+
+
+def check_image(who: str, shape: Shape, rank: int, depth: int | None) -> None:
+    """Insist on `rank` spatial axes after `depth` channels, or with None any number of them."""
+    if len(shape) != rank + 1 or depth not in (None, shape[0]):
+        names = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"{rank} sizes")
+        raise ShapeError(who, shape, f"(N, {depth or 'C'}, {names})")
+
+
 def broadcast(who: str, *shapes: Shape) -> Shape:
     """The shape that samples of one rank broadcast to."""
     if len(set(map(len, shapes))) > 1 or any(

@@ -4,50 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from fractions import Fraction
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels import channels, convolution, neurons, toeplitz
-from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
+from nplayers.kernels.window import Axes, Window, counts, sizes
 
+from .affine import scale_bias, scale_rows
 from .caching import cached
 from .checks import ShapeError, as_shape, check_array
 from .primitive import Field, LinearPrimitive, host_float64
-
-_HasWeight = TypeVar("_HasWeight", bound=Any)
-
-
-def check_image(who: str, shape: Shape, rank: int, depth: int | None) -> None:
-    """Insist on `rank` spatial axes after `depth` channels, or with None any number of them."""
-    if len(shape) != rank + 1 or depth not in (None, shape[0]):
-        names = {1: "L", 2: "H, W", 3: "D, H, W"}.get(rank, f"{rank} sizes")
-        raise ShapeError(who, shape, f"(N, {depth or 'C'}, {names})")
-
-
-def image_axes(
-    who: str, shape: Shape, rank: int, depth: int | None, place: Callable[[Shape], Axes]
-) -> Axes:
-    """A window `place`d over an image of `depth` channels, or a ShapeError."""
-    check_image(who, shape, rank, depth)
-    try:
-        return place(shape[1:])
-    except ValueError as error:
-        raise ShapeError(who, shape, str(error)) from None
-
-
-def window_field(axis: Axis) -> Field:
-    """The receptive field of a sliding window."""
-    end = axis.start + (axis.taps - 1) * axis.dilation
-    return Field(Fraction(axis.stride), Fraction(axis.start), Fraction(end))
-
-
-def window_workspace(axes: Axes, depth: int) -> int:
-    """The numbers in a padded image or in all of its windows, whichever is more."""
-    padded = math.prod(max(axis.extent, axis.size) for axis in axes)
-    return depth * max(padded, math.prod(axis.count * axis.taps for axis in axes))
+from .windows import image_axes, window_field, window_workspace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -182,7 +151,7 @@ class TransposedConvolution(_Filter):
         each = np.broadcast_to(scale, self.output_shape(shape)[:1])
         weight = grouped * each.reshape(self.groups, 1, -1, *(1,) * self.window.rank)
         return dataclasses.replace(
-            self, weight=weight.reshape(self.weight.shape), bias=_scale_bias(self, each, bias)
+            self, weight=weight.reshape(self.weight.shape), bias=scale_bias(self, each, bias)
         )
 
 
@@ -293,14 +262,3 @@ def neuron_axes(who: str, shape: Shape, window: Window) -> Axes:
         return window.axes(shape[1:3])
     except ValueError as error:
         raise ShapeError(who, shape, str(error)) from None
-
-
-def scale_rows(primitive: _HasWeight, scale: Array, bias: Array) -> _HasWeight:
-    """`Primitive.scaled`, for a weight whose first axis is the output channel."""
-    each = np.broadcast_to(scale, len(primitive.weight))
-    weight = primitive.weight * each.reshape(-1, *(1,) * (primitive.weight.ndim - 1))
-    return dataclasses.replace(primitive, weight=weight, bias=_scale_bias(primitive, each, bias))
-
-
-def _scale_bias(primitive: Any, scale: Array, bias: Array) -> Array:
-    return scale * (0 if primitive.bias is None else primitive.bias) + bias

@@ -6,7 +6,8 @@ from typing import Any
 from nplayers.storage import Limits
 
 from .affine import Affine, Constant, Dense, ScaleShift
-from .block import Block, Collapsed, SplitBlock, Stencil
+from .block import Block
+from .collapsed import Collapsed, SplitBlock, Stencil
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph
 from .indexing import Pad, Slice, Take

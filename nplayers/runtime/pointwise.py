@@ -6,8 +6,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.elementwise import FUNCTIONS, function_named
 from nplayers.kernels import channels, pointwise
 
-from .affine import check_channels
-from .checks import as_number, check_array
+from .checks import as_number, check_array, check_channels
 from .primitive import Primitive
 
 

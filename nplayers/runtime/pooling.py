@@ -12,8 +12,8 @@ from nplayers.kernels.window import Axes, Window, counts
 
 from .caching import cached
 from .checks import as_shape
-from .convolution import image_axes, window_field
 from .primitive import Field, LinearPrimitive, Primitive
+from .windows import image_axes, window_field
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

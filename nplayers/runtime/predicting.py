@@ -55,10 +55,9 @@ def predict(model: Model, inputs: Any) -> list[Any]:
                 raise ValueError(f"the model's output for sample {len(found)} is NaN or infinite")
             if task == "regression":
                 found.append(outputs.item() if outputs.size == 1 else outputs)
-            elif model.report.get("outputs") == "probabilities":
-                found.append(_named(outputs.ravel(), names, task))
             else:
-                found.append(_named(probabilities(outputs.ravel(), task), names, task))
+                shares = probabilities(logits(model, outputs.ravel()), task)
+                found.append(_named(shares, names, task))
     return found
 
 
@@ -66,7 +65,19 @@ def task_of(model: Model) -> str:
     """Without a record, one output is a quantity: a softmax of it would always give 100%."""
     if (record := TrainedOn.of(model)) is not None and record.task != "classification":
         return record.task
+    if record is None and model.report.get("outputs") == "label probabilities":
+        return "multilabel"
     return "regression" if model.output_shape in ((), (1,)) else "classification"
+
+
+def logits(model: Model, outputs: Array) -> Array:
+    """A model's outputs, on the host, with its own final softmax or sigmoid undone."""
+    kind, tiny = model.report.get("outputs"), np.finfo(outputs.dtype).tiny
+    if kind == "probabilities":
+        return np.log(np.maximum(outputs, tiny))
+    if kind == "label probabilities":
+        return np.log(np.maximum(outputs, tiny)) - np.log(np.maximum(1 - outputs, tiny))
+    return outputs
 
 
 def probabilities(logits: Array, task: str) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ import numpy as np
 from nplayers import storage
 from nplayers.autograd.backend import (
     Array,
-    Shape,
     array_module,
     device_of,
     resolve_device,
@@ -22,7 +21,6 @@ from nplayers.autograd.backend import (
 )
 from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
-from nplayers.reports import plain_table
 
 from . import chains, codegen, planning, predicting
 from .caching import cached
@@ -31,9 +29,10 @@ from .checks import as_shape
 from .compiled import Compiled
 from .encoding import check_size, decode, encode, format_version
 from .graph import Graph
-from .inputs import as_floats
-from .primitive import Join, Place, Stages
-from .provenance import TrainedOn, warn_of_scale
+from .inputs import as_floats, warn_of_scale
+from .primitive import Stages
+from .provenance import TrainedOn
+from .summary import stage_table
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
@@ -158,11 +157,8 @@ class Program:
 
     def summary(self) -> str:
         """A table of the stages, with their sizes and cost, and what folding dropped."""
-        rows = [
-            ("stage", "output", "bytes", "multiply-adds"),
-            *_rows(chains.placed(self.stages, self.input_shape)),
-        ]
-        lines = [f"input {self.input_shape}, {self.dtype}", plain_table(rows)]
+        table = stage_table(self.stages, self.input_shape)
+        lines = [f"input {self.input_shape}, {self.dtype}", table]
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
         lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
@@ -240,25 +236,3 @@ def load(
             f"{limits.max_bytes:,}: if you trust it, raise max_bytes in Limits"
         )
     return program
-
-
-def _rows(places: Sequence[Place], indent: str = "") -> Iterator[tuple[str, ...]]:
-    for stage, before in places:
-        size = sum(array.nbytes for array in stage.arrays())
-        cost = stage.multiply_adds(before)
-        yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
-        if isinstance(stage, Graph):
-            yield from _node_rows(stage, before, indent + "  ")
-        else:
-            yield from _rows(stage.placed_inner(before), indent + "  ")
-
-
-def _node_rows(graph: Graph, shape: Shape, indent: str) -> Iterator[tuple[str, ...]]:
-    """Each node as `value = kind(inputs)`. The joins' cost stands in the graph's own row."""
-    shapes = graph.shapes(shape)
-    for value, (primitive, inputs) in enumerate(graph.nodes, 1):
-        rows: list[tuple[str, ...]] = [("", str(shapes[value]), "", "")]
-        if not isinstance(primitive, Join):
-            rows = list(_rows([(primitive, shapes[inputs[0]])], indent))
-        yield f"{indent}{value} = {primitive.kind}({', '.join(map(str, inputs))})", *rows[0][1:]
-        yield from rows[1:]

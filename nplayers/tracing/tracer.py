@@ -14,6 +14,7 @@ from nplayers.runtime import Graph, Primitive
 from nplayers.runtime.checks import is_array
 from nplayers.runtime.cutting import cut
 from nplayers.runtime.graph import needed
+from nplayers.runtime.primitive import host_float64
 
 from .errors import Origin, TraceError, refusal
 from .recording import Recording
@@ -21,6 +22,8 @@ from .symbol import Symbol
 
 # Neither is 1, which would broadcast. The second is unlikely to be the size of any other axis.
 _BATCHES = (2, 67)
+# The share of the largest output by which two graphs of one function may differ.
+_ROUNDING = 1e-6
 
 _tracing = ContextVar("tracing", default=False)
 
@@ -72,21 +75,40 @@ def trace(
             except Exception as error:
                 origin = Origin.among(list(traceback.walk_tb(error.__traceback__))[::-1])
                 raise refusal(f"works for only some batch sizes: {error}", origin) from error
+            try:
+                lone = run(1)
+            except Exception:  # A symbol cannot always tell a batch of 1 from another axis of 1.
+                lone = first
     finally:
         _tracing.reset(token)
-    _check_same(first, second, whole)
+    if parting := _first_difference(first, second, whole):
+        raise refusal(
+            "depends on the size of the batch, or changes from one call to the next", parting
+        )
+    # Axes of 1 broadcast and squeeze, so there the same function may well have other nodes.
+    if (parting := _first_difference(first, lone, whole)) and not _agree(first, lone, shape):
+        raise refusal("treats a batch of one sample otherwise than a larger one", parting)
     return Trace(cut(first.graph, shape), first.calls)
 
 
-def _check_same(first: _Run, second: _Run, whole: Origin) -> None:
+def _first_difference(first: _Run, second: _Run, whole: Origin) -> Origin | None:
+    """The line at which two runs part, if they do."""
     pairs = itertools.zip_longest(first.graph.nodes, second.graph.nodes)
     for place, (one, other) in enumerate(pairs):
         if one is None or other is None or not _equal(one, other):
             origins = [*first.origins[place : place + 1], *second.origins[place : place + 1]]
-            raise refusal(
-                "depends on the size of the batch, or changes from one call to the next",
-                next((origin for origin in origins if origin.file), whole),
-            )
+            return next((origin for origin in origins if origin.file), whole)
+    return None
+
+
+def _agree(first: _Run, second: _Run, shape: Shape) -> bool:
+    """Whether two runs give the same numbers for random samples, in whatever shape."""
+    x = np.random.default_rng(0).standard_normal((2, *shape))
+    x[1] = np.abs(x[1])  # For a model that is only meant for positive inputs.
+    with np.errstate(all="ignore"):
+        a, b = (run.graph.map_arrays(host_float64).run(x).ravel() for run in (first, second))
+    slack = _ROUNDING * np.abs(a[np.isfinite(a)]).max(initial=0)
+    return a.size == b.size and np.allclose(a, b, rtol=0, atol=slack, equal_nan=True)
 
 
 def _equal(a: Any, b: Any) -> bool:

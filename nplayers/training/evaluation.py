@@ -9,7 +9,8 @@ from nplayers.autograd import Tensor, no_grad
 from nplayers.datasets import Data, Dataset, batches
 from nplayers.layers import Module
 from nplayers.runtime import Program
-from nplayers.runtime.provenance import TrainedOn, warn_of_scale
+from nplayers.runtime.inputs import warn_of_scale
+from nplayers.runtime.provenance import TrainedOn
 
 from .inference import outputs_of, raw_outputs
 from .matching import matched_to_model

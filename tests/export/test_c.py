@@ -1,6 +1,7 @@
 """The C export and `compile`, against the NumPy runtime."""
 
 import os
+import platform
 import re
 import shlex
 import sys
@@ -162,6 +163,15 @@ def test_compiled_programs_give_the_programs_outputs(compiler, cases):
         assert_close(program.compile()(x), program(x))
 
 
+def test_a_group_of_samples_shares_q_and_nothing_else(compiler):
+    program = respro("collapse", True, [nl.BatchNorm(2, momentum=None)])
+    x = samples(program, 39) + OFFSET
+    x[5] = np.nan
+    found = program.compile()(x)
+    assert np.isnan(found[5]).all()
+    assert_close(np.delete(found, 5, 0), program(np.delete(x, 5, 0)))
+
+
 @pytest.mark.toolchains
 @pytest.mark.parametrize(
     "command",
@@ -184,14 +194,17 @@ def test_exports_link_together_and_are_right_with_any_flags(cases, tmp_path, com
 def test_an_export_has_no_heap_no_writable_global_and_a_small_stack(compiler, cases, tmp_path):
     need("gcc", "nm")
     nl.export.to_c(cases[0][0], tmp_path / "net.c")
-    shell(tmp_path, "gcc", *STRICT, "-O2", "-march=native", "-fstack-usage", "-c", "net.c")
+    widest = "-march=skylake-avx512" if platform.machine() == "x86_64" else "-mcpu=native"
+    shell(tmp_path, "gcc", *STRICT, "-O2", widest, "-fstack-usage", "-c", "net.c")
     symbols = [line.split()[-2:] for line in shell(tmp_path, "nm", "net.o").splitlines()]
     assert [name for kind, name in symbols if kind in "TRDdBbCcGgSs"] == ["net_run"]
     called = {name for kind, name in symbols if kind == "U"}
     assert called <= {"memcpy", "memset", "memmove", "expf", "logf", "__stack_chk_fail"}
-    frames = sorted(
-        int(line.split()[-2]) for line in (tmp_path / "net.su").read_text().splitlines()
-    )
+    lines = (tmp_path / "net.su").read_text().splitlines()
+    # The products call nothing, so a chain of calls holds only one of them.
+    products = [int(line.split()[-2]) for line in lines if ":multiply_" in line]
+    others = [int(line.split()[-2]) for line in lines if ":multiply_" not in line]
+    frames = sorted([*others, max(products)])
     assert sum(frames[-5:]) < STACK_BYTES  # No chain of calls is longer than five.
 
 

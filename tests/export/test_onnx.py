@@ -183,6 +183,14 @@ def test_classes_and_preprocessing_are_in_the_metadata(tmp_path):
     }
 
 
+def test_the_task_and_an_unknown_scale_are_stated(tmp_path):
+    report = {"trained_on": {"task": "regression", "guessed_scale": True}}
+    to_onnx(Program([], (3, 4, 4), report=report), tmp_path / "model.onnx")
+    model = onnx.load(tmp_path / "model.onnx")
+    assert {each.key: each.value for each in model.metadata_props}["task"] == '"regression"'
+    assert "converted from" in model.doc_string and "inside the model" not in model.doc_string
+
+
 @pytest.mark.parametrize(
     ("shape", "preprocessing", "facts", "words"),
     [

@@ -111,6 +111,11 @@ def test_a_fold_is_a_snapshot_in_evaluation_mode(strategy, rng):
     assert_close(program(x), expected, 1e-5)
 
 
+def test_a_lone_layer_does_not_grow_into_a_large_matrix():
+    kinds = [nl.fold(nl.Conv2d(n, n, 3, padding=1), (n, 2, 2)).stages[0].kind for n in (32, 272)]
+    assert kinds == ["reshape", "convolution"]
+
+
 def test_batch_norm_and_constants_merge_into_the_weights(rng):
     shape = (3, 6, 6)
     layers = [nl.Conv2d(3, 4, 3), nl.BatchNorm(4), nl.Dropout(), nl.Identity(), nl.Rescale()]

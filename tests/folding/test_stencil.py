@@ -7,6 +7,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.folding import form, miniature
+from nplayers.folding.target import Target
 from nplayers.kernels import banded
 from nplayers.runtime import Program, Stencil
 from tests import random_layers
@@ -54,6 +55,19 @@ def test_random_windows(seed, always):
     assert_close(program(x), model(x).data, 1e-9)
 
 
+# Signals and pictures with strides, pools and biases; the last two are smaller than the stencil.
+EXPORTED = [(seed, None) for seed in (6, 10, 11, 39)] + [(1, (2, 5)), (6, (1, 4, 3))]
+
+
+@pytest.mark.parametrize(("seed", "shape"), EXPORTED)
+def test_random_windows_in_c_and_in_onnx(seed, shape, always, compiler, tmp_path):
+    model, x = drawn(seed, shape)
+    expected = model(x).data
+    program = nl.fold(model.to(dtype=np.float32), x.shape[1:], strategy="collapse", tolerance=0)
+    assert_close(program.compile()(np.tile(x.T, 2).T)[3:], expected, 1e-4)
+    assert_close(in_onnx_runtime(program, x, tmp_path), expected, 1e-4)
+
+
 def deep(shape, depth=3):
     nl.manual_seed(0)
     layer, layers = getattr(nl, f"Conv{len(shape) - 1}d"), []
@@ -72,12 +86,6 @@ def test_in_a_file_on_any_device_and_in_onnx(shape, always, device, rng, tmp_pat
     assert_close(in_onnx_runtime(program, x, tmp_path), model(x).data, 1e-4)
 
 
-def test_in_c(always, compiler, rng):
-    shape = (2, 75, 62)
-    model, x = deep(shape), rng.standard_normal((3, *shape), np.float32)
-    assert_close(nl.fold(model, shape, strategy="collapse").compile()(x), model(x).data, 1e-4)
-
-
 def test_neither_the_work_nor_q_grows_with_the_signal(monkeypatch):
     built, stencils = [], form.Form.stencils
     monkeypatch.setattr(
@@ -86,6 +94,20 @@ def test_neither_the_work_nor_q_grows_with_the_signal(monkeypatch):
     forms = [nl.fold(deep((2, n)), (2, n)).stages[0].form for n in (2**17, 2**18)]
     assert built[0] == built[1] < (30,)
     assert forms[0].shape == forms[1].shape
+
+
+def test_the_two_borders_share_their_probes():
+    whole = nl.fold(deep((2, 60, 60)), (2, 60, 60), strategy="layers").stages[0]
+    target = Target(np.dtype("f"), "cpu", 1, 0.0, 2**30)
+    small = miniature.Miniature(form.Form(whole, (2, 60, 60), target)).form
+    assert small.window == (13, 2, 13) and list(map(len, small.probes)) == [7, 2, 7]
+
+
+@pytest.mark.parametrize(("inputs", "width", "kind"), [(8, 1, "block"), (1, 32, "stencil")])
+def test_auto_takes_the_stencil_where_the_layers_are_more_work(inputs, width, kind, always):
+    layers = [nl.Conv1d(inputs, width, 9), nl.ReSPro(), nl.Conv1d(width, width, 9), nl.ReSPro()]
+    head = [nl.Flatten(), nl.Linear(width * 3984, 2)]
+    assert nl.fold(nl.Sequential(*layers, *head), (inputs, 4000)).stages[0].kind == kind
 
 
 def test_a_small_form_stays_in_version_1():

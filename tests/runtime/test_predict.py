@@ -56,6 +56,12 @@ def test_several_labels_a_sample():
     assert found[1].probabilities["blue"] == 0.5
 
 
+def test_a_final_sigmoid_gives_a_probability_for_each_label():
+    [(labels, probabilities)] = nl.fold(nl.Sigmoid(), (3,)).predict([np.log(3), -200, 200])
+    assert labels == ["2", "0"]
+    assert probabilities == pytest.approx({"2": 1, "0": 0.75, "1": 0})
+
+
 def test_a_regression_gives_its_values():
     assert nl.Program([Dense(np.ones((1, 2)))], (2,)).predict([[1, 2], [3, 4]]) == [3, 7]
 

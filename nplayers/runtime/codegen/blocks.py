@@ -12,7 +12,8 @@ from nplayers.autograd.backend import to_host
 from nplayers.kernels import banded
 from nplayers.native.geometry import PANEL, parts
 
-from ..block import Block, Collapsed, SplitBlock
+from ..block import Block
+from ..collapsed import Collapsed, SplitBlock
 from . import packing, windows
 from .elementwise import combine
 from .primitives import emit

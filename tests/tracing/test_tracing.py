@@ -233,7 +233,7 @@ def test_other_threads_stay_in_training_mode():
         return x if model.training else -x
 
     model = Written(forward)
-    assert len(model.lower(SHAPE)) == 1 and seen == [True, True]
+    assert len(model.lower(SHAPE)) == 1 and set(seen) == {True}
 
 
 def test_the_summary_shows_each_call():

@@ -1,0 +1,164 @@
+"""A ReSPro block as one matrix and one quadratic form."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from nplayers.autograd.backend import Array, Shape
+from nplayers.kernels import banded, dense, layout, samples
+
+from . import chains
+from .block import Block
+from .checks import ShapeError, as_number, as_shape, check_array
+from .primitive import Primitive, Stages
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Collapsed(Primitive):
+    """y = scale · (M x + m) / o + bias, with o = ‖x‖ + form_scale · (xᵀQx + q·x) + constant.
+
+    x and y are flattened samples, and y then takes `shape`. M is `numerator`, m `numerator_bias`,
+    and q `form_bias`. Q is `form`, in the layout of `kernels.banded` with the given `tile` and
+    `band`. The first term is 0 where o is 0. The two scales keep the arrays within float32's range.
+    `dropped` bounds the largest absolute row sum left out of Q, as a share of Q's own.
+    """
+
+    kind = "collapsed"
+    shape: Shape
+    numerator: Array
+    scale: float
+    form: Array
+    form_scale: float
+    tile: Shape
+    band: Shape
+    numerator_bias: Array | None = None
+    form_bias: Array | None = None
+    constant: float = 0.0
+    bias: Array | None = None
+    dropped: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._set(
+            shape=as_shape(self.shape, "shape"),
+            tile=as_shape(self.tile, "tile"),
+            band=as_shape(self.band, "band", 0),
+        )
+        for name in ("scale", "form_scale", "constant", "dropped"):
+            self._set(**{name: as_number(getattr(self, name), name)})
+        if not len(self.tile) == len(self.band) == 2:
+            raise ValueError(f"tile {self.tile} and band {self.band} must each be two numbers")
+        outputs = math.prod(self.shape)
+        check_array(self.numerator, "numerator", (outputs, None))
+        check_array(self.form, "form", (None,) * 4)
+        check_array(self.numerator_bias, "numerator_bias", [outputs], optional=True)
+        check_array(self.form_bias, "form_bias", self.numerator.shape[1:], optional=True)
+        check_array(self.bias, "bias", [outputs], optional=True)
+
+    def layout(self, shape: Shape) -> banded.Layout:
+        """How `form` covers a sample."""
+        return banded.Layout(banded.grid(shape), self.tile, self.band)
+
+    @property
+    def middle(self) -> Shape:
+        """The place in `form` of the block that serves the tiles without one of their own."""
+        return 0, 0
+
+    def covers(self, layout: banded.Layout) -> bool:
+        """Whether `form` has the blocks for a layout."""
+        return bool(layout.blocks == self.form.shape)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if math.prod(shape) != self.numerator.shape[1] or not self.covers(self.layout(shape)):
+            raise ShapeError(self.kind, shape, "the shape that it was folded for")
+        return self.shape
+
+    def run(self, x: Array, start: Array | None = None) -> Array:
+        """With a `start`, that stands in the denominator in place of ‖x‖."""
+        flat = layout.reshape(x, self.numerator.shape[1:])
+        form = banded.quadratic(
+            flat.reshape(x.shape), self.form, self.layout(x.shape[1:]), self.middle
+        )
+        if self.form_bias is not None:
+            form += dense.matmul(flat, self.form_bias[:, None])[:, 0]
+        start = samples.norms(flat) if start is None else start
+        o = start + self.form_scale * form + self.constant
+        z = dense.linear(flat, self.numerator.T, self.numerator_bias)
+        y = samples.scale(z, self.scale * samples.reciprocal(o))
+        if self.bias is not None:
+            y += self.bias
+        return y.reshape(len(x), *self.shape)
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return (
+            int(self.numerator.size) + math.prod(self.layout(shape).blocks) + 2 * math.prod(shape)
+        )
+
+    def remark(self) -> str:
+        return (
+            f"collapsed: Q has tile {self.tile} and band {self.band};"
+            f" dropped at most {self.dropped:.2g} of its largest row sum"
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stencil(Collapsed):
+    """A `Collapsed` whose Q is stored once for all the tiles away from the border.
+
+    `repeated` is the place of their block in `form`, across and down. The blocks before and after
+    it are the border's own.
+    """
+
+    kind, version = "stencil", 2
+    repeated: Shape = (0, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(repeated=as_shape(self.repeated, "repeated", 0))
+        stored = self.form.shape[:2]
+        if len(self.repeated) != 2 or any(map(operator.ge, self.repeated, stored)):
+            raise ValueError(f"repeated {self.repeated} is not a place among {stored} blocks")
+
+    @property
+    def middle(self) -> Shape:
+        return self.repeated
+
+    def covers(self, layout: banded.Layout) -> bool:
+        tiles, stored = layout.blocks, self.form.shape
+        return tiles[2:] == stored[2:] and all(map(operator.ge, tiles, stored))
+
+    def workspace(self, shape: Shape) -> int:
+        # The file's size does not bound the windows, as it does where each has its own block.
+        across, down, _, window = self.layout(shape).blocks
+        return max(across * down * window, super().workspace(shape))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SplitBlock(Primitive):
+    """A block whose `front` runs layer by layer, and whose `rest` is collapsed.
+
+    The rest takes the front's numerator as its x, and the front's denominator in place of ‖x‖.
+    So a large offset is gone before anything is squared. The front's `scale` is not used.
+    """
+
+    kind, version = "split_block", 2
+    front: Block
+    rest: Collapsed
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.front, Block) and isinstance(self.rest, Collapsed)):
+            raise TypeError("a split block's front must be a block, and its rest collapsed")
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return chains.shapes(self.inner(), shape)[-1]
+
+    def run(self, x: Array) -> Array:
+        return self.rest.run(*self.front.fraction(x))
+
+    def inner(self) -> Stages:
+        return self.front, self.rest
+
+    def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
+        parts: Sequence[Any] = change(self.inner())
+        return type(self)(*parts)
