@@ -18,11 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
+from nplayers.autograd.backend import to_host
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.runtime import Program
-from nplayers.runtime.predicting import probabilities, task_of
+from nplayers.runtime.predicting import logits, probabilities, task_of
 from nplayers.storage import atomic, check_replaceable
-from nplayers.training.inference import raw_outputs
 from nplayers.training.matching import is_numbered
 
 from .arguments import add_device_argument, load_program, positive
@@ -93,7 +93,7 @@ def _check_output(path: Path, suffix: str) -> None:
 
 
 def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Answer]:
-    outputs = raw_outputs(program, samples.inputs).reshape(len(samples.inputs), -1)
+    outputs = to_host(program(samples.inputs)).reshape(len(samples.inputs), -1)
     task, width = task_of(program), outputs.shape[1]
     names = program.classes or [str(number) for number in range(width)]
     if task == "regression" and is_numbered(names):
@@ -107,10 +107,11 @@ def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[An
             figures = [(name, float(str(value))) for name, value in zip(names, values, strict=True)]
             yield Answer(file, row, task, figures)
             continue
-        shares, order = probabilities(values, task), np.argsort(-values, kind="stable")
+        shares = probabilities(logits(program, values), task)
         if task == "multilabel" and top is None:
             figures = [(name, float(share)) for name, share in zip(names, shares, strict=True)]
             yield Answer(file, row, task, figures)
         else:
-            ranked = [(names[i], float(shares[i])) for i in order[: top or 1]]
+            likeliest = np.argsort(-values, kind="stable")[: top or 1]
+            ranked = [(names[i], float(shares[i])) for i in likeliest]
             yield Answer(file, row, "classification", ranked)

@@ -4,11 +4,8 @@ import math
 import os
 import re
 import textwrap
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
-
-import numpy as np
 
 from nplayers.runtime import Program, codegen
 from nplayers.runtime.predicting import task_of
@@ -68,8 +65,7 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     for file in (source, header):
         _check_ours(file)
     planned = codegen.generate(program.stages, program.input_shape, compact)
-    if program.dtype != np.float32:
-        warnings.warn("C computes in float32, so this float64 program is rounded", stacklevel=2)
+    codegen.warn_if_rounded(program.dtype)
     with atomic(header) as new_header, atomic(source) as new_source:
         new_header.write_text(_header(program, name, planned), encoding="ascii", newline="\n")
         with new_source.open("w", encoding="utf-8", newline="\n") as stream:

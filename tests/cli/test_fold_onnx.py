@@ -12,6 +12,7 @@ from nplayers.cli import main
 from nplayers.export import to_onnx
 from nplayers.importing.elementwise import identity
 from nplayers.importing.operators import OPERATORS
+from nplayers.runtime.provenance import TrainedOn
 from tests.checks import assert_close
 from tests.datasets.layouts import save_picture
 from tests.importing.files import run_in_runtime, write
@@ -116,6 +117,29 @@ def test_a_regression_gives_the_files_own_values(last, fold, tmp_path, rng, caps
     fold(path, "--task regression")
     values = [list(row["values"].values()) for row in predicted(x, capsys)]
     assert_close(np.array(values), run_in_runtime(path, x.astype(np.float32)), 1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "--task multilabel"])
+def test_a_final_sigmoid_gives_each_labels_probability(flags, fold, tmp_path, rng, capsys):
+    path = write(tmp_path, "N,3", "m = MatMul(x, w)  y = Sigmoid(m)", w=(3, 4))
+    x = rng.normal(size=(20, 3)).astype(np.float32)
+    expected = run_in_runtime(path, x)
+    fold(path, flags)
+    rows = predicted(x, capsys)
+    shares = [[each["probability"] for each in row["predictions"]] for row in rows]
+    assert_close(np.array(shares), expected, 1e-5)
+    assert [sorted(map(int, row["labels"])) for row in rows] == [
+        np.flatnonzero(each > 0.5).tolist() for each in expected
+    ]
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_our_own_export_keeps_its_task(task, fold):
+    model = nl.Linear(3, 2)
+    model.trained_on = TrainedOn(task)
+    to_onnx(nl.fold(model, (3,)), "own.onnx")
+    fold("own.onnx")
+    assert nl.load("model.h5").trained_on.task == task
 
 
 @pytest.mark.parametrize("preprocessing", [{"range": [0.0, 255.0]}, {"table": {"columns": ["a"]}}])
