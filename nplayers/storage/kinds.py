@@ -17,6 +17,7 @@ _DESCRIPTIONS = {
     "hdf5": "a damaged HDF5 file or another program's",
     "other": "a file of another kind",
 }
+_ONNX = b"\x08"  # The protobuf tag of a model's first field, its IR version.
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch, Keras or .npz file",
     b"\x93NUMPY": "a NumPy .npy file",
@@ -45,6 +46,8 @@ def guess_format(head: bytes) -> str:
     for signature, name in _SIGNATURES.items():
         if head.startswith(signature):
             return name
+    if head.startswith(_ONNX):
+        return "probably an ONNX model, of which `nplayers fold` makes an artifact"
     if _is_text(head):
         return "a text file"
     return "not an HDF5 file, or one whose start is damaged"
@@ -62,7 +65,7 @@ def _kind_of(path: Path) -> str:
             return kind if kind in ("artifact", "checkpoint") else "hdf5"
     if head.startswith(b"\x89PNG"):
         return "png"
-    if head.startswith(b"\x08"):  # The protobuf tag of a model's first field, its IR version.
+    if head.startswith(_ONNX):
         return "onnx"
     return "text" if _is_text(head) else "other"
 

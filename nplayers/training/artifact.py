@@ -38,15 +38,15 @@ def save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Pro
                 f"the artifact is not the model: {error}. Mend that, and fold the checkpoint again"
             )
             return folded(check=False)
-        if (fault := _fault(program, model, samples)) is not None:
+        if (fault := _mismatch(program, model, samples)) is not None:
             _warn(f"the artifact was folded again with the strategy layers, as at first {fault}")
             program = folded(strategy="layers")
-            if (fault := _fault(program, model, samples)) is not None:
+            if (fault := _mismatch(program, model, samples)) is not None:
                 _warn(f"even layer by layer, {fault}")
         return program
 
 
-def _fault(program: Program, model: Module, samples: np.ndarray) -> ValueError | None:
+def _mismatch(program: Program, model: Module, samples: np.ndarray) -> ValueError | None:
     try:
         check_fold(program, model, samples)
     except ValueError as error:  # They differ, or the model's own outputs are not finite.

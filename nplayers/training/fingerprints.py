@@ -45,7 +45,7 @@ def fingerprint(data: Dataset | None) -> str | None:
 
 def layers_of(model: Module) -> dict[str, str]:
     """Each layer by its dotted name, as it would be typed."""
-    return {name: _typed(layer) for name, layer in model.named_modules()}
+    return {name: _constructor_call(layer) for name, layer in model.named_modules()}
 
 
 def share_trained_on(data: Dataset, record: TrainedOn) -> float:
@@ -59,17 +59,17 @@ def share_trained_on(data: Dataset, record: TrainedOn) -> float:
     return float(np.isin(drawn, sketch).mean()) if len(drawn) else 0.0
 
 
-def _typed(layer: Module) -> str:
+def _constructor_call(layer: Module) -> str:
     if next(layer.named_children(), None) is None:
         arguments = describe(layer).partition("(")[2].removesuffix(")")
     else:
         config = config_of(layer)
         plain = [k for k, v in config.items() if k != "type" and isinstance(v, int | float | str)]
         arguments = ", ".join(f"{key}={config[key]!r}" for key in plain)
-    return f"{_kind(type(layer)).__name__}({arguments})"
+    return f"{_class_meant(type(layer)).__name__}({arguments})"
 
 
-def _kind(own: type[Module]) -> type[Module]:
+def _class_meant(own: type[Module]) -> type[Module]:
     """A subclass that keeps a library layer's meaning, to log perhaps, counts as that layer."""
     parent = next((base for base in own.__mro__ if LIBRARY.get(base.__name__) is base), own)
     same = own.forward is parent.forward or vars(own).get("lower") is parent.lower

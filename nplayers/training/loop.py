@@ -91,7 +91,7 @@ class Trainer:
         self.start = None if self.keep is None else self.state_dict()
         self._parameters = self.model.parameters()
         self._unreached = [pair for pair in self.model.named_parameters() if pair[1].requires_grad]
-        self._pending: list[Array] = []
+        self._unread_losses: list[Array] = []
         self._saved_at = self._clock = time.perf_counter()
 
     def run(self, save: Callable[[], None] | None) -> None:
@@ -136,7 +136,7 @@ class Trainer:
 
     @property
     def _steps(self) -> int:
-        return len(self.history.step_losses) + len(self._pending)
+        return len(self.history.step_losses) + len(self._unread_losses)
 
     @property
     def _stopped(self) -> bool:
@@ -146,7 +146,7 @@ class Trainer:
         self._clock = time.perf_counter()
         self.model.train()
         while not self._stopped:
-            # A diverging run is reported once, by _flush, and not by every operation it overflows.
+            # A diverging run is reported once, by its loss, not by every operation it overflows.
             with np.errstate(over="ignore", invalid="ignore"):
                 self._take_steps()
                 self._warn_of_unreached()
@@ -182,13 +182,13 @@ class Trainer:
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
                 if self.shrinking is not None:
                     batch = batch._replace(inputs=self.shrinking(batch.inputs, epoch))
-                self._pending.append(self._step(batch))
+                self._unread_losses.append(self._step(batch))
                 self.progress.advance()
                 if self._steps % LOG_EVERY == 0 and count < stop:
-                    self._flush()
+                    self._read_losses()
                     if self._unsaved_for(SAVE_EVERY_SECONDS):
                         self._save()
-        self._flush()
+        self._read_losses()
 
     def _step(self, batch: Batch) -> Array:
         """Update the model from this rank's share of a batch; return the whole batch's loss."""
@@ -214,7 +214,9 @@ class Trainer:
         if shared:
             trained = [parameter for parameter in self._parameters if parameter.grad is not None]
             *grads, value = self.group.sum_each([*(p.grad for p in trained), value])
-            value = value.copy()  # a view would keep the whole buffer alive until the next flush
+            value = (
+                value.copy()
+            )  # a view would keep the whole buffer alive until the losses are read
             for parameter, grad in zip(trained, grads, strict=True):
                 parameter.grad = grad
         if self._unreached:
@@ -231,14 +233,14 @@ class Trainer:
             total = float(self.group.sum(np.array(mass)))
         return mass / (total or 1)
 
-    def _flush(self) -> None:
-        """Bring the pending losses to the host and into the history, and stop at a bad one."""
-        losses = to_host(array_module(self._pending[0]).stack(self._pending)).tolist()
-        self._pending.clear()
+    def _read_losses(self) -> None:
+        """Bring the unread losses to the host and into the history, and stop at a bad one."""
+        losses = to_host(array_module(self._unread_losses[0]).stack(self._unread_losses)).tolist()
+        self._unread_losses.clear()
         for loss in losses:
             self.history.step_losses.append(loss)
             self._require_finite("the loss", loss)
-        self._tick()
+        self._count_seconds()
         self.progress.loss(fmean(losses))
         if self.stopping.max_steps is not None:
             self.progress.say(f"step {self._steps}  loss {fmean(losses):.4f}")
@@ -250,7 +252,7 @@ class Trainer:
             scores = score(self.model, self.validation, self.objective, size, self.group)
             loss, metrics = scores.loss, scores.metrics
             self._require_finite("the validation loss", loss)
-        self._tick()
+        self._count_seconds()
         number = len(history.epochs) + 1
         train_loss = fmean(history.step_losses[-self.steps_per_epoch :])
         if self.stopping.patience is not None and loss is not None and loss < history.lowest_loss:
@@ -298,7 +300,7 @@ class Trainer:
             f"{what} became {value} at step {self._steps}, in epoch {epoch}; {advice}"
         )
 
-    def _tick(self) -> None:
+    def _count_seconds(self) -> None:
         now = time.perf_counter()
         self.history.seconds += now - self._clock
         self._clock = now

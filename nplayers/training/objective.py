@@ -14,6 +14,7 @@ from nplayers.datasets import Data, Dataset, as_dataset
 from nplayers.layers import losses
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
 
+from .broadcasting import broadcasts
 from .inference import are_probabilities
 from .plans import arguments_of, function_name
 from .tallies import ClassTally, ErrorTally, LabelTally, Tally
@@ -120,10 +121,8 @@ class Objective:
         if not self.mass(targets):  # Its mean is 0 / 0. Other ranks still need its backward pass.
             return outputs.sum() * 0
         if self.task != "classification":
-            own = not isinstance(self.loss, Loss)
-            if targets.shape[1:] == (1,) and (outputs.ndim == 1 or (own and self.flat)):
-                targets = targets[:, 0]
-            targets = to_device(targets.astype(outputs.dtype, copy=False), outputs.device)
+            targets = self._shaped(targets, outputs).astype(outputs.dtype, copy=False)
+            targets = to_device(targets, outputs.device)
         value = self.loss(outputs, targets)
         if not isinstance(value, Tensor):
             raise TypeError(
@@ -142,22 +141,27 @@ class Objective:
                 "softmax: leave out the model's own, as from_onnx(..., logits=True) does",
                 stacklevel=2,
             )
-        self._refuse_broadcasting(outputs, targets)
+        if not isinstance(self.loss, Loss):
+            self._refuse_broadcasting(outputs, targets)
+
+    def _shaped(self, targets: Array, outputs: Tensor) -> Array:
+        """The targets in the shape that the loss gets."""
+        as_given = self.flat and not isinstance(self.loss, Loss)
+        is_flat = targets.shape[1:] == (1,) and (outputs.ndim == 1 or as_given)
+        return targets[:, 0] if is_flat else targets
 
     def _refuse_broadcasting(self, outputs: Tensor, targets: Array) -> None:
-        if isinstance(self.loss, Loss) or outputs.shape[1:] != (1,):
-            return
-        if not (self.flat or targets.ndim == 1):
-            return
-        # A loss that compares every output with every target cannot tell their order.
-        probe = Tensor(to_device(np.array([[0.25], [0.75]], outputs.dtype), outputs.device))
-        pair = np.arange(2, dtype=targets.dtype).reshape(2, *targets.shape[1:])
-        with no_grad():
-            straight, crossed = self(probe, pair).item(), self(probe, pair[::-1]).item()
-        if math.isclose(straight, crossed, rel_tol=1e-5):
+        def value(x: Array, y: Array) -> float:
+            probe = Tensor(to_device(x.astype(outputs.dtype), outputs.device))
+            with no_grad():
+                return float(self(probe, y.astype(targets.dtype)).item())
+
+        shape = self._shaped(targets, outputs).shape
+        if broadcasts(value, outputs.shape[1:], shape[1:]):
+            wanted = ", ".join(map(str, ("N", *outputs.shape[1:])))
             raise ValueError(
                 f"the loss {self.name} broadcasts outputs of shape {outputs.shape} against "
-                f"targets of shape ({len(targets)},): give the targets the shape (N, 1)"
+                f"targets of shape {shape}: give the targets the shape ({wanted})"
             )
 
 

@@ -39,8 +39,8 @@ class Saver:
             **trainer.sampling.plan(),
             **trainer.update.plan(),
             **trainer.objective.plan(),
-            "training data": _outline(trainer.train),
-            "validation data": _outline(trainer.validation),
+            "training data": _size_and_labels(trainer.train),
+            "validation data": _size_and_labels(trainer.validation),
             "the training samples' fingerprint": record.samples,
             "the validation samples' fingerprint": fingerprint(trainer.validation),
             "classes": record.classes,
@@ -60,7 +60,7 @@ class Saver:
             "plan": self._plan,
             "layers": self._layers,
             "epochs": trainer.stopping.epochs,
-            "probe": self._probe(),
+            "probe": self._sample_outputs(),
             "start": trainer.start,
             "trained_on": self._record.to_json(),
         }
@@ -87,17 +87,19 @@ class Saver:
             trainer.load_state_dict(state)
             stored = state.get("probe")
             # A layer that is random even in evaluation mode differs from itself, and tells nothing.
-            changed = _differ(stored, probe := self._probe()) and not _differ(probe, self._probe())
-            detour = self._change_of_course(state)
+            changed = _differ(stored, probe := self._sample_outputs()) and not _differ(
+                probe, self._sample_outputs()
+            )
+            difference = self._change_of_course(state)
         if changed:
             raise ValueError(
                 f"cannot resume {path}, whose weights are another network's: the model now gives "
                 "other outputs with them, so a forward() of your own has changed"
             )
         trainer.start = start
-        if detour and trainer.group.rank == 0:
+        if difference and trainer.group.rank == 0:
             warnings.warn(
-                f"{detour}, so the result will differ from a run without a stop", stacklevel=3
+                f"{difference}, so the result will differ from a run without a stop", stacklevel=3
             )
         trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
 
@@ -133,7 +135,7 @@ class Saver:
             return f"the schedule has changed, and gives the rate {update.lr:.3g}, not {rate:.3g}"
         return None
 
-    def _probe(self) -> Array | None:
+    def _sample_outputs(self) -> Array | None:
         """Two samples' outputs, where the layers' arguments do not tell what they compute."""
         model = self._trainer.model
         if all(type(layer).__module__.startswith("nplayers.") for layer in model.modules()):
@@ -153,7 +155,7 @@ def find_checkpoint(path: StrPath, resume: bool) -> Checkpoint | None:
     return saved
 
 
-def _outline(data: Dataset | None) -> str:
+def _size_and_labels(data: Dataset | None) -> str:
     if data is None:
         return "none"
     checksum = zlib.crc32(data.labels.astype(data.labels.dtype.newbyteorder("<")).tobytes())

@@ -13,7 +13,7 @@ from nplayers.reports import save_text
 
 from .history import History
 from .objective import TASKS
-from .scores import Scores, worded
+from .scores import Scores, metric_name, worded
 
 METRICS, CURVES = "metrics.json", "curves.png"
 # Where the balanced accuracy is worth a mention: the largest class over an even share.
@@ -102,7 +102,7 @@ def _score_line(metrics: Mapping[str, Any]) -> str:
     figures = [worded(k, v) for k in keys if (v := metrics.get(f"test_{k}")) is not None]
     kind = "generated samples" if metrics["generated_data"] else "samples"
     caveat = " (optimistic: training watched them)" if metrics["validated_on_test"] else ""
-    first, *others = figures or [f"{main} undefined"]
+    first, *others = figures or [f"{metric_name(main)} undefined"]
     return ", ".join([f"test {first} on {metrics['test_samples']:,} {kind}{caveat}", *others])
 
 

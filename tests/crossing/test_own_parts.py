@@ -103,6 +103,36 @@ def test_a_schedule_whose_function_changed_is_announced(train):
         train(schedule=partial(ByFunction, function=lambda step: 0.02))
 
 
+def squares(outputs, targets):
+    return ((outputs - targets) ** 2).mean()
+
+
+def gaussian(outputs, targets):
+    mean, log_variance = outputs[:, :1], outputs[:, 1:]
+    return (log_variance + (mean - targets) ** 2 / log_variance.exp()).mean()
+
+
+def weighted(outputs, targets):
+    return ((outputs - targets[:, :1]) ** 2 * targets[:, 1:]).mean()
+
+
+@pytest.mark.parametrize(("outputs", "shape"), [(3, (1,)), (1, (2,)), (1, (3,)), (1, (1, 1))])
+def test_a_loss_of_ones_own_that_broadcasts_is_refused(outputs, shape, rng, device):
+    data = rng.random((8, 2)), rng.random((8, *shape))
+    with pytest.raises(ValueError, match="broadcasts outputs"):
+        nl.fit(nl.Linear(2, outputs).to(device), data, loss=squares)
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs", "columns"),
+    [(gaussian, 2, 1), (weighted, 1, 2), (lambda outputs, _: (outputs**2).mean(), 3, 1)],
+)
+def test_a_loss_that_gives_each_column_a_meaning_trains(loss, outputs, columns, rng):
+    data = rng.random((8, 2)), rng.random((8, columns))
+    losses = nl.fit(nl.Linear(2, outputs), data, loss=loss, epochs=3, progress=False).step_losses
+    assert losses[-1] < losses[0]
+
+
 def test_a_sweep_does_not_score_a_trial_that_ends_within_an_epoch(tmp_path):
     pytest.importorskip("optuna")
     data = {"dataset": "shapes", "data_options": {"size": 50}}

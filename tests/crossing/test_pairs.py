@@ -156,6 +156,11 @@ def test_a_pair_that_cannot_work_is_refused_before_a_step(line, message, command
     assert not Path("run").exists()
 
 
+def test_an_onnx_file_is_sent_to_fold(command):
+    write_onnx("theirs.onnx")
+    assert "ONNX model, of which `nplayers fold`" in command("robustness theirs.onnx", 1).err
+
+
 def test_flips_that_leave_the_targets_behind_get_a_warning(command):
     line = f"train --model data/own.py:maps {NPZ}maps.npz {REGRESSION} --epochs 1"
     assert "not their targets" in command(f"{line} --flip").err
