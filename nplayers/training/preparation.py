@@ -10,6 +10,7 @@ import numpy as np
 from nplayers import datasets
 from nplayers.autograd import manual_seed
 from nplayers.datasets import Dataset, MissingSplit
+from nplayers.datasets.catalogue import splits_of
 from nplayers.datasets.samples import channels_first
 from nplayers.layers import Module
 from nplayers.layers.losses import Loss
@@ -75,10 +76,7 @@ def _load_splits(
     options = settings.data_options
     if like is not None and took_channels_last(like):
         options = options | {"like": like}
-
-    def read(split: str) -> Dataset:
-        return datasets.load(settings.dataset, settings.data, split, **options)
-
+    read = splits_of(settings.dataset, settings.data, **options)
     train, test_set = read("train"), None
     held_out: Dataset | float = _VALIDATION_SHARE
     if settings.validation == "test":

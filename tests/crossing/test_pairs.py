@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.datasets.tables import reading
 from tests.checks import assert_close
 from tests.onnx_runtime import in_onnx_runtime
 from tests.training.test_parallel import MPIEXEC, needs_mpi
@@ -159,6 +160,13 @@ def test_a_pair_that_cannot_work_is_refused_before_a_step(line, message, command
 def test_an_onnx_file_is_sent_to_fold(command):
     write_onnx("theirs.onnx")
     assert "ONNX model, of which `nplayers fold`" in command("robustness theirs.onnx", 1).err
+
+
+def test_a_run_parses_its_table_once(command, monkeypatch):
+    calls, parse = [], reading.read_labelled
+    monkeypatch.setattr(reading, "read_labelled", lambda *a: calls.append(a) or parse(*a))
+    command(f"train --model {RUNS['sheet']} --epochs 1")
+    assert (len(calls), read("run/metrics.json")["test_samples"]) == (1, 8)
 
 
 def test_flips_that_leave_the_targets_behind_get_a_warning(command):
