@@ -1,5 +1,6 @@
 import dataclasses
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,3 +84,15 @@ def test_the_real_mnist(test_data):
     assert train.images.mean() / 255 == pytest.approx(0.1307, abs=1e-4)
     with pytest.raises(ValueError, match="holds mnist, not fashion-mnist"):
         load("fashion-mnist", test_data / "mnist")
+
+
+def test_the_real_fashion_mnist_as_debian_installs_it():
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        pytest.skip("needs Debian's package dataset-fashion-mnist")
+    test = load("fashion-mnist", folder, "test")
+    assert test.images.shape == (10_000, 1, 28, 28)
+    assert np.bincount(test.labels).tolist() == [1000] * 10
+    assert [test.classes[label] for label in test.labels[:2]] == ["Ankle boot", "Pullover"]
+    with pytest.raises(ValueError, match="holds fashion-mnist, not mnist"):
+        load("mnist", folder, "test")
