@@ -10,9 +10,10 @@ from nplayers.datasets import Data, Dataset, batches
 from nplayers.layers import Module
 from nplayers.runtime import Program
 from nplayers.runtime.inputs import warn_of_scale
+from nplayers.runtime.predicting import logits
 from nplayers.runtime.provenance import TrainedOn
 
-from .inference import outputs_of, raw_outputs
+from .inference import outputs_of
 from .matching import matched_to_model
 from .objective import TASKS, LossFunction, Objective
 from .parallel import Group
@@ -42,6 +43,7 @@ def evaluate(
         raise ValueError("there are no samples to evaluate")
     if isinstance(model, Module):  # A program looks at its inputs itself.
         warn_of_scale(dataset.take(slice(16)), record)
+        objective.check_last_layer(model)
     return score(model, dataset, objective, batch_size, group or Group())
 
 
@@ -52,15 +54,15 @@ def score(
     tally, sums, start = TASKS[data.task].tally(data), np.zeros(2), 0
     with no_grad():
         for batch in batches(data, batch_size, rank=group.rank, ranks=group.size):
-            if isinstance(model, Program) and objective.takes_logits:
-                outputs = Tensor(raw_outputs(model, batch.inputs))
-            else:
-                outputs = outputs_of(model, batch.inputs)
+            outputs = outputs_of(model, batch.inputs)
+            values = outputs.numpy()
+            if isinstance(model, Program) and data.task != "regression":
+                values = logits(model, values)
+                outputs = Tensor(values) if objective.takes_logits else outputs
             if start == 0:
                 objective.check(outputs, batch.labels)
             value, mass = objective(outputs, batch.labels).item(), objective.mass(batch.labels)
             sums += value if objective.is_sum else value * mass, mass
-            values = outputs.numpy()
             tally.add(
                 values[:, None] if values.ndim == 1 else values, batch.labels, start + batch.offset
             )

@@ -127,6 +127,7 @@ def fit(
         train, validation = split_off(objective.dataset(train), validation, seed)
         if group.rank == 0:
             check_classes(train)
+            objective.check_last_layer(model)
             _warn_of_moving_statistics(model)
             if train.labels.ndim > 2 and (crop or flip):
                 warnings.warn(

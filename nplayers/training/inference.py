@@ -16,14 +16,6 @@ def model_inputs(model: Module, inputs: Array) -> Array:
     return as_floats(to_device(inputs, model.device), model.dtype)
 
 
-def raw_outputs(program: Program, inputs: Array) -> Array:
-    """A program's outputs on the host; as logits, if it ends in a softmax of its own."""
-    outputs = to_host(program(inputs))
-    if program.report.get("outputs") == "probabilities":
-        return np.log(np.maximum(outputs, np.finfo(outputs.dtype).tiny))
-    return outputs
-
-
 def outputs_of(model: Module | Program, inputs: Array) -> Tensor:
     """A batch's outputs in evaluation mode, with nothing recorded for a gradient."""
     if not isinstance(model, Module):

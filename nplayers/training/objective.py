@@ -11,7 +11,7 @@ import numpy as np
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device
 from nplayers.datasets import Data, Dataset, as_dataset
-from nplayers.layers import losses
+from nplayers.layers import Module, Sequential, Sigmoid, losses
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
 
 from .broadcasting import broadcasts
@@ -99,8 +99,8 @@ class Objective:
 
     @property
     def takes_logits(self) -> bool:
-        """Whether the loss applies a softmax to the outputs."""
-        return isinstance(self.loss, CrossEntropyLoss)
+        """Whether the loss applies a softmax or a sigmoid to the outputs."""
+        return isinstance(self.loss, CrossEntropyLoss | BCEWithLogitsLoss)
 
     @property
     def weighs_classes(self) -> bool:
@@ -133,9 +133,20 @@ class Objective:
             raise ValueError(f"the loss {self.name} must return one number, not {value.shape}")
         return value.reshape(()) if value.ndim else value
 
+    def check_last_layer(self, model: Module) -> None:
+        """Warn of a final sigmoid, which unlike a softmax cannot be told from its outputs."""
+        while isinstance(model, Sequential) and len(model):
+            model = model[-1]
+        if self.task == "multilabel" and isinstance(model, Sigmoid):
+            warnings.warn(
+                "the model ends in a Sigmoid, but its outputs are scored as logits, so every label "
+                "counts as given: leave it out, and use BCEWithLogitsLoss",
+                stacklevel=3,
+            )
+
     def check(self, outputs: Tensor, targets: Array) -> None:
         """Look at a first batch for the mistakes that would still give a loss."""
-        if self.takes_logits and are_probabilities(outputs.data):
+        if isinstance(self.loss, CrossEntropyLoss) and are_probabilities(outputs.data):
             warnings.warn(
                 "the model's outputs are probabilities, and cross-entropy applies a second "
                 "softmax: leave out the model's own, as from_onnx(..., logits=True) does",

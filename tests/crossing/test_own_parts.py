@@ -150,6 +150,17 @@ def test_a_second_softmax_is_announced_and_an_attack_sees_through_the_first(devi
             call(soft, DATA)
 
 
+def test_a_final_sigmoid_is_announced_in_a_model_and_undone_in_its_artifact():
+    data, squashed = (DATA[0], np.eye(3)[DATA[1]]), classifier(nl.Sigmoid())
+    for call in nl.evaluate, partial(nl.fit, epochs=1, progress=False):
+        with pytest.warns(UserWarning, match="ends in a Sigmoid"):
+            call(classifier(nl.Sigmoid()), data, task="multilabel")
+    plain = nl.evaluate(classifier(), data, task="multilabel")
+    folded = nl.evaluate(nl.fold(squashed, (1, 8, 8)), data, task="multilabel")
+    assert (folded.loss, folded.metrics) == (pytest.approx(plain.loss, 1e-5), plain.metrics)
+    assert plain.given.sum() < data[1].size
+
+
 def test_a_loss_of_ones_own_gets_the_same_outputs_from_a_model_and_its_artifact():
     def surprise(probabilities, labels):
         return -probabilities[np.arange(len(labels)), labels].log().mean()

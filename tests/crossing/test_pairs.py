@@ -102,6 +102,13 @@ def test_a_run_through_to_its_exports_and_robustness(
     if place == "c":
         assert_close(program.compile()(x), program(x), 2e-4)
     assert_close(in_onnx_runtime(program, x, tmp_path), program(x), 2e-4)
+    if name in ("fast", "sheet"):
+        command("fold model.onnx back.h5")
+        back = nl.load("back.h5")
+        assert (back.report["trained_on"]["task"], back.classes) == (
+            record["task"],
+            program.classes,
+        )
 
 
 @pytest.mark.parametrize(
