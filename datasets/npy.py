@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 def read_npy(path: Path) -> NDArray[Any]:
     """An .npy file, memory-mapped. Nothing is unpickled."""
     try:
-        return np.asanyarray(np.lib.format.open_memmap(path, "r"))
+        array: NDArray[Any] = np.lib.format.open_memmap(path, "r")
     except OSError:
         raise
     except Exception as error:  # the header is parsed as Python, which raises all kinds
         raise ValueError(
             f"{path.name} is not a whole .npy file of numbers or text ({error})"
         ) from error
+    return array
