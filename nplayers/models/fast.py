@@ -193,7 +193,7 @@ def _whitening(
 ) -> list[Module]:
     """The frozen front, padded to keep the sides even, as Winograd's tiles and the pools like."""
     stride = max(1, min(shape[1:]) // _SIDE) if stride is None else count(stride, "patch_stride")
-    patch = max(2, stride) if patch is None else count(patch, "patch")
+    patch = min(max(2, stride), *shape[1:]) if patch is None else count(patch, "patch")
     padding = "same" if stride == 1 else max(0, patch - stride + 1) // 2
     if components is None:
         components = min(shape[0] * patch**2, _MOST_COMPONENTS)

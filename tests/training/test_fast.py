@@ -122,7 +122,7 @@ def test_learns_resumes_exactly_and_folds(name, device, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 2, 3), (4, 33, 50), (3, 224, 224)])
+@pytest.mark.parametrize("shape", [(1, 1, 40), (1, 28, 28), (3, 2, 3), (4, 33, 50), (3, 224, 224)])
 def test_adapts_to_the_data(name, shape):
     model = build(name, 7, shape, width=0.25)
     assert (
