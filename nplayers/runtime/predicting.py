@@ -1,15 +1,15 @@
 """From files, pictures and arrays to a program's answers in words."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
-from nplayers.datasets.framing import Framing, is_picture, on_scale_of
+from nplayers.datasets.framing import is_picture, on_scale_of, preprocessing_for
 from nplayers.datasets.images import read_image
-from nplayers.datasets.samples import as_samples, channels_first
+from nplayers.datasets.samples import as_batch
 from nplayers.datasets.unlabelled import read_samples
 
 from .provenance import TrainedOn
@@ -119,20 +119,16 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _picture(model: Model, source: Any) -> Array:
-    shape, stored = model.input_shape, model.preprocessing
-    if not is_picture(shape):
-        raise ValueError(f"the model takes arrays of shape {shape}, not pictures")
-    preprocessing: Mapping[str, Any] = Framing().following(shape, stored).preprocessing(shape)
-    return on_scale_of(stored, read_image(source, preprocessing)[None])
+    if not is_picture(model.input_shape):
+        raise ValueError(f"the model takes arrays of shape {model.input_shape}, not pictures")
+    return on_scale_of(model.preprocessing, read_image(source, preprocessing_for(model))[None])
 
 
 def _as_batch(model: Model, array: Array) -> Array:
     """One sample or several, channels first or last. uint8 pixels may have any size."""
-    for arrange in (np.asarray, channels_first):
-        for batch in (array, array[None]):
-            if (batch := arrange(batch)).shape[1:] == model.input_shape:
-                pixels = batch.dtype == np.uint8
-                return on_scale_of(model.preprocessing, batch) if pixels else as_samples(batch)
+    if found := as_batch(array, model.input_shape):
+        batch, _ = found
+        return on_scale_of(model.preprocessing, batch) if batch.dtype == np.uint8 else batch
     is_photograph = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
     if array.dtype == np.uint8 and is_photograph and is_picture(model.input_shape):
         import PIL.Image
