@@ -5,6 +5,7 @@ PyTorch and ONNX Runtime. The networks are untrained. Run it on an idle machine.
 """
 
 import argparse
+import dataclasses
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -71,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def folded(path: Path, batch_size: int, args: argparse.Namespace) -> Workload:
+def folded(path: Path, batch_size: int, args: argparse.Namespace) -> ArtifactInference:
     """The artifact at `path`, on random images."""
     inputs = random_images(batch_size, (3, 32, 32))
     return ArtifactInference(path=path, inputs=inputs, device=args.device, compiled=args.compiled)
@@ -85,6 +86,8 @@ def workloads(
     if not path.exists():
         fold(model.to(device), shape).save(path)
     sides = {FOLDED: folded(path, batch_size, args)}
+    if args.compiled:
+        sides["the fold uncompiled"] = dataclasses.replace(sides[FOLDED], compiled=False)
     inputs, twin = sides[FOLDED].inputs, onnx_peer.relu_twin(model)
     for name, net in ((UNFOLDED, model), ("dk in PyTorch", twin)):
         sides[name] = TorchInference(
@@ -170,7 +173,7 @@ def plot(path: Path, curves: dict[int, Curve], meter: EnergyMeter | None) -> Non
         for ax, (title, batch_size, value) in zip(axes.flat, panels, strict=True):
             draw(ax, curves[batch_size], value)
             ax.set_title(f"{title}, batch {batch_size}")
-        fig.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+        fig.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
 
 
 def draw(ax: Any, curve: Curve, value: Callable[[Measurement], float]) -> None:

@@ -11,7 +11,7 @@ import json
 import os
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ def main() -> None:
         if "onnx" in args.parts:
             report.table("Folded, beside ONNX Runtime on the matching ReLU network")
             for subject in subjects:
-                row = beside_onnx(subject, sides, args.batch_sizes)
+                row = beside_onnx(subject, sides, args.batch_sizes, args.compiled)
                 report.row(row | score(subject, test, args.batch_sizes[0], args.test_images))
         if "strategies" in args.parts:
             report.table("Strategies, each planned for the batch that it runs")
@@ -98,12 +98,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", type=Path, help="CIFAR-10's folder, for the checkpoints")
     add("--test-images", type=positive, default=10_000, help="how many of its test images to score")
     add("--batch-sizes", type=positive, nargs="+", default=[64, 1], help="the first is also scored")
+    add("--compiled", action="store_true", help="in part onnx, also time compile()")
     add("--bare-python", type=Path, help="an interpreter for part bare, which is skipped without")
     add_timing_arguments(parser, rounds=5, seconds=0.1)
     return parser.parse_args()
 
 
-def beside_onnx(subject: Subject, sides: Sides, batch_sizes: list[int]) -> dict[str, Any]:
+def beside_onnx(
+    subject: Subject, sides: Sides, batch_sizes: list[int], compiled: bool
+) -> dict[str, Any]:
     """A row with the folded model's time and its ReLU twin's, at each batch size."""
     row: dict[str, Any] = {"Model": subject.name}
     twin = onnx_peer.relu_twin(subject.model)
@@ -111,10 +114,14 @@ def beside_onnx(subject: Subject, sides: Sides, batch_sizes: list[int]) -> dict[
         folded = subject.workload("auto", batch_size)
         graph = onnx_peer.build(twin, folded.inputs.shape)
         workloads = {"auto": folded, "onnx": OnnxInference(graph=graph, inputs=folded.inputs)}
-        ours, theirs = sides.compare(workloads).values()
+        workloads |= {"compiled": replace(folded, compiled=True)} if compiled else {}
+        ours, theirs, *in_c = sides.compare(workloads).values()
         row[f"Batch {batch_size}: folded ms"] = ours.ms
         row[f"Batch {batch_size}: ONNX Runtime ms"] = theirs.ms
         row[f"Batch {batch_size}: speed"] = theirs.ms / ours.ms
+        for side in in_c:
+            row[f"Batch {batch_size}: compiled ms"] = side.ms
+            row[f"Batch {batch_size}: compiled speed"] = theirs.ms / side.ms
     return row
 
 

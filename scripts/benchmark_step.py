@@ -10,7 +10,6 @@ import os
 import statistics
 from typing import Any
 
-from benchmarking.networks import NETWORKS
 from benchmarking.presets import SPEC_HELP, resized
 from benchmarking.report import Report, make_parser
 from benchmarking.steps import ENGINES, PEER, step_workloads
@@ -22,7 +21,7 @@ from nplayers.cli.errors import exit_status
 from nplayers.kernels.engine import training
 
 MODELS = ["lenet", "lenet-cl", "base-relu", "dk:depth=4", "tcnn0"]
-MORE_MODELS = [*NETWORKS, "resnet8", "resnet20", "mobilenet-tiny"]
+MORE_MODELS = ["pooled-cnn", "deep-chain", "separable", "resnet8", "resnet20", "mobilenet-tiny"]
 # Each library reads these as it loads, in the process of its side.
 AVX2 = {
     "NPLAYERS_CFLAGS": "-march=haswell",
@@ -60,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     """The script's flags."""
     parser = make_parser(__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=MODELS, help=f"{', '.join(NETWORKS)} or {SPEC_HELP}")
+    add("models", nargs="*", default=MODELS, help=f"those of --all, or {SPEC_HELP}")
     add("--all", action="store_true", help=f"also {', '.join(MORE_MODELS)}")
     add("--engines", nargs="+", choices=ENGINES, help="ours; if not given, all that can run")
     add("--width", type=float, help="for the networks that have this option: a factor on channels")

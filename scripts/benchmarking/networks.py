@@ -1,9 +1,19 @@
-"""Ordinary networks that are only timed, and so are no presets. `width` scales their channels."""
+"""Networks that are only timed, and so are no presets. `width` scales their channels."""
 
 import itertools
 
 from nplayers.autograd.backend import Shape
-from nplayers.layers import AdaptiveAvgPool2d, BatchNorm, Conv2d, MaxPool2d, Module, ReLU
+from nplayers.layers import (
+    AdaptiveAvgPool2d,
+    BatchNorm,
+    Conv1d,
+    Conv2d,
+    MaxPool2d,
+    Module,
+    ReLU,
+    Rescale,
+    ReSPro,
+)
 from nplayers.models import Preset
 from nplayers.models.stacks import classifier
 
@@ -34,10 +44,19 @@ def separable(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:
     return classifier([*features, AdaptiveAvgPool2d(1)], shape, [classes])
 
 
+def dk_cl_1d(shape: Shape, classes: int, *, depth: int = 4) -> list[Module]:
+    """`dk-cl` for signals."""
+    block: list[Module] = []
+    for inputs in [shape[0], *[32] * (depth - 1)]:
+        block += [Conv1d(inputs, 32, 3, padding=1, bias=False), ReSPro()]
+    return classifier([*block, Rescale()], shape, [classes])
+
+
 NETWORKS = {
     "pooled-cnn": Preset(pooled_cnn),
     "deep-chain": Preset(deep_chain),
     "separable": Preset(separable),
+    "dk-cl-1d": Preset(dk_cl_1d, input_shape=(3, 1000)),
 }
 
 

@@ -28,7 +28,8 @@ def build_preset(spec: str) -> tuple[Module, Shape]:
     manual_seed(0)
     if name in NETWORKS:
         if unknown := options.keys() - preset.options.keys():
-            raise ValueError(f"{name} has no option {min(unknown)!r}; its options: width")
+            known = ", ".join(preset.options)
+            raise ValueError(f"{name} has no option {min(unknown)!r}; its options: {known}")
         model = Sequential(*preset.layers(shape, preset.num_classes, **options))
     else:
         model = models.build(name, input_shape=shape, **options)

@@ -65,6 +65,19 @@ def test_inference_runs_every_part(tmp_path):
     assert [[row["Model"] for row in rows] for rows in tables.values()] == [[tiny]] * 3
 
 
+def test_depth_and_inference_time_the_compiled_fold_too(compiler, tmp_path):
+    for extra in ("torch", "onnx", "onnxruntime", "matplotlib"):
+        pytest.importorskip(extra)
+    common = ["--compiled", "--batch-sizes", "2", *BRIEFLY]
+    tables = run("depth", tmp_path, "--depths", "1", "--no-energy", *common)
+    (row,) = tables["Milliseconds for a batch of 2"]
+    assert row["Error against unfolded"] < 1e-4
+    assert "the fold uncompiled" in row
+    tiny = "dk-cl:depth=1:input_shape=3,8,8"
+    ((row,),) = run("inference", tmp_path, "--parts", "onnx", "--models", tiny, *common).values()
+    assert "Batch 2: compiled speed" in row
+
+
 def test_compiled_is_timed_on_the_same_function(compiler, tmp_path):
     pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
@@ -117,8 +130,9 @@ def test_kernels_has_a_row_for_each_method(compiler, tmp_path):
 
 
 def test_folding_checks_what_it_folded(tmp_path):
-    ((row,),) = run("folding", tmp_path, "dk-cl:depth=2:input_shape=3,8,8").values()
-    assert row["Error against unfolded"] < 1e-4
+    models = ["dk-cl:depth=2:input_shape=3,8,8", "dk-cl-1d:depth=2:input_shape=3,40"]
+    (rows,) = run("folding", tmp_path, *models).values()
+    assert [row["Error against unfolded"] < 1e-4 for row in rows] == [True, True]
 
 
 def test_folding_wins_only_from_the_depth_where_it_keeps_winning():

@@ -1,6 +1,6 @@
 /* A ReSPro block's denominator, which is a double, and the division by it. */
 
-#include "dense.h"
+#include "../vector.h"
 
 /* Floats are summed a run at a time, and again as doubles if a run's sum nears their limits. */
 KERNEL double dot(const float *a, const float *b, isize count)
@@ -18,31 +18,6 @@ KERNEL double dot(const float *a, const float *b, isize count)
         const float sum = sum_of_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
         if (fabsf(sum) > 1e-25f && fabsf(sum) < 1e37f) total += sum;
         else for (i = first; i < end; i++) total += (double)a[i] * b[i];
-    }
-    return total;
-}
-
-/* Tiles on one axis. The `repeated` one of the `stored` blocks serves all that lack their own. */
-typedef struct { isize tiles, stored, repeated; } tile_axis;
-typedef struct { tile_axis across, down; } tiling;
-
-KERNEL isize stored_block(const tile_axis *axis, isize tile)
-{
-    const isize extra = axis->tiles - axis->stored;
-    return tile > axis->repeated + extra ? tile - extra : least(tile, axis->repeated);
-}
-
-/* The sum of tile . (block * window) over the tiles of a banded form. */
-KERNEL double quadratic(const dense_layer *block, const tiling *grid, const float *blocks,
-                        const float *windows, const float *tiles, float *scratch)
-{
-    double total = 0;
-    for (isize i = 0; i < grid->across.tiles * grid->down.tiles; i++) {
-        const isize place = stored_block(&grid->across, i / grid->down.tiles) * grid->down.stored
-                            + stored_block(&grid->down, i % grid->down.tiles);
-        const float *matrix = blocks + place * block->outputs * round_up(block->inputs, PANEL);
-        dense(block, windows + i * block->inputs, matrix, NULL, scratch);
-        total += dot(scratch, tiles + i * block->outputs, block->outputs);
     }
     return total;
 }
