@@ -131,6 +131,9 @@ def test_a_final_sigmoid_gives_each_labels_probability(flags, fold, tmp_path, rn
     assert [sorted(map(int, row["labels"])) for row in rows] == [
         np.flatnonzero(each > 0.5).tolist() for each in expected
     ]
+    np.savez("data.npz", x=x, y=expected > 0.5)
+    assert main(["evaluate", "model.h5", "--dataset=npz", "--data=data.npz", "--split=all"]) == 0
+    assert "F1 100.00%" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
