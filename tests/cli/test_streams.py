@@ -14,7 +14,7 @@ from nplayers.cli.errors import exit_status
 from tests.training.tiny import write_npz
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
-PROGRAMS = sorted(set(SCRIPTS.glob("*.py")) - {SCRIPTS / "reproduction.py"})
+PROGRAMS = [path for path in sorted(SCRIPTS.glob("*.py")) if b"__main__" in path.read_bytes()]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and sh")
 SMALL_DISK = """
 import resource, signal, sys
