@@ -38,7 +38,7 @@ def write(
         for index, array in enumerate(arrays):
             group[str(index)] = array
     with atomic(path) as temporary:
-        temporary.write_bytes(image.getbuffer())
+        temporary.write_bytes(image.getvalue())
 
 
 def _split(tree: Mapping[str, Any]) -> tuple[Array, list[Array]]:
