@@ -163,7 +163,8 @@ def _slice(stage: runtime.Slice, graph: OnnxGraph, x: str, shape: Shape) -> str:
 @_convert.register
 def _pad(stage: runtime.Pad, graph: OnnxGraph, x: str, shape: Shape) -> str:
     pads = integers([0, *stage.before, 0, *stage.after])
-    return graph.add("Pad", x, pads, np.float32(stage.value))
+    # ONNX Runtime 1.20 merges a Pad of +0 into the next pool's own, which has another meaning.
+    return graph.add("Pad", x, pads, np.float32(stage.value or -0.0))
 
 
 @_convert.register
