@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+# mpiexec may return while a rank that it has killed still holds the lock.
+_GRACE_SECONDS = 2
+
 
 @contextlib.contextmanager
 def owning(file: Path, name: object) -> Iterator[None]:
-    """Be the only writer of `file` during the block, or refuse at once, saying `name`.
+    """Be the only writer of `file` during the block, or refuse, saying `name`.
 
     The lock is the operating system's, so it ends with the process, even a killed one.
     """
@@ -17,7 +20,7 @@ def owning(file: Path, name: object) -> Iterator[None]:
     new_folders = [folder for folder in file.parents if not folder.exists()]
     file.parent.mkdir(parents=True, exist_ok=True)
     path = file.with_name(f".{file.name}.lock")
-    lock = filelock.FileLock(path, timeout=0)
+    lock = filelock.FileLock(path, timeout=_GRACE_SECONDS)
     try:
         lock.acquire()
     except filelock.Timeout:
