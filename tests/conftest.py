@@ -61,6 +61,14 @@ def compiler():
 
 
 @pytest.fixture
+def silent_engine(own_engine, monkeypatch):
+    """Training prints no note about its engine: C is already built, or else NumPy is asked for."""
+    with engine.training(quiet=True) as fastest:
+        if fastest == "numpy":
+            monkeypatch.setenv("NPLAYERS_ENGINE", "numpy")
+
+
+@pytest.fixture
 def c_engine(compiler, own_engine):
     engine.set_engine("c")
 

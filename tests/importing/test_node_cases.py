@@ -12,7 +12,9 @@ import pytest
 import nplayers as nl
 from nplayers.importing import from_onnx
 from nplayers.importing.operators import OPERATORS
-from tests.importing.files import onnx
+
+# Earlier releases lack cases for some of our operators.
+onnx = pytest.importorskip("onnx", minversion="1.20")
 
 ONLY_REFUSED = {"Equal"}  # Its cases are of integers and text.
 

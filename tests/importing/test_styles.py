@@ -127,6 +127,7 @@ def test_styles(name, tmp_path):
 
 @pytest.mark.parametrize("seed", range(90))
 def test_random_windows(seed, tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.22")  # For opset 22.
     rng = np.random.default_rng(seed)
     operator, rank = ["Conv", "MaxPool", "AveragePool"][seed % 3], rng.integers(1, 3)
     kernel = rng.integers(2, 5, rank)

@@ -141,7 +141,7 @@ def test_memory_stays_flat_without_the_cycle_collector():
     assert used[-1] - used[2] < 100_000
 
 
-def test_logs_get_lines_and_only_a_terminal_gets_a_bar(capsys, monkeypatch):
+def test_logs_get_lines_and_only_a_terminal_gets_a_bar(silent_engine, capsys, monkeypatch):
     fit(network(), images(), epochs=2)
     out, err = capsys.readouterr()
     assert ([line[:9] for line in out.splitlines()], err) == (["epoch 1/2", "epoch 2/2"], "")
