@@ -1,6 +1,7 @@
 """A data set's labels, recast for another task or numbered as a model numbers them."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,7 +26,12 @@ def change_task(dataset: Dataset, task: str) -> None:
     dataset.task, dataset.notes = task, []
 
 
-def _numbers_in(classes: list[str], names: list[str]) -> dict[str, int]:
+def is_numbered(classes: Sequence[str]) -> bool:
+    """Whether the names are only "0", "1" and so on."""
+    return all(name == str(number) for number, name in enumerate(classes))
+
+
+def numbers_in(classes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
     """The number of each of `names` among `classes`: exactly, or else in another letter case."""
     exact = {name: number for number, name in enumerate(classes)}
     alike = {spelling(name): number for name, number in exact.items()}
@@ -33,30 +39,43 @@ def _numbers_in(classes: list[str], names: list[str]) -> dict[str, int]:
     return {name: number for name, number in found.items() if number is not None}
 
 
+def renumber(dataset: Dataset, classes: Sequence[str], numbers: Mapping[str, int]) -> None:
+    """Give `dataset` these classes, among which its own have the `numbers`."""
+    table = np.array([numbers.get(name, -1) for name in dataset.classes], np.int64)
+    if dataset.task == "classification":
+        labels = table[dataset.labels]
+    elif len(set(table)) < len(table):
+        raise ValueError(f"{dataset.name} has two targets that differ only in letter case")
+    else:
+        shape = (len(dataset), len(classes), *dataset.labels.shape[2:])
+        labels = np.zeros(shape, dataset.labels.dtype)
+        labels[:, table] = dataset.labels
+    dataset.labels, dataset.classes = labels, list(classes)
+
+
 def match_label_columns(dataset: Dataset, classes: list[str]) -> None:
     """Give `dataset` a model's columns of labels: by name, unless it has only numbers."""
-    if dataset.classes in (classes, [str(number) for number in range(len(classes))]):
+    if len(dataset.classes) == len(classes) and is_numbered(dataset.classes):
         dataset.classes = classes
+    if dataset.classes == classes:
         return
-    numbers = _numbers_in(classes, dataset.classes)
+    numbers = numbers_in(classes, dataset.classes)
     if unknown := [name for name in dataset.classes if name not in numbers]:
         raise ValueError(f"{dataset.name} has the label {unknown[0]!r}, which the model lacks")
-    marks = np.zeros((len(dataset), len(classes)), np.float32)
-    marks[:, list(numbers.values())] = dataset.labels
-    dataset.labels, dataset.classes = marks, classes
+    renumber(dataset, classes, numbers)
 
 
 def match_class_numbers(dataset: Dataset, classes: list[str]) -> None:
     """Give `dataset` a model's class numbers: by name, unless one side has only numbers."""
     if dataset.classes == classes:
         return
-    numbers = _numbers_in(classes, dataset.classes)
+    numbers = numbers_in(classes, dataset.classes)
     present = [dataset.classes[label] for label in np.unique(dataset.labels)]
     if unknown := [name for name in present if name not in numbers]:
         plain = {str(number): number for number in range(len(classes))}
         data_is_numbered = unknown == present and all(name in plain for name in present)
         if not (
-            data_is_numbered or (classes == list(plain) and len(dataset.classes) == len(classes))
+            data_is_numbered or (is_numbered(classes) and len(dataset.classes) == len(classes))
         ):
             raise ValueError(
                 f"{dataset.name} has the class {unknown[0]!r}, which is not one of the model's "
@@ -67,5 +86,4 @@ def match_class_numbers(dataset: Dataset, classes: list[str]) -> None:
         if not data_is_numbered:
             return
         numbers = plain
-    table = np.array([numbers.get(name, -1) for name in dataset.classes], np.int64)
-    dataset.labels, dataset.classes = table[dataset.labels], classes
+    renumber(dataset, classes, numbers)

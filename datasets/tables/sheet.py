@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..names import spelling
 from .header import find_start, heading
-from .numerals import Numerals
+from .numerals import Numerals, is_number
 from .rows import Dialect, Row, open_rows, present_cells
 
 TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
@@ -104,7 +104,10 @@ class Sheet:
         if not self.has_header:
             return f"it has no header, and the columns 1 to {len(self.names)}"
         shown = self.names if len(self.names) <= 20 else [*self.names[:10], "…", *self.names[-5:]]
-        return f"its columns are {', '.join(shown)}"
+        words = [name for name in self.names if not is_number(name)]
+        is_doubtful = 0 < 2 * len(words) < len(self.names)
+        why = f" (that row counts as a header, as {words[0]!r} is no number)" if is_doubtful else ""
+        return f"its columns are {', '.join(shown)}{why}"
 
     def first_cells(self, column: int) -> list[str]:
         """A column's cells in the first rows, without the missing ones."""

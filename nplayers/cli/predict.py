@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 
 from nplayers.autograd.backend import to_host
+from nplayers.datasets.relabelling import is_numbered
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.runtime import Program
 from nplayers.runtime.predicting import logits, probabilities, task_of
 from nplayers.storage import atomic, check_replaceable
-from nplayers.training.matching import is_numbered
 
 from .arguments import add_device_argument, load_program, positive
 from .data import add_table_arguments

@@ -8,6 +8,7 @@ import numpy as np
 
 from nplayers.datasets import Data, Dataset
 from nplayers.datasets.dataset import has_named_labels
+from nplayers.datasets.relabelling import is_numbered, numbers_in, renumber
 from nplayers.datasets.review import listed
 from nplayers.layers import Module
 from nplayers.runtime import Program
@@ -42,10 +43,10 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
 
     Where one side has numbers for names, or no name is shared, position decides.
     """
-    places = {name: place for place, name in enumerate(classes)}
     if data.classes == list(classes):
         return data
-    unknown = [name for name in data.classes if name not in places]
+    numbers = numbers_in(classes, data.classes)
+    unknown = [name for name in data.classes if name not in numbers]
     if unknown and is_numbered(data.classes):
         return data
     if len(unknown) == len(data.classes) == len(classes):
@@ -61,22 +62,9 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
             f"{data.name} has {listed([repr(name) for name in unknown or data.classes])}, "
             f"and the model's {len(classes)} outputs are {listed(classes)}"
         )
-    table = np.array([places.get(name, -1) for name in data.classes], np.int64)
     result = copy.copy(data)
-    result.classes = list(classes)
-    if data.task == "classification":
-        result.labels = table[data.labels]
-    else:
-        result.labels = np.zeros(
-            (len(data), len(classes), *data.labels.shape[2:]), data.labels.dtype
-        )
-        result.labels[:, table] = data.labels
+    renumber(result, classes, numbers)
     return result
-
-
-def is_numbered(classes: Sequence[str]) -> bool:
-    """Whether the names are only "0", "1" and so on."""
-    return all(name == str(number) for number, name in enumerate(classes))
 
 
 def _miscount(model: Module | Program, data: Dataset) -> str | None:

@@ -319,6 +319,12 @@ def test_ucr_files_are_padded_to_the_longest_of_both(suffix, separator, write):
     assert test.labels.tolist() == [1]
 
 
+def test_a_bad_cell_that_makes_a_header_of_the_first_row_is_named(write):
+    path = write(lines([[1, 0.5, "err", 0.1], *[[2, 0.3, 0.4, 0.5]] * 4], "\t"), "X_TRAIN.tsv")
+    with pytest.raises(ValueError, match="counts as a header, as 'err' is no number"):
+        load("table", path)
+
+
 TS = """# A comment
 @problemName X
 @timeStamps false

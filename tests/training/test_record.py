@@ -41,6 +41,14 @@ def test_a_set_that_lacks_a_class_is_matched_by_name(tmp_path):
         nl.evaluate(perfect(), lacking)
 
 
+def test_names_in_another_letter_case_are_matched_by_name_not_by_place():
+    program = nl.fold(perfect(), (3,), classes=NAMES)
+    assert nl.evaluate(program, Dataset(np.eye(3), ["ant", "Bee", "COW"])).accuracy == 1
+    twice = Dataset(np.eye(3), np.eye(3)[:, :2], ["Ant", "ANT"], task="multilabel")
+    with pytest.raises(ValueError, match="differ only in letter case"):
+        nl.evaluate(program, twice)
+
+
 def test_targets_are_matched_by_name():
     program = nl.fold(perfect(), (3,), classes=NAMES)
     swapped = Dataset(np.eye(3), 9 * np.eye(3)[:, ::-1], NAMES[::-1], task="regression")
