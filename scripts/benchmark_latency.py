@@ -110,7 +110,7 @@ def plot(path: Path, points: list[Point], title: str) -> None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
         axes.margins(0.12)
-        axes.legend(loc="upper left")
+        axes.legend(loc="lower right", frameon=True)
         name_points(axes, [(point.model, point.ms, point.accuracy) for point in points], size=9)
 
 
