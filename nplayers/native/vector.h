@@ -26,7 +26,11 @@
 /* Arrays of vectors stay in registers only if every loop over them is unrolled. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
+#if __has_feature(undefined_behavior_sanitizer)
+#define UNROLLED /* With checks for overflow in these loops, Clang takes minutes to unroll them. */
+#else
 #define UNROLLED _Pragma("clang loop unroll(full)")
+#endif
 #define ROLLED _Pragma("clang loop unroll(disable)")
 #else
 #define UNROLLED _Pragma("GCC unroll 24")
