@@ -12,9 +12,9 @@ PANEL = 16
 _PATCH_PIXELS, _LEAST_PIXELS = 256, 48
 # A depthwise kernel has no weights to speak of, so its patch is sized by its inputs.
 _DEPTHWISE_FLOATS = 1 << 14
-# A block of Winograd's tiles and their products should stay in the second cache, but also be
-# long enough to repay reading the weights and their gradient's sums.
-_BLOCK_FLOATS = 1 << 16
+# A block of Winograd's tiles and their products should stay in the second cache. If the weights
+# are too many to stay there too, it must be long enough to repay reading them.
+_BLOCK_FLOATS, _CACHED_WEIGHTS = 1 << 16, 3 << 15
 # Rows that tiles of either height, in product.h, divide.
 _WHOLE_TILES = 24
 # Widening must cut the arithmetic to this share, to repay rearranging the weights.
@@ -123,11 +123,12 @@ def patches(geometry: Geometry, steps: Sequence[int] = (), tasks: int = _LEAST_T
 def blocks(geometry: Geometry, side: int = 4, tasks: int = _LEAST_TASKS) -> Any:
     """A window for Winograd's kernel."""
     widths, planes = (geometry.channels, geometry.outputs), (side + 2) ** 2
-    tiles = max(_BLOCK_FLOATS // (planes * sum(widths) * _WHOLE_TILES), 2) * _WHOLE_TILES
+    least = 1 if planes * widths[0] * widths[1] <= _CACHED_WEIGHTS else 2
+    tiles = max(_BLOCK_FLOATS // (planes * sum(widths) * _WHOLE_TILES), least) * _WHOLE_TILES
     total = geometry.tiles(side)
     count = parts(total, tiles)
     count = round_up(count, min(tasks, 1 << (count - 1).bit_length()))
-    tiles = min(tiles, round_up(parts(total, count), 2), total)
+    tiles = min(tiles, round_up(parts(total, count), 4), total)
     # These bound `planes_at` and the rows of `transform_tiles`, for vectors of any width.
     plane = sum(tiles * (round_up(width, PANEL) + PANEL) + 3 * PANEL for width in widths)
     row = (min(parts(geometry.x[1], side), tiles) * side + 2) * max(widths) + 4 * PANEL

@@ -11,7 +11,12 @@
 #else
 #define WIDEST 2
 #endif
+/* The rows of a tile. One vector gets eight, since fewer sums would wait for each other's
+ * multiply-adds. */
+#define HEIGHT(width) ((width) == 1 ? 8 : (width) <= WIDEST ? 6 : 4)
+/* The most rows and vectors of a tile, on any target. */
 #define TALLEST 8
+#define BROADEST 4
 
 /* A loop that steps through two arrays. In a nest the innermost comes first. */
 typedef struct { isize count, a, b; } loop;
@@ -87,6 +92,25 @@ KERNEL void merge_loops(loop *nest)
         statement;                                      \
     }
 
+/* One run of the depth: from index i of the rows of a, and from a `row` of b. */
+INLINE void add_products(floats sums[][BROADEST], const float **a, isize i, const float *row,
+                         loop depth, isize panel, const int height, const int width)
+{
+    ROLLED for (isize k = depth.count; k; k--, i += depth.a, row += depth.b) {
+        floats weights[BROADEST];
+        /* Hides how `i` changes, or each row would get a pointer of its own to step. */
+        __asm__("" : "+r"(i));
+        UNROLLED for (int v = 0; v < width; v++) {
+            weights[v] = load(row + v * LANES / PANEL * panel + v * LANES % PANEL);
+#if defined(__AVX__) && LANES <= 8
+            /* With just enough registers, GCC would load it again for each row. */
+            if (width > WIDEST) __asm__("" : "+x"(weights[v]));
+#endif
+        }
+        EACH_SUM(sums[r][v] += splat(a[r][i]) * weights[v])
+    }
+}
+
 /* Tiles of `height` rows and `width` vectors, held in registers, from `column` on. */
 INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize column,
                            const int height, const int width)
@@ -97,7 +121,7 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
     for (; left > 0; left -= height) {
         const float *a[TALLEST];
         isize places[TALLEST];
-        floats sums[TALLEST][WIDEST], bias[WIDEST];
+        floats sums[TALLEST][BROADEST], bias[BROADEST];
         take_rows(p->rows, at, left, height, p->a, a, places);
         UNROLLED for (int v = 0; v < width; v++)
             bias[v] = p->last.bias ? load(p->last.bias + column + v * LANES) : splat(0);
@@ -105,16 +129,7 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
 
         cursor run = {0, 0, 0, 0};
         for (isize runs = p->depth[1].count * p->depth[2].count; runs; runs--) {
-            isize i = run.a;
-            const float *row = b + run.b;
-            ROLLED for (isize k = inner.count; k; k--, i += inner.a, row += inner.b) {
-                floats weights[WIDEST];
-                /* Hides how `i` changes, or each row would get a pointer of its own to step. */
-                __asm__("" : "+r"(i));
-                UNROLLED for (int v = 0; v < width; v++)
-                    weights[v] = load(row + v * LANES / PANEL * panel + v * LANES % PANEL);
-                EACH_SUM(sums[r][v] += splat(a[r][i]) * weights[v])
-            }
+            add_products(sums, a, run.a, b + run.b, inner, panel, height, width);
             run.a += p->depth[1].a, run.b += p->depth[1].b;
             if (++run.middle == p->depth[1].count) {
                 run.middle = 0;
@@ -148,8 +163,9 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
 }
 
 /* All rows of a strip of columns. Tiles of four rows finish it where that wastes less. */
-INLINE void multiply_strip(const product *p, isize column, const int height, const int width)
+INLINE void multiply_strip(const product *p, isize column, const int width)
 {
+    const int height = HEIGHT(width);
     isize rows = p->rows[0].count * p->rows[1].count * p->rows[2].count;
     isize rest = rows % height;
     if (rest > 4) rest = 0;
@@ -159,22 +175,28 @@ INLINE void multiply_strip(const product *p, isize column, const int height, con
     multiply_tiles(p, &at, rest, column, 4, width);
 }
 
-/* One vector gets eight rows, since fewer sums would wait for each other's multiply-adds. */
-KERNEL void multiply_1(const product *p, isize column) { multiply_strip(p, column, 8, 1); }
-KERNEL void multiply_2(const product *p, isize column) { multiply_strip(p, column, 6, 2); }
+KERNEL void multiply_1(const product *p, isize column) { multiply_strip(p, column, 1); }
+KERNEL void multiply_2(const product *p, isize column) { multiply_strip(p, column, 2); }
+KERNEL void multiply_3(const product *p, isize column) { multiply_strip(p, column, 3); }
 #if WIDEST == 4
-KERNEL void multiply_3(const product *p, isize column) { multiply_strip(p, column, 6, 3); }
-KERNEL void multiply_4(const product *p, isize column) { multiply_strip(p, column, 6, 4); }
+KERNEL void multiply_4(const product *p, isize column) { multiply_strip(p, column, 4); }
 #endif
+
+/* The vectors of the strip at `column`. On any target, a last three are faster as one strip. */
+INLINE isize strip_width(const product *p, isize column)
+{
+    const isize left = parts_of(p->columns - column, LANES);
+    return left <= 3 ? left : WIDEST;
+}
 
 INLINE void multiply(const product *p)
 {
-    for (isize column = 0; column < p->columns; column += WIDEST * LANES) {
-        isize left = p->columns - column;
-        if (left <= LANES) multiply_1(p, column);
+    for (isize column = 0, width; column < p->columns; column += width * LANES) {
+        width = strip_width(p, column);
+        if (width == 1) multiply_1(p, column);
+        else if (width == 3) multiply_3(p, column);
 #if WIDEST == 4
-        else if (left > 3 * LANES) multiply_4(p, column);
-        else if (left > 2 * LANES) multiply_3(p, column);
+        else if (width == 4) multiply_4(p, column);
 #endif
         else multiply_2(p, column);
     }

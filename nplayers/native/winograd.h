@@ -8,7 +8,7 @@
  * so that those start in different sets of the cache. There are at least PANEL
  * channels and outputs, so a ragged last vector can overlap the one before it. */
 
-#include "product.h"
+#include "plain.h"
 #include "window.h"
 
 /* For m = 4 the points are 0, +-NEAR, +-FAR and infinity. These are exact in float, and lose
@@ -185,18 +185,15 @@ INLINE isize packed_plane(const window *w)
     return w->channels * round_up(w->outputs, PANEL) + PANEL;
 }
 
-KERNEL void multiply_planes(const window *w, int count, isize tiles, const planes *in,
-                            const float *packed, const planes *out)
+INLINE void multiply_plane(const window *w, isize plane, isize tiles, const planes *in,
+                           const float *packed, const planes *out)
 {
-    product m = {in->data, packed, out->data,
+    product m = {in->data + plane * in->plane, packed + plane * packed_plane(w),
+                 out->data + plane * out->plane,
                  {{tiles, in->pitch, out->pitch}, ONCE, ONCE},
                  {{w->channels, 1, PANEL}, ONCE, ONCE},
                  round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}, 0};
-    for (int i = 0; i < count; i++) {
-        m.a = in->data + i * in->plane, m.b = packed + i * packed_plane(w);
-        m.out = out->data + i * out->plane;
-        multiply(&m);
-    }
+    multiply_plain(&m);
 }
 
 INLINE images input_images(const window *w, const float *x)
@@ -214,7 +211,7 @@ INLINE void winograd_block(const window *w, isize index, const float *x, const f
     const planes tiles = planes_at(scratch, w->tiles, w->channels);
     const planes products = planes_at(scratch + count * tiles.plane, w->tiles, w->outputs);
     transform_tiles(w, &in, first, end, &tiles, products.data + count * products.plane, m, m + 2);
-    multiply_planes(w, count, end - first, &tiles, packed, &products);
+    for (int i = 0; i < count; i++) multiply_plane(w, i, end - first, &tiles, packed, &products);
     restore_tiles(w, &products, first, end, last, out, m);
 }
 

@@ -26,15 +26,15 @@ typedef struct {
 } channelwise;
 
 #define TOTALS 3
-/* Rows that are summed before the sums go back to memory. */
-#define AT_ONCE 4
+/* How many floats ahead a sum asks for its inputs. */
+#define AHEAD 1024
 
 static channelwise plan_rows(resources *call, const layout *shape, const float *x)
 {
     const isize period = shape->channels * shape->inner;
     isize width = period;
     while (width < 128 || (width % PANEL && width < 1024)) width += period;
-    const isize each = width * round_up(most(parts_of(2 * STREAM, width), 32), AT_ONCE);
+    const isize each = width * most(parts_of(2 * STREAM, width), 32);
     channelwise c = {*shape, width, each, parts_of(shape->size, each), .x = x};
     c.partial = (double *)reserve(call, 2 * c.tasks * TOTALS * shape->channels);
     return c;
@@ -81,29 +81,25 @@ static void total_sums(const channelwise *c, isize count, double *totals)
             totals[i] += c->partial[task * TOTALS * channels + i];
 }
 
-/* Call `work(c, start, rows, count, ...)` over a task: on AT_ONCE whole rows while there
- * are any. */
-#define OVER_ROWS(c, task, work, ...)                                                   \
-    do {                                                                                \
-        isize start = (task) * (c)->each, end = least(start + (c)->each, (c)->shape.size); \
-        for (; start + AT_ONCE * (c)->width <= end; start += AT_ONCE * (c)->width)      \
-            work(c, start, AT_ONCE, (c)->width, __VA_ARGS__);                           \
-        for (; start < end; start += (c)->width)                                        \
-            work(c, start, 1, least((c)->width, end - start), __VA_ARGS__);             \
-    } while (0)
+/* Call `work(c, start, count, ...)` on each row of a task. */
+#define OVER_ROWS(c, task, work, ...)                                                       \
+    for (isize start = (task) * (c)->each, end = least(start + (c)->each, (c)->shape.size); \
+         start < end; start += (c)->width)                                                  \
+        work(c, start, least((c)->width, end - start), __VA_ARGS__)
 
-INLINE void add_moments(const channelwise *c, isize start, const int rows, isize count, float *sums)
+INLINE void look_ahead(const channelwise *c, const float *array, isize start)
+{
+    if (start + AHEAD + c->width <= c->shape.size) prefetch(array + start + AHEAD, c->width);
+}
+
+INLINE void add_moments(const channelwise *c, isize start, isize count, float *sums)
 {
     const isize width = c->width;
     const float *x = c->x + start, *mean = c->mean;
-    if (start + 2 * rows * width <= c->shape.size) prefetch(x + rows * width, rows * width);
+    look_ahead(c, c->x, start);
     INDEPENDENT for (isize j = 0; j < count; j++) {
-        float total = 0, squares = 0;
-        UNROLLED for (int r = 0; r < rows; r++) {
-            float centred = x[r * width + j] - mean[j];
-            total += centred, squares += centred * centred;
-        }
-        sums[j] += total, sums[width + j] += squares;
+        float centred = x[j] - mean[j];
+        sums[j] += centred, sums[width + j] += centred * centred;
     }
 }
 
@@ -149,21 +145,18 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \
     }
 
-INLINE void apply_affine(const channelwise *c, isize start, const int rows, isize count, float *out,
-                         const int kind)
+INLINE void apply_affine(const channelwise *c, isize start, isize count, float *out, const int kind)
 {
     const affine by = c->by;
-    ROLLED for (int r = 0; r < rows; r++, start += c->width) {
-        const float *x = c->x + start;
-        INDEPENDENT for (isize j = 0; j < count; j++) {
-            float y = by.scale[j] * x[j] + by.shift[j];
-            if (kind == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
-            if (kind == LEAK) {
-                float leaked = y * by.slope[j];
-                y = y > 0 ? y : leaked;
-            }
-            out[start + j] = y;
+    const float *x = c->x + start;
+    INDEPENDENT for (isize j = 0; j < count; j++) {
+        float y = by.scale[j] * x[j] + by.shift[j];
+        if (kind == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
+        if (kind == LEAK) {
+            float leaked = y * by.slope[j];
+            y = y > 0 ? y : leaked;
         }
+        out[start + j] = y;
     }
 }
 
@@ -193,26 +186,19 @@ INLINE float before_activation(const affine *by, isize j, float y, float g, cons
     return y <= 0 ? leaked : g;
 }
 
-INLINE void add_gradients(const channelwise *c, isize start, const int rows, isize count,
-                          float *sums, const int kind)
+INLINE void add_gradients(const channelwise *c, isize start, isize count, float *sums,
+                          const int kind)
 {
     const affine by = c->by;
     const isize width = c->width;
     const float *x = c->x + start, *g = c->g + start, *mean = c->mean;
-    if (start + 2 * rows * width <= c->shape.size) {
-        prefetch(x + rows * width, rows * width);
-        prefetch(g + rows * width, rows * width);
-    }
+    look_ahead(c, c->x, start);
+    look_ahead(c, c->g, start);
     INDEPENDENT for (isize j = 0; j < count; j++) {
-        float total = 0, along = 0, to_slope = 0;
-        UNROLLED for (int r = 0; r < rows; r++) {
-            float input = x[r * width + j], given = g[r * width + j];
-            float y = by.scale[j] * input + by.shift[j];
-            float inner = before_activation(&by, j, y, given, kind);
-            total += inner, along += inner * (input - mean[j]);
-            to_slope += (y > 0 ? 0 : y) * given;
-        }
-        sums[j] += total, sums[width + j] += along;
+        float y = by.scale[j] * x[j] + by.shift[j];
+        float inner = before_activation(&by, j, y, g[j], kind);
+        float along = inner * (x[j] - mean[j]), to_slope = (y > 0 ? 0 : y) * g[j];
+        sums[j] += inner, sums[width + j] += along;
         if (kind == LEAK) sums[2 * width + j] += to_slope;
     }
 }
@@ -239,23 +225,19 @@ EXPORT void gradient_sums(resources *call, const layout *shape, const float *x, 
     total_sums(&c, by->kind == LEAK ? 3 : 2, totals);
 }
 
-INLINE void combine(const channelwise *c, isize start, const int rows, isize count, float *out,
-                    const int kind)
+INLINE void combine(const channelwise *c, isize start, isize count, float *out, const int kind)
 {
     const affine by = c->by;
-    const float *from_x = c->from_x, *constant = c->constant;
-    ROLLED for (int r = 0; r < rows; r++, start += c->width) {
-        const float *x = c->x + start, *g = c->g + start;
-        if (kind == LEAK && !from_x) {
-            INDEPENDENT for (isize j = 0; j < count; j++)
-                out[start + j] = before_activation(&by, j, x[j], g[j], kind);
-            continue;
-        }
-        INDEPENDENT for (isize j = 0; j < count; j++) {
-            float y = by.scale[j] * x[j] + by.shift[j];
-            out[start + j] = by.scale[j] * before_activation(&by, j, y, g[j], kind)
-                             + (from_x[j] * x[j] + constant[j]);
-        }
+    const float *x = c->x + start, *g = c->g + start, *from_x = c->from_x, *constant = c->constant;
+    if (kind == LEAK && !from_x) {
+        INDEPENDENT for (isize j = 0; j < count; j++)
+            out[start + j] = before_activation(&by, j, x[j], g[j], kind);
+        return;
+    }
+    INDEPENDENT for (isize j = 0; j < count; j++) {
+        float y = by.scale[j] * x[j] + by.shift[j];
+        out[start + j] = by.scale[j] * before_activation(&by, j, y, g[j], kind)
+                         + (from_x[j] * x[j] + constant[j]);
     }
 }
 

@@ -169,8 +169,8 @@ static void share(const resources *c, task_function *work, const void *job, isiz
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-/* Ask for floats that were saved by the forward pass, and so have left the caches, in their own
- * order: the processor does not foresee the order in which a gradient reads them. */
+/* Ask for floats that have left the caches, in their own order: the processor does not foresee the
+ * order in which a gradient or a transform reads them. */
 INLINE void prefetch(const float *from, isize count)
 {
     for (isize i = 0; i < count; i += PANEL) __builtin_prefetch(from + i);

@@ -110,6 +110,33 @@ static isize transforms_floats(const window *w)
                      + planes_at(NULL, w->tiles, w->outputs).plane);
 }
 
+/* Memory that the transforms will pass over, and would wait for. It is fetched a piece with each
+ * plane's product, which leaves the bus idle. */
+typedef struct { const float *start; isize piece; } wanted;
+
+/* About where a block's pixels are, among the `size` floats of an array that may be NULL. */
+static wanted block_of(const window *w, isize block, const float *array, isize size)
+{
+    if (!array || block == count_blocks(w)) return (wanted){NULL, 0};
+    const double each = (double)size / (double)count_tiles(w, 4);
+    return (wanted){array + (isize)(each * (double)(block * w->tiles)),
+                    (isize)(each * (double)tiles_in(w, block)) / PLANES};
+}
+
+static void multiply_block(const convolution *c, isize block, const planes *in, const planes *out)
+{
+    const window *w = c->w;
+    const isize inputs = w->images * w->y.size * w->x.size * w->channels;
+    const isize outputs = w->images * w->steps.images;
+    const wanted next[] = {block_of(w, block + 1, c->x, inputs),
+                           block_of(w, block, c->out, outputs), block_of(w, block, c->g, outputs)};
+    for (isize plane = 0; plane < PLANES; plane++) {
+        for (int i = 0; i < 3; i++)
+            if (next[i].piece) prefetch(next[i].start + plane * next[i].piece, next[i].piece);
+        multiply_plane(w, plane, tiles_in(w, block), in, c->packed, out);
+    }
+}
+
 /* Transform a block of x and of g, and on the way convolve x if that is wanted. */
 static void transform_block(const convolution *c, isize block, const transforms *t, float *scratch)
 {
@@ -119,7 +146,7 @@ static void transform_block(const convolution *c, isize block, const transforms 
     const images x = input_images(w, c->x), g = {c->g, w->y.count, w->x.count, w->outputs, 0, 0};
     transform_tiles(w, &x, first, end, &t->x, own.end, 4, 6);
     if (c->out) {
-        multiply_planes(w, PLANES, end - first, &t->x, c->packed, &own.g);
+        multiply_block(c, block, &t->x, &own.g);
         restore_tiles(w, &own.g, first, end, &c->last, c->out, 4);
     }
     if (c->g) transform_tiles(w, &g, first, end, &t->g, own.end, 4, 4);
@@ -134,7 +161,7 @@ static void sum_plane(const window *w, isize block, const transforms *t, isize p
                  .depth = {{tiles_in(w, block), t->x.pitch, t->g.pitch}, ONCE, ONCE},
                  .columns = round_up(w->outputs, LANES), .panel = PANEL};
     if (adds) m.last.addend = m.out;
-    multiply(&m);
+    multiply_plain(&m);
 }
 
 /* With small weights, each shard sums a block's gradient while its transforms are in the cache. */
