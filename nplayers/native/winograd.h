@@ -8,7 +8,7 @@
  * so that those start in different sets of the cache. There are at least PANEL
  * channels and outputs, so a ragged last vector can overlap the one before it. */
 
-#include "plain.h"
+#include "ragged.h"
 #include "window.h"
 
 /* For m = 4 the points are 0, +-NEAR, +-FAR and infinity. These are exact in float, and lose
@@ -192,8 +192,8 @@ INLINE void multiply_plane(const window *w, isize plane, isize tiles, const plan
                  out->data + plane * out->plane,
                  {{tiles, in->pitch, out->pitch}, ONCE, ONCE},
                  {{w->channels, 1, PANEL}, ONCE, ONCE},
-                 round_up(w->outputs, LANES), w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}, 0};
-    multiply_plain(&m);
+                 w->outputs, w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}, 0};
+    multiply_ragged(m);
 }
 
 INLINE images input_images(const window *w, const float *x)

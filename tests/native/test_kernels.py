@@ -139,6 +139,16 @@ def test_convolutions_of_many_tasks(both, rng, batch, inputs, outputs, groups, t
     assert both.calls
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(36, 36), (20, 17), (19, 20), (52, 35), (24, 40), (260, 20), (256, 68)]
+)
+@pytest.mark.parametrize(("batch", "size"), [(1, (3, 3)), (3, (7, 9)), (9, (15, 15))])
+def test_winograd_with_a_few_channels_past_a_vector(both, rng, inputs, outputs, batch, size):
+    axes = Window((3, 3), (1, 1), (1, 1), (1, 1)).axes(size)
+    check_convolution(both, rng, batch, inputs, outputs, 1, axes, size)
+    assert both.calls["winograd_with_gradient"]
+
+
 @pytest.mark.parametrize("rank", [1, 2])
 @pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 1), (7, 2)])
 @pytest.mark.parametrize("outputs", [1, 2, 3, 4, 5, 8])

@@ -59,16 +59,20 @@ static void spread_affine(channelwise *c, const affine *by, float *rows)
 }
 
 /* Add up the `count` rows of sums of one task, for each channel. */
-static void keep_sums(const channelwise *c, isize task, const float *sums, isize count)
+static void keep_sums(const channelwise *c, isize task, float *sums, isize count)
 {
-    const isize channels = c->shape.channels, inner = c->shape.inner;
-    for (isize k = 0; k < count; k++) {
+    const isize channels = c->shape.channels, inner = c->shape.inner, period = channels * inner;
+    for (isize k = 0; k < count; k++, sums += c->width) {
+        /* By halves at first: with few channels, each addition would wait for the last. */
+        isize width = c->width;
+        for (; width % (2 * period) == 0; width /= 2)
+            INDEPENDENT for (isize j = 0; j < width / 2; j++) sums[j] += sums[width / 2 + j];
         double *totals = c->partial + (task * TOTALS + k) * channels;
         memset(totals, 0, (size_t)channels * sizeof *totals);
-        for (const float *end = sums + c->width; sums < end; sums += channels * inner)
+        for (const float *pixel = sums; pixel < sums + width; pixel += period)
             for (isize j = 0; j < inner; j++)
                 for (isize channel = 0; channel < channels; channel++)
-                    totals[channel] += sums[channel * inner + j];
+                    totals[channel] += pixel[channel * inner + j];
     }
 }
 

@@ -61,29 +61,52 @@ static void pack_planes(const void *job, isize index, float *scratch UNUSED)
     }
 }
 
-/* The gradient's sums are (shards, planes, channels, outputs rounded up to a panel). */
+/* A plane of the gradient's sums is (channels, `across` outputs). A last few outputs, which would
+ * leave most of a vector empty, follow it the other way round: as (`turned` outputs, channels). */
+typedef struct { isize across, turned; } sums_layout;
+
+static sums_layout layout_of_sums(const window *w)
+{
+    const isize rest = w->outputs % LANES;
+    if (rest && rest <= LANES / 2 && rest % 4 == 0) return (sums_layout){w->outputs - rest, rest};
+    return (sums_layout){round_up(w->outputs, LANES), 0};
+}
+
+/* From one vector of each plane's sums, to the taps of up to `room` filters, `step` apart. */
+static void unpack_vector(const convolution *c, const float *from, float *taps, isize step,
+                          isize room)
+{
+    const filters *f = &c->gradient;
+    const isize plane = packed_plane(c->w);
+    floats half[3][6], k[3], u[6];
+    for (int i = 0; i < 6; i++) {
+        UNROLLED for (int x = 0; x < 6; x++)
+            u[x] = sum_shards(from + (i * 6 + x) * plane, c->shards, PLANES * plane);
+        to_taps(u, k);
+        UNROLLED for (int x = 0; x < 3; x++) half[x][i] = k[x];
+    }
+    for (int x = 0; x < 3; x++) {
+        to_taps(half[x], k);
+        UNROLLED for (int y = 0; y < 3; y++)
+            scatter(taps + y * f->row + x * f->column, step, room, k[y]);
+    }
+}
+
 static void unpack_planes(const void *job, isize index, float *scratch UNUSED)
 {
     const convolution *c = job;
     const filters *f = &c->gradient;
-    const isize outputs = c->w->outputs, plane = packed_plane(c->w), top = index * FILTER_ROWS / 4;
-    for (isize channel = top; channel < least(top + FILTER_ROWS / 4, c->w->channels); channel++) {
-        for (isize j = 0; j < outputs; j += LANES) {
-            const float *from = c->sums + channel * round_up(outputs, PANEL) + j;
-            float *taps = f->data + j * f->output + channel * f->channel;
-            floats half[3][6], k[3], u[6];
-            for (int i = 0; i < 6; i++) {
-                UNROLLED for (int x = 0; x < 6; x++)
-                    u[x] = sum_shards(from + (i * 6 + x) * plane, c->shards, PLANES * plane);
-                to_taps(u, k);
-                UNROLLED for (int x = 0; x < 3; x++) half[x][i] = k[x];
-            }
-            for (int x = 0; x < 3; x++) {
-                to_taps(half[x], k);
-                UNROLLED for (int y = 0; y < 3; y++)
-                    scatter(taps + y * f->row + x * f->column, f->output, outputs - j, k[y]);
-            }
-        }
+    const isize channels = c->w->channels, top = index * FILTER_ROWS / 4;
+    const sums_layout laid = layout_of_sums(c->w);
+    for (isize channel = top; channel < least(top + FILTER_ROWS / 4, channels); channel++) {
+        float *taps = f->data + channel * f->channel;
+        for (isize j = 0; j < laid.across; j += LANES)
+            unpack_vector(c, c->sums + channel * laid.across + j, taps + j * f->output, f->output,
+                          c->w->outputs - j);
+        const float *turned = c->sums + channels * laid.across + channel;
+        for (isize j = 0; channel % LANES == 0 && j < laid.turned; j++)
+            unpack_vector(c, turned + j * round_up(channels, LANES),
+                          taps + (laid.across + j) * f->output, f->channel, channels - channel);
     }
 }
 
@@ -152,16 +175,26 @@ static void transform_block(const convolution *c, isize block, const transforms 
     if (c->g) transform_tiles(w, &g, first, end, &t->g, own.end, 4, 4);
 }
 
+/* sums[i, j] is, or gains, the sum over the tiles of a[tile, i] * b[tile, j]. */
+INLINE void sum_tiles(const float *a, isize rows, const float *b, isize columns, loop tiles,
+                      int adds, float *sums)
+{
+    const product m = {a, b, sums, {{rows, 1, columns}, ONCE, ONCE}, {tiles, ONCE, ONCE},
+                       columns, PANEL, {NULL, adds ? sums : NULL, {KEEP, 0, 0}}, 0};
+    multiply_plain(&m);
+}
+
 static void sum_plane(const window *w, isize block, const transforms *t, isize plane, int adds,
                       float *sums)
 {
-    product m = {.a = t->x.data + plane * t->x.plane, .b = t->g.data + plane * t->g.plane,
-                 .out = sums + plane * packed_plane(w),
-                 .rows = {{w->channels, 1, round_up(w->outputs, PANEL)}, ONCE, ONCE},
-                 .depth = {{tiles_in(w, block), t->x.pitch, t->g.pitch}, ONCE, ONCE},
-                 .columns = round_up(w->outputs, LANES), .panel = PANEL};
-    if (adds) m.last.addend = m.out;
-    multiply_plain(&m);
+    const float *x = t->x.data + plane * t->x.plane, *g = t->g.data + plane * t->g.plane;
+    const isize tiles = tiles_in(w, block);
+    const sums_layout laid = layout_of_sums(w);
+    sums += plane * packed_plane(w);
+    sum_tiles(x, w->channels, g, laid.across, (loop){tiles, t->x.pitch, t->g.pitch}, adds, sums);
+    if (laid.turned)
+        sum_tiles(g + laid.across, laid.turned, x, round_up(w->channels, LANES),
+                  (loop){tiles, t->g.pitch, t->x.pitch}, adds, sums + w->channels * laid.across);
 }
 
 /* With small weights, each shard sums a block's gradient while its transforms are in the cache. */
