@@ -149,10 +149,10 @@ static wanted block_of(const window *w, isize block, const float *array, isize s
 static void multiply_block(const convolution *c, isize block, const planes *in, const planes *out)
 {
     const window *w = c->w;
-    const isize inputs = w->images * w->y.size * w->x.size * w->channels;
-    const isize outputs = w->images * w->steps.images;
-    const wanted next[] = {block_of(w, block + 1, c->x, inputs),
-                           block_of(w, block, c->out, outputs), block_of(w, block, c->g, outputs)};
+    const isize read = w->images * w->y.size * w->x.size * w->channels;
+    const isize written = w->images * w->steps.images;
+    const wanted next[] = {block_of(w, block + 1, c->x, read), block_of(w, block, c->out, written),
+                           block_of(w, block, c->g, written)};
     for (isize plane = 0; plane < PLANES; plane++) {
         for (int i = 0; i < 3; i++)
             if (next[i].piece) prefetch(next[i].start + plane * next[i].piece, next[i].piece);
