@@ -182,11 +182,12 @@ KERNEL void multiply_3(const product *p, isize column) { multiply_strip(p, colum
 KERNEL void multiply_4(const product *p, isize column) { multiply_strip(p, column, 4); }
 #endif
 
-/* The vectors of the strip at `column`. On any target, a last three are faster as one strip. */
+/* The vectors of the strip at `column`. On any target, a last three are faster as one strip, but
+ * `add_products` can cross from one panel to the next only from a panel's start. */
 INLINE isize strip_width(const product *p, isize column)
 {
     const isize left = parts_of(p->columns - column, LANES);
-    return left <= 3 ? left : WIDEST;
+    return left <= (column % PANEL ? 2 : 3) ? left : WIDEST;
 }
 
 INLINE void multiply(const product *p)
