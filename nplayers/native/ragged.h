@@ -6,7 +6,8 @@
 #include "plain.h"
 
 #if LANES == 16
-#define DEEPEST_RAGGED 256
+/* Their weights are rearranged on the stack, of which an exported file may use little. */
+#define DEEPEST_RAGGED 128
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)

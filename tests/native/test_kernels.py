@@ -140,7 +140,7 @@ def test_convolutions_of_many_tasks(both, rng, batch, inputs, outputs, groups, t
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs"), [(36, 36), (20, 17), (19, 20), (52, 35), (24, 40), (260, 20), (256, 68)]
+    ("inputs", "outputs"), [(36, 36), (20, 17), (19, 20), (52, 35), (24, 40), (132, 20), (128, 68)]
 )
 @pytest.mark.parametrize(("batch", "size"), [(1, (3, 3)), (3, (7, 9)), (9, (15, 15))])
 def test_winograd_with_a_few_channels_past_a_vector(both, rng, inputs, outputs, batch, size):
