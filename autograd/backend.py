@@ -131,7 +131,9 @@ def fused(function: _Function) -> _Function:
         if xp is np:
             return function(*arguments)
         if xp not in compiled:
-            compiled[xp] = xp.fuse(kernel_name=function.__name__.lstrip("_"))(function)
+            # Without the prefix, a name such as norm would clash with a function of CUDA's.
+            name = f"nplayers_{function.__name__.lstrip('_')}"
+            compiled[xp] = xp.fuse(kernel_name=name)(function)
         return compiled[xp](*arguments)
 
     return cast(_Function, call)

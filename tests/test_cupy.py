@@ -154,6 +154,18 @@ def test_fused_function_compiles(function):
     compile_fused(traced(function, "float32"))
 
 
+@each_function
+def test_fused_kernels_name_is_free_in_cuda(function, monkeypatch):
+    """CuPy gives a kernel C linkage, so it cannot share a name with CUDA's own, such as norm."""
+    names, spy = [], types.ModuleType("cupy")
+    spy.ndarray = types.SimpleNamespace
+    spy.fuse = lambda kernel_name: names.append(kernel_name) or (lambda _: id)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", spy)
+        fused(function)(spy.ndarray())
+    compiled(f'extern "C" __global__ void {names[0]}(int *x) {{}}')
+
+
 def test_fused_functions_compile_for_the_types_and_ranks_of_a_step(monkeypatch):
     """A step mixes float32, float64, counts and masks, and arrays with single numbers."""
     calls, fuse = {}, standin.MODULES["cupy"].fuse
