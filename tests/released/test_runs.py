@@ -1,4 +1,4 @@
-"""The files of a release's runs predict and resume as they did in that release."""
+"""The files of a release's runs and sweeps predict and resume as they did in that release."""
 
 import csv
 import shutil
@@ -8,10 +8,18 @@ import pytest
 
 from tests.released import runs
 
-RECORDS = sorted(path.parent for path in Path(__file__).parent.glob("*/*/checkpoint.h5"))
+HERE = Path(__file__).parent
+RUNS = sorted(path.parent for path in HERE.glob("*/*/checkpoint.h5"))
+SWEEPS = sorted(path.parent for path in HERE.glob("*/sweeps/*/study.db"))
 
 
-@pytest.fixture(params=RECORDS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def each_of(folders):
+    return pytest.mark.parametrize(
+        "released", folders, indirect=True, ids=lambda path: "-".join(path.relative_to(HERE).parts)
+    )
+
+
+@pytest.fixture
 def released(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runs.write_data()
@@ -19,27 +27,41 @@ def released(request, tmp_path, monkeypatch):
     return request.param
 
 
-def probabilities(path):
-    """By file and class."""
+def answers(path):
+    """By file, row and class; a regression has no class."""
     _, *rows = csv.reader(Path(path).read_text(encoding="utf-8").splitlines())
-    return {(Path(row[0]), row[i]): float(row[i + 1]) for row in rows for i in (2, 4, 6)}
+    found = {}
+    for file, row, *cells in rows:
+        pairs = zip(cells[::2], cells[1::2], strict=True) if cells[1:] else [(None, *cells)]
+        found |= {(Path(file), row, name): float(value) for name, value in pairs}
+    return found
 
 
-def assert_predicts_as(released):
-    runs.predict("run", "today.csv")
-    expected = probabilities(released / "predictions.csv")
-    assert probabilities("today.csv") == pytest.approx(expected, abs=1e-4)
+def assert_predicts_as(released, folder="run"):
+    runs.predict(released.name, folder, "today.csv")
+    expected = answers(released / "predictions.csv")
+    assert answers("today.csv") == pytest.approx(expected, rel=1e-5, abs=1e-4)
 
 
-def test_every_run_is_recorded():
-    assert {path.name for path in RECORDS} == runs.RUNS.keys()
+def test_every_run_and_sweep_is_recorded():
+    assert {path.name for path in RUNS} == runs.RUNS.keys()
+    assert {path.name for path in SWEEPS} == set(runs.SWEEPS)
 
 
+@each_of(RUNS)
 def test_the_artifact_predicts_the_same(released):
     assert_predicts_as(released)
 
 
+@each_of(RUNS)
 def test_the_checkpoint_resumes_to_the_same_model(released, each_engine):
     Path("run/model.h5").unlink()
     runs.resume("run")
     assert_predicts_as(released)
+
+
+@each_of(SWEEPS)
+def test_the_same_command_finishes_the_sweep(released):
+    pytest.importorskip("optuna")
+    runs.sweep(released.name, "run")
+    assert_predicts_as(released, "run/trial-001")
