@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 ORDER = [
     "version",
     "extras",
+    "files",
     "autograd",
     "datasets",
     "native",
@@ -59,8 +60,8 @@ def objection(part: str, name: str, relative: bool) -> str | None:
         return None
     if other == part:
         return None if relative else "within a part, imports are relative"
-    if part in BESIDE_THE_PACKAGE:
-        return f"{part} imports no other part"
+    if part in BESIDE_THE_PACKAGE and other not in ("files", "extras"):
+        return f"{part} imports no part but files and extras"
     if other not in ORDER[: ORDER.index(part)]:
         return f"{part} imports only the parts before it in {Path(__file__).name}"
     if part in ARRAYS_ONLY and other == "autograd" and module not in WITHOUT_TENSORS:

@@ -4,19 +4,10 @@ import contextlib
 import hashlib
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-# Windows refuses to rename what a virus scanner or an indexer has open, briefly as a rule.
-_RETRY_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
-
-
-def cache_folder() -> Path:
-    """`$NPLAYERS_CACHE`, or else `nplayers` in `$XDG_CACHE_HOME` or `~/.cache`."""
-    if chosen := os.environ.get("NPLAYERS_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nplayers"
+from nplayers.files import cache_folder, replace
 
 
 def cached(kind: str, subject: str, version: str, fill: Callable[[Path], None]) -> Path:
@@ -59,16 +50,6 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def replace(source: Path, target: Path) -> None:
-    """Rename `source` to `target`, waiting a few seconds for a program that holds either."""
-    for pause in _RETRY_SECONDS:
-        with contextlib.suppress(PermissionError):
-            source.replace(target)
-            return
-        time.sleep(pause)
-    source.replace(target)
 
 
 def _short_hash(text: str) -> str:

@@ -7,7 +7,9 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import locked, replace
+from nplayers.files import replace
+
+from .cache import locked
 
 _BLOCK = 1 << 16
 _TIMEOUT_SECONDS = 30

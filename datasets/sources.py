@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from nplayers.files import cache_folder
+
 from .archives import DamagedArchive, unpack
-from .cache import cache_folder
 from .download import Remote, download
 
 Root: TypeAlias = str | os.PathLike[str] | None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nplayers.extras import require
-from nplayers.storage import atomic, check_replaceable
+from nplayers.files import writing
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
@@ -31,15 +31,13 @@ def figure(path: str | os.PathLike[str], **options: Any) -> Iterator[tuple[Any, 
     `options` are those of `pyplot.subplots`, such as `ncols`, `sharex` and `figsize`. The suffix
     of `path` picks the format. No window opens, and pyplot's state is left alone.
     """
-    if Path(path).suffix == ".png":
-        check_replaceable(path, "png")
     matplotlib = require("matplotlib", "plot")
     canvas = require("matplotlib.figure", "plot").Figure
     colours = {"axes.prop_cycle": matplotlib.cycler(color=_COLOURS)}
     with matplotlib.rc_context(_STYLE | colours):
         fig = canvas(figsize=options.pop("figsize", (7, 4.2)), layout="constrained")
         yield fig, fig.subplots(**options)
-        with atomic(path) as temporary:
+        with writing(path, "png") as temporary:
             fig.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=130)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nplayers.storage import atomic, check_replaceable
+from nplayers.files import writing
 
 
 def percent(fraction: float | None, decimals: int = 1) -> str:
@@ -33,8 +33,7 @@ def plain_table(rows: Sequence[Sequence[str]]) -> str:
 
 def save_text(path: Path, text: str) -> None:
     """Write `text` and a last newline as UTF-8, atomically."""
-    check_replaceable(path, "text")
-    with atomic(path) as temporary:
+    with writing(path, "text") as temporary:
         temporary.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 

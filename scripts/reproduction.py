@@ -12,7 +12,6 @@ from typing import Any
 
 from nplayers.cli.arguments import add_device_argument, positive
 from nplayers.cli.errors import exit_status
-from nplayers.cli.parser import Parser
 from nplayers.kernels import set_engine
 from nplayers.models import PRESETS, Recipe, build
 from nplayers.reports import percent, save_json, table
@@ -24,7 +23,9 @@ Networks = Mapping[str, tuple[str, dict[str, Any]]]
 
 def make_parser(description: str | None, networks: Networks, out: str) -> argparse.ArgumentParser:
     """A parser with the flags of every reproduction."""
-    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--out", type=Path, default=out, metavar="DIR", help=f"(default: {out})")
     parser.add_argument("--data", metavar="PATH", help="the data (default: downloaded to a cache)")
     parser.add_argument("--epochs", type=positive, metavar="N", help="for every network")

@@ -11,7 +11,6 @@ from nplayers.kernels import get_engine, set_engine
 from nplayers.version import __version__
 
 from .errors import UsageError, exit_status
-from .parser import Parser
 
 __all__ = ["main"]
 
@@ -29,7 +28,7 @@ _COMMANDS = (
 )
 
 
-class _CommandParser(Parser):
+class _CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
@@ -55,7 +54,7 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    parser = _CommandParser(prog="nplayers", description=__doc__)
+    parser = _CommandParser(prog="nplayers", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"nplayers {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # A command starts sooner when the others are not imported.
@@ -66,6 +65,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             name,
             help=description.partition("\n")[0],
             description=description,
+            allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.add_arguments(command)

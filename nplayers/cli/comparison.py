@@ -10,7 +10,8 @@ from nplayers.datasets import Dataset
 from nplayers.datasets.trained import Trained
 
 from .arguments import positive
-from .data import add_data_arguments, load_split
+from .data import add_data_arguments
+from .scoring import load_split
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:

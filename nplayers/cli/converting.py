@@ -13,15 +13,15 @@ from nplayers.autograd.backend import Shape
 from nplayers.datasets import TASKS
 from nplayers.datasets.framing import describe_preprocessing, is_picture
 from nplayers.datasets.text import read_lines
+from nplayers.files import check_replaceable
 from nplayers.folding import fold
 from nplayers.importing import Imported, from_onnx
 from nplayers.importing.checking import RuntimeRefusal, compare_with_runtime
 from nplayers.importing.pictures import PictureInput
 from nplayers.layers import Flatten, Sequential
 from nplayers.runtime import Program
+from nplayers.runtime.info import ModelInfo
 from nplayers.runtime.predicting import task_of
-from nplayers.runtime.provenance import TrainedOn
-from nplayers.storage.kinds import check_replaceable
 
 _PICTURE_FLAGS = ("pixels", "mean", "std", "channels_last")
 
@@ -83,10 +83,10 @@ def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
 
     classes, task = _describe_outputs(model, args)
     if task not in (None, "classification"):  # Otherwise the last layer tells what it gives.
-        whole.trained_on = TrainedOn(task)
+        whole.trained_on = ModelInfo(task)
     preprocessing = _describe_inputs(model, shape, args)
     program = fold(whole, shape, classes=classes, preprocessing=preprocessing, **options)
-    record = TrainedOn(task or task_of(program), guessed_scale=not (args.pixels or preprocessing))
+    record = ModelInfo(task or task_of(program), guessed_scale=not (args.pixels or preprocessing))
     if args.pixels or "shape" in (preprocessing or {}):
         record = replace(record, low=0.0, high=1.0)
     program.report["trained_on"] = record.to_json()

@@ -22,7 +22,8 @@ from nplayers.training.run_report import finite, is_unbalanced
 from nplayers.training.scores import Scores, metric_name, worded
 
 from .arguments import add_device_argument, load_program, name_outputs, positive
-from .data import add_data_arguments, load_split
+from .data import add_data_arguments
+from .scoring import load_split
 
 # With more classes than these, counts and then names are too small to read.
 _MAX_COUNTED, _MAX_NAMED = 20, 100

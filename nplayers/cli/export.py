@@ -16,8 +16,8 @@ import h5py
 
 from nplayers.export import to_c, to_onnx
 from nplayers.export.feeding import instructions
+from nplayers.files import check_replaceable
 from nplayers.runtime import load
-from nplayers.storage.kinds import check_replaceable
 
 from .suffixes import check_suffix
 

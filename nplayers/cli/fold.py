@@ -17,9 +17,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nplayers.files import check_replaceable
 from nplayers.folding import STRATEGIES, fold
 from nplayers.runtime import Program
-from nplayers.storage.kinds import check_replaceable
 from nplayers.training import read_checkpoint
 
 from .arguments import load_model, name_outputs, positive

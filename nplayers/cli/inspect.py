@@ -12,7 +12,7 @@ import argparse
 from pathlib import Path
 
 from nplayers.runtime import Program, codegen, load
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(rules := program.report.get("rules"), dict):
         fired = ", ".join(f"{name} ({count})" for name, count in rules.items())
         print(f"rules fired: {fired or 'none'}")
-    if (record := TrainedOn.of(program)) is not None:
+    if (record := ModelInfo.of(program)) is not None:
         print(record.summary())
     print(_memory_in_c(program))
 

@@ -21,9 +21,9 @@ import numpy as np
 from nplayers.autograd.backend import to_host
 from nplayers.datasets.relabelling import is_numbered
 from nplayers.datasets.unlabelled import Samples, read_samples
+from nplayers.files import check_replaceable, writing
 from nplayers.runtime import Program
 from nplayers.runtime.predicting import logits, probabilities, task_of
-from nplayers.storage import atomic, check_replaceable
 
 from .arguments import add_device_argument, load_program, positive
 from .data import add_table_arguments
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         return
     # Excel needs the byte-order mark to read a CSV file as UTF-8.
     encoding = "utf-8-sig" if form == "csv" else "utf-8"
-    with atomic(args.out) as temporary, temporary.open("w", encoding=encoding) as file:
+    with writing(args.out, "text") as temporary, temporary.open("w", encoding=encoding) as file:
         WRITERS[form](batches, file)
 
 

@@ -7,11 +7,10 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
+from nplayers.files import check_replaceable, writing
 from nplayers.runtime import Program, codegen
+from nplayers.runtime.info import ModelInfo
 from nplayers.runtime.predicting import task_of
-from nplayers.runtime.provenance import TrainedOn
-from nplayers.storage import atomic
-from nplayers.storage.kinds import check_replaceable
 
 from .feeding import feeding
 
@@ -66,7 +65,7 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
         _check_ours(file)
     planned = codegen.generate(program.stages, program.input_shape, compact)
     codegen.warn_if_rounded(program.dtype)
-    with atomic(header) as new_header, atomic(source) as new_source:
+    with writing(header, "text") as new_header, writing(source, "text") as new_source:
         new_header.write_text(_header(program, name, planned), encoding="ascii", newline="\n")
         with new_source.open("w", encoding="utf-8", newline="\n") as stream:
             stream.write(f'{_MARK} {name}.h says how to use it. */\n\n#include "{name}.h"\n\n')
@@ -140,7 +139,7 @@ def _input_notes(program: Program, macro: str) -> Iterable[str]:
         low, high = map(float, known["range"])
         pixels = ": divide 8-bit pixels by 255" if "colour" in known and high == 1 else ""
         yield f"Its scale in training was from {low:g} to {high:g}{pixels}."
-    elif (TrainedOn.of(program) or TrainedOn()).guessed_scale:
+    elif (ModelInfo.of(program) or ModelInfo()).guessed_scale:
         yield "Scale and normalise it as for the file that the model was converted from."
         return
     else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nplayers.runtime import Program
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 
 _LAYOUTS = {1: "NC", 2: "NCL", 3: "NCHW", 4: "NCDHW"}
 _COLOURS = {1: "grey", 3: "RGB"}
@@ -12,7 +12,7 @@ _COLOURS = {1: "grey", 3: "RGB"}
 def feeding(program: Program) -> dict[str, Any] | None:
     """What is known of the input, as plain data; None for a bare vector, which explains itself."""
     shape, steps = program.input_shape, program.preprocessing or {}
-    record, known = TrainedOn.of(program) or TrainedOn(), dict[str, Any]()
+    record, known = ModelInfo.of(program) or ModelInfo(), dict[str, Any]()
     if "shape" in steps and shape[0] in _COLOURS:
         known["colour"] = _COLOURS[shape[0]]
     if record.low is not None and record.high is not None:
@@ -31,7 +31,7 @@ def instructions(program: Program) -> str:
     shape, known = program.input_shape, feeding(program) or {}
     sizes = ", ".join(map(str, ("batch", *shape)))
     words = [f"Feed float32 of shape ({sizes}){', channels first' if len(shape) > 1 else ''}."]
-    if (TrainedOn.of(program) or TrainedOn()).guessed_scale:
+    if (ModelInfo.of(program) or ModelInfo()).guessed_scale:
         return f"{words[0]} Scale and normalise it as for the file that it was converted from."
     if "colour" in known:
         words.append(f"Pictures are {known['colour']}.")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
+from nplayers.files import writing
 from nplayers.runtime import Program
 from nplayers.runtime.chains import walk
-from nplayers.runtime.provenance import TrainedOn
-from nplayers.storage import atomic
+from nplayers.runtime.info import ModelInfo
 
 from .feeding import feeding, instructions
 from .graph import OnnxGraph
@@ -63,11 +63,11 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         "classes": program.classes,
         "preprocessing": program.preprocessing,
         "input": feeding(program),
-        "task": record.task if (record := TrainedOn.of(program)) else None,
+        "task": record.task if (record := ModelInfo.of(program)) else None,
     }
     model.doc_string = model.graph.input[0].doc_string = instructions(program)
     helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v is not None})
-    with atomic(path) as temporary:
+    with writing(path, "onnx") as temporary:
         temporary.write_bytes(model.SerializeToString())
 
 

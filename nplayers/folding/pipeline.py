@@ -1,6 +1,5 @@
 """From a model to a faster program."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -17,19 +16,15 @@ from nplayers.runtime import (
     Affine,
     Block,
     Constant,
-    Elementwise,
-    Graph,
     Program,
-    Reshape,
-    Softmax,
     chains,
     primitive,
 )
 from nplayers.runtime.checks import as_shape
 from nplayers.runtime.primitive import Stages
-from nplayers.runtime.provenance import TrainedOn
 
 from .checking import check_fold
+from .describing import describe
 from .lowering import checked_lower
 from .ranges import keep_in_range
 from .rewriting import rewrite
@@ -85,20 +80,13 @@ def fold(
         "batch_size": batch_size,
         "multiply_adds": chains.multiply_adds(lowered, shape),
     }
-    record = TrainedOn.of(model)
-    if record is not None and record.fits(shape, chains.shapes(lowered, shape)[-1]):
-        report["trained_on"] = record.to_json()
-        classes = record.names if classes is None else classes
-        preprocessing = record.preprocessing if preprocessing is None else preprocessing
-    task, outputs = _probabilities(lowered, shape)
-    if outputs and (record is None or record.task == task):
-        report["outputs"] = outputs  # So that `predict` does not take them for logits.
+    described = describe(model, lowered, shape, classes, preprocessing)
 
     fired = Counter[str]()
 
     def program(stages: Stages) -> Program:
         report["rules"] = dict(fired)
-        return Program(stages, shape, target.dtype, classes, preprocessing, report, target.device)
+        return described.program(stages, target.dtype, report, target.device)
 
     try:
         with serial_blas:
@@ -124,22 +112,3 @@ def _check_weights(stages: Stages, shape: Shape, target: Target) -> None:
         if isinstance(stage, Block) and stage.scale < float(np.finfo(target.dtype).eps):
             y = stage.run(np.random.default_rng(0).random((1, *before)))
             warn_if_vanished(samples.norms(y), np.ones(1), y.shape[1:], target.dtype)
-
-
-def _probabilities(stages: Stages, shape: Shape) -> tuple[str, str] | tuple[None, None]:
-    """If the outputs are probabilities, the task that they suit and the report's name for them.
-
-    They are after one softmax over them all or a sigmoid of several, whatever reshapes follow.
-    """
-    graph = Graph.of(stages)
-    shapes, value = graph.shapes(shape), len(graph.nodes)
-    size = math.prod(shapes[-1])
-    while value:
-        last, (value, *_) = graph.nodes[value - 1]
-        if isinstance(last, Softmax) and not last.log and shapes[value][last.axis] == size:
-            return "classification", "probabilities"
-        if isinstance(last, Elementwise) and last.function == "sigmoid" and size > 1:
-            return "multilabel", "label probabilities"
-        if not isinstance(last, Reshape):
-            break
-    return None, None

@@ -14,7 +14,7 @@ import numpy as np
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape, sparse_module, to_device
 from nplayers.runtime import Primitive, ShapeError, chains, checks
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 from nplayers.tracing import Symbol, Trace, is_tracing, trace
 
 from . import summary
@@ -62,11 +62,13 @@ class Module(Stateful):
     Attributes:
         statistics_frozen: See `freeze_statistics`.
         trained_on: The record of its training data, once it has been trained.
+        sample_inputs: A few of those samples, on which `fold` checks itself. No file holds them.
     """
 
     linear: Any = False
     statistics_frozen = False
-    trained_on: TrainedOn | None = None
+    trained_on: ModelInfo | None = None
+    sample_inputs: np.ndarray | None = None
 
     _optional: ClassVar[tuple[str, ...]] = ()
     """The arguments that `config` leaves out at their defaults, so that older readers take it."""

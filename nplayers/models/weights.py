@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from nplayers.autograd.backend import Array
-from nplayers.datasets.cache import cache_folder
 from nplayers.extras import require
+from nplayers.files import cache_folder
 
 from .recipe import Recipe
 from .resnet import ResNet

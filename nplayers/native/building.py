@@ -20,7 +20,7 @@ from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
 
-from nplayers.datasets.cache import cache_folder
+from nplayers.files import cache_folder
 
 # No flag here changes what a value means: NaN, infinity and the order of sums are kept.
 _FLAGS = (

@@ -13,8 +13,8 @@ from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module
+from nplayers.runtime.info import ModelInfo
 from nplayers.runtime.inputs import warn_of_scale
-from nplayers.runtime.provenance import TrainedOn
 from nplayers.training.evaluation import numbered_for
 from nplayers.training.inference import are_probabilities, evaluation_mode, model_inputs
 
@@ -98,7 +98,7 @@ class Attack:
                 f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
                 "use load_checkpoint"
             )
-        warn_of_scale(data.take(slice(batch_size)), TrainedOn.of(model))
+        warn_of_scale(data.take(slice(batch_size)), ModelInfo.of(model))
         # Python numbers keep float32 arrays in float32.
         epsilon = float(self.epsilon)
         step = float(2.5 * epsilon / self.steps if self.step_size is None else self.step_size)

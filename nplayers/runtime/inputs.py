@@ -8,7 +8,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 
-from .provenance import TrainedOn
+from .info import ModelInfo
 
 # Inputs this many times larger than any in training are taken for another unit. A lower factor
 # would warn of outliers, and a higher one miss dark pictures given as 0 to 255.
@@ -16,7 +16,7 @@ _OTHER_UNIT = 16
 # The samples of a batch that are looked at. A batch has one unit, so more would only cost time.
 _INSPECTED = 16
 # What is assumed of a model that takes pictures and has no record.
-_PICTURES = TrainedOn(dtype="uint8", low=0.0, high=1.0)
+_PICTURES = ModelInfo(dtype="uint8", low=0.0, high=1.0)
 
 
 def as_floats(array: Array, dtype: Any) -> Array:
@@ -31,7 +31,7 @@ def as_floats(array: Array, dtype: Any) -> Array:
 
 
 def warn_of_scale(
-    batch: Array, record: TrainedOn | None, preprocessing: Mapping[str, Any] | None = None
+    batch: Array, record: ModelInfo | None, preprocessing: Mapping[str, Any] | None = None
 ) -> None:
     """Warn if a host batch is plainly in other units than the model was trained on."""
     is_silent = record is None or (record.low is None and not record.guessed_scale)
@@ -43,7 +43,7 @@ def warn_of_scale(
         warnings.warn(f"{mismatch}: only uint8 is divided by 255", stacklevel=3)
 
 
-def _mismatch(batch: Array, record: TrainedOn) -> str | None:
+def _mismatch(batch: Array, record: ModelInfo) -> str | None:
     pixels, low, high = batch.dtype == np.uint8, record.low, record.high
     if pixels and record.guessed_scale:
         return "the model does not say what scale its pixels have, so 0 to 1 is a guess"

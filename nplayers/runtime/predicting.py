@@ -12,7 +12,7 @@ from nplayers.datasets.images import read_image
 from nplayers.datasets.samples import as_batch
 from nplayers.datasets.unlabelled import read_samples
 
-from .provenance import TrainedOn
+from .info import ModelInfo
 
 # The files that are read before the program runs on them. More only hold more memory.
 _BATCH = 128
@@ -63,7 +63,7 @@ def predict(model: Model, inputs: Any) -> list[Any]:
 
 def task_of(model: Model) -> str:
     """Without a record, one output is a quantity: a softmax of it would always give 100%."""
-    if (record := TrainedOn.of(model)) is not None and record.task != "classification":
+    if (record := ModelInfo.of(model)) is not None and record.task != "classification":
         return record.task
     if record is None and model.report.get("outputs") == "label probabilities":
         return "multilabel"

@@ -29,9 +29,9 @@ from .checks import as_shape
 from .compiled import Compiled
 from .encoding import check_size, decode, encode, format_version
 from .graph import Graph
+from .info import ModelInfo
 from .inputs import as_floats, warn_of_scale
 from .primitive import Stages
-from .provenance import TrainedOn
 from .summary import stage_table
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
@@ -78,7 +78,7 @@ class Program:
             )
         self.preprocessing = None if preprocessing is None else dict(preprocessing)
         self.report = dict(report or {})
-        self.trained_on = TrainedOn.from_report(self.report)
+        self.trained_on = ModelInfo.from_report(self.report)
 
         places = list(chains.walk(self.stages, self.input_shape))
         live = max(math.prod(self.input_shape), chains.live(self.stages, self.input_shape))

@@ -14,9 +14,9 @@ import h5py
 import numpy as np
 
 from nplayers.autograd.backend import Array
+from nplayers.files import guess_format
 
 from . import layout
-from .kinds import guess_format
 from .layout import ArtifactError, Kind, Limits
 
 _KINDS = {

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 
 from nplayers.autograd.backend import Array
+from nplayers.files import writing
 
 from . import layout
-from .replacing import atomic
 
 
 def write(
@@ -37,7 +37,7 @@ def write(
         group = file.create_group("arrays")
         for index, array in enumerate(arrays):
             group[str(index)] = array
-    with atomic(path) as temporary:
+    with writing(path, kind) as temporary:
         temporary.write_bytes(image.getvalue())
 
 

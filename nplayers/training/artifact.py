@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nplayers.datasets import Dataset
+from nplayers.files import writing
 from nplayers.folding import LoweringError, check_fold, fold
 from nplayers.layers import Module
 from nplayers.runtime import Program, load
-from nplayers.storage import atomic
 
 # Training samples on which the file is compared with the model. More would only cost time.
 _CHECKED = 128
@@ -24,7 +24,7 @@ def save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Pro
     samples = train.take(np.linspace(0, len(train) - 1, min(len(train), _CHECKED), dtype=int))
     classes = train.classes if train.labels.ndim <= 2 else None
     options: dict[str, Any] = {"classes": classes, "preprocessing": train.preprocessing}
-    with atomic(path) as temporary:
+    with writing(path, "artifact") as temporary:
 
         def folded(**changes: Any) -> Program:
             fold(model, train.sample_shape, **options | changes).save(temporary)

@@ -17,7 +17,7 @@ from nplayers.datasets.targets import check_task
 from nplayers.layers import Module, from_config
 from nplayers.layers.module import config_of
 from nplayers.runtime.checks import as_shape
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 from nplayers.storage import ArtifactError, Limits
 
 from .fingerprints import record_training
@@ -46,9 +46,9 @@ class Checkpoint:
     state: dict[str, Any] = field(repr=False)
 
     @property
-    def trained_on(self) -> TrainedOn | None:
+    def trained_on(self) -> ModelInfo | None:
         """The record of the training data and the task, if the file has one."""
-        return TrainedOn.from_report(self.state)
+        return ModelInfo.from_report(self.state)
 
     def save(self, path: StrPath) -> None:
         """Write the file atomically: a kill or a full disk leaves the previous one whole."""
@@ -77,8 +77,7 @@ def save_checkpoint(
             f"save_checkpoint takes a path and then a Module, not {type(model).__name__}"
         )
     check_task(task or "classification")
-    storage.check_replaceable(path, "checkpoint")
-    record = TrainedOn.of(model) or TrainedOn()
+    record = ModelInfo.of(model) or ModelInfo()
     if data is not None:
         record = record_training(model, as_dataset(data, classes, task or record.task), {})
     shape = input_shape or record.input_shape or getattr(model, "input_shape", None)
@@ -141,7 +140,7 @@ def load_checkpoint(
             if part is not None:
                 part.load_state_dict(checkpoint.state[name])
     # Even a file without a record knows its classes.
-    model.trained_on = checkpoint.trained_on or TrainedOn(classes=checkpoint.classes)
+    model.trained_on = checkpoint.trained_on or ModelInfo(classes=checkpoint.classes)
     return model.eval()
 
 
@@ -181,4 +180,4 @@ def _check(checkpoint: Checkpoint, limits: Limits) -> None:
         raise ValueError("its class names are not a list of text")
     if not isinstance(checkpoint.preprocessing, Mapping | None):
         raise ValueError("its preprocessing is not a mapping")
-    TrainedOn.from_report(checkpoint.state)
+    ModelInfo.from_report(checkpoint.state)

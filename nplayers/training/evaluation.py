@@ -9,9 +9,9 @@ from nplayers.autograd import Tensor, no_grad
 from nplayers.datasets import Data, Dataset, batches
 from nplayers.layers import Module
 from nplayers.runtime import Program
+from nplayers.runtime.info import ModelInfo
 from nplayers.runtime.inputs import warn_of_scale
 from nplayers.runtime.predicting import logits
-from nplayers.runtime.provenance import TrainedOn
 
 from .inference import outputs_of
 from .matching import matched_to_model
@@ -36,7 +36,7 @@ def evaluate(
     mode and is left in the mode it had. The ranks of a `group` share each batch, and all get the
     whole result. `loss` and `task` are as for `fit`.
     """
-    record = TrainedOn.of(model)
+    record = ModelInfo.of(model)
     objective = Objective.of(data, loss, task, record.task if record else None)
     dataset = matched_to_model(model, data, objective)
     if len(dataset) == 0:
@@ -75,7 +75,7 @@ def score(
 
 def numbered_for(model: Module | Program, data: Data) -> Dataset:
     """`data` as a data set of single classes, which have the model's class numbers."""
-    record = TrainedOn.of(model)
+    record = ModelInfo.of(model)
     objective = Objective.of(data, None, None, record.task if record else None)
     if objective.task != "classification":
         raise ValueError(

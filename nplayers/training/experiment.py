@@ -9,8 +9,8 @@ from typing import Any
 
 from nplayers import datasets
 from nplayers.autograd.backend import resolve_device
+from nplayers.files import check_replaceable
 from nplayers.kernels import get_num_threads, set_num_threads
-from nplayers.storage import check_replaceable
 
 from . import run_report
 from .artifact import save_artifact

@@ -11,18 +11,18 @@ from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
 from nplayers.layers import Module
 from nplayers.layers.module import LIBRARY, config_of, describe
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 
 # The hashes that a record keeps. More would find a smaller overlap, and each costs 16 bytes.
 _SKETCH_SIZE = 128
 _CHUNK_BYTES = 1 << 22
 
 
-def record_training(model: Module, train: Dataset, source: Mapping[str, Any]) -> TrainedOn:
+def record_training(model: Module, train: Dataset, source: Mapping[str, Any]) -> ModelInfo:
     """What `model` is to remember of `train`. `source` may be the settings of a whole run."""
     hashes, (low, high) = _sample_hashes(train), _range(train)
     dataset, options = source.get("dataset"), source.get("data_options")
-    return TrainedOn(
+    return ModelInfo(
         task=train.task,
         classes=list(train.classes),
         input_shape=list(train.sample_shape),
@@ -48,7 +48,7 @@ def layers_of(model: Module) -> dict[str, str]:
     return {name: _constructor_call(layer) for name, layer in model.named_modules()}
 
 
-def share_trained_on(data: Dataset, record: TrainedOn) -> float:
+def share_trained_on(data: Dataset, record: ModelInfo) -> float:
     """An estimate of the share of `data` that was among a model's training samples.
 
     The samples whose hashes are as low as the sketch's are a random draw from `data`, and each of

@@ -12,7 +12,7 @@ from nplayers.datasets.relabelling import is_numbered, numbers_in, renumber
 from nplayers.datasets.review import listed
 from nplayers.layers import Module
 from nplayers.runtime import Program
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 
 from .inference import outputs_of
 from .objective import Objective
@@ -20,7 +20,7 @@ from .objective import Objective
 
 def matched_to_model(model: Module | Program, data: Data, objective: Objective) -> Dataset:
     """`data` as a data set for `objective`, `matched` to the classes that `model` knows."""
-    record = TrainedOn.of(model)
+    record = ModelInfo.of(model)
     classes = model.classes if isinstance(model, Program) else None
     # A record without classes is an imported model's, whose task is only a guess.
     if isinstance(model, Program) and record and record.classes and record.task != objective.task:

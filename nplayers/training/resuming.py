@@ -13,7 +13,7 @@ from nplayers.autograd.backend import Array
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
 from nplayers.layers.module import config_of
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 
 from .checkpoints import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
 from .fingerprints import fingerprint, layers_of
@@ -29,7 +29,7 @@ class Saver:
     """Writes a trainer's state to `path`, with the plan that a resumed run must share."""
 
     def __init__(
-        self, trainer: Trainer, path: StrPath, record: TrainedOn, settings: Mapping[str, Any]
+        self, trainer: Trainer, path: StrPath, record: ModelInfo, settings: Mapping[str, Any]
     ) -> None:
         self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
         model = trainer.model

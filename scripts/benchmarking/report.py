@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from nplayers.autograd.backend import resolve_device
-from nplayers.cli.parser import Parser
 from nplayers.extras import require
 from nplayers.reports import save_text
 
@@ -25,7 +24,9 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     """A parser that shows its defaults, with --out."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows's cp1252 lacks some of our characters.
         sys.stdout.reconfigure(errors="replace")
-    parser = Parser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("--out", type=Path, default="runs/benchmarks", help="folder for results")
     return parser
 

@@ -12,7 +12,7 @@ import nplayers as nl
 from nplayers.cli import main
 from nplayers.datasets.images import read_image
 from nplayers.runtime import Dense, Reshape
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 from tests.export.c_programs import shell
 
 PAGE = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")
@@ -27,11 +27,11 @@ def export(program, path):
 @pytest.mark.parametrize(
     ("record", "preprocessing", "said", "unsaid"),
     [
-        (TrainedOn(), PICTURES, "padded with white", "converted"),
-        (TrainedOn(), None, "the largest wins", "proportions"),
-        (TrainedOn(guessed_scale=True), None, "as for the file", "255"),
-        (TrainedOn("multilabel"), None, "applies if it is above 0.", "largest"),
-        (TrainedOn("regression"), None, "the values that it predicts", "largest"),
+        (ModelInfo(), PICTURES, "padded with white", "converted"),
+        (ModelInfo(), None, "the largest wins", "proportions"),
+        (ModelInfo(guessed_scale=True), None, "as for the file", "255"),
+        (ModelInfo("multilabel"), None, "applies if it is above 0.", "largest"),
+        (ModelInfo("regression"), None, "the values that it predicts", "largest"),
     ],
 )
 def test_the_header_says_how_to_feed_and_read_the_model(

@@ -12,7 +12,7 @@ from nplayers.cli import main
 from nplayers.export import to_onnx
 from nplayers.importing.elementwise import identity
 from nplayers.importing.operators import OPERATORS
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 from tests.checks import assert_close
 from tests.datasets.layouts import save_picture
 from tests.importing.files import run_in_runtime, write
@@ -139,7 +139,7 @@ def test_a_final_sigmoid_gives_each_labels_probability(flags, fold, tmp_path, rn
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
 def test_our_own_export_keeps_its_task(task, fold):
     model = nl.Linear(3, 2)
-    model.trained_on = TrainedOn(task)
+    model.trained_on = ModelInfo(task)
     to_onnx(nl.fold(model, (3,)), "own.onnx")
     fold("own.onnx")
     assert nl.load("model.h5").trained_on.task == task

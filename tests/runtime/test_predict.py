@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.runtime import Dense, Reduce, Reshape, Softmax
-from nplayers.runtime.provenance import TrainedOn
+from nplayers.runtime.info import ModelInfo
 
 COLOURS = ["red", "green", "blue"]
 BRIGHTEST = [Reduce("mean", (1, 2)), Reshape((3,))]
@@ -49,7 +49,7 @@ def test_fold_notes_a_final_softmax(ending, tmp_path):
 
 
 def test_several_labels_a_sample():
-    report = {"trained_on": TrainedOn(task="multilabel").to_json()}
+    report = {"trained_on": ModelInfo(task="multilabel").to_json()}
     program = nl.Program([], (3,), classes=COLOURS, report=report)
     found = program.predict([[1, -1, 2], [-1, -1, 0]])
     assert [each.label for each in found] == [["blue", "red"], []]

@@ -5,14 +5,14 @@ import sys
 import numpy as np
 import pytest
 
-from nplayers import storage
+from nplayers import files, storage
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
 SAVE_TOO_MUCH = """
 import resource, signal, sys
 import numpy as np
-from nplayers import storage
+from nplayers import files, storage
 
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[3]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -74,7 +74,7 @@ def test_saving_over_a_file_that_another_process_has_open(old, kind):
 def test_an_interrupt_leaves_the_old_file_and_nothing_else(tmp_path):
     path = tmp_path / "plot.png"
     path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), storage.atomic(path) as temporary:
+    with pytest.raises(KeyboardInterrupt), files.writing(path, "text") as temporary:
         assert temporary.suffix == ".png"
         temporary.write_text("new")
         raise KeyboardInterrupt
@@ -83,7 +83,7 @@ def test_an_interrupt_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 def test_missing_folders_are_made(tmp_path):
-    with storage.atomic(tmp_path / "a" / "b" / "c.txt") as temporary:
+    with files.writing(tmp_path / "a" / "b" / "c.txt", "text") as temporary:
         temporary.write_text("new")
     assert (tmp_path / "a" / "b" / "c.txt").read_text() == "new"
 
@@ -93,7 +93,7 @@ def test_a_link_is_followed_and_permissions_are_kept(tmp_path):
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(0o600)
     link.symlink_to(target)
-    with storage.atomic(link) as temporary:
+    with files.writing(link, "text") as temporary:
         temporary.write_text("new")
     assert link.is_symlink()
     assert target.read_text() == "new"

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from nplayers import storage
+from nplayers import files, storage
 
 
 def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path):
@@ -19,10 +19,10 @@ def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path):
     for kind in ("artifact", "checkpoint", "onnx", "png", "text"):
         for path in [*tmp_path.iterdir(), tmp_path / "absent"]:
             if path.name in (kind, "empty", "absent"):
-                storage.check_replaceable(path, kind)
+                files.check_replaceable(path, kind)
             else:
                 with pytest.raises(FileExistsError, match=path.name):
-                    storage.check_replaceable(path, kind)
+                    files.check_replaceable(path, kind)
 
 
 @pytest.mark.parametrize("refusals", [3, 1000])
@@ -37,7 +37,7 @@ def test_a_file_that_windows_holds_is_waited_for_but_not_for_ever(refusals, tmp_
         return replace(source, target)
 
     def write():
-        with storage.atomic(path) as temporary:
+        with files.writing(path, "text") as temporary:
             temporary.write_text("new")
 
     monkeypatch.setattr(Path, "replace", held)

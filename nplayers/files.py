@@ -1,6 +1,10 @@
-"""What kind of file a path holds: for a message, and so that none replaces another kind."""
+"""The one writer of files, and the per-user cache folder."""
 
+import contextlib
 import os
+import stat
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -27,6 +31,42 @@ _SIGNATURES = {
     b"\xff\xd8\xff": "a JPEG image",
     b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
 }
+# Windows refuses to rename what a virus scanner or an indexer has open, briefly as a rule.
+_RETRY_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
+
+
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str], kind: FileKind) -> Iterator[Path]:
+    """Yield a temporary path to write to, and rename it to `path` if the block succeeds.
+
+    Whatever happens, `path` holds the whole old file or the whole new one. The temporary file has
+    the same suffix. Missing folders are made, a symbolic link is followed, and a file that is
+    replaced keeps its permissions. A file of another `kind` is never replaced.
+    """
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder; give a file's name")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {path}: it is not a regular file")
+    check_replaceable(path, kind)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".partial-{os.urandom(6).hex()}{target.suffix}")
+    try:
+        temporary.touch(exist_ok=False)
+        yield temporary
+        # Without this, a power cut could leave the new name on data that never reached the disk.
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+        replace(temporary, target)
+    except OSError as error:
+        if error.errno is not None and error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
@@ -72,3 +112,20 @@ def _kind_of(path: Path) -> str:
 
 def _is_text(head: bytes) -> bool:
     return all(byte >= 32 or byte in b"\t\r\n" for byte in head)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Rename `source` to `target`, waiting a few seconds for a program that holds either."""
+    for pause in _RETRY_SECONDS:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
+
+
+def cache_folder() -> Path:
+    """`$NPLAYERS_CACHE`, or else `nplayers` in `$XDG_CACHE_HOME` or `~/.cache`."""
+    if chosen := os.environ.get("NPLAYERS_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nplayers"

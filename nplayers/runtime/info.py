@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class TrainedOn:
+class ModelInfo:
     """The record that a trained model, its checkpoint and its artifact share.
 
     Attributes:
@@ -47,18 +47,18 @@ class TrainedOn:
             raise ValueError("its record of training has a field of the wrong type")
 
     @staticmethod
-    def of(trained: object) -> TrainedOn | None:
+    def of(trained: object) -> ModelInfo | None:
         """The record of a model, a checkpoint or a program, if it has one."""
-        record: TrainedOn | None = getattr(trained, "trained_on", None)
-        return record or TrainedOn.from_report(getattr(trained, "report", None))
+        record: ModelInfo | None = getattr(trained, "trained_on", None)
+        return record or ModelInfo.from_report(getattr(trained, "report", None))
 
     @staticmethod
-    def from_report(report: object) -> TrainedOn | None:
+    def from_report(report: object) -> ModelInfo | None:
         """The record under the key "trained_on". Fields of later releases are passed over."""
         stored = report.get("trained_on") if isinstance(report, Mapping) else None
         if stored is None:
             return None
-        return TrainedOn(**{f.name: stored[f.name] for f in fields(TrainedOn) if f.name in stored})
+        return ModelInfo(**{f.name: stored[f.name] for f in fields(ModelInfo) if f.name in stored})
 
     def to_json(self) -> dict[str, Any]:
         """The record as plain data."""
