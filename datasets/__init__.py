@@ -10,6 +10,7 @@ from .catalogue import NAMES, load
 from .cifar10c import CIFAR10C
 from .corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from .dataset import Data, Dataset, MissingSplit, as_dataset
+from .detection import detect
 from .images import UnreadableImage, read_image
 from .review import check_classes, check_splits, describe
 from .samples import pad_signals
@@ -37,6 +38,7 @@ __all__ = [
     "corrupt",
     "count_batches",
     "describe",
+    "detect",
     "load",
     "pad_signals",
     "read_image",

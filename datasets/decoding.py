@@ -77,7 +77,7 @@ def read_images(
     paths: list[str],
     preprocessing: Mapping[str, Any],
     skipped: list[str] | None,
-    doubts: list[Doubt],
+    doubts: list[Doubt] | None = None,
 ) -> dict[int, NDArray[np.uint8]]:
     """The samples by their place in `paths`. Unreadable files join `skipped`, if that is a list."""
     from concurrent.futures import ThreadPoolExecutor

@@ -77,16 +77,28 @@ def _is_called_labels(table: Path) -> bool:
     return bool(_LABEL_WORDS.intersection(words(table.stem)))
 
 
-def _contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
-    """Whether a table says something of the pictures, and no column has their folders' names."""
+def lists_pictures(top: Path) -> bool:
+    """Whether a table in `top` names pictures that are there."""
     pictures = PictureIndex(top)
+    return any(_listing(table, pictures, Dialect(None, None, None)) for table in find_tables(top))
+
+
+def _listing(table: Path, pictures: PictureIndex, dialect: Dialect) -> tuple[Sheet, int] | None:
+    """A table that says something of the pictures, and the column that names them."""
     try:
         with open_sheet(table, dialect, is_data=pictures.is_in_row) as sheet:
             column = pictures.column_in(sheet)
     except (ValueError, ModuleNotFoundError):  # it is some other file, which nobody asked to read
+        return None
+    return None if column is None or len(sheet.names) == 1 else (sheet, column)
+
+
+def _contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
+    """Whether a table says something of the pictures, and no column has their folders' names."""
+    pictures = PictureIndex(top)
+    if (listing := _listing(table, pictures, dialect)) is None:
         return False
-    if column is None or len(sheet.names) == 1:
-        return False
+    sheet, column = listing
     for _, cells in sheet.head:
         folders = pictures.folders_of(cells[column]) if column < len(cells) else set()
         if folders and not folders & {spelling(cell) for cell in cells}:

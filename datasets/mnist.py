@@ -77,6 +77,12 @@ def read_fashion_mnist(root: Root, split: str) -> Dataset:
     return _read(FASHION_MNIST, _GARMENTS, root, split)
 
 
+def name_of_set(folder: Path) -> str | None:
+    """Which of the two sets the IDX files in `folder` are, if their labels are published ones."""
+    labels = _read_idx(_find(folder, "t*-labels?idx1-ubyte"), rank=1)
+    return _KNOWN_LABELS.get(zlib.crc32(labels.data))
+
+
 def _read(source: Source, classes: list[str], root: Root, split: str) -> Dataset:
     check_split(source.name, split, *_PREFIXES)
     folder = locate(source, root)

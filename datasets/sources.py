@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -10,6 +11,7 @@ from nplayers.files import cache_folder
 
 from .archives import DamagedArchive, unpack
 from .download import Remote, download
+from .walking import find_files, subfolders
 
 Root: TypeAlias = str | os.PathLike[str] | None
 
@@ -36,7 +38,7 @@ class Source:
 def locate(source: Source, root: Root) -> Path:
     """The folder with the files of `source`, given that folder, its parent or an archive.
 
-    A set that is not under `root` comes from the cache, or is downloaded into it.
+    Where `root` is None, new or empty, the set comes from the cache, or is downloaded into it.
     """
     if root is None:
         return _from_cache(source)
@@ -47,14 +49,33 @@ def locate(source: Source, root: Root) -> Path:
         return found
     if root.suffix in (".gz", ".tgz", ".tar", ".zip") and not root.exists():
         raise FileNotFoundError(f"there is no archive {root}")
-    # Someone who forgot to name the data set must not take these images for their own.
-    hint = "Pictures of your own are the data set folder (--dataset folder)"
+    if not is_vacant(root, [remote.name for remote in source.archives]):
+        raise ValueError(
+            f"{root} holds other files than {source.name}. To read those, name their kind with "
+            f"--dataset folder, table or npz. To download {source.name}, leave out --data"
+        )
+    absent = f"{source.name} is not in {root} ({'no data' if root.exists() else 'no such folder'})"
+    hint = "For images of your own, give their folder with --dataset folder"
     try:
         found = _from_cache(source)
     except OSError as error:
-        raise OSError(f"{source.name} is not in {root}, and {error}. {hint}") from error
-    warnings.warn(f"{source.name} is not in {root}: using {found} instead. {hint}", stacklevel=2)
+        raise OSError(f"{absent}, and {error}. {hint}") from error
+    warnings.warn(f"{absent}: using {found}. {hint}", stacklevel=2)
     return found
+
+
+def is_vacant(root: Path, but_for: Collection[str] = ()) -> bool:
+    """Whether `root` is new, or a folder with nothing visible in it but runs and these files."""
+    if not root.is_dir():
+        return not root.exists()
+    files = find_files(root, ("",), recursive=False)
+    return not subfolders(root) and all(Path(file).name in but_for for file in files)
+
+
+def lies_under(source: Source, root: Path) -> Path | None:
+    """The set's folder or archive, if `root` is that folder or the parent of either."""
+    archives = (root / remote.name for remote in source.archives)
+    return _in_folder(source, root) or next(filter(Path.is_file, archives), None)
 
 
 def existing(root: Root, expected: str) -> Path:
@@ -79,7 +100,7 @@ def _from_cache(source: Source) -> Path:
 
 def _in_folder(source: Source, root: Path) -> Path | None:
     for folder in (*(root / name for name in source.folders), root):
-        if any(any(folder.glob(marker)) for marker in source.markers):
+        if any(path.is_file() for marker in source.markers for path in folder.glob(marker)):
             return folder
     return None
 

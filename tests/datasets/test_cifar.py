@@ -80,8 +80,8 @@ def test_a_truncated_batch_is_named(form, tmp_path):
 
 
 def test_it_is_downloaded_into_the_cache_past_an_error_page(server, tmp_path, cache, monkeypatch):
-    folder, splits = write_cifar10(tmp_path / "published", "binary")
-    archive = pack(folder, tmp_path / "published")
+    folder, splits = write_cifar10(tmp_path / ".published", "binary")
+    archive = pack(folder, tmp_path / ".published")
     remote = server.publish(archive.name, archive.read_bytes())
     monkeypatch.setattr(cifar, "CIFAR10", dataclasses.replace(cifar.CIFAR10, archives=(remote,)))
     (tmp_path / archive.name).write_text("<html>Bad gateway</html>")
