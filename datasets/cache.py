@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from nplayers.files import cache_folder, replace
+from nplayers.files import cache_folder, clear_drafts, draft, locked, replace
 
 
 def cached(kind: str, subject: str, version: str, fill: Callable[[Path], None]) -> Path:
@@ -17,39 +17,32 @@ def cached(kind: str, subject: str, version: str, fill: Callable[[Path], None]) 
     """
     home = cache_folder() / kind / _short_hash(subject)
     entry = home / _short_hash(version)
+    clear_drafts(home.parent, "draft-*")
     if entry.is_dir():
         return entry
-    with locked(home):
+    with filling(home):
         if not entry.is_dir():
             shutil.rmtree(home, ignore_errors=True)
-            draft = home / f"draft-{os.getpid()}"
-            draft.mkdir(parents=True)
-            try:
-                fill(draft)
-                replace(draft, entry)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+            with draft(home.parent, "draft-") as folder:
+                (new := folder / entry.name).mkdir()
+                fill(new)
+                home.mkdir(exist_ok=True)
+                replace(new, entry)
     return entry
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep other processes, such as the ranks of one job, from writing `path` at the same time."""
-    from filelock import FileLock
-
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except OSError as error:
-        raise OSError(
-            f"cannot write to {path.parent} ({error.strerror}): "
-            "set NPLAYERS_CACHE to a folder that can be written"
-        ) from error
-    try:
+def filling(path: Path) -> Iterator[None]:
+    """Be the only process, among the ranks of a job say, that writes `path` in the cache."""
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(locked(path))
+        except OSError as error:
+            raise OSError(
+                f"cannot write to {path.parent} ({error.strerror}): "
+                "set NPLAYERS_CACHE to a folder that can be written"
+            ) from error
         yield
-    finally:
-        lock.release()
 
 
 def _short_hash(text: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nplayers.files import replace
 
-from .cache import locked
+from .cache import filling
 
 _BLOCK = 1 << 16
 _TIMEOUT_SECONDS = 30
@@ -51,7 +51,7 @@ def download(remote: Remote, folder: Path) -> Path:
     path = folder / remote.name
     if path.is_file() and remote.matches(path):
         return path
-    with locked(path):
+    with filling(path):
         if path.is_file():
             if remote.matches(path):  # another process has just fetched it
                 return path

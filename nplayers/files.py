@@ -1,26 +1,34 @@
-"""The one writer of files, and the per-user cache folder."""
+"""The one writer of files, their kinds and locks, the cache folder, and names as plain text."""
 
 import contextlib
+import json
+import mmap
 import os
+import re
+import shutil
 import stat
+import sys
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias
 
 import h5py
 
-FileKind: TypeAlias = Literal["artifact", "checkpoint", "onnx", "png", "text"]
+if sys.platform != "win32":
+    import fcntl
 
-_DESCRIPTIONS = {
-    "artifact": "an artifact",
-    "checkpoint": "a checkpoint",
-    "onnx": "an ONNX model",
-    "png": "a PNG image",
-    "text": "a text file",
-    "hdf5": "a damaged HDF5 file or another program's",
-    "other": "a file of another kind",
-}
+FileKind: TypeAlias = Literal[
+    "artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report", "text", "png"
+]
+_Test: TypeAlias = Callable[[Path], bool]
+
+C_MARK = "/* Written by nplayers."
+"""How an exported C file or header starts."""
+PLOT_MARK = "Plotted by nplayers"
+"""What a plot's metadata says, in the formats where Matplotlib does not sign it."""
+
 _ONNX = b"\x08"  # The protobuf tag of a model's first field, its IR version.
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch, Keras or .npz file",
@@ -33,6 +41,14 @@ _SIGNATURES = {
 }
 # Windows refuses to rename what a virus scanner or an indexer has open, briefly as a rule.
 _RETRY_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
+_PARTIAL = ".partial-" + "[0-9a-f]" * 12 + "*"
+_DRAFT_LOCK = ".lock"
+# A draft without a lock may be an earlier release's, and in use. After this long it is not.
+_UNLOCKED_SECONDS = 3600
+# mpiexec may return while a rank that it has killed still holds a lock.
+_GRACE_SECONDS = 2
+# Controls, line breaks, overrides of the writing direction, and bytes that were not text.
+_CONTROLS = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 @contextlib.contextmanager
@@ -43,40 +59,128 @@ def writing(path: str | os.PathLike[str], kind: FileKind) -> Iterator[Path]:
     the same suffix. Missing folders are made, a symbolic link is followed, and a file that is
     replaced keeps its permissions. A file of another `kind` is never replaced.
     """
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot write {path}: it is a folder; give a file's name")
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot write {path}: it is not a regular file")
     check_replaceable(path, kind)
+    target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".partial-{os.urandom(6).hex()}{target.suffix}")
+    clear_drafts(target.parent)
     try:
-        temporary.touch(exist_ok=False)
-        yield temporary
-        # Without this, a power cut could leave the new name on data that never reached the disk.
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-        replace(temporary, target)
+        with draft(target.parent) as folder:
+            temporary = folder / f"new{target.suffix}"
+            temporary.touch()
+            yield temporary
+            # Or a power cut could leave the new name on data that never reached the disk.
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                check_replaceable(path, kind)  # It may have appeared meanwhile.
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            replace(temporary, target)
     except OSError as error:
-        if error.errno is not None and error.filename in (None, str(temporary)):
+        drafts = str(target.with_name(".partial-"))
+        if error.errno is not None and str(error.filename or drafts).startswith(drafts):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
 
 
 def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
-    """Raise FileExistsError if writing a `kind` to `path` would destroy another kind of file."""
+    """Raise an OSError if writing a `kind` to `path` would destroy something else."""
     file = Path(path)
-    if file.is_file() and file.stat().st_size and (found := _kind_of(file)) != kind:
-        raise FileExistsError(
-            f"{path} is {_DESCRIPTIONS[found]}, and {_DESCRIPTIONS[kind]} would overwrite it: "
-            "choose another name, or remove it first"
+    if file.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder; give a file's name")
+    if file.exists() and not file.is_file():
+        raise OSError(f"cannot write {path}: it is not a regular file")
+    description, is_kind = _KINDS[kind]
+    if file.exists() and file.stat().st_size and not is_kind(file):
+        known = (
+            f"is {name}" for key, (name, test) in _KINDS.items() if key != "text" and test(file)
         )
+        raise FileExistsError(
+            f"{path} {next(known, 'was not written by nplayers, or is damaged')}, and "
+            f"{description} would overwrite it: choose another name, or remove it first"
+        )
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(1 << 16)
+
+
+def _starts(*patterns: str) -> _Test:
+    """The test for a file that starts with one of `patterns`, which are over its bytes."""
+    return lambda path: any(re.match(each, _head(path).decode("latin-1")) for each in patterns)
+
+
+def _is_stored(kind: str) -> _Test:
+    def test(path: Path) -> bool:
+        with path.open("rb") as stream:
+            try:
+                with h5py.File(stream, "r") as file:
+                    return bytes(file.attrs["kind"]).decode() == kind
+            except (OSError, RuntimeError, LookupError, ValueError, TypeError):
+                return False
+
+    return test
+
+
+def _is_json_with(*key_sets: set[str]) -> _Test:
+    def test(path: Path) -> bool:
+        try:
+            keys = set(json.loads(path.read_bytes()) if _head(path).startswith(b"{") else ())
+        except (ValueError, RecursionError):
+            return False
+        return any(each <= keys for each in key_sets)
+
+    return test
+
+
+def _is_plot(path: Path) -> bool:
+    """By the metadata. A PNG or JPEG file also has our resolution, 130 dots per inch."""
+    head = _head(path)
+    if head.startswith(b"\x89PNG"):
+        return b"Software\0Matplotlib" in head and b"pHYs\0\0\x13\xfe" in head
+    if head.startswith(b"\xff\xd8"):
+        return head[6:10] == b"JFIF" and head[13:18] == b"\x01\0\x82\0\x82"
+    if head.startswith(b"\x1f\x8b"):  # .svgz
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(wbits=31).decompress(head, len(head))
+    if _is_text(head):
+        return bool(re.match(rb"(?s)(<\?xml|%).{,1000}(<dc:title>|Creator: )Matplotlib", head))
+    mark = b"/Producer (Matplotlib" if head.startswith(b"%PDF") else PLOT_MARK.encode()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(mark) >= 0
+
+
+_is_report_text = _starts(
+    r".* samples of .*, split \w+; loss ",
+    r".*, \w+ split\.( Official CIFAR-10-C | Generated corruptions, |\s+(FGSM|PGD))",
+)
+_is_report_data = _is_json_with(
+    {"model", "dataset", "task", "split", "generated_data", "samples"},
+    {"dataset", "split", "seed", "files", "models", "frost_photographs"},
+    {"dataset", "split", "seed", "files", "curves"},
+)
+# Each kind in words, and how to know one that this release or an earlier one wrote.
+_KINDS: dict[FileKind, tuple[str, _Test]] = {
+    "artifact": ("an artifact", _is_stored("artifact")),
+    "checkpoint": ("a checkpoint", _is_stored("checkpoint")),
+    "onnx": ("an ONNX export", _starts(r"(?s)\x08.\x12\x08nplayers")),
+    "c": ("a C export", _starts(re.escape(C_MARK))),
+    "plot": ("a plot", _is_plot),
+    "png": ("a plot", _is_plot),
+    "predictions": (
+        "a file of predictions",
+        _starts(
+            r'(\xef\xbb\xbf)?"file","row","',
+            r'\[\s+\{"file": ".*", "row": (null|\d+), "(predictions|labels|values)": ',
+            r"(?=.* (\d+\.\d%|\(no label\))\r?\n).*(\.\w+|\[\d+\])  ",
+            r"(?=.*\S -?\d[\d.e+-]*\r?\n).*(\.\w+|\[\d+\])  +\S+ ",
+        ),
+    ),
+    "metrics": ("a run's metrics", _is_json_with({"settings", "history", "step_losses"})),
+    "report": ("a report", lambda path: _is_report_text(path) or _is_report_data(path)),
+    # For the scripts' results, which have no fixed form. The library never writes this kind.
+    "text": ("a text file", lambda path: _is_text(_head(path))),
+}
 
 
 def guess_format(head: bytes) -> str:
@@ -93,25 +197,93 @@ def guess_format(head: bytes) -> str:
     return "not an HDF5 file, or one whose start is damaged"
 
 
-def _kind_of(path: Path) -> str:
-    with path.open("rb") as stream:
-        head = stream.read(512)
-        if head.startswith(b"\x89HDF"):
-            try:
-                with h5py.File(stream, "r") as file:
-                    kind = bytes(file.attrs["kind"]).decode()
-            except (OSError, RuntimeError, LookupError, ValueError, TypeError):
-                return "hdf5"
-            return kind if kind in ("artifact", "checkpoint") else "hdf5"
-    if head.startswith(b"\x89PNG"):
-        return "png"
-    if head.startswith(_ONNX):
-        return "onnx"
-    return "text" if _is_text(head) else "other"
-
-
 def _is_text(head: bytes) -> bool:
     return all(byte >= 32 or byte in b"\t\r\n" for byte in head)
+
+
+def printable(name: object) -> str:
+    """`name` as one line that is safe on a terminal: control characters are written as escapes."""
+    return re.sub(_CONTROLS, lambda control: ascii(control[0])[1:-1], str(name))
+
+
+@contextlib.contextmanager
+def draft(parent: Path, prefix: str = ".partial-") -> Iterator[Path]:
+    """Yield a new folder in `parent`, which goes at the end, or after a kill by `clear_drafts`."""
+    folder = parent / f"{prefix}{os.urandom(6).hex()}"
+    folder.mkdir()
+    try:
+        with (folder / _DRAFT_LOCK).open("wb", buffering=0) as lock:
+            with contextlib.suppress(OSError):  # Some file systems have no locks.
+                _hold(lock, wait=True)
+                lock.write(b"held")
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_drafts(parent: Path, pattern: str = _PARTIAL) -> None:
+    """Remove the drafts that killed processes have left in `parent`."""
+    for path in parent.glob(pattern):
+        with contextlib.suppress(OSError):  # It is in use, or another user's, or already gone.
+            lock, was_held = path / _DRAFT_LOCK, False
+            if lock.exists():
+                with lock.open("rb+") as file:
+                    _hold(file, wait=False)
+                    was_held = bool(file.read(1))
+            if not was_held and time.time() - path.stat().st_mtime < _UNLOCKED_SECONDS:
+                continue
+            if path.is_dir() and not path.is_symlink():
+                lock.unlink(missing_ok=True)  # Windows refuses this while its owner lives.
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def _hold(file: BinaryIO, wait: bool) -> None:
+    """Lock `file` until it is closed. Saving a file must work without the filelock package."""
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
+    """Keep other processes from writing `path`, waiting `timeout` seconds or for ever for them.
+
+    The lock is the operating system's, so it ends with the process, even a killed one.
+    """
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.with_name(f".{path.name}.lock")
+    with FileLock(file, timeout=timeout):
+        try:
+            yield
+        finally:
+            # Before the release, so that nobody can hold the file that goes. Windows refuses this,
+            # and there filelock removes it.
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+
+@contextlib.contextmanager
+def owning(file: Path, name: object) -> Iterator[None]:
+    """Be the only run that writes `file` during the block, or refuse, saying `name`."""
+    file = file.resolve()
+    new_folders = [folder for folder in file.parents if not folder.exists()]
+    try:
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(locked(file, _GRACE_SECONDS))
+            except TimeoutError:
+                raise FileExistsError(
+                    f"{name} is in use by another run: wait for it to end, or choose another place"
+                ) from None
+            clear_drafts(file.parent)
+            yield
+    finally:
+        with contextlib.suppress(OSError):  # A run that wrote nothing leaves nothing.
+            for folder in new_folders:
+                folder.rmdir()
 
 
 def replace(source: Path, target: Path) -> None:

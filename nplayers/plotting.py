@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nplayers.extras import require
-from nplayers.files import writing
+from nplayers.files import PLOT_MARK, printable, writing
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
@@ -21,6 +21,12 @@ _STYLE = {
     "grid.color": "#E5E5E5",
     "legend.frameon": False,
     "lines.markersize": 4,
+}
+# Pillow's options that sign the formats which Matplotlib does not, so that a plot can be redrawn.
+_SIGNED: dict[str, dict[str, str | bytes]] = {
+    **{form: {"software": PLOT_MARK} for form in ("tif", "tiff")},
+    **{form: {"xmp": PLOT_MARK.encode()} for form in ("webp", "avif")},
+    "gif": {"comment": PLOT_MARK},
 }
 
 
@@ -37,8 +43,22 @@ def figure(path: str | os.PathLike[str], **options: Any) -> Iterator[tuple[Any, 
     with matplotlib.rc_context(_STYLE | colours):
         fig = canvas(figsize=options.pop("figsize", (7, 4.2)), layout="constrained")
         yield fig, fig.subplots(**options)
-        with writing(path, "png") as temporary:
-            fig.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=130)
+        form = Path(path).suffix[1:].lower() or "png"
+        signed = {"pil_kwargs": dict(_SIGNED[form])} if form in _SIGNED else {}
+        with writing(path, "plot") as temporary:
+            fig.savefig(temporary, format=form, dpi=130, **signed)
+
+
+def label(name: str, longest: int = 200) -> str:
+    """`name` as text for a plot: no formula, and escapes for what the fonts cannot draw."""
+    fonts = require("matplotlib.font_manager", "plot")
+    families = fonts.FontProperties().get_family()
+    faces = [fonts.get_font(fonts.findfont(fonts.FontProperties([each]))) for each in families]
+    text = printable(name)
+    text = text if len(text) <= longest else text[: longest - 1] + "…"
+    drawn = (c if any(f.get_char_index(ord(c)) for f in faces) else ascii(c)[1:-1] for c in text)
+    # A legend leaves out a label that starts with an underscore.
+    return " " * text.startswith("_") + "".join(drawn).replace("$", r"\$")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nplayers.files import writing
+from nplayers.files import FileKind, printable, writing
 
 
 def percent(fraction: float | None, decimals: int = 1) -> str:
@@ -24,6 +24,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def plain_table(rows: Sequence[Sequence[str]]) -> str:
     """Rows as aligned lines without rules: two columns of text, then numbers."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])])
@@ -31,9 +32,9 @@ def plain_table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def save_text(path: Path, text: str) -> None:
+def save_text(path: Path, text: str, kind: FileKind = "text") -> None:
     """Write `text` and a last newline as UTF-8, atomically."""
-    with writing(path, "text") as temporary:
+    with writing(path, kind) as temporary:
         temporary.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 

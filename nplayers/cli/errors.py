@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from nplayers.autograd.backend import DeviceError
 from nplayers.extras import REQUIRED
+from nplayers.files import printable
 from nplayers.native import BuildError
 
 _EXPECTED = (
@@ -125,4 +126,4 @@ def _explain(error: Exception) -> str:
 
 def _tell(message: str) -> None:
     with contextlib.suppress(OSError):  # With nowhere to say it, the status still tells.
-        print("nplayers:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
+        print("nplayers:", printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ import h5py
 
 from nplayers.export import to_c, to_onnx
 from nplayers.export.feeding import instructions
-from nplayers.files import check_replaceable
+from nplayers.files import printable
 from nplayers.runtime import load
 
 from .suffixes import check_suffix
@@ -36,18 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
     program = load(args.model)
+    suffix, out = args.out.suffix.lower(), printable(args.out)
     if h5py.is_hdf5(args.out):
         raise FileExistsError(f"{args.out} is an HDF5 file: give the exported file another name")
-    if (suffix := args.out.suffix.lower()) == ".c":
+    if suffix == ".c":
         to_c(program, args.out, args.compact)
-        header = args.out.with_suffix(".h")
-        print(f"saved {args.out} ({args.out.stat().st_size:,} bytes) and {header}")
+        header = printable(args.out.with_suffix(".h"))
+        print(f"saved {out} ({args.out.stat().st_size:,} bytes) and {header}")
         print(f"Call {args.out.stem}_run(input, output, workspace); the header says how.")
         return
     check_suffix(args.out, [".onnx"], "the formats are ONNX (.onnx) and C (.c)")
     if args.compact:
         raise ValueError(f"--compact is for C: name the file NAME.c, not {suffix or args.out}")
-    check_replaceable(args.out, "onnx")
     to_onnx(program, args.out)
-    print(f"saved {args.out} ({args.out.stat().st_size:,} bytes)")
-    print(instructions(program))
+    print(f"saved {out} ({args.out.stat().st_size:,} bytes)")
+    print(printable(instructions(program)))

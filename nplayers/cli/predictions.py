@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
+from nplayers.files import printable
+
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}+"
 # What a spreadsheet would run or rewrite: formulas, truth values, and numbers, dates and times,
 # bar the plain whole numbers that it shows as they are. An apostrophe first marks a cell as text.
@@ -36,9 +38,9 @@ class Answer(NamedTuple):
     def words(self) -> list[str]:
         """The answer on a terminal."""
         if self.task == "regression":
-            return [f"{_printable(name)} {value:.7g}" for name, value in self.figures]
+            return [f"{printable(name)} {value:.7g}" for name, value in self.figures]
         shown = self.likely if self.task == "multilabel" else self.figures
-        return [f"{_printable(name)} {share:.1%}" for name, share in shown] or ["(no label)"]
+        return [f"{printable(name)} {share:.1%}" for name, share in shown] or ["(no label)"]
 
     def members(self) -> dict[str, Any]:
         """The answer in JSON."""
@@ -65,7 +67,7 @@ class Answer(NamedTuple):
 def _write_table(batches: Iterable[list[Answer]], out: TextIO) -> None:
     width = 0
     for batch in batches:
-        names = [_printable(p.file if p.row is None else f"{p.file}[{p.row}]") for p in batch]
+        names = [printable(p.file if p.row is None else f"{p.file}[{p.row}]") for p in batch]
         width = max([width, *map(len, names)])
         for name, answer in zip(names, batch, strict=True):
             print(name.ljust(width), *answer.words(), sep="  ", file=out)
@@ -91,12 +93,9 @@ def _write_csv(batches: Iterable[list[Answer]], out: TextIO) -> None:
 
 
 def _as_text(cell: str) -> str:
+    # Quotes keep tabs and line breaks in their cell, but a terminal would obey other controls.
+    cell = re.sub(r"[^\t\r\n]+", lambda part: printable(part[0]), cell)
     return f"'{cell}" if _NOT_TEXT.fullmatch(cell) else cell
-
-
-def _printable(text: str) -> str:
-    """`text` with line breaks and terminal controls escaped."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
 
 
 WRITERS = {"table": _write_table, "json": _write_json, "csv": _write_csv}

@@ -14,13 +14,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
 
-from nplayers.files import cache_folder
+from nplayers.files import cache_folder, clear_drafts, draft
 
 # No flag here changes what a value means: NaN, infinity and the order of sums are kept.
 _FLAGS = (
@@ -60,6 +59,7 @@ def load(name: str, identity: str, source: Callable[[], Iterable[str]]) -> ctype
     recipe = repr([identity, command, program.st_size, program.st_mtime_ns, _processor()])
     stem = cache_folder() / "native" / f"{name}-{_digest(recipe.encode())}"
     try:
+        clear_drafts(stem.parent, "draft-*")
         path = _find(stem) or _build(source, command, stem)
         return ctypes.CDLL(str(path))
     except OSError as error:
@@ -78,7 +78,7 @@ def _find(stem: Path) -> Path | None:
 
 def _build(source: Callable[[], Iterable[str]], command: Sequence[str], stem: Path) -> Path:
     stem.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="draft-", dir=stem.parent) as folder:
+    with draft(stem.parent, "draft-") as folder:
         with Path(folder, "library.c").open("w", encoding="utf-8") as file:
             file.writelines(source())
         built = Path(folder, "library.so")

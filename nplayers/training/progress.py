@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from nplayers.files import printable
+
 from .history import Epoch
 from .scores import worded
 
@@ -23,7 +25,7 @@ class Progress:
         if self._shown:
             if self._bar is not None:
                 self._bar.clear()
-            print(line, flush=True)
+            print(*map(printable, line.split("\n")), sep="\n", flush=True)
 
     @contextmanager
     def bar(self, done: int, steps: int) -> Iterator[None]:

@@ -31,7 +31,7 @@ def test_a_tar_replaced_by_one_of_the_same_size_and_time(tmp_path):
 def test_the_lock_holds_on_any_system(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.platform", "win32")
     other = filelock.FileLock(tmp_path / ".entry.lock", timeout=0)
-    with cache.locked(tmp_path / "entry"), pytest.raises(filelock.Timeout):
+    with cache.filling(tmp_path / "entry"), pytest.raises(filelock.Timeout):
         other.acquire()
     with other:
         assert other.is_locked

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 from nplayers import files, storage
+from nplayers.datasets.cache import cached
+from nplayers.native import building
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
@@ -27,6 +30,26 @@ with h5py.File(sys.argv[1]) as file:
     print("open", flush=True)
     sys.stdin.readline()
     print(file["arrays/0"][()].sum())
+"""
+
+WRITE_SLOWLY = """
+import sys
+from nplayers import files
+
+with files.writing(sys.argv[1], "text") as temporary:
+    temporary.write_text("slow")
+    print("writing", flush=True)
+    sys.stdin.readline()
+"""
+
+DIE_IN_A_DRAFT = """
+import os, sys
+from nplayers.datasets.cache import cached
+from nplayers.native.building import load
+
+if sys.argv[1] == "native":
+    load("one", "one", lambda: os._exit(9))
+cached("images", "one", "one", lambda folder: os._exit(9))
 """
 
 
@@ -59,6 +82,43 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(old, kind):
 def test_a_kill_in_the_middle_of_a_save_leaves_the_old_file(old, kind):
     assert save_too_much(old, kind, "SIG_DFL").returncode < 0
     assert storage.read(old, kind)["weight"].sum() == 5
+    assert list(old.parent.glob(".partial-*"))
+    storage.write(old, kind, {})
+    assert list(old.parent.iterdir()) == [old]
+
+
+def test_the_draft_of_a_live_process_stays_however_old(tmp_path):
+    command = [sys.executable, "-c", WRITE_SLOWLY, tmp_path / "slow.txt"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        os.utime(next(tmp_path.glob(".partial-*")), (0, 0))
+        storage.write(tmp_path / "file.h5", "artifact", {})
+        other.communicate(b"\n", timeout=120)
+    assert (tmp_path / "slow.txt").read_text() == "slow"
+
+
+def test_a_draft_without_a_lock_goes_once_it_is_old(tmp_path):
+    names = [".partial-0123456789ab.h5", ".partial-results.txt", ".partial-ba9876543210.h5"]
+    for name in names:
+        (tmp_path / name).write_text("half")
+    for name in names[:2]:
+        os.utime(tmp_path / name, (0, 0))
+    storage.write(tmp_path / "file.h5", "artifact", {})
+    assert {path.name for path in tmp_path.iterdir()} == {"file.h5", *names[1:]}
+
+
+@pytest.mark.parametrize("part", ["native", "images"])
+def test_the_next_run_clears_the_draft_of_a_killed_one_from_the_cache(part, tmp_path, monkeypatch):
+    if part == "native" and not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    monkeypatch.setenv("NPLAYERS_CACHE", str(tmp_path))
+    subprocess.run([sys.executable, "-c", DIE_IN_A_DRAFT, part], timeout=120)
+    assert list(tmp_path.rglob("draft-*"))
+    if part == "native":
+        building.load("two", "two", lambda: ["int two;"])
+    else:
+        cached("images", "two", "two", lambda folder: None)
+    assert not list(tmp_path.rglob("draft-*"))
 
 
 @posix_only

@@ -5,24 +5,92 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
+import nplayers as nl
 from nplayers import files, storage
+from nplayers.training import History
+
+KINDS = ("artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report")
+USERS_FILES = {
+    "labels.csv": "label\ncat\ndog\n",
+    "quoted.csv": '"file","label"\n"a.png","cat"\n',
+    "labels.txt": "a.png  3\nb.png  4\n",
+    "notes.txt": "Accuracy so far:  lenet 71.5%\n",
+    "evaluation.md": "# My evaluation\n",
+    "list.json": '[\n{"file": "a.png", "label": 1}\n]',
+    "metrics.json": '{"test_accuracy": 0.9, "model": "mine"}',
+    "main.c": "/* Written by me. */\n",
+    "theirs.onnx": "\x08\x09\x12\x07pytorch",
+    "data.zip": "PK\x03\x04",
+    "logo.svg": '<?xml version="1.0"?><svg/>',
+    "paper.pdf": "%PDF-1.4\n\x00",
+}
 
 
-def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path):
+@pytest.fixture
+def program():
+    return nl.fold(nl.Linear(2, 2), (2,))
+
+
+def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path, program):
     for kind in ("artifact", "checkpoint"):
         storage.write(tmp_path / kind, kind, {"weight": np.ones(2)})
+    nl.export.to_c(program, tmp_path / "c.c")
+    released = Path(__file__).parent.parent / "released/2d7536d/table/predictions.csv"
+    (tmp_path / "predictions").write_bytes(released.read_bytes())
     h5py.File(tmp_path / "keras", "w").close()
-    others = {"onnx": b"\x08\x09\x12", "png": b"\x89PNG\r\n", "zip": b"PK\x03\x04", "empty": b""}
-    for name, content in (others | {"text": "é,b\r\n".encode(), "cut": b"\x89HDF\r\n"}).items():
-        (tmp_path / name).write_bytes(content)
-    for kind in ("artifact", "checkpoint", "onnx", "png", "text"):
-        for path in [*tmp_path.iterdir(), tmp_path / "absent"]:
-            if path.name in (kind, "empty", "absent"):
+    (tmp_path / "empty").touch()
+    (tmp_path / "cut").write_bytes(b"\x89HDF\r\n")
+    for suffix in ("png", "jpg", "tiff", "webp"):
+        Image.new("RGB", (8, 8)).save(tmp_path / f"photo.{suffix}")
+    (mine := tmp_path / "mine").mkdir()
+    for name, content in USERS_FILES.items():
+        (mine / name).write_text(content)
+    for kind in KINDS:
+        for path in [*tmp_path.iterdir(), *mine.iterdir(), tmp_path / "absent"]:
+            if path.parent == tmp_path and path.stem in (kind, "empty", "absent"):
                 files.check_replaceable(path, kind)
             else:
-                with pytest.raises(FileExistsError, match=path.name):
+                with pytest.raises(OSError, match=path.name):
                     files.check_replaceable(path, kind)
+
+
+def test_a_program_is_not_saved_over_a_checkpoint(tmp_path, program):
+    storage.write(path := tmp_path / "file.h5", "checkpoint", {"weight": np.ones(2)})
+    with pytest.raises(FileExistsError, match="is a checkpoint"):
+        program.save(path)
+    assert storage.read(path, "checkpoint")["weight"].sum() == 2
+
+
+def test_an_onnx_export_replaces_only_an_earlier_one(tmp_path, program):
+    pytest.importorskip("onnx")
+    program.save(path := tmp_path / "file.h5")
+    with pytest.raises(FileExistsError, match="is an artifact"):
+        nl.export.to_onnx(program, path)
+    assert nl.load(path).input_shape == (2,)
+    for _ in range(2):
+        nl.export.to_onnx(program, tmp_path / "file.onnx")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "svg", "svgz", "pdf", "eps", "tiff", "webp"])
+def test_a_plot_of_any_format_replaces_a_plot_but_no_photograph(tmp_path, suffix):
+    pytest.importorskip("matplotlib")
+    path, history = tmp_path / f"curves.{suffix}", History(step_losses=[2.0, 1.0])
+    for _ in range(2):
+        history.plot(path)
+    Image.new("RGB", (8, 8)).save(path, "PNG" if "svg" in suffix else None)
+    photograph = path.read_bytes()
+    with pytest.raises(FileExistsError, match="a plot would overwrite"):
+        history.plot(path)
+    assert path.read_bytes() == photograph
+
+
+def test_a_file_that_appears_during_the_write_is_kept(tmp_path):
+    path = tmp_path / "out.csv"
+    with pytest.raises(FileExistsError), files.writing(path, "predictions"):
+        path.write_text("label\n")
+    assert path.read_text() == "label\n"
 
 
 @pytest.mark.parametrize("refusals", [3, 1000])
