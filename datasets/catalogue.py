@@ -13,7 +13,7 @@ from .framing import Framing, on_scale_of
 from .images import resized
 from .mnist import read_fashion_mnist, read_mnist
 from .npz import read_npz
-from .relabelling import change_task, match_class_numbers, match_label_columns
+from .relabelling import change_task, matched
 from .shapes import read_shapes
 from .sources import Root
 from .tables.reading import table_splits
@@ -129,8 +129,6 @@ def _as_trained(dataset: Dataset, model: Trained) -> Dataset:
     """With the scale of pixels and the class numbers that `model` was trained on."""
     if _holds_pictures(dataset) and "range" in (model.preprocessing or {}):
         dataset = dataset.with_samples(on_scale_of(model.preprocessing, dataset.images))
-    if model.classes and dataset.task == "classification":
-        match_class_numbers(dataset, list(model.classes))
-    elif model.classes and dataset.task == "multilabel":
-        match_label_columns(dataset, list(model.classes))
-    return dataset
+    # A regression may be scored on a column of another name than it was trained on.
+    is_named = model.classes and dataset.task != "regression"
+    return matched(dataset, model.classes or ()) if is_named else dataset

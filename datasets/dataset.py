@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .samples import as_samples
-from .targets import as_targets
+from .targets import as_targets, pixel_targets
 
 
 class MissingSplit(ValueError):
@@ -32,6 +32,7 @@ class Dataset:
 
     Attributes:
         labels: Class numbers as int64 (N,); for the other tasks, floats (N, K).
+        named: Whether `classes` are names, and do not only count the labels' numbers.
         spans: For windows over a recording, the first row of each and the row after its last.
         notes: What the reader made of the files, in words, for `describe`.
         skipped: The image files that a reader was allowed to leave out as unreadable.
@@ -50,7 +51,10 @@ class Dataset:
     ) -> None:
         self._stored = as_samples(images)
         self._rows: NDArray[np.intp] | None = None
+        if task == "regression":
+            labels = pixel_targets(labels, self._stored)
         self.labels, self.classes = as_targets(labels, classes, task)
+        self.named = classes is not None or has_named_labels((images, labels))
         if len(self._stored) != len(self.labels):
             raise ValueError(f"there are {len(self._stored)} samples but {len(self.labels)} labels")
         self.name = name

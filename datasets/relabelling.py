@@ -1,12 +1,15 @@
 """A data set's labels, recast for another task or numbered as a model numbers them."""
 
+import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from .dataset import Dataset
 from .names import spelling
+from .review import listed
 
 
 def change_task(dataset: Dataset, task: str) -> None:
@@ -31,59 +34,62 @@ def is_numbered(classes: Sequence[str]) -> bool:
     return all(name == str(number) for number, name in enumerate(classes))
 
 
-def numbers_in(classes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """The number of each of `names` among `classes`: exactly, or else in another letter case."""
-    exact = {name: number for number, name in enumerate(classes)}
-    alike = {spelling(name): number for name, number in exact.items()}
-    found = {name: exact.get(name, alike.get(spelling(name))) for name in names}
-    return {name: number for name, number in found.items() if number is not None}
+def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
+    """`data` with the targets that a model of `classes` expects. The samples are shared.
 
-
-def renumber(dataset: Dataset, classes: Sequence[str], numbers: Mapping[str, int]) -> None:
-    """Give `dataset` these classes, among which its own have the `numbers`."""
-    table = np.array([numbers.get(name, -1) for name in dataset.classes], np.int64)
-    if dataset.task == "classification":
-        labels = table[dataset.labels]
-    elif len(set(table)) < len(table):
-        raise ValueError(f"{dataset.name} has two targets that differ only in letter case")
-    else:
-        shape = (len(dataset), len(classes), *dataset.labels.shape[2:])
-        labels = np.zeros(shape, dataset.labels.dtype)
-        labels[:, table] = dataset.labels
-    dataset.labels, dataset.classes = labels, list(classes)
-
-
-def match_label_columns(dataset: Dataset, classes: list[str]) -> None:
-    """Give `dataset` a model's columns of labels: by name, unless it has only numbers."""
-    if len(dataset.classes) == len(classes) and is_numbered(dataset.classes):
-        dataset.classes = classes
-    if dataset.classes == classes:
-        return
-    numbers = numbers_in(classes, dataset.classes)
-    if unknown := [name for name in dataset.classes if name not in numbers]:
-        raise ValueError(f"{dataset.name} has the label {unknown[0]!r}, which the model lacks")
-    renumber(dataset, classes, numbers)
-
-
-def match_class_numbers(dataset: Dataset, classes: list[str]) -> None:
-    """Give `dataset` a model's class numbers: by name, unless one side has only numbers."""
-    if dataset.classes == classes:
-        return
-    numbers = numbers_in(classes, dataset.classes)
-    present = [dataset.classes[label] for label in np.unique(dataset.labels)]
-    if unknown := [name for name in present if name not in numbers]:
-        plain = {str(number): number for number in range(len(classes))}
-        data_is_numbered = unknown == present and all(name in plain for name in present)
-        if not (
-            data_is_numbered or (is_numbered(classes) and len(dataset.classes) == len(classes))
-        ):
+    Names decide, in any letter case, so the data may lack some classes. Where one side has only
+    numbers for names, they are the places of the other's names. Any other mismatch is refused.
+    """
+    classes = list(classes)
+    if data.classes == classes or not data.named:
+        return data
+    is_single = data.task == "classification"
+    present = [data.classes[n] for n in np.unique(data.labels)] if is_single else data.classes
+    numbers = places_of(present, classes)
+    unknown = [name for name in present if name not in numbers]
+    result = copy.copy(data)
+    if unknown:
+        places = {str(number): number for number in range(len(classes))}
+        if is_numbered(classes) and len(data.classes) == len(classes) and not numbers:
+            numbers = {name: number for number, name in enumerate(data.classes)}
+            classes = data.classes
+        elif not numbers and places.keys() >= set(present):
+            numbers = places
+        else:
             raise ValueError(
-                f"{dataset.name} has the class {unknown[0]!r}, which is not one of the model's "
-                f"{len(classes)}: {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}"
+                f"{data.name} has the {'class' if is_single else 'target'} {unknown[0]!r}, which "
+                f"the model lacks: its outputs are {listed(classes)}. Name the data's as the model does"
             )
-        message = f"{dataset.name} names its classes unlike the model: they are matched by number"
-        warnings.warn(message, stacklevel=3)
-        if not data_is_numbered:
-            return
-        numbers = plain
-    renumber(dataset, classes, numbers)
+        message = f"{data.name} or the model has only numbers for names: they are matched by number"
+        warnings.warn(message, stacklevel=2)
+    table = np.array([numbers.get(name, -1) for name in data.classes], np.int64)
+    if is_single:
+        result.labels = table[data.labels]
+    elif len(set(table)) < len(table):
+        raise ValueError(f"{data.name} has two targets that differ only in letter case")
+    elif data.task == "regression" and len(table) < len(classes):
+        raise ValueError(
+            f"{data.name} has {listed(data.classes)}, and the model's outputs are {listed(classes)}"
+        )
+    else:
+        shape = (len(data), len(classes), *data.labels.shape[2:])
+        result.labels = np.zeros(shape, data.labels.dtype)
+        result.labels[:, table] = data.labels
+    result.classes = classes
+    return result
+
+
+def places_of(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
+    """The number of each of `names` that is among `classes`: exactly, or in another letter case."""
+    exact, alike = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+    for number, name in enumerate(classes):
+        exact[name].append(number)
+        alike[spelling(name)].append(number)
+    found = {name: exact.get(name) or alike.get(spelling(name), []) for name in names}
+    for name, places in found.items():
+        if len(places) > 1:
+            raise ValueError(
+                f"{name!r} names the model's outputs {places[0]} and {places[1]}: give the labels "
+                "as class numbers, or the model distinct names"
+            )
+    return {name: places[0] for name, places in found.items() if places}

@@ -54,6 +54,22 @@ def as_targets(
     return array, [str(name) for name in (range(array.shape[1]) if names is None else names)]
 
 
+def pixel_targets(targets: ArrayLike, samples: NDArray[Any]) -> ArrayLike:
+    """A regression's targets, on the scale of the uint8 samples if they are images like those."""
+    array = np.asarray(targets)
+    are_like_samples = array.shape == samples.shape and samples.dtype == np.uint8
+    if array.dtype != np.uint8 or array.max(initial=0) <= 1:  # Zeros and ones are a mask.
+        return targets
+    if are_like_samples:
+        return array.astype(np.float32) / 255
+    if array.ndim > 2 or (samples.ndim > 2 and array.size == samples.size):
+        raise ValueError(
+            f"the targets are uint8 of shape {array.shape}, which may be pixels or plain values: "
+            'give targets / 255 or targets.astype("float32")'
+        )
+    return targets
+
+
 def number_labels(
     labels: ArrayLike, classes: Sequence[str] | None = None
 ) -> tuple[NDArray[np.int64], list[str]]:
@@ -114,6 +130,8 @@ def _number_names(
     names = present.tolist()
     classes = names if classes is None else classes
     numbers = {name: number for number, name in enumerate(classes)}
+    if twice := [name for n, name in enumerate(classes) if numbers[name] != n and name in names]:
+        raise ValueError(f"two classes are named {twice[0]!r}: give the labels as class numbers")
     if unknown := [name for name in names if name not in numbers]:
         raise ValueError(f"label {unknown[0]!r} is not one of the {len(classes)} classes")
     return np.array([numbers[name] for name in names], np.int64)[inverse], classes

@@ -12,6 +12,7 @@ import numpy as np
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.random import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
+from nplayers.datasets.relabelling import matched
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import BatchNorm, Module, Rescale
 
@@ -20,7 +21,6 @@ from .fingerprints import record_training
 from .history import Epoch, History
 from .locking import owning
 from .loop import Stopping, Trainer
-from .matching import matched
 from .objective import LossFunction, Objective
 from .optimisers import Schedule, Update, make_optimizer, make_schedule
 from .parallel import Group

@@ -1,15 +1,10 @@
 """Bringing a data set's classes into the order of a model's outputs, by name."""
 
-import copy
 import warnings
-from collections.abc import Sequence
-
-import numpy as np
 
 from nplayers.datasets import Data, Dataset
 from nplayers.datasets.dataset import has_named_labels
-from nplayers.datasets.relabelling import is_numbered, numbers_in, renumber
-from nplayers.datasets.review import listed
+from nplayers.datasets.relabelling import is_numbered, matched
 from nplayers.layers import Module
 from nplayers.runtime import Program
 from nplayers.runtime.info import ModelInfo
@@ -36,35 +31,6 @@ def matched_to_model(model: Module | Program, data: Data, objective: Objective) 
     if is_named and not known and (problem := _miscount(model, dataset)):
         warnings.warn(problem, stacklevel=3)
     return matched(dataset, known) if known else dataset
-
-
-def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
-    """`data` with the targets that a model of `classes` expects. The samples are shared.
-
-    Where one side has numbers for names, or no name is shared, position decides.
-    """
-    if data.classes == list(classes):
-        return data
-    numbers = numbers_in(classes, data.classes)
-    unknown = [name for name in data.classes if name not in numbers]
-    if unknown and is_numbered(data.classes):
-        return data
-    if len(unknown) == len(data.classes) == len(classes):
-        if not is_numbered(classes):
-            message = f"{data.name} names its classes unlike the model: they are matched by number"
-            warnings.warn(message, stacklevel=3)
-        return data
-    if data.task == "classification":
-        present = {data.classes[label] for label in np.unique(data.labels)}
-        unknown = [name for name in unknown if name in present]
-    if unknown or (data.task == "regression" and len(data.classes) != len(classes)):
-        raise ValueError(
-            f"{data.name} has {listed([repr(name) for name in unknown or data.classes])}, "
-            f"and the model's {len(classes)} outputs are {listed(classes)}"
-        )
-    result = copy.copy(data)
-    renumber(result, classes, numbers)
-    return result
 
 
 def _miscount(model: Module | Program, data: Dataset) -> str | None:

@@ -11,6 +11,7 @@ from nplayers import datasets
 from nplayers.autograd import manual_seed
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import splits_of
+from nplayers.datasets.relabelling import matched
 from nplayers.datasets.samples import channels_first
 from nplayers.layers import Module
 from nplayers.layers.losses import Loss
@@ -18,7 +19,6 @@ from nplayers.layers.losses import Loss
 from .building import check_model, model_of_run
 from .checkpoints import Checkpoint
 from .fitting import split_off
-from .matching import matched
 from .run_loss import run_loss
 from .settings import Settings
 
