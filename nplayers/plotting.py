@@ -53,7 +53,9 @@ def label(name: str, longest: int = 200) -> str:
     """`name` as text for a plot: no formula, and escapes for what the fonts cannot draw."""
     fonts = require("matplotlib.font_manager", "plot")
     families = fonts.FontProperties().get_family()
-    faces = [fonts.get_font(fonts.findfont(fonts.FontProperties([each]))) for each in families]
+    faces = [
+        fonts.get_font(fonts.findfont(fonts.FontProperties(family=[each]))) for each in families
+    ]
     text = printable(name)
     text = text if len(text) <= longest else text[: longest - 1] + "…"
     drawn = (c if any(f.get_char_index(ord(c)) for f in faces) else ascii(c)[1:-1] for c in text)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nplayers.datasets import Dataset
 from nplayers.datasets.trained import Trained
+from nplayers.reports import relative
 
 from .arguments import positive
 from .data import add_data_arguments
@@ -32,9 +33,10 @@ def name_files(paths: Iterable[Path]) -> dict[str, Path]:
         path.absolute().parent.name if path.stem in ("model", "checkpoint") else path.stem
         for path in files
     ]
+    wholes = [relative(path) if path.is_relative_to(Path.cwd()) else str(path) for path in files]
     return {
-        name if names.count(name) == 1 else str(path): path
-        for name, path in zip(names, files, strict=True)
+        name if names.count(name) == 1 else whole: path
+        for name, whole, path in zip(names, wholes, files, strict=True)
     }
 
 

@@ -1,7 +1,8 @@
 """Score an artifact on labelled data, as a whole and for each class or target.
 
 Prints the scores, and writes evaluation.md, evaluation.json and, for a classifier, confusion.png
-into --out. Data is prepared and divided as in training, and classes are matched by name.
+into --out; a second model there gets evaluation-2.md and so on. Data is prepared and divided as in
+training, and classes are matched by name.
 
 examples:
   nplayers evaluate run/model.h5 --dataset cifar10 --data data
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.plotting import figure, optional_plots
-from nplayers.reports import percent, publish, table
+from nplayers.files import printable
+from nplayers.plotting import figure, label, optional_plots
+from nplayers.reports import Report, markdown, percent, relative, table
 from nplayers.training import Evaluation, MultilabelEvaluation, evaluate
 from nplayers.training.run_report import finite, is_unbalanced
 from nplayers.training.scores import Scores, metric_name, worded
@@ -52,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
     program = load_program(args.model, args)
+    files = Report(args.out, "evaluation", ["confusion"], [args.model])
+    files.paths()
     split, data = load_split(args, program)
     scores = evaluate(program, data, args.batch_size)
     counts, columns = _by_output(scores)
@@ -68,13 +72,13 @@ def run(args: argparse.Namespace) -> None:
     figures = ", ".join([f"loss {scores.loss:.4f}", *(worded(*pair) for pair in others)])
     records, listing = _listing(classes, counts, columns)
     report: dict[str, Any] = {
-        "model": str(args.model),
+        "model": relative(args.model),
         "dataset": data.name,
         "task": data.task,
         "split": split,
         "generated_data": data.generated,
         "samples": len(data),
-        "skipped": data.skipped,
+        "skipped": list(map(relative, data.skipped)),
         **{name: finite(figure) for name, figure in scores.metrics.items()},
         "loss": finite(scores.loss),
         "targets" if counts is None else "classes": records,
@@ -83,11 +87,15 @@ def run(args: argparse.Namespace) -> None:
     if isinstance(scores, Evaluation):
         confusion = scores.confusion if len(scores.class_counts) <= _MAX_CONFUSED else None
         report["confusion"] = None if confusion is None else confusion.tolist()
-    publish(args.out / "evaluation", [f"{headline}; {figures}.", listing], report)
-    if confusion is not None:
-        with optional_plots():
-            _plot(confusion, classes[: len(confusion)], headline, args.out / "confusion.png")
-            print(f"\nThe confusion matrix is in {args.out / 'confusion.png'}")
+    paragraphs = [
+        markdown(f"{headline}; {figures}."),
+        markdown(f"Model: {report['model']}"),
+        listing,
+    ]
+    with files.publishing(paragraphs, report) as (plot,), optional_plots():
+        if confusion is not None:
+            _plot(confusion, classes[: len(confusion)], headline, plot)
+            print(f"\nThe confusion matrix is in {printable(plot)}")
 
 
 def _by_output(scores: Scores) -> tuple[Array | None, dict[str, Array]]:
@@ -126,16 +134,13 @@ def _plot(confusion: Array, classes: list[str], title: str, path: Path) -> None:
     with figure(path, figsize=(side + 1, side)) as (fig, axes):
         picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
         fig.colorbar(picture, shrink=0.7, label="% of the true class")
-        # A folder's name may hold bytes that are no text, which no font can draw.
-        title = title.encode(errors="backslashreplace").decode()
-        fig.suptitle(title, size="medium", wrap=True, parse_math=False)
+        fig.suptitle(label(title), size="medium", wrap=True)
         axes.set(xlabel="predicted class", ylabel="true class")
         axes.grid(False)
         if count <= _MAX_NAMED:
-            names = [name if len(name) <= 24 else name[:23] + "…" for name in classes]
-            style = {"size": min(10, 700 / count), "parse_math": False}
-            axes.set_xticks(range(count), names, rotation=90, **style)
-            axes.set_yticks(range(count), names, **style)
+            names, size = [label(name, 24) for name in classes], min(10, 700 / count)
+            axes.set_xticks(range(count), names, rotation=90, size=size)
+            axes.set_yticks(range(count), names, size=size)
         if count <= _MAX_COUNTED:
             for true, predicted in np.argwhere(confusion):
                 colour = "white" if shares[true, predicted] > 55 else "black"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
 from nplayers.plotting import optional_plots
-from nplayers.reports import publish
+from nplayers.reports import Report, relative
 from nplayers.robustness import corruption_errors
 from nplayers.robustness import corruption_report as report
 
@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> None:
     files = name_files(([args.baseline] if args.baseline else []) + args.artifacts)
     baseline = next(iter(files)) if args.baseline or len(files) > 1 else None
     programs = {name: load_program(path, args) for name, path in files.items()}
+    saved = Report(args.out, "robustness", ["robustness"], list(files.values()))
+    saved.paths()
     official = None
     if args.official is not None:
         official, args.dataset = CIFAR10C(args.official), args.dataset or "cifar10"
@@ -84,14 +86,14 @@ def run(args: argparse.Namespace) -> None:
         "dataset": args.dataset,
         "split": args.split,
         "seed": args.seed,
-        "frost_photographs": args.frost,
-        "files": {name: str(path) for name, path in files.items()},
+        "frost_photographs": list(map(relative, args.frost)),
+        "files": {name: relative(path) for name, path in files.items()},
     }
     paragraphs = [
         f"{args.dataset}, {args.split} split. {report.provenance(results)}",
         *report.corruption_table(results, baseline),
         *report.score_tables(results, baseline),
     ]
-    publish(args.out / "robustness", paragraphs, facts | report.summary(results, baseline))
-    with optional_plots():
-        report.plot_errors(args.out / "robustness.png", results)
+    facts |= report.summary(results, baseline)
+    with saved.publishing(paragraphs, facts) as (plot,), optional_plots():
+        report.plot_errors(plot, results)

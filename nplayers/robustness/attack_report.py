@@ -8,8 +8,8 @@ from typing import TypeAlias
 from nplayers.autograd.backend import to_host
 from nplayers.datasets import Dataset
 from nplayers.layers import Module
-from nplayers.plotting import figure
-from nplayers.reports import percent, table
+from nplayers.plotting import figure, label
+from nplayers.reports import markdown, percent, table
 
 from .attacks import Attack, describe_zero_gradient
 from .curves import AttackCurve, predict
@@ -36,11 +36,12 @@ def accuracy_tables(results: Results) -> list[str]:
             [name, *map(percent, curve.accuracy), percent(max(curve.zero_gradient))]
             for name, curve in curves.items()
         ]
-        paragraphs += [f"{attack}. Accuracy in % of {first.images:,} images:", table(header, rows)]
+        heading = markdown(f"{attack}. Accuracy in % of {first.images:,} images:")
+        paragraphs += [heading, table(header, rows)]
         paragraphs += [
-            f"{name}: {describe_zero_gradient(max(curve.zero_gradient), max(curve.stuck))}."
-            for name, curve in curves.items()
-            if any(curve.zero_gradient)
+            markdown(f"{name}: {describe_zero_gradient(max(c.zero_gradient), max(c.stuck))}.")
+            for name, c in curves.items()
+            if any(c.zero_gradient)
         ]
     return paragraphs
 
@@ -60,14 +61,14 @@ def plot_curves(path: Path, results: Results) -> None:
                 (lines[name],) = axes.plot(curve.epsilons, accuracy, "o-", color=colour)
             images = next(iter(curves.values())).images
             axes.set(
-                title=attack,
+                title=label(attack),
                 xlabel="ε",
                 ylabel=f"Accuracy (% of {images:,} images)",
                 ylim=(-2, 102),
             )
         for unused in grid.flat[len(results) :]:
             unused.remove()
-        fig.legend(lines.values(), lines.keys(), loc="outside right upper")
+        fig.legend(lines.values(), list(map(label, lines)), loc="outside right upper")
 
 
 def plot_examples(
@@ -81,12 +82,12 @@ def plot_examples(
         for row, strength in zip(grid, attacks, strict=True):
             (batch,) = strength.run(model, few, _EXAMPLES)
             images, guesses = to_host(batch.images), predict(model, batch.images)
-            for axes, image, guess, label in zip(row, images, guesses, few.labels, strict=True):
+            for axes, image, guess, truth in zip(row, images, guesses, few.labels, strict=True):
                 pixels = image.transpose(1, 2, 0) if len(image) == 3 else image.mean(axis=0)
                 axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
                 text = data.classes[guess] if guess < len(data.classes) else str(guess)
-                colour = "black" if guess == label else "red"
-                axes.set_title(text[:14], fontsize=9, color=colour, parse_math=False)
+                colour = "black" if guess == truth else "red"
+                axes.set_title(label(text, 14), fontsize=9, color=colour)
                 axes.set(xticks=[], yticks=[])
             row[0].set_ylabel(f"ε {strength.epsilon:.3g}")
-        fig.suptitle(heading, fontsize="medium")
+        fig.suptitle(label(heading), fontsize="medium")

@@ -18,6 +18,13 @@ from nplayers.runtime.inputs import warn_of_scale
 from nplayers.training.evaluation import numbered_for
 from nplayers.training.inference import are_probabilities, evaluation_mode, model_inputs
 
+# Corners of the ε-box at which an image without a gradient is tried. Each costs a step.
+_PROBES = 8
+
+
+class MaskedGradientError(ValueError):
+    """A model's outputs depend on the pixels, but its gradient does not say how."""
+
 
 def fgsm(
     model: Module, images: ArrayLike, labels: ArrayLike, epsilon: float, *, batch_size: int = 128
@@ -25,8 +32,9 @@ def fgsm(
     """The fast gradient sign method: `clip(x + ε sign(∇ₓ cross-entropy), 0, 1)`.
 
     `images` are uint8, or floats in 0 to 1. The result is a NumPy array of floats in 0 to 1. The
-    model runs in evaluation mode, and keeps its weights, gradients and mode. A warning gives the
-    share of images, if any, whose loss has a zero gradient.
+    model runs in evaluation mode, and keeps its weights, gradients and mode. Where an image has
+    a zero gradient, that of a random point within ε is used, with a warning. A model that hides its
+    gradient, by rounding say, is refused.
     """
     return _attack_all(Attack.named("fgsm", epsilon), model, images, labels, batch_size)
 
@@ -56,7 +64,7 @@ class Attacked(NamedTuple):
 
     Attributes:
         zero_gradient: Where the loss's gradient is zero in the model's precision.
-        stuck: Those of them that give no direction even without the loss's vanishing factor.
+        stuck: Those of them around which the model's outputs are constant, at every point tried.
     """
 
     images: Array
@@ -118,18 +126,50 @@ class Attack:
                 x = xp.clip(x + xp.asarray(start), low, high)
             with evaluation_mode(model), _frozen(model):
                 for index in range(self.steps if epsilon else 1):
-                    direction, saturated = _ascent(model, x, batch.labels)
+                    direction, saturated, _ = _ascent(model, x, batch.labels)
                     if index == 0:
-                        stuck = ~direction.reshape(len(x), -1).any(axis=1)
+                        stuck = _is_zero(direction)
                         zero_gradient = stuck | saturated
+                        if stuck.any():
+                            x, stuck = _leave_plateau(model, x, batch.labels, stuck, low, high)
                     x = xp.clip(x + step * xp.sign(direction), low, high)
             if not xp.isfinite(x).all():
                 raise ValueError("the model's gradient is NaN, so it cannot be attacked")
             yield Attacked(x, batch.labels, zero_gradient, stuck)
 
 
-def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array]:
-    """A positive multiple of each image's cross-entropy gradient, and where that underflows.
+def _leave_plateau(
+    model: Module, x: Array, labels: np.ndarray, stuck: Array, low: Array, high: Array
+) -> tuple[Array, Array]:
+    """Move the `stuck` images along the gradient at a random corner; and which still have none."""
+    xp, rng = array_module(x), np.random.default_rng(0)
+    each = (len(x), *[1] * (x.ndim - 1))
+    logits, changed = _ascent(model, x, labels)[2], xp.zeros_like(stuck)
+    for _ in range(_PROBES):
+        # One corner for all images, so that the result does not depend on the batch size.
+        corner = xp.where(xp.asarray(rng.random(x.shape[1:]) < 0.5), low, high)
+        direction, _, there = _ascent(model, corner, labels)
+        found = stuck & ~_is_zero(direction)
+        uphill = xp.where(direction > 0, high, xp.where(direction < 0, low, corner))
+        x, stuck = xp.where(found.reshape(each), uphill, x), stuck & ~found
+        changed = changed | (there != logits).any(axis=1)
+        if not stuck.any():
+            break
+    if (stuck & changed).any():
+        raise MaskedGradientError(
+            "the model's outputs change with the pixels but its gradient is zero, as after "
+            "rounding or a threshold, so it would only look robust: attack it with another model's "
+            "gradients (--source, or source= of attack_curves)"
+        )
+    return x, stuck
+
+
+def _is_zero(direction: Array) -> Array:
+    return ~direction.reshape(len(direction), -1).any(axis=1)
+
+
+def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array, Array]:
+    """A positive multiple of each image's cross-entropy gradient, where it underflows, and logits.
 
     With p the softmax, the gradient by the logits is (1 − p[label]) × (q − one-hot), where q is
     the softmax of the wrong classes alone. The first factor vanishes for a confident model, which
@@ -150,7 +190,7 @@ def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array]:
     odds = xp.exp(wrong - rival)
     (direction,) = grad(logits, [inputs], odds / odds.sum(axis=1, keepdims=True) - right)
     lead = logits.data.max(axis=1) - rival[:, 0]
-    return direction, xp.exp(-lead) == 0
+    return direction, xp.exp(-lead) == 0, logits.data
 
 
 @contextmanager
@@ -187,11 +227,12 @@ def describe_zero_gradient(share: float, stuck: float) -> str:
     text = f"the loss gradient is zero for {100 * share:.3g}% of the images"
     if share > stuck:
         text += (
-            f"; {100 * (share - stuck):.3g}% only have logits far apart, and were attacked "
-            "through the gradient of the gap"
+            f"; {100 * (share - stuck):.3g}% were attacked all the same, through the gap between "
+            "the logits or the gradient nearby"
         )
     if stuck:
         text += (
-            f"; {100 * stuck:.3g}% gave the attack no direction, so they say nothing of robustness"
+            f"; {100 * stuck:.3g}% gave the attack no direction, as the outputs are constant "
+            "around them"
         )
     return text

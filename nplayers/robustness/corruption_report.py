@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nplayers.datasets import CORRUPTIONS
-from nplayers.plotting import figure
-from nplayers.reports import percent, table
+from nplayers.plotting import figure, label
+from nplayers.reports import markdown, percent, table
 
 from .scores import CorruptionErrors
 from .significance import welch
@@ -67,13 +67,14 @@ def score_tables(results: Results, baseline: str | None) -> list[str]:
         for row, part in zip(rows, parts.values(), strict=True):
             row += [percent(part.mce(base)), percent(part.relative_mce(base))]
         paragraphs += [
-            f"{title}, against {baseline}:",
+            f"{title}, against {markdown(baseline)}:",
             table([*header, "mCE", "Relative mCE"], rows),
         ]
         if base.mce(base) is None:
-            paragraphs.append(f"mCE is undefined: {baseline} makes no error under some corruption.")
+            reason = f"{markdown(baseline)} makes no error under some corruption"
+            paragraphs.append(f"mCE is undefined: {reason}.")
         if harmless := base.harmless():
-            reason = f"{baseline} does not degrade under {', '.join(harmless)}"
+            reason = f"{markdown(baseline)} does not degrade under {', '.join(harmless)}"
             paragraphs.append(f"Relative mCE is undefined: {reason}.")
     if baseline is not None:
         paragraphs.append("Relative mCE flatters a weak model: read it beside the clean error.")
@@ -91,7 +92,7 @@ def corruption_table(results: Results, baseline: str | None) -> list[str]:
         columns.append(cells)
     title = "Error in %, as a mean over the five severities"
     if baseline is not None:
-        title += f", with the p-value of Welch's t-test against {baseline}"
+        title += f", with the p-value of Welch's t-test against {markdown(baseline)}"
     rows = ([c, *(column[c] for column in columns)] for c in columns[0])
     return [f"{title}:", table(["Corruption", *results], rows)]
 
@@ -105,7 +106,9 @@ def plot_errors(path: Path, *panels: Results) -> None:
             for index, (name, errors) in enumerate(results.items()):
                 values = 100 * np.array([[errors.clean] * 5, *errors.corrupted.values()])
                 places = np.arange(len(values)) + 0.6 * ((index + 0.5) / len(results) - 0.5)
-                axes.errorbar(places, values.mean(1), values.std(1), fmt="o", lw=1, label=name)
+                axes.errorbar(
+                    places, values.mean(1), values.std(1), fmt="o", lw=1, label=label(name)
+                )
             axes.set_xticks(range(len(names) + 1), ["clean", *names], rotation=40, ha="right")
             axes.set_ylabel("Error (%), mean ± deviation over severities")
             axes.grid(False, axis="x")

@@ -22,8 +22,8 @@ class AttackCurve:
         images: The number of images attacked.
         accuracy: The share that the model still classifies correctly.
         zero_gradient: The share whose loss had a zero gradient, in the model that was attacked.
-        stuck: The part of that share that gave the attack no direction at all. Whatever the model
-            makes of these images is no evidence of robustness.
+        stuck: The part of that share around which the model's outputs are constant, at every
+            point tried, so that the attack has no direction.
     """
 
     epsilons: list[float]

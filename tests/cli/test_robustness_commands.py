@@ -117,6 +117,38 @@ def test_attack_reports_zero_gradients_of_a_users_own_model(command, tmp_path, c
     assert "own: the loss gradient is zero for 100%" in capsys.readouterr().out
 
 
+def test_a_model_that_hides_its_gradient_gets_only_the_transferred_attack(
+    command, tmp_path, capsys
+):
+    code = OWN_LAYER.replace("0 * x", "0 * x + nl.Tensor(x.data.round())")
+    (tmp_path / "own.py").write_text(code)
+    exec(code, own := {})
+    train = nl.datasets.load("shapes", size=20)
+    fit(own["build"](), train, epochs=1, checkpoint=tmp_path / "own.h5", progress=False)
+    line = f"attack {tmp_path}/own.h5 --dataset shapes --limit 2 --attacks fgsm --epsilons 0.1"
+    line += f" --model {tmp_path}/own.py:build"
+    assert command(line) is None
+    assert "--source" in capsys.readouterr().err
+    with_source = command(f"{line} --source a/checkpoint.h5")
+    assert [curve["source"] for curve in with_source["curves"]] == ["a"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["robustness {}/model.h5 --corruptions fog", "attack {}/checkpoint.h5 --attacks fgsm"],
+)
+def test_a_second_model_gets_its_own_report(command, runs, tmp_path, line):
+    pytest.importorskip("matplotlib")
+    line += " --dataset shapes --limit 2"
+    command(line.format(runs / "a"))
+    first = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    command(line.format("b"))
+    assert first == {path: path.read_bytes() for path in first}
+    assert set(tmp_path.iterdir()) - set(first) == {p.with_stem(f"{p.stem}-2") for p in first}
+    assert list(json.loads(next(tmp_path.glob("*-2.json")).read_text())["files"]) == ["b"]
+    assert not any(str(runs).encode() in content for content in first.values())
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

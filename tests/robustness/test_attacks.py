@@ -122,12 +122,33 @@ def test_saturated_logits_are_reported_and_not_passed_off_as_robust(images, labe
     assert curves["loud"].accuracy == curves["plain"].accuracy == curves["loud"].stuck == [0]
 
 
-def test_images_that_give_no_direction_are_reported():
-    model = nl.Sequential(nl.ReLU(), nl.Linear(2, 2))
-    x = np.float32([[0, 0], [1, 1], [1, 0], [0, 1]])
+def test_an_image_behind_dead_units_is_attacked_with_the_gradient_nearby(device):
+    """The logits are (0.01, relu(x - 0.5)), so an image is safe just if x + ε < 0.51."""
+    first, last = nl.Linear(1, 1), nl.Linear(1, 2)
+    first.load_state_dict({"weight": np.float32([[1]]), "bias": np.float32([-0.5])})
+    last.load_state_dict({"weight": np.float32([[0], [1]]), "bias": np.float32([0.01, 0])})
+    model = nl.Sequential(first, nl.ReLU(), last).to(device)
+    x = np.float32([[0.1], [0.42], [0.45], [0.49]])
     with pytest.warns(UserWarning, match="25% gave the attack no direction"):
-        fgsm(model, x, [0] * 4, 0.1)
-    assert attack_curves({"a": model}, (x, [0] * 4), [0.1])["a"].stuck == [0.25]
+        made = fgsm(model, x, [0] * 4, 0.1)
+    np.testing.assert_allclose(made[:, 0], [0.1, 0.52, 0.55, 0.59], rtol=1e-6)
+    for attack in ("fgsm", "pgd"):
+        curve = attack_curves({"a": model}, (x, [0] * 4), [0.1], attack)["a"]
+        assert curve.accuracy == curve.stuck == [0.25]
+
+
+class Threshold(nl.Module):
+    def forward(self, x):
+        return 0 * x + nl.Tensor((x.data > 0.5).astype(x.dtype))
+
+
+def test_a_model_that_hides_its_gradient_is_refused_but_can_be_attacked_by_transfer():
+    plain = nl.Linear(2, 2)
+    plain.load_state_dict({"weight": np.eye(2, dtype=np.float32), "bias": np.float32([0, 0])})
+    models, data = {"a": nl.Sequential(Threshold(), plain)}, (np.float32([[0.55, 0.45]]), [0])
+    with pytest.raises(ValueError, match="--source"):
+        attack_curves(models, data, [0.1])
+    assert attack_curves(models, data, [0, 0.1], source=plain)["a"].accuracy == [1, 0]
 
 
 def test_curves_score_white_box_and_transferred_images(images, labels, device):
