@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import nplayers as nl
+from nplayers import reports
 from nplayers.cli import main
-from nplayers.reports import markdown, table
 
 NAMES = ["\x1b[2Jwiped", "<img src=x> [a](b) *c*", "two\n# lines", "_$x^$ 猫 \u202e"]
 
@@ -126,10 +126,10 @@ def test_markdown_renders_a_name_as_it_is(name):
         pytest.importorskip("markdown_it").MarkdownIt().enable(["table", "strikethrough"]).render
     )
     escaped = html.escape(name, quote=False)
-    assert render(markdown(name)) == f"<p>{escaped}</p>\n"
-    assert f"<td>{escaped}</td>" in render(table(["Class", "Samples"], [[name, "1"]]))
+    assert render(reports.markdown(name)) == f"<p>{escaped}</p>\n"
+    assert f"<td>{escaped}</td>" in render(reports.table(["Class", "Samples"], [[name, "1"]]))
 
 
 def test_ordinary_names_are_left_alone():
     for name in ("top_left", "<=50K", "R&D", "speed [m/s]", "-1", "é 猫"):
-        assert markdown(name) == name
+        assert reports.markdown(name) == name

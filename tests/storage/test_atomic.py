@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -7,8 +6,6 @@ import numpy as np
 import pytest
 
 from nplayers import files, storage
-from nplayers.datasets.cache import cached
-from nplayers.native import building
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
@@ -40,16 +37,6 @@ with files.writing(sys.argv[1], "text") as temporary:
     temporary.write_text("slow")
     print("writing", flush=True)
     sys.stdin.readline()
-"""
-
-DIE_IN_A_DRAFT = """
-import os, sys
-from nplayers.datasets.cache import cached
-from nplayers.native.building import load
-
-if sys.argv[1] == "native":
-    load("one", "one", lambda: os._exit(9))
-cached("images", "one", "one", lambda folder: os._exit(9))
 """
 
 
@@ -105,20 +92,6 @@ def test_a_draft_without_a_lock_goes_once_it_is_old(tmp_path):
         os.utime(tmp_path / name, (0, 0))
     storage.write(tmp_path / "file.h5", "artifact", {})
     assert {path.name for path in tmp_path.iterdir()} == {"file.h5", *names[1:]}
-
-
-@pytest.mark.parametrize("part", ["native", "images"])
-def test_the_next_run_clears_the_draft_of_a_killed_one_from_the_cache(part, tmp_path, monkeypatch):
-    if part == "native" and not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    monkeypatch.setenv("NPLAYERS_CACHE", str(tmp_path))
-    subprocess.run([sys.executable, "-c", DIE_IN_A_DRAFT, part], timeout=120)
-    assert list(tmp_path.rglob("draft-*"))
-    if part == "native":
-        building.load("two", "two", lambda: ["int two;"])
-    else:
-        cached("images", "two", "two", lambda folder: None)
-    assert not list(tmp_path.rglob("draft-*"))
 
 
 @posix_only

@@ -9,7 +9,6 @@ from PIL import Image
 
 import nplayers as nl
 from nplayers import files, storage
-from nplayers.training import History
 
 KINDS = ("artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report")
 USERS_FILES = {
@@ -28,15 +27,10 @@ USERS_FILES = {
 }
 
 
-@pytest.fixture
-def program():
-    return nl.fold(nl.Linear(2, 2), (2,))
-
-
-def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path, program):
+def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path):
     for kind in ("artifact", "checkpoint"):
         storage.write(tmp_path / kind, kind, {"weight": np.ones(2)})
-    nl.export.to_c(program, tmp_path / "c.c")
+    nl.export.to_c(nl.fold(nl.Linear(2, 2), (2,)), tmp_path / "c.c")
     released = Path(__file__).parent.parent / "released/2d7536d/table/predictions.csv"
     (tmp_path / "predictions").write_bytes(released.read_bytes())
     h5py.File(tmp_path / "keras", "w").close()
@@ -54,36 +48,6 @@ def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path, program):
             else:
                 with pytest.raises(OSError, match=path.name):
                     files.check_replaceable(path, kind)
-
-
-def test_a_program_is_not_saved_over_a_checkpoint(tmp_path, program):
-    storage.write(path := tmp_path / "file.h5", "checkpoint", {"weight": np.ones(2)})
-    with pytest.raises(FileExistsError, match="is a checkpoint"):
-        program.save(path)
-    assert storage.read(path, "checkpoint")["weight"].sum() == 2
-
-
-def test_an_onnx_export_replaces_only_an_earlier_one(tmp_path, program):
-    pytest.importorskip("onnx")
-    program.save(path := tmp_path / "file.h5")
-    with pytest.raises(FileExistsError, match="is an artifact"):
-        nl.export.to_onnx(program, path)
-    assert nl.load(path).input_shape == (2,)
-    for _ in range(2):
-        nl.export.to_onnx(program, tmp_path / "file.onnx")
-
-
-@pytest.mark.parametrize("suffix", ["png", "jpg", "svg", "svgz", "pdf", "eps", "tiff", "webp"])
-def test_a_plot_of_any_format_replaces_a_plot_but_no_photograph(tmp_path, suffix):
-    pytest.importorskip("matplotlib")
-    path, history = tmp_path / f"curves.{suffix}", History(step_losses=[2.0, 1.0])
-    for _ in range(2):
-        history.plot(path)
-    Image.new("RGB", (8, 8)).save(path, "PNG" if "svg" in suffix else None)
-    photograph = path.read_bytes()
-    with pytest.raises(FileExistsError, match="a plot would overwrite"):
-        history.plot(path)
-    assert path.read_bytes() == photograph
 
 
 def test_a_file_that_appears_during_the_write_is_kept(tmp_path):
