@@ -3,25 +3,31 @@
 import contextlib
 import errno
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from .cache import cached
 from .walking import TABLE_SUFFIXES
 
+if TYPE_CHECKING:
+    from zipfile import ZipInfo
+
 MAX_BYTES = 8 << 30
 MAX_MEMBERS = 1_000_000
 _UTF8_FLAG = 0x800
+_ZIP_ENCODING = "cp437"
 
 
 class DamagedArchive(ValueError):
     """A file is not a whole tar or zip archive."""
 
 
-def unpack(archive: Path) -> Path:
-    """A folder in the cache with the ordinary files of `archive`. Links are left out."""
+def unpack(archive: Path, encoding: str | None = _ZIP_ENCODING) -> Path:
+    """A folder in the cache with the ordinary files of `archive`. Links are left out.
+
+    `encoding` is that of a zip's names that are not UTF-8. With None, such a folder is refused.
+    """
     if archive.suffix.lower() in TABLE_SUFFIXES:
         raise ValueError(f"{archive} is a table: read it with --dataset table")
     if archive.suffix.lower() == ".npy":
@@ -30,11 +36,12 @@ def unpack(archive: Path) -> Path:
             "y.npy"
         )
     with _as_damage(archive):
-        version = _version(archive)
-    return cached("unpacked", str(archive.resolve()), version, lambda to: _extract(archive, to))
+        version = _version(archive, encoding)
+    subject = str(archive.resolve()) + ("" if encoding in (None, _ZIP_ENCODING) else f" {encoding}")
+    return cached("unpacked", subject, version, lambda to: _extract(archive, encoding, to))
 
 
-def _version(archive: Path) -> str:
+def _version(archive: Path, encoding: str | None) -> str:
     """What changes with the content, which a copy's size and modification time need not."""
     import tarfile
     import zipfile
@@ -44,23 +51,36 @@ def _version(archive: Path) -> str:
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
     with zipfile.ZipFile(archive) as zip_file:
         members = zip_file.infolist()
-    unmarked = (m.filename for m in members if not m.flag_bits & _UTF8_FLAG)
-    if doubtful := next((name for name in unmarked if not name.isascii()), None):
-        warnings.warn(
-            f"{archive} does not state the encoding of its names, so {doubtful!r} may be garbled: "
-            "unpack it yourself and give the folder",
-            stacklevel=2,
-        )
-    return ascii([(member.filename, member.file_size, member.CRC) for member in members])
+    return ascii([(_name(archive, m, encoding), m.file_size, m.CRC) for m in members])
 
 
-def _extract(archive: Path, folder: Path) -> None:
+def _name(archive: Path, member: "ZipInfo", encoding: str | None) -> str:
+    """A member's name. macOS and Linux write UTF-8 without saying so, and Windows a code page."""
+    if member.flag_bits & _UTF8_FLAG:
+        return member.filename
+    try:
+        stored = member.filename.encode(_ZIP_ENCODING)
+    except UnicodeEncodeError:  # Python has taken the name from a field for Unicode.
+        return member.filename
+    with contextlib.suppress(UnicodeDecodeError):
+        return stored.decode()
+    if encoding is not None or stored.rpartition(b"/")[0].isascii():
+        with contextlib.suppress(UnicodeDecodeError, LookupError):
+            return stored.decode(encoding or _ZIP_ENCODING)
+    raise ValueError(
+        f"{archive} does not state the encoding of the name {member.filename!r}: give --encoding, "
+        "such as cp850, cp866 or gbk, or unpack it yourself and give the folder"
+    )
+
+
+def _extract(archive: Path, encoding: str | None, folder: Path) -> None:
     import tarfile
 
     from tqdm import tqdm
 
     with _as_damage(archive):
-        members = _tar_members(archive) if tarfile.is_tarfile(archive) else _zip_members(archive)
+        is_tar = tarfile.is_tarfile(archive)
+        members = _tar_members(archive) if is_tar else _zip_members(archive, encoding)
         for name, source in tqdm(members, archive.name, unit=" files", disable=None, delay=1):
             # Read as a Windows path, a name splits at either slash and shows its drive.
             member = PureWindowsPath(name)
@@ -107,7 +127,7 @@ def _tar_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
             tar.fileobj.read(1 << 20)
 
 
-def _zip_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+def _zip_members(archive: Path, encoding: str | None) -> Iterator[tuple[str, IO[bytes]]]:
     import stat
     import zipfile
 
@@ -124,7 +144,7 @@ def _zip_members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
                     f"{archive} is encrypted or compressed in an unusual way: "
                     "unpack it yourself and give the folder"
                 ) from error
-            yield member.filename, source
+            yield _name(archive, member, encoding), source
 
 
 def _check_size(archive: Path, size: int, count: int) -> None:

@@ -6,12 +6,13 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+from .layout import Layout
 from .names import spelling
 from .text import read_lines
 from .walking import find_files
 
 
-def classes_by_folder(layout: dict[str, list[Path]]) -> dict[str, str]:
+def classes_by_folder(layout: Layout) -> dict[str, str]:
     """The class of each folder's name. One that the first split spells otherwise is that class."""
     texts = {folder.name: _as_text(folder) for folders in layout.values() for folder in folders}
     first = {texts[folder.name] for folder in next(iter(layout.values()))}

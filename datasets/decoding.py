@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from .cache import cached
 from .dataset import Dataset
-from .images import Doubt, UnreadableImage, read_image, summarised, warn_of
+from .images import Doubt, UnreadableImage, read_image
 from .targets import Targets
 
 Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]
 """Yields each file's path and its target's index. Each pass calls it again, so no list is held."""
 
 # Raise this when `read_image` changes its pixels, and every cache is rebuilt.
-_VERSION = 2
+_VERSION = 3
 # Files handed to the threads at a time.
 _CHUNK = 256
 # Pillow decodes without the interpreter's lock, which pays only for files of some size.
@@ -60,7 +60,6 @@ def decoded_dataset(
     dataset = Dataset(
         images, targets.labels[labels], targets.names, name, preprocessing, task=targets.task
     )
-    warn_of(json.loads((folder / "doubts.json").read_bytes()))
     dataset.skipped = json.loads((folder / "skipped.json").read_bytes())
     warn_of_skipped(dataset.skipped, count)
     return dataset
@@ -118,14 +117,12 @@ def _decode(
 ) -> None:
     from tqdm import tqdm
 
-    labels, skipped, doubts = array.array("q"), list[str](), list[Doubt]()
+    labels, skipped = array.array("q"), list[str]()
     bar = tqdm(desc="decoding", total=count, unit=" images", disable=None, delay=1)
     with bar, (folder / "images").open("wb") as images:
         while chunk := list(itertools.islice(files, _CHUNK)):
             paths = [path for path, _ in chunk]
-            samples = read_images(
-                paths, preprocessing, skipped if skip_unreadable else None, doubts
-            )
+            samples = read_images(paths, preprocessing, skipped if skip_unreadable else None)
             images.writelines(sample.tobytes() for sample in samples.values())
             labels.extend(chunk[place][1] for place in samples)
             bar.update(len(chunk))
@@ -133,4 +130,3 @@ def _decode(
         raise ValueError(f"none of the {count} images can be read")
     (folder / "labels").write_bytes(labels)
     (folder / "skipped.json").write_text(json.dumps(skipped))
-    (folder / "doubts.json").write_text(json.dumps(summarised(doubts)))

@@ -1,9 +1,9 @@
 """Pictures in one folder a class or with a table of labels, with or without splits."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from .class_names import class_list, classes_by_folder, ordered_classes
 from .dataset import Dataset, MissingSplit
 from .decoding import Listing, decoded_dataset
 from .framing import Framing
-from .images import UnreadableImage, open_image
+from .images import UnreadableImage, upright_size
 from .label_tables import Labelled, find_tables, labels_from_tables
-from .layout import class_folders, is_wrapper, nested_folders, split_folders, warn_of_layout
+from .layout import Layout, check_layout, class_folders, is_wrapper, nested_folders, split_folders
 from .names import SPLITS, as_names
 from .sources import Root, existing
 from .splits import Plan, held_out_by_name, plan_split
@@ -25,10 +25,12 @@ from .targets import Targets
 from .text import read_lines
 from .walking import find_files, image_files
 
-# Pictures of one size up to the first keep it. Any others are brought to the presets' usual size.
+# Pictures of one size up to the first keep it. Others get the presets' usual shorter side.
 _MAX_KEPT_SIDE = 128
 _DEFAULT_SIDE = 32
-# Pictures of each class whose size is looked at.
+# Sizes that were rounded to whole pixels still share their proportions.
+_PROPORTION_TOLERANCE = 1.02
+# Pictures of each class whose size is looked at first.
 _MEASURED_PER_CLASS = 8
 _VOLUME_SUFFIXES = (".nii", ".nii.gz", ".dcm", ".mha", ".mhd", ".nrrd")
 
@@ -49,6 +51,7 @@ def folder_splits(
     framing: Framing,
     task: str | None = None,
     target: str | Sequence[str] = (),
+    labels: str | None = None,
     test_size: float = 0.2,
     skip_unreadable: bool = False,
     encoding: str | None = None,
@@ -58,28 +61,38 @@ def folder_splits(
     """Reads each split of an image folder, or of an archive of one.
 
     Classes are numbered over all splits together: by sorted name, or by line in `classes.txt`.
+    With `labels="folders"` they are the folders' names, whatever a table or those names suggest.
     """
+    if labels not in (None, "folders") or (labels and target):
+        raise ValueError("for a folder, --labels can only be folders, and then without --target")
     given = existing(root, "a folder of pictures, one subfolder a class")
-    nested = nested_folders(unpack(given) if given.is_file() else given.resolve())
+    nested = nested_folders(unpack(given, encoding) if given.is_file() else given.resolve())
     top = nested[-1]
     if (top / "val" / "val_annotations.txt").exists() and (top / "wnids.txt").exists():
         raise ValueError(f"{top} is laid out as Tiny ImageNet: load it as tiny-imagenet")
     layout = class_folders(top)
     has_classes = len({folder.name for folders in layout.values() for folder in folders}) > 1
     dialect = Dialect(encoding, decimal, sheet)
-    if labelled := labels_from_tables(nested, has_classes, as_names(target), task, dialect):
-        select = partial(_select_rows, given, labelled)
+    tables_in = [] if labels else nested
+    if labelled := labels_from_tables(tables_in, has_classes, as_names(target), task, dialect):
+        select = functools.partial(_select_rows, given, labelled)
     elif layout and not target and not _is_meant_for_table(top, layout):
-        warn_of_layout(top, layout)
-        select = partial(_select_folders, given, top, layout)
+        check_layout(top, layout, is_confirmed=bool(labels or class_list(top)))
+        select = functools.partial(_select_folders, given, top, layout)
     else:
         raise ValueError(_why_unlabelled(given, top, bool(target)))
 
+    @functools.cache
+    def natural_size() -> tuple[int, int]:
+        everything = select("all", test_size)
+        return _natural_size(everything.examples, (path for path, _ in everything.listing()))
+
     def read(split: str) -> Dataset:
-        listing, targets, plan, examples, notes = select(split, test_size)
+        listing, targets, plan, _, notes = select(split, test_size)
         if not any(listing()):
             raise MissingSplit(f"{given} has too few pictures for a {split} split")
-        preprocessing = framing.preprocessing((3, *_natural_size(examples)))
+        size = natural_size() if framing.image_size is None else ()
+        preprocessing = framing.preprocessing((3, *size))
         subject = f"{top} {split} {test_size}"
         dataset = decoded_dataset(
             listing, subject, targets, plan.name, preprocessing, skip_unreadable
@@ -90,7 +103,7 @@ def folder_splits(
     return read
 
 
-def _is_meant_for_table(top: Path, layout: dict[str, list[Path]]) -> bool:
+def _is_meant_for_table(top: Path, layout: Layout) -> bool:
     """Whether the only class would be images/, beside a table that was meant to label it."""
     folders = [folder for each in layout.values() for folder in each]
     return all(map(is_wrapper, folders)) and bool(find_tables(top))
@@ -137,7 +150,7 @@ def _select_rows(given: Path, labelled: Labelled, split: str, test_size: float) 
 
 
 def _select_folders(
-    given: Path, top: Path, layout: dict[str, list[Path]], split: str, test_size: float
+    given: Path, top: Path, layout: Layout, split: str, test_size: float
 ) -> _Selection:
     names = classes_by_folder(layout)
     classes = ordered_classes(top, set(names.values()))
@@ -145,14 +158,14 @@ def _select_folders(
     plan = plan_split(given, layout, split, test_size)
 
     def listing() -> Iterator[tuple[str, int]]:
-        for folder in (folder for part in plan.parts for folder in layout[part]):
-            files = image_files(folder)
+        for folder, home in (pair for part in plan.parts for pair in layout[part].items()):
+            files = image_files(home)
             if plan.is_divided:
-                is_held_out = held_out_by_name(image_files(folder), folder, test_size)
+                is_held_out = held_out_by_name(image_files(home), home, test_size)
                 files = (filter if split == "test" else itertools.filterfalse)(is_held_out, files)
             yield from ((path, numbers[names[folder.name]]) for path in files)
 
-    first = next(iter(layout.values()))
+    first = next(iter(layout.values())).values()
     examples = [
         p for each in first for p in itertools.islice(image_files(each), _MEASURED_PER_CLASS)
     ]
@@ -162,12 +175,27 @@ def _select_folders(
     return _Selection(listing, targets, plan, examples, notes)
 
 
-def _natural_size(examples: list[str]) -> tuple[int, int]:
-    """The height and width that the examples share, if they are small."""
-    sizes = set()
-    for path in examples:
-        with contextlib.suppress(UnreadableImage), open_image(path) as image:
-            sizes.add((image.height, image.width))
-    if len(sizes) == 1 and max(size := sizes.pop()) <= _MAX_KEPT_SIDE:
-        return size
-    return _DEFAULT_SIDE, _DEFAULT_SIDE
+def in_proportion(size: Sequence[int], shorter: int, longest: int) -> tuple[int, int]:
+    """`size` scaled to a `shorter` side, or less where the other would be over `longest`."""
+    scale = min(shorter / min(size), longest / max(size))
+    height, width = (max(1, round(side * scale)) for side in size)
+    return height, width
+
+
+def _natural_size(examples: list[str], paths: Iterable[str]) -> tuple[int, int]:
+    """The size that small `examples` share, or else the usual one in the proportions of all."""
+    sizes, square = set(_sizes(examples)), (_DEFAULT_SIDE, _DEFAULT_SIDE)
+    largest = max(sizes, default=square)
+    if len(sizes) == 1 and max(largest) <= _MAX_KEPT_SIDE:
+        return largest
+    size = in_proportion(largest, _DEFAULT_SIDE, max(*largest, _MAX_KEPT_SIDE))
+    ratios = (height * largest[1] / (width * largest[0]) for height, width in _sizes(paths))
+    if size == square or any(max(r, 1 / r) > _PROPORTION_TOLERANCE for r in ratios):
+        return square
+    return size
+
+
+def _sizes(paths: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for path in paths:
+        with contextlib.suppress(UnreadableImage):
+            yield upright_size(path)

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import io
 import os
+import re
 import stat
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 
 # Data of up to 14 bits stays below this share of a 16-bit file's white.
 _DARK_SHARE = 0.25
+_WHITE = 65535
+_ADVICE = "white, or --white, sets the value of white, such as 255, 1023 or 4095"
+_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_PLANES = 0x112, 256, 257, 284
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image"
 
@@ -33,6 +38,10 @@ class Doubt(NamedTuple):
 
 class UnreadableImage(ValueError):
     """An image file is damaged, too large, or not an image."""
+
+
+class UnknownWhite(ValueError):
+    """An image may be dark, or may use only some of its file's bits."""
 
 
 def read_image(
@@ -51,29 +60,44 @@ def read_image(
             "the model was not trained on image files or uint8 pictures, so its preprocessing does "
             'not say how to read one: give {"shape": [C, H, W], "resize": "crop"}'
         )
-    name, found = _name(path), list[Doubt]()
+    name, white = _name(path), preprocessing.get("white")
     opened = contextlib.nullcontext(path) if isinstance(path, PIL.Image.Image) else open_image(path)
     with opened as image:
         try:
-            if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
-                message = f"{name} is a stack or a volume of {pages} pages: only the first is read"
-                found.append(Doubt("pages", pages, message))
-            has_16_bits = image.format != "BMP" and ";16" in str(getattr(image, "tile", ""))
-            if image is path:
-                image = image.copy()  # the caller's own stays as it is
-            # A JPEG decodes several times faster at a reduced size; twice the target keeps detail.
-            image.draft(None, (2 * max(preprocessing["shape"][1:]),) * 2)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            eight_bits = _in_eight_bits(image, has_16_bits, preprocessing.get("white"), name, found)
-            sample = _as_sample(_on_white(eight_bits), preprocessing)
+            if image is not path:  # A caller's own is at the frame that they chose.
+                _check_single_frame(image)
+            if _has_deep_colour(image):
+                values = _deep_colour(image)
+                image = _in_eight_bits(values, white, image.info.get("transparency"), name)
+            else:
+                image = image.copy() if image is path else image  # the caller's stays as it is
+                # A JPEG decodes much faster at a reduced size; twice the target keeps detail.
+                image.draft(None, (2 * max(preprocessing["shape"][1:]),) * 2)
+                image.load()
+                ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith(("I", "F")):
+                values = np.asarray(image)[..., None]
+                image = _in_eight_bits(values, white, image.info.get("transparency"), name)
+            return _as_sample(_on_white(image), preprocessing)
+        except UnknownWhite:
+            raise
         except Exception as error:  # decoders raise all kinds on damaged files
             raise UnreadableImage(f"cannot read the image {name}: {error}") from error
-    if doubts is None:
-        warn_of(summarised(found))
-    else:
-        doubts += found
-    return sample
+
+
+def upright_size(path: str) -> tuple[int, int]:
+    """The height and width of an image as it is shown, from its header."""
+    import PIL.Image
+
+    with open_image(path) as image:
+        # Some versions of Pillow give a TIFF's size already turned.
+        tags = getattr(image, "tag_v2", {})
+        size = tags.get(_TIFF_HEIGHT, image.height), tags.get(_TIFF_WIDTH, image.width)
+        with contextlib.suppress(Exception):  # Damage is reported when the image is read.
+            # A PNG's own method would decode the pixels.
+            if PIL.Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8):
+                return size[::-1]
+        return size
 
 
 def summarised(doubts: Sequence[Doubt]) -> list[str]:
@@ -153,31 +177,80 @@ def _name(source: Any) -> str:
     return str(getattr(source, "name", "") or f"<{type(source).__name__}>")
 
 
-def _in_eight_bits(
-    image: "Image", has_16_bits: bool, white: float | None, name: str, doubts: list[Doubt]
-) -> "Image":
-    """Scale pictures of more than 8 bits, which Pillow's own conversion would clip."""
+def _check_single_frame(image: "Image") -> None:
+    """Smaller frames are previews, and so are those that cameras add to a JPEG."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return
+    first, frames = image.size, getattr(image, "n_frames", 1)
+    for frame in range(1, frames):
+        image.seek(frame)
+        if image.width >= first[0] and image.height >= first[1]:
+            raise ValueError(
+                f"it is a stack or an animation of {frames} frames: save each frame as a file, or "
+                "volumes as arrays in an .npz file"
+            )
+    image.seek(0)
+
+
+def _has_deep_colour(image: "Image") -> bool:
+    """Whether the file has 16 bits for each of several channels."""
+    tiles = str(getattr(image, "tile", ""))
+    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'(RGB[AX]?|LA);16[BLN]'", tiles))
+
+
+def _deep_colour(image: Any) -> NDArray[Any]:
+    """The upright values (H, W, C). Pillow keeps one byte of each, so it decodes them twice."""
+    import PIL.Image
+    from PIL import ImageOps
+
+    def decoded(layout: str) -> NDArray[np.uint16]:
+        twin: Any = PIL.Image.open(image.fp, formats=[image.format])
+        for place, tile in enumerate(twin.tile):
+            parts = (*tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:]))
+            twin.tile[place] = tile._make(parts) if hasattr(tile, "_make") else parts
+        twin.load()
+        return np.asarray(ImageOps.exif_transpose(twin), np.uint16)
+
+    arguments = image.tile[0][3]
+    layout = arguments if isinstance(arguments, str) else arguments[0]
+    if layout.startswith("LA"):  # Its four bytes come whole as four channels.
+        stored = decoded("RGBA")
+        return (stored[..., ::2] << 8 | stored[..., 1::2])[..., [0, 0, 0, 1]]
+    if getattr(image, "tag_v2", {}).get(_TIFF_PLANES, 1) != 1:
+        raise ValueError("it has 16-bit colour in separate planes: save it as PNG")
+    is_big_endian = layout[-1] == "B" or (layout[-1] == "N" and sys.byteorder == "big")
+    return decoded(layout) << 8 | decoded(layout[:-1] + ("L" if is_big_endian else "B"))
+
+
+def _in_eight_bits(values: NDArray[Any], white: float | None, clear: Any, name: str) -> "Image":
+    """Scale values (H, W, C) of more than 8 bits, which Pillow's own conversion would clip.
+
+    `clear` is the colour that stands for transparent, if any does.
+    """
     import PIL.Image
 
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-    elif has_16_bits and image.mode == "RGB":
-        values = np.asarray(image) * np.uint16(257)  # Pillow keeps only the upper byte of colour
-    else:
-        return image
-    full = white or (1 if image.mode == "F" else 65535)
-    low, high = values.min(), values.max()
-    advice = "white, or --white, sets the value of white, such as 255, 1023 or 4095"
+    is_float, colour, alpha = values.dtype.kind == "f", values[..., :3], values[..., 3:]
+    full = white or (1 if is_float else _WHITE)
+    low, high = colour.min(), colour.max()
     if not 0 <= low <= high <= full:
-        raise ValueError(f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {advice}")
-    if white is None and image.mode != "F" and 0 < high < _DARK_SHARE * full:
-        message = f"{name} holds only {low} to {high} of 0 to {full}, so it is read dark: {advice}"
-        doubts.append(Doubt("dark", float(high), message))
-    pixels = np.rint(values.astype(np.float32) * (255 / full)).astype(np.uint8)
-    if "transparency" in image.info:
-        clear = np.asarray(image) == image.info["transparency"]
-        pixels[clear.all(axis=2) if clear.ndim == 3 else clear] = 255
-    return PIL.Image.fromarray(pixels)
+        raise ValueError(
+            f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {_ADVICE}"
+        )
+    if white is None and not is_float and 0 < high < _DARK_SHARE * full:
+        raise UnknownWhite(
+            f"{name} holds only {low} to {high} of 0 to {full}, and would be read as nearly black: "
+            f"{_ADVICE}, or {full} if it is that dark"
+        )
+    # Opaque is written as white is, or as the file's greatest value.
+    opaque = full if alpha.max(initial=0) <= full else _WHITE
+    if full == _WHITE and values.shape[2] > 1:
+        pixels = (values >> 8).astype(np.uint8)  # as Pillow does
+    else:
+        scales = np.array([255 / full] * 3 + [255 / opaque], np.float32)[: values.shape[2]]
+        pixels = np.rint(values.astype(np.float32) * scales).astype(np.uint8)
+    if clear is not None:
+        pixels[(values == clear).all(axis=2)] = 255
+    return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def _on_white(image: "Image") -> "Image":

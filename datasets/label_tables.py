@@ -55,18 +55,17 @@ def labels_from_tables(
     """The labels in the tables of the first of the `nested` folders that has any.
 
     Class folders give way only to `target`, or to a table whose name says that it holds the labels.
+    Any other table that disagrees with them is refused.
     """
     for top in nested:
         tables = find_tables(top)
         if has_classes and not target:
             tables = [table for table in tables if _contradicts_folders(table, top, dialect)]
             if tables and not any(map(_is_called_labels, tables)):
-                warnings.warn(
-                    f"the classes are the folders' names, although {tables[0]} lists the pictures: "
-                    "--target COLUMN takes the labels from there",
-                    stacklevel=2,
+                raise ValueError(
+                    f"{tables[0]} lists the pictures, but not with their folders' names: take the "
+                    "labels from it with --target COLUMN, or from the folders with --labels folders"
                 )
-                continue
         if labelled := _read_labels(top, tables, target, task, dialect):
             return labelled
     return None

@@ -1,11 +1,15 @@
 """Where a folder of pictures keeps its splits and its classes."""
 
-import itertools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from .names import SPLIT_NAMES, SPLITS, split_in_name, words
 from .walking import image_files, subfolders
+
+Layout: TypeAlias = dict[str, dict[Path, Path]]
+"""For each split, the folder that names each class, and the one that has its pictures."""
 
 # Folders of these names only hold others.
 _WRAPPERS = ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset")
@@ -42,12 +46,18 @@ def split_folders(top: Path) -> dict[str, Path]:
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def class_folders(top: Path) -> dict[str, list[Path]]:
-    """The folders with pictures in each split, train first. Splits with none are left out."""
-    layout = {
-        split: [folder for folder in subfolders(root) if any(image_files(folder))]
-        for split, root in _roots(top).items()
-    }
+def class_folders(top: Path) -> Layout:
+    """The folders with pictures in each split, train first. Splits with none are left out.
+
+    The classes are inside the splits, as in train/cats/, or else the splits inside the classes.
+    """
+    layout: Layout = {split: {} for split in SPLITS}
+    for outer, root in _roots(top).items():
+        for folder in subfolders(root):
+            inner = split_folders(folder) if root == top and _holds_splits(folder) else {}
+            for split, home in (inner or {outer: folder}).items():
+                if any(image_files(home)):
+                    layout[split][folder] = home
     return {split: folders for split, folders in layout.items() if folders}
 
 
@@ -56,26 +66,29 @@ def is_wrapper(folder: Path) -> bool:
     return folder.name.lower() in _WRAPPERS
 
 
-def warn_of_layout(top: Path, layout: dict[str, list[Path]]) -> None:
-    """Warn of class folders that may be something else, and of pictures that are in none."""
+def check_layout(top: Path, layout: Layout, is_confirmed: bool) -> None:
+    """Refuse class folders that may be something else, and warn of pictures that are in none."""
     classes = next(iter(layout.values()))
-    if divided := [folder for folder in classes if _holds_splits(folder)]:
-        warnings.warn(
-            f"{divided[0]} is taken for one class, and the splits inside it are merged: to keep "
-            "them, put the classes inside the splits, as in train/cats/",
-            stacklevel=2,
+    way_on = "If it is one class as it is, add --labels folders"
+    if not is_confirmed and (divided := list(filter(_holds_splits, classes.values()))):
+        raise ValueError(f"{divided[0]} is in a split, and has splits inside it too. {way_on}")
+    if not is_confirmed and len(classes) > 1 and (general := list(filter(is_wrapper, classes))):
+        raise ValueError(
+            f"{general[0]} may be no class: if it holds the data, give it as --data. {way_on}"
         )
-    elif len(classes) > 1 and (general := list(filter(is_wrapper, classes))):
-        warnings.warn(
-            f"{general[0]} is taken for a class: if it holds the data, give it as --data",
-            stacklevel=2,
-        )
-    splits = split_folders(top)
-    others = [folder for folder in subfolders(top) if splits and folder not in splits.values()]
-    above = sorted({top, *splits.values(), *_roots(top).values()})
-    strays = [image_files(folder, recursive=False) for folder in above]
-    if stray := next(itertools.chain(*strays, *map(image_files, others)), None):
+    if stray := next(_outside(top, {h for each in layout.values() for h in each.values()}), None):
         warnings.warn(f"pictures outside class folders are left out, such as {stray}", stacklevel=2)
+
+
+def _outside(folder: Path, homes: set[Path]) -> Iterator[str]:
+    """The pictures under `folder` that are in none of `homes`."""
+    above = {parent for home in homes for parent in home.parents}
+    for parent in sorted(above):
+        if parent.is_relative_to(folder):
+            yield from image_files(parent, recursive=False)
+            for other in subfolders(parent):
+                if other not in homes and other not in above:
+                    yield from image_files(other)
 
 
 def _is_lone_training(folder: Path) -> bool:

@@ -17,6 +17,7 @@ from .sources import Root, existing
 from .splits import balanced_split, plan_split
 from .targets import number_labels
 from .trained import Trained
+from .walking import find_files
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
@@ -34,7 +35,7 @@ def read_npz(
 ) -> Dataset:
     """A split of arrays named like `x` and `y`, or `x_train`, `y_train`, `x_test` and so on."""
     given = existing(root, "an .npz file")
-    folder = unpack(given) if given.is_file() else given
+    folder = _folder_of_arrays(given)
     files = _files(given, folder)
     plan = plan_split(given, files, split, test_size)
 
@@ -61,6 +62,13 @@ def read_npz(
     if not len(dataset):
         raise MissingSplit(f"{given} has no samples in its {split} split")
     return dataset
+
+
+def _folder_of_arrays(given: Path) -> Path:
+    """The .npy files: those in `given`, or in the only .npz file that it holds."""
+    folder = unpack(given) if given.is_file() else given
+    packed = list(find_files(folder, (".npz",), recursive=False))
+    return unpack(Path(packed[0])) if len(packed) == 1 and not any(folder.glob("*.npy")) else folder
 
 
 def _inputs(path: Path, like: Trained | None) -> NDArray[Any]:

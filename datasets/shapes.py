@@ -1,6 +1,7 @@
 """A generated data set, for trying things out without a download."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from .dataset import Dataset
 from .framing import describe_preprocessing
-from .sources import Root
+from .sources import Root, is_vacant
 from .splits import check_split
 
 _SIDE = 32
@@ -33,8 +34,10 @@ _FIGURES: dict[str, Callable[[Any, Any], Any]] = {
 def read_shapes(root: Root, split: str, *, size: int | None = None, seed: int = 0) -> Dataset:
     """Ten kinds of bright figure on dark, noisy ground, of random place, size, tilt and colour.
 
-    There are 5,000 for training and 1,000 for testing, or `size`. Nothing is read from `root`.
+    There are 5,000 for training and 1,000 for testing, or `size`.
     """
+    if root is not None and not is_vacant(Path(root).expanduser()):
+        raise ValueError(f"shapes is generated, and would ignore {root}: drop --dataset or --data")
     check_split("shapes", split, *_SIZES)
     size = _SIZES[split] if size is None else size
     if not (isinstance(size, int) and size > 0):

@@ -8,5 +8,5 @@ import sys
 from nplayers.cli import main
 
 if __name__ == "__main__":
-    # lenet-cl is the command's own default, and a later --dataset overrides this one.
+    # lenet-cl is the default for a published set, and a later --dataset overrides this one.
     sys.exit(main(["train", "--dataset", "cifar10", *sys.argv[1:]]))

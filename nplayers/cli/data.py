@@ -20,15 +20,15 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         "--dataset",
         choices=datasets.NAMES,
         metavar="NAME",
-        help=f"{', '.join(datasets.NAMES)}; folder has one folder a class, and shapes is generated",
+        help=f"{', '.join(datasets.NAMES)} (default: what --data holds); shapes is generated",
     )
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="the data's folder, its parent or its archive (default: downloaded to a cache)",
+        help="the data's file, folder or archive (default: a published set is downloaded)",
     )
     group.add_argument(
-        "--image-size", type=_image_size, metavar="N|HxW", help="resize the images to this size"
+        "--image-size", type=_image_size, metavar="N|HxW", help="resize images to N×N or H×W"
     )
     group.add_argument("--channels", type=int, choices=(1, 3), help="make images grey or colour")
     group.add_argument(
@@ -40,7 +40,11 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="VALUE",
         help="what stands for white in 16- and 32-bit images",
     )
-    group.add_argument("--labels", choices=("fine", "coarse"), help="CIFAR-100's 100 or 20 classes")
+    group.add_argument(
+        "--labels",
+        choices=("fine", "coarse", "folders"),
+        help="CIFAR-100's 100 or 20 classes; or for images, their folders' names, despite a table",
+    )
     group.add_argument(
         "--test-size",
         type=float,

@@ -13,12 +13,13 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from nplayers.files import printable
 from nplayers.training import Search, Settings, run_sweep
 from nplayers.training.optimisers import OPTIMIZERS
 from nplayers.training.scores import worded
 
 from .arguments import positive
-from .train import add_run_arguments, given_settings
+from .train import add_run_arguments, given_settings, new_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     given = given_settings(args)
     given.setdefault("epochs", search.min_epochs * search.reduction_factor**2)
     best = run_sweep(
-        Settings.from_recipe(**given),
+        new_settings(given, args.quiet),
         args.out,
         search,
         trials=args.trials,
@@ -91,11 +92,12 @@ def run(args: argparse.Namespace) -> None:
         progress=not args.quiet,
     )
     score = "" if best.metric is None else f", validation {worded(*best.metric)}"
-    print(f"best: {best.folder}{score}. To repeat it:")
+    print(printable(f"best: {best.folder}{score}. To repeat it:"))
     device = [] if args.device == "cpu" else ["--device", args.device]
     engine = ["--engine", args.engine] if args.engine else []
     out = ["--out", str(args.out / "best")]
-    print(shlex.join(["nplayers", "train", *_flags(best.settings), *device, *engine, *out]))
+    command = ["nplayers", "train", *_flags(best.settings), *device, *engine, *out]
+    print(printable(shlex.join(command)))
 
 
 def _flags(settings: Settings) -> Iterator[str]:

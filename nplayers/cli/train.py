@@ -5,24 +5,28 @@ comes from the preset's recipe, or with --resume, from the checkpoint. Under mpi
 share each batch.
 
 examples:
+  nplayers train --data photos
   nplayers train --model lenet-cl --dataset shapes --epochs 3 --out run
-  nplayers train --model mine.py:build --dataset folder --data photos --image-size 64 --out mine
-  nplayers train --model resnet18 --pretrained --dataset folder --data photos --out tuned
-  nplayers train --model mlp --data houses.csv --target price --task regression --out prices
+  nplayers train --model mine.py:build --data photos --image-size 64 --out mine
+  nplayers train --model resnet18 --pretrained --data photos --out tuned
+  nplayers train --data houses.csv --target price --task regression --out prices
   nplayers train --out run --resume --epochs 6
 """
 
 import argparse
+import difflib
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from nplayers.files import printable
 from nplayers.models import PRESETS
 from nplayers.training import Settings, mpi_group, run_experiment
+from nplayers.training.choosing import DEFAULT_MODEL
 from nplayers.training.experiment import CHECKPOINT
 from nplayers.training.objective import LOSSES
 from nplayers.training.optimisers import OPTIMIZERS, SCHEDULES
-from nplayers.training.settings import DEFAULT_MODEL
 
 from .arguments import add_device_argument, key_value, positive
 from .data import add_data_arguments, data_options
@@ -61,7 +65,12 @@ def run(args: argparse.Namespace) -> None:
         settings = None
         if group.rank == 0 and args.resume and checkpoint.exists():
             settings = Settings.from_checkpoint(checkpoint, **given)
-        settings = group.broadcast(settings) or Settings.from_recipe(**given)
+        elif group.rank == 0:
+            if args.resume:
+                _refuse_a_mistyped_run(args.out, given)
+            settings = new_settings(given, args.quiet)
+        settings = group.broadcast(settings)
+        assert settings is not None
         try:
             run_experiment(
                 settings,
@@ -90,8 +99,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     model.add_argument(
         "--model",
         metavar="NAME",
-        help=f"{', '.join(PRESETS)}; or your own, as file.py:function (default: {DEFAULT_MODEL}, "
-        "and for --dataset, the preset's usual one)",
+        help=f"{', '.join(PRESETS)}; or your own, as file.py:function (default: mlp for rows, "
+        f"cnn-1d for signals, cnn-fast for your images, {DEFAULT_MODEL} for a published set)",
     )
     model.add_argument(
         "--option",
@@ -141,7 +150,11 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     )
     recipe.add_argument("--normalize", action=switch, help="standardise each input channel")
     recipe.add_argument("--crop", type=int, metavar="PIXELS", help="shift images by up to this")
-    recipe.add_argument("--flip", action=switch, help="mirror half of the training images")
+    recipe.add_argument(
+        "--flip",
+        action=switch,
+        help="mirror half of the training images (a recipe does so only for published photographs)",
+    )
     recipe.add_argument("--reflect", action=switch, help="--crop fills with a mirror image, not 0")
     recipe.add_argument("--alternate", action=switch, help="--flip goes by turns, not at random")
     recipe.add_argument(
@@ -171,6 +184,32 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
         "data_options": data_options(args) or None,
     }
     return {key: value for key, value in given.items() if value is not None}
+
+
+def new_settings(given: dict[str, Any], quiet: bool) -> Settings:
+    """The settings of a new run or sweep. Says which flags the data has filled in."""
+    settings = Settings.from_recipe(**given)
+    keys = [key for key in ("dataset", "model") if key in settings.chosen]
+    if keys and settings.data is not None and not quiet:
+        flags = " ".join(f"--{key} {getattr(settings, key)}" for key in keys)
+        print(printable(f"chosen for {settings.data}: {flags}"), flush=True)
+    return settings
+
+
+def _refuse_a_mistyped_run(out: Path, given: dict[str, Any]) -> None:
+    """With nothing to resume, a new run starts only if the command means one."""
+    if "model" in given:
+        return
+    # Runs that differ only in a number are a series.
+    others = [path.parent.name for path in out.parent.glob(f"*/{CHECKPOINT}")]
+    others = [name for name in others if re.sub(r"\d", "", name) != re.sub(r"\d", "", out.name)]
+    similar = difflib.get_close_matches(out.name, others, 1, cutoff=0.7)
+    if similar or not given.keys() & {"data", "dataset"}:
+        guess = f", but {out.with_name(similar[0])} does" if similar else ""
+        raise FileNotFoundError(
+            f"{out} holds no run to resume{guess}: correct --out, or to start a new run, name its "
+            "--model or leave out --resume"
+        )
 
 
 def _validation(text: str) -> float | str:

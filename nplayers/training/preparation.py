@@ -76,6 +76,8 @@ def _load_splits(
     options = settings.data_options
     if like is not None and took_channels_last(like):
         options = options | {"like": like}
+    if like is not None and settings.dataset == "folder":  # Releases differ in the default size.
+        options = {"image_size": like.input_shape[1:]} | options
     read = splits_of(settings.dataset, settings.data, **options)
     train, test_set = read("train"), None
     held_out: Dataset | float = _VALIDATION_SHARE

@@ -1,6 +1,7 @@
 """The settings of a whole run: a preset's recipe, and the model and data that it is applied to."""
 
 import json
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -10,12 +11,14 @@ from nplayers import models
 from nplayers.models import PRESETS, Recipe
 
 from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
+from .choosing import PHOTOGRAPHS, PRETRAINED_MODEL, choose_dataset, choose_model, pretrained_size
 from .plans import differences
 
-DEFAULT_MODEL = "lenet-cl"
 _MUON_LR = 0.1
 _MODEL = ("model", "options", "normalize", "pretrained", "unfreeze")
 _DATA = ("dataset", "data", "data_options", "validation")
+_PATHS = ("data", "model", "pretrained")
+_CONFIRMING = (("white", 65535), ("labels", "folders"))
 _LOSS = ("loss", "label_smoothing", "class_weights")
 
 
@@ -29,7 +32,8 @@ class Settings(Recipe):
     "test" watches the test set, whose accuracy is then no longer an unbiased estimate.
     `pretrained` is True or a file of weights to start from, and `unfreeze` trains them all, not
     only a new head. `loss` is a name, by default the task's usual one, and `class_weights` is
-    "balanced" or numbers with commas between them. The other fields are `fit`'s.
+    "balanced" or numbers with commas between them. `chosen` names the fields that `from_recipe`
+    took from the data, and is not stored. The other fields are `fit`'s.
     """
 
     model: str
@@ -46,6 +50,7 @@ class Settings(Recipe):
     patience: int | None = None
     max_steps: int | None = None
     seed: int = 0
+    chosen: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.validation, str) and self.validation not in ("auto", "test"):
@@ -60,27 +65,53 @@ class Settings(Recipe):
             raise ValueError("a pretrained network takes pictures: for a table, use mlp or cnn-1d")
 
     @classmethod
-    def from_recipe(cls, model: str = DEFAULT_MODEL, **changes: Any) -> Self:
-        """A preset's own recipe on its usual data set, with `changes` to any fields."""
-        defaults: dict[str, Any]
-        if changes.get("pretrained"):
-            weights = models.pretrained_weights(model)
-            recipe = weights.unfrozen_recipe if changes.get("unfreeze") else weights.recipe
-            defaults = asdict(recipe) | {"dataset": "folder", "normalize": True}
-            changes["data_options"] = {**weights.data_options, **changes.get("data_options", {})}
-        elif model in PRESETS:
-            defaults = asdict(PRESETS[model].recipe) | {"dataset": PRESETS[model].dataset}
-        elif ":" not in model:
+    def from_recipe(cls, model: str | None = None, **changes: Any) -> Self:
+        """A preset's own recipe, with `changes` to any fields.
+
+        Without `dataset`, the content of the path `data` picks the reader, and without either the
+        preset takes its usual set. Without `model`, the samples pick the preset. A recipe flips
+        only published sets of photographs.
+        """
+        if model is not None and model not in PRESETS and ":" not in model:
             raise ValueError(
                 f"unknown model {model!r}: choose from {', '.join(PRESETS)}, or give "
                 "file.py:function"
             )
-        elif "dataset" not in changes:
-            raise ValueError(f"say which dataset to train {model} on")
+        data, options = changes.get("data"), changes.get("data_options", {})
+        pretrained, chosen = bool(changes.get("pretrained")), {"flip"}
+        dataset = changes.pop("dataset", None)
+        if dataset is None:
+            dataset = choose_dataset(model, data, pretrained)
+            chosen |= {"dataset"} if data is not None else set()
+        if model is None:
+            model = PRETRAINED_MODEL if pretrained else choose_model(dataset, data, options)
+            chosen |= {"model", *(each.name for each in fields(Recipe))}
+        if pretrained:
+            weights = models.pretrained_weights(model)
+            recipe = weights.unfrozen_recipe if changes.get("unfreeze") else weights.recipe
+            expected = dict(weights.data_options)
+            if "image_size" not in options:
+                side = expected["image_size"]
+                expected["image_size"] = pretrained_size(side, dataset, data, options)
+                chosen.add("image_size")
+            changes["data_options"] = expected | options
         else:
             # Unless asked, add no layer: the checkpoint then loads into what the function returns.
-            defaults = {"normalize": False, "dataset": changes["dataset"]}
-        return cls(model=model, **defaults).changed(**changes)
+            recipe = PRESETS[model].recipe if model in PRESETS else Recipe(normalize=False)
+        defaults = asdict(replace(recipe, flip=recipe.flip and dataset in PHOTOGRAPHS))
+        usual = cls(model=model, dataset=dataset, chosen=frozenset(chosen), **defaults)
+        return usual.changed(**changes)
+
+    def continuing(self, saved: Mapping[str, Any]) -> Self:
+        """A copy for going on with a run or a sweep, which keeps what was `chosen` at its start."""
+        keys = (self.chosen & saved.keys()) - {"dataset"}
+        # A file that could choose the code to run would be as unsafe as a pickle.
+        if saved.get("model") not in PRESETS:
+            keys &= {"flip"}
+        kept = {key: saved[key] for key in keys}
+        if "image_size" in self.chosen and (size := saved["data_options"].get("image_size")):
+            kept["data_options"] = self.data_options | {"image_size": size}
+        return replace(self, **kept)
 
     def changed(self, **changes: Any) -> Self:
         """A copy with `changes`. Leaving AdamW drops its weight decay, unless a new one is given.
@@ -104,7 +135,7 @@ class Settings(Recipe):
             changes["optimizer_options"] = (self.optimizer_options or {}) | options
         if "epochs" in changes:
             changes.setdefault("min_steps", 0)
-        return replace(self, **changes)
+        return replace(self, **changes, chosen=self.chosen - changes.keys())
 
     @classmethod
     def from_checkpoint(cls, path: StrPath, **changes: Any) -> Self:
@@ -114,12 +145,15 @@ class Settings(Recipe):
             raise ValueError(f"{path} was written by fit, so only fit can resume it")
         with refusing_inconsistent(path):
             known = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
-            saved = replace(cls(**known), max_steps=None)
-            if (place := stored.get("data_path")) and _has_moved(saved.data, place):
-                saved = replace(saved, data=place)
+            saved = replace(cls(**known), max_steps=None, chosen=frozenset())
+            run = Path(path).resolve().parent
+            if place := stored.get("data_path"):
+                saved = replace(saved, data=_found_again(saved.data, run, place))
         # A file that could choose the code to run would be as unsafe as a pickle.
         if saved.model not in PRESETS and "model" not in changes:
-            raise ValueError(f"to resume a model of your own, name it again: --model {saved.model}")
+            file, colon, function = saved.model.rpartition(":")
+            name = f"{_found_again(file, run, file)}{colon}{function}"
+            raise ValueError(f"to resume a model of your own, name it again: --model {name}")
         changes["data_options"] = saved.data_options | changes.get("data_options", {})
         return saved._updated(changes)
 
@@ -131,22 +165,55 @@ class Settings(Recipe):
 
     def fit_arguments(self) -> dict[str, Any]:
         """The fields that `fit` takes under the same names."""
-        return {k: v for k, v in vars(self).items() if k not in (*_MODEL, *_DATA, *_LOSS)}
+        others = (*_MODEL, *_DATA, *_LOSS, "chosen")
+        return {key: value for key, value in vars(self).items() if key not in others}
 
-    def to_json(self) -> dict[str, Any]:
-        """The fields as JSON would give them back."""
+    def to_json(self, folder: StrPath | None = None) -> dict[str, Any]:
+        """The fields as JSON would give them back. Absolute paths become relative to `folder`."""
+        values = {key: value for key, value in asdict(self).items() if key != "chosen"}
+        for key in _PATHS:
+            path = values[key]
+            if folder is not None and isinstance(path, str) and Path(path).is_absolute():
+                values[key] = _relative(path, folder)
         try:
-            return dict(json.loads(json.dumps(asdict(self))))
+            return dict(json.loads(json.dumps(values)))
         except TypeError as error:
             raise ValueError(f"settings must be numbers, text or lists of them: {error}") from None
 
+    def paths_from(self, run: StrPath) -> dict[str, Any]:
+        """The paths as the checkpoint in the folder `run` keeps them: none is absolute.
 
-def _has_moved(given: str | None, place: str) -> bool:
-    """Whether a relative path no longer leads to `place`, which is still there."""
-    return Path(place).exists() and Path(given or "").absolute() != Path(place)
+        `data_path` leads from that folder to the data, so that the run resumes from any other.
+        """
+        stored = self.to_json(run)
+        place = None if self.data is None else _relative(self.data, run)
+        return {key: stored[key] for key in _PATHS} | {"data_path": place}
+
+
+def _relative(path: str, folder: StrPath) -> str:
+    """The way from `folder` to `path`. A link keeps its own name, which readers look at."""
+    given = Path(path).expanduser()
+    try:
+        way = os.path.relpath(given.parent.resolve() / given.name, Path(folder).resolve())
+    except ValueError:  # No way leads to another of Windows' drives.
+        return given.name
+    return Path(way).as_posix()
+
+
+def _found_again(given: str | None, run: Path, way: str) -> str | None:
+    """Where `way` leads from `run`, if that is still there and `given` no longer leads to it."""
+    place = Path(os.path.normpath(run / way))
+    is_same = Path(given or "").expanduser().resolve() == place.resolve()
+    return str(place) if place.exists() and not is_same else given
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Files may move or be named from another folder. Fingerprints tell if they are the same."""
+    """Files may move or be named from another folder. Fingerprints tell if they are the same.
+
+    They also tell if a run that was begun without the flags that confirm a reading read alike.
+    """
     model = Path(str(settings.get("model"))).name
-    return {**settings, "model": model, "pretrained": bool(settings["pretrained"])}
+    options = dict(settings.get("data_options") or {})
+    options = {key: value for key, value in options.items() if (key, value) not in _CONFIRMING}
+    simpler = {"model": model, "pretrained": bool(settings["pretrained"]), "data_options": options}
+    return {**settings, **simpler}

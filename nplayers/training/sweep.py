@@ -1,9 +1,10 @@
 """Hyperparameter search: Bayesian sampling (TPE) with Hyperband stopping, on Optuna."""
 
 import json
+import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -103,12 +104,12 @@ def run_sweep(
     key = best.user_attrs.get("metric", "accuracy")
     accuracy = best.value if key == "accuracy" else None
     metric = key, _signed(key, best.value)
-    return BestTrial(settings.changed(**best.params), accuracy, out / _name(best), metric)
+    return BestTrial(sweep.repeating(best.params), accuracy, out / _name(best), metric)
 
 
 @dataclass
 class _Sweep:
-    """What all trials share. `like` is an earlier trial, whose axis order the others must keep."""
+    """What all trials share. `like` is an earlier trial, whose samples' shape the others keep."""
 
     settings: Settings
     search: Search
@@ -122,16 +123,16 @@ class _Sweep:
     def join(self, study: Any) -> None:
         """Refuse a study whose trials have other settings, other data or another network."""
         searched = json.loads(json.dumps(asdict(self.search)))
-        own = self.settings.to_json() | searched
         # A study whose trials all failed, from a mistyped option perhaps, is bound to nothing yet.
         if scored := [
             each for each in study.get_trials(deepcopy=False) if each.intermediate_values
         ]:
-            old = study.user_attrs.get("settings", own)
+            old = study.user_attrs.get("settings", self.settings.to_json() | searched)
+            self.settings = self.settings.continuing(old)
             # Each worker may keep the data where it likes.
             changes = self.settings.changes_from(old, ["data"]) or differences(old, searched)
             if not changes:
-                self._keep_axis_order(scored)
+                self._keep_shape(scored)
             if not changes and "fingerprints" in study.user_attrs:
                 changes = differences(study.user_attrs["fingerprints"], self._fingerprints)
             if changes:
@@ -139,7 +140,15 @@ class _Sweep:
                     f"the study {study.study_name} was begun with other settings: {changes}; "
                     "choose another --out"
                 )
-        study.set_user_attr("settings", own | {"data": None})
+        study.set_user_attr("settings", self.settings.to_json(self.out) | searched | {"data": None})
+
+    def repeating(self, params: dict[str, Any]) -> Settings:
+        """The settings under which a new run repeats the trial that drew `params`."""
+        settings = self.settings.changed(**params)
+        if self.like is None or settings.dataset != "folder":
+            return settings
+        size = {"image_size": list(self.like.input_shape[1:])}
+        return replace(settings, data_options=size | settings.data_options)
 
     def run_trial(self, trial: Any) -> float:
         """Train with the parameters that `trial` draws, and give the score to maximise."""
@@ -170,8 +179,8 @@ class _Sweep:
                 on_epoch=report,
                 like=self.like,
             )
-        except FloatingPointError:
-            self.shown.say(f"{title}: diverged")
+        except FloatingPointError as error:
+            self.shown.say(f"{title}: {re.split(r'[:;.] ', str(error))[0]}")
             raise pruned from None
         except KeyboardInterrupt:
             trial.study.enqueue_trial(trial.params, trial.user_attrs)
@@ -195,11 +204,10 @@ class _Sweep:
             "batch_size": trial.suggest_categorical("batch_size", self.search.batch_sizes),
         }
 
-    def _keep_axis_order(self, scored: Sequence[Any]) -> None:
+    def _keep_shape(self, scored: Sequence[Any]) -> None:
         paths = (self.out / _name(trial) / CHECKPOINT for trial in scored)
-        first = next((read_checkpoint(path) for path in paths if path.exists()), None)
+        first = self.like = next((read_checkpoint(path) for path in paths if path.exists()), None)
         if first is not None and took_channels_last(first):
-            self.like = first
             warnings.warn(
                 f"the study's trials take samples with their channels last, {first.input_shape}, "
                 "and so will its new ones. A new run reads them channels-first, so it will not "

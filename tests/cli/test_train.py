@@ -72,7 +72,7 @@ def no_curves(monkeypatch):
 
 
 def command(flags):
-    return f"train --dataset npz --data data.npz --batch-size 16 --epochs 2 {flags}".split()
+    return f"train --model lenet-cl --data data.npz --batch-size 16 --epochs 2 {flags}".split()
 
 
 def train(flags="", out="run"):

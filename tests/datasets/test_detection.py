@@ -19,7 +19,7 @@ def write(folder, names):
         elif path.stem == "labels":
             path.write_text("file,label\n1.png,a\n2.png,b\n")
         else:
-            path.write_text("x,label\n1,a\n2,b\n")
+            path.write_text("x,label\n0.5,a\n1.5,b\n")
     return folder
 
 

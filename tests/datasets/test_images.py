@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 from types import SimpleNamespace
@@ -115,12 +116,10 @@ def test_few_bits_in_a_deep_file_are_named_and_can_be_set(dtype, white, tmp_path
     (tmp_path / "a").mkdir()
     for name, top in (("1.tif", white), ("2.tif", 100)):
         Image.fromarray(np.array([[0, white // 3, top]], dtype)).save(tmp_path / "a" / name)
-    with pytest.warns(UserWarning, match=f"0 to {white} of 0 to 65535"):
-        read(tmp_path / "a/1.tif", 1, 3)
-    for _ in ("decoded", "cached"):
-        with pytest.warns(UserWarning, match=f"0 to {white} of.*--white.*2 pictures") as caught:
-            load("folder", tmp_path, "all")
-        assert len(caught) == 1
+    for skip in (False, True):
+        with pytest.raises(ValueError, match=f"0 to {white} of 0 to 65535.*--white"):
+            load("folder", tmp_path, "all", skip_unreadable=skip)
+    assert load("folder", tmp_path, "all", white=65535).images.max() == round(white / 257)
     data = load("folder", tmp_path, "all", white=white)
     model = SimpleNamespace(input_shape=(3, 1, 3), classes=None, preprocessing=data.preprocessing)
     for inputs in (data.images, next(read_samples([str(tmp_path / "a")], model, 2)).inputs):
@@ -129,11 +128,106 @@ def test_few_bits_in_a_deep_file_are_named_and_can_be_set(dtype, white, tmp_path
         load("folder", tmp_path, "all", white=200)
 
 
-def test_a_stack_of_pages_is_named(tmp_path):
-    page = Image.new("L", (4, 4))
-    page.save(tmp_path / "a.tif", save_all=True, append_images=[page, page])
-    with pytest.warns(UserWarning, match="volume of 3 pages"):
-        read(tmp_path / "a.tif", 4, 4)
+def deep_png(values):
+    """A 16-bit PNG of (H, W, C), each row stored as its difference from the pixel before."""
+    height, width, channels = values.shape
+    stored = values.astype(">u2").view(np.uint8)
+    rows = np.diff(stored, axis=1, prepend=np.uint8(0)).reshape(height, -1)
+    header = struct.pack(">2I5B", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\1" + row.tobytes() for row in rows))
+    chunks = (b"IHDR" + header, b"IDAT" + pixels, b"IEND")
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def deep_tiff(values, order, compression):
+    height, width, channels = values.shape
+    pixels = values.astype(f"{order}u2").tobytes()
+    pixels = pixels if compression == 1 else zlib.compress(pixels)
+    tags = {256: width, 257: height, 258: 16, 259: compression, 262: 2, 273: 8, 277: channels}
+    tags |= {278: height, 279: len(pixels)}
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, n, 0) for tag, n in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(pixels))
+    return start + pixels + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("white", [255, 1023])
+@pytest.mark.parametrize("opaque", ["white", 65535])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_few_bits_in_a_16_bit_png_of_any_kind(channels, opaque, white, rng):
+    values = rng.integers(0, white + 1, (4, 5, channels))
+    expected = np.rint(values[..., : 1 if channels < 3 else 3] / white * 255) * np.ones(3)
+    if channels % 2 == 0:
+        values[..., -1] = white if opaque == "white" else opaque
+        values[0, 0, -1], expected[0, 0] = 0, 255
+    with pytest.raises(ValueError, match="--white"):
+        read(deep_png(values), 4, 5)
+    sample = read_image(deep_png(values), {"shape": [3, 4, 5], "resize": "crop", "white": white})
+    np.testing.assert_array_equal(sample.transpose(1, 2, 0), expected)
+
+
+@pytest.mark.parametrize("compression", [1, 8])
+@pytest.mark.parametrize("order", "<>")
+def test_few_bits_in_a_16_bit_colour_tiff(order, compression, rng, tmp_path):
+    values, path = rng.integers(0, 1024, (4, 5, 3)), tmp_path / "a.tif"
+    path.write_bytes(deep_tiff(values, order, compression))
+    with pytest.raises(ValueError, match="--white"):
+        read(path, 4, 5)
+    with Image.open(path) as image:
+        for source in (path, path.read_bytes(), image, image):
+            sample = read_image(source, {"shape": [3, 4, 5], "resize": "crop", "white": 1023})
+            np.testing.assert_array_equal(sample.transpose(1, 2, 0), np.rint(values / 1023 * 255))
+
+
+def test_full_16_bit_colour_is_read_as_pillow_reads_it(rng):
+    png = deep_png(rng.integers(0, 65536, (4, 5, 3)))
+    np.testing.assert_array_equal(read(png, 4, 5).transpose(1, 2, 0), Image.open(io.BytesIO(png)))
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])
+def test_a_stack_or_an_animation_is_refused(suffix, tmp_path):
+    first, *others = (Image.new("L", (4, 4), level) for level in (0, 100, 200))
+    first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=others)
+    with pytest.raises(UnreadableImage, match="3 frames"):
+        read(tmp_path / f"a.{suffix}", 4, 4)
+    with Image.open(tmp_path / f"a.{suffix}") as image:
+        image.seek(2)
+        np.testing.assert_allclose(read(image, 4, 4), 200, atol=2)
+
+
+@pytest.mark.parametrize(("form", "side"), [("TIFF", 4), ("MPO", 8)])
+def test_a_preview_is_no_second_frame(form, side, tmp_path):
+    preview = Image.new("RGB", (side, side))
+    image = Image.new("RGB", (8, 8), "white")
+    image.save(tmp_path / "a", form, save_all=True, append_images=[preview])
+    assert read(tmp_path / "a", 8, 8).min() == 255
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([(64, 256)] * 2, (32, 128)),
+        ([(256, 64), (128, 32)], (128, 32)),
+        ([(150, 200), (100, 133)], (32, 43)),
+        ([(4, 300)] * 2, (4, 300)),
+        ([(20, 100)] * 2, (20, 100)),
+        ([(150, 200), (200, 150)], (32, 32)),
+        ([(64, 256)] * 9 + [(64, 64)], (32, 32)),
+    ],
+)
+def test_proportions_that_all_images_share_are_kept(sizes, expected, tmp_path):
+    for number, size in enumerate(sizes):
+        save_picture(tmp_path / f"a/{number}.png", np.zeros((1, *size), np.uint8))
+    assert load("folder", tmp_path, "all").sample_shape == (3, *expected)
+    assert load("folder", tmp_path, "all", image_size=32).sample_shape == (3, 32, 32)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
+def test_proportions_are_those_of_the_upright_image(suffix, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save_picture(tmp_path / f"a/1.{suffix}", pictures(1, (3, 16, 48))[0], exif=exif)
+    assert load("folder", tmp_path, "all").sample_shape == (3, 48, 16)
 
 
 def test_a_picture_that_cannot_be_made_grey_is_skipped_and_counted(tmp_path):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nplayers.datasets import check_classes, check_splits, describe, load
+from nplayers.datasets import check_classes, check_splits, describe, detect, load
 from tests.datasets.test_folder import fill, levels, model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -105,8 +105,9 @@ def test_class_folders_keep_their_classes_beside_other_tables(tmp_path):
     (tmp_path / "list.csv").write_text("file,kind\n1.png,cat\n2.png,dog\n")
     assert read(tmp_path) == {0: "cat", 1: "dog"}
     (tmp_path / "list.csv").write_text("file,kind\n1.png,old\n2.png,young\n")
-    with pytest.warns(UserWarning, match="--target"):
-        assert read(tmp_path) == {0: "cat", 1: "dog"}
+    with pytest.raises(ValueError, match=r"--target.*--labels folders"):
+        read(tmp_path)
+    assert read(tmp_path, labels="folders") == {0: "cat", 1: "dog"}
     (tmp_path / "notes.csv").unlink()
     assert read(tmp_path, target="kind") == {0: "old", 1: "young"}
 
@@ -207,10 +208,14 @@ def test_a_zip_that_does_not_state_its_encoding(tmp_path):
         for name in ("cafXX/1.png", "thé/1.png"):
             archive.write(tmp_path / "1.png", name)
     assert load("folder", path).classes == ["cafXX", "thé"]
-    path.write_bytes(path.read_bytes().replace(b"XX/", "é/".encode()))
-    for _ in ("unpacked", "cached"):
-        with pytest.warns(UserWarning, match="does not state the encoding"):
-            load("folder", path)
+    stated = path.read_bytes()
+    path.write_bytes(stated.replace(b"XX/", "é/".encode()))
+    assert load("folder", path).classes == ["café", "thé"]
+    path.write_bytes(stated.replace(b"XX/", "да/".encode("cp866")))
+    assert detect(path) == "folder"
+    with pytest.raises(ValueError, match="--encoding"):
+        load("folder", path)
+    assert load("folder", path, encoding="cp866").classes == ["cafда", "thé"]
 
 
 @pytest.mark.parametrize(
@@ -272,14 +277,22 @@ def test_a_training_folder_with_no_partner_is_no_class(train, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        ("cat/train cat/test dog/train dog/test", "splits inside it are merged"),
-        ("images masks", "images is taken for a class"),
+        ("train/cat/train train/cat/test test/dog", "has splits inside it"),
+        ("images masks", "images may be no class"),
     ],
 )
 def test_folders_that_may_be_no_classes(folders, message, tmp_path):
     fill(tmp_path, *(f"{folder}/1.png" for folder in folders.split()))
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=f"{message}.*--labels folders"):
         read(tmp_path)
+    assert len(set(read(tmp_path, labels="folders").values())) == 2
+
+
+def test_splits_inside_the_classes(tmp_path):
+    folders = ("cat/train", "cat/test", "dog/train", "dog/test", "emu")
+    fill(tmp_path, *(f"{folder}/1.png" for folder in folders))
+    assert read(tmp_path, "train") == {0: "cat", 2: "dog", 4: "emu"}
+    assert read(tmp_path, "test") == {1: "cat", 3: "dog"}
 
 
 def test_the_list_of_classes_in_capitals(tmp_path):
