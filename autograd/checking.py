@@ -7,7 +7,7 @@ import numpy as np
 
 from .backend import Array, to_device, to_host
 from .tape import no_grad
-from .tensor import Tensor, grad
+from .tensor import Tensor, grad, unshared
 
 
 def gradcheck(
@@ -25,11 +25,11 @@ def gradcheck(
     """
     rng = np.random.default_rng(seed)
     points = [Tensor(Tensor(each).data.astype(np.float64), requires_grad=True) for each in inputs]
-    output = function(*points)
+    output = function(*map(unshared, points))
     weights = rng.standard_normal(output.shape)
 
     def value(place: int, step: Array) -> float:
-        moved = list(points)
+        moved = list(map(unshared, points))
         moved[place] = points[place] + Tensor(to_device(step, points[place].device))
         return float(np.sum(function(*moved).numpy() * weights))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Array, array_module
-from .tensor import Tensor, as_tensor, record
+from .tensor import Tensor, as_tensor, record, unshared
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:
@@ -19,7 +19,8 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
         shaped = [np.broadcast_to(0.0, tensor.shape) for tensor in tensors]
         joined, output, _ = parse_einsum_input([subscripts, *shaped])
         if all(len(set(term)) == len(term) for term in joined.split(",")):  # No diagonals.
-            return _step_by_step(list(zip(joined.split(","), tensors, strict=True)), output)
+            factors = list(zip(joined.split(","), tensors, strict=True))
+            return unshared(_step_by_step(factors, output))
     arrays = [tensor.data for tensor in tensors]
     wanted = [tensor.requires_grad for tensor in tensors]
     joined, output, _ = parse_einsum_input([subscripts, *arrays])
@@ -83,4 +84,4 @@ def _summed(x: Tensor, term: str, wanted: str) -> tuple[str, Tensor]:
 
 
 def _arranged(x: Tensor, term: str, order: str) -> Tensor:
-    return x if term == order else x.transpose([term.index(symbol) for symbol in order])
+    return x if term == order else x.permute([term.index(symbol) for symbol in order])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import updates
+from .aliasing import refresh_views
 from .backend import Array, array_module, device_of, to_device, to_host
 from .tensor import Tensor
 
@@ -67,6 +68,9 @@ class Optimizer:
         is_ours = getattr(self.update, "__func__", None) in ours
         with updates.together() if is_ours else contextlib.nullcontext():
             self._update_each()
+        for parameter in self._parameters:
+            if parameter._views:
+                refresh_views(parameter)
 
     def _update_each(self) -> None:
         for group in self.param_groups:
@@ -75,7 +79,8 @@ class Optimizer:
                 if parameter.grad is None:
                     continue
                 weight, state = parameter.data, self._state[parameter]
-                state["step"] = state.get("step", 0) + 1
+                is_new = names and names[0] not in state  # Also if momentum is turned on later.
+                state["step"] = 1 if is_new else state.get("step", 0) + 1
                 for name in names:
                     state[name] = _buffer_like(weight, state.get(name))
                 new = self.update(weight, parameter.grad, state, options)

@@ -1,17 +1,20 @@
-"""The ways to rearrange a tensor that follow from `reshape`, `transpose` and indexing."""
+"""The ways to rearrange a tensor that follow from a reshape, a permutation and an index."""
 
 import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.exceptions import AxisError
 
+from .aliasing import link_view
 from .backend import Shape
 
 _Tensor = TypeVar("_Tensor")
+
+Index: TypeAlias = tuple[Any, ...]
 
 
 class Shaping(Generic[_Tensor]):
@@ -24,40 +27,51 @@ class Shaping(Generic[_Tensor]):
         """The size of each axis."""
         raise NotImplementedError
 
-    def reshape(self, *shape: Any) -> _Tensor:
-        """The same elements in another shape, given as a tuple or as separate sizes."""
+    def _reshape(self, shape: Any) -> _Tensor:
         raise NotImplementedError
 
-    def transpose(self, *axes: Any) -> _Tensor:
-        """The axes in the given order, as NumPy's `transpose`; reversed by default."""
+    def _permute(self, order: Sequence[int]) -> _Tensor:
         raise NotImplementedError
+
+    def _index(self, parts: Index) -> _Tensor:
+        raise NotImplementedError
+
+    def _as_view(self, method: str, argument: Any) -> _Tensor:
+        return cast(_Tensor, link_view(getattr(self, method)(argument), self, method, argument))
 
     def __getitem__(self, index: Any) -> _Tensor:
-        raise NotImplementedError
+        first, parts = split_index(index)
+        if first is not None:
+            return cast(Shaping[_Tensor], self._index(first))._index(parts)
+        return self._index(parts) if any(map(_picks, parts)) else self._as_view("_index", parts)
+
+    def reshape(self, *shape: Any) -> _Tensor:
+        """The same elements in another shape, given as a tuple or as separate sizes."""
+        sizes = shape[0] if len(shape) == 1 else shape
+        return self._as_view("_reshape", tuple(sizes) if isinstance(sizes, list) else sizes)
+
+    view = reshape
+
+    def permute(self, *axes: Any, dims: Any = None) -> _Tensor:
+        """The axes in the given order."""
+        return self._as_view("_permute", as_order(either(axes or None, dims, ()), len(self.shape)))
+
+    def transpose(self, *axes: Any, dim0: Any = None, dim1: Any = None) -> _Tensor:
+        """Two axes exchanged, as in PyTorch. Given all the axes or none, it is NumPy's."""
+        axes += tuple(each for each in (dim0, dim1) if each is not None)
+        return self.swapaxes(*axes) if len(axes) == 2 else self.permute(*axes)
 
     @property
     def T(self) -> _Tensor:
         """The axes reversed."""
-        return self.transpose()
-
-    def view(self, *shape: Any) -> _Tensor:
-        """PyTorch's other name for `reshape`."""
-        return self.reshape(*shape)
-
-    def permute(self, *axes: Any) -> _Tensor:
-        """PyTorch's name for `transpose`."""
-        return self.transpose(*axes)
-
-    def contiguous(self) -> _Tensor:
-        """The same tensor: unlike in PyTorch, nothing here asks for a memory order."""
-        return self[...]
+        return self.permute()
 
     def swapaxes(self, first: int, second: int) -> _Tensor:
-        """Two axes exchanged, as by PyTorch's `transpose`."""
+        """Two axes exchanged."""
         order = list(range(len(self.shape)))
         first, second = as_axis(first, len(order)), as_axis(second, len(order))
         order[first], order[second] = second, first
-        return self.transpose(order)
+        return self._as_view("_permute", order)
 
     def flatten(
         self, start: int = 0, end: int = -1, *, start_dim: Any = None, end_dim: Any = None
@@ -108,6 +122,35 @@ class Shaping(Generic[_Tensor]):
         return self.split(math.ceil(self.shape[place] / chunks), place)
 
 
+def split_index(index: Any) -> tuple[Index | None, Index]:
+    """An index as two in turn, if it has both integers and lists; or else None and the index.
+
+    PyTorch applies the integers first. NumPy counts them as lists, which can reorder the axes.
+    """
+    parts = index if isinstance(index, tuple) else (index,)
+    parts = tuple(int(part) if _is_integer(part) else part for part in parts)
+    if not (any(map(_picks, parts)) and any(type(part) is int for part in parts)):
+        return None, parts
+    first: list[Any] = []
+    for part in parts:
+        if _picks(part):
+            mask = part if hasattr(part, "dtype") else np.asarray(part)
+            first += [slice(None)] * (mask.ndim if mask.dtype == bool else 1)
+        else:
+            first.append(part)
+    rest = (part for part in parts if type(part) is not int)
+    return tuple(first), tuple(p if _picks(p) or p is ... else slice(None) for p in rest)
+
+
+def _is_integer(part: Any) -> bool:
+    return hasattr(part, "dtype") and part.dtype.kind in "iu" and part.ndim == 0
+
+
+def _picks(part: Any) -> bool:
+    """Whether a part of an index is a list or a mask, which gives a copy and not a view."""
+    return not (part is None or part is ... or type(part) in (int, slice))
+
+
 def either(axis: Any, dim: Any, default: Any = None) -> Any:
     """The axis that was given under NumPy's name or under PyTorch's."""
     if axis is not None and dim is not None:
@@ -117,6 +160,8 @@ def either(axis: Any, dim: Any, default: Any = None) -> Any:
 
 def as_axis(axis: Any, ndim: int) -> int:
     """An axis counted from the front."""
+    if isinstance(axis, bool):
+        raise TypeError(f"an axis is a whole number, not {axis}")
     if not -ndim <= operator.index(axis) < ndim:
         raise AxisError(axis, ndim)
     return int(axis) % ndim
@@ -133,10 +178,8 @@ def as_axes(axes: Any, ndim: int) -> Shape:
 
 
 def as_order(axes: Sequence[Any], ndim: int) -> list[int]:
-    """The arguments of `transpose`, as all the axes, counted from the front."""
+    """The arguments of `permute`, as all the axes, counted from the front."""
     order = [int(axis) for axis in np.ravel(axes)] or list(reversed(range(ndim)))
     if len(order) != ndim:
-        raise ValueError(
-            f"transpose takes the order of all {ndim} axes, not {order}: swapaxes exchanges two"
-        )
+        raise ValueError(f"expected the order of all {ndim} axes, not {order}")
     return list(as_axes(order, ndim))

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from .aliasing import View, assign, is_contiguous, link_detached
 from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
 from .dispatch import add, multiply, total
 from .elementwise import FUNCTIONS
-from .shaping import Shaping, as_axes, as_axis, as_order, either
+from .shaping import Index, Shaping, as_axes, as_axis, either, split_index
 from .tape import Backward, Node, recording, walk_back
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -31,15 +33,35 @@ def _binary(method: _Operator) -> _Operator:
     return cast(_Operator, call)
 
 
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
+    def call(self: Tensor, other: Any) -> Tensor:
+        return assign(self, operation(self, other))  # type: ignore[no-any-return]
+
+    return call
+
+
+class Extremes(NamedTuple):
+    """What `max(dim)` and `min(dim)` give."""
+
+    values: Tensor
+    indices: Tensor
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError(
+            "max(dim) and min(dim) give (values, indices): for the values, use amax or amin"
+        )
+
+
 class Tensor(Shaping["Tensor"]):
     """A NumPy or CuPy array, `data`, whose operations are recorded for differentiation.
 
     After `backward()`, each tensor made with `requires_grad=True` has its gradient in `grad`,
-    a plain array of its own shape and type. To change a value, assign a new array to `data`:
-    a backward pass that is still to come then keeps the numbers that its forward pass saw.
+    a plain array of its own shape and type. An in-place operation, such as `+=`, gives the tensor
+    and its views new arrays: a backward pass that is still to come keeps the numbers that its
+    forward pass saw, and the array that the tensor was made from stays as it is.
     """
 
-    __slots__ = ("__weakref__", "_node", "data", "grad", "requires_grad")
+    __slots__ = ("__weakref__", "_node", "_view", "_views", "data", "grad", "requires_grad")
     __array_ufunc__ = None  # So that `array * tensor` is handled here, and not by the array.
 
     symbolic: ClassVar[bool] = False
@@ -55,6 +77,8 @@ class Tensor(Shaping["Tensor"]):
         self.requires_grad = requires_grad
         self.grad: Array | None = None
         self._node: Node | None = None
+        self._view: View | None = None
+        self._views: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -104,7 +128,15 @@ class Tensor(Shaping["Tensor"]):
 
     def detach(self) -> Tensor:
         """The same data, outside any graph."""
-        return Tensor(self.data)
+        return link_detached(Tensor(self.data), self)  # type: ignore[no-any-return]
+
+    def clone(self) -> Tensor:
+        """A copy, through which the gradient passes."""
+        return record(self.data.copy(), [self], lambda g: [g])
+
+    def contiguous(self) -> Tensor:
+        """The same values. As in PyTorch, of a view that is out of order it is no longer a view."""
+        return self if is_contiguous(self) else self._unshared()
 
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Add the gradient of `sum(self * grad)` to each leaf's `grad`; a scalar needs no grad."""
@@ -229,20 +261,17 @@ class Tensor(Shaping["Tensor"]):
     def __rmatmul__(self, other: Any) -> Tensor:
         return Tensor(self._operand(other)) @ self
 
-    def __getitem__(self, index: Any) -> Tensor:
-        parts = index if isinstance(index, tuple) else (index,)
-        parts = tuple(part.data if isinstance(part, Tensor) else part for part in parts)
-        xp, shape = array_module(self.data), self.shape
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ipow__ = _in_place(operator.pow)
 
-        def backward(g: Array) -> list[Array]:
-            spread = xp.zeros(shape, g.dtype)
-            if any(isinstance(part, list | tuple) or hasattr(part, "dtype") for part in parts):
-                xp.add.at(spread, parts, g)  # An index array may name an element twice.
-            else:
-                spread[parts] = g
-            return [spread]
-
-        return record(self.data[parts], [self], backward)
+    def __setitem__(self, index: Any, value: Any) -> None:
+        first, parts = split_index(index)
+        target, value = self if first is None else self[first], as_tensor(value)
+        if not target.symbolic and (symbol := _symbol_among([value, *parts])) is not None:
+            raise symbol._cannot_replace_constant()
+        assign(target, target._put(parts, value))
 
     def abs(self) -> Tensor:
         """|x|, with gradient 0 at 0."""
@@ -280,6 +309,8 @@ class Tensor(Shaping["Tensor"]):
 
     def clip(self, min: float | None = None, max: float | None = None) -> Tensor:
         """Each element kept between two numbers. As in PyTorch, the gradient passes at both."""
+        if _tracked(min) or _tracked(max):
+            raise TypeError("clip's limits get no gradient: use maximum and minimum to learn them")
         low = -math.inf if min is None else float(min)
         high = math.inf if max is None else float(max)
         if math.isnan(low) or math.isnan(high):
@@ -289,46 +320,59 @@ class Tensor(Shaping["Tensor"]):
     clamp = clip
 
     def sum(
-        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+        self, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None, keepdims: bool = False
     ) -> Tensor:
-        """The sum over `axis`, or over everything."""
-        return self._reduce("sum", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
+        """The sum over some axes, or over everything."""
+        return self._reduce("sum", self._axes(axis, dim), keepdims or keepdim)
 
     def mean(
-        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
+        self, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None, keepdims: bool = False
     ) -> Tensor:
-        """The mean over `axis`, or over everything."""
-        return self._reduce("mean", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
+        """The mean over some axes, or over everything."""
+        return self._reduce("mean", self._axes(axis, dim), keepdims or keepdim)
+
+    def amax(
+        self, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None, keepdims: bool = False
+    ) -> Tensor:
+        """The largest value over some axes, or over everything. Ties share the gradient."""
+        return self._reduce("max", self._axes(axis, dim), keepdims or keepdim)
+
+    def amin(
+        self, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None, keepdims: bool = False
+    ) -> Tensor:
+        """The smallest value over some axes, or over everything. Ties share the gradient."""
+        return self._reduce("min", self._axes(axis, dim), keepdims or keepdim)
 
     def max(
-        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
-    ) -> Tensor:
-        """The largest value over `axis`, or over everything. Ties share the gradient."""
-        return self._reduce("max", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
+        self, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None, keepdims: bool = False
+    ) -> Any:
+        """Along one `dim`, the values and their first indices, as in PyTorch; else `amax`."""
+        return self._extremes("max", axis, dim, keepdims or keepdim)
 
     def min(
-        self, axis: Axes = None, keepdims: bool = False, *, dim: Axes = None, keepdim: bool = False
-    ) -> Tensor:
-        """The smallest value over `axis`, or over everything. Ties share the gradient."""
-        return self._reduce("min", as_axes(either(axis, dim), self.ndim), keepdims or keepdim)
-
-    amax, amin = max, min
+        self, dim: Axes = None, keepdim: bool = False, *, axis: Axes = None, keepdims: bool = False
+    ) -> Any:
+        """Along one `dim`, the values and their first indices, as in PyTorch; else `amin`."""
+        return self._extremes("min", axis, dim, keepdims or keepdim)
 
     def var(
         self,
-        axis: Axes = None,
-        *,
-        keepdims: bool = False,
-        correction: float = 1,
-        unbiased: bool = True,
         dim: Axes = None,
+        unbiased: bool = True,
         keepdim: bool = False,
+        *,
+        correction: float | None = None,
+        axis: Axes = None,
+        keepdims: bool = False,
     ) -> Tensor:
-        """Σ (x − mean)² / (n − correction) over `axis`, or over everything, as in PyTorch."""
-        axes = as_axes(either(axis, dim), self.ndim)
-        freedom = math.prod(self.shape[each] for each in axes) - (correction if unbiased else 0)
-        centred = self - self.mean(axes, keepdims=True)
-        return (centred * centred).sum(axes, keepdims or keepdim) / (freedom if freedom > 0 else 0)
+        """Σ (x − mean)² / (n − correction) over some axes, or over everything, as in PyTorch."""
+        if isinstance(dim, bool):  # PyTorch's `var(unbiased)`.
+            return self.var(None, dim, keepdim or keepdims, correction=correction, axis=axis)
+        axes, lost = self._axes(axis, dim), 1 if correction is None else correction
+        freedom = math.prod(self.shape[each] for each in axes) - (lost if unbiased else 0)
+        centred = self - self._reduce("mean", axes, True)
+        squares = (centred * centred)._reduce("sum", axes, keepdims or keepdim)
+        return squares / (freedom if freedom > 0 else 0)
 
     def argmax(
         self, axis: Any = None, keepdims: bool = False, *, dim: Any = None, keepdim: bool = False
@@ -345,21 +389,12 @@ class Tensor(Shaping["Tensor"]):
             m != 1 and n not in (-1, m) for n, m in zip(sizes, own, strict=True)
         ):
             raise ValueError(f"cannot expand shape {self.shape} to {tuple(sizes)}")
-        copies = [1 if n in (-1, m) else n for n, m in zip(sizes, own, strict=True)]
-        return self * Tensor(to_device(np.ones(copies, self.dtype), self.device))
+        wanted = tuple(m if n == -1 else n for n, m in zip(sizes, own, strict=True))
+        return self._as_view("_expand", wanted)
 
     def expand_as(self, other: Any) -> Tensor:
         """Broadcast to the shape of another tensor."""
         return self.expand(other.shape)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        before = self.shape
-        return record(self.data.reshape(*shape), [self], lambda g: [g.reshape(before)])
-
-    def transpose(self, *axes: Any) -> Tensor:
-        order = as_order(axes, self.ndim)
-        undo = sorted(range(self.ndim), key=order.__getitem__)
-        return record(self.data.transpose(order), [self], lambda g: [g.transpose(undo)])
 
     def __len__(self) -> int:
         return len(self.data)
@@ -377,14 +412,106 @@ class Tensor(Shaping["Tensor"]):
         return format(self.item(), specification) if specification else str(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if _needs_gradient(self) and _in_forward():
+            raise _untracked("NumPy")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        """NumPy's functions run as on arrays, unless their floats would lack a gradient."""
+        result = np.empty(0).__array_function__(function, (np.ndarray,), arguments, options)
+        reads_values = not function.__name__.endswith("_like")
+        if reads_values and _has_floats(result) and _needs_gradient([arguments, options]):
+            raise _untracked(f"np.{function.__name__}")
+        return result
+
+    def __getstate__(self) -> Any:
+        """A copy is no view, and has none."""
+        members, slots = cast(Any, super().__getstate__())
+        return members, slots | {"_view": None, "_views": None}
 
     def __repr__(self) -> str:
         flag = ", requires_grad=True" if self.requires_grad else ""
         return f"{type(self).__name__}({self.data!r}{flag})"
 
+    def _reshape(self, shape: Any) -> Tensor:
+        before = self.shape
+        return record(self.data.reshape(shape), [self], lambda g: [g.reshape(before)])
+
+    def _permute(self, order: Sequence[int]) -> Tensor:
+        undo = sorted(range(self.ndim), key=order.__getitem__)
+        return record(self.data.transpose(order), [self], lambda g: [g.transpose(undo)])
+
+    def _expand(self, shape: Shape) -> Tensor:
+        own = (1,) * (len(shape) - self.ndim) + self.shape
+        copies = [1 if n == m else n for n, m in zip(shape, own, strict=True)]
+        return self * Tensor(to_device(np.ones(copies, self.dtype), self.device))
+
+    def _index(self, parts: Index) -> Tensor:
+        parts, xp, shape = _plain(parts), array_module(self.data), self.shape
+
+        def backward(g: Array) -> list[Array]:
+            spread = xp.zeros(shape, g.dtype)
+            if any(isinstance(part, list | tuple) or hasattr(part, "dtype") for part in parts):
+                xp.add.at(spread, parts, g)  # An index array may name an element twice.
+            else:
+                spread[parts] = g
+            return [spread]
+
+        return record(self.data[parts], [self], backward)
+
+    def _put(self, parts: Index, value: Tensor) -> Tensor:
+        """A copy with `value` at an index."""
+        parts, y, value = _plain(parts), self.data.copy(), value.to(self.device, self.dtype)
+        y[parts], rank = value.data, value.ndim
+
+        def backward(g: Array) -> list[Array]:
+            rest, taken = array_module(g).array(g), g[parts]
+            rest[parts] = 0
+            return [rest, taken.reshape((1,) * (rank - taken.ndim) + taken.shape)]
+
+        return record(y, [self, value], backward)
+
+    def _unshared(self) -> Tensor:
+        result = Tensor(self.data)
+        if self.requires_grad and recording.get():
+            result._node, result.requires_grad = self._source(), True
+        return result
+
+    def _become(self, value: Self, tracked: bool) -> None:
+        """Take another tensor's array, and if `tracked` its place on the tape."""
+        self.data = value.data
+        if tracked and value._node is not None:
+            self._node, self.requires_grad = value._node, True
+
+    def _axes(self, axis: Axes, dim: Axes) -> Shape:
+        if isinstance(dim, Sequence) and not dim and self.ndim:
+            raise ValueError(
+                "an empty list of axes means all to PyTorch and none to NumPy: "
+                "pass None for all, or axis=() for none"
+            )
+        return as_axes(either(axis, dim), self.ndim)
+
+    def _extremes(self, operation: str, axis: Axes, dim: Axes, keepdims: bool) -> Any:
+        axes = self._axes(axis, dim)
+        if dim is None or isinstance(dim, Sequence):
+            return self._reduce(operation, axes, keepdims)
+        return self._first_extremes(operation, axes[0], keepdims)
+
+    def _first_extremes(self, operation: str, axis: int, keepdims: bool) -> Extremes:
+        x, xp, trailing = self.data, array_module(self.data), (1,) * (self.ndim - 1 - axis)
+        found = getattr(x, f"arg{operation}")(axis=axis, keepdims=True)
+        places = xp.arange(x.shape[axis]).reshape(-1, *trailing)
+        values = record(
+            getattr(x, operation)(axis=axis, keepdims=keepdims),
+            [self],
+            lambda g: [xp.where(places == found, g.reshape(found.shape), 0)],
+        )
+        return Extremes(values, Tensor(found.reshape(values.shape)))
+
     def _elementwise(self, name: str, parameter: float = 0.0) -> Tensor:
         function, x, xp = FUNCTIONS[name], self.data, array_module(self.data)
+        if x.dtype.kind != "f" and name != "abs":  # NumPy would wrap bytes, or take float16.
+            x = x.astype(np.result_type(x.dtype, np.float32))
         y = function.value(xp, x, parameter)
         return record(y, [self], lambda g: [g * function.slope(xp, x, y, parameter)])
 
@@ -406,6 +533,8 @@ class Tensor(Shaping["Tensor"]):
         if operation == "mean":
             return self._reduce("sum", axes, keepdims) / math.prod(shape[each] for each in axes)
         is_sum = operation == "sum"
+        if is_sum and x.dtype.kind == "u":  # A difference of two sums must not wrap.
+            x = x.astype(np.int64)
         kept = total(x, axes) if is_sum else getattr(x, operation)(axis=axes, keepdims=True)
 
         def spread(g: Array) -> list[Array]:
@@ -440,6 +569,11 @@ def as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else Tensor(value)
 
 
+def unshared(x: Tensor) -> Tensor:
+    """x for code that may change it in place: a `clone()` that copies nothing."""
+    return x._unshared()
+
+
 def record(output: Array, inputs: Sequence[Any], backward: Backward) -> Tensor:
     """Add an op to the tape, and return its result as a tensor.
 
@@ -455,8 +589,9 @@ def record(output: Array, inputs: Sequence[Any], backward: Backward) -> Tensor:
     return result
 
 
-def grad(output: Tensor, inputs: Sequence[Tensor], output_grad: Any = None) -> list[Array]:
+def grad(output: Tensor, inputs: Tensor | Sequence[Tensor], output_grad: Any = None) -> list[Array]:
     """The gradient of `sum(output * output_grad)` for each of `inputs`. No `.grad` changes."""
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     totals = [array_module(each.data).zeros_like(each.data) for each in inputs]
     for node, gradient in _walk(output, output_grad, retain=False):
         for each, found in zip(inputs, totals, strict=True):
@@ -467,6 +602,39 @@ def grad(output: Tensor, inputs: Sequence[Tensor], output_grad: Any = None) -> l
 
 def _tracked(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def _needs_gradient(value: Any) -> bool:
+    """Whether a tensor, or one among lists and dicts, is being recorded."""
+    if isinstance(value, list | tuple | dict):
+        return any(map(_needs_gradient, value.values() if isinstance(value, dict) else value))
+    return _tracked(value) and recording.get()
+
+
+def _has_floats(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_has_floats, result))
+    return isinstance(result, np.ndarray | np.generic) and result.dtype.kind in "fc"
+
+
+def _in_forward() -> bool:
+    """Elsewhere, `np.asarray(output)` is a way to look at a result."""
+    return any(frame.f_code.co_name == "forward" for frame, _ in traceback.walk_stack(None))
+
+
+def _untracked(who: str) -> TypeError:
+    return TypeError(
+        f"{who} would cut a tensor off from its gradient, and what came before it would not "
+        "learn: use nplayers' functions, such as nl.cat, or .numpy() if only the values matter"
+    )
+
+
+def _symbol_among(values: Sequence[Any]) -> Any:
+    return next((each for each in values if getattr(each, "symbolic", False)), None)
+
+
+def _plain(parts: Index) -> Index:
+    return tuple(part.data if isinstance(part, Tensor) else part for part in parts)
 
 
 def _is_numeric(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The ordinary activations. Each ends a ReSPro block. `inplace` changes nothing anywhere."""
+"""The ordinary activations. Each ends a ReSPro block."""
 
 import math
 from typing import Any, ClassVar
@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
+from nplayers.autograd.aliasing import assign
 from nplayers.autograd.backend import Array, array_module
 from nplayers.autograd.elementwise import function_named
 from nplayers.autograd.shaping import as_axis, either
@@ -24,6 +25,11 @@ from .module import Module
 from .state import snapshot
 
 
+def stored(y: Tensor, x: Any, inplace: bool) -> Tensor:
+    """y, which with `inplace` replaces the tensor x that it was computed from."""
+    return assign(x, y) if inplace and isinstance(x, Tensor) else y
+
+
 def elementwise(x: Any, function: str, parameter: float = 0.0) -> Tensor:
     """Any row of `nplayers.autograd.elementwise.FUNCTIONS`, by name."""
     x, row, parameter = floats(x, function), function_named(function), float(parameter)
@@ -36,6 +42,8 @@ def elementwise(x: Any, function: str, parameter: float = 0.0) -> Tensor:
 
 def relu(x: Any, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
+    if inplace:
+        return stored(relu(x), x, inplace)
     x = floats(x, "relu")
     if isinstance(x, Symbol):
         return x.map(Rectifier())
@@ -64,12 +72,14 @@ def prelu(x: Any, weight: Any) -> Tensor:
 
 def leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x where it is positive, and negative_slope·x elsewhere."""
-    x = floats(x, "leaky_relu")
-    return prelu(x, _slope(x, negative_slope))
+    inputs = floats(x, "leaky_relu")
+    return stored(prelu(inputs, _slope(inputs, negative_slope)), x, inplace)
 
 
 def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x clipped to [min_val, max_val]. The gradient passes strictly between them."""
+    if inplace:
+        return stored(hardtanh(x, min_val, max_val), x, inplace)
     x, clip = floats(x, "hardtanh"), Clip(min_val, max_val)
     if isinstance(x, Symbol):
         return x.map(clip)
@@ -79,7 +89,7 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool 
 
 def relu6(x: Any, inplace: bool = False) -> Tensor:
     """x clipped to [0, 6]."""
-    return hardtanh(x, 0.0, 6.0)
+    return hardtanh(x, 0.0, 6.0, inplace)
 
 
 def sigmoid(x: Any) -> Tensor:
@@ -94,7 +104,7 @@ def tanh(x: Any) -> Tensor:
 
 def silu(x: Any, inplace: bool = False) -> Tensor:
     """x · sigmoid(x)."""
-    return elementwise(x, "silu")
+    return stored(elementwise(x, "silu"), x, inplace)
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
@@ -104,17 +114,17 @@ def gelu(x: Any, approximate: str = "none") -> Tensor:
 
 def hardsigmoid(x: Any, inplace: bool = False) -> Tensor:
     """x / 6 + 1/2, clipped to [0, 1]."""
-    return elementwise(x, "hardsigmoid")
+    return stored(elementwise(x, "hardsigmoid"), x, inplace)
 
 
 def hardswish(x: Any, inplace: bool = False) -> Tensor:
     """x · hardsigmoid(x)."""
-    return elementwise(x, "hardswish")
+    return stored(elementwise(x, "hardswish"), x, inplace)
 
 
 def elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, and alpha·(exp(x) − 1) elsewhere."""
-    return elementwise(x, "elu", alpha)
+    return stored(elementwise(x, "elu", alpha), x, inplace)
 
 
 def softplus(x: Any, beta: float = 1.0) -> Tensor:
@@ -126,7 +136,7 @@ def softplus(x: Any, beta: float = 1.0) -> Tensor:
 
 def mish(x: Any, inplace: bool = False) -> Tensor:
     """x · tanh(softplus(x))."""
-    return elementwise(x, "mish")
+    return stored(elementwise(x, "mish"), x, inplace)
 
 
 def softmax(x: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
@@ -170,16 +180,30 @@ class Activation(Module):
         return elementwise(x, self.function, self.parameter)
 
 
-class _Named(Module):
+class InPlaceLayer(Module):
+    """A layer that, with `inplace`, gives its input the value of its output."""
+
+    inplace = False
+
+    def config(self) -> dict[str, Any]:
+        """Without `inplace`, which changes no output of the library's containers."""
+        return {name: value for name, value in super().config().items() if name != "inplace"}
+
+
+def _is_inplace(layer: Module) -> bool:
+    return getattr(layer, "inplace", False)  # Any layer may borrow these `forward`s, to `lower`.
+
+
+class _Named(InPlaceLayer):
     """A row that has a layer of its own in PyTorch."""
 
     function: ClassVar[str]
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return elementwise(x, self.function)
+        return stored(elementwise(x, self.function), x, _is_inplace(self))
 
 
 class Sigmoid(_Named):
@@ -188,7 +212,7 @@ class Sigmoid(_Named):
     function = "sigmoid"
 
     def __init__(self, *, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
 
 class Tanh(_Named):
@@ -197,7 +221,7 @@ class Tanh(_Named):
     function = "tanh"
 
     def __init__(self, *, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
 
 class SiLU(_Named):
@@ -218,18 +242,18 @@ class Hardswish(_Named):
     function = "hardswish"
 
 
-class GELU(Module):
+class GELU(InPlaceLayer):
     """x · Φ(x), or with `approximate="tanh"` its quicker estimate."""
 
     def __init__(self, approximate: str = "none", *, inplace: bool = False) -> None:
         _gelu_row(approximate)
-        self.approximate = approximate
+        self.approximate, self.inplace = approximate, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return gelu(x, self.approximate)
+        return stored(gelu(x, self.approximate), x, _is_inplace(self))
 
 
-class Fusable(Module):
+class Fusable(InPlaceLayer):
     """An activation that a BatchNorm before it can apply in its own pass."""
 
     def as_kernel_argument(self, x: Tensor) -> Tensor | Limits:
@@ -241,10 +265,10 @@ class ReLU(Fusable):
     """max(x, 0)."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return relu(x)
+        return relu(x, _is_inplace(self))
 
     def as_kernel_argument(self, x: Tensor) -> Limits:
         return Limits(0.0, math.inf)
@@ -254,10 +278,10 @@ class ReLU6(Fusable):
     """x clipped to [0, 6]."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return relu6(x)
+        return relu6(x, _is_inplace(self))
 
     def as_kernel_argument(self, x: Tensor) -> Limits:
         return Limits(0.0, 6.0)
@@ -268,9 +292,10 @@ class LeakyReLU(Fusable):
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = as_number(negative_slope, "negative_slope")
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return leaky_relu(x, self.negative_slope)
+        return leaky_relu(x, self.negative_slope, _is_inplace(self))
 
     def as_kernel_argument(self, x: Tensor) -> Tensor:
         return _slope(x, self.negative_slope)
@@ -296,10 +321,10 @@ class Hardtanh(Fusable):
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         limits = Clip(min_val, max_val)
-        self.min_val, self.max_val = limits.low, limits.high
+        self.min_val, self.max_val, self.inplace = limits.low, limits.high, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return hardtanh(x, self.min_val, self.max_val)
+        return hardtanh(x, self.min_val, self.max_val, _is_inplace(self))
 
     def as_kernel_argument(self, x: Tensor) -> Limits:
         return Limits(self.min_val, self.max_val)

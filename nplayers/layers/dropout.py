@@ -7,8 +7,8 @@ from nplayers.autograd import Tensor
 from nplayers.kernels.dropout import factors
 from nplayers.tracing.errors import refusal
 
+from .activations import InPlaceLayer, stored
 from .applying import floats
-from .module import Module
 from .step import current_step
 
 
@@ -20,22 +20,22 @@ def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False
     if inputs.symbolic:
         raise refusal("drops out at random in evaluation mode too: pass training=self.training")
     if p == 1:
-        return inputs * 0
+        return stored(inputs * 0, x, inplace)
     step = current_step()
     first = step.offset * math.prod(inputs.shape[1:]) % 2**32
-    return inputs * Tensor(factors(inputs.data, p, first, step.draw()))
+    return stored(inputs * Tensor(factors(inputs.data, p, first, step.draw())), x, inplace)
 
 
-class Dropout(Module):
+class Dropout(InPlaceLayer):
     """In training, zero each number with probability `p` and scale the rest by 1 / (1 − p)."""
 
     linear = True
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = _probability(p)
+        self.p, self.inplace = _probability(p), inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return dropout(x, self.p) if self.training else x
+        return dropout(x, self.p, True, self.inplace) if self.training else x
 
 
 def _probability(p: float) -> float:

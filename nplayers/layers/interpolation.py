@@ -8,12 +8,15 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
+from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Take
 
 from .applying import apply_linear, floats, weight_for
 from .arguments import Size, per_axis
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+# Up to this height plus width of its output, PyTorch's CPU takes another kernel for "nearest".
+_SMALL_IMAGE = 128
 
 
 def interpolate(
@@ -45,8 +48,11 @@ def interpolate(
     else:
         steps = 1 / np.broadcast_to(scale_factor, before.shape)
         after = per_axis([math.floor(n) for n in before * scale_factor], len(before), "the size")
+    is_small = len(after) == 2 and sum(after) <= _SMALL_IMAGE
     for axis, (old, new, step) in enumerate(zip(before, after, steps, strict=True), 2):
-        if new == old:
+        if mode == "nearest" and is_small and new in (old, 2 * old):
+            step = old / new  # That kernel then ignores the fraction that `scale_factor` has over.
+        if new == old and (step == 1 or mode != "nearest"):
             continue
         if mode == "nearest":  # PyTorch finds the neighbours in float32.
             places = np.floor(np.arange(new, dtype=np.float32) * np.float32(step))
@@ -55,7 +61,7 @@ def interpolate(
         else:
             places = (np.arange(new) + 0.5) * step - 0.5
         y = sample_at(y, places, axis)
-    return y
+    return unshared(y)
 
 
 def sample_at(x: Tensor, places: Array, axis: int) -> Tensor:

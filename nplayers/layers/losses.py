@@ -197,6 +197,8 @@ def _pair(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor]:
 def _weights(given: Any, name: str) -> Array | None:
     if given is None:
         return None
+    if isinstance(given, Tensor) and given.requires_grad:
+        raise TypeError(f"{name} gets no gradient: detach() it, or multiply the unreduced loss")
     weights = Tensor(given).numpy().astype(np.float64)
     if not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
         raise ValueError(f"{name} must hold finite numbers, 0 or more, and not only zeros")

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nplayers.autograd import Tensor
+from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Pad, ShapeError, Take
 
 from .applying import apply_linear, floats
@@ -34,17 +35,24 @@ def pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float | None 
     if min(n + b + a for n, b, a in zip(x.shape, before, after, strict=True)) < min(1, x.size):
         raise ShapeError("pad", x.shape[1:], f"a size larger than its padding {widths} removes")
     if any(before[:1] + after[:1]):  # Primitives leave the first axis alone.
-        return _pad(x[None], (0, *before), (0, *after), mode, value or 0.0)[0]
-    return _pad(x, before, after, mode, value or 0.0)
+        return unshared(_pad(x[None], (0, *before), (0, *after), mode, value or 0.0)[0])
+    y = _pad(x, before, after, mode, value or 0.0)
+    return y if min(widths, default=0) >= 0 and any(widths) else unshared(y)
 
 
 def _pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, value: float) -> Tensor:
     front, back = (tuple(max(width, 0) for width in side[1:]) for side in (before, after))
+    if mode == "circular":  # In PyTorch, only this mode repeats what is left after cropping.
+        x = _crop(x, before, after)
     if mode != "constant":
         for axis, widths in enumerate(zip(front, back, strict=True)):
             x = _extend(x, axis, widths, mode) if any(widths) else x
     elif any(front + back):
         x = apply_linear(Pad(front, back, value), x)
+    return x if mode == "circular" else _crop(x, before, after)
+
+
+def _crop(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
     if min(*before, *after, 0) == 0:
         return x
     return x[

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 from nplayers.autograd import Tensor
+from nplayers.autograd.aliasing import link_view
+from nplayers.autograd.backend import Shape
 from nplayers.runtime import Reshape, ShapeError
 
 from .applying import apply_linear
@@ -36,7 +38,7 @@ class Flatten(Module):
         if not 0 <= first <= last < len(shape):
             raise ShapeError("Flatten", shape, f"axes {self.start_dim} to {self.end_dim} after N")
         flat = (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
-        return apply_linear(Reshape(flat), x)
+        return _reshaped(x, flat)
 
 
 class Unflatten(Module):
@@ -58,4 +60,10 @@ class Unflatten(Module):
         if not 0 < size == math.prod(sizes):
             wanted = f"an axis {self.dim} that splits into {self.unflattened_size}"
             raise ShapeError("Unflatten", shape, wanted)
-        return apply_linear(Reshape((*shape[:axis], *sizes, *shape[axis + 1 :])), x)
+        return _reshaped(x, (*shape[:axis], *sizes, *shape[axis + 1 :]))
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """As `x.reshape`, through the kernel that is quick on channels-last strides."""
+    y = apply_linear(Reshape(shape), x)
+    return link_view(y, x, "_reshape", y.shape)  # type: ignore[no-any-return]

@@ -7,14 +7,15 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
+from nplayers.autograd.shaping import Index
 from nplayers.runtime import Primitive, Slice, Take
 
 from .errors import mixing, refusal
 
 
-def lower(index: Any, shape: Shape, batch_axis: int) -> tuple[list[Primitive], Shape]:
+def lower(index: Index, shape: Shape, batch_axis: int) -> tuple[list[Primitive], Shape]:
     """The stages that pick what `index` picks from a batch, and the shape that it gives them."""
-    parts = [_plain(part) for part in (index if isinstance(index, tuple) else (index,))]
+    parts = list(plain(index))
     lists = [part for part in parts if isinstance(part, np.ndarray)]
     if lists and (lists[0].ndim != 1 or sum(isinstance(p, int | np.ndarray) for p in parts) > 1):
         raise refusal("indexes several axes at once by a list: index one axis at a time")
@@ -39,6 +40,11 @@ def lower(index: Any, shape: Shape, batch_axis: int) -> tuple[list[Primitive], S
         return takes, after
     start, stop, step = zip(*((each.start, each.stop, each.step) for each in spans), strict=True)
     return [Slice(start, stop, step), *takes], after
+
+
+def plain(index: Index) -> Index:
+    """An index without tensors."""
+    return tuple(map(_plain, index))
 
 
 def _plain(part: Any) -> Any:

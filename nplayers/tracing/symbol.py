@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, Shape
-from nplayers.autograd.shaping import as_axis, as_order
+from nplayers.autograd.shaping import Index, as_axis
+from nplayers.autograd.tensor import Extremes
 from nplayers.runtime import (
     Add,
     Affine,
@@ -26,12 +28,14 @@ from nplayers.runtime import (
     Reduce,
     Reshape,
     ScaleShift,
+    Take,
     Transpose,
+    Where,
     chains,
 )
 
-from . import indexing
-from .errors import mixing, refusal
+from . import batch_size, indexing
+from .errors import TraceError, mixing, refusal
 from .recording import Recording
 
 # Each comparison, as a function of the difference of its sides, and that difference's sign.
@@ -60,6 +64,7 @@ class Symbol(Tensor):
         self.recording, self.value, self.sample_shape = recording, value, sample_shape
         self._dtype, self.batch_axis = np.dtype(dtype), batch_axis
         self.requires_grad, self.grad, self._node = False, None, None
+        self._view = self._views = None
 
     @property
     def data(self) -> NoReturn:
@@ -71,7 +76,7 @@ class Symbol(Tensor):
     @property
     def shape(self) -> Shape:
         sample, axis = self.sample_shape, self.batch_axis
-        return (*sample[:axis], self.recording.batch, *sample[axis:])
+        return (*sample[:axis], batch_size.of(self.recording.batch), *sample[axis:])
 
     @property
     def ndim(self) -> int:
@@ -90,6 +95,7 @@ class Symbol(Tensor):
         return self.recording.device
 
     def __len__(self) -> int:
+        batch_size.follow_len(sys._getframe(1))
         return self.shape[0]
 
     def __repr__(self) -> str:
@@ -129,11 +135,16 @@ class Symbol(Tensor):
     def detach(self) -> Tensor:
         return self
 
+    def clone(self) -> Tensor:
+        return self._unshared()
+
     def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
         kind = self.dtype if dtype is None else np.dtype(dtype)
-        if kind.kind == "b" and self.dtype != kind:
+        if kind == self.dtype:
+            return self
+        if kind.kind == "b":
             return self != 0
-        if self.dtype != kind and self.dtype.kind == "f" and kind not in (np.float32, np.float64):
+        if self.dtype.kind == "f" and kind not in (np.float32, np.float64):
             raise refusal(f"rounds to {kind}, and a program holds only float32 or float64")
         return self._at(self.value, self.sample_shape, dtype=kind)
 
@@ -204,14 +215,47 @@ class Symbol(Tensor):
         y = self.swapaxes(-1, -2) @ Tensor(matrix.T)
         return y if matrix.ndim == 1 else y.swapaxes(-1, -2)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        stages, shape = indexing.lower(index, self.shape, self.batch_axis)
+    def _index(self, parts: Index) -> Symbol:
+        stages, shape = indexing.lower(parts, self.shape, self.batch_axis)
         y = self.map(*stages)
-        return y if y.shape == shape else y.reshape(shape)
+        return y if y.shape == shape else y._reshape(shape)
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def _put(self, parts: Index, value: Tensor) -> Tensor:
+        value, mask = value.to(dtype=self.dtype), parts[0] if len(parts) == 1 else None
+        if isinstance(mask, Symbol) and mask.dtype == bool and not value.ndim:
+            if mask.shape != self.shape[: mask.ndim]:
+                raise IndexError(f"a mask of shape {mask.shape} does not fit {self.shape}")
+            mask = mask._reshape(mask.shape + (1,) * (self.ndim - mask.ndim))
+            return self.join(Where(), [mask, value, self]).to(dtype=self.dtype)
+        old = self._index(parts)
+        new = old.join(Where(), [True, value, old])
+        if new.shape != old.shape:
+            raise ValueError(f"cannot assign shape {value.shape} to shape {old.shape}")
+        # Each element is then picked from the old ones followed by the new ones.
+        sources = np.arange(size := math.prod(self.sample_shape))
+        each = np.expand_dims(sources.reshape(self.sample_shape), self.batch_axis)
+        places = np.broadcast_to(each, self.shape)[indexing.plain(parts)].take(0, old.batch_axis)
+        sources[places.flatten()] = size + np.arange(places.size)
+        flat = self.map(Reshape((size,))).value, new.map(Reshape((places.size,))).value
+        both = self._at(self.recording.join(Concat(0), flat), (size + places.size,))
+        return both.map(Take(0, tuple(sources.tolist())), Reshape(self.sample_shape))
+
+    def _unshared(self) -> Tensor:
+        return self.map()
+
+    def _become(self, value: Symbol, tracked: bool) -> None:
+        self.value, self.sample_shape = value.value, value.sample_shape
+        self.batch_axis = value.batch_axis
+
+    def _cannot_replace_constant(self) -> TraceError:
+        return refusal(
+            "writes what it computes from its input into a constant, in place: "
+            "write `a = a + x` for `a += x`, and join parts with `cat` or `stack`"
+        )
+
+    def _reshape(self, shape: Any) -> Symbol:
         # Asking NumPy resolves -1 and checks the sizes, in its words; this array takes no memory.
-        after = np.broadcast_to(False, self.size).reshape(*shape).shape
+        after = np.broadcast_to(False, self.size).reshape(shape).shape
         before = math.prod(self.sample_shape[: self.batch_axis])
         for axis, size in enumerate(after):
             if size == self.recording.batch and math.prod(after[:axis]) == before:
@@ -219,8 +263,8 @@ class Symbol(Tensor):
                 return self._at(self.map(Reshape(sample)).value, sample, axis)
         raise mixing("reshapes them together: keep the batch as an axis of size x.shape[0]")
 
-    def transpose(self, *axes: Any) -> Tensor:
-        order, batch = as_order(axes, self.ndim), self.batch_axis
+    def _permute(self, order: Sequence[int]) -> Tensor:
+        batch = self.batch_axis
         inner = tuple(axis - (axis > batch) for axis in order if axis != batch)
         y = self if list(inner) == sorted(inner) else self.map(Transpose(inner))
         return y._at(y.value, y.sample_shape, order.index(batch))
@@ -247,6 +291,9 @@ class Symbol(Tensor):
         y = self.map(Reduce(operation, inner)) if inner else self
         y = y._as_floats() if operation in ("sum", "mean") else y
         return y if keepdims else y.squeeze(axes)
+
+    def _first_extremes(self, operation: str, axis: int, keepdims: bool) -> Extremes:
+        return Extremes(self._reduce(operation, (axis,), keepdims), _Indices())
 
     def _at(
         self, value: int, sample_shape: Shape, batch_axis: int | None = None, dtype: Any = None
@@ -303,6 +350,18 @@ class Symbol(Tensor):
         if self.dtype.kind == "f":
             return self
         return self._at(self.value, self.sample_shape, dtype=np.float64)
+
+
+class _Indices(Symbol):
+    """Where the extremes lie. A `forward` may unpack them, but a program cannot compute them."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise refusal("uses the indices of a max or a min, and a program has only the values")
 
 
 def _constant(value: Any) -> Array:

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
+from nplayers import Module
 from nplayers.autograd import Parameter, Tensor, einsum, grad, gradcheck, no_grad, record
 from nplayers.autograd.backend import device_of, to_device, to_host
 from tests.checks import assert_close
@@ -259,6 +260,49 @@ def test_comparisons_make_masks(device):
     assert (y.dtype, to_host(x.grad).tolist()) == (np.float32, [12, 10, 3])
 
 
-def test_a_transpose_in_pytorchs_manner_is_explained():
+def test_transpose_swaps_two_axes_and_orders_all():
+    x = np.arange(24.0).reshape(2, 3, 4)
+    np.testing.assert_array_equal(Tensor(x).transpose(0, 1).numpy(), x.swapaxes(0, 1))
+    np.testing.assert_array_equal(Tensor(x[0]).transpose(0, 1).numpy(), x[0].T)
+    np.testing.assert_array_equal(Tensor(x[0]).transpose((0, 1)).numpy(), x[0])
     with pytest.raises(ValueError, match="order of all 3 axes"):
-        Tensor(np.zeros((2, 3, 4))).transpose(0, 1)
+        Tensor(x).permute(0, 1)
+
+
+def test_max_gives_the_values_alone_for_numpys_spellings(device):
+    x = leaf([[1, 5], [7, 2]], device)
+    for values in (x.max(axis=1), x.max((1,)), x.amax(1), -(-x).min(axis=1), x.max(1).values):
+        assert values.numpy().tolist() == [5, 7]
+    assert x.max(dim=1).indices.numpy().tolist() == [1, 0]
+    with pytest.raises(TypeError, match="amax"):
+        x.max(1) + x
+
+
+class Joining(Module):
+    def __init__(self, join):
+        self.join = join
+
+    def forward(self, x):
+        return Tensor(self.join([x, x]))
+
+
+@pytest.mark.parametrize(
+    "join",
+    [np.concatenate, np.stack, np.array, lambda pair: np.where(True, *pair), np.linalg.multi_dot],
+)
+def test_numpy_does_not_cut_a_gradient_off(join):
+    x, model = leaf([[1, 2], [3, 4]]), Joining(join)
+    with pytest.raises(TypeError, match=r"nl\.cat"):
+        model(x)
+    with no_grad():
+        np.testing.assert_array_equal(model(x).numpy(), join([x.data, x.data]))
+    np.testing.assert_array_equal(join([x.detach(), x.detach()]), join([x.data, x.data]))
+
+
+def test_numpy_may_look_at_a_result():
+    y = leaf([[1, 2], [4, 3]]) * 2
+    with pytest.raises(TypeError, match=r"np\.concatenate would cut"):
+        np.concatenate([np.ones((1, 2)), y])
+    np.testing.assert_allclose(y, [[2, 4], [8, 6]])
+    assert np.allclose(y, np.asarray(y)) and np.argmax(y, axis=1).tolist() == [1, 0]
+    assert np.ones_like(y).shape == np.shape(y) and np.transpose(y, (1, 0)).requires_grad

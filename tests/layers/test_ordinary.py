@@ -57,7 +57,7 @@ def test_it_is_pytorchs(name, arguments, shape, dtype, rng, device):
     twin = getattr(torch.nn, name)(*arguments).double()
     twin.load_state_dict({key: torch.tensor(v) for key, v in layer.state_dict().items()})
     if hasattr(twin, "inplace"):
-        twin.inplace = False
+        twin.inplace = layer.inplace = False  # The input is a leaf.
     # PyTorch's slope of Hardsigmoid is 1/6 in float32, whatever the type.
     tolerance = 1e-6 if name == "Hardsigmoid" else None
     assert_matches_pytorch(layer, shape, rng, device, dtype, tolerance, twin)

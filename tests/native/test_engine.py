@@ -218,7 +218,7 @@ def test_your_own_loop_calls_the_kernels_that_fit_calls(both, batch):
 
 class Excited(nl.Module):
     def forward(self, x):
-        return x * x.mean((2, 3), keepdims=True).sigmoid() + x.max(1, keepdims=True)
+        return x * x.mean((2, 3), keepdims=True).sigmoid() + x.amax(1, keepdims=True)
 
 
 def test_a_compiled_model_is_right_with_vectors_of_each_width(each_width, rng):
