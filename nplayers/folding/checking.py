@@ -1,19 +1,32 @@
 """A fold compared with its model."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd import Tensor, no_grad
-from nplayers.autograd.backend import Array, to_device, to_host
+from nplayers.autograd.backend import Array, Shape, to_device, to_host
+from nplayers.kernels import samples as per_sample
 from nplayers.layers import Module
-from nplayers.runtime import Binarize, Program, as_floats, chains
+from nplayers.runtime import (
+    Binarize,
+    Collapsed,
+    Graph,
+    Program,
+    SplitBlock,
+    as_floats,
+    chains,
+    precision,
+)
+from nplayers.runtime.info import ModelInfo
+from nplayers.runtime.precision import AGREEMENT, relative_errors
 
-# The difference, over the largest output, that rounding and the default tolerance stay well within.
-AGREEMENT = 2e-3
 # A fold may lose this many times what the model itself loses to rounding.
 _NOISE_MARGIN = 8
 # Samples that go through the model at once, which bounds its memory.
@@ -30,58 +43,133 @@ def check_fold(program: Program, model: Module, samples: Any) -> None:
     They may differ by what the fold's tolerance allows, and by a few times what the model
     itself loses to rounding. The model runs in evaluation mode, and is left as it was.
     """
-    batch = to_host(samples.data if isinstance(samples, Tensor) else samples)
-    found = program(batch)
-    if not len(found):
-        raise ValueError("a fold cannot be checked on no samples")
-    x = as_floats(np.asarray(batch), model.dtype)
-    with evaluating(model):
-        expected = model_outputs(model, x)
-    if not np.isfinite(expected).all():
-        raise ValueError("a fold cannot be checked on samples for which the model gives NaN or inf")
-    if found.shape != expected.shape:
-        raise FoldError(f"the folded model gives shape {found.shape}, the model {expected.shape}")
+    batch = _as_batch(samples, program.input_shape)
+    if fault := Reference.given(model, batch).fault(program, program(batch)):
+        raise FoldError(f'{fault}: fold it with these samples as check=, or strategy="layers"')
 
-    # Rounding can flip a sign, so with such a layer a few samples may differ by any amount.
-    places = chains.walk(program.stages, program.input_shape)
-    share = 0.9 if any(isinstance(stage, Binarize) for stage, _ in places) else 1.0
 
-    def difference(outputs: Array) -> float:
-        return float(np.quantile(differences(outputs, expected), share, method="higher"))
+class Reference:
+    """A model's outputs on some samples, of the `kind` "real" or "synthetic"."""
 
-    error, largest = difference(found), float(np.abs(expected).max())
-    allowed = largest * max(AGREEMENT, 10 * program.report.get("tolerance", 0))
-    if error > allowed:
-        with evaluating(exact := copy.deepcopy(model).to(dtype=np.float64)):
-            allowed += _NOISE_MARGIN * difference(model_outputs(exact, x.astype(np.float64)))
-    if not error <= allowed:
-        raise FoldError(
-            f"the folded model differs from the model by {error:.3g} on outputs of up to "
-            f'{largest:.3g}: fold it with a lower tolerance, or with strategy="layers"'
-        )
+    def __init__(self, model: Module, samples: Array, kind: str) -> None:
+        self.model, self.x, self.kind = model, as_floats(samples, model.dtype), kind
+        with evaluating(model), np.errstate(all="ignore"):
+            self.expected = model_outputs(model, self.x)
+        self.is_usable = bool(np.isfinite(self.expected).any())
+
+    @classmethod
+    def given(cls, model: Module, samples: Array) -> Reference:
+        """For the samples that a user gave."""
+        if not (reference := cls(model, samples, "real")).is_usable:
+            raise ValueError(
+                "a fold cannot be checked on samples for which the model gives only NaN or inf"
+            )
+        return reference
+
+    @classmethod
+    def for_fold(cls, model: Module, shape: Shape, check: Any, work: int) -> Reference | None:
+        """For `fold`'s argument `check`, and a model of `work` multiply-adds.
+
+        None if there is nothing to compare: the model gives no finite output on any sample at hand.
+        """
+        if check is False:
+            return None
+        if check is not True and check is not None:
+            return cls.given(model, _as_batch(check, shape))
+        tried = (cls(model, samples, kind) for samples, kind in _at_hand(model, shape, work))
+        return next((each for each in tried if each.is_usable), None)
+
+    def fault(self, program: Program, found: Array | None = None) -> str | None:
+        """How the program's outputs, if they are not `found` yet, differ from the model's."""
+        if found is None:
+            run = functools.partial(precision.outputs, program.stages, device=program.device)
+            found = np.concatenate([run(chunk) for chunk in _chunks(self.x)])
+        if found.shape != self.expected.shape:
+            return f"the folded model gives shape {found.shape}, the model {self.expected.shape}"
+        # Rounding can flip a sign, so with such a layer a few samples may differ by any amount.
+        places, count = chains.walk(program.stages, program.input_shape), len(found)
+        flips = any(isinstance(stage, Binarize) for stage, _ in places)
+        excused = max(count // 10, min(count // 4, 2)) if flips else 0
+
+        def difference(outputs: Array) -> float:
+            return float(np.sort(relative_errors(outputs, self.expected))[-1 - excused])
+
+        error, allowed = difference(found), max(AGREEMENT, 10 * program.report.get("tolerance", 0))
+        if error > allowed and np.isfinite(noise := difference(self._in_float64)):
+            allowed += _NOISE_MARGIN * noise
+        if error <= allowed:
+            return None
+        return f"the folded model differs from the model by {error:.3g} of its outputs' size"
+
+    def leaves_doubt(self, program: Program) -> bool:
+        """Whether a collapsed block could be wrong on real inputs as large as the synthetic ones.
+
+        Noise excites all of Q. Data may lie where Q is nearly blind, as a tone does that a filter
+        removes. Its errors are then as large as on noise, beside a denominator of only ‖x‖.
+        """
+        record, nodes = ModelInfo.of(self.model), program.graph.nodes
+        collapsed = [node for node in nodes if isinstance(node.primitive, Collapsed | SplitBlock)]
+        if self.kind == "real" or record is None or record.high is None:
+            return False
+        x, rounding = to_device(self.x[:1], program.device), float(np.finfo(program.dtype).eps)
+        for stage, (source,) in collapsed:
+            z = Graph.pruned(nodes, source).run(x)
+            least = per_sample.norms(z)
+            if isinstance(stage, SplitBlock):
+                (z, least), stage = stage.front.fraction(z), stage.rest
+            assert isinstance(stage, Collapsed)
+            error = (stage.dropped + rounding) * to_host(stage.form_scale * stage.quadratic(z))
+            if (error > AGREEMENT * to_host(least)).any():
+                return True
+        return False
+
+    @functools.cached_property
+    def _in_float64(self) -> Array:
+        exact = copy.deepcopy(self.model).to(dtype=np.float64)
+        with evaluating(exact), np.errstate(all="ignore"):
+            return model_outputs(exact, self.x.astype(np.float64))
 
 
 @contextlib.contextmanager
 def evaluating(model: Module) -> Iterator[None]:
-    """Evaluation mode and no tape, after which each module has its own mode again."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    """Evaluation mode and no tape, after which each module has its own attributes again."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
+        model.eval()
         with no_grad():
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for attributes, old in before:
+            attributes.update(old)
+            for name in attributes.keys() - old.keys():
+                del attributes[name]
 
 
 def model_outputs(model: Module, x: Array) -> Array:
-    """The outputs for a batch of any size, on the host."""
-    chunks = (
-        to_device(x[start : start + _CHUNK], model.device) for start in range(0, len(x), _CHUNK)
-    )
+    """The outputs for a batch of any size, on the host. A `forward` may write to its input."""
+    chunks = (to_device(chunk.copy(), model.device) for chunk in _chunks(x))
     return np.concatenate([model(chunk).numpy() for chunk in chunks])
 
 
-def differences(a: Array, b: Array) -> Array:
-    """The largest difference in each sample."""
-    return np.abs(a.astype(np.float64) - b).reshape(len(a), -1).max(axis=1)
+def _at_hand(model: Module, shape: Shape, work: int) -> Iterator[tuple[Array, str]]:
+    """Batches on which to check a fold, each with its kind, the best first."""
+    # A trained model may since have been wrapped, as in Sequential(model, Softmax()).
+    for kept in (module.sample_inputs for module in model.modules()):
+        if isinstance(kept, np.ndarray) and kept.shape[1:] == shape and kept.size:
+            yield precision.affordable(kept, work), "real"
+    yield (noise := precision.synthetic_samples(shape, ModelInfo.of(model), work)), "synthetic"
+    yield 1 + 255 * np.abs(noise), "synthetic"  # For a model that takes a logarithm or a root.
+
+
+def _chunks(x: Array) -> list[Array]:
+    return [x[start : start + _CHUNK] for start in range(0, len(x), _CHUNK)]
+
+
+def _as_batch(samples: Any, shape: Shape) -> Array:
+    batch = np.asarray(to_host(samples.data if isinstance(samples, Tensor) else samples))
+    if batch.shape[1:] != shape or not batch.ndim:
+        wanted = ", ".join(map(str, ("N", *shape)))
+        raise ValueError(f"the samples have shape {batch.shape}, but the model expects ({wanted})")
+    if not len(batch):
+        raise ValueError("a fold cannot be checked on no samples")
+    return batch

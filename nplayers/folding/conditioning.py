@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
-from nplayers.runtime import Affine, Block, Primitive, ScaleShift
+from nplayers.runtime import Block, Primitive, ScaleShift
+from nplayers.runtime.precision import is_large
 
 from .form import bias_terms, leading, operator
 from .probing import offset
 
 # The relative error that rounding may cause on the worst input. Less would split ordinary networks.
 _MOST_ERROR = 5e-5
-# Activations are of about unit size, so a bias beyond this is there to remove an offset.
-_LARGE_BIAS = 100.0
 # An offset beside which ‖x‖ no longer counts in the denominator.
 _FAR = 1e9
 # With more channels than this, only an offset that they share is tried, to keep the search cheap.
@@ -52,11 +51,6 @@ def split(block: Block, shape: Shape, terms: int, dtype: Any) -> Split:
     return Split(front, rest, growth)
 
 
-def removes_offset(stage: Primitive) -> bool:
-    """Whether `stage` is a large shift, which would cost accuracy if merged with what follows."""
-    return isinstance(stage, ScaleShift | Affine) and _is_large(stage.bias)
-
-
 def _candidates(
     block: Block, shape: Shape, terms: int, limit: float
 ) -> Iterator[tuple[Block | None, Block]]:
@@ -66,7 +60,7 @@ def _candidates(
     large = _through_large_bias(block, shape)
     if large is None:
         yield None, block
-    if first and isinstance(first[0], ScaleShift) and (large is None or _is_large(first[0].bias)):
+    if first and isinstance(first[0], ScaleShift) and (large is None or is_large(first[0].bias)):
         yield _cut(block, 0, 1)
     if (centre := _centre(large or leading(block, terms), shape, limit)) is not None:
         ones = np.ones_like(centre)
@@ -85,7 +79,7 @@ def _through_large_bias(block: Block, shape: Shape) -> Block | None:
     stages: list[Primitive] = []
     for segment, before in zip(block.segments, block.boundaries(shape), strict=False):
         stages += segment
-        if _is_large(offset(segment, before)):
+        if is_large(offset(segment, before)):
             return Block([stages, ()], [1.0], 1.0)
     return None
 
@@ -157,7 +151,3 @@ def _centre(block: Block, shape: Shape, limit: float) -> Array | None:
         return None
     centre = np.linalg.solve(gram, -flat @ linear / (2 * sizes)) / sizes
     return centre.astype(np.float32).astype(np.float64)  # What the program will subtract, exactly.
-
-
-def _is_large(bias: Array | None) -> bool:
-    return bias is not None and bool(np.abs(bias).max() > _LARGE_BIAS)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Shape
+from nplayers.autograd.backend import Array, Shape
 from nplayers.layers import Module, lower
 from nplayers.layers.module import hook
 from nplayers.runtime import Primitive, chains, primitive
+from nplayers.runtime.precision import AGREEMENT
 
-from .checking import AGREEMENT, differences, evaluating, model_outputs
+from .checking import evaluating, model_outputs
 
 # The sizes of the inputs on which a `lower` is tried: limits and saturation show only at some.
 _PROBE_SIZES = (0.1, 0.1, 1.0, 1.0, 1.0, 1.0, 10.0, 10.0, 100.0, 100.0)
@@ -81,10 +82,15 @@ def _contradiction(layer: Module, stages: primitive.Stages, shape: Shape) -> str
         expected, found = model_outputs(layer, x), chains.run(exact, x.astype(np.float64))
         if expected.shape[1:] != after:
             return f"it gives shape {after}, and forward() {expected.shape[1:]}"
-        sizes = differences(expected, np.zeros(()))
-        errors = differences(found, expected)
+        sizes = _differences(expected, np.zeros(()))
+        errors = _differences(found, expected)
     # Rounding can flip a sign in one sample, but a wrong formula shows in several.
     wrong = np.isfinite(sizes) & ~(errors <= AGREEMENT * sizes + np.finfo(layer.dtype).tiny)
     if wrong.sum() < 2:
         return None
     return f"they differ by {errors[wrong][0]:.3g} on outputs of up to {sizes[wrong][0]:.3g}"
+
+
+def _differences(a: Array, b: Array) -> Array:
+    """The largest difference in each sample."""
+    return np.abs(a.astype(np.float64) - b).reshape(len(a), -1).max(axis=1)

@@ -1,29 +1,23 @@
 """From a model to a faster program."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.kernels import release_buffers, samples
+from nplayers.kernels import release_buffers
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module, lower
 from nplayers.layers.arguments import count
-from nplayers.layers.respro import warn_if_vanished
-from nplayers.runtime import (
-    Affine,
-    Block,
-    Constant,
-    Program,
-    chains,
-    primitive,
-)
+from nplayers.runtime import Affine, Constant, Program, ScaleShift, chains, primitive
 from nplayers.runtime.checks import as_shape
+from nplayers.runtime.precision import float32_agrees
 from nplayers.runtime.primitive import Stages
 
-from .checking import check_fold
+from .checking import FoldError, Reference
 from .describing import describe
 from .lowering import checked_lower
 from .ranges import keep_in_range
@@ -60,9 +54,11 @@ def fold(
         classes, preprocessing: Stored in the artifact, for `nplayers predict`. By default they
             are those that the model was trained with.
         max_memory: The bytes that one collapse may take; by default half of the machine's.
-        check: A batch of real samples, on which the program must give the model's outputs, or
-            `FoldError` is raised. Unless it is False, each `lower` of your own is also compared
-            with its `forward`, and one that differs raises `LoweringError`.
+        check: A batch of real samples, on which the program must give the model's outputs. By
+            default they are those that `fit` kept, or else synthetic. A program that differs is
+            folded again with "layers", then with nothing merged, and then `FoldError` is raised.
+            Each `lower` of your own is also compared with its `forward`, and one that differs
+            raises `LoweringError`. False compares nothing.
     """
     if strategy not in STRATEGIES:
         raise ValueError(f"unknown strategy {strategy!r}: choose from {', '.join(STRATEGIES)}")
@@ -81,34 +77,54 @@ def fold(
         "multiply_adds": chains.multiply_adds(lowered, shape),
     }
     described = describe(model, lowered, shape, classes, preprocessing)
-
-    fired = Counter[str]()
-
-    def program(stages: Stages) -> Program:
-        report["rules"] = dict(fired)
-        return described.program(stages, target.dtype, report, target.device)
-
     try:
-        with serial_blas:
-            _check_weights(lowered, shape, target)
-            stages = rewrite(lowered, shape, RULES, fired)
-            if strategy != "layers":
-                program(stages)  # Refuses bad class names before the long work.
-                stages = collapse_stages(stages, shape, target, strategy == "collapse", fired)
-            folded = program(rewrite(keep_in_range(stages, shape), shape, RULES, fired))
-        if not isinstance(check, bool | None):
-            check_fold(folded, model, check)
-        return folded
+        _check_weights(lowered, shape)
+        described.program(lowered, target.dtype, report, "cpu")  # Refuses bad class names early.
+        forms = _forms(lowered, shape, target, strategy)
+        first = next(forms)  # A collapse that cannot fit is refused before any sample is run.
+        reference = Reference.for_fold(model, shape, check, report["multiply_adds"])
+        report["checked_on"] = None if reference is None else f"{reference.kind} samples"
+        for name, stages, fired in itertools.chain([first], forms):
+            report |= {"strategy": name, "rules": dict(fired)}
+            program = described.program(stages, target.dtype, report, target.device)
+            if reference is None:
+                return program
+            if fault := reference.fault(program):
+                reason = f"it differed from the model on {report['checked_on']}"
+            elif name == "auto" and reference.leaves_doubt(program):
+                reason = "only real samples could vouch for a collapsed block on inputs this large"
+            else:
+                if reference.kind == "real" and target.dtype == np.float64:
+                    program.report["float32_agrees"] = float32_agrees(stages, reference.x)
+                return program
+            report.setdefault("fallback", f'the strategy "{strategy}" was given up, as {reason}')
+        raise FoldError(
+            f"{fault}, even with no layer merged. Its forward may compute something that tracing "
+            "does not see, or be too sensitive to rounding. check=False folds it all the same"
+        )
     finally:
         release_buffers()
 
 
-def _check_weights(stages: Stages, shape: Shape, target: Target) -> None:
-    """Refuse weights that are not finite, and warn of a block whose output underflows."""
-    for stage, before in chains.walk(stages, shape):
-        masks = isinstance(stage, Affine | Constant)  # They may hide an entry behind an infinity.
+def _forms(
+    lowered: Stages, shape: Shape, target: Target, strategy: str
+) -> Iterator[tuple[str, Stages, Counter[str]]]:
+    """Each strategy with its stages and the rules that fired, from that asked for to the safest."""
+    with serial_blas:
+        merged = rewrite(lowered, shape, RULES, merges := Counter[str]())
+    for name in dict.fromkeys([strategy, "layers"]):
+        stages, fired = merged, merges.copy()
+        with serial_blas:
+            if name != "layers":
+                stages = collapse_stages(stages, shape, target, name == "collapse", fired)
+            stages = rewrite(keep_in_range(stages, shape), shape, RULES, fired)
+        yield name, stages, fired
+    yield "unmerged", keep_in_range(lowered, shape), Counter()
+
+
+def _check_weights(stages: Stages, shape: Shape) -> None:
+    """Refuse weights that are not finite. A mask may hide an entry behind an infinity."""
+    for stage, _ in chains.walk(stages, shape):
+        masks = isinstance(stage, Affine | Constant | ScaleShift)
         if any((np.isnan(each) if masks else ~np.isfinite(each)).any() for each in stage.arrays()):
             raise ValueError(f"cannot fold: a {stage.kind} has weights that are NaN or infinite")
-        if isinstance(stage, Block) and stage.scale < float(np.finfo(target.dtype).eps):
-            y = stage.run(np.random.default_rng(0).random((1, *before)))
-            warn_if_vanished(samples.norms(y), np.ones(1), y.shape[1:], target.dtype)

@@ -14,6 +14,7 @@ from typing import TypeAlias
 from nplayers.autograd.backend import Shape
 from nplayers.runtime import Graph, Node, Primitive, chains
 from nplayers.runtime.cutting import cut
+from nplayers.runtime.precision import later_gains
 from nplayers.runtime.primitive import Join, Stages
 
 _ORDER = itertools.count()
@@ -23,13 +24,14 @@ class Value:
     """What a primitive makes of other values; without one, the graph's input.
 
     `readers` counts the uses of it. A rule that absorbs a value with several would repeat work.
+    `later_gain` is the most by which the next steps enlarge an error in it.
     """
 
     def __init__(
         self, primitive: Primitive | None, inputs: tuple[Value, ...], shape: Shape
     ) -> None:
         self.primitive, self.inputs, self.shape = primitive, inputs, shape
-        self.readers, self.order = 0, next(_ORDER)
+        self.readers, self.order, self.later_gain = 0, next(_ORDER), 1.0
 
     @property
     def source(self) -> Value:
@@ -93,14 +95,15 @@ def rewrite_inner(
 def _sweep(graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]) -> Graph:
     """Offer each value in turn to the rules."""
     readers, values = _readers(graph), [Value(None, (), shape)]
-    values[0].readers = readers[0]
+    values[0].readers, gains = readers[0], later_gains(graph)
     for (primitive, inputs), after in zip(graph.nodes, graph.shapes(shape)[1:], strict=True):
         value = Value(primitive, tuple(values[each] for each in inputs), after)
-        value.readers = readers[len(values)]
+        value.readers, value.later_gain = readers[len(values)], gains[len(values)]
         for name, rule in rules.items():
             if (better := rule(value)) is not None:
                 fired[name] += 1
                 better.readers += value.readers
+                better.later_gain = max(better.later_gain, value.later_gain)
                 _release(value)
                 value = better
         values.append(value)

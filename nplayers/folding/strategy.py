@@ -6,12 +6,12 @@ import math
 from collections import Counter
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Block, Dense, Primitive, Reshape, chains
+from nplayers.runtime import Block, Convolution, Dense, Graph, Primitive, Reshape, chains
+from nplayers.runtime.precision import LARGE_TERM, large_shifts, later_gains
 from nplayers.runtime.primitive import Stages
 
 from . import cost
 from .collapse import Collapse
-from .conditioning import removes_offset
 from .probing import dense_matrix, offset
 from .rewriting import rewrite_inner
 from .target import Target
@@ -29,18 +29,29 @@ def collapse_stages(
     inside = functools.partial(collapse_stages, target=target, forced=forced, fired=fired)
     done: list[Primitive] = []
     shapes, place = chains.shapes(stages, shape), 0
+    exact = _must_stay(stages)
+
+    def run_from(start: int) -> Stages:
+        """The linear stages from there on that one matrix can stand for."""
+        stop = start
+        while stop < len(stages) and stages[stop].linear and not exact[stop]:
+            stop += 1
+        # A layer's large bias is safe as the last step.
+        stop += stop < len(stages) and isinstance(stages[stop], Dense | Convolution)
+        return _narrowing(stages[start:stop], shapes[start])
+
     while place < len(stages):
         stage, before = stages[place], shapes[place]
         if stage.linear:
-            run = itertools.takewhile(lambda s: s.linear and not removes_offset(s), stages[place:])
-            taken = _narrowing(list(run), before) or [stage]
-            if _multiplies_out(taken, before, target):
+            taken = run_from(place) or [stage]
+            may = not exact[place] or isinstance(stage, Dense | Convolution)
+            if may and _multiplies_out(taken, before, target):
                 fired["linear runs into one matrix"] += 1
                 done += _as_dense(taken, before, target)
             else:
                 done += taken
         elif isinstance(stage, Block):
-            head = _narrowing(stages[place + 1 :], shapes[place + 1])
+            head = run_from(place + 1)
             plan = Collapse(stage, head, before, target)
             if _collapses(plan, forced) and _collapses(plan := plan.accurate(), forced):
                 how = "collapsed" if plan.front is None else "split and collapsed"
@@ -57,9 +68,19 @@ def collapse_stages(
     return done
 
 
-def _narrowing(stages: Stages, shape: Shape) -> Stages:
-    """The leading linear stages, up to the last point at which a sample is smallest."""
-    run = list(itertools.takewhile(lambda stage: stage.linear, stages))
+def _must_stay(stages: Stages) -> list[bool]:
+    """For each stage, whether it has a large shift, or a branch that would drown the others."""
+    large = iter(large_shifts(Graph.of(stages)))
+    found = []
+    for stage in stages:
+        graph = Graph.of([stage])
+        shifts = list(itertools.islice(large, len(graph.nodes)))
+        found.append(any(shifts) or (len(shifts) > 1 and max(later_gains(graph)) > LARGE_TERM))
+    return found
+
+
+def _narrowing(run: Stages, shape: Shape) -> Stages:
+    """A linear run, up to the last point at which a sample is smallest."""
     sizes = [math.prod(each) for each in chains.shapes(run, shape)]
     return run[: len(run) - sizes[::-1].index(min(sizes))]
 

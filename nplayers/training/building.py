@@ -12,7 +12,8 @@ import numpy as np
 from nplayers import models
 from nplayers.autograd.backend import Shape
 from nplayers.datasets import Dataset
-from nplayers.layers import Module, Normalize, Sequential, lower
+from nplayers.folding.lowering import checked_lower
+from nplayers.layers import Module, Normalize, Sequential
 
 from .checkpoints import Checkpoint
 
@@ -79,7 +80,7 @@ def rebuild_model(name: str, checkpoint: Checkpoint) -> Module:
 def check_model(model: Module, train: Dataset) -> None:
     """Refuse now a model that could not be folded after hours of training."""
     try:
-        lower(model, train.sample_shape)
+        checked_lower(model, train.sample_shape)
     except TypeError as error:
         raise ValueError(f"the model could not be saved as an artifact: {error}") from error
     wanted = (len(train.classes), *train.labels.shape[2:])

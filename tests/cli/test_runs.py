@@ -13,7 +13,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
-from nplayers.training import Settings, artifact, run_experiment
+from nplayers.training import Settings, run_experiment
 from tests.datasets.layouts import save_picture
 from tests.training.tiny import images, write_npz
 
@@ -174,14 +174,11 @@ def test_a_picture_for_a_model_of_unscaled_pixels_is_right_or_warned_of(run):
 
 
 def test_an_artifact_that_is_not_the_model_is_folded_again_by_layers(run, monkeypatch):
-    def spoilt(model, shape, strategy="auto", **options):
-        other = nl.Sequential(model, nl.Normalize(0, 2))
-        return nl.fold(
-            model if strategy == "layers" else other, shape, strategy=strategy, **options
-        )
+    def spoilt(stages, *others):
+        return [*stages, nl.runtime.ScaleShift(np.array([0.5]))]
 
-    monkeypatch.setattr(artifact, "fold", spoilt)
-    assert "folded again with the strategy layers" in run(TRAIN).err
+    monkeypatch.setattr("nplayers.folding.pipeline.collapse_stages", spoilt)
+    assert 'the strategy "auto" was given up' in run(TRAIN).err
     x = images(5, (3, 8, 8))[0] / np.float32(255)
     expected = nl.load_checkpoint("run/checkpoint.h5")(x).numpy()
     np.testing.assert_allclose(nl.load("run/model.h5")(x), expected, atol=1e-5)

@@ -1,4 +1,8 @@
-"""Scales and shifts, such as BatchNorm's, merged into the weights beside them."""
+"""Scales and shifts, such as BatchNorm's, merged into the weights beside them.
+
+A model may subtract an offset exactly and only then multiply: s·(x − c). As s·x − s·c, each term is
+rounded before they cancel. So no rule moves a shift past a factor that would make it large.
+"""
 
 import dataclasses
 import math
@@ -6,9 +10,9 @@ import math
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.runtime import Affine, Convolution, Dense, ScaleShift
+from nplayers.runtime import Affine, Convolution, Dense, Primitive, ScaleShift
+from nplayers.runtime.precision import LARGE_SHIFT, gain, is_large, largest
 
-from ..conditioning import removes_offset
 from ..rewriting import Value, apply
 
 
@@ -18,7 +22,7 @@ def join_constants(value: Value) -> Value | None:
     if not isinstance(last, ScaleShift | Affine):
         return None
     first, rank = value.source.absorbable, len(value.shape)
-    if not isinstance(first, ScaleShift | Affine) or removes_offset(first):
+    if not isinstance(first, ScaleShift | Affine) or _cancels(first, last, value):
         return None
     (inner, shift), (outer, bias) = (_spread(each, rank) for each in (first, last))
     scale, bias = inner * outer, shift * outer + bias
@@ -46,7 +50,7 @@ def into_earlier_weights(value: Value) -> Value | None:
     last, merged = value.primitive, None
     if not isinstance(last, ScaleShift | Affine) or (first := value.source.absorbable) is None:
         return None
-    if removes_offset(first):
+    if _cancels(first, last, value):
         return None
     if isinstance(last, ScaleShift):
         merged = first.scaled(last.scale, _bias(last), value.source.source.shape)
@@ -61,7 +65,7 @@ def into_later_weights(value: Value) -> Value | None:
     if not isinstance(layer, Convolution | Dense):
         return None
     first, shape = value.source.absorbable, value.source.shape
-    if not isinstance(first, ScaleShift) or removes_offset(first):
+    if not isinstance(first, ScaleShift) or _cancels(first, layer, value):
         return None
     if isinstance(layer, Dense):
         groups, channels = 1, shape[-1]
@@ -83,6 +87,19 @@ def into_later_weights(value: Value) -> Value | None:
         bias=bias if bias.any() else None,
     )
     return apply(merged, value.source.source)
+
+
+def _cancels(first: Primitive, last: Primitive, value: Value) -> bool:
+    """Whether two steps, of which `last` makes `value`, would lose digits or give NaN as one."""
+    shift, own = getattr(first, "bias", None), largest(getattr(last, "bias", None))
+    if not math.isfinite(gain(first) + gain(last) + own):
+        return True
+    moved = largest(shift) * gain(last)
+    if isinstance(first, ScaleShift | Affine):
+        return is_large(shift, gain(last) * value.later_gain) or moved > LARGE_SHIFT
+    # A layer's bias meets sums that are rounded already, so only the next factor counts. Beside a
+    # shift as large, such as a BatchNorm's or a regression's, it adds no error of another order.
+    return moved > LARGE_SHIFT + own and is_large(shift, gain(last))
 
 
 def _bias(stage: ScaleShift | Affine) -> Array:
