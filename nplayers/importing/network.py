@@ -1,12 +1,14 @@
 """The module that an ONNX file becomes."""
 
+import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape
-from nplayers.layers import Buffer, Module
+from nplayers.layers import Buffer, Linear, Module
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,21 @@ class Step:
     arguments: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class _Held:
+    """A place in a model's `layers` or `constants`, so that what is put there is used."""
+
+    among: str
+    index: int
+
+
 class Imported(Module):
     """A network from `from_onnx`: `forward` applies the file's operators in order.
 
     Attributes:
         input_shape: The shape of one sample, in the file's own axis order.
         layers: The convolutions, normalisations and so on, in order. The last is usually the head.
+            Each may be replaced.
         constants: The arrays in its arithmetic, such as a bias that is added by itself.
         probabilities: Whether it ends in a softmax.
         metadata: The file's own table of text.
@@ -44,10 +55,13 @@ class Imported(Module):
     ) -> None:
         self.input_shape, self.probabilities = input_shape, probabilities
         self.metadata = dict(metadata)
-        self.layers = [step.function for step in steps if isinstance(step.function, Module)]
-        arguments = (each for step in steps for each in step.arguments)
-        self.constants = [each for each in arguments if isinstance(each, Parameter | Buffer)]
-        self._steps = list(steps)
+        self.layers: list[Module] = []
+        self.constants: list[Tensor] = []
+        self._calls = [tuple(map(self._hold, (step.function, *step.arguments))) for step in steps]
+        for place, (before, step) in enumerate(itertools.pairwise(steps), 1):
+            if _adds_bias(step, before, place):
+                self._calls[place] = (_add_bias, self._calls[place - 1][0], *self._calls[place][1:])
+        self._counts = len(self.layers), len(self.constants)
         self._last_use = {
             each.index: place
             for place, step in enumerate(steps)
@@ -59,12 +73,47 @@ class Imported(Module):
         if x.shape[1:] != self.input_shape:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {x.shape}, but expects ({wanted})")
+        if (len(self.layers), len(self.constants)) != self._counts:
+            raise ValueError(
+                "an imported model's layers and constants can be replaced, but not added or "
+                "removed: put Identity() in a layer's place, or wrap the model in a Sequential"
+            )
         live = {0: x}
-        for place, step in enumerate(self._steps):
-            x = step.function(*(live[a.index] if type(a) is Slot else a for a in step.arguments))
+
+        def fetch(part: Any) -> Any:
+            if type(part) is _Held:
+                return getattr(self, part.among)[part.index]
+            return live[part.index] if type(part) is Slot else part
+
+        for place, (function, *arguments) in enumerate(self._calls):
+            x = fetch(function)(*map(fetch, arguments))
             live = {index: y for index, y in live.items() if self._last_use.get(index, 0) > place}
             live[place + 1] = x
         return x
 
     def config(self) -> dict[str, Any]:
         return {"type": "from_onnx"}
+
+    def _hold(self, part: Any) -> Any:
+        if not isinstance(part, Module | Parameter | Buffer):
+            return part
+        among = "layers" if isinstance(part, Module) else "constants"
+        getattr(self, among).append(part)
+        return _Held(among, len(getattr(self, among)) - 1)
+
+
+def _adds_bias(step: Step, before: Step, place: int) -> bool:
+    """Whether `step`, at `place`, is the bias of a dense layer that the file wrote without one."""
+    layer = before.function
+    if step.function is not operator.add or not isinstance(layer, Linear) or layer.bias is not None:
+        return False
+    slots = [each for each in step.arguments if type(each) is Slot]
+    sizes = [(each.size, each.shape[-1]) for each in step.arguments if isinstance(each, Parameter)]
+    return slots == [Slot(place)] and sizes == [(layer.out_features,) * 2]
+
+
+def _add_bias(layer: Module, *operands: Tensor) -> Tensor:
+    """Add the file's bias, unless the layer is now one with its own, or of another width."""
+    y, bias = sorted(operands, key=lambda each: isinstance(each, Parameter | Buffer))
+    is_own = getattr(layer, "bias", None) is None and y.shape[-1] == bias.size
+    return y + bias if is_own else y

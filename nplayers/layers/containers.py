@@ -13,13 +13,15 @@ from nplayers.runtime import Block, ShapeError, chains, checks
 from nplayers.runtime.skip import check_kept
 
 from .joining import add
-from .module import Module, acts_as, config_of, hook, is_linear, lower
+from .module import Module, acts_as, config_of, hook, is_linear, is_patched, lower
 from .rescale import Rescale
 from .respro import ReSPro, ReSProBlock, total_gain
 
 
 class _Container(Module):
     """Layers in order, named by their indices."""
+
+    _watches_arguments = False  # `forward` and `config` read the layers afresh.
 
     def __init__(self, *layers: Module) -> None:
         self.layers = [self._checked(layer, place) for place, layer in enumerate(layers)]
@@ -38,7 +40,14 @@ class _Container(Module):
         return len(self.layers)
 
     def config(self) -> dict[str, Any]:
-        return {"type": self._type_name(), "layers": list(map(config_of, self.layers))}
+        layers = list(map(config_of, self.layers))
+        return {"type": self._type_name(), "layers": layers} | self._sharing()
+
+    def _replace(self, name: str, member: Any) -> None:
+        if name.isdecimal():
+            self.layers[int(name)] = member
+        else:
+            super()._replace(name, member)
 
     def _checked(self, layer: Module, place: int | str) -> Module:
         if not isinstance(layer, Module):
@@ -152,12 +161,7 @@ class ConformalLayers(_Container):
 
     def __init__(self, *layers: Module) -> None:
         super().__init__(*layers)
-        for layer in self._block().layers:
-            if not _associative(layer):
-                raise ValueError(
-                    f"ConformalLayers cannot hold {type(layer).__name__}: it takes only linear "
-                    "layers, ReSPro and a final Rescale. Use Sequential for other layers"
-                )
+        self._block()
 
     def forward(self, x: Tensor) -> Tensor:
         return self._block()(x)
@@ -175,7 +179,15 @@ class ConformalLayers(_Container):
         return self._placed(l_m), self._placed(l_t)
 
     def _block(self) -> ReSProBlock:
-        return ReSProBlock(list(spliced(self.layers)))
+        """The layers are checked each time, since they may have been changed."""
+        block = ReSProBlock(list(spliced(self.layers)))
+        for layer in block.layers:
+            if not _associative(layer):
+                raise ValueError(
+                    f"ConformalLayers cannot hold {layer._type_name()}: it takes only linear "
+                    "layers, ReSPro and a final Rescale. Use Sequential for other layers"
+                )
+        return block
 
 
 def spliced(layers: Iterable[Module]) -> Iterator[Module]:
@@ -226,7 +238,8 @@ def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
 def _fused(layer: Module, following: Module) -> Any:
     """`layer.fuse(following)`. RepVGG's own kind of `fuse()`, which takes no layer, is left be."""
     fuse = hook(layer, "fuse")
-    return None if inspect.ismethod(fuse) and _takes_only_self(fuse.__func__) else fuse(following)
+    both = None if inspect.ismethod(fuse) and _takes_only_self(fuse.__func__) else fuse(following)
+    return None if both is None or is_patched(layer) or is_patched(following) else both
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ from nplayers.autograd import Tensor
 
 from .arguments import Size, algorithm_name, count, per_axis
 from .convolving import Geometry
+from .module import Module
 from .weighted import Weighted
 
 
@@ -24,10 +25,15 @@ class _Filter(Weighted):
         self.stride, self.dilation = geometry.stride, geometry.dilation
         self.groups, self.padding = geometry.groups, geometry.padding
         self.algorithm = algorithm_name(algorithm)
+        self._keeps_size = isinstance(window[1], str) and window[1] == "same"
         if inputs % self.groups or outputs % self.groups:
             raise ValueError(
                 f"groups={self.groups} must divide in_channels={inputs} and out_channels={outputs}"
             )
+
+    def _given_arguments(self, kind: type[Module]) -> dict[str, Any]:
+        """`padding` shows "same" as numbers where it can, but must follow a new dilation."""
+        return super()._given_arguments(kind) | ({"padding": "same"} if self._keeps_size else {})
 
 
 class _Conv(_Filter):

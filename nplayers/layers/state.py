@@ -1,12 +1,15 @@
 """The tensors that a module keeps: finding them, copying them in and out, and moving them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import resolve_device, to_device, to_host
+from nplayers.autograd.tape import recording
+from nplayers.autograd.tensor import as_tensor
 
 from .arguments import PerAxis
 
@@ -24,12 +27,29 @@ class Buffer(Tensor):
         self.persistent = persistent
         self.keeps_dtype = keeps_dtype or self.dtype.kind != "f"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy takes the values, and not the graph that they may have come from."""
+        return partial(Buffer, persistent=self.persistent), (self.data, self.keeps_dtype)
+
 
 class Stateful:
     """A base of `Module`. Its state is the `Parameter`s and `Buffer`s among its attributes."""
 
     _dtype: Any = np.dtype(np.float32)
     _device = "cpu"
+    _empty_buffers: Mapping[str, bool] = {}
+    """The buffers that are None for now, and whether each is persistent."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A buffer stays a buffer, and a parameter takes only another, as in PyTorch."""
+        old = vars(self).get(name)
+        if isinstance(value, Parameter | Buffer | Stateful):
+            pass
+        elif isinstance(old, Parameter) and value is not None:
+            raise not_a_parameter(self, name, value)
+        elif isinstance(old, Buffer) or (old is None and name in self._empty_buffers):
+            value = self._as_buffer(name, value, old)
+        super().__setattr__(name, value)
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """The parameters in definition order, each once, with their `state_dict` keys."""
@@ -45,6 +65,8 @@ class Stateful:
 
     def register_buffer(self, name: str, array: Any, persistent: bool = True) -> None:
         """PyTorch's way to write `self.name = Buffer(array)`."""
+        if array is None:
+            self._empty_buffers = {**self._empty_buffers, name: persistent}
         setattr(self, name, None if array is None else Buffer(array, persistent=persistent))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -111,6 +133,29 @@ class Stateful:
         like = self._weights()
         return self._dtype if like is None else like.dtype
 
+    def _as_buffer(self, name: str, value: Any, old: Buffer | None) -> Tensor | None:
+        """What a buffer becomes when it is assigned `value`."""
+        persistent = self._empty_buffers[name] if old is None else old.persistent
+        if value is None:
+            self._empty_buffers = {**self._empty_buffers, name: persistent}
+            return None
+        if (tensor := as_tensor(value)).symbolic:
+            return tensor  # The trace puts the buffer back.
+        if tensor.dtype.kind not in "fiub":
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a buffer, and takes a tensor, an array or None, "
+                f"not a {type(value).__name__}"
+            )
+        keeps_dtype = False
+        if old is not None:
+            fits = np.can_cast(tensor.dtype, old.dtype, "same_kind")
+            tensor = tensor.to(old.device, old.dtype if fits else None)
+            keeps_dtype = fits and old.keeps_dtype
+        buffer = Buffer(tensor.data, keeps_dtype, persistent=persistent)
+        if tensor.requires_grad and recording.get():
+            buffer._node, buffer.requires_grad = tensor._source(), True
+        return buffer
+
     def _members(self) -> Iterator[tuple[str, Any]]:
         return _find_members(vars(self).items())
 
@@ -140,6 +185,33 @@ class Stateful:
         for _, member in self._members():
             if isinstance(member, Stateful):
                 member._note_placement(device, dtype)
+
+
+def not_a_parameter(owner: Stateful, name: str, value: Any) -> TypeError:
+    """The error for a value that would take a parameter out of training and of checkpoints."""
+    return TypeError(
+        f"{type(owner).__name__}.{name} is a parameter, and takes a Parameter or None, not a "
+        f"{type(value).__name__}: wrap the values in nl.Parameter, or assign an array to "
+        f"{name}.data"
+    )
+
+
+def places(owner: Stateful) -> Iterator[tuple[str, Stateful, str, Any]]:
+    """Each module, parameter and buffer inside `owner`: its path, holder, name there, and itself.
+
+    The inside of a module that stands in several places is listed for the first only.
+    """
+    seen: set[int] = set()
+
+    def walk(holder: Stateful, prefix: str) -> Iterator[tuple[str, Stateful, str, Any]]:
+        seen.add(id(holder))
+        for name, member in holder._members():
+            if isinstance(member, Stateful | Parameter | Buffer):
+                yield prefix + name, holder, name, member
+            if isinstance(member, Stateful) and id(member) not in seen:
+                yield from walk(member, f"{prefix}{name}.")
+
+    return walk(owner, "")
 
 
 def snapshot(tensor: Tensor | None) -> Any:

@@ -2,6 +2,6 @@
 
 from .errors import TraceError
 from .symbol import Symbol
-from .tracer import Trace, is_tracing, trace
+from .tracer import Trace, trace
 
-__all__ = ["Symbol", "Trace", "TraceError", "is_tracing", "trace"]
+__all__ = ["Symbol", "Trace", "TraceError", "trace"]

@@ -3,7 +3,6 @@
 import itertools
 import traceback
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +24,6 @@ _BATCHES = (2, 67)
 # The share of the largest output by which two graphs of one function may differ.
 _ROUNDING = 1e-6
 
-_tracing = ContextVar("tracing", default=False)
-
 
 class Trace(NamedTuple):
     """A `forward` as stages, and the outermost modules that it calls, with their inputs' shapes."""
@@ -39,11 +36,6 @@ class _Run(NamedTuple):
     graph: Graph
     origins: list[Origin]
     calls: list[tuple[Any, Shape]]
-
-
-def is_tracing() -> bool:
-    """Whether this thread is inside `trace`, where every module is in evaluation mode."""
-    return _tracing.get()
 
 
 def trace(
@@ -64,23 +56,19 @@ def trace(
         origins = [recording.origins[place] for place in needed(recording.nodes, y.value)]
         return _Run(Graph.pruned(recording.nodes, y.value), origins, recording.calls)
 
-    token = _tracing.set(True)
-    try:
-        with no_grad():
-            first = run(_BATCHES[0])
-            try:
-                second = run(_BATCHES[1])
-            except TraceError:
-                raise
-            except Exception as error:
-                origin = Origin.among(list(traceback.walk_tb(error.__traceback__))[::-1])
-                raise refusal(f"works for only some batch sizes: {error}", origin) from error
-            try:
-                lone = run(1)
-            except Exception:  # A symbol cannot always tell a batch of 1 from another axis of 1.
-                lone = first
-    finally:
-        _tracing.reset(token)
+    with no_grad():
+        first = run(_BATCHES[0])
+        try:
+            second = run(_BATCHES[1])
+        except TraceError:
+            raise
+        except Exception as error:
+            origin = Origin.among(list(traceback.walk_tb(error.__traceback__))[::-1])
+            raise refusal(f"works for only some batch sizes: {error}", origin) from error
+        try:
+            lone = run(1)
+        except Exception:  # A symbol cannot always tell a batch of 1 from another axis of 1.
+            lone = first
     if parting := _first_difference(first, second, whole):
         raise refusal(
             "depends on the size of the batch, or changes from one call to the next", parting

@@ -1,13 +1,11 @@
 """Running a model or an artifact on a batch, in the same way wherever it is scored."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.layers import Module
+from nplayers.layers.module import evaluation_mode as evaluation_mode
 from nplayers.runtime import Program, as_floats
 
 
@@ -30,16 +28,3 @@ def are_probabilities(outputs: Array) -> bool:
     if rows.ndim != 2 or rows.shape[1] < 2 or np.isin(rows, (0, 1)).all():
         return False
     return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=1e-5))
-
-
-@contextmanager
-def evaluation_mode(model: Module) -> Iterator[None]:
-    """Run the block in evaluation mode, then give each layer back the mode that it had."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from nplayers.autograd import Parameter
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.datasets import Batch, Dataset
 from nplayers.datasets.review import listed
 from nplayers.layers import Module, training_step
+from nplayers.layers.module import evaluation_mode, hook, preserved
 
 from .evaluation import score
 from .history import Epoch, History
-from .inference import model_inputs
+from .inference import model_inputs, outputs_of
 from .objective import Objective
 from .optimisers import Update
 from .parallel import Group
@@ -34,7 +36,7 @@ LOG_EVERY = 25
 SAVE_EVERY_SECONDS = 300.0
 # Short epochs are printed and saved this often at most: a save can take longer than they do.
 _REPORT_EVERY_SECONDS = 1.0
-_CUT_OFF = "a NumPy function or Tensor(...) in forward or in the loss cuts off all before it"
+_CUT_OFF = "numpy(), data, detach() or Tensor(...) in forward or in the loss cuts off all before it"
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ class Trainer:
         if self.shrinking is not None:
             self.shrinking.check(self.model, self.train.sample_shape)
         self.steps_per_epoch = self.sampling.steps_per_epoch(self.train)
+        # The parts that stay in evaluation mode. Any model is in that mode after `fit`, so its
+        # being frozen is what tells that the user meant it.
+        modules = self.model.named_modules()
+        self._held = [name for name, part in modules if not part.training and _is_frozen(part)]
         # The state to rewind to, for as long as the round before pruning lasts.
         self.start = None if self.keep is None else self.state_dict()
         self._parameters = self.model.parameters()
@@ -121,6 +127,7 @@ class Trainer:
         return {
             "model": self.model.state_dict(),
             "best": self.best,
+            "held": self._held,
             **self.update.state_dict(),
             "history": self.history.state_dict(),
         }
@@ -132,6 +139,7 @@ class Trainer:
             raise ValueError("its counts of steps and of epochs disagree")
         self.model.load_state_dict(state["model"])
         self.best = state["best"]
+        self._held = [str(name) for name in state.get("held", [])]  # Older runs held nothing.
         self.update.load_state_dict(state)
 
     @property
@@ -144,12 +152,12 @@ class Trainer:
 
     def _run_round(self) -> None:
         self._clock = time.perf_counter()
-        self.model.train()
+        self._start_training()
         while not self._stopped:
             # A diverging run is reported once, by its loss, not by every operation it overflows.
             with np.errstate(over="ignore", invalid="ignore"):
                 self._take_steps()
-                self._warn_of_unreached()
+                self._check_unreached()
                 complete = self._steps % self.steps_per_epoch == 0
                 if complete:
                     self._end_epoch()
@@ -161,8 +169,17 @@ class Trainer:
                 self._save()
             if complete and self.on_epoch is not None:
                 self.on_epoch(self.history.epochs[-1])
+                self._start_training(again=True)
                 if self._resident is not None:
                     self._resident.upload()  # The callback may have changed the samples.
+
+    def _start_training(self, again: bool = False) -> None:
+        """Training mode, but for the held parts. A callback may have thawed or switched them."""
+        if not (again and self.model.training):
+            hook(self.model, "train")(True)
+        for name, part in self.model.named_modules() if self._held else ():
+            if name in self._held and part.training == _is_frozen(part):
+                hook(part, "train")(not part.training)
 
     def _rewind(self, start: Mapping[str, Any], keep: float) -> None:
         self.progress.say(
@@ -249,7 +266,8 @@ class Trainer:
         history, loss, metrics = self.history, None, {}
         if self.validation is not None:
             size = self.sampling.batch_size
-            scores = score(self.model, self.validation, self.objective, size, self.group)
+            with evaluation_mode(self.model):  # Once is quicker than once for each batch.
+                scores = score(self.model, self.validation, self.objective, size, self.group)
             loss, metrics = scores.loss, scores.metrics
             self._require_finite("the validation loss", loss)
         self._count_seconds()
@@ -271,14 +289,26 @@ class Trainer:
             self._write()
         self._saved_at = time.perf_counter()
 
-    def _warn_of_unreached(self) -> None:
-        if self._unreached and self.group.rank == 0:
-            warnings.warn(
-                f"no gradient reached {listed([name for name, _ in self._unreached])}, which will "
-                f"not learn: {_CUT_OFF}. To freeze parameters, call requires_grad_(False)",
-                stacklevel=5,
+    def _check_unreached(self) -> None:
+        """Refuse parameters that shape the outputs and cannot learn. Unused ones do no harm."""
+        unreached, self._unreached = {n: p for n, p in self._unreached if p.requires_grad}, []
+        if not unreached:
+            return
+        inputs = self.train.take(slice(2))
+        # Training may have skipped a part by chance, which evaluation does not.
+        with preserved(self.model), evaluation_mode(self.model):
+            outputs = self.model(model_inputs(self.model, inputs))
+            if outputs.requires_grad:
+                outputs.sum().backward()
+        unreached = {name: each for name, each in unreached.items() if each.grad is None}
+        self.model.zero_grad()
+        if cut := [name for name, each in unreached.items() if _matters(each, self.model, inputs)]:
+            raise ValueError(
+                f"the outputs depend on {listed(cut)}, which no gradient reaches: {_CUT_OFF}. To "
+                "train without changing them, call requires_grad_(False) on them"
             )
-        self._unreached = []
+        if unreached and self.group.rank == 0:
+            warnings.warn(f"the model does not use {listed(list(unreached))}", stacklevel=5)
 
     def _why_nothing_learns(self) -> str:
         names = [name for name, each in self.model.named_parameters() if each.requires_grad]
@@ -304,3 +334,21 @@ class Trainer:
         now = time.perf_counter()
         self.history.seconds += now - self._clock
         self._clock = now
+
+
+def _is_frozen(part: Module) -> bool:
+    """Whether `part` has parameters, none of them trainable."""
+    parameters = part.parameters()
+    return bool(parameters) and not any(each.requires_grad for each in parameters)
+
+
+def _matters(parameter: Parameter, model: Module, inputs: Array) -> bool:
+    """Whether the model's outputs change when a parameter becomes NaN."""
+    values, outputs = parameter.data, []
+    try:
+        for parameter.data in values, values * math.nan:
+            with preserved(model):
+                outputs.append(outputs_of(model, inputs).numpy())
+    finally:
+        parameter.data = values
+    return not np.array_equal(outputs[0], outputs[1], equal_nan=True)

@@ -1,5 +1,7 @@
 """Frozen parameters and statistics stay as they are, and cost no gradient."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -54,3 +56,55 @@ def test_statistics_are_frozen_through_fit_only_by_their_own_switch(statistics, 
     running = {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
     assert moved == (set() if statistics else running)
     assert (head.state_dict()["weight"] != weights).any()
+
+
+def frozen_front(rng):
+    front = nl.Sequential(
+        nl.Linear(3, 3), nl.BatchNorm(3, affine=False), nl.Rescale(), nl.Dropout()
+    )
+    model = nl.Sequential(front.requires_grad_(False), nl.BatchNorm(3), nl.Linear(3, 2))
+    return model, (rng.standard_normal((16, 3), np.float32), np.arange(16) % 2)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_frozen_part_stays_in_evaluation_mode(whole, rng):
+    model, data = frozen_front(rng)
+    (model if whole else model[0]).eval()
+    before = model[0].state_dict()
+    nl.fit(model, data, data, epochs=3, on_epoch=lambda epoch: model.train(epoch.epoch == 1))
+    np.testing.assert_equal(model[0].state_dict(), before)
+    assert model[1].num_batches_tracked.item() == 3
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_resumed_run_holds_what_it_held(held, rng, tmp_path):
+    model, data = frozen_front(rng)
+    model[0].train(not held)
+    twin, options = copy.deepcopy(model), {"epochs": 2, "seed": 0}
+    nl.fit(twin, data, **options)
+    nl.fit(model, data, max_steps=1, checkpoint=tmp_path / "run.h5", **options)
+    nl.fit(model.train(held), data, checkpoint=tmp_path / "run.h5", resume=True, **options)
+    np.testing.assert_equal(model.state_dict(), twin.state_dict())
+
+
+class Branches(nl.Module):
+    def __init__(self, join):
+        self.first, self.second, self.join = nl.Linear(3, 2), nl.Linear(3, 2), join
+
+    def forward(self, x):
+        return self.join(self, self.first(x), self.second(x))
+
+
+def test_parameters_that_matter_and_get_no_gradient_are_refused(rng):
+    model, data = Branches(lambda _, a, b: a + nl.Tensor(b.data)), frozen_front(rng)[1]
+    with pytest.raises(ValueError, match=r"depend on second\.weight, second\.bias, which no grad"):
+        nl.fit(model, data, epochs=1)
+    model.second.requires_grad_(False)
+    nl.fit(model, data, epochs=1)
+
+
+def test_unused_parameters_are_named_and_skipped_ones_are_not(rng):
+    data = frozen_front(rng)[1]
+    with pytest.warns(UserWarning, match=r"does not use second\.weight, second\.bias"):
+        nl.fit(Branches(lambda _, a, b: a), data, epochs=1)
+    nl.fit(Branches(lambda self, a, b: a if self.training else a + b), data, epochs=1)

@@ -1,0 +1,72 @@
+"""Tracing leaves a model as it was, and refuses one that is no fixed function."""
+
+import copy
+import random
+import types
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.autograd.random import generator
+from tests.checks import assert_close
+
+
+class Observer(nl.Module):
+    def __init__(self):
+        self.head, self.calls, self.outputs = nl.Linear(3, 2), 0, {"head": []}
+        self.notes, self.counts = types.SimpleNamespace(last=None), np.zeros(2)
+        self.register_buffer("steps", np.zeros(1, np.float32))
+        self.register_buffer("last", np.zeros(3, np.float32))
+
+    def forward(self, x):
+        self.features = self.notes.last = self.last = x.tanh()
+        self.calls += 1
+        self.counts += 1
+        self.steps += 1
+        self.outputs["head"].append(y := self.head(self.features))
+        return y
+
+
+@pytest.mark.parametrize(
+    "use", [nl.fold, nl.Module.summary, nl.Module.output_shape, lambda m, shape: m.lower(shape)]
+)
+def test_what_forward_keeps_is_undone(use, rng, device):
+    observer = Observer().to(device)
+    before = observer.state_dict()
+    use(model := nl.Sequential(observer), (3,))
+    assert not hasattr(observer, "features") and observer.notes.last is None
+    assert (observer.calls, observer.outputs, observer.counts.any()) == (0, {"head": []}, False)
+    np.testing.assert_equal(observer.state_dict(), before)
+    x = rng.standard_normal((2, 3), np.float32)
+    assert_close(copy.deepcopy(model)(x).numpy(), observer.head(np.tanh(x)).numpy(), 1e-5)
+
+
+class Stateful(nl.Module):
+    def __init__(self, step):
+        self.step, self.calls, self.previous = step, 0, None
+        self.own = np.random.default_rng(0)
+
+    def forward(self, x):
+        self.calls += 1
+        y, self.previous = self.step(self, x), x
+        return y
+
+
+@pytest.mark.parametrize(
+    ("cause", "step"),
+    [
+        ("random", lambda self, x: -x if random.random() < 1e-9 else x),
+        ("random", lambda self, x: -x if np.random.rand() < 1e-9 else x),
+        ("random", lambda self, x: -x if generator().random() < 1e-9 else x),
+        ("random", lambda self, x: -x if self.own.random() < 1e-9 else x),
+        ("one call to the next", lambda self, x: x * self.calls),
+        ("an earlier call", lambda self, x: x if self.previous is None else x + self.previous),
+    ],
+)
+def test_a_forward_that_changes_between_calls_is_refused(cause, step):
+    model = Stateful(step)
+    with pytest.raises(nl.TraceError, match=f"^Stateful cannot be folded.*{cause}"):
+        nl.fold(model, (3,))
+    assert (model.calls, model.previous, model.training) == (0, None, True)
+    assert model.own.random() == np.random.default_rng(0).random()
