@@ -13,7 +13,7 @@ from .tiny_imagenet import TINY_IMAGENET
 from .walking import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files, image_files, subfolders
 
 _PUBLISHED = (CIFAR10, CIFAR100, MNIST, FASHION_MNIST, TINY_IMAGENET)
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _ARRAYS = (".npz", ".npy")
 _SOUNDS = (".wav", ".flac", ".mp3", ".ogg")
 
@@ -27,11 +27,11 @@ def detect(path: str | os.PathLike[str], usual: str | None = None) -> str:
     if usual is not None and is_vacant(Path(path).expanduser()):
         return usual
     folder = given = existing(path, "a file or a folder")
-    if given.is_file():
+    if not given.is_dir():
         name = given.name.lower()
         if name.endswith(IMAGE_SUFFIXES):
             raise ValueError(f"{given} is one image: give a folder with a subfolder for each class")
-        if not name.endswith(_ARCHIVES):
+        if name.endswith(_ARRAYS + TABLE_SUFFIXES) or not _is_archive(given):
             return "npz" if name.endswith(_ARRAYS) else "table"
         folder = unpack(given)
     roots = [folder, *(subfolders(folder) if given.is_file() else [])]
@@ -41,6 +41,12 @@ def detect(path: str | os.PathLike[str], usual: str | None = None) -> str:
     if len(published) > 1:
         raise ValueError(f"{given} holds {' and '.join(published)}: choose one with --dataset")
     return published[0] if published else _own_data(given, folder)
+
+
+def _is_archive(path: Path) -> bool:
+    import tarfile
+
+    return path.name.lower().endswith(_ARCHIVES) or (path.is_file() and tarfile.is_tarfile(path))
 
 
 def _published_under(root: Path, usual: str | None) -> set[str]:

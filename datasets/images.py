@@ -195,7 +195,8 @@ def _check_single_frame(image: "Image") -> None:
 def _has_deep_colour(image: "Image") -> bool:
     """Whether the file has 16 bits for each of several channels."""
     tiles = str(getattr(image, "tile", ""))
-    return image.mode in ("RGB", "RGBA") and bool(re.search(r"'(RGB[AX]?|LA);16[BLN]'", tiles))
+    is_deep = re.search(r"'(RGB[AX]?|LA);16[BLN]'|'ppm'.*'RGB', 65535", tiles)
+    return image.mode in ("RGB", "RGBA") and bool(is_deep)
 
 
 def _deep_colour(image: Any) -> NDArray[Any]:
@@ -211,7 +212,11 @@ def _deep_colour(image: Any) -> NDArray[Any]:
         twin.load()
         return np.asarray(ImageOps.exif_transpose(twin), np.uint16)
 
-    arguments = image.tile[0][3]
+    _, _, offset, arguments = image.tile[0]
+    if image.format == "PPM":
+        image.fp.seek(offset)
+        raw = image.fp.read(6 * image.height * image.width)
+        return np.frombuffer(raw, ">u2").reshape(image.height, image.width, 3)
     layout = arguments if isinstance(arguments, str) else arguments[0]
     if layout.startswith("LA"):  # Its four bytes come whole as four channels.
         stored = decoded("RGBA")

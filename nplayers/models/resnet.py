@@ -101,7 +101,8 @@ class ResNet(Module, buildable=True):
 
     def config(self) -> dict[str, Any]:
         # `fc` may have been replaced by a head for other classes, as is usual in PyTorch.
-        return super().config() | {"num_classes": getattr(self.fc, "out_features", None)}
+        classes = getattr(self.fc, "out_features", self.num_classes)
+        return super().config() | {"num_classes": classes}
 
 
 def imagenet_resnet(depth: int, shape: Shape, classes: int) -> list[Module]:

@@ -34,6 +34,16 @@ def choose_dataset(model: str | None, data: str | None, pretrained: bool) -> str
     return datasets.detect(data, None if preset is None else preset.dataset)
 
 
+def was_downloaded(dataset: str, data: str | None) -> bool:
+    """Whether a saved run took a published set from the cache, since `data` does not hold it."""
+    if data is None or dataset in _OWN:
+        return False
+    try:
+        return datasets.detect(data, dataset) != dataset
+    except ValueError:
+        return True
+
+
 def choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) -> str:
     """The preset for the samples: rows, signals or images."""
     if dataset not in _OWN:

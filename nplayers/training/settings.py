@@ -11,7 +11,14 @@ from nplayers import models
 from nplayers.models import PRESETS, Recipe
 
 from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
-from .choosing import PHOTOGRAPHS, PRETRAINED_MODEL, choose_dataset, choose_model, pretrained_size
+from .choosing import (
+    PHOTOGRAPHS,
+    PRETRAINED_MODEL,
+    choose_dataset,
+    choose_model,
+    pretrained_size,
+    was_downloaded,
+)
 from .plans import differences
 
 _MUON_LR = 0.1
@@ -149,6 +156,8 @@ class Settings(Recipe):
             run = Path(path).resolve().parent
             if place := stored.get("data_path"):
                 saved = replace(saved, data=_found_again(saved.data, run, place))
+            if was_downloaded(saved.dataset, saved.data):
+                saved = replace(saved, data=None)
         # A file that could choose the code to run would be as unsafe as a pickle.
         if saved.model not in PRESETS and "model" not in changes:
             file, colon, function = saved.model.rpartition(":")

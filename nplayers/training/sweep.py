@@ -128,7 +128,9 @@ class _Sweep:
             each for each in study.get_trials(deepcopy=False) if each.intermediate_values
         ]:
             old = study.user_attrs.get("settings", self.settings.to_json() | searched)
-            self.settings = self.settings.continuing(old)
+            chosen, self.settings = self.settings.model, self.settings.continuing(old)
+            if self.settings.model != chosen:
+                self.shown.say(f"the study began with {self.settings.model}, and keeps it")
             # Each worker may keep the data where it likes.
             changes = self.settings.changes_from(old, ["data"]) or differences(old, searched)
             if not changes:

@@ -151,6 +151,22 @@ def test_a_run_that_began_with_other_defaults_resumes_from_python(run):
         run_experiment(settings.changed(flip=False), "run", resume=True)
 
 
+def test_a_run_on_a_downloaded_set_resumes_beside_other_files(run):
+    run("train --model lenet --data data --max-steps 1")
+    write_images("data", count=2)
+    run("train --resume --max-steps 2")
+    assert (metrics()["dataset"], metrics()["steps"]) == ("cifar10", 2)
+
+
+def test_a_sweep_keeps_the_preset_that_it_began_with(run):
+    pytest.importorskip("optuna")
+    write_images(count=5)
+    sweep = "sweep --data photos --min-epochs 1 --epochs 1"
+    run(f"{sweep} --trials 1 --model mlp")
+    assert "began with mlp" in run(f"{sweep} --trials 2").out
+    assert metrics("sweep/trial-001")["model"] == "mlp"
+
+
 def test_a_mistyped_run_is_not_begun_anew(run):
     write_images(count=5)
     start = "train --resume --data photos --max-steps 1"

@@ -44,7 +44,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 def command(flags):
-    common = "--dataset npz --data 'my data.npz' --min-epochs 1 --batch-sizes 16 32"
+    common = "--model lenet-cl --data 'my data.npz' --min-epochs 1 --batch-sizes 16 32"
     return shlex.split(f"sweep {common} {flags}")
 
 

@@ -23,7 +23,7 @@ def write(folder, names):
     return folder
 
 
-@pytest.mark.parametrize("packed", [None, "zip", "gztar"])
+@pytest.mark.parametrize("packed", [None, "zip", "xztar"])
 @pytest.mark.parametrize(
     ("names", "reader"),
     [

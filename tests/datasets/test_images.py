@@ -179,6 +179,15 @@ def test_few_bits_in_a_16_bit_colour_tiff(order, compression, rng, tmp_path):
             np.testing.assert_array_equal(sample.transpose(1, 2, 0), np.rint(values / 1023 * 255))
 
 
+def test_few_bits_in_a_16_bit_ppm(rng):
+    values = rng.integers(0, 256, (4, 5, 3))
+    ppm = b"P6 5 4 65535\n" + values.astype(">u2").tobytes()
+    with pytest.raises(ValueError, match="--white"):
+        read(ppm, 4, 5)
+    sample = read_image(ppm, {"shape": [3, 4, 5], "resize": "crop", "white": 255})
+    np.testing.assert_array_equal(sample.transpose(1, 2, 0), values)
+
+
 def test_full_16_bit_colour_is_read_as_pillow_reads_it(rng):
     png = deep_png(rng.integers(0, 65536, (4, 5, 3)))
     np.testing.assert_array_equal(read(png, 4, 5).transpose(1, 2, 0), Image.open(io.BytesIO(png)))
