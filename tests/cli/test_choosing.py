@@ -187,7 +187,8 @@ def test_a_run_holds_no_absolute_path_and_moves_with_its_data(run, tmp_path, mon
     home = tmp_path / "jsmith"
     write_images(home / "photos", count=5)
     (home / "mine.py").write_text(OWN_MODEL)
-    run(f"train --model {home}/mine.py:build --data {home}/photos --out {home}/run --max-steps 1")
+    data = f"--dataset folder --data {home}/photos"
+    run(f"train --model {home}/mine.py:build {data} --out {home}/run --max-steps 1")
     assert "jsmith" not in str(read_checkpoint(home / "run/checkpoint.h5").settings)
     assert_holds_no("jsmith", home / "run")
     moved = Path(shutil.move(home, tmp_path / "jdoe"))
