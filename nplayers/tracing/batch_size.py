@@ -25,13 +25,15 @@ from .errors import Origin
 _Formula = Callable[[int], Any]
 
 _SIZES = (*range(1, 4100), *(2**power + 1 for power in range(13, 32)))
-# What becomes of a plain number cannot be followed, so this is tried: most limits lie below it.
-_LARGE = 1025
+# Once it is a plain number the size cannot be followed, so a large batch is tried too. A larger one
+# passes more limits, but a `forward` may make arrays of its shape.
+_LARGE_ELEMENTS, _LARGE_LEAST, _LARGE_MOST = 2**24, 257, 4099
 
 
 @dataclasses.dataclass
 class _Watch:
     sizes: dict[int, Origin] = dataclasses.field(default_factory=dict)
+    has_large: bool = False
     namespaces: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
@@ -56,9 +58,15 @@ def of(size: int) -> int:
     return _derived(size, lambda n: n)  # type: ignore[no-any-return]
 
 
-def follow_len(frame: FrameType) -> None:
-    """Python's `len` gives only plain integers, so shadow it in a user's file while watching."""
-    if (watch := _watcher(frame)) is not None and "len" not in frame.f_globals:
+def note_use(frame: FrameType, sample_size: int) -> None:
+    """Note that the code in `frame` asks for the shape or the length of a batch."""
+    if (watch := _watcher(frame)) is None:
+        return
+    if not watch.has_large:
+        watch.has_large = True
+        _note(min(max(_LARGE_ELEMENTS // (sample_size or 1), _LARGE_LEAST), _LARGE_MOST), watch)
+    # Python's `len` gives only plain integers, so it is shadowed in that file for the while.
+    if "len" in frame.f_code.co_names and "len" not in frame.f_globals:
         frame.f_globals["len"] = _len
         watch.namespaces.append(frame.f_globals)
 
@@ -97,17 +105,11 @@ class _Derived:
             _note(_first_other(lambda n: bool(self.formula(n)), bool(self.plain), _SIZES), watch)
         return bool(self.plain)
 
-    def __int__(self) -> int:
-        if (watch := _watcher(sys._getframe(1))) is not None:
-            _note(_LARGE, watch)
-        return int(self.plain)
-
-    def __float__(self) -> float:
-        if (watch := _watcher(sys._getframe(1))) is not None:
-            _note(_LARGE, watch)
-        return float(self.plain)
-
     def __hash__(self) -> int:
+        if (watch := _watcher(frame := sys._getframe(1))) is not None:  # As in `size in {8, 16}`.
+            for members in frame.f_code.co_consts:
+                for each in members if isinstance(members, frozenset) else ():
+                    _note(each if type(each) is int and each > 0 else None, watch)
         return hash(self.plain)
 
     def __reduce__(self) -> Any:

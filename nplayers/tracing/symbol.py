@@ -76,6 +76,7 @@ class Symbol(Tensor):
     @property
     def shape(self) -> Shape:
         sample, axis = self.sample_shape, self.batch_axis
+        batch_size.note_use(sys._getframe(1), math.prod(sample))
         return (*sample[:axis], batch_size.of(self.recording.batch), *sample[axis:])
 
     @property
@@ -84,6 +85,7 @@ class Symbol(Tensor):
 
     @property
     def size(self) -> int:
+        batch_size.note_use(sys._getframe(1), math.prod(self.sample_shape))
         return math.prod(self.shape)
 
     @property
@@ -95,7 +97,7 @@ class Symbol(Tensor):
         return self.recording.device
 
     def __len__(self) -> int:
-        batch_size.follow_len(sys._getframe(1))
+        batch_size.note_use(sys._getframe(1), math.prod(self.sample_shape))
         return self.shape[0]
 
     def __repr__(self) -> str:
