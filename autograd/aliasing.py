@@ -94,8 +94,8 @@ def assign(target: Any, value: Any) -> Any:
 
 def refresh_views(base: Any, tracked: bool = False, done: Any = None) -> None:
     """Carry a new value of `base` down to its views, but for one that is `done`."""
-    for each in list((base._views or {}).values()):
-        if each is not done and _is_shared(each):
+    for each in [reference() for reference in base._views or ()]:
+        if each is not None and each is not done and _is_shared(each):
             _, method, argument = each._view
             follows = tracked and method != "detach"
             each._become(base if method == "detach" else getattr(base, method)(argument), follows)
@@ -105,9 +105,12 @@ def refresh_views(base: Any, tracked: bool = False, done: Any = None) -> None:
 def _link(result: Any, view: View) -> Any:
     result._view = view
     base = _base(result)
-    if base._views is None:
-        base._views = weakref.WeakValueDictionary()
-    base._views[id(result)] = result
+    # A plain list is several times quicker than a weak container. It is pruned as it doubles.
+    if (views := base._views) is None:
+        views = base._views = []
+    elif len(views).bit_count() == 1:
+        views[:] = [each for each in views if each() is not None]
+    views.append(weakref.ref(result))
     return result
 
 

@@ -16,6 +16,8 @@ _Tensor = TypeVar("_Tensor")
 
 Index: TypeAlias = tuple[Any, ...]
 
+_PLAIN_PARTS = frozenset([int, slice, type(None), type(...)])
+
 
 class Shaping(Generic[_Tensor]):
     """A base of `Tensor`. Wherever a method takes `axis`, it takes PyTorch's `dim` for it."""
@@ -40,7 +42,10 @@ class Shaping(Generic[_Tensor]):
         return cast(_Tensor, link_view(getattr(self, method)(argument), self, method, argument))
 
     def __getitem__(self, index: Any) -> _Tensor:
-        first, parts = split_index(index)
+        parts = index if isinstance(index, tuple) else (index,)
+        if _PLAIN_PARTS.issuperset(map(type, parts)):
+            return self._as_view("_index", parts)
+        first, parts = split_index(parts)
         if first is not None:
             return cast(Shaping[_Tensor], self._index(first))._index(parts)
         return self._index(parts) if any(map(_picks, parts)) else self._as_view("_index", parts)
@@ -129,6 +134,11 @@ def split_index(index: Any) -> tuple[Index | None, Index]:
     """
     parts = index if isinstance(index, tuple) else (index,)
     parts = tuple(int(part) if _is_integer(part) else part for part in parts)
+    if any(isinstance(part, Shaping) and cast(Any, part).dtype == np.uint8 for part in parts):
+        raise TypeError(
+            "a uint8 tensor is a mask to PyTorch and a list of indices to NumPy: "
+            "index by `tensor != 0` or by `tensor.to(dtype=int)`"
+        )
     if not (any(map(_picks, parts)) and any(type(part) is int for part in parts)):
         return None, parts
     first: list[Any] = []
@@ -148,7 +158,7 @@ def _is_integer(part: Any) -> bool:
 
 def _picks(part: Any) -> bool:
     """Whether a part of an index is a list or a mask, which gives a copy and not a view."""
-    return not (part is None or part is ... or type(part) in (int, slice))
+    return type(part) not in _PLAIN_PARTS
 
 
 def either(axis: Any, dim: Any, default: Any = None) -> Any:

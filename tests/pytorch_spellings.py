@@ -32,6 +32,7 @@ a([1, 2]).exp(), a([1, 2]).erf(), a([-1, 2]).abs(), (x > 0).sum(), (x > 0).sum(1
 x[1], x[-1, 2], x[:, None, 1::2], x[..., 0], x[[0, 0, 2]], x[a([2, 0]), a([1, 1])], x[x > 0]
 im[0, :, [1, 2]], im[:, 1, :, [0, 3]], im[[1, 0], :, 2], im[1, ..., a([1, 2, 2])], im[0, None, :, [1]]
 im[0, :, im[0, 0] > 0], im[a(1), :, [1, 2]], im[[0, 1], :, [1, 2]], x[a(1)], x[True], list(x)
+! x[a([1, 0, 1]).to(dtype=pixels.dtype)]
 x.abs(), x.exp(), x.abs().log(), x.abs().sqrt(), x.tanh(), x.sigmoid(), x.erf(), ties.abs()
 x.pow(2), x.abs().pow(y), x.pow(exponent=3), ties.pow(0), ties.pow(1)
 x.clip(-0.5, 0.5), x.clamp(min=0), x.clamp(max=0.1), x.clamp(1, -1), x.clamp(c(1)), a([1, 5]).clamp(2, 3)
