@@ -8,6 +8,7 @@ from typing import Any
 
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape
+from nplayers.autograd.tensor import unshared
 from nplayers.layers import Buffer, Linear, Module
 
 
@@ -83,7 +84,8 @@ class Imported(Module):
         def fetch(part: Any) -> Any:
             if type(part) is _Held:
                 return getattr(self, part.among)[part.index]
-            return live[part.index] if type(part) is Slot else part
+            # A layer that was put in may work in place, and other steps may need its input.
+            return unshared(live[part.index]) if type(part) is Slot else part
 
         for place, (function, *arguments) in enumerate(self._calls):
             x = fetch(function)(*map(fetch, arguments))

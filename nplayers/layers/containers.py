@@ -8,6 +8,7 @@ from typing import Any, Self, overload
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
+from nplayers.autograd.tensor import unshared
 from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, ShapeError, chains, checks
 from nplayers.runtime.skip import check_kept
@@ -114,9 +115,9 @@ class Residual(_Container):
         return total_gain(self._bypass()) + total_gain(self.layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _run(self.layers, x)
+        y = _run(self.layers, unshared(x))  # A layer may work in place.
         if self.shortcut is not None:
-            return _sum(x, [y, self.shortcut(x)])
+            return _sum(x, [y, self.shortcut(unshared(x))])
         check_kept("Residual", x.shape[1:], y.shape[1:])
         return add(y, x)
 
@@ -150,7 +151,7 @@ class Parallel(_Container):
         return sum((total_gain([branch]) for branch in self.layers), 0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _sum(x, [branch(x) for branch in self.layers])
+        return _sum(x, [branch(unshared(x)) for branch in self.layers])
 
 
 class ConformalLayers(_Container):

@@ -15,6 +15,7 @@ from nplayers.runtime.cutting import cut
 from nplayers.runtime.graph import needed
 from nplayers.runtime.primitive import host_float64
 
+from . import batch_size
 from .errors import Origin, TraceError, refusal
 from .recording import Recording
 from .symbol import Symbol
@@ -56,7 +57,7 @@ def trace(
         origins = [recording.origins[place] for place in needed(recording.nodes, y.value)]
         return _Run(Graph.pruned(recording.nodes, y.value), origins, recording.calls)
 
-    with no_grad():
+    with no_grad(), batch_size.watching() as turning:
         first = run(_BATCHES[0])
         try:
             second = run(_BATCHES[1])
@@ -69,10 +70,20 @@ def trace(
             lone = run(1)
         except Exception:  # A symbol cannot always tell a batch of 1 from another axis of 1.
             lone = first
-    if parting := _first_difference(first, second, whole):
-        raise refusal(
-            "depends on the size of the batch, or changes from one call to the next", parting
-        )
+        if parting := _first_difference(first, second, whole):
+            raise refusal(
+                "depends on the size of the batch, or changes from one call to the next", parting
+            )
+        for size, origin in list(turning.items()):
+            try:
+                other = run(size)
+            except AssertionError:  # The model itself does not take that size.
+                continue
+            except Exception as error:
+                reason = f"branches on the size of the batch, and for {size} cannot be traced"
+                raise refusal(f"{reason}: {error}", origin) from error
+            if size > 1 and _first_difference(first, other, whole):  # 1 is compared by value.
+                raise refusal(f"depends on the size of the batch: it differs for {size}", origin)
     # Axes of 1 broadcast and squeeze, so there the same function may well have other nodes.
     if (parting := _first_difference(first, lone, whole)) and not _agree(first, lone, shape):
         raise refusal("treats a batch of one sample otherwise than a larger one", parting)

@@ -197,7 +197,7 @@ def test_changes_inside_a_library_block_reach_the_checkpoint(rng, tmp_path):
     model, x = ResNet(18, num_classes=3).eval(), rng.standard_normal((1, 3, 16, 16), np.float32)
     model.conv1, model.maxpool = nl.Conv2d(3, 64, 3, 1, 1), nl.Identity()
     model.layer4[0].conv1.stride = model.layer4[0].downsample[0].stride = 1
-    model.fc = nl.Linear(512, 2, bias=False)
+    model.fc = nl.Sequential(nl.Dropout(), nl.Linear(512, 2))
     assert_close(reloaded(model, tmp_path)(x).data, model.eval()(x).data, 1e-6)
 
 

@@ -99,3 +99,10 @@ def test_a_forward_that_is_not_linear_in_a_block_is_not_folded():
     model[0].forward = lambda x: x.tanh()
     with pytest.raises(ValueError, match="not linear"):
         nl.fold(model, (3,), check=False)
+
+
+def test_a_branch_that_works_in_place_leaves_the_others_their_input(rng):
+    x = rng.standard_normal((4, 3), np.float32)
+    for model in nl.Residual(nl.ReLU(True)), nl.Parallel(nl.ReLU(True), nl.Identity()):
+        assert_close(model(x).data, x + np.maximum(x, 0), 1e-6)
+        assert_close(nl.fold(model, (3,))(x), x + np.maximum(x, 0), 1e-6)
