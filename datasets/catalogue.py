@@ -36,6 +36,8 @@ _READERS: dict[str, Callable[..., Any]] = {
 }
 NAMES = tuple(_READERS)
 """The names that `load` takes."""
+OWN_DATA = ("folder", "npz", "table")
+"""The readers of a user's own files."""
 
 
 def load(
@@ -55,8 +57,8 @@ def load(
 
     Args:
         name: cifar10, cifar100, mnist, fashion-mnist, tiny-imagenet, folder, npz, shapes or table.
-        root: The data's folder, its parent or its archive. A published set that is not there is
-            downloaded into the cache.
+        root: The data's folder, its parent or its archive. A published set is downloaded
+            into the cache if this is None, or a folder that is new or empty.
         split: "train", "val" or "test", and for folder, npz and table also "all". One that the
             data lacks raises `MissingSplit`.
         image_size: Bring pictures to this side, or to this (height, width).
@@ -66,7 +68,8 @@ def load(
         task: "classification", "multilabel" or "regression". By default classification, unless
             a .ts file or the table of `like` says otherwise.
         like: An artifact or a checkpoint, whose preprocessing and class numbers to follow.
-        options: `labels` ("fine" or "coarse") for cifar100; `skip_unreadable` for folder and
+        options: `labels` ("fine" or "coarse") for cifar100, and "folders" for folder;
+            `skip_unreadable` for folder and
             tiny-imagenet; `test_size` for folder, npz and table; `size` and `seed` for shapes;
             `target`, `encoding`, `decimal` and `sheet` for table and for a folder's labels;
             `ignore`, `window` and `hop` for table.

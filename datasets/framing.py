@@ -1,6 +1,5 @@
 """The size, channels and scale that pictures are brought to: a data set's `preprocessing`."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,14 +77,8 @@ def preprocessing_for(model: Trained, white: float | None = None) -> dict[str, A
 
 
 def on_scale_of(preprocessing: Mapping[str, Any] | None, pixels: NDArray[np.uint8]) -> NDArray[Any]:
-    """uint8 pictures for a model that was trained on other numbers than those from 0 to 1."""
+    """uint8 images as floats from 0 to 255, for a model that was trained on such, or as is."""
     low, high = (preprocessing or {}).get("range", (0, 1))
     if low >= 0 and _MIN_BYTE_WHITE < high <= 255:
         return pixels.astype(np.float32)
-    if low < 0 or high > 1:
-        warnings.warn(
-            f"the model was trained on values from {low:g} to {high:g}, and pictures are read on "
-            "the scale 0 to 1: give it arrays that are scaled as in training",
-            stacklevel=2,
-        )
     return pixels

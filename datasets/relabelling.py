@@ -58,9 +58,10 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
         else:
             raise ValueError(
                 f"{data.name} has the {'class' if is_single else 'target'} {unknown[0]!r}, which "
-                f"the model lacks: its outputs are {listed(classes)}. Name the data's as the model does"
+                f"the model lacks: its outputs are {listed(classes)}. "
+                "Name the data's as the model does"
             )
-        message = f"{data.name} or the model has only numbers for names: they are matched by number"
+        message = f"{data.name} or the model has only numbers for classes: matched by number"
         warnings.warn(message, stacklevel=2)
     table = np.array([numbers.get(name, -1) for name in data.classes], np.int64)
     if is_single:

@@ -1,15 +1,21 @@
 """What was understood of the data, and what in it would make a score misleading."""
 
+import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from nplayers.files import printable
 
 from .dataset import Dataset
 
 _MAX_LISTED = 20
-# Samples compared at a time.
-_CHUNK = 256
+_CHUNK_BYTES = 1 << 22
+# The samples from which the chance of a repeat is estimated.
+_DRAWN = 256
 # Samples of fewer numbers, such as a sheet's rows, may be equal by chance.
 _MIN_UNIQUE_SIZE = 32
 _MAX_CHANCE_OF_REPEAT = 0.01
@@ -36,7 +42,7 @@ def describe(splits: Mapping[str, Dataset | None]) -> str:
         ]
         lines.append(f"{len(rows):,} classes ({'/'.join(present)}): {listed(rows)}")
     notes = dict.fromkeys(note for data in present.values() for note in data.notes)
-    return "\n  ".join([*lines, *notes])
+    return "\n  ".join(map(printable, [*lines, *notes]))
 
 
 def class_counts(data: Dataset) -> dict[str, int]:
@@ -64,21 +70,51 @@ def check_classes(train: Dataset) -> None:
 def check_splits(splits: Mapping[str, Dataset | None]) -> None:
     """Refuse to train on one class, and warn of copies of training samples in the other splits."""
     (_, train), *others = ((name, data) for name, data in splits.items() if data is not None)
-    if train.task == "classification" and len(found := np.unique(train.labels)) == 1:
-        raise ValueError(
-            f"all training samples of {train.name} are of one class, {train.classes[found[0]]!r}, "
-            "so there is nothing to learn: a classifier needs two classes or more"
-        )
-    if not others or _repeats_by_chance(train):
-        return
-    seen = set(_hashes(train))
+    check_learnable(train)
     for name, data in others:
-        if copies := sum(sample in seen for sample in _hashes(data)):
+        if copies := int(copies_of(train, data).sum()):
             warnings.warn(
                 f"{copies:,} of the {len(data):,} {name} samples are copies of training samples, "
                 f"which flatters the {name} score",
                 stacklevel=2,
             )
+
+
+def check_learnable(train: Dataset) -> None:
+    """Refuse to train on one class."""
+    if train.task == "classification" and len(found := np.unique(train.labels)) == 1:
+        raise ValueError(
+            f"all training samples of {train.name} are of one class, {train.classes[found[0]]!r}, "
+            "so there is nothing to learn: a classifier needs two classes or more"
+        )
+
+
+def copies_of(train: Dataset, data: Dataset) -> NDArray[np.bool_]:
+    """Which samples of `data` are also in `train`; none, where equal samples come by chance."""
+    if repeats_by_chance(train, len(train)):
+        return np.zeros(len(data), bool)
+    return np.isin(sample_hashes(data), sample_hashes(train))
+
+
+def warn_of_copies(samples: str) -> None:
+    """For data with so few distinct samples that none is left to hold out."""
+    warnings.warn(
+        f"all {samples} are copies of training samples, so their score says nothing of new ones",
+        stacklevel=3,
+    )
+
+
+def sample_hashes(data: Dataset) -> NDArray[np.uint64]:
+    """A hash of each sample's bytes, which is the same on every machine."""
+    digests = (hashlib.sha256(each).digest()[:8] for chunk in chunks(data) for each in chunk)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def chunks(data: Dataset) -> Iterator[NDArray[Any]]:
+    """The samples in order, a few megabytes at a time."""
+    step = max(1, _CHUNK_BYTES // max(1, data.take(slice(1)).nbytes))
+    for start in range(0, len(data), step):
+        yield np.ascontiguousarray(data.take(slice(start, start + step)))
 
 
 def listed(names: Sequence[str]) -> str:
@@ -87,17 +123,12 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)
 
 
-def _repeats_by_chance(data: Dataset) -> bool:
-    """Whether a new sample may well equal one of these, were each number drawn on its own."""
+def repeats_by_chance(data: Dataset, count: int) -> bool:
+    """Whether a new sample may well equal one of `count` like these, each number drawn alone."""
     if np.prod(data.sample_shape) >= _MIN_UNIQUE_SIZE:
         return False
-    some = data.take(np.arange(0, len(data), len(data) // _CHUNK + 1))
+    some = data.take(np.arange(0, len(data), len(data) // _DRAWN + 1))
     equal = 1.0
     for values in some.reshape(len(some), -1).T:
         equal *= np.square(np.unique(values, return_counts=True)[1] / len(some)).sum()
-    return equal * len(data) > _MAX_CHANCE_OF_REPEAT
-
-
-def _hashes(data: Dataset) -> Iterator[int]:
-    for start in range(0, len(data), _CHUNK):
-        yield from (hash(sample.tobytes()) for sample in data.take(slice(start, start + _CHUNK)))
+    return equal * count > _MAX_CHANCE_OF_REPEAT

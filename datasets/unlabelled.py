@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from .decoding import read_images, warn_of_skipped
 from .framing import is_picture, on_scale_of, preprocessing_for
-from .images import Doubt, summarised, warn_of
 from .npy import read_npy
-from .samples import as_batch, check_finite
+from .samples import as_batch
 from .sources import existing
 from .tables.rows import Dialect
 from .tables.unlabelled import table_samples
@@ -105,12 +104,10 @@ def _pictures(
     if not is_picture(shape):
         raise ValueError(f"the model takes arrays of shape {shape}: give .npy, not {next(files)}")
     preprocessing = preprocessing_for(model, white)
-    doubts: list[Doubt] = []
     while chunk := list(itertools.islice(files, batch_size)):
-        if samples := read_images(chunk, preprocessing, skipped, doubts):
+        if samples := read_images(chunk, preprocessing, skipped):
             pixels = on_scale_of(model.preprocessing, np.stack(list(samples.values())))
             yield Samples(pixels, [(chunk[place], None) for place in samples])
-    warn_of(summarised(doubts))
 
 
 def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[Samples]:
@@ -121,7 +118,6 @@ def _arrays(files: Iterable[str], model: Trained, batch_size: int) -> Iterator[S
                 f"{path} has shape {array.shape}, and the model takes {shape} or a batch of it"
             )
         batch, is_single = found
-        check_finite(batch, path)
         for start in range(0, len(batch), batch_size):
             inputs = batch[start : start + batch_size]
             if inputs.dtype == np.uint8:

@@ -20,7 +20,7 @@ if sys.platform != "win32":
     import fcntl
 
 FileKind: TypeAlias = Literal[
-    "artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report", "text", "png"
+    "artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report", "text"
 ]
 _Test: TypeAlias = Callable[[Path], bool]
 
@@ -166,7 +166,6 @@ _KINDS: dict[FileKind, tuple[str, _Test]] = {
     "onnx": ("an ONNX export", _starts(r"(?s)\x08.\x12\x08nplayers")),
     "c": ("a C export", _starts(re.escape(C_MARK))),
     "plot": ("a plot", _is_plot),
-    "png": ("a plot", _is_plot),
     "predictions": (
         "a file of predictions",
         _starts(

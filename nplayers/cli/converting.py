@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import json
 import math
 import warnings
 from dataclasses import replace
@@ -21,9 +20,9 @@ from nplayers.importing.pictures import PictureInput
 from nplayers.layers import Flatten, Sequential
 from nplayers.runtime import Program
 from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.predicting import task_of
 
 _PICTURE_FLAGS = ("pixels", "mean", "std", "channels_last")
+_BGR = ("image.bitmappixelformat", "bgr8")
 
 
 def add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,25 +74,17 @@ def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
         args.checkpoint, args.input_shape, output=args.output, per_sample=args.per_sample
     )
     given = {name: value for name in _PICTURE_FLAGS if (value := getattr(args, name))}
-    front = PictureInput(model.input_shape, **given).to(dtype=model.dtype)
+    has_bgr = any((key.lower(), value.lower()) == _BGR for key, value in model.metadata.items())
+    front = PictureInput(model.input_shape, **given, bgr=has_bgr and bool(args.pixels))
     shape, outputs = front.input_shape, model.output_shape(model.input_shape)
+    if args.pixels and front.hint:
+        raise ValueError(f"--pixels is for images, and these have the shape {shape}{front.hint}")
     is_vector = len(outputs) > 1 and math.prod(outputs) in outputs
     flatten = [Flatten()] if (args.pixels or args.classes) and is_vector else []
-    whole = Sequential(front, model, *flatten)
-
-    classes, task = _describe_outputs(model, args)
-    if task not in (None, "classification"):  # Otherwise the last layer tells what it gives.
-        whole.trained_on = ModelInfo(task)
-    preprocessing = _describe_inputs(model, shape, args)
-    program = fold(whole, shape, classes=classes, preprocessing=preprocessing, **options)
-    record = ModelInfo(task or task_of(program), guessed_scale=not (args.pixels or preprocessing))
-    if args.pixels or "shape" in (preprocessing or {}):
-        record = replace(record, low=0.0, high=1.0)
-    program.report["trained_on"] = record.to_json()
-
-    if front.hint and args.pixels:
-        warnings.warn(f"to predict from picture files{front.hint}", stacklevel=2)
-    elif record.guessed_scale and (front.hint or is_picture(shape)):
+    whole = Sequential(front.to(dtype=model.dtype), model, *flatten)
+    whole.trained_on = info = _described(model, shape, math.prod(outputs), args)
+    program = fold(whole, shape, classes=info.classes or None, **options)
+    if info.guessed_scale and (front.hint or is_picture(shape)):
         last = " and --channels-last" if front.hint else ""
         print(f"It takes floats as the file does. For pictures, add --pixels BLACK WHITE{last}.")
     if not args.no_check:
@@ -101,35 +92,22 @@ def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
     return program
 
 
-def _describe_outputs(model: Imported, args: argparse.Namespace) -> tuple[Any, Any]:
-    """The classes and the task, where known. The file's are not those of an inner value."""
-    classes, task = _metadata(model, "classes", list), _metadata(model, "task", str)
-    if args.output is not None:
-        classes = task = None
-    return (
-        read_lines(args.classes) if args.classes else classes,
-        args.task or (task if task in TASKS else None),
+def _described(model: Imported, shape: Shape, outputs: int, args: argparse.Namespace) -> ModelInfo:
+    """What the file says of itself, with what the flags say."""
+    info = ModelInfo.of(model)
+    classes, task = (
+        read_lines(args.classes) if args.classes else info.classes,
+        args.task or info.task,
     )
-
-
-def _describe_inputs(
-    model: Imported, shape: Shape, args: argparse.Namespace
-) -> dict[str, Any] | None:
-    """How files become samples. One of our own exports says so; of another, --pixels does."""
-    stored = _metadata(model, "preprocessing", dict) or {}
-    if is_picture(shape) and (args.pixels or "shape" in stored):
-        return describe_preprocessing(shape, stored.get("resize", "crop"))
+    if outputs == 1 and args.task == "classification":
+        classes = classes or ["0", "1"]
+    described = ModelInfo(task, classes, guessed_scale=not args.pixels)
+    if args.pixels:
+        resize = (info.preprocessing or {}).get("resize", "crop")
+        steps = describe_preprocessing(shape, resize) if is_picture(shape) else None
+        return replace(described, preprocessing=steps, low=0.0, high=1.0)
     is_unchanged = not any(getattr(args, name) for name in _PICTURE_FLAGS)
-    return stored if is_unchanged and stored.keys() & {"table", "range"} else None
-
-
-def _metadata(model: Imported, key: str, kind: type[Any]) -> Any:
-    """An entry that `to_onnx` wrote. Another exporter may use the key for something else."""
-    try:
-        value = json.loads(model.metadata.get(key, "null"))
-    except ValueError:
-        return None
-    return value if isinstance(value, kind) else None
+    return replace(info, task=task, classes=classes) if is_unchanged else described
 
 
 def _check(program: Program, front: PictureInput, args: argparse.Namespace) -> None:

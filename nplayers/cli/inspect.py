@@ -11,8 +11,8 @@ example:
 import argparse
 from pathlib import Path
 
+from nplayers.files import printable
 from nplayers.runtime import Program, codegen, load
-from nplayers.runtime.info import ModelInfo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,13 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
     program = load(args.model)
-    print(f"{args.model}: {args.model.stat().st_size:,} bytes, checksum correct")
+    print(f"{printable(args.model)}: {args.model.stat().st_size:,} bytes, checksum correct")
     print(program.summary())
     if isinstance(rules := program.report.get("rules"), dict):
         fired = ", ".join(f"{name} ({count})" for name, count in rules.items())
-        print(f"rules fired: {fired or 'none'}")
-    if (record := ModelInfo.of(program)) is not None:
-        print(record.summary())
+        print(f"rules fired: {printable(fired) or 'none'}")
+    print(printable(program.trained_on.summary(program.output_shape)))
     print(_memory_in_c(program))
 
 

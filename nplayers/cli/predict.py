@@ -16,22 +16,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from nplayers.autograd.backend import to_host
 from nplayers.datasets.relabelling import is_numbered
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.files import check_replaceable, writing
-from nplayers.runtime import Program
-from nplayers.runtime.predicting import logits, probabilities, task_of
+from nplayers.runtime.predicting import Predictor
 
 from .arguments import add_device_argument, load_program, positive
 from .data import add_table_arguments
 from .predictions import WRITERS, Answer
 from .suffixes import check_suffix
-
-# An existing text file with another suffix is a program, a note or data, and no prediction.
-_SUFFIXES = ("", "txt", "out", "log", *WRITERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,56 +55,38 @@ def run(args: argparse.Namespace) -> None:
     if args.out:
         if args.out.resolve() in map(Path.resolve, [args.model, *map(Path, args.inputs)]):
             raise ValueError(f"--out would overwrite the input {args.out}")
-        _check_output(args.out, suffix)
+        check_replaceable(args.out, "predictions")
         check_suffix(args.out, [".txt", ".csv", ".json"], "predictions are text, .csv or .json")
     options = {key: getattr(args, key) for key in ("white", "encoding", "sheet", "decimal")}
     stream = read_samples(args.inputs, program, args.batch_size, args.skip_unreadable, **options)
-    batches = (list(_predict(program, samples, args.top)) for samples in stream)
+    predictor = Predictor(program)
+    batches = (list(_answers(predictor, samples, args.top)) for samples in stream)
     if args.out is None:
         WRITERS[form](batches, sys.stdout)
         return
     # Excel needs the byte-order mark to read a CSV file as UTF-8.
     encoding = "utf-8-sig" if form == "csv" else "utf-8"
-    with writing(args.out, "text") as temporary, temporary.open("w", encoding=encoding) as file:
+    with (
+        writing(args.out, "predictions") as temporary,
+        temporary.open("w", encoding=encoding) as file,
+    ):
         WRITERS[form](batches, file)
 
 
-def _check_output(path: Path, suffix: str) -> None:
-    """Refuse to replace a file that is plainly not an earlier prediction."""
-    check_replaceable(path, "text")
-    if not (path.is_file() and path.stat().st_size):
-        return
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        start = file.readline(4096).rstrip()
-    is_data = suffix == "csv" and not start.startswith('"file",') and {*",;\t"} & {*start}
-    is_report = suffix == "json" and start.startswith("{")
-    if suffix not in _SUFFIXES or is_data or is_report:
-        raise FileExistsError(
-            f"{path} holds something other than predictions, and --out would overwrite it: choose "
-            "another name, or remove it first"
-        )
-
-
-def _predict(program: Program, samples: Samples, top: int | None) -> Iterator[Answer]:
-    outputs = to_host(program(samples.inputs)).reshape(len(samples.inputs), -1)
-    task, width = task_of(program), outputs.shape[1]
-    names = program.classes or [str(number) for number in range(width)]
+def _answers(predictor: Predictor, samples: Samples, top: int | None) -> Iterator[Answer]:
+    task, names = predictor.task, predictor.names
     if task == "regression" and is_numbered(names):
-        names = ["value"] if width == 1 else [f"value_{name}" for name in names]
-    for (path, row), values in zip(samples.origins, outputs, strict=True):
-        if not np.isfinite(values).all():
-            raise ValueError(f"the model's output for {path} is NaN or infinite")
+        names = ["value"] if len(names) == 1 else [f"value_{name}" for name in names]
+    rows = predictor(samples.inputs, lambda place: _origin(*samples.origins[place]))
+    for (path, row), values in zip(samples.origins, rows, strict=True):
         file = os.fsencode(path).decode(errors="backslashreplace")
-        if task == "regression":
+        if task == "regression" or (task == "multilabel" and top is None):
             # By way of text, so that a float32 does not gain digits that it never had.
-            figures = [(name, float(str(value))) for name, value in zip(names, values, strict=True)]
-            yield Answer(file, row, task, figures)
-            continue
-        shares = probabilities(logits(program, values), task)
-        if task == "multilabel" and top is None:
-            figures = [(name, float(share)) for name, share in zip(names, shares, strict=True)]
-            yield Answer(file, row, task, figures)
+            figures = [float(str(value)) for value in values.ravel()]
+            yield Answer(file, row, task, list(zip(names, figures, strict=True)))
         else:
-            likeliest = np.argsort(-values, kind="stable")[: top or 1]
-            ranked = [(names[i], float(shares[i])) for i in likeliest]
-            yield Answer(file, row, "classification", ranked)
+            yield Answer(file, row, "classification", predictor.ranked(values, top or 1))
+
+
+def _origin(path: str, row: int | None) -> str:
+    return path if row is None else f"sample {row} of {path}"

@@ -1,49 +1,97 @@
 """The samples on which a command scores a trained model."""
 
 import argparse
-import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nplayers import datasets
+from nplayers.autograd.backend import notify
 from nplayers.datasets import Dataset, MissingSplit
+from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.names import SPLIT_NAMES
+from nplayers.datasets.review import repeats_by_chance, sample_hashes, warn_of_copies
 from nplayers.datasets.trained import Trained
+from nplayers.runtime import Program
 from nplayers.runtime.info import ModelInfo
-from nplayers.training.fingerprints import share_trained_on
+from nplayers.storage import ArtifactError
+from nplayers.training import Checkpoint, read_checkpoint
+from nplayers.training.experiment import CHECKPOINT
+from nplayers.training.fingerprints import trained_on_already
 
 from .data import data_options
 
 # The options of a model's training run that hold again when the same reader is scored.
 _INHERITED = ("labels", "test_size", "white")
-# A smaller share of training samples may be rows that a table happens to repeat.
-_FLATTERING_SHARE = 0.1
+# Fewer unknown training samples than this fraction are within the estimate's own error.
+_FLATTERING_FRACTION = 0.1
 
 
-def load_split(args: argparse.Namespace, like: Trained) -> tuple[str, Dataset]:
+def load_split(
+    args: argparse.Namespace, like: Trained, path: Path = Path("model.h5")
+) -> tuple[str, Dataset]:
     """The split to score and its data: `args.split`, or else test, or else val.
 
-    The data is divided as it was for `like`'s training, with a warning if that saw the samples.
+    `like` is the model in the file `path`. If that lies in its run's folder, the data is divided as
+    it was for training, and training samples are left out of a held-out split.
     """
-    record = ModelInfo.of(like) or ModelInfo()
-    if args.dataset is None and args.data and record.dataset in ("folder", "npz", "table"):
-        args.dataset = record.dataset
+    task = ModelInfo.of(like).task
+    if isinstance(like, Program):
+        task, like = like.trained_on.task_for(like.output_shape), _run_of(like, path) or like
+    record = ModelInfo.of(like)
+    if args.dataset is None and args.data:
+        args.dataset = datasets.detect(args.data, record.dataset)
     if args.dataset is None:
-        raise ValueError("say which data to use, with --dataset NAME and perhaps --data PATH")
+        raise ValueError("say which data to use, with --data PATH or --dataset NAME")
     inherited = record.options if record.dataset == args.dataset else {}
     options = {key: inherited[key] for key in _INHERITED if key in inherited}
     if record.dataset == "folder" and "target" in inherited:  # A table's schema has its own.
         options["target"] = inherited["target"]
-    if record.task != "classification":
-        options["task"] = record.task
+    if task not in (None, "classification"):
+        options["task"] = task
     split, data = _find_split(args, options | {"like": like})
-    if split != "train" and (share := share_trained_on(data, record)) >= _FLATTERING_SHARE:
-        warnings.warn(
-            f"about {share:.0%} of these samples were among the model's training samples, so the "
-            "score is not that of held-out data",
-            stacklevel=2,
+    is_official = args.dataset not in OWN_DATA and record.dataset in (None, args.dataset)
+    if args.split in ("train", "all") or is_official:
+        return split, data
+    if record.sketch:
+        return split, _unseen(data, record)
+    if record.dtype is not None and args.test_size is None and "(held-out" in data.name:
+        notify(
+            f"{path.name} is not in its run's folder, so the default fifth is scored: give the "
+            "run's --test-size if it had one, or --split all for new data"
         )
     return split, data
+
+
+def _run_of(model: Program, path: Path) -> Checkpoint | None:
+    """The checkpoint beside an artifact, if it describes the same training."""
+    try:
+        run = read_checkpoint(path.resolve().with_name(CHECKPOINT))
+    except (OSError, ArtifactError):
+        return None
+    ours, theirs = model.trained_on.shipped(), run.trained_on.shipped()
+    same = ("task", "names", "input_shape", "dtype", "preprocessing", "range")
+    return run if all(getattr(ours, key) == getattr(theirs, key) for key in same) else None
+
+
+def _unseen(data: Dataset, record: ModelInfo) -> Dataset:
+    """`data` without the model's training samples, unless equal samples come by chance."""
+    if repeats_by_chance(data, len(record.sketch) // 16):
+        return data
+    known, unknown = trained_on_already(data, record)
+    if known.all() and 2 * len(np.unique(sample_hashes(data))) <= len(data):
+        warn_of_copies("these samples")
+        return data
+    if known.all() or unknown >= _FLATTERING_FRACTION:
+        fraction = known.mean() + unknown * (1 - known.mean())
+        raise ValueError(
+            f"about {fraction:.0%} of these samples were among the model's training samples, so "
+            "they are not held-out data: --split all scores them all the same"
+        )
+    if known.any():
+        notify(f"left out {known.sum():,} of {len(data):,} samples, which the model was trained on")
+    return data.subset(~known)
 
 
 def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str, Dataset]:

@@ -10,7 +10,7 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
 from nplayers.runtime import Program
 from nplayers.runtime.chains import walk
-from nplayers.runtime.info import ModelInfo
+from nplayers.runtime.precision import check_float32
 
 from .feeding import feeding, instructions
 from .graph import OnnxGraph
@@ -25,13 +25,14 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
     """Write a program from `fold` or `load` as an ONNX model, atomically. Needs the onnx extra.
 
     The model maps "input" to "output", both float32 with a free first axis, "batch": divide uint8
-    pixels by 255 first. A float64 program is rounded to float32. The model's metadata holds the
-    class names, the task, the preprocessing and the input's layout and scale as JSON, and its doc
-    string says how to feed it in words.
+    pixels by 255 first. A float64 program is refused unless samples show that float32 gives its
+    results. The model's metadata holds the class names, the task, the preprocessing and the input's
+    layout and scale as JSON, and its doc string says in words how to feed and read it.
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
     stages = [stage.map_arrays(_float32) for stage in program.stages]
+    check_float32(program)
     places = walk(stages, program.input_shape)
     if (size := sum(array.nbytes for stage, _ in places for array in stage.arrays())) > _MAX_BYTES:
         raise ValueError(
@@ -59,11 +60,12 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
+    info = program.trained_on.shipped()
     metadata = {
         "classes": program.classes,
-        "preprocessing": program.preprocessing,
+        "preprocessing": info.preprocessing,
         "input": feeding(program),
-        "task": record.task if (record := ModelInfo.of(program)) else None,
+        "task": info.task,
     }
     model.doc_string = model.graph.input[0].doc_string = instructions(program)
     helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v is not None})

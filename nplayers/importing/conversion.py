@@ -1,13 +1,16 @@
 """`from_onnx`: which of a file's values are the input and the output, and the module between."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
+from nplayers.datasets import TASKS
+from nplayers.runtime.info import ModelInfo
 from nplayers.storage import Limits
 
 from .builder import Builder, Value
@@ -48,6 +51,7 @@ def from_onnx(
     with prefixed(f"cannot import {path}"):
         source = Source(path, limits)
         _check_operators(source, [output] if output else [y.name for y in source.graph.output])
+        is_whole = output is None
         output = _choose_output(source.graph, output)
         softmax = _final_softmax(source.graph, output)
         if logits and softmax is not None:
@@ -67,6 +71,7 @@ def from_onnx(
                     f"{_makers(nodes, [output])} does not depend on the input's values"
                 )
             model = Imported(builder.finish(y), sample, probabilities, source.metadata)
+            model.trained_on = _described(source.metadata, is_whole)
             return model.to(dtype=dtype).eval()
 
         if per_sample and batch not in (None, 1):
@@ -76,6 +81,31 @@ def from_onnx(
         if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
             _check_same(model, convert(_STAND_IN_BATCHES[1]))
         return model
+
+
+def _described(metadata: Mapping[str, str], is_whole: bool) -> ModelInfo:
+    """What `to_onnx` wrote of a model. Its classes and task are not those of an inner value."""
+
+    def entry(key: str, kind: type[Any]) -> Any:
+        try:
+            value = json.loads(metadata.get(key, "null"))
+        except ValueError:
+            return kind()
+        return value if isinstance(value, kind) else kind()  # Another exporter's use of the key.
+
+    steps, task, ends = entry("preprocessing", dict), entry("task", str), entry("input", dict)
+    low, high = (
+        ends["range"] if "range" in ends and ends.get("dtype") == "float32" else (None, None)
+    )
+    is_ours = bool(steps.keys() & {"shape", "table", "range"})
+    return ModelInfo(
+        task=task if is_whole and task in TASKS else None,
+        classes=[str(name) for name in entry("classes", list)] if is_whole else [],
+        preprocessing=steps if is_ours else None,
+        low=low,
+        high=high,
+        guessed_scale=not is_ours and low is None,
+    )
 
 
 def _check_operators(source: Source, outputs: Sequence[str]) -> None:

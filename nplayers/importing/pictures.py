@@ -14,7 +14,7 @@ class PictureInput(Module):
     """From pixels of 0 to 1, channels first, to what a file with samples of `file_shape` takes.
 
     Black and white become `pixels`. From that `mean` is taken, and the rest is divided by `std`:
-    each has one number, or one for each channel.
+    each has one number, or one for each channel in the file's order, which `bgr` makes blue first.
     """
 
     def __init__(
@@ -24,10 +24,11 @@ class PictureInput(Module):
         mean: Sequence[float] = (0,),
         std: Sequence[float] = (1,),
         channels_last: bool = False,
+        bgr: bool = False,
     ) -> None:
         if channels_last and (len(file_shape) != 3 or file_shape[2] > 4):
             raise ValueError(f"--channels-last needs samples (H, W, C), and these are {file_shape}")
-        self.channels_last = channels_last
+        self.channels_last, self.bgr = channels_last, bgr
         self.input_shape = (file_shape[2], *file_shape[:2]) if channels_last else file_shape
         for flag, numbers in ("--mean", mean), ("--std", std):
             if len(numbers) not in (1, self.input_shape[0]):
@@ -54,5 +55,6 @@ class PictureInput(Module):
         return ": add --channels-last" if seems_last else ""
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x[:, [2, 1, 0]] if self.bgr else x
         x = x * self.scale + self.shift if self._rescales else x
         return x.transpose(0, 2, 3, 1) if self.channels_last else x

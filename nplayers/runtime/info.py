@@ -1,19 +1,32 @@
-"""What a model remembers of its training."""
+"""What a model takes and gives, and the part of that which a shipped file may hold."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
+from decimal import Decimal
 from typing import Any
+
+from .outputs import LABEL_PROBABILITIES, LOGITS, OUTPUTS
+
+# All that an artifact or an export may hold of the record, and of a table's schema. A field that
+# is not named here stays in the checkpoint.
+_SHIPPED = (
+    *("task", "classes", "outputs", "input_shape", "dtype", "preprocessing"),
+    *("low", "high", "guessed_scale"),
+)
+_SHIPPED_OF_TABLE = ("columns", "targets", "task", "length", "window", "hop", "decimal", "ranges")
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The record that a trained model, its checkpoint and its artifact share.
+    """The record that a model, its checkpoint and its artifact share, as their `trained_on`.
 
     Attributes:
-        task: "classification", "multilabel" or "regression".
-        classes: The name of each output.
+        task: "classification", "multilabel" or "regression". None until something tells.
+        classes: The name of each output; or two classes for one output, which scores the second.
+        outputs: "logits", "probabilities" that sum to 1, or "label probabilities", each on its own.
         input_shape, dtype, preprocessing: Those of the training samples.
         low, high: The range of the training inputs as the model saw them: 0 and 1 for uint8.
         guessed_scale: Whether nobody said what the model takes black and white to be.
@@ -22,8 +35,9 @@ class ModelInfo:
         sketch: The lowest hashes of single training samples, by which to know them again.
     """
 
-    task: str = "classification"
+    task: str | None = None
     classes: list[str] = field(default_factory=list, repr=False)
+    outputs: str | None = None
     input_shape: list[int] = field(default_factory=list)
     dtype: str | None = None
     preprocessing: dict[str, Any] | None = field(default=None, repr=False)
@@ -38,31 +52,30 @@ class ModelInfo:
 
     def __post_init__(self) -> None:
         kinds: dict[Any, tuple[Any, ...]] = {
-            str: (self.task, self.sketch, *self.classes),
+            str: (self.task or "", self.sketch, *self.classes),
             list: (self.classes, self.input_shape),
             dict: (self.options, self.preprocessing or {}),
             int | float | None: (self.low, self.high),
         }
-        if not all(isinstance(value, kind) for kind, values in kinds.items() for value in values):
+        typed = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)
+        if not typed or self.outputs not in (None, *OUTPUTS):
             raise ValueError("its record of training has a field of the wrong type")
 
     @staticmethod
-    def of(trained: object) -> ModelInfo | None:
-        """The record of a model, a checkpoint or a program, if it has one."""
-        record: ModelInfo | None = getattr(trained, "trained_on", None)
-        return record or ModelInfo.from_report(getattr(trained, "report", None))
+    def of(model: object) -> ModelInfo:
+        """The record of a model, a checkpoint or a program; an empty one if it has none."""
+        return getattr(model, "trained_on", None) or ModelInfo()
 
     @staticmethod
-    def from_report(report: object) -> ModelInfo | None:
-        """The record under the key "trained_on". Fields of later releases are passed over."""
-        stored = report.get("trained_on") if isinstance(report, Mapping) else None
-        if stored is None:
-            return None
+    def from_json(stored: Mapping[str, Any] | None) -> ModelInfo:
+        """The inverse of `to_json`. Fields of later releases are passed over."""
+        stored = stored or {}
         return ModelInfo(**{f.name: stored[f.name] for f in fields(ModelInfo) if f.name in stored})
 
     def to_json(self) -> dict[str, Any]:
-        """The record as plain data."""
-        return asdict(self)
+        """The fields that are set, as plain data."""
+        unset = asdict(ModelInfo())
+        return {name: value for name, value in asdict(self).items() if value != unset[name]}
 
     @property
     def names(self) -> list[str] | None:
@@ -70,14 +83,86 @@ class ModelInfo:
         numbered = all(name == str(number) for number, name in enumerate(self.classes))
         return None if numbered else self.classes
 
+    @property
+    def columns(self) -> list[str] | None:
+        """The names along a sample's first axis, if it comes from a table with a header."""
+        names: list[str] | None = (self.preprocessing or {}).get("table", {}).get("columns")
+        return names
+
+    @property
+    def takes_pixels(self) -> bool:
+        """Whether the inputs are known to be uint8 pixels, divided by 255."""
+        return self.dtype == "uint8" or "shape" in (self.preprocessing or {})
+
+    @property
+    def range(self) -> tuple[float, float] | None:
+        """The least and the greatest input, as far as they are known."""
+        if self.low is not None and self.high is not None:
+            return self.low, self.high
+        low, high = (self.preprocessing or {}).get("range", (0.0, 1.0))
+        return (low, high) if self.takes_pixels or "range" in (self.preprocessing or {}) else None
+
+    def task_for(self, output_shape: Sequence[int]) -> str:
+        """The task; where none is recorded, the one that outputs of this shape and kind suggest."""
+        is_single = math.prod(output_shape) == 1
+        if is_single and len(self.classes) < 2 and self.task != "multilabel":
+            return "regression"  # A softmax of one number would always give 100%.
+        is_labels = self.outputs == LABEL_PROBABILITIES and not is_single
+        return self.task or ("multilabel" if is_labels else "classification")
+
     def fits(self, input_shape: Sequence[int], output_shape: Sequence[int]) -> bool:
         """Whether this can describe a model of these shapes; one with a new head may differ."""
         takes = not self.input_shape or list(input_shape) == self.input_shape
-        return takes and (self.names is None or tuple(output_shape) == (len(self.classes),))
+        return takes and (self.names is None or self.names_fit(output_shape))
 
-    def summary(self) -> str:
+    def names_fit(self, output_shape: Sequence[int]) -> bool:
+        """Whether there is a name for each output along axis 1, or two for a single score."""
+        count, shape = len(self.classes), tuple(output_shape) or (1,)
+        if shape == (1,) and count == 2:
+            return self.task in (None, "classification")
+        return shape[0] == count and (len(shape) == 1 or self.task in ("multilabel", "regression"))
+
+    def shipped(self) -> ModelInfo:
+        """Only what inference needs, with every range rounded outwards.
+
+        The end of a range is one sample's value, and a hash of a short row gives the row away.
+        """
+        steps = None if self.preprocessing is None else dict(self.preprocessing)
+        if steps and "range" in steps:
+            steps["range"] = _rounded_scale(*steps["range"])
+        if steps and "table" in steps:
+            table = {k: v for k, v in steps["table"].items() if k in _SHIPPED_OF_TABLE}
+            if table.get("ranges"):
+                table["ranges"] = [_rounded_outwards(*ends) for ends in table["ranges"]]
+            steps["table"] = table
+        info = ModelInfo(**{name: getattr(self, name) for name in _SHIPPED})
+        if self.low is not None and self.high is not None:
+            low, high = _rounded_scale(self.low, self.high)
+            info = replace(info, low=low, high=high)
+        return replace(info, preprocessing=steps)
+
+    def summary(self, output_shape: Sequence[int]) -> str:
         """The record in a line."""
-        line = f"trained for {self.task}" + (f" on {self.dataset}" if self.dataset else "")
-        if self.low is None or self.high is None:
-            return line
-        return f"{line}, with inputs from {self.low:.4g} to {self.high:.4g}"
+        task = self.task_for(output_shape)
+        line = f"for {task}" + f", with {self.outputs or LOGITS} as outputs" * (
+            task != "regression"
+        )
+        return (
+            line if self.range is None else "{}; inputs from {:g} to {:g}".format(line, *self.range)
+        )
+
+
+def _rounded_scale(low: float, high: float) -> list[float]:
+    """The range of all inputs. Those on the scale of bytes stay recognisable as such."""
+    return [0.0, 255.0] if low >= 0 and 127 < high <= 255 else _rounded_outwards(low, high)
+
+
+def _rounded_outwards(low: float, high: float) -> list[float]:
+    """The range in whole multiples of the largest power of ten that fits in it."""
+    if not math.isfinite(high - low):
+        return [low, high]
+    start, end = Decimal(repr(float(low))), Decimal(repr(float(high)))
+    step = Decimal(10) ** ((end - start) or abs(end)).adjusted() if start or end else 1
+    wider = [float(math.floor(start / step) * step), float(math.ceil(end / step) * step)]
+    # Until it is stable, so that saving a file again changes nothing.
+    return wider if wider == [low, high] else _rounded_outwards(*wider)

@@ -41,7 +41,9 @@ class _Model(Protocol):
     input_shape: Shape
     dtype: Any
     report: dict[str, Any]
-    trained_on: ModelInfo | None
+
+    @property
+    def trained_on(self) -> ModelInfo: ...
 
 
 def largest(array: Array | None) -> float:

@@ -1,7 +1,8 @@
 """From files, pictures and arrays to a program's answers in words."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,9 +11,13 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.datasets.framing import is_picture, on_scale_of, preprocessing_for
 from nplayers.datasets.images import read_image
 from nplayers.datasets.samples import as_batch
+from nplayers.datasets.trained import Trained
 from nplayers.datasets.unlabelled import read_samples
 
+from .graph import Graph
 from .info import ModelInfo
+from .inputs import fills_gaps
+from .outputs import as_logits
 
 # The files that are read before the program runs on them. More only hold more memory.
 _BATCH = 128
@@ -31,69 +36,77 @@ class Prediction(NamedTuple):
     probabilities: dict[str, float]
 
 
-class Model(Protocol):
+class Model(Trained, Protocol):
     """What is needed of a program."""
 
-    input_shape: Shape
     output_shape: Shape
-    classes: list[str] | None
-    preprocessing: dict[str, Any] | None
-    report: dict[str, Any]
 
+    @property
+    def trained_on(self) -> ModelInfo: ...
+    @property
+    def graph(self) -> Graph: ...
     def __call__(self, inputs: Any) -> Array: ...
+
+
+class Predictor:
+    """A program's outputs as named figures, for `Program.predict` and for the command.
+
+    Attributes:
+        task: What the figures are: probabilities of classes or of labels, or a regression's values.
+        names: The name of each figure. Classes or labels that share a name count as one.
+    """
+
+    def __init__(self, model: Model) -> None:
+        info, shape = model.trained_on, model.output_shape
+        self._model, self.task = model, info.task_for(shape)
+        if self.task != "regression" and len(shape) > 1:
+            raise ValueError(f"this is no classifier: it outputs {shape}, so call it")
+        # A class that no training sample had is known only by its number.
+        names = info.classes + [str(n) for n in range(len(info.classes), math.prod(shape[:1]))]
+        self.names = names if self.task == "regression" else list(dict.fromkeys(names))
+        places = {name: place for place, name in enumerate(self.names)}
+        self._places = [places[name] for name in names]
+
+    def __call__(self, batch: Array, origin: Callable[[int], str]) -> Array:
+        """A row of figures for each sample. `origin` names the one at a place, for an error."""
+        outputs = to_host(self._model(batch))
+        for place, (sample, row) in enumerate(zip(batch, outputs, strict=True)):
+            if not np.isfinite(sample).all() and not fills_gaps(self._model.graph, sample[None]):
+                raise ValueError(
+                    f"{origin(place)} holds NaN or infinity, and the model does not fill gaps"
+                )
+            # A mask may rule a class out with a logit of minus infinity.
+            if not np.isfinite(row.max() if self.task == "classification" else row).all():
+                raise ValueError(f"the model's output for {origin(place)} is NaN or infinite")
+        if self.task == "regression":
+            return outputs
+        rows = outputs.reshape(len(batch), -1).astype(np.float64)
+        logits = as_logits(rows, self._model.trained_on.outputs, self.task)
+        merged = np.zeros((len(batch), len(self.names)))
+        if self.task == "multilabel":
+            np.maximum.at(merged.T, self._places, np.exp(-np.logaddexp(0, -logits.T)))
+        else:
+            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+            np.add.at(merged.T, self._places, odds.T / odds.sum(axis=1))
+        return merged
+
+    def ranked(self, probabilities: Array, top: int | None = None) -> list[tuple[str, float]]:
+        """One sample's names and probabilities, likeliest first."""
+        order = np.argsort(-probabilities, kind="stable")[:top]
+        return [(self.names[place], float(probabilities[place])) for place in order]
 
 
 def predict(model: Model, inputs: Any) -> list[Any]:
     """See `Program.predict`."""
-    task, found = task_of(model), list[Any]()
-    if task != "regression" and len(model.output_shape) > 1:
-        raise ValueError(f"this is no classifier: it outputs {model.output_shape}, so call it")
-    names = model.classes or [str(number) for number in range(max(model.output_shape, default=1))]
-    for batch in _batches(model, inputs):
-        for outputs in to_host(model(batch)):
-            if not np.isfinite(outputs).all():
-                raise ValueError(f"the model's output for sample {len(found)} is NaN or infinite")
-            if task == "regression":
-                found.append(outputs.item() if outputs.size == 1 else outputs)
-            else:
-                shares = probabilities(logits(model, outputs.ravel()), task)
-                found.append(_named(shares, names, task))
-    return found
-
-
-def task_of(model: Model) -> str:
-    """Without a record, one output is a quantity: a softmax of it would always give 100%."""
-    if (record := ModelInfo.of(model)) is not None and record.task != "classification":
-        return record.task
-    if record is None and model.report.get("outputs") == "label probabilities":
-        return "multilabel"
-    return "regression" if model.output_shape in ((), (1,)) else "classification"
-
-
-def logits(model: Model, outputs: Array) -> Array:
-    """A model's outputs, on the host, with its own final softmax or sigmoid undone."""
-    kind, tiny = model.report.get("outputs"), np.finfo(outputs.dtype).tiny
-    if kind == "probabilities":
-        return np.log(np.maximum(outputs, tiny))
-    if kind == "label probabilities":
-        return np.log(np.maximum(outputs, tiny)) - np.log(np.maximum(1 - outputs, tiny))
-    return outputs
-
-
-def probabilities(logits: Array, task: str) -> Array:
-    """One sample's logits as probabilities, which sum to 1 unless it may have several labels."""
-    logits = logits.astype(np.float64)
-    if task == "multilabel":
-        return np.exp(-np.logaddexp(0, -logits))
-    odds = np.exp(logits - logits.max())
-    return odds / odds.sum()
-
-
-def _named(shares: Array, names: Sequence[str], task: str) -> Prediction:
-    ranked = {names[i]: float(shares[i]) for i in np.argsort(-shares, kind="stable")}
-    if task == "multilabel":
-        return Prediction([name for name, share in ranked.items() if share > 0.5], ranked)
-    return Prediction(next(iter(ranked)), ranked)
+    predictor, rows = Predictor(model), list[Array]()
+    for batch in filter(len, _batches(model, inputs)):
+        rows.extend(predictor(batch, lambda place: f"sample {len(rows) + place}"))
+    if predictor.task == "regression":
+        return [row.item() if row.size == 1 else row for row in rows]
+    found = [dict(predictor.ranked(row)) for row in rows]
+    if predictor.task == "multilabel":
+        return [Prediction([k for k, p in each.items() if p > 0.5], each) for each in found]
+    return [Prediction(next(iter(each)), each) for each in found]
 
 
 def _batches(model: Model, inputs: Any) -> Iterator[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
@@ -19,10 +20,11 @@ from nplayers.autograd.backend import (
     to_device,
     to_host,
 )
+from nplayers.files import printable
 from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 
-from . import chains, codegen, planning, predicting
+from . import chains, planning, predicting
 from .caching import cached
 from .chains import as_stages
 from .checks import as_shape
@@ -30,7 +32,9 @@ from .compiled import Compiled
 from .encoding import check_size, decode, encode, format_version
 from .graph import Graph
 from .info import ModelInfo
-from .inputs import as_floats, warn_of_scale
+from .inputs import as_floats, check_scale
+from .outputs import LOGITS, kind_of_outputs
+from .precision import check_float32
 from .primitive import Stages
 from .summary import stage_table
 
@@ -50,7 +54,7 @@ class Program:
         classes: The class names, or None.
         preprocessing: How an image file becomes a sample, or None.
         report: What `fold` was asked for, and the multiply-adds before folding.
-        trained_on: The record of the training data, or None.
+        trained_on: What it takes and gives: see `ModelInfo`.
     """
 
     _compiled: Compiled | None = None
@@ -71,14 +75,9 @@ class Program:
         self.stages = tuple(stage.map_arrays(self._adopt) for stage in as_stages(stages))
         self.input_shape = as_shape(input_shape, "input_shape")
         self.output_shape = chains.shapes(self.stages, self.input_shape)[-1]
-        self.classes = None if classes is None else [str(name) for name in classes]
-        if self.classes is not None and (len(self.classes),) != self.output_shape:
-            raise ValueError(
-                f"{len(self.classes)} class names do not fit outputs of shape {self.output_shape}"
-            )
-        self.preprocessing = None if preprocessing is None else dict(preprocessing)
         self.report = dict(report or {})
-        self.trained_on = ModelInfo.from_report(self.report)
+        self._info = self._described(classes, preprocessing)
+        self.report = self._report(self._info)
 
         places = list(chains.walk(self.stages, self.input_shape))
         live = max(math.prod(self.input_shape), chains.live(self.stages, self.input_shape))
@@ -87,6 +86,21 @@ class Program:
         weights = (array.nbytes for stage, _ in places for array in stage.arrays())
         self._chunk_bytes = max(TILE_BYTES, 2 * max(weights, default=0))
 
+    @property
+    def classes(self) -> list[str] | None:
+        return self._info.classes or None
+
+    @property
+    def preprocessing(self) -> dict[str, Any] | None:
+        return self._info.preprocessing
+
+    @cached
+    def trained_on(self) -> ModelInfo:
+        if self._info.outputs is not None or self._info.task == "regression":
+            return self._info
+        kind = kind_of_outputs(self.graph, self.input_shape)
+        return dataclasses.replace(self._info, outputs=kind)
+
     def __call__(self, inputs: Any) -> Array:
         """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
         as_it_is = type(inputs) is np.ndarray or array_module(inputs) is not np
@@ -94,7 +108,7 @@ class Program:
         if batch.shape[1:] != self.input_shape or not batch.ndim:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
-        warn_of_scale(batch, self.trained_on, self.preprocessing)
+        check_scale(batch, self._info)
         if self._compiled is not None and type(batch) is np.ndarray:
             return self._compiled(batch)
         home = device_of(batch)
@@ -119,7 +133,7 @@ class Program:
         That is built for this machine once, and then loaded from the cache. Without GCC or Clang,
         BuildError says what to install.
         """
-        codegen.warn_if_rounded(self.dtype)
+        check_float32(self)
         compiled = Compiled(self.stages, self.input_shape)
         settings: dict[str, Any] = self._settings() | {"dtype": "float32"}
         program = Program(self.stages, **settings)
@@ -139,11 +153,10 @@ class Program:
         return Program(self.stages, **self._settings(), device=device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the artifact, atomically."""
+        """Write the artifact, atomically. It holds only what inference needs."""
         stages = encode([stage.map_arrays(to_host) for stage in self.stages])
-        storage.write(
-            path, "artifact", {**self._settings(), "stages": stages}, format_version(stages)
-        )
+        tree = self._settings(self._info.shipped()) | {"stages": stages}
+        storage.write(path, "artifact", tree, format_version(stages))
 
     @cached
     def graph(self) -> Graph:
@@ -167,7 +180,9 @@ class Program:
                 lines.append(remark)
         if self.classes is not None:
             lines.append(f"{len(self.classes)} classes: {', '.join(self.classes)}")
-        return "\n".join(lines)
+        if "fallback" in self.report:
+            lines.append(str(self.report["fallback"]))
+        return "\n".join(line if line is table else printable(line) for line in lines)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For worker processes. Fresh stages hold none of the closures that running prepares.
@@ -201,9 +216,44 @@ class Program:
             size = min(size, -(-count // 2) * self._sample_bytes)
         return tiles(count, self._sample_bytes, like, size)
 
-    def _settings(self) -> dict[str, Any]:
-        names = ("input_shape", "classes", "preprocessing", "report")
-        return {"dtype": self.dtype.name, **{name: getattr(self, name) for name in names}}
+    def _described(
+        self, classes: Sequence[str] | None, preprocessing: dict[str, Any] | None
+    ) -> ModelInfo:
+        """The record in the report, completed by the other arguments."""
+        stored = ModelInfo.from_json(self.report.get("trained_on"))
+        # Numbers are no names, but two of them say that a single output scores a class.
+        is_binary = len(stored.classes) == 2 and math.prod(self.output_shape) == 1
+        known = stored.classes if stored.names or is_binary else []
+        info = dataclasses.replace(
+            stored,
+            classes=known if classes is None else [str(name) for name in classes],
+            preprocessing=stored.preprocessing if preprocessing is None else dict(preprocessing),
+            outputs=stored.outputs or self.report.get("outputs"),
+        )
+        if info.classes and not info.names_fit(self.output_shape):
+            raise ValueError(
+                f"{len(info.classes)} class names do not fit outputs of shape {self.output_shape}"
+            )
+        return info
+
+    def _report(self, info: ModelInfo) -> dict[str, Any]:
+        """The report with `info` in it, unless the file's other keys say it all."""
+        is_plain = not info.classes or (len(info.classes),) == self.output_shape
+        if is_plain and "trained_on" not in self.report:
+            return self.report
+        outputs = {} if info.outputs in (None, LOGITS) else {"outputs": info.outputs}
+        return self.report | {"trained_on": info.to_json()} | outputs
+
+    def _settings(self, info: ModelInfo | None = None) -> dict[str, Any]:
+        """The arguments but the stages and the device, as a file holds them."""
+        info = info or self._info
+        return {
+            "dtype": self.dtype.name,
+            "input_shape": self.input_shape,
+            "classes": info.classes if (len(info.classes),) == self.output_shape else None,
+            "preprocessing": info.preprocessing,
+            "report": self._report(info),
+        }
 
     def _adopt(self, array: Array) -> Array:
         """An array in this program's type and place, without denormals, which are slow."""

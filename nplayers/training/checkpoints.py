@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from nplayers import storage
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.optim import Optimizer
-from nplayers.datasets import Data, as_dataset
+from nplayers.datasets import Data, Dataset, as_dataset
 from nplayers.datasets.targets import check_task
 from nplayers.layers import Module, from_config
 from nplayers.layers.module import config_of
@@ -20,8 +20,9 @@ from nplayers.runtime.checks import as_shape
 from nplayers.runtime.info import ModelInfo
 from nplayers.storage import ArtifactError, Limits
 
-from .fingerprints import record_training
-from .optimisers import Schedule
+from .fingerprints import activations_of, layer_change, layers_of, record_training
+from .optimisers import Schedule, Update
+from .plans import arguments_of, differences
 
 StrPath = str | os.PathLike[str]
 _SYMPTOMS = (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError)
@@ -46,9 +47,10 @@ class Checkpoint:
     state: dict[str, Any] = field(repr=False)
 
     @property
-    def trained_on(self) -> ModelInfo | None:
-        """The record of the training data and the task, if the file has one."""
-        return ModelInfo.from_report(self.state)
+    def trained_on(self) -> ModelInfo:
+        """The record of the training data and the task. A file without one knows its classes."""
+        own = {"classes": self.classes, "preprocessing": self.preprocessing}
+        return ModelInfo.from_json(self.state.get("trained_on", own))
 
     def save(self, path: StrPath) -> None:
         """Write the file atomically: a kill or a full disk leaves the previous one whole."""
@@ -77,9 +79,11 @@ def save_checkpoint(
             f"save_checkpoint takes a path and then a Module, not {type(model).__name__}"
         )
     check_task(task or "classification")
-    record = ModelInfo.of(model) or ModelInfo()
+    record = ModelInfo.of(model)
     if data is not None:
-        record = record_training(model, as_dataset(data, classes, task or record.task), {})
+        task = task or record.task
+        task = data.task if isinstance(data, Dataset) else task
+        record = record_training(model, as_dataset(data, classes, task or "classification"), {})
     shape = input_shape or record.input_shape or getattr(model, "input_shape", None)
     record = replace(
         record,
@@ -88,7 +92,14 @@ def save_checkpoint(
         input_shape=list(as_shape(shape, "input_shape")) if shape else [],
     )
     parts = {"optimizer": optimizer, "schedule": schedule}
-    state = {name: None if part is None else part.state_dict() for name, part in parts.items()}
+    state: dict[str, Any] = {
+        name: None if part is None else part.state_dict() for name, part in parts.items()
+    }
+    state |= {
+        "plan": _plan(optimizer, schedule),
+        "layers": layers_of(model),
+        "activations": activations_of(model, record.input_shape),
+    }
     Checkpoint(
         config=config_of(model),
         weights=model.state_dict(),
@@ -122,7 +133,8 @@ def load_checkpoint(
 
     The library's layers are rebuilt from their `config()`, on the CPU. A model with your own
     layers must be passed in: it takes the weights, and keeps its device and dtype. An `optimizer`
-    and a `schedule` of that model take their saved state too.
+    and a `schedule` of that model take their saved state too. Another network, kind of optimiser
+    or schedule than the saved one is refused.
     """
     checkpoint = read_checkpoint(path, limits)
     parts = {"optimizer": optimizer, "schedule": schedule}
@@ -134,14 +146,46 @@ def load_checkpoint(
     if model is None:
         model = _rebuild(path, checkpoint)
     else:
+        _refuse_another_network(path, checkpoint, model)
+        given, saved = _plan(optimizer, schedule), checkpoint.state.get("plan", {})
+        if changes := differences(given | saved, given):
+            raise ValueError(f"{path} was saved with other settings: {changes}")
         model.load_state_dict(checkpoint.weights)
     with refusing_inconsistent(path):
         for name, part in parts.items():
             if part is not None:
                 part.load_state_dict(checkpoint.state[name])
-    # Even a file without a record knows its classes.
-    model.trained_on = checkpoint.trained_on or ModelInfo(classes=checkpoint.classes)
+        if optimizer is not None and schedule is not None:
+            Update(optimizer, schedule).check_rate(checkpoint.state)
+    model.trained_on, model.sample_inputs = checkpoint.trained_on, None
     return model.eval()
+
+
+def _plan(optimizer: Optimizer | None, schedule: Schedule | None) -> dict[str, Any]:
+    """What loading their state does not restore, under the keys of `Update.plan`."""
+    parts = {"optimizer": optimizer, "schedule": schedule}
+    names = {name: type(part).__name__ for name, part in parts.items() if part is not None}
+    return names | arguments_of(schedule, "schedule")
+
+
+def _refuse_another_network(path: StrPath, checkpoint: Checkpoint, model: Module) -> None:
+    given, saved = layers_of(model), checkpoint.state.get("layers")
+    if saved is None:  # A file that has only the config tells, unless that has the user's layers.
+        with suppress(ArtifactError):
+            saved = layers_of(_rebuild(path, checkpoint))
+    with refusing_inconsistent(path):
+        # Dropout has no say in what the weights mean, and fine-tuning may well change it.
+        same = {k: v for k, v in given.items() if v.startswith("Dropout(") and k in (saved or {})}
+        change = None if saved is None else layer_change(saved | same, given)
+    before = checkpoint.state.get("activations")
+    if not change and before is not None:
+        now = activations_of(model, checkpoint.input_shape)
+        change = None if now in (None, before) else f"its activations were {before}, not {now}"
+    if change:
+        raise ValueError(
+            f"the weights in {path} are another network's: {change}. To use them all the same, "
+            "call model.load_state_dict(nplayers.training.read_checkpoint(path).weights)"
+        )
 
 
 def _rebuild(path: StrPath, checkpoint: Checkpoint) -> Module:
@@ -180,4 +224,4 @@ def _check(checkpoint: Checkpoint, limits: Limits) -> None:
         raise ValueError("its class names are not a list of text")
     if not isinstance(checkpoint.preprocessing, Mapping | None):
         raise ValueError("its preprocessing is not a mapping")
-    ModelInfo.from_report(checkpoint.state)
+    ModelInfo.from_json(checkpoint.state.get("trained_on"))

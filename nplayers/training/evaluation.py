@@ -1,20 +1,19 @@
 """Scoring a model or an artifact on a data set."""
 
 import math
-import warnings
 
 import numpy as np
 
-from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd import no_grad
 from nplayers.datasets import Data, Dataset, batches
+from nplayers.datasets.relabelling import is_numbered, matched
 from nplayers.layers import Module
 from nplayers.runtime import Program
 from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.inputs import warn_of_scale
-from nplayers.runtime.predicting import logits
+from nplayers.runtime.inputs import check_scale
 
+from .checks import check_gaps, output_kind, spread_samples
 from .inference import outputs_of
-from .matching import matched_to_model
 from .objective import TASKS, LossFunction, Objective
 from .parallel import Group
 from .scores import Scores
@@ -36,15 +35,20 @@ def evaluate(
     mode and is left in the mode it had. The ranks of a `group` share each batch, and all get the
     whole result. `loss` and `task` are as for `fit`.
     """
-    record = ModelInfo.of(model)
-    objective = Objective.of(data, loss, task, record.task if record else None)
+    objective = Objective.of(data, loss, task, ModelInfo.of(model).task)
     dataset = matched_to_model(model, data, objective)
     if len(dataset) == 0:
         raise ValueError("there are no samples to evaluate")
-    if isinstance(model, Module):  # A program looks at its inputs itself.
-        warn_of_scale(dataset.take(slice(16)), record)
-        objective.check_last_layer(model)
-    return score(model, dataset, objective, batch_size, group or Group())
+    check_scale(spread_samples(dataset, 16), ModelInfo.of(model))
+    check_gaps(model, dataset, "data")
+    objective.outputs = output_kind(model, dataset)
+    scores = score(model, dataset, objective, batch_size, group or Group())
+    if math.isnan(scores.loss):  # argmax takes a NaN for the largest logit.
+        raise FloatingPointError(
+            "the model gives NaN or infinity for finite inputs, so it has no score: check its "
+            "weights, and the scale of the inputs"
+        )
+    return scores
 
 
 def score(
@@ -55,10 +59,7 @@ def score(
     with no_grad():
         for batch in batches(data, batch_size, rank=group.rank, ranks=group.size):
             outputs = outputs_of(model, batch.inputs)
-            values = outputs.numpy()
-            if isinstance(model, Program) and data.task != "regression":
-                values = logits(model, values)
-                outputs = Tensor(values) if objective.takes_logits else outputs
+            values = objective.logits(outputs).numpy()
             if start == 0:
                 objective.check(outputs, batch.labels)
             value, mass = objective(outputs, batch.labels).item(), objective.mass(batch.labels)
@@ -68,17 +69,37 @@ def score(
             )
             start += batch.total
     total, mass = group.sum(sums).tolist()
-    if math.isnan(total):  # argmax takes a NaN for the largest logit.
-        warnings.warn("some outputs are NaN or infinite, so the scores are void", stacklevel=3)
     return tally.scores(total / (mass or 1), group)
 
 
 def numbered_for(model: Module | Program, data: Data) -> Dataset:
     """`data` as a data set of single classes, which have the model's class numbers."""
-    record = ModelInfo.of(model)
-    objective = Objective.of(data, None, None, record.task if record else None)
+    objective = Objective.of(data, None, None, ModelInfo.of(model).task)
     if objective.task != "classification":
         raise ValueError(
             f"robustness is measured on a classifier, and the task is {objective.task}"
         )
     return matched_to_model(model, data, objective)
+
+
+def matched_to_model(model: Module | Program, data: Data, objective: Objective) -> Dataset:
+    """`data` as a data set for `objective`, `matched` to the classes that `model` knows."""
+    info = ModelInfo.of(model)
+    is_same_task = info.task in (None, objective.task)
+    # Only training records the samples' type. An imported model's task may be a guess.
+    if isinstance(model, Program) and info.dtype and not is_same_task:
+        raise ValueError(f"the model is for {info.task}, and the data for {objective.task}")
+    dataset = objective.dataset(data)
+    if not len(dataset) or not dataset.named:
+        return dataset
+    if info.classes and (is_same_task or isinstance(model, Program)):
+        return matched(dataset, info.classes)
+    if dataset.task == "classification" and not is_numbered(dataset.classes):
+        # Sorted names are numbered as in training only if none is missing.
+        outputs = objective.logits(outputs_of(model, dataset.take([0]))).shape[1]
+        if len(dataset.classes) != outputs:
+            raise ValueError(
+                f"the labels name {len(dataset.classes)} classes, but the model has {outputs}: "
+                "give them all, as in Dataset(inputs, labels, classes)"
+            )
+    return dataset

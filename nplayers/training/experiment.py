@@ -9,7 +9,9 @@ from typing import Any
 
 from nplayers import datasets
 from nplayers.autograd.backend import resolve_device
-from nplayers.files import check_replaceable
+from nplayers.datasets.catalogue import OWN_DATA
+from nplayers.datasets.review import check_learnable, copies_of, warn_of_copies
+from nplayers.files import check_replaceable, owning
 from nplayers.kernels import get_num_threads, set_num_threads
 
 from . import run_report
@@ -18,11 +20,11 @@ from .checkpoints import Checkpoint, StrPath, read_checkpoint
 from .evaluation import evaluate
 from .fitting import fit
 from .history import Epoch
-from .locking import owning
 from .parallel import Group
 from .preparation import Prepared, prepare
 from .progress import Progress
 from .run_report import CURVES, METRICS
+from .scores import baseline
 from .settings import Settings
 
 ARTIFACT, CHECKPOINT = "model.h5", "checkpoint.h5"
@@ -62,9 +64,11 @@ def run_experiment(
                 raise NotADirectoryError(f"{out} is a file, but --out needs a folder")
             cleanup.enter_context(owning(out / ARTIFACT, out))
             resumed = _run_to_resume(out, settings, resume)
-        resumed = group.broadcast(resumed)
+        if (resumed := group.broadcast(resumed)) is not None:
+            settings = settings.continuing(resumed.settings)
         with group.rank_zero_first():
             run = prepare(settings, test, resumed or like, resumed is not None)
+        run = _without_copies(run, settings, resumed)
         if group.rank == 0:
             _review_data(run, settings, shown)
         facts = _facts(run, settings) | {"device": device, "ranks": group.size, "threads": threads}
@@ -79,7 +83,7 @@ def run_experiment(
             **settings.fit_arguments(),
             checkpoint=out / CHECKPOINT,
             resume=resume,
-            settings=run.stored,
+            settings=run.stored | settings.paths_from(out),
             progress=progress,
             on_epoch=on_epoch,
             group=group,
@@ -89,9 +93,10 @@ def run_experiment(
             metrics = _save_and_test(run, out, device) | facts
             metrics |= run_report.training_metrics(history, run.train.task)
             metrics["total_seconds"] = round(time.perf_counter() - began, 2)
-            metrics["settings"] = settings.to_json()
+            stored = settings.to_json(out)
+            metrics |= {"settings": stored, "model": stored["model"]}
             run_report.save_reports(metrics, history, out)
-            shown.say(run_report.conclusion(metrics, out / ARTIFACT))
+            shown.say(run_report.conclusion(metrics, out / ARTIFACT, settings.data))
     return group.broadcast(metrics)
 
 
@@ -105,18 +110,47 @@ def _run_to_resume(out: Path, settings: Settings, resume: bool) -> Checkpoint | 
     if not resume:
         raise FileExistsError(f"{out} already holds a run: add --resume, or choose another --out")
     check_replaceable(out / ARTIFACT, "artifact")
-    check_replaceable(out / METRICS, "text")
-    check_replaceable(out / CURVES, "png")
+    check_replaceable(out / METRICS, "metrics")
+    check_replaceable(out / CURVES, "plot")
     saved = read_checkpoint(out / CHECKPOINT)
-    if changes := settings.changes_from(saved.settings, _FREE_ON_RESUME):
+    if changes := settings.continuing(saved.settings).changes_from(saved.settings, _FREE_ON_RESUME):
         raise ValueError(f"cannot resume {out} with other settings: {changes}")
     return replace(saved, weights={}, state={})
+
+
+def _without_copies(run: Prepared, settings: Settings, resumed: Checkpoint | None) -> Prepared:
+    """`run` without the held-out samples that are also training samples, which would flatter it.
+
+    A published set stays whole, so that its scores can be compared with other people's.
+    """
+    if settings.dataset not in OWN_DATA:
+        return run
+
+    def distinct(data: datasets.Dataset | None, split: str) -> datasets.Dataset | None:
+        if data is None or not (copies := copies_of(run.train, data)).any():
+            return data
+        if copies.all():
+            warn_of_copies(f"{split} samples")
+            return data
+        rest = data.subset(~copies)
+        note = f"left out of the {split} set: {copies.sum():,} copies of training samples"
+        rest.notes = [*data.notes, note]
+        return rest
+
+    # A run goes on with the validation set that it began with.
+    is_distinct = resumed is None or resumed.settings.get("distinct_validation", False)
+    return replace(
+        run,
+        test=distinct(run.test, "test"),
+        validation=distinct(run.validation, "validation") if is_distinct else run.validation,
+        stored=run.stored | {"distinct_validation": is_distinct},
+    )
 
 
 def _review_data(run: Prepared, settings: Settings, shown: Progress) -> None:
     validation = None if settings.validation == "test" else run.validation
     splits = {"train": run.train, "validation": validation, "test": run.test}
-    datasets.check_splits(splits)
+    check_learnable(run.train)
     shown.say(datasets.describe(splits))
 
 
@@ -130,6 +164,7 @@ def _facts(run: Prepared, settings: Settings) -> dict[str, Any]:
         "outputs": len(run.train.classes),
         "train_samples": len(run.train),
         "validation_samples": 0 if run.validation is None else len(run.validation),
+        "validation_baseline": None if run.validation is None else baseline(run.validation),
         "validated_on_test": settings.validation == "test",
     }
 
@@ -141,6 +176,7 @@ def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
     program = save_artifact(run.model, run.train, out / ARTIFACT, device)
     scores = None if run.test is None else evaluate(program, run.test, loss=run.loss)
     return run_report.score_metrics(scores, run.train.task) | {
+        "baseline": None if run.test is None else baseline(run.test),
         "test_samples": 0 if run.test is None else len(run.test),
         "strategy": program.report.get("strategy"),
         "artifact_bytes": (out / ARTIFACT).stat().st_size,

@@ -2,25 +2,31 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
+from nplayers.datasets.review import chunks, sample_hashes
 from nplayers.layers import Module
 from nplayers.layers.module import LIBRARY, config_of, describe
+from nplayers.runtime import chains
 from nplayers.runtime.info import ModelInfo
 
-# The hashes that a record keeps. More would find a smaller overlap, and each costs 16 bytes.
-_SKETCH_SIZE = 128
-_CHUNK_BYTES = 1 << 22
+from .checks import traced
+
+# The hashes that a record keeps. Each costs a checkpoint 16 bytes.
+_SKETCH_SIZE = 1 << 16
+# A sketch with fewer hashes than this holds every sample's, whichever release wrote it.
+_SURELY_WHOLE = 128
+_ACTIVATIONS = ("rectifier", "clip", "binarize", "elementwise", "softmax")
 
 
 def record_training(model: Module, train: Dataset, source: Mapping[str, Any]) -> ModelInfo:
     """What `model` is to remember of `train`. `source` may be the settings of a whole run."""
-    hashes, (low, high) = _sample_hashes(train), _range(train)
+    hashes, (low, high) = sample_hashes(train), _range(train)
     dataset, options = source.get("dataset"), source.get("data_options")
     return ModelInfo(
         task=train.task,
@@ -40,7 +46,7 @@ def record_training(model: Module, train: Dataset, source: Mapping[str, Any]) ->
 
 def fingerprint(data: Dataset | None) -> str | None:
     """A hash of the samples and their targets, in their order."""
-    return None if data is None else _digest(_sample_hashes(data), data.labels)
+    return None if data is None else _digest(sample_hashes(data), data.labels)
 
 
 def layers_of(model: Module) -> dict[str, str]:
@@ -48,15 +54,41 @@ def layers_of(model: Module) -> dict[str, str]:
     return {name: _constructor_call(layer) for name, layer in model.named_modules()}
 
 
-def share_trained_on(data: Dataset, record: ModelInfo) -> float:
-    """An estimate of the share of `data` that was among a model's training samples.
+def trained_on_already(data: Dataset, record: ModelInfo) -> tuple[Array, float]:
+    """Which samples a model is known to have trained on, and the likely fraction of the others.
 
     The samples whose hashes are as low as the sketch's are a random draw from `data`, and each of
-    them that training saw is in the sketch.
+    them that training saw is in the sketch. So they give an estimate for the others.
     """
-    sketch, hashes = np.frombuffer(bytes.fromhex(record.sketch), ">u8"), _sample_hashes(data)
-    drawn = hashes[hashes <= sketch.max()] if len(sketch) >= _SKETCH_SIZE else hashes
-    return float(np.isin(drawn, sketch).mean()) if len(drawn) else 0.0
+    sketch, hashes = np.frombuffer(bytes.fromhex(record.sketch), ">u8"), sample_hashes(data)
+    known = np.isin(hashes, sketch)
+    if len(sketch) < _SURELY_WHOLE or not (drawn := hashes <= sketch.max()).any():
+        return known, 0.0
+    return known, float(known[drawn].mean() * (~drawn).sum() / max(1, (~known).sum()))
+
+
+def layer_change(saved: Mapping[str, str], given: Mapping[str, str]) -> str | None:
+    """The first difference between two results of `layers_of`, in words."""
+    for name in {**saved, **given}:
+        if (old := saved.get(name, "absent")) != (new := given.get(name, "absent")):
+            return f"{f'layer {name}' if name else 'the model'} was {old}, not {new}"
+    return None
+
+
+def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
+    """The activations in a `forward` of the user's own, which its layers' arguments do not show."""
+    if not shape or is_library_only(model) or (graph := traced(model, shape)) is None:
+        return None
+    stages = (stage for stage, _ in chains.walk([graph], tuple(shape)))
+    names = {
+        getattr(stage, "function", stage.kind) for stage in stages if stage.kind in _ACTIVATIONS
+    }
+    return sorted(names - {"power"})  # How a norm is spelt may change between releases.
+
+
+def is_library_only(model: Module) -> bool:
+    """Whether the layers' names and arguments tell all that `model` computes."""
+    return all(type(layer).__module__.startswith("nplayers.") for layer in model.modules())
 
 
 def _constructor_call(layer: Module) -> str:
@@ -76,21 +108,11 @@ def _class_meant(own: type[Module]) -> type[Module]:
     return parent if same else own
 
 
-def _chunks(data: Dataset) -> Iterator[Array]:
-    step = max(1, _CHUNK_BYTES // max(1, data.take(slice(1)).nbytes))
-    for start in range(0, len(data), step):
-        yield np.ascontiguousarray(data.take(slice(start, start + step)))
-
-
-def _sample_hashes(data: Dataset) -> Array:
-    digests = (hashlib.sha256(sample).digest()[:8] for chunk in _chunks(data) for sample in chunk)
-    return np.frombuffer(b"".join(digests), "<u8")
-
-
 def _range(data: Dataset) -> tuple[float, float]:
     if data.dtype == np.uint8:
         return 0.0, 1.0
-    ends = np.array([(chunk.min(), chunk.max()) for chunk in _chunks(data)])
+    finite = (chunk[np.isfinite(chunk)] for chunk in chunks(data))
+    ends = np.array([(each.min(), each.max()) for each in finite if each.size] or [(0, 0)])
     return float(ends.min()), float(ends.max())
 
 

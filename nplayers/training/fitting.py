@@ -1,9 +1,9 @@
 """`fit`: turns its arguments into the parts of a training loop, and runs that."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ import numpy as np
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.random import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
-from nplayers.datasets.relabelling import matched
+from nplayers.datasets.relabelling import matched, places_of
+from nplayers.files import owning
 from nplayers.kernels import engine, release_buffers
-from nplayers.layers import BatchNorm, Module, Rescale
+from nplayers.layers import Module
+from nplayers.runtime.info import ModelInfo
+from nplayers.runtime.inputs import check_scale
 
 from .checkpoints import Checkpoint, StrPath, refusing_inconsistent
+from .checks import check_gaps, check_uses_input, output_kind, spread_samples, traced
 from .fingerprints import record_training
 from .history import Epoch, History
-from .locking import owning
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
 from .optimisers import Schedule, Update, make_optimizer, make_schedule
@@ -29,6 +32,9 @@ from .resuming import Saver, find_checkpoint
 from .sampling import Augmentation, Sampling
 from .shrinking import Shrinking
 from .whitening import fit_whitening
+
+# The training samples that stay with the model, for `fold` to check itself on.
+_KEPT_SAMPLES = 32
 
 
 def fit(
@@ -107,7 +113,8 @@ def fit(
         group: The processes that share each batch, from `mpi_group`.
 
     Raises:
-        FloatingPointError: The loss or a weight became NaN or infinite.
+        FloatingPointError: The loss or a weight became NaN or infinite, or the run finished with
+            outputs that ignore the input.
     """
     if not isinstance(model, Module):
         raise TypeError(f"fit trains a Module, not a {type(model).__name__}: see load_checkpoint")
@@ -124,17 +131,17 @@ def fit(
         seed = _choose_seed(seed, saved, str(checkpoint), group)
 
         objective = Objective.of(train, loss, task)
-        train, validation = split_off(objective.dataset(train), validation, seed)
+        whole = _numbered_as_before(objective.dataset(train), model, saved)
+        check_gaps(model, whole, "training set")
+        train, held_out = split_off(whole, validation, seed)
+        record = record_training(model, train, settings or {})
+        if held_out is not None and not isinstance(validation, int | float | np.integer):
+            check_gaps(model, held_out, "validation set")
+            check_scale(spread_samples(held_out, _KEPT_SAMPLES), record)
         if group.rank == 0:
             check_classes(train)
-            objective.check_last_layer(model)
-            _warn_of_moving_statistics(model)
-            if train.labels.ndim > 2 and (crop or flip):
-                warnings.warn(
-                    "crop and flip move the inputs but not their targets, whose shape is "
-                    f"{train.labels.shape[1:]}",
-                    stacklevel=2,
-                )
+        if crop or flip:
+            _refuse_spatial_targets(train)
         shifts = {"crop": crop, "flip": flip, "reflect": reflect, "alternate": alternate}
         sampling = Sampling(batch_size, seed, shifts, augment, full_batches)
         per_epoch = sampling.steps_per_epoch(train)
@@ -151,7 +158,7 @@ def fit(
         trainer = Trainer(
             model,
             train,
-            validation,
+            held_out,
             objective=objective,
             sampling=sampling,
             update=Update(optimizer, scheduler, momentum, clip_grad_norm, optimizer_options),
@@ -163,15 +170,18 @@ def fit(
             shrinking=None if scales is None else Shrinking(scales, stopping.epochs),
         )
 
-        record = record_training(model, train, settings or {})
         saver = None if checkpoint is None else Saver(trainer, checkpoint, record, settings or {})
         if saver is not None and saved is not None:
             saver.resume(saved)
-        model.trained_on = record
+        objective.outputs = output_kind(model, train)
+        model.trained_on = replace(record, outputs=objective.outputs)
+        model.sample_inputs = spread_samples(train, _KEPT_SAMPLES)
         cleanup.callback(release_buffers)
         has_kernels = model.device == "cpu" and model.dtype == np.float32
         trainer.history.engine = cleanup.enter_context(engine.training(has_kernels, group.rank > 0))
         trainer.run(None if saver is None else saver.save)
+        if stopping.finished(trainer.history):
+            check_uses_input(model, train, objective.outputs)
     return trainer.history
 
 
@@ -203,6 +213,27 @@ def split_off(
     return train, held_out
 
 
+def _numbered_as_before(train: Dataset, model: Module, saved: Checkpoint | None) -> Dataset:
+    """`train` with the class numbers that the model has learnt, if it has only those classes."""
+    info = ModelInfo.of(saved or model)
+    if not (train.named and info.task == train.task and info.classes != train.classes):
+        return train
+    if len(places_of(train.classes, info.classes)) < len(train.classes):
+        return train  # Another problem, whose classes take the outputs over.
+    graph = traced(model, train.sample_shape)
+    has_new_head = graph is not None and not info.names_fit(graph.output_shape(train.sample_shape))
+    return train if has_new_head else matched(train, info.classes)
+
+
+def _refuse_spatial_targets(train: Dataset) -> None:
+    shape, targets = train.sample_shape, train.labels.shape[1:]
+    if len(targets) > 1 or (targets and targets[0] in (math.prod(shape), math.prod(shape[1:]))):
+        raise ValueError(
+            f"crop and flip would move the inputs but not their targets, whose shape is {targets}: "
+            "leave them out (--crop 0 --no-flip), or add moved copies of both to the data"
+        )
+
+
 def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and count < 1:
@@ -218,19 +249,3 @@ def _choose_seed(seed: int | None, saved: Checkpoint | None, path: str, group: G
     if seed < 0:
         raise ValueError(f"seed must be 0 or more; got {seed}")
     return seed
-
-
-def _warn_of_moving_statistics(model: Module) -> None:
-    """A part that was put in evaluation mode on its own is meant to keep its statistics."""
-    names = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, BatchNorm | Rescale)
-        and not (layer.training or layer.statistics_frozen)
-    ]
-    if model.training and names:
-        warnings.warn(
-            f"fit puts layer {', '.join(names)} back in training mode, so its running statistics "
-            "will move: call freeze_statistics() on it to hold them",
-            stacklevel=3,
-        )

@@ -1,7 +1,6 @@
 """What training minimises: the tasks, their losses, and a loss of the user's own."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -11,11 +10,12 @@ import numpy as np
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device
 from nplayers.datasets import Data, Dataset, as_dataset
-from nplayers.layers import Module, Sequential, Sigmoid, losses
+from nplayers.layers import losses
+from nplayers.layers.joining import cat
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
+from nplayers.runtime.outputs import LOGITS, as_logits
 
 from .broadcasting import broadcasts
-from .inference import are_probabilities
 from .plans import arguments_of, function_name
 from .tallies import ClassTally, ErrorTally, LabelTally, Tally
 
@@ -55,11 +55,14 @@ class Objective:
 
     A data set keeps N single numbers as (N, 1). With `flat`, they were given as (N,): a loss of
     the user's own gets them so, and any loss does if the model's outputs are (N,).
+    `outputs` says what the model gives. The library's losses get logits, and the user's own the
+    outputs as they are.
     """
 
     loss: LossFunction
     task: str
     flat: bool = False
+    outputs: str = LOGITS
 
     @staticmethod
     def of(
@@ -83,9 +86,9 @@ class Objective:
         flat = paired and not has_classes and np.ndim(data[1]) == 1  # type: ignore[index]
         return Objective(LOSSES[TASKS[task].loss]() if given is None else given, task, flat)
 
-    def dataset(self, data: Data, classes: list[str] | None = None) -> Dataset:
+    def dataset(self, data: Data) -> Dataset:
         """`data` as a data set for this task."""
-        return as_dataset(data, classes, self.task)
+        return as_dataset(data, task=self.task)
 
     @property
     def name(self) -> str:
@@ -120,6 +123,8 @@ class Objective:
         """The loss of a batch whose targets are on the host."""
         if not self.mass(targets):  # Its mean is 0 / 0. Other ranks still need its backward pass.
             return outputs.sum() * 0
+        if self.takes_logits:
+            outputs = self.logits(outputs)
         if self.task != "classification":
             targets = self._shaped(targets, outputs).astype(outputs.dtype, copy=False)
             targets = to_device(targets, outputs.device)
@@ -133,25 +138,13 @@ class Objective:
             raise ValueError(f"the loss {self.name} must return one number, not {value.shape}")
         return value.reshape(()) if value.ndim else value
 
-    def check_last_layer(self, model: Module) -> None:
-        """Warn of a final sigmoid, which unlike a softmax cannot be told from its outputs."""
-        while isinstance(model, Sequential) and len(model):
-            model = model[-1]
-        if self.task == "multilabel" and isinstance(model, Sigmoid):
-            warnings.warn(
-                "the model ends in a Sigmoid, but its outputs are scored as logits, so every label "
-                "counts as given: leave it out, and use BCEWithLogitsLoss",
-                stacklevel=3,
-            )
+    def logits(self, outputs: Tensor) -> Tensor:
+        """The outputs as a logit for each class or label, with any softmax or sigmoid undone."""
+        result: Tensor = as_logits(outputs, self.outputs, self.task, Tensor.log, cat)
+        return result
 
     def check(self, outputs: Tensor, targets: Array) -> None:
         """Look at a first batch for the mistakes that would still give a loss."""
-        if isinstance(self.loss, CrossEntropyLoss) and are_probabilities(outputs.data):
-            warnings.warn(
-                "the model's outputs are probabilities, and cross-entropy applies a second "
-                "softmax: leave out the model's own, as from_onnx(..., logits=True) does",
-                stacklevel=2,
-            )
         if not isinstance(self.loss, Loss):
             self._refuse_broadcasting(outputs, targets)
 

@@ -1,6 +1,7 @@
 """Optimisers and schedules by name, and the update that they make of a gradient."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -95,6 +96,14 @@ class Update:
             **arguments_of(self.schedule, "schedule"),
         }
 
+    def check_rate(self, loaded: Mapping[str, Any]) -> None:
+        """Refuse a change that `plan` cannot show, such as one in a schedule's own function."""
+        rate = loaded["optimizer"]["param_groups"][0]["lr"]
+        if not math.isclose(rate, self.lr, rel_tol=1e-6):
+            raise ValueError(
+                f"the schedule has changed, and gives the rate {self.lr:.3g}, not {rate:.3g}"
+            )
+
     def schedule_lengths(self) -> list[str]:
         """The keys of `plan` that count the schedule's steps, and so may grow with the epochs."""
         schedule = self.schedule if isinstance(self.schedule, LRScheduler) else None
@@ -164,4 +173,7 @@ def make_schedule(schedule: str | Schedule, optimizer: Optimizer, steps: int) ->
         return schedule
     if schedule not in SCHEDULES:
         raise ValueError(f"unknown schedule {schedule!r}: choose from {', '.join(SCHEDULES)}")
+    if schedule in ("linear", "cosine"):  # They go on from the rate that an earlier run left.
+        for group, rate in zip(optimizer.param_groups, initial_rates(optimizer), strict=True):
+            group["lr"] = rate
     return SCHEDULES[schedule](optimizer, steps)

@@ -1,6 +1,5 @@
 """A trainer's checkpoint: saving it, and continuing from it only what is the same run."""
 
-import math
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -16,13 +15,17 @@ from nplayers.layers.module import config_of
 from nplayers.runtime.info import ModelInfo
 
 from .checkpoints import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
-from .fingerprints import fingerprint, layers_of
+from .fingerprints import activations_of, fingerprint, is_library_only, layer_change, layers_of
 from .inference import outputs_of
 from .loop import Trainer
 from .plans import differences
 
 # The share of the largest output by which another device or engine may differ, with room to spare.
 _ROUNDING = 0.01
+_DATA = (
+    *("training data", "validation data", "classes"),
+    *("the training samples' fingerprint", "the validation samples' fingerprint"),
+)
 
 
 class Saver:
@@ -34,6 +37,7 @@ class Saver:
         self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
         model = trainer.model
         self._layers = layers_of(model)
+        self._activations = activations_of(model, record.input_shape)
         frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
         self._plan = {
             **trainer.sampling.plan(),
@@ -59,6 +63,7 @@ class Saver:
         state: dict[str, Any] = trainer.state_dict() | {
             "plan": self._plan,
             "layers": self._layers,
+            "activations": self._activations,
             "epochs": trainer.stopping.epochs,
             "probe": self._sample_outputs(),
             "start": trainer.start,
@@ -110,8 +115,12 @@ class Saver:
             fixed = {key: value for key, value in self._plan.items() if key not in free}
             # An older file holds less of the plan.
             changes = differences(self._plan | state["plan"], fixed)
-            layer = _first_change(state.get("layers", self._layers), self._layers)
+            other_data = differences(self._plan | state["plan"], {key: fixed[key] for key in _DATA})
+            layer = layer_change(state.get("layers", self._layers), self._layers)
             begun = len(state["history"]["step_losses"]) / trainer.steps_per_epoch
+        # The data comes first, since a layer's arguments may be its statistics.
+        if other_data:
+            raise ValueError(f"cannot resume {path}, since the data has changed: {other_data}")
         if layer:
             raise ValueError(f"cannot resume {path}, whose weights are another network's: {layer}")
         if changes:
@@ -120,7 +129,7 @@ class Saver:
             raise ValueError(f"{path} is {begun:.3g} epochs in, which is past epochs={epochs}")
 
     def _change_of_course(self, state: Mapping[str, Any]) -> str | None:
-        """Why the trainer, which has loaded `state`, will not go on as the saved run would have."""
+        """What more epochs change for the trainer, which has loaded `state`."""
         trainer, update = self._trainer, self._trainer.update
         planned, epochs = state["epochs"], trainer.stopping.epochs
         lengths = update.schedule_lengths()
@@ -129,16 +138,13 @@ class Saver:
         if planned != epochs and (is_stretched or trainer.shrinking is not None):
             what = "schedule" if is_stretched else "schedule of scales"
             return f"the {what} was laid out for {planned} epochs and now spans {epochs}"
-        # This notices what the plan cannot hold, such as a function in a schedule of one's own.
-        rate = state["optimizer"]["param_groups"][0]["lr"]
-        if not math.isclose(rate, update.lr, rel_tol=1e-6):
-            return f"the schedule has changed, and gives the rate {update.lr:.3g}, not {rate:.3g}"
+        update.check_rate(state)
         return None
 
     def _sample_outputs(self) -> Array | None:
         """Two samples' outputs, where the layers' arguments do not tell what they compute."""
         model = self._trainer.model
-        if all(type(layer).__module__.startswith("nplayers.") for layer in model.modules()):
+        if is_library_only(model):
             return None
         return outputs_of(model, self._trainer.train.take(slice(2))).numpy()
 
@@ -166,10 +172,3 @@ def _differ(saved: Array | None, outputs: Array | None) -> bool:
     if saved is None or outputs is None:
         return False
     return bool(np.abs(outputs - saved).max() > _ROUNDING * np.abs(saved).max())
-
-
-def _first_change(saved: Mapping[str, str], given: Mapping[str, str]) -> str | None:
-    for name in {**saved, **given}:
-        if (old := saved.get(name, "absent")) != (new := given.get(name, "absent")):
-            return f"{f'layer {name}' if name else 'the model'} was {old}, not {new}"
-    return None

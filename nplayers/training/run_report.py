@@ -9,11 +9,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nplayers.files import printable
 from nplayers.reports import save_text
 
 from .history import History
 from .objective import TASKS
-from .scores import Scores, metric_name, worded
+from .scores import Scores, beside_baseline, metric_name, worded
 
 METRICS, CURVES = "metrics.json", "curves.png"
 # Where the balanced accuracy is worth a mention: the largest class over an even share.
@@ -48,7 +49,7 @@ def save_reports(metrics: dict[str, Any], history: History, out: Path) -> None:
     metrics["step_losses"] = [float(f"{loss:.5g}") for loss in history.step_losses]
     # A line for each key: indenting would give each of thousands of losses its own.
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items()]
-    save_text(out / METRICS, "{\n" + ",\n".join(lines) + "\n}")
+    save_text(out / METRICS, "{\n" + ",\n".join(lines) + "\n}", "metrics")
     if importlib.util.find_spec("matplotlib"):
         history.plot(out / CURVES, "test" if metrics["validated_on_test"] else "validation")
 
@@ -66,7 +67,7 @@ def is_unbalanced(majority_share: float, classes: int) -> bool:
 def introduction(facts: Mapping[str, Any]) -> str:
     """The line before training."""
     watched = "the TEST set's " if facts["validated_on_test"] else ""
-    return (
+    return printable(
         f"{facts['model']} ({facts['parameters']:,} parameters) on {facts['dataset']}"
         f"{' (generated)' if facts['generated_data'] else ''}: {facts['train_samples']:,} samples "
         f"to train on, {watched}{facts['validation_samples']:,} to validate on; "
@@ -74,43 +75,43 @@ def introduction(facts: Mapping[str, Any]) -> str:
     )
 
 
-def conclusion(metrics: Mapping[str, Any], artifact: Path) -> str:
+def conclusion(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> str:
     """The last lines: the score, the file and the time, and a command to go on with."""
     size = metrics["artifact_bytes"]
     written = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     times = (_duration(metrics[key]) for key in ("training_seconds", "total_seconds"))
-    return "\n".join(
-        [
-            _score_line(metrics),
-            "saved {} ({}); training took {}, and this whole run {}".format(
-                artifact, written, *times
-            ),
-            f"next: {shlex.join(['nplayers', *_next_command(metrics, artifact)])}",
-        ]
-    )
+    lines = [
+        _score_line(metrics),
+        "saved {} ({}); training took {}, and this whole run {}".format(artifact, written, *times),
+        f"next: {shlex.join(['nplayers', *_next_command(metrics, artifact, data)])}",
+    ]
+    return "\n".join(map(printable, lines))
 
 
 def _score_line(metrics: Mapping[str, Any]) -> str:
     main = TASKS[metrics["task"]].metric
     if not metrics["test_samples"]:
-        validated = metrics[f"validation_{main}"]
-        known = "" if validated is None else f"; validation {worded(main, validated)}"
-        return f"the artifact was not scored, for want of a test set{known}"
+        line = "the artifact was not scored, for want of a test set"
+        if (validated := metrics[f"validation_{main}"]) is None:
+            return line
+        beside = beside_baseline(main, validated, metrics["validation_baseline"])
+        return f"{line}; validation {worded(main, validated)}; {beside}"
     keys = [main, "mae", "r2", "macro_f1"]
     if is_unbalanced(metrics.get("test_majority_share", 0), metrics["outputs"]):
-        keys += ["balanced_accuracy", "majority_share"]
+        keys.append("balanced_accuracy")
     figures = [worded(k, v) for k in keys if (v := metrics.get(f"test_{k}")) is not None]
     kind = "generated samples" if metrics["generated_data"] else "samples"
     caveat = " (optimistic: training watched them)" if metrics["validated_on_test"] else ""
     first, *others = figures or [f"{metric_name(main)} undefined"]
-    return ", ".join([f"test {first} on {metrics['test_samples']:,} {kind}{caveat}", *others])
+    line = ", ".join([f"test {first} on {metrics['test_samples']:,} {kind}{caveat}", *others])
+    return f"{line}; {beside_baseline(main, metrics[f'test_{main}'], metrics['baseline'])}"
 
 
-def _next_command(metrics: Mapping[str, Any], artifact: Path) -> list[str]:
+def _next_command(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> list[str]:
     if not metrics["test_samples"]:
         return ["inspect", str(artifact)]
     settings = metrics["settings"]
-    options = {"dataset": settings["dataset"], "data": settings["data"]}
+    options = {"dataset": settings["dataset"], "data": data}
     options |= {key: settings["data_options"].get(key) for key in _FILE_OPTIONS}
     flags = [word for k, v in options.items() if v is not None for word in (f"--{k}", str(v))]
     skip = ["--skip-unreadable"] if settings["data_options"].get("skip_unreadable") else []

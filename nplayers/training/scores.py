@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nplayers.autograd.backend import Array
+from nplayers.datasets import Dataset
 
 _NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "f1": "F1", "macro_f1": "macro F1"}
 
@@ -126,6 +127,29 @@ class RegressionEvaluation:
 
 
 Scores: TypeAlias = Evaluation | MultilabelEvaluation | RegressionEvaluation
+
+
+def baseline(data: Dataset) -> float:
+    """The task's main metric for the best answer that ignores the input.
+
+    That is the largest class, the commonest labels, or the mean of each target.
+    """
+    if data.task == "classification":
+        return float(np.bincount(data.labels).max() / len(data))
+    axes = (0, *range(2, data.labels.ndim))
+    if data.task == "regression":
+        return math.sqrt(data.labels.var(axes, np.float64).mean())
+    hits = np.cumsum(np.sort((data.labels >= 0.5).sum(axes))[::-1])
+    given = np.arange(1, len(hits) + 1) * (data.labels.size // len(hits))
+    return float((2 * hits / (given + hits[-1])).max())
+
+
+def beside_baseline(key: str, value: float | None, constant: float) -> str:
+    """The words that follow a score: its baseline, and whether the score fails to beat that."""
+    answer = {"accuracy": "the majority class", "f1": "the commonest labels", "rmse": "the mean"}
+    words = f"baseline {worded(key, constant).split()[-1]} ({answer[key]})"
+    beats = value is not None and (value < constant if key == "rmse" else value > constant)
+    return words if beats else f"{words}, which the model does not beat"
 
 
 def metric_name(key: str) -> str:

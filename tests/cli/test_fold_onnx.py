@@ -55,12 +55,12 @@ def test_pictures(black, white, fold, keras, tmp_path, rng, capsys):
     assert best["probability"] == pytest.approx(expected.max(), abs=1e-5)
 
 
-def test_without_pixels_floats_are_the_files_and_bytes_a_guess(fold, keras, rng):
+def test_without_pixels_floats_are_the_files_and_bytes_refused(fold, keras, rng):
     assert "add --pixels BLACK WHITE and --channels-last" in fold(keras)
     program, x = nl.load("model.h5"), 255 * rng.random((2, 4, 5, 3), np.float32)
     with warnings.catch_warnings(action="error"):
         assert_close(program(x), run_in_runtime(keras, x), 1e-4)
-    with pytest.warns(UserWarning, match="guess"):
+    with pytest.raises(ValueError, match="--pixels"):
         program(x.astype(np.uint8))
 
 

@@ -78,10 +78,10 @@ def test_npy_pictures_in_their_usual_layouts(predict):
         assert rows == ([0, 1, 2] if count == 3 else [None])
 
 
-def test_pixels_that_are_not_uint8_get_a_warning(predict):
+def test_pixels_that_are_not_uint8_are_refused(predict):
     artifact(preprocessing={"shape": [3, 8, 8], "resize": "crop"})
     np.save("a.npy", np.full((3, 8, 8), 255))
-    assert "only uint8 is divided by 255" in predict("a.npy").err
+    assert "uint8 are divided by 255" in predict("a.npy", status=1).err
 
 
 def test_a_model_of_signals_takes_arrays_and_no_pictures(predict, tmp_path, rng):
@@ -118,9 +118,10 @@ def test_an_unreadable_image_is_named_or_counted(predict, tmp_path):
     artifact()
     save_picture(tmp_path / "album/a.png")
     (tmp_path / "album/b.png").write_text("not a picture")
-    (tmp_path / "out.json").write_text("earlier")
+    predict("album/a.png", "--out", "out.json")
+    earlier = (tmp_path / "out.json").read_text()
     assert "b.png" in predict("album", "--out", "out.json", status=1).err
-    assert (tmp_path / "out.json").read_text() == "earlier"
+    assert (tmp_path / "out.json").read_text() == earlier
     printed = predict("album", "--skip-unreadable")
     assert len(printed.out.splitlines()) == 1
     assert "skipped 1 of 2" in printed.err
@@ -132,7 +133,7 @@ def test_an_unreadable_image_is_named_or_counted(predict, tmp_path):
         (["absent.png"], "absent.png does not exist"),
         (["empty"], "empty has no pictures"),
         (["small.npy"], "shape (3, 4, 4), and the model takes (3, 8, 8)"),
-        (["nan.npy"], "sample 0 of nan.npy holds NaN"),
+        (["nan.npy"], "nan.npy holds NaN"),
         (["none.npy"], "no sample"),
         (["text.npy"], "text.npy is not a whole .npy file"),
         (["nan.npy", "--out", "model.h5"], "would overwrite"),

@@ -52,7 +52,7 @@ def read(path="run/metrics.json"):
 
 def test_the_last_lines_sum_up_and_give_a_command_that_runs(run):
     score, saved, following = run(TRAIN).out.splitlines()[-3:]
-    assert score == f"test accuracy {read()['test_accuracy']:.2%} on 30 samples"
+    assert score.startswith(f"test accuracy {read()['test_accuracy']:.2%} on 30 samples; baseline")
     assert f"({Path('run/model.h5').stat().st_size / 1000:.0f} kB); training took" in saved
     run(following.removeprefix("next: nplayers "))
     assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
@@ -82,10 +82,9 @@ def test_the_c_engine_compiles_an_artifact(run, compiler, monkeypatch):
     run(f"{TRAIN} --engine numpy")
     compiled, compile_ = [], nl.Program.compile
     monkeypatch.setattr(nl.Program, "compile", lambda self: compiled.append(self) or compile_(self))
-    np.save("a.npy", np.float32(images(4, (3, 8, 8))[0]))
+    np.save("a.npy", images(4, (3, 8, 8))[0])
     expected = run("predict run/model.h5 a.npy")
     assert run("predict run/model.h5 a.npy --engine c") == expected
-    assert "too large" in expected.err
     run(f"evaluate run/model.h5 {DATA} --engine c")
     assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
     assert len(compiled) == 2
@@ -141,36 +140,17 @@ def test_a_run_resumes_from_another_folder_but_not_on_other_samples(run, monkeyp
     assert read("../run/metrics.json")["epochs"] == 3
     pixels, labels = images(60, (3, 8, 8), seed=5)
     np.savez("other.npz", x_train=pixels, y_train=labels, x_test=pixels[:3] // 2, y_test=labels[:3])
-    assert "other settings" in run(f"{resume} --epochs 4 --data other.npz", 1).err
+    assert "the data has changed" in run(f"{resume} --epochs 4 --data other.npz", 1).err
 
 
-@pytest.mark.parametrize(
-    ("trained", "asked", "split", "samples", "flattered"),
-    [
-        ("--test-size 0", "", "all", 60, True),
-        ("--test-size 0", "--test-size 0.2", "test", 12, True),
-        ("--test-size 0.1", "", "test", 6, False),
-        ("--test-size 0.1", "--test-size 0.5", "test", 30, True),
-    ],
-)
-def test_evaluate_follows_the_split_of_training(run, trained, asked, split, samples, flattered):
-    np.savez("data.npz", **dict(zip("xy", images(60, (3, 8, 8)), strict=True)))
-    run(f"{TRAIN} {trained} --validation 0")
-    printed = run(f"evaluate run/model.h5 {DATA} {asked}")
-    report = read("evaluation/evaluation.json")
-    assert (report["split"], report["samples"]) == (split, samples)
-    assert ("among the model's training samples" in printed.err) == flattered
-
-
-def test_a_picture_for_a_model_of_unscaled_pixels_is_right_or_warned_of(run):
+def test_a_picture_for_a_model_of_unscaled_pixels_is_read_on_their_scale(run):
     pixels, labels = images(60, (3, 8, 8))
     np.savez("data.npz", x=pixels.astype(np.int64), y=labels)
     run(f"{TRAIN} --normalize --lr 0.03")
     for index in range(3):
         save_picture(Path(f"pictures/{index}.png"), pixels[index])
     printed = run("predict run/model.h5 pictures")
-    right = [line.split()[1] for line in printed.out.splitlines()] == ["0", "1", "2"]
-    assert right or "trained on 0 to" in printed.err
+    assert [line.split()[1] for line in printed.out.splitlines()] == ["0", "1", "2"]
 
 
 def test_an_artifact_that_is_not_the_model_is_folded_again_by_layers(run, monkeypatch):
@@ -238,7 +218,7 @@ def test_unbalanced_classes_are_weighed_and_reported(run, rng):
     labels = (np.arange(400) % 10 == 0).astype(int)
     np.savez("data.npz", x=rng.standard_normal((400, 1)) + 1.5 * labels[:, None], y=labels)
     flags = "--epochs 6 --lr 0.05"
-    assert "majority share 90.00%" in run(f"{TRAIN} {flags} --out plain").out
+    assert "baseline 90.00% (the majority class)" in run(f"{TRAIN} {flags} --out plain").out
     run(f"{TRAIN} {flags} --class-weights balanced --label-smoothing 0.01 --clip-grad-norm 5")
     plain = read("plain/metrics.json")
     assert read()["test_balanced_accuracy"] > plain["test_balanced_accuracy"]

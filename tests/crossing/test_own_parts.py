@@ -97,9 +97,9 @@ def test_more_epochs_are_announced_only_where_they_change_the_course(train):
         train(scales=(0.5, 1), file="scaled.h5", epochs=3)
 
 
-def test_a_schedule_whose_function_changed_is_announced(train):
+def test_a_schedule_whose_function_changed_is_refused(train):
     train(schedule=partial(ByFunction, function=lambda step: 0.01), max_steps=2)
-    with pytest.warns(UserWarning, match="the rate 0.02, not 0.01"):
+    with pytest.raises(ValueError, match=r"the rate 0\.02, not 0\.01"):
         train(schedule=partial(ByFunction, function=lambda step: 0.02))
 
 
@@ -141,20 +141,16 @@ def test_a_sweep_does_not_score_a_trial_that_ends_within_an_epoch(tmp_path):
         run_sweep(settings, tmp_path, Search(batch_sizes=[8], min_epochs=1), trials=1)
 
 
-def test_a_second_softmax_is_announced_and_an_attack_sees_through_the_first(device):
+def test_an_attack_and_the_loss_see_through_a_softmax(device):
     plain, soft = classifier().to(device), classifier(nl.Softmax(1)).to(device)
     for attack in robustness.fgsm, partial(robustness.pgd, steps=2):
         np.testing.assert_array_equal(attack(soft, *DATA, 0.1), attack(plain, *DATA, 0.1))
-    for call in nl.evaluate, partial(nl.fit, epochs=1, progress=False):
-        with pytest.warns(UserWarning, match="second softmax"):
-            call(soft, DATA)
+    losses = [nl.fit(model, DATA, epochs=2, seed=0).step_losses for model in (soft, plain)]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
 
 
-def test_a_final_sigmoid_is_announced_in_a_model_and_undone_in_its_artifact():
+def test_a_final_sigmoid_is_undone_in_an_artifact():
     data, squashed = (DATA[0], np.eye(3)[DATA[1]]), classifier(nl.Sigmoid())
-    for call in nl.evaluate, partial(nl.fit, epochs=1, progress=False):
-        with pytest.warns(UserWarning, match="ends in a Sigmoid"):
-            call(classifier(nl.Sigmoid()), data, task="multilabel")
     plain = nl.evaluate(classifier(), data, task="multilabel")
     folded = nl.evaluate(nl.fold(squashed, (1, 8, 8)), data, task="multilabel")
     assert (folded.loss, folded.metrics) == (pytest.approx(plain.loss, 1e-5), plain.metrics)
@@ -182,10 +178,10 @@ def test_attacks_number_the_classes_as_each_model_does():
         robustness.attack_curves(models, Dataset(pixels, labels, list("cab")), [0])
 
 
-def test_an_attack_says_when_the_model_was_trained_on_another_scale():
+def test_an_attack_refuses_a_model_that_was_trained_on_another_scale():
     model = classifier()
     nl.fit(model, (DATA[0].astype(np.float32), DATA[1]), epochs=1, progress=False)
-    with pytest.warns(UserWarning, match="uint8 inputs become 0 to 1"):
+    with pytest.raises(ValueError, match="uint8 become 0 to 1"):
         robustness.fgsm(model, *DATA, 0.1)
 
 

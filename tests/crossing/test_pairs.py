@@ -176,9 +176,9 @@ def test_a_run_parses_its_table_once(command, monkeypatch):
     assert (len(calls), read("run/metrics.json")["test_samples"]) == (1, 8)
 
 
-def test_flips_that_leave_the_targets_behind_get_a_warning(command):
+def test_flips_that_leave_the_targets_behind_are_refused(command):
     line = f"train --model data/own.py:maps {NPZ}maps.npz {REGRESSION} --epochs 1"
-    assert "not their targets" in command(f"{line} --flip").err
+    assert "not their targets" in command(f"{line} --flip", 1).err
     assert "not their targets" not in command(f"{line} --out still").err
 
 

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from nplayers import Program
 from nplayers.datasets import MissingSplit, load
 from nplayers.datasets.unlabelled import read_samples
 from tests.datasets.layouts import pictures, save_picture
@@ -114,8 +115,8 @@ def test_pictures_reach_a_model_on_the_scale_of_its_arrays(dtype, offset, path, 
     model = SimpleNamespace(input_shape=(3, 8, 8), classes=None, preprocessing=data.preprocessing)
     stream = read_samples([str(save_picture(tmp_path / "in/a/1.png", pixels[0]))], model, 1)
     if offset:
-        with pytest.warns(UserWarning, match="trained on values from -128 to 127"):
-            next(stream)
+        with pytest.raises(ValueError, match="trained on -128 to 127"):
+            Program([], (3, 8, 8), preprocessing=data.preprocessing)(next(stream).inputs)
     else:
         for inputs in (next(stream).inputs, load("folder", tmp_path / "in", like=model).images):
             np.testing.assert_array_equal(inputs, data.images[:1], strict=True)

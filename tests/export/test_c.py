@@ -287,9 +287,9 @@ def test_too_large_a_model_is_refused(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_float64_is_rounded_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="float32"):
-        nl.export.to_c(Program([rt.Dense(numbers(3, 4))], (4,), np.float64), tmp_path / "net.c")
+@pytest.mark.filterwarnings("error")
+def test_float64_is_rounded_where_that_changes_nothing(tmp_path):
+    nl.export.to_c(Program([rt.Dense(numbers(3, 4))], (4,), np.float64), tmp_path / "net.c")
     with pytest.raises(ValueError, match="beyond float32"):
         nl.export.to_c(Program([rt.Dense(np.full((3, 4), 1e60))], (4,), "d"), tmp_path / "net.c")
 

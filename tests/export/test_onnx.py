@@ -197,7 +197,7 @@ def test_the_task_and_an_unknown_scale_are_stated(tmp_path):
         ((3, 4, 4), {"shape": [3, 4, 4]}, {"colour": "RGB", "range": [0, 1]}, "0 to 1: divide"),
         ((1, 4, 4), {"shape": [1, 4, 4]}, {"colour": "grey", "layout": "NCHW"}, "are grey"),
         ((3, 4, 4), None, {"shape": [3, 4, 4]}, "RGB, from 0 to 1"),
-        ((3, 4, 4), {"range": [-5, 90]}, {"range": [-5, 90]}, "from -5 to 90."),
+        ((3, 4, 4), {"range": [-5, 72]}, {"range": [-10, 80]}, "from -10 to 80."),
         ((2,), {"table": {"columns": ["age", "kg"]}}, {"columns": ["age", "kg"]}, "age, kg"),
     ],
 )

@@ -66,7 +66,9 @@ def test_fine_tuning_a_published_model(test_data, tmp_path):
     train, held_out = (x[:600], labels[:600]), (x[600:], labels[600:])
     path, saved = test_data / "models" / "zoo-mnist-8.onnx", tmp_path / "checkpoint.h5"
     model = from_onnx(path)
-    before = nl.evaluate(model, held_out).accuracy
+    with pytest.raises(ValueError, match="does not say what scale"):
+        nl.evaluate(model, held_out)
+    before = nl.evaluate(model, (held_out[0] / 255, held_out[1])).accuracy
     nl.fit(
         model, train, epochs=3, batch_size=32, lr=0.003, seed=0, checkpoint=saved, progress=False
     )

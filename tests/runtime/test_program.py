@@ -65,12 +65,12 @@ def test_what_is_no_real_number_is_refused(program):
         program(np.zeros((1, *SHAPE), np.complex64))
 
 
-def test_a_model_of_pictures_warns_of_floats_up_to_255(model, rng, recwarn):
+def test_a_model_of_images_refuses_floats_up_to_255(model, rng, recwarn):
     program = nl.fold(model, SHAPE, preprocessing={"shape": list(SHAPE), "resize": "crop"})
     pixels = rng.integers(256, size=(2, *SHAPE), dtype=np.uint8)
     program(pixels), program(pixels / 255)
     assert not recwarn
-    with pytest.warns(UserWarning, match="divided by 255"):
+    with pytest.raises(ValueError, match="divided by 255"):
         program(pixels.astype(np.float32))
 
 

@@ -79,7 +79,7 @@ def test_a_long_epoch_is_saved_on_the_way(path, monkeypatch):
         calls = 0
 
         def forward(self, x):
-            self.calls += 1
+            self.calls += self.training
             if self.calls > loop.LOG_EVERY + 2:
                 raise KeyboardInterrupt
             return x

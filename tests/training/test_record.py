@@ -1,8 +1,8 @@
 """A model knows its data and its network, and `fit` says what will not learn."""
 
+import contextlib
 import dataclasses
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ import pytest
 import nplayers as nl
 from nplayers.datasets import Dataset
 from nplayers.training import Evaluation
-from nplayers.training.fingerprints import record_training, share_trained_on
+from nplayers.training.fingerprints import record_training, trained_on_already
 from tests.training.tiny import images, network
 
 NAMES = np.array(["ant", "bee", "cow"])
@@ -37,7 +37,7 @@ def test_a_set_that_lacks_a_class_is_matched_by_name(tmp_path):
     assert (lacking.classes, lacking.labels.tolist()) == (["bee", "cow"], [0, 1, 1])
     with pytest.raises(ValueError, match="'dog'"):
         nl.evaluate(named, Dataset(np.eye(3), ["ant", "bee", "dog"]))
-    with pytest.warns(UserWarning, match="name 2 classes, but the model has 3"):
+    with pytest.raises(ValueError, match="name 2 classes, but the model has 3"):
         nl.evaluate(perfect(), lacking)
 
 
@@ -57,25 +57,137 @@ def test_targets_are_matched_by_name():
 
 
 @pytest.mark.parametrize(
-    ("trained", "given", "warning"),
+    ("trained", "given", "refusal"),
     [
         (np.uint8, np.uint8, None),
         (np.uint8, lambda pixels: pixels / 255, None),
-        (np.uint8, np.float32, "too large, and the model was trained on 0 to 1"),
+        (np.uint8, lambda pixels: pixels / 255 + 0.3, None),
+        (np.uint8, np.float32, "reach 2.., and the model was trained on 0 to 1"),
+        (np.uint8, lambda pixels: pixels // 32 * 1.0, "reach 7"),
         (np.int64, np.float32, None),
-        (np.int64, np.uint8, "uint8 inputs become 0 to 1, and the model was trained on 0 to 247"),
+        (np.int64, np.uint8, "uint8 become 0 to 1, and the model was trained on 0 to 2"),
         (np.int64, lambda pixels: pixels / 255, "no higher than 1"),
+        (lambda pixels: pixels / 128 - 1, np.uint8, "uint8 become 0 to 1"),
+        (lambda pixels: pixels / 255, np.uint8, None),
+        (lambda pixels: pixels / 255, np.float32, "far too large"),
+        (lambda pixels: pixels > 99, lambda pixels: np.uint8(pixels > 99), "1/255"),
     ],
 )
-def test_inputs_in_other_units_get_a_warning(trained, given, warning, tmp_path):
+def test_inputs_in_other_units_are_refused(trained, given, refusal, tmp_path):
     (pixels, labels), model = images(), network()
     nl.fit(model, (trained(pixels), labels), epochs=1)
     nl.fold(model, (2, 8, 8), strategy="layers").save(tmp_path / "model.h5")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        nl.load(tmp_path / "model.h5")(given(pixels))
-        nl.evaluate(model, (given(pixels), labels))
-    assert [warning in str(each.message) for each in caught] == ([True] * 2 if warning else [])
+    program, other = nl.load(tmp_path / "model.h5"), given(pixels)
+    for use in (
+        lambda: program(other),
+        lambda: program(other[:1]),
+        lambda: program.predict(other),
+        lambda: nl.evaluate(model, (other, labels)),
+        lambda: nl.fit(network(), (trained(pixels), labels), (other, labels), epochs=1),
+    ):
+        with pytest.raises(ValueError, match=refusal) if refusal else contextlib.nullcontext():
+            use()
+
+
+def test_an_outlier_is_not_another_unit(rng):
+    x, model = rng.normal(size=(40, 5)), nl.Linear(5, 2)
+    nl.fit(model, (x, np.arange(40) % 2), epochs=1)
+    x[0, 2] = 1e4
+    for batch in (x, x[:1], x[:2]):
+        np.testing.assert_allclose(nl.fold(model, (5,))(batch), model(batch).numpy(), 1e-4, 1e-5)
+
+
+def test_other_names_are_not_matched_by_place():
+    program, german = nl.fold(perfect(), (3,), classes=NAMES), ["Ameise", "Biene", "Kuh"]
+    for data in (Dataset(np.eye(3), german), (np.eye(3), german)):
+        with pytest.raises(ValueError, match="'Ameise', which the model lacks"):
+            nl.evaluate(program, data)
+
+
+@pytest.mark.parametrize("pair", [False, True])
+def test_a_second_fit_keeps_the_models_class_numbers(pair):
+    model, lacking = perfect(), one_hot([1, 2, 2])
+    nl.fit(model, one_hot([0, 1, 2]), epochs=1)
+    with pytest.warns(UserWarning, match="no training sample has the class 'ant'"):
+        history = nl.fit(model, (lacking.images, NAMES[[1, 2, 2]]) if pair else lacking, epochs=1)
+    assert history.step_losses[0] < 0.01
+    assert [each.label for each in nl.fold(model, (3,)).predict(np.eye(3))] == list(NAMES)
+
+
+def test_a_new_head_or_other_classes_are_numbered_anew():
+    model = nl.Sequential(perfect())
+    nl.fit(model, one_hot([0, 1, 2]), epochs=1)
+    nl.fit(model, (np.eye(3), ["bee", "cow", "dog"]), epochs=1)
+    assert model.trained_on.classes == ["bee", "cow", "dog"]
+    smaller = nl.Sequential(model, nl.Linear(3, 2))
+    smaller.trained_on = model.trained_on
+    nl.fit(smaller, (np.eye(3), ["cow", "dog", "dog"]), epochs=1)
+    assert smaller.trained_on.classes == ["cow", "dog"]
+
+
+def test_a_name_that_two_outputs_share_gets_their_probability():
+    program = nl.fold(perfect(), (3,), classes=["crane", "dog", "crane"])
+    [(label, probabilities)] = program.predict([1.0, 0, 0])
+    assert (label, probabilities["crane"]) == ("crane", pytest.approx(0.9999, abs=1e-4))
+    with pytest.raises(ValueError, match="'crane' names the model's outputs 0 and 2"):
+        nl.evaluate(program, (np.eye(3), ["crane", "dog", "crane"]))
+    assert nl.evaluate(program, (np.eye(3), [0, 1, 2])).accuracy == 1
+
+
+def test_an_autoencoders_uint8_targets_are_scaled_as_its_inputs():
+    pixels, _ = images()
+    assert nl.evaluate(nl.Identity(), (pixels, pixels), loss="mse").rmse == 0
+    with pytest.raises(ValueError, match="targets / 255"):
+        nl.evaluate(nl.Identity(), (pixels / 255, pixels), loss="mse")
+
+
+@pytest.mark.parametrize("moves", [{"flip": True}, {"crop": 1}])
+@pytest.mark.parametrize("shape", [(2, 8, 8), (8, 8), (64,)])
+def test_inputs_are_not_moved_without_their_masks(moves, shape):
+    masks = np.ones((60, *shape))
+    with pytest.raises(ValueError, match="not their targets"):
+        nl.fit(nl.Conv2d(2, 2, 1), (images()[0], masks), loss="bce", **moves)
+
+
+class Filling(nl.Module):
+    def forward(self, x):
+        return nl.cat([nl.where(x[:, :1] == x[:, :1], x[:, :1], 0.0), x[:, 1:]], 1)
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+@pytest.mark.parametrize("activation", [nl.ReLU, nl.Sign])
+def test_a_gap_among_the_inputs_is_refused_with_its_sample(activation, gap, rng):
+    model = nl.Sequential(nl.Linear(2, 4), activation(), nl.Linear(4, 2))
+    x, y = rng.normal(size=(10, 2)), np.arange(10) % 2
+    clean, x[7, 1] = x.copy(), gap
+    for use in (
+        lambda: nl.fit(model, (x, y), validation=0.5),
+        lambda: nl.fit(model, (clean, y), (x, y)),
+        lambda: nl.evaluate(model, (x, y)),
+        lambda: nl.evaluate(nl.fold(model, (2,)), (x, y)),
+        lambda: nl.fold(model, (2,)).predict(x),
+    ):
+        with pytest.raises(ValueError, match=r"sample 7 .*NaN or infinity"):
+            use()
+
+
+def test_a_model_that_fills_gaps_takes_them_where_it_does(rng):
+    model = nl.Sequential(Filling(), nl.Linear(2, 4), nl.ReLU(), nl.Linear(4, 2))
+    x, y = rng.normal(size=(10, 2)), np.arange(10) % 2
+    x[3, 0] = np.nan
+    nl.fit(model, (x, y), epochs=2)
+    expected = nl.evaluate(model, (np.nan_to_num(x), y)).loss
+    assert nl.evaluate(nl.fold(model, (2,)), (x, y)).loss == pytest.approx(expected, 1e-5)
+    x[5, 1] = np.nan
+    with pytest.raises(ValueError, match="sample 5"):
+        nl.evaluate(model, (x, y))
+
+
+def test_outputs_that_are_nan_have_no_score():
+    model = perfect()
+    model.weight.data[0, 0] = np.nan
+    with pytest.raises(FloatingPointError, match="no score"):
+        nl.evaluate(model, one_hot([0, 1, 2]))
 
 
 def small(activation=nl.ReLU, dropout=0.2):
@@ -129,37 +241,65 @@ def test_a_checkpoint_in_use_is_refused_until_its_run_ends(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.h5"]
 
 
-def test_the_sketch_estimates_an_overlap(rng):
+def test_the_sketch_knows_training_samples_and_a_short_one_estimates_the_rest(rng):
     data = Dataset(rng.random((6000, 4)), np.zeros(6000, int))
-    record = record_training(nl.Identity(), data.subset(slice(3000)), {})
-    shares = [share_trained_on(data.subset(slice(a, a + 3000)), record) for a in (0, 1500, 3000)]
-    assert shares == [1, pytest.approx(0.5, abs=0.15), 0]
+    record, half = record_training(nl.Identity(), data.subset(slice(3000)), {}), slice(1500, 4500)
+    known, others = trained_on_already(data.subset(half), record)
+    assert (known.tolist(), others) == ([True] * 1500 + [False] * 1500, pytest.approx(0, abs=0.01))
+    short = dataclasses.replace(record, sketch=record.sketch[: 128 * 16])
+    assert trained_on_already(data.subset(half), short)[1] == pytest.approx(0.5, abs=0.15)
 
 
-def test_parameters_that_get_no_gradient_are_named():
-    class CutOff(nl.Module):
-        def __init__(self):
-            self.a, self.b, self.head = nl.Linear(3, 2), nl.Linear(3, 2), nl.Linear(4, 3)
+def test_a_row_added_before_resuming_is_named_and_not_the_network(tmp_path, rng):
+    def train(x):
+        model = nl.Sequential(nl.Normalize(x.mean(0), x.std(0)), nl.Linear(2, 2))
+        options = {"checkpoint": tmp_path / "checkpoint.h5", "resume": True}
+        nl.fit(model, (x, np.arange(len(x)) % 2), epochs=1, **options)
 
-        def forward(self, x):
-            return self.head(nl.Tensor(np.concatenate([self.a(x), self.b(x)], 1)))
-
-    model = CutOff()
-    model.b.bias.requires_grad = False
-    with pytest.warns(UserWarning, match=r"reached a\.weight, a\.bias, b\.weight, which") as caught:
-        nl.fit(model, one_hot([0, 1, 2]), epochs=3)
-    assert len(caught) == 1
+    rows = rng.random((9, 2))
+    train(rows[:8])
+    with pytest.raises(ValueError, match="the data has changed: training data was 8 samples"):
+        train(rows)
 
 
-def test_statistics_stay_only_when_frozen_and_eval_alone_is_pointed_out():
-    model = network()
-    norm = model[7].requires_grad_(False).eval()
-    with pytest.warns(UserWarning, match=r"layer 7 back in training mode.*freeze_statistics"):
-        nl.fit(model, images(), epochs=1)
-    before = norm.freeze_statistics().state_dict()
-    assert before["running_mean"].any()
-    nl.fit(model, images(), epochs=1, optimizer="adamw")
-    np.testing.assert_equal(norm.state_dict(), before)
+class Own(nl.Module):
+    def __init__(self, activation):
+        self.body, self.head = nl.Linear(128, 4), nl.Linear(4, 3)
+        self._activation = activation
+
+    def forward(self, x):
+        return self.head(self._activation(self.body(x.flatten(1))))
+
+
+@pytest.mark.parametrize("by_fit", [True, False])
+@pytest.mark.parametrize(
+    ("make", "ours", "other"),
+    [(small, nl.ReLU, nl.Tanh), (Own, nl.functional.relu, nl.functional.tanh)],
+)
+def test_weights_do_not_load_into_another_activation(make, ours, other, by_fit, tmp_path):
+    model, path = make(ours), tmp_path / "checkpoint.h5"
+    if by_fit:
+        nl.fit(model, images(), epochs=1, checkpoint=path)
+    else:
+        nl.save_checkpoint(path, model, images())
+    untouched = (wrong := make(other)).state_dict()
+    with pytest.raises(ValueError, match="another network's"):
+        nl.load_checkpoint(path, wrong)
+    np.testing.assert_equal(wrong.state_dict(), untouched)
+    np.testing.assert_equal(nl.load_checkpoint(path, make(ours)).state_dict(), model.state_dict())
+
+
+def test_a_schedule_of_other_arguments_does_not_take_the_saved_state(tmp_path):
+    def parts(steps):
+        optimizer = nl.SGD(model.parameters(), 0.1)
+        return {"optimizer": optimizer, "schedule": nl.CosineAnnealingLR(optimizer, steps)}
+
+    model, path = small(), tmp_path / "checkpoint.h5"
+    nl.save_checkpoint(path, model, **parts(10))
+    nl.load_checkpoint(path, small(dropout=0.5))
+    nl.load_checkpoint(path, model, **parts(10))
+    with pytest.raises(ValueError, match="T_max was 10, not 20"):
+        nl.load_checkpoint(path, model, **parts(20))
 
 
 def test_memory_for_scores_goes_with_the_samples_not_the_classes_squared(rng):

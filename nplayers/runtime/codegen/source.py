@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -159,12 +158,6 @@ def generate(stages: Stages, input_shape: Shape, compact: bool = False) -> CSour
     else:
         schedule.copy(y, Value.of(Buffer(y.size, "output"), y.sizes))
     return CSource(schedule, x.size, y.size)
-
-
-def warn_if_rounded(dtype: Any) -> None:
-    """Tell the caller's caller that a program of this type loses digits in C, if it does."""
-    if dtype != np.float32:
-        warnings.warn("C computes in float32, so this float64 program is rounded", stacklevel=3)
 
 
 def fingerprint(stages: Stages, input_shape: Shape) -> str:

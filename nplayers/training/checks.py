@@ -1,0 +1,122 @@
+"""What `fit` and `evaluate` find out about a model, so that no score of theirs is void."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, to_device
+from nplayers.datasets import Dataset
+from nplayers.datasets.review import chunks
+from nplayers.layers import Module, ReSPro, lower
+from nplayers.layers.module import preserved
+from nplayers.runtime import Graph, Program
+from nplayers.runtime.inputs import fills_gaps
+from nplayers.runtime.outputs import LOGITS, as_logits, kind_of_outputs, kind_of_values
+
+from .inference import outputs_of
+
+# Outputs that differ by no more than this many roundings of the largest carry no signal.
+_ROUNDINGS = 8
+# The samples on which outputs are compared: a few, and more if those all give the same.
+_COMPARED = (16, 512)
+
+
+class IgnoredInputError(FloatingPointError):
+    """Training has ended in a model whose outputs do not depend on its input."""
+
+
+def traced(model: Module | Program, shape: Sequence[int]) -> Graph | None:
+    """The model's graph, or None for a `forward` that trains but cannot be traced."""
+    if isinstance(model, Program):
+        return model.graph
+    with contextlib.suppress(Exception):  # The user's code meets a symbol, and may raise anything.
+        return Graph.of(lower(model, shape))
+    return None
+
+
+def output_kind(model: Module | Program, data: Dataset) -> str:
+    """Whether the model gives logits or probabilities for samples like those of `data`."""
+    if data.task == "regression":
+        return LOGITS
+    if isinstance(model, Program):
+        return model.trained_on.outputs or LOGITS
+    if (graph := traced(model, data.sample_shape)) is not None:
+        return kind_of_outputs(graph, data.sample_shape)
+    # Without a graph, logits give themselves away once the weights are shaken.
+    samples, rng = spread_samples(data, _COMPARED[0]), np.random.default_rng(0)
+    batches, parameters = list[Array](), [(each, each.data) for each in model.parameters()]
+    try:
+        with preserved(model):
+            batches.append(outputs_of(model, samples).numpy())
+        while len(batches) < _COMPARED[0] and kind_of_values(np.concatenate(batches)) != LOGITS:
+            for each, data_before in parameters:
+                noise = rng.standard_normal(each.shape).astype(each.dtype)
+                each.data = data_before + to_device(noise, each.device)
+            with np.errstate(all="ignore"), preserved(model):
+                batches.append(outputs_of(model, samples).numpy())
+    finally:
+        for each, data_before in parameters:
+            each.data = data_before
+    return kind_of_values(np.concatenate(batches))
+
+
+def spread_samples(data: Dataset, count: int) -> Array:
+    """Up to `count` samples from all over `data`, as they are stored."""
+    return data.take(np.linspace(0, len(data) - 1, min(len(data), count), dtype=int))
+
+
+def check_gaps(model: Module | Program, data: Dataset, role: str) -> None:
+    """Refuse NaN and infinity among the inputs, unless the model replaces each NaN."""
+    if data.dtype.kind != "f":
+        return
+    start, graph, cleared = 0, None, np.zeros(data.sample_shape, bool)
+    for chunk in chunks(data):
+        gaps, infinite = np.isnan(chunk), np.isinf(chunk)
+        # A sample is tried only if it has a gap in a place where none before it had.
+        while (fresh := (gaps & ~cleared | infinite).reshape(len(chunk), -1).any(axis=1)).any():
+            row = int(fresh.argmax())
+            sample, graph = chunk[row : row + 1], graph or traced(model, data.sample_shape)
+            if graph is None:
+                is_filled = np.isfinite(outputs_of(model, sample).numpy()).all()
+            else:
+                is_filled = fills_gaps(graph, sample)
+            if not is_filled or infinite[row].any():
+                raise ValueError(
+                    f"sample {start + row} of the {role} holds NaN or infinity, and the model does "
+                    "not fill gaps: fill them, or leave such samples out"
+                )
+            cleared |= gaps[row]
+        start += len(chunk)
+
+
+def check_uses_input(model: Module, train: Dataset, kind: str) -> None:
+    """Raise `IgnoredInputError` if samples that differ all give the same outputs."""
+    for count in _COMPARED:
+        samples = spread_samples(train, count)
+        batches = np.split(samples, range(_COMPARED[0], len(samples), _COMPARED[0]))
+        outputs = np.concatenate([outputs_of(model, batch).numpy() for batch in batches])
+        # Probabilities that round to 1 and nearly 0 still differ as logits.
+        outputs = as_logits(outputs, kind, train.task)
+        rounding = _ROUNDINGS * np.finfo(outputs.dtype).eps * np.abs(outputs).max()
+        if not np.isfinite(rounding) or np.ptp(outputs, axis=0).max() > rounding:
+            return
+    if (samples != samples[0]).any() and (train.labels != train.labels[0]).any():
+        raise IgnoredInputError(
+            f"the model's outputs ignore its input: they are the same for {len(samples)} training "
+            f"samples that differ. {_likely_cause(model, train)}"
+        )
+
+
+def _likely_cause(model: Module, train: Dataset) -> str:
+    layers = [layer for _, layer in model.named_modules() if not layer.children()]
+    names = [type(layer).__name__ for layer in layers]
+    last = max((n for n, layer in enumerate(layers) if isinstance(layer, ReSPro)), default=None)
+    if last is not None and "Rescale" not in names[last:]:
+        return "Each ReSPro shrinks the signal until it vanishes: add a Rescale after the last one"
+    if train.task == "regression" and train.labels.std() < 1e-5 * np.abs(train.labels.mean()):
+        return "The targets vary by little more than float32's rounding: subtract their mean"
+    return (
+        "The signal probably vanishes on its way through the layers, or every unit of one has "
+        "died: use fewer layers, add BatchNorm, normalise the inputs, or lower the learning rate"
+    )
