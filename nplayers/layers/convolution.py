@@ -31,6 +31,16 @@ class _Filter(Weighted):
                 f"groups={self.groups} must divide in_channels={inputs} and out_channels={outputs}"
             )
 
+    def _applied_weight(self) -> Tensor:
+        """The weight to apply. One that was assigned later may not suit the window."""
+        weight = self.effective_weight()
+        if weight.shape[2:] != self.kernel_size:
+            raise ValueError(
+                f"{type(self).__name__} has a weight of shape {weight.shape}, and kernel_size="
+                f"{self.kernel_size}: set kernel_size to match"
+            )
+        return weight
+
     def _given_arguments(self, kind: type[Module]) -> dict[str, Any]:
         """`padding` shows "same" as numbers where it can, but must follow a new dilation."""
         return super()._given_arguments(kind) | ({"padding": "same"} if self._keeps_size else {})
@@ -60,7 +70,7 @@ class _Conv(_Filter):
         self._initialise(shape, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._geometry.convolve(x, self.effective_weight(), self.bias, self.algorithm)
+        return self._geometry.convolve(x, self._applied_weight(), self.bias, self.algorithm)
 
 
 class _ConvTranspose(_Filter):
@@ -87,7 +97,7 @@ class _ConvTranspose(_Filter):
         self._initialise(shape, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = self.effective_weight(), self.bias
+        weights = self._applied_weight(), self.bias
         return self._geometry.convolve_transposed(x, *weights, self.output_padding, self.algorithm)
 
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any, ClassVar, Self, TypeGuard, TypeVar, cast
@@ -18,9 +18,11 @@ from nplayers.autograd.backend import Shape, sparse_module, to_device
 from nplayers.autograd.random import generator
 from nplayers.runtime import Primitive, ShapeError, chains, checks
 from nplayers.runtime.info import ModelInfo
-from nplayers.tracing import Symbol, Trace, trace
+from nplayers.runtime.primitive import Stages
+from nplayers.tracing import Symbol, Trace, TraceError, trace
 from nplayers.tracing.errors import Origin, refusal
 from nplayers.tracing.preserving import Snapshot
+from nplayers.tracing.tracer import equal
 
 from . import summary
 from .applying import converted, floats
@@ -356,9 +358,16 @@ class Module(Stateful):
 def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     """`model.lower`, checked against the shape, with errors that name the layer."""
     shape = checks.as_shape(input_shape, "input_shape")
+
+    def run() -> Stages:
+        return chains.as_stages(hook(model, "lower")(shape))
+
     try:
-        with _tracing(model):
-            stages = chains.as_stages(hook(model, "lower")(shape))
+        with _tracing(model) as snapshot:
+            stages = run()
+            with suppress(IndexError):  # A counter may be a place in a log.
+                if snapshot and snapshot.advance_counters(run) and not equal(stages, run()):
+                    raise _refusal(model, "depends on how often it has been called")
         chains.shapes(stages, shape)
     except ShapeError as error:
         if error.shape != shape:
@@ -403,24 +412,26 @@ def preserved(model: Module) -> Iterator[Snapshot | None]:
 
 
 @contextmanager
-def _tracing(model: Module) -> Iterator[None]:
+def _tracing(model: Module) -> Iterator[Snapshot | None]:
     """Evaluation mode for this thread alone, after which the model is as it was."""
     outer = _traced_modes.get() or {}
     if id(model) in outer:
-        yield
+        yield None
         return
     modules = model.modules()  # Holding them keeps their ids their own.
     token = _traced_modes.set(outer | {id(each): each.training for each in modules})
     try:
         with preserved(model) as snapshot, evaluation_mode(model):
-            yield
+            yield snapshot
             if snapshot is not None and snapshot.drew_random_numbers():
-                raise refusal(
-                    "draws random numbers in evaluation mode too: draw them only if self.training",
-                    Origin.of(model.forward, type(model).__name__),
-                )
+                raise _refusal(model, "draws random numbers")
     finally:
         _traced_modes.reset(token)
+
+
+def _refusal(model: Module, habit: str) -> TraceError:
+    origin = Origin.of(model.forward, type(model).__name__)
+    return refusal(f"{habit}, in evaluation mode too: do that only if self.training", origin)
 
 
 def hook(layer: Module, name: str) -> Any:
@@ -489,8 +500,7 @@ def _library_class(cls: type[Module]) -> type[Module]:
 
 @functools.lru_cache(maxsize=256)
 def _signature(cls: type) -> Mapping[str, inspect.Parameter]:
-    named = inspect.signature(cls).parameters.items()
-    return {k: v for k, v in named if v.kind not in (v.VAR_POSITIONAL, v.VAR_KEYWORD)}
+    return inspect.signature(cls).parameters
 
 
 def _arguments(layer: Module, kind: type[Module]) -> dict[str, Any]:

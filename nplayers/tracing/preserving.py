@@ -14,12 +14,16 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.random import generator
 from nplayers.runtime.checks import is_array
 
+# How many times as far as it has come a counter is moved on: past any warm-up.
+_LEAP = 1_000_000
+
 
 class Snapshot:
     """The attributes of some objects, all that they hold, and the random generators' states."""
 
     def __init__(self, owners: Iterable[Any]) -> None:
         self._undo: list[Callable[[], object]] = []
+        self._numbers: list[tuple[dict[Any, Any], Any, float]] = []
         self._generators: list[Any] = [random, np.random, generator()]
         # Holding each object keeps its id its own.
         seen: dict[int, Any] = {id(owner): owner for owner in owners}
@@ -37,6 +41,20 @@ class Snapshot:
     def drew_random_numbers(self) -> bool:
         """Whether a global generator, or one that the objects hold, has moved on since."""
         return any(self._moved())
+
+    def advance_counters(self, run: Callable[[], object]) -> bool:
+        """Move far on each number that has changed and that `run` changes again, if any."""
+        if not (changed := list(_changed(self._numbers))):
+            return False
+        run()
+        counters = list(_changed([(holder, key, new) for holder, key, _, new in changed]))
+        for holder, key, old, new in counters:
+            later = holder[key] + (new - old) * _LEAP
+            if isinstance(later, Tensor):
+                holder[key].data = later.data
+            else:
+                holder[key] = later
+        return bool(counters)
 
     def restore(self) -> None:
         """Put everything back as it was."""
@@ -59,7 +77,12 @@ class Snapshot:
                 self._undo.append(partial(value.__setitem__, ..., value.copy()))
         elif isinstance(value, dict | list | set | deque):
             self._undo.append(partial(_refill, value, copy.copy(value)))
-            return value.values() if isinstance(value, dict) else value
+            if not isinstance(value, dict):
+                return value
+            for key, each in value.items():
+                if (number := _number(each)) is not None:
+                    self._numbers.append((value, key, number))
+            return value.values()
         elif isinstance(value, tuple):
             return value
         elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
@@ -72,6 +95,19 @@ class Snapshot:
         for each, state in zip(self._generators, self._states, strict=True):
             if pickle.dumps(_random_state(each)) != pickle.dumps(state):  # Some hold arrays.
                 yield each, state
+
+
+def _number(value: Any) -> Any:
+    """The value of a number, or of a tensor with one element; None for anything else."""
+    if isinstance(value, Tensor) and not value.symbolic and value.size == 1:
+        value = value.item()
+    return value if type(value) in (int, float) else None
+
+
+def _changed(numbers: Iterable[tuple[Any, Any, Any]]) -> Iterator[tuple[Any, Any, Any, Any]]:
+    for holder, key, old in numbers:
+        if (new := _number(holder.get(key))) is not None and abs(new - old) > 0:
+            yield holder, key, old, new
 
 
 def _package(value: Any) -> str:

@@ -94,7 +94,7 @@ def _first_difference(first: _Run, second: _Run, whole: Origin) -> Origin | None
     """The line at which two runs part, if they do."""
     pairs = itertools.zip_longest(first.graph.nodes, second.graph.nodes)
     for place, (one, other) in enumerate(pairs):
-        if one is None or other is None or not _equal(one, other):
+        if one is None or other is None or not equal(one, other):
             origins = [*first.origins[place : place + 1], *second.origins[place : place + 1]]
             return next((origin for origin in origins if origin.file), whole)
     return None
@@ -110,13 +110,14 @@ def _agree(first: _Run, second: _Run, shape: Shape) -> bool:
     return a.size == b.size and np.allclose(a, b, rtol=0, atol=slack, equal_nan=True)
 
 
-def _equal(a: Any, b: Any) -> bool:
+def equal(a: Any, b: Any) -> bool:
+    """Whether two primitives, or lists of them, are the same to the last bit."""
     if a is b:
         return True
     if isinstance(a, Primitive):
-        return type(a) is type(b) and _equal([*a.values().values()], [*b.values().values()])
+        return type(a) is type(b) and equal([*a.values().values()], [*b.values().values()])
     if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
+        return len(a) == len(b) and all(map(equal, a, b))
     if is_array(a) or isinstance(a, float):
         return b is not None and np.array_equal(to_host(a), to_host(b), equal_nan=True)
     return b is not None and not is_array(b) and bool(a == b)

@@ -188,6 +188,15 @@ def test_sizes_may_follow_pruned_weights(rng, tmp_path):
     assert_acts_everywhere(layer, x, x @ layer.weight.data.T, tmp_path)
 
 
+def test_a_weight_of_another_kernel_size_needs_that_size(tmp_path):
+    conv, x = nl.Conv1d(1, 1, 3, bias=False), np.ones((1, 1, 6), np.float32)
+    conv.weight = nl.Parameter(np.ones((1, 1, 5), np.float32))
+    with pytest.raises(ValueError, match="set kernel_size to match"):
+        conv(x)
+    conv.kernel_size = 5
+    assert_acts_everywhere(conv, x, np.full((1, 1, 2), 5.0), tmp_path)
+
+
 def test_an_option_that_only_pytorch_has_is_refused():
     with pytest.raises(AttributeError, match="no option return_indices"):
         nl.Conv2d(1, 1, 1).return_indices = True

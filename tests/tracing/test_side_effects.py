@@ -45,10 +45,11 @@ def test_what_forward_keeps_is_undone(use, rng, device):
 class Stateful(nl.Module):
     def __init__(self, step):
         self.step, self.calls, self.previous = step, 0, None
-        self.own = np.random.default_rng(0)
+        self.own, self.steps = np.random.default_rng(0), nl.Buffer(np.zeros((), np.int64))
 
     def forward(self, x):
         self.calls += 1
+        self.steps += 1
         y, self.previous = self.step(self, x), x
         return y
 
@@ -61,6 +62,8 @@ class Stateful(nl.Module):
         ("random", lambda self, x: -x if generator().random() < 1e-9 else x),
         ("random", lambda self, x: -x if self.own.random() < 1e-9 else x),
         ("one call to the next", lambda self, x: x * self.calls),
+        ("how often", lambda self, x: -x if self.calls > 1000 else x),
+        ("how often", lambda self, x: -x if self.steps > 1000 else x),
         ("an earlier call", lambda self, x: x if self.previous is None else x + self.previous),
     ],
 )
@@ -69,4 +72,16 @@ def test_a_forward_that_changes_between_calls_is_refused(cause, step):
     with pytest.raises(nl.TraceError, match=f"^Stateful cannot be folded.*{cause}"):
         nl.fold(model, (3,))
     assert (model.calls, model.previous, model.training) == (0, None, True)
-    assert model.own.random() == np.random.default_rng(0).random()
+    assert model.steps.item() == 0 and model.own.random() == np.random.default_rng(0).random()
+
+
+def test_a_number_that_is_set_once_is_no_counter():
+    class Lazy(nl.Module):
+        def __init__(self):
+            self.width = 0
+
+        def forward(self, x):
+            self.width = self.width or x.shape[1]
+            return x / self.width
+
+    assert_close(nl.fold(Lazy(), (4,))(np.ones((1, 4), np.float32)), np.full((1, 4), 0.25), 1e-6)
