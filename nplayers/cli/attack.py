@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--source is the only model: give another to transfer the attack to")
     saved = Report(args.out, "attack", ["attack", "examples"], list(files.values()))
     saved.paths()
-    data = load_shared_data(args, checkpoints)
+    data = load_shared_data(args, checkpoints, files)
     epsilons = sorted(set(args.epsilons))
     args.out.mkdir(parents=True, exist_ok=True)
 

@@ -40,7 +40,9 @@ def name_files(paths: Iterable[Path]) -> dict[str, Path]:
     }
 
 
-def load_shared_data(args: argparse.Namespace, models: Mapping[str, Trained]) -> Dataset:
+def load_shared_data(
+    args: argparse.Namespace, models: Mapping[str, Trained], files: Mapping[str, Path]
+) -> Dataset:
     """The data that the arguments name, in the form that all of `models` take. Fills in --split."""
     (first, like), *others = models.items()
     for name, model in others:
@@ -51,7 +53,7 @@ def load_shared_data(args: argparse.Namespace, models: Mapping[str, Trained]) ->
             )
         if model.classes and like.classes and model.classes != like.classes:
             raise ValueError(f"{name} and {first} have different classes")
-    args.split, data = load_split(args, like)
+    args.split, data = load_split(args, like, files[first], [(m, files[n]) for n, m in others])
     if args.limit is None or args.limit >= len(data):
         return data
     # The first images of a set that is sorted by class, as a folder is, would be of one class.

@@ -21,7 +21,7 @@ from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, percent, relative, table
 from nplayers.training import Evaluation, MultilabelEvaluation, evaluate
 from nplayers.training.run_report import finite, is_unbalanced
-from nplayers.training.scores import Scores, metric_name, worded
+from nplayers.training.scores import Scores, baseline, beside_baseline, metric_name, worded
 
 from .arguments import add_device_argument, load_program, name_outputs, positive
 from .data import add_data_arguments
@@ -56,19 +56,20 @@ def run(args: argparse.Namespace) -> None:
     program = load_program(args.model, args)
     files = Report(args.out, "evaluation", ["confusion"], [args.model])
     files.paths()
-    split, data = load_split(args, program)
+    split, data = load_split(args, program, args.model)
     scores = evaluate(program, data, args.batch_size)
     counts, columns = _by_output(scores)
     classes = name_outputs(data.classes, len(counts) if counts is not None else 0)
     (key, value), *others = scores.metrics.items()
-    score = worded(key, value)
+    score, constant = worded(key, value), baseline(data)
     headline = (
         f"{score[0].upper()}{score[1:]} on {len(data):,} {'generated ' * data.generated}samples "
         f"of {data.name}, split {split}"
     )
     if isinstance(scores, Evaluation):
         present = np.count_nonzero(scores.class_counts)
-        others = others if is_unbalanced(scores.majority_share, int(present)) else []
+        unbalanced = is_unbalanced(scores.majority_share, int(present))
+        others = [pair for pair in others if unbalanced and pair[0] != "majority_share"]
     figures = ", ".join([f"loss {scores.loss:.4f}", *(worded(*pair) for pair in others)])
     records, listing = _listing(classes, counts, columns)
     report: dict[str, Any] = {
@@ -80,6 +81,7 @@ def run(args: argparse.Namespace) -> None:
         "samples": len(data),
         "skipped": list(map(relative, data.skipped)),
         **{name: finite(figure) for name, figure in scores.metrics.items()},
+        "baseline": finite(constant),
         "loss": finite(scores.loss),
         "targets" if counts is None else "classes": records,
     }
@@ -88,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
         confusion = scores.confusion if len(scores.class_counts) <= _MAX_CONFUSED else None
         report["confusion"] = None if confusion is None else confusion.tolist()
     paragraphs = [
-        markdown(f"{headline}; {figures}."),
+        markdown(f"{headline}; {figures}; {beside_baseline(key, value, constant)}."),
         markdown(f"Model: {report['model']}"),
         listing,
     ]

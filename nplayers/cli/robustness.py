@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     official = None
     if args.official is not None:
         official, args.dataset = CIFAR10C(args.official), args.dataset or "cifar10"
-    data = load_shared_data(args, programs)
+    data = load_shared_data(args, programs, files)
     corruptions = args.corruptions and [c for g in args.corruptions for c in _GROUPS.get(g, [g])]
     args.out.mkdir(parents=True, exist_ok=True)
 

@@ -1,6 +1,7 @@
 """The samples on which a command scores a trained model."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,13 @@ _FLATTERING_FRACTION = 0.1
 
 
 def load_split(
-    args: argparse.Namespace, like: Trained, path: Path = Path("model.h5")
+    args: argparse.Namespace, like: Trained, path: Path, others: Iterable[tuple[Trained, Path]] = ()
 ) -> tuple[str, Dataset]:
     """The split to score and its data: `args.split`, or else test, or else val.
 
     `like` is the model in the file `path`. If that lies in its run's folder, the data is divided as
-    it was for training, and training samples are left out of a held-out split.
+    it was for training, and training samples are left out of a held-out split. So are those of
+    the `others`, which are more models with their files.
     """
     task = ModelInfo.of(like).task
     if isinstance(like, Program):
@@ -54,6 +56,10 @@ def load_split(
     is_official = args.dataset not in OWN_DATA and record.dataset in (None, args.dataset)
     if args.split in ("train", "all") or is_official:
         return split, data
+    for other, file in others:
+        run = _run_of(other, file) if isinstance(other, Program) else other
+        if (theirs := ModelInfo.of(run or other)).sketch:
+            data = _unseen(data, theirs)
     if record.sketch:
         return split, _unseen(data, record)
     if record.dtype is not None and args.test_size is None and "(held-out" in data.name:

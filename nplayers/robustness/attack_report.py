@@ -10,6 +10,7 @@ from nplayers.datasets import Dataset
 from nplayers.layers import Module
 from nplayers.plotting import figure, label
 from nplayers.reports import markdown, percent, table
+from nplayers.training.checks import output_kind
 
 from .attacks import Attack, describe_zero_gradient
 from .curves import AttackCurve, predict
@@ -76,12 +77,13 @@ def plot_examples(
 ) -> None:
     """A few images under each of `attacks`, with what the model takes them for: red if wrong."""
     few = data.subset(slice(None, None, max(len(data) // _EXAMPLES, 1))).subset(slice(_EXAMPLES))
+    kind = output_kind(model, few)
     size = 0.6 + 1.1 * max(len(few), 4), 0.4 + 1.25 * len(attacks)
     options = {"nrows": len(attacks), "ncols": len(few), "squeeze": False, "figsize": size}
     with figure(path, **options) as (fig, grid):
         for row, strength in zip(grid, attacks, strict=True):
             (batch,) = strength.run(model, few, _EXAMPLES)
-            images, guesses = to_host(batch.images), predict(model, batch.images)
+            images, guesses = to_host(batch.images), predict(model, batch.images, kind)
             for axes, image, guess, truth in zip(row, images, guesses, few.labels, strict=True):
                 pixels = image.transpose(1, 2, 0) if len(image) == 3 else image.mean(axis=0)
                 axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")

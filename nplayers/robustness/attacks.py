@@ -11,15 +11,22 @@ from numpy.typing import ArrayLike
 
 from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
+from nplayers.autograd.tensor import unshared
 from nplayers.datasets import Dataset, batches
-from nplayers.layers import Module
+from nplayers.layers import Module, Sequential, Sigmoid, Softmax
+from nplayers.layers.joining import cat
+from nplayers.layers.module import evaluation_mode
 from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.inputs import warn_of_scale
+from nplayers.runtime.inputs import check_scale
+from nplayers.runtime.outputs import LOGITS, as_logits
+from nplayers.training.checks import output_kind
 from nplayers.training.evaluation import numbered_for
-from nplayers.training.inference import are_probabilities, evaluation_mode, model_inputs
+from nplayers.training.inference import model_inputs
 
 # Corners of the ε-box at which an image without a gradient is tried. Each costs a step.
 _PROBES = 8
+# Logits this far apart, if taken from probabilities, come from ones at float32's limit.
+_SATURATED = 80
 
 
 class MaskedGradientError(ValueError):
@@ -106,7 +113,8 @@ class Attack:
                 f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
                 "use load_checkpoint"
             )
-        warn_of_scale(data.take(slice(batch_size)), ModelInfo.of(model))
+        check_scale(data.take(slice(batch_size)), ModelInfo.of(model))
+        network = _Network.of(model, data)
         # Python numbers keep float32 arrays in float32.
         epsilon = float(self.epsilon)
         step = float(2.5 * epsilon / self.steps if self.step_size is None else self.step_size)
@@ -126,35 +134,58 @@ class Attack:
                 x = xp.clip(x + xp.asarray(start), low, high)
             with evaluation_mode(model), _frozen(model):
                 for index in range(self.steps if epsilon else 1):
-                    direction, saturated, _ = _ascent(model, x, batch.labels)
+                    direction, saturated, _ = _ascent(network, x, batch.labels)
                     if index == 0:
                         stuck = _is_zero(direction)
                         zero_gradient = stuck | saturated
                         if stuck.any():
-                            x, stuck = _leave_plateau(model, x, batch.labels, stuck, low, high)
+                            x, stuck = _leave_plateau(network, x, batch.labels, stuck, low, high)
                     x = xp.clip(x + step * xp.sign(direction), low, high)
             if not xp.isfinite(x).all():
                 raise ValueError("the model's gradient is NaN, so it cannot be attacked")
             yield Attacked(x, batch.labels, zero_gradient, stuck)
 
 
+class _Network(NamedTuple):
+    """What an attack differentiates, and whether that gives logits or probabilities."""
+
+    model: Module
+    outputs: str
+
+    @classmethod
+    def of(cls, model: Module, data: Dataset) -> "_Network":
+        """Without a last softmax or sigmoid layer, since one that saturates has no gradient."""
+        if type(model) is Sequential and len(model) > 1 and type(model[-1]) in (Softmax, Sigmoid):
+            body = Sequential(*list(model)[:-1])
+            if output_kind(body, data) == LOGITS:
+                return cls(body, LOGITS)
+        return cls(model, output_kind(model, data))
+
+
 def _leave_plateau(
-    model: Module, x: Array, labels: np.ndarray, stuck: Array, low: Array, high: Array
+    network: _Network, x: Array, labels: np.ndarray, stuck: Array, low: Array, high: Array
 ) -> tuple[Array, Array]:
     """Move the `stuck` images along the gradient at a random corner; and which still have none."""
     xp, rng = array_module(x), np.random.default_rng(0)
     each = (len(x), *[1] * (x.ndim - 1))
-    logits, changed = _ascent(model, x, labels)[2], xp.zeros_like(stuck)
+    logits, changed = _ascent(network, x, labels)[2], xp.zeros_like(stuck)
     for _ in range(_PROBES):
         # One corner for all images, so that the result does not depend on the batch size.
         corner = xp.where(xp.asarray(rng.random(x.shape[1:]) < 0.5), low, high)
-        direction, _, there = _ascent(model, corner, labels)
+        direction, _, there = _ascent(network, corner, labels)
         found = stuck & ~_is_zero(direction)
         uphill = xp.where(direction > 0, high, xp.where(direction < 0, low, corner))
         x, stuck = xp.where(found.reshape(each), uphill, x), stuck & ~found
         changed = changed | (there != logits).any(axis=1)
         if not stuck.any():
             break
+    spread = logits.max(axis=1) - logits.min(axis=1)
+    if network.outputs != LOGITS and (stuck & (spread > _SATURATED)).any():
+        raise MaskedGradientError(
+            "the model's probabilities round to 0 and 1, where they have no gradient, so it would "
+            "only look robust: return the logits from its forward, or attack it with another "
+            "model's gradients (--source, or source= of attack_curves)"
+        )
     if (stuck & changed).any():
         raise MaskedGradientError(
             "the model's outputs change with the pixels but its gradient is zero, as after "
@@ -168,7 +199,7 @@ def _is_zero(direction: Array) -> Array:
     return ~direction.reshape(len(direction), -1).any(axis=1)
 
 
-def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array, Array]:
+def _ascent(network: _Network, x: Array, labels: np.ndarray) -> tuple[Array, Array, Array]:
     """A positive multiple of each image's cross-entropy gradient, where it underflows, and logits.
 
     With p the softmax, the gradient by the logits is (1 − p[label]) × (q − one-hot), where q is
@@ -177,9 +208,8 @@ def _ascent(model: Module, x: Array, labels: np.ndarray) -> tuple[Array, Array, 
     """
     xp = array_module(x)
     inputs = Tensor(x, requires_grad=True)
-    logits = model(inputs)
-    if are_probabilities(logits.data):  # Of a model that ends in a softmax of its own.
-        logits = logits.clip(float(np.finfo(logits.dtype).tiny), None).log()
+    outputs = network.model(unshared(inputs))
+    logits = as_logits(outputs, network.outputs, "classification", Tensor.log, cat)
     if len(logits.shape) != 2 or logits.shape[1] < 2:
         raise ValueError(f"attacks need logits of two or more classes, not shape {logits.shape}")
     if labels.max() >= logits.shape[1]:

@@ -8,6 +8,8 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Data
 from nplayers.layers import Module
+from nplayers.runtime.outputs import as_logits
+from nplayers.training.checks import output_kind
 from nplayers.training.evaluation import numbered_for
 from nplayers.training.inference import outputs_of
 
@@ -63,6 +65,7 @@ def attack_curves(
         raise ValueError("there are no images to attack")
     attacks = [Attack.named(attack, epsilon, steps, seed) for epsilon in epsilons]
     curves = {name: AttackCurve([float(e) for e in epsilons], len(dataset)) for name in models}
+    kinds = {name: output_kind(model, dataset) for name, model in models.items()}
     rounds = [(model, [name]) for name, model in models.items()]
     if source is not None:
         rounds = [(source, list(models))]
@@ -75,7 +78,7 @@ def attack_curves(
                 zero_gradient = stuck = 0
                 for batch in strength.run(attacked, dataset, batch_size):
                     for name in targets:
-                        predicted = predict(models[name], batch.images)
+                        predicted = predict(models[name], batch.images, kinds[name])
                         correct[name] += int((predicted == batch.labels).sum())
                     zero_gradient += int(batch.zero_gradient.sum())
                     stuck += int(batch.stuck.sum())
@@ -87,9 +90,9 @@ def attack_curves(
     return curves
 
 
-def predict(model: Module, images: Array) -> np.ndarray:
-    """The class that `model` gives each of a batch of float images, from any device."""
-    logits = outputs_of(model, images).numpy()
+def predict(model: Module, images: Array, kind: str) -> np.ndarray:
+    """The class that `model`, whose outputs are of this `kind`, gives each of a batch of images."""
+    logits = as_logits(outputs_of(model, images).numpy(), kind, "classification")
     if np.isnan(logits).any():  # argmax takes a NaN for the largest logit.
         raise ValueError("the model's outputs are NaN, so it has no accuracy")
     return np.asarray(logits.argmax(axis=1))

@@ -97,6 +97,3 @@ def _mostly_exceed(batch: Array, seen: float) -> bool:
     if len(batch) > 1:
         return bool((sizes.max(axis=1) > _OTHER_UNIT * seen).mean() > 0.5)
     return bool((sizes[sizes > 0] > seen).mean() > 0.5)
-
-
-warn_of_scale = check_scale

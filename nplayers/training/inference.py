@@ -1,11 +1,9 @@
 """Running a model or an artifact on a batch, in the same way wherever it is scored."""
 
-import numpy as np
-
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.layers import Module
-from nplayers.layers.module import evaluation_mode as evaluation_mode
+from nplayers.layers.module import evaluation_mode
 from nplayers.runtime import Program, as_floats
 
 
@@ -20,11 +18,3 @@ def outputs_of(model: Module | Program, inputs: Array) -> Tensor:
         return Tensor(to_host(model(inputs)))
     with evaluation_mode(model), no_grad():
         return model(model_inputs(model, inputs))
-
-
-def are_probabilities(outputs: Array) -> bool:
-    """Whether a batch's outputs are plainly a softmax's. Only zeros and ones could be anything."""
-    rows = to_host(outputs)
-    if rows.ndim != 2 or rows.shape[1] < 2 or np.isin(rows, (0, 1)).all():
-        return False
-    return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=1e-5))

@@ -15,6 +15,7 @@ import nplayers as nl
 from nplayers import reports
 from nplayers.cli import main
 
+PLAIN = ["ant", "bee", "cat", "dog"]
 NAMES = ["\x1b[2Jwiped", "<img src=x> [a](b) *c*", "two\n# lines", "_$x^$ 猫 \u202e"]
 
 
@@ -23,11 +24,11 @@ def files(tmp_path, monkeypatch, rng):
     monkeypatch.chdir(tmp_path)
     for name in "ab":
         save_model(f"{name}.h5")
-        np.savez(f"{name}.npz", x=rng.random((8, 3), np.float32), y=np.array(NAMES * 2))
+        np.savez(f"{name}.npz", x=rng.random((8, 3), np.float32), y=np.array(PLAIN * 2))
 
 
-def save_model(path):
-    nl.fold(nl.Linear(3, 4), (3,), classes=NAMES).save(path)
+def save_model(path, classes=PLAIN):
+    nl.fold(nl.Linear(3, 4), (3,), classes=classes).save(path)
 
 
 def evaluate(model="a.h5", data="a.npz", *more):
@@ -96,9 +97,11 @@ def test_a_users_file_with_a_reports_name_is_refused(name, capsys):
     assert contents() == before
 
 
-def test_names_stay_text_on_the_terminal_and_in_the_report(capsys):
+def test_names_stay_text_on_the_terminal_and_in_the_report(capsys, rng):
     pytest.importorskip("matplotlib")
-    shutil.copy("a.npz", data := "<b>\x1b[31m.npz" if sys.platform != "win32" else "c.npz")
+    save_model("a.h5", NAMES)
+    data = "<b>\x1b[31m.npz" if sys.platform != "win32" else "c.npz"
+    np.savez(data, x=rng.random((8, 3), np.float32), y=np.array(NAMES * 2))
     assert evaluate(data=data) == 0
     printed = capsys.readouterr()
     assert not printed.err
@@ -111,7 +114,18 @@ def test_names_stay_text_on_the_terminal_and_in_the_report(capsys):
     for form in ("table", "csv", "json"):
         assert main(["predict", "a.h5", "x.npy", "--top=4", f"--format={form}"]) == 0
     assert main(["predict", "\x1b[2J.h5", "x.npy"]) == 1
-    assert "\x1b" not in "".join(capsys.readouterr())
+    assert "\x1b" not in "".join(capsys.readouterr())  # CSV keeps a line break, in quotes.
+    assert main(["inspect", "a.h5"]) == 0
+    train = "train --model mlp --max-steps 1 --validation 0 --test-size 0 --engine numpy --out run"
+    assert main([*train.split(), "--dataset", "npz", "--data", data]) == 0
+    assert not re.search("\x1b|^#", "".join(capsys.readouterr()), re.MULTILINE)
+
+
+def test_the_score_stands_beside_its_baseline(capsys, rng):
+    np.savez("c.npz", x=rng.random((8, 3), np.float32), y=np.array(PLAIN + ["cat"] * 4))
+    assert evaluate(data="c.npz") == 0
+    assert "baseline 62.50% (the majority class)" in capsys.readouterr().out
+    assert json.loads(contents()["evaluation.json"])["baseline"] == 5 / 8
 
 
 @pytest.mark.parametrize(
@@ -133,3 +147,18 @@ def test_markdown_renders_a_name_as_it_is(name):
 def test_ordinary_names_are_left_alone():
     for name in ("top_left", "<=50K", "R&D", "speed [m/s]", "-1", "é 猫"):
         assert reports.markdown(name) == name
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+@pytest.mark.parametrize("name", ["out.txt", "out.csv", "out.json"])
+def test_predictions_replace_only_predictions(task, name, rng):
+    labels = {"classification": np.arange(8) % 2, "multilabel": rng.random((8, 2)) < 0.5}
+    data = rng.random((8, 3), np.float32), labels.get(task, rng.random((8, 2)))
+    nl.fit(model := nl.Linear(3, 2), data, task=task, max_steps=1, progress=False)
+    nl.fold(model, (3,)).save("a.h5")
+    np.save("x.npy", data[0])
+    line = ["predict", "a.h5", "x.npy", "--out", name]
+    assert main(line) == main(line) == 0
+    Path(name).write_text("label\ncat\ndog\n")
+    assert main(line) == 1
+    assert Path(name).read_text() == "label\ncat\ndog\n"

@@ -110,7 +110,7 @@ def test_attack_reports_zero_gradients_of_a_users_own_model(command, tmp_path, c
     own = {}
     exec(OWN_LAYER, own)
     train = nl.datasets.load("shapes", size=20)
-    fit(own["build"](), train, epochs=1, checkpoint=tmp_path / "own.h5", progress=False)
+    fit(own["build"](), train, max_steps=1, checkpoint=tmp_path / "own.h5", progress=False)
     line = f"attack {tmp_path}/own.h5 --dataset shapes --limit 2 --attacks fgsm --epsilons 0.1"
     assert command(line) is None
     assert command(f"{line} --model {tmp_path}/own.py:build")["curves"][0]["stuck"] == [1]
@@ -124,7 +124,7 @@ def test_a_model_that_hides_its_gradient_gets_only_the_transferred_attack(
     (tmp_path / "own.py").write_text(code)
     exec(code, own := {})
     train = nl.datasets.load("shapes", size=20)
-    fit(own["build"](), train, epochs=1, checkpoint=tmp_path / "own.h5", progress=False)
+    fit(own["build"](), train, max_steps=1, checkpoint=tmp_path / "own.h5", progress=False)
     line = f"attack {tmp_path}/own.h5 --dataset shapes --limit 2 --attacks fgsm --epsilons 0.1"
     line += f" --model {tmp_path}/own.py:build"
     assert command(line) is None

@@ -137,6 +137,31 @@ def test_an_image_behind_dead_units_is_attacked_with_the_gradient_nearby(device)
         assert curve.accuracy == curve.stuck == [0.25]
 
 
+class OwnSoftmax(nl.Module):
+    def forward(self, x):
+        return nl.functional.softmax(x, 1)
+
+
+@pytest.mark.filterwarnings("ignore:the loss gradient is zero")
+def test_a_saturated_softmax_is_attacked_through_its_logits_or_refused(images, labels):
+    loud = network()
+    for parameter in loud[6].parameters():
+        parameter.data = parameter.data * 2.0**30
+    expected = fgsm(loud, images, labels, 0.2)
+    assert (fgsm(nl.Sequential(loud, nl.Softmax(1)), images, labels, 0.2) == expected).all()
+    with pytest.raises(ValueError, match="return the logits"):
+        fgsm(nl.Sequential(loud, OwnSoftmax()), images, labels, 0.2)
+
+
+@pytest.mark.parametrize("last", [nl.Identity, nl.Sigmoid])
+def test_one_output_is_attacked_as_two_classes(last):
+    linear = nl.Linear(1, 1)
+    linear.load_state_dict({"weight": np.float32([[1]]), "bias": np.float32([-0.5])})
+    data = np.float32([[0.2], [0.45], [0.55], [0.8]]), [0, 0, 1, 1]
+    curves = attack_curves({"a": nl.Sequential(linear, last())}, data, [0, 0.1])
+    assert curves["a"].accuracy == [1, 0.5]
+
+
 class Threshold(nl.Module):
     def forward(self, x):
         return 0 * x + nl.Tensor((x.data > 0.5).astype(x.dtype))
