@@ -17,7 +17,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nplayers.files import check_replaceable
+from nplayers.files import check_replaceable, printable
 from nplayers.folding import STRATEGIES, fold
 from nplayers.runtime import Program
 from nplayers.training import read_checkpoint
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     program = convert(args, options) if is_onnx else _fold_checkpoint(args, options)
     program.save(args.out)
     print(program.summary())
-    print(f"saved {args.out} ({args.out.stat().st_size:,} bytes)")
+    print(f"saved {printable(args.out)} ({args.out.stat().st_size:,} bytes)")
 
 
 def _fold_checkpoint(args: argparse.Namespace, options: dict[str, Any]) -> Program:

@@ -5,6 +5,8 @@ import itertools
 import math
 from collections import Counter
 
+import numpy as np
+
 from nplayers.autograd.backend import Shape
 from nplayers.runtime import Block, Convolution, Dense, Graph, Primitive, Reshape, chains
 from nplayers.runtime.precision import LARGE_TERM, large_shifts, later_gains
@@ -20,6 +22,8 @@ from .target import Target
 PATIENCE_SECONDS = 600
 # A lone layer does not grow into a matrix of more numbers than this: the file would, for little.
 _SMALL_MATRIX = 1 << 20
+# A response to a level that is this fraction of that to noise is a difference's, and no accident.
+_BLIND = 1e-7
 
 
 def collapse_stages(
@@ -29,7 +33,7 @@ def collapse_stages(
     inside = functools.partial(collapse_stages, target=target, forced=forced, fired=fired)
     done: list[Primitive] = []
     shapes, place = chains.shapes(stages, shape), 0
-    exact = _must_stay(stages)
+    exact = _must_stay(stages, shape)
 
     def run_from(start: int) -> Stages:
         """The linear stages from there on that one matrix can stand for."""
@@ -68,15 +72,25 @@ def collapse_stages(
     return done
 
 
-def _must_stay(stages: Stages) -> list[bool]:
-    """For each stage, whether it has a large shift, or a branch that would drown the others."""
+def _must_stay(stages: Stages, shape: Shape) -> list[bool]:
+    """For each stage, whether something cancels in it that would not in a matrix with others."""
     large = iter(large_shifts(Graph.of(stages)))
     found = []
-    for stage in stages:
+    for stage, before in chains.placed(stages, shape):
         graph = Graph.of([stage])
         shifts = list(itertools.islice(large, len(graph.nodes)))
-        found.append(any(shifts) or (len(shifts) > 1 and max(later_gains(graph)) > LARGE_TERM))
+        found.append(any(shifts) or (len(shifts) > 1 and _branches_cancel(graph, before)))
     return found
+
+
+def _branches_cancel(graph: Graph, shape: Shape) -> bool:
+    """Whether one linear branch drowns the others, or they remove a level, as x − x.mean() does."""
+    if not graph.linear:
+        return False
+    x = np.stack([np.ones(shape), np.random.default_rng(0).standard_normal(shape)])
+    with np.errstate(all="ignore"):
+        level, noise = np.abs(graph.unbiased().run(x))
+    return max(later_gains(graph)) > LARGE_TERM or bool((level < _BLIND * noise).any())
 
 
 def _narrowing(run: Stages, shape: Shape) -> Stages:

@@ -1,5 +1,6 @@
 """A converted model against ONNX Runtime on the file that it came from."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Difference(NamedTuple):
     largest: float
     scale: float
     tolerance: float
+    judge: str | None = None
+    """Who gave the expected outputs, if ONNX Runtime did not."""
 
     @property
     def acceptable(self) -> bool:
@@ -29,7 +32,8 @@ class Difference(NamedTuple):
         return self.largest <= self.tolerance * self.scale
 
     def __str__(self) -> str:
-        return f"{self.largest:.2g}, where the largest output is {self.scale:.3g}"
+        judge = f" (measured from {self.judge})" if self.judge else ""
+        return f"{self.largest:.2g}, where the largest output is {self.scale:.3g}{judge}"
 
 
 class RuntimeRefusal(Exception):
@@ -47,6 +51,8 @@ def compare_with_runtime(
     runtime, onnx = require("onnxruntime", "bench"), require("onnx", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
+    # Higher levels are less exact: they quantise the inputs of a product with int8 weights.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
         model = onnx.load(path, format="protobuf")
         if output is not None:
@@ -65,14 +71,27 @@ def compare_with_runtime(
         with no_grad():
             fed = front(x).numpy()
         fed = (np.rint(fed) if dtype is np.uint8 else fed).astype(dtype)
-        expected = session.run(None, {entry.name: fed})[0].astype(np.float64)
+        expected = session.run(None, {entry.name: fed})[0]
     except Exception as error:  # Its errors have no common base.
         raise RuntimeRefusal(str(error)) from error
-    found = program(x).reshape(expected.shape)
-    agree = (found == expected) | (np.isnan(found) & np.isnan(expected))
-    largest = np.abs(found[~agree] - expected[~agree]).max(initial=0)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     halves = dtype is np.float16 or any(
         each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer
     )
-    return Difference(float(largest), float(scale), _HALF_TOLERANCE if halves else _TOLERANCE)
+    found, tolerance = program(x), _HALF_TOLERANCE if halves else _TOLERANCE
+    difference = _difference(found, expected, tolerance)
+    if not difference.acceptable and any(node.op_type == "Resize" for node in model.graph.node):
+        # Midway between two pixels ONNX Runtime may take the other one than ONNX's reference.
+        with contextlib.suppress(Exception):  # The reference lacks some operators.
+            evaluator = require("onnx.reference", "onnx").ReferenceEvaluator(model)
+            second = _difference(found, evaluator.run(None, {entry.name: fed})[0], tolerance)
+            if second.acceptable:
+                return second._replace(judge="ONNX's reference, from which ONNX Runtime differs")
+    return difference
+
+
+def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:
+    found, expected = found.reshape(expected.shape), expected.astype(np.float64)
+    agree = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    largest = np.abs(found[~agree] - expected[~agree]).max(initial=0)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return Difference(float(largest), float(scale), tolerance)

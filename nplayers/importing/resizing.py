@@ -56,7 +56,7 @@ def resize(
     axes = b.axes(range(x.ndim) if axes is None else axes, x.ndim)
     before = np.array(b.file_shape(x), np.float32)[axes]
     if sizes is not None and sizes.size:
-        scales = sizes.astype(np.float32) / before
+        scales = sizes / before.astype(np.float64)
     elif scales is not None and scales.size:
         sizes = np.floor(before * scales)
     else:
@@ -73,14 +73,18 @@ def resize(
 
 
 def _places(transformation: str, old: Array, new: int, scale: Array) -> Array:
-    """Where each output lies among the inputs: in float32, where ONNX Runtime breaks its ties."""
-    outputs = np.arange(new, dtype=np.float32)
+    """Where each output lies among the inputs.
+
+    The type of `scale` breaks the ties: a file's own is float32, as ONNX Runtime computes, and one
+    that follows from sizes is float64, as in ONNX's reference.
+    """
+    outputs, old = np.arange(new, dtype=scale.dtype), old.astype(scale.dtype)
     centres = (outputs + 0.5) / scale - 0.5
     match transformation:
         case "half_pixel":
             return centres
         case "half_pixel_symmetric":
-            return centres + old / 2 * (1 - new / (scale * old))
+            return old / 2 * (1 - new / (scale * old)) + (outputs + 0.5) / scale - 0.5
         case "pytorch_half_pixel":
             return centres if new > 1 else outputs
         case "asymmetric":

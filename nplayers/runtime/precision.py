@@ -112,7 +112,8 @@ def relative_errors(found: Array, expected: Array) -> Array:
     """
     sizes = np.abs(expected.astype(np.float64))
     usual = sizes[np.isfinite(sizes) & (sizes > 0)]
-    scale = min(usual.max(), _MASKED * max(1.0, np.quantile(usual, 0.1))) if usual.size else 1.0
+    small = max(1.0, np.quantile(usual, 0.1)) if usual.size else 1.0
+    scale = usual[usual <= _MASKED * small].max() if usual.size else 1.0
     least = float(np.finfo(expected.dtype).tiny) / AGREEMENT  # Programs drop denormals.
     with np.errstate(all="ignore"):
         errors = np.abs(found - expected.astype(np.float64)) / np.maximum(sizes, max(scale, least))

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import nplayers as nl
+from nplayers.cli import main
 from nplayers.importing import from_onnx
-from tests.importing.files import assert_imports, write
+from tests.importing.files import assert_imports, onnx, write
 
 SHAPE = "N, 2, 6, 5"
 ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
@@ -23,6 +25,21 @@ def test_modes(mode, transformation, tmp_path):
         assert_imports(write(tmp_path, "1, 2, 6, 5", f"{node} (x, , , s)", 19, s=given))
     factors = (2, 3) if transformation == "align_corners" else (1.7, 0.75)
     assert_imports(write(tmp_path, SHAPE, f"{node} (x, , s)", 19, s=np.float32([1, 1, *factors])))
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("transformation", ["half_pixel", "half_pixel_symmetric", "asymmetric"])
+def test_nearest_breaks_ties_as_the_reference_does(rounding, transformation, tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    node = f'Resize <nearest_mode="{rounding}", coordinate_transformation_mode="{transformation}">'
+    for old, new in [(14, 19), (14, 9), (14, 18), (14, 23), (6, 11), (22, 26), (20, 22), (2, 7)]:
+        path = write(tmp_path, f"1, {old}", f"y = {node} (x, , , s)", 19, s=np.array([1, new]))
+        x = np.arange(old, dtype=np.float32)[None]
+        (expected,) = ReferenceEvaluator(onnx.load(path)).run(None, {"x": x})
+        np.testing.assert_array_equal(from_onnx(path)(x).numpy(), expected)
+        assert main(["fold", str(path), str(tmp_path / "model.h5")]) == 0
+        np.testing.assert_array_equal(nl.load(tmp_path / "model.h5")(x), expected)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
