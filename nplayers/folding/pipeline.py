@@ -99,8 +99,9 @@ def fold(
                 return program
             report.setdefault("fallback", f'the strategy "{strategy}" was given up, as {reason}')
         raise FoldError(
-            f"{fault}, even with no layer merged. Its forward may compute something that tracing "
-            "does not see, or be too sensitive to rounding. check=False folds it all the same"
+            f"{fault} on {report['checked_on']}, even with no layer merged. If it computes partly "
+            "in float64, fold model.to(dtype='float64'); if these samples do not suit it, pass "
+            "others as check=; and if tracing misreads its forward, give that layer a lower()"
         )
     finally:
         release_buffers()

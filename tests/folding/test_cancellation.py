@@ -107,7 +107,7 @@ class Drawn(nl.Module):
         if rng.random() < 0.5:
             self.level[:] = self.level[0]
         self.unit = np.spacing(self.level) * np.float32(rng.choice([2, 30, 1000]))
-        self.part, self.hide = 10.0 ** rng.integers(-3, 4), -(10.0 ** rng.integers(4, 13))
+        self.part, self.hide = 10.0 ** int(rng.integers(-3, 4)), -(10.0 ** int(rng.integers(4, 13)))
         self.steps = [(rng.integers(8), *rng.integers(2 + n, size=2)) for n in range(6)]
         self.layers = [nl.Linear(WIDTH, WIDTH, bias=rng.random() < 0.7) for _ in range(7)]
 
