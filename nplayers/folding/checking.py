@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 from collections.abc import Iterator
@@ -12,20 +11,21 @@ import numpy as np
 
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
-from nplayers.kernels import samples as per_sample
 from nplayers.layers import Module
+from nplayers.layers.module import evaluation_mode, preserved
 from nplayers.runtime import (
     Binarize,
+    Block,
     Collapsed,
     Graph,
     Program,
-    SplitBlock,
     as_floats,
     chains,
     precision,
 )
 from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.precision import AGREEMENT, relative_errors
+from nplayers.runtime.precision import AGREEMENT, LARGE_SHIFT, relative_errors
+from nplayers.runtime.primitive import Stages
 
 # A fold may lose this many times what the model itself loses to rounding.
 _NOISE_MARGIN = 8
@@ -53,8 +53,7 @@ class Reference:
 
     def __init__(self, model: Module, samples: Array, kind: str) -> None:
         self.model, self.x, self.kind = model, as_floats(samples, model.dtype), kind
-        with evaluating(model), np.errstate(all="ignore"):
-            self.expected = model_outputs(model, self.x)
+        self.expected = model_outputs(model, self.x)
         self.is_usable = bool(np.isfinite(self.expected).any())
 
     @classmethod
@@ -101,54 +100,36 @@ class Reference:
             return None
         return f"the folded model differs from the model by {error:.3g} of its outputs' size"
 
-    def leaves_doubt(self, program: Program) -> bool:
-        """Whether a collapsed block could be wrong on real inputs as large as the synthetic ones.
+    def leaves_doubt(self, program: Program, lowered: Stages) -> bool:
+        """Whether a collapsed block may be blind to most of its data, which noise cannot show.
 
-        Noise excites all of Q. Data may lie where Q is nearly blind, as a tone does that a filter
-        removes. Its errors are then as large as on noise, beside a denominator of only ‖x‖.
+        Activations are of about unit size. If noise over the training range reaches a block's
+        first ReSPro far larger than that, its layers may remove most of a real input.
         """
-        record, nodes = ModelInfo.of(self.model), program.graph.nodes
-        collapsed = [node for node in nodes if isinstance(node.primitive, Collapsed | SplitBlock)]
+        record, places = ModelInfo.of(self.model), chains.walk(program.stages, program.input_shape)
         if self.kind == "real" or record is None or record.high is None:
             return False
-        x, rounding = to_device(self.x[:1], program.device), float(np.finfo(program.dtype).eps)
-        for stage, (source,) in collapsed:
-            z = Graph.pruned(nodes, source).run(x)
-            least = per_sample.norms(z)
-            if isinstance(stage, SplitBlock):
-                (z, least), stage = stage.front.fraction(z), stage.rest
-            assert isinstance(stage, Collapsed)
-            error = (stage.dropped + rounding) * to_host(stage.form_scale * stage.quadratic(z))
-            if (error > AGREEMENT * to_host(least)).any():
-                return True
-        return False
+        if not any(isinstance(stage, Collapsed) for stage, _ in places):
+            return False
+        nodes, x = Graph.of(lowered).nodes, self.x[:1].astype(np.float64)
+        fronts = (
+            [Graph.pruned(nodes, inputs[0]), *stage.segments[0]]
+            for stage, inputs in nodes
+            if isinstance(stage, Block)
+        )
+        return any(np.abs(precision.outputs(front, x)).mean() > LARGE_SHIFT for front in fronts)
 
     @functools.cached_property
     def _in_float64(self) -> Array:
         exact = copy.deepcopy(self.model).to(dtype=np.float64)
-        with evaluating(exact), np.errstate(all="ignore"):
-            return model_outputs(exact, self.x.astype(np.float64))
-
-
-@contextlib.contextmanager
-def evaluating(model: Module) -> Iterator[None]:
-    """Evaluation mode and no tape, after which each module has its own attributes again."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        model.eval()
-        with no_grad():
-            yield
-    finally:
-        for attributes, old in before:
-            attributes.update(old)
-            for name in attributes.keys() - old.keys():
-                del attributes[name]
+        return model_outputs(exact, self.x.astype(np.float64))
 
 
 def model_outputs(model: Module, x: Array) -> Array:
-    """The outputs for a batch of any size, on the host. A `forward` may write to its input."""
+    """The outputs in evaluation mode, on the host. The model and `x` are left as they were."""
     chunks = (to_device(chunk.copy(), model.device) for chunk in _chunks(x))
-    return np.concatenate([model(chunk).numpy() for chunk in chunks])
+    with preserved(model), evaluation_mode(model), no_grad(), np.errstate(all="ignore"):
+        return np.concatenate([model(chunk).numpy() for chunk in chunks])
 
 
 def _at_hand(model: Module, shape: Shape, work: int) -> Iterator[tuple[Array, str]]:

@@ -12,7 +12,7 @@ from nplayers.layers.module import hook
 from nplayers.runtime import Primitive, chains, primitive
 from nplayers.runtime.precision import AGREEMENT
 
-from .checking import evaluating, model_outputs
+from .checking import model_outputs
 
 # The sizes of the inputs on which a `lower` is tried: limits and saturation show only at some.
 _PROBE_SIZES = (0.1, 0.1, 1.0, 1.0, 1.0, 1.0, 10.0, 10.0, 100.0, 100.0)
@@ -78,7 +78,7 @@ def _contradiction(layer: Module, stages: primitive.Stages, shape: Shape) -> str
     x = (x.T * _PROBE_SIZES).T.astype(layer.dtype)
     x[4:6] = np.abs(x[4:6])  # For a layer that is only meant for positive inputs.
     exact = [stage.map_arrays(primitive.host_float64) for stage in stages]
-    with evaluating(layer), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         expected, found = model_outputs(layer, x), chains.run(exact, x.astype(np.float64))
         if expected.shape[1:] != after:
             return f"it gives shape {after}, and forward() {expected.shape[1:]}"

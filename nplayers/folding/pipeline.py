@@ -91,7 +91,7 @@ def fold(
                 return program
             if fault := reference.fault(program):
                 reason = f"it differed from the model on {report['checked_on']}"
-            elif name == "auto" and reference.leaves_doubt(program):
+            elif name == "auto" and reference.leaves_doubt(program, lowered):
                 reason = "only real samples could vouch for a collapsed block on inputs this large"
             else:
                 if reference.kind == "real" and target.dtype == np.float64:

@@ -28,7 +28,7 @@ from nplayers.runtime import Block, Primitive, chains
 from nplayers.tracing import Symbol
 
 from . import samplewise
-from .module import Module, acts_as, hook, is_library, lower
+from .module import Module, acts_as, hook, is_library, is_patched, lower
 from .rescale import Rescale
 from .step import current_step
 
@@ -94,7 +94,7 @@ class ReSProBlock:
             return self.rescale.scale(z, factors)
         factors = factors * math.prod(2 / _nonzero(alpha) for alpha in alphas)
         if may_look:
-            warn_if_vanished(samples.norms(z.data), factors.data, z.shape[1:], z.dtype)
+            _warn_if_vanished(samples.norms(z.data), factors.data, z.shape[1:], z.dtype)
         return samplewise.scale(z, factors)
 
     def lower(self, shape: Shape) -> list[Primitive]:
@@ -209,7 +209,7 @@ def _weights(alphas: Iterable[Tensor | float]) -> tuple[list[float], float]:
 
 def _homogeneous(layer: Module) -> bool:
     """Whether f(s·z) = s·f(z) is certain: library layers without a vector, such as a bias."""
-    ours = all(is_library(type(each)) for each in layer.modules())
+    ours = all(is_library(type(each)) and not is_patched(each) for each in layer.modules())
     return ours and all(tensor.ndim > 1 for _, tensor in layer._state())
 
 
@@ -221,7 +221,7 @@ def total_gain(layers: Sequence[Module]) -> Tensor | float:
     return product
 
 
-def warn_if_vanished(norms: np.ndarray, factors: np.ndarray, shape: Shape, dtype: type) -> None:
+def _warn_if_vanished(norms: np.ndarray, factors: np.ndarray, shape: Shape, dtype: type) -> None:
     """Warn if a block's numerators, times their factors, are too small for `dtype` to hold."""
     if norms.any() and (norms * factors).max() < np.finfo(dtype).tiny * math.sqrt(math.prod(shape)):
         warnings.warn(

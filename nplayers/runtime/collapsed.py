@@ -77,7 +77,9 @@ class Collapsed(Primitive):
     def run(self, x: Array, start: Array | None = None) -> Array:
         """With a `start`, that stands in the denominator in place of ‖x‖."""
         flat = layout.reshape(x, self.numerator.shape[1:])
-        form = self.quadratic(flat.reshape(x.shape))
+        form = banded.quadratic(
+            flat.reshape(x.shape), self.form, self.layout(x.shape[1:]), self.middle
+        )
         if self.form_bias is not None:
             form += dense.matmul(flat, self.form_bias[:, None])[:, 0]
         start = samples.norms(flat) if start is None else start
@@ -87,10 +89,6 @@ class Collapsed(Primitive):
         if self.bias is not None:
             y += self.bias
         return y.reshape(len(x), *self.shape)
-
-    def quadratic(self, x: Array) -> Array:
-        """xᵀQx for each sample."""
-        return banded.quadratic(x, self.form, self.layout(x.shape[1:]), self.middle)
 
     def multiply_adds(self, shape: Shape) -> int:
         return (

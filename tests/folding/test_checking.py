@@ -52,7 +52,7 @@ def test_without_samples_only_inputs_that_large_keep_a_block_from_collapsing():
     program = nl.fold(model, (1, STEPS))
     assert_close(program(x), model(x).numpy(), 5e-3)
     assert program.report["checked_on"] == "synthetic samples"
-    model.trained_on = dataclasses.replace(model.trained_on, low=0.0, high=1e-4)
+    model.trained_on = dataclasses.replace(model.trained_on, low=0.0, high=1.0)
     assert nl.fold(model, (1, STEPS)).stages[0].kind == "collapsed"
 
 
