@@ -51,8 +51,14 @@ class _Chained(LRScheduler):
     """A schedule that goes on from a rate that is changed by hand, as PyTorch's do."""
 
     def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        _note_initial_rates(optimizer)
         # How far each group's rate stands above the floor, as a multiple of the formula's.
-        self._scales = [1.0] * len(optimizer.param_groups)
+        # Another schedule may have moved it already.
+        self._scales = [
+            (group["lr"] - self._floor) / span if (span := group["initial_lr"] - self._floor) else 1
+            for group in optimizer.param_groups
+        ]
         super().__init__(optimizer)
 
     def options(self, index: int) -> dict[str, Any]:
