@@ -178,3 +178,47 @@ def test_an_artifact_does_not_take_the_name_of_another_format(name, keras, tmp_p
     assert main(["fold", str(keras), str(tmp_path / name)]) == 1
     assert "fold writes an artifact" in capsys.readouterr().err
     assert not (tmp_path / name).exists()
+
+
+def test_images_are_refused_until_their_scale_is_given(fold, tmp_path, capsys):
+    path = write(tmp_path, "N,3,4,5", KERAS, w=(60, 2))
+    image = save_picture(tmp_path / "album/0/a.png")
+    save_picture(tmp_path / "album/1/b.png")
+    fold(path)
+    for line in (f"predict model.h5 {image}", "evaluate model.h5 --data album --split all"):
+        assert main(line.split()) == 1
+        assert "--pixels" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="--pixels"):
+        nl.fold(nl.from_onnx(path), (3, 4, 5)).predict(image)
+
+
+def test_a_file_that_says_it_takes_blue_first_gets_it(fold, tmp_path, rng):
+    path, onnx = write(tmp_path, "N,3,4,5", KERAS, w=(60, 2)), pytest.importorskip("onnx")
+    onnx.helper.set_model_props(model := onnx.load(path), {"Image.BitmapPixelFormat": "Bgr8"})
+    onnx.save(model, path)
+    fold(path, "--pixels 0 1 --mean 0.1 0.2 0.3")
+    x = rng.random((2, 3, 4, 5), np.float32)
+    fed = x[:, ::-1] - np.float32([0.1, 0.2, 0.3])[:, None, None]
+    assert_close(nl.load("model.h5")(x), run_in_runtime(path, fed), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ending", "flags"),
+    [
+        ("p = Sigmoid(m)  q = Sub(one, p)  y = Concat <axis = 1> (q, p)", ""),
+        ("p = Sigmoid(m)  y = Gemm(p, signs, first)", ""),
+        ("p = Sigmoid(m)  y = Identity(p)", "--classes names.txt"),
+        ("p = Sigmoid(m)  y = Identity(p)", "--task classification"),
+        ("p = Sigmoid(m)  y = Identity(p)", "--task multilabel"),
+    ],
+)
+def test_a_binary_classifiers_probability_is_the_files(ending, flags, fold, tmp_path, rng, capsys):
+    constants = {"one": np.float32(1), "signs": np.float32([[-1, 1]]), "first": np.float32([1, 0])}
+    path = write(tmp_path, "N,3", f"m = MatMul(x, w)  {ending}", w=(3, 1), **constants)
+    (tmp_path / "names.txt").write_text("0\n1\n")
+    fold(path, flags)
+    x = 10 * rng.normal(size=(20, 3)).astype(np.float32)
+    found = [each.probabilities for each in nl.load("model.h5").predict(x)]
+    assert_close(
+        np.array([each[max(each)] for each in found]), run_in_runtime(path, x)[:, -1], 1e-5
+    )
