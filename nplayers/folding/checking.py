@@ -107,7 +107,7 @@ class Reference:
         first ReSPro far larger than that, its layers may remove most of a real input.
         """
         record, places = ModelInfo.of(self.model), chains.walk(program.stages, program.input_shape)
-        if self.kind == "real" or record is None or record.high is None:
+        if self.kind == "real" or record.range is None:
             return False
         if not any(isinstance(stage, Collapsed) for stage, _ in places):
             return False

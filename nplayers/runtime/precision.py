@@ -93,14 +93,15 @@ def affordable(samples: Array, multiply_adds: int) -> Array:
     return samples[: max(_CHECK_WORK // max(multiply_adds, 1), _FEWEST_SAMPLES)]
 
 
-def synthetic_samples(shape: Shape, record: ModelInfo | None, multiply_adds: int) -> Array:
+def synthetic_samples(shape: Shape, record: ModelInfo, multiply_adds: int) -> Array:
     """Noise over the range of the training inputs, or else of unit size, in float64."""
     count = len(affordable(np.empty(_SYNTHETIC_SAMPLES), multiply_adds + math.prod(shape)))
     rng = np.random.default_rng(0)
     x = rng.random((count, *shape))
     x[1::4] = x[1::4] > 0.25  # Like a mask, which holds only the ends of its range.
-    if record is not None and record.low is not None and record.high is not None:
-        return record.low + (record.high - record.low) * x
+    if record.range is not None:
+        low, high = record.range
+        return low + (high - low) * x
     x[2::4] = rng.standard_normal(x[2::4].shape)
     return x
 

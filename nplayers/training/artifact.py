@@ -3,12 +3,12 @@
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 from nplayers.datasets import Dataset
 from nplayers.folding import fold
 from nplayers.layers import Module
 from nplayers.runtime import Program, load
+
+from .checks import spread_samples
 
 # Training samples on which the program is compared with the model. More would only cost time.
 _CHECKED = 128
@@ -16,7 +16,7 @@ _CHECKED = 128
 
 def save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Program:
     """Fold `model` into `path`, and return the file as loaded. One that differs is not saved."""
-    samples = train.take(np.linspace(0, len(train) - 1, min(len(train), _CHECKED), dtype=int))
+    samples = spread_samples(train, _CHECKED)
     program = fold(model, train.sample_shape, check=samples)
     if fallback := program.report.get("fallback"):
         warnings.warn(f"the artifact is right, but may be slower: {fallback}", stacklevel=3)

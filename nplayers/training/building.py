@@ -84,7 +84,9 @@ def check_model(model: Module, train: Dataset) -> None:
     except TypeError as error:
         raise ValueError(f"the model could not be saved as an artifact: {error}") from error
     wanted = (len(train.classes), *train.labels.shape[2:])
-    if (shape := tuple(model.output_shape(train.sample_shape))) != wanted:
+    shape = tuple(model.output_shape(train.sample_shape))
+    is_one_score = train.task == "classification" and wanted == (2,) and shape in ((1,), ())
+    if shape != wanted and not is_one_score:
         has = f"targets of shape {wanted}" if train.task == "regression" else f"{wanted[0]} classes"
         raise ValueError(f"the model's output has shape {shape}, but the data has {has}")
 

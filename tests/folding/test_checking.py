@@ -17,7 +17,7 @@ from tests.random_layers import seeded
 STEPS = 128
 
 
-def humming():
+def humming(**options):
     """A block whose first filter removes a tone 10,000 times the signal, and such signals."""
     rng, pitch = seeded(0), 0.7
     layers = [nl.Conv1d(1, 16, 3, bias=False), nl.ReSPro()]
@@ -27,7 +27,7 @@ def humming():
     model = nl.Sequential(*layers, nl.Rescale(), nl.Flatten(), nl.Linear(16 * (STEPS - 2), 2))
     tone = 1e4 * np.sin(pitch * np.arange(STEPS) + rng.uniform(0, 7, (32, 1, 1)))
     x = (tone + rng.standard_normal(tone.shape)).astype(np.float32)
-    nl.fit(model, (x, np.arange(32) % 2), epochs=1, lr=1e-12)
+    nl.fit(model, (x, np.arange(32) % 2), epochs=1, lr=1e-12, **options)
     return model.eval(), x
 
 
@@ -37,7 +37,6 @@ def test_a_block_that_is_blind_to_a_tone_runs_as_layers(strategy):
     expected = model(x).numpy()
     unchecked = nl.fold(model, (1, STEPS), strategy=strategy, check=False)
     assert np.abs(unchecked(x) - expected).max() > 0.05 * np.abs(expected).max()
-    model.sample_inputs = x[:4]
     for check in (True, x):
         program = nl.fold(model, (1, STEPS), strategy=strategy, check=check)
         assert_close(program(x), expected, 5e-3)
@@ -54,6 +53,12 @@ def test_without_samples_only_inputs_that_large_keep_a_block_from_collapsing():
     assert program.report["checked_on"] == "synthetic samples"
     model.trained_on = dataclasses.replace(model.trained_on, low=0.0, high=1.0)
     assert nl.fold(model, (1, STEPS)).stages[0].kind == "collapsed"
+
+
+def test_the_command_folds_a_checkpoint_safely_without_its_data(tmp_path):
+    model, x = humming(checkpoint=tmp_path / "checkpoint.h5")
+    assert main(["fold", str(tmp_path / "checkpoint.h5"), str(tmp_path / "model.h5")]) == 0
+    assert_close(nl.load(tmp_path / "model.h5")(x), model(x).numpy(), 5e-3)
 
 
 class Difference(nl.Module):
@@ -144,6 +149,16 @@ def test_train_refuses_a_wrong_lower_before_it_trains(rng, tmp_path, monkeypatch
     assert main(command.split()) != 0
     assert "contradicts its forward" in capsys.readouterr().err
     assert not list(tmp_path.glob("run/*.h5"))
+
+
+def test_train_takes_one_score_for_two_classes(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("one.py").write_text("import nplayers as nl\nbuild = lambda: nl.Linear(6, 1)")
+    x = rng.standard_normal((200, 6), np.float32)
+    np.savez("data.npz", x=x, y=(x[:, 0] > 0).astype(int))
+    command = "train --model one.py:build --data data.npz --epochs 9 --lr 0.1 --out run"
+    assert main(command.split()) == 0
+    assert ((nl.load("run/model.h5")(x)[:, 0] > 0) == (x[:, 0] > 0)).mean() > 0.9
 
 
 class Clock(nl.Module):
