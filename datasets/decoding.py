@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .cache import cached
 from .dataset import Dataset
-from .images import Doubt, UnreadableImage, read_image
+from .images import UnreadableImage, read_image
 from .targets import Targets
 
 Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]
@@ -76,14 +76,13 @@ def read_images(
     paths: list[str],
     preprocessing: Mapping[str, Any],
     skipped: list[str] | None,
-    doubts: list[Doubt] | None = None,
 ) -> dict[int, NDArray[np.uint8]]:
     """The samples by their place in `paths`. Unreadable files join `skipped`, if that is a list."""
     from concurrent.futures import ThreadPoolExecutor
 
     def read(path: str) -> NDArray[np.uint8] | None:
         try:
-            return read_image(path, preprocessing, doubts=doubts)
+            return read_image(path, preprocessing)
         except UnreadableImage as error:
             if skipped is None:
                 hint = "skip_unreadable, or --skip-unreadable, leaves such files out"

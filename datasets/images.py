@@ -7,9 +7,8 @@ import os
 import re
 import stat
 import sys
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,14 +27,6 @@ _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_PLANES = 0x112, 256, 257, 284
 Source: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image"
 
 
-class Doubt(NamedTuple):
-    """A reason to think that a picture was misread. Of one kind, the greatest is reported."""
-
-    kind: str
-    size: float
-    message: str
-
-
 class UnreadableImage(ValueError):
     """An image file is damaged, too large, or not an image."""
 
@@ -44,13 +35,11 @@ class UnknownWhite(ValueError):
     """An image may be dark, or may use only some of its file's bits."""
 
 
-def read_image(
-    path: Source, preprocessing: Mapping[str, Any], *, doubts: list[Doubt] | None = None
-) -> NDArray[np.uint8]:
+def read_image(path: Source, preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
     """The picture as a uint8 sample (C, H, W): upright, in true colours, on white, and resized.
 
     `path` may also be a file's bytes, a binary file object or a PIL image. `preprocessing` is that
-    of a data set or of an artifact. What would be warned of joins `doubts`, if that is a list.
+    of a data set or of an artifact.
     """
     import PIL.Image
     from PIL import ImageOps
@@ -98,22 +87,6 @@ def upright_size(path: str) -> tuple[int, int]:
             if PIL.Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8):
                 return size[::-1]
         return size
-
-
-def summarised(doubts: Sequence[Doubt]) -> list[str]:
-    """One message for each kind of doubt."""
-    messages = []
-    for kind in sorted({doubt.kind for doubt in doubts}):
-        alike = [doubt for doubt in doubts if doubt.kind == kind]
-        others = f" ({len(alike):,} pictures are like it)" * (len(alike) > 1)
-        messages.append(max(alike).message + others)
-    return messages
-
-
-def warn_of(messages: Sequence[str]) -> None:
-    """Give each message as a warning."""
-    for message in messages:
-        warnings.warn(message, stacklevel=3)
 
 
 def open_image(source: "str | os.PathLike[str] | bytes | IO[bytes]") -> "Image":

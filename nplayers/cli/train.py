@@ -66,8 +66,8 @@ def run(args: argparse.Namespace) -> None:
         if group.rank == 0 and args.resume and checkpoint.exists():
             settings = Settings.from_checkpoint(checkpoint, **given)
         elif group.rank == 0:
-            if args.resume:
-                _refuse_a_mistyped_run(args.out, given)
+            if args.resume and args.model is None:
+                refuse_a_mistyped_run(args.out, names_data=bool(args.data or args.dataset))
             settings = new_settings(given, args.quiet)
         settings = group.broadcast(settings)
         assert settings is not None
@@ -196,15 +196,13 @@ def new_settings(given: dict[str, Any], quiet: bool) -> Settings:
     return settings
 
 
-def _refuse_a_mistyped_run(out: Path, given: dict[str, Any]) -> None:
-    """With nothing to resume, a new run starts only if the command means one."""
-    if "model" in given:
-        return
+def refuse_a_mistyped_run(out: Path, names_data: bool) -> None:
+    """With nothing to resume and no model named, a new run starts only if the command means one."""
     # Runs that differ only in a number are a series.
     others = [path.parent.name for path in out.parent.glob(f"*/{CHECKPOINT}")]
     others = [name for name in others if re.sub(r"\d", "", name) != re.sub(r"\d", "", out.name)]
     similar = difflib.get_close_matches(out.name, others, 1, cutoff=0.7)
-    if similar or not given.keys() & {"data", "dataset"}:
+    if similar or not names_data:
         guess = f", but {out.with_name(similar[0])} does" if similar else ""
         raise FileNotFoundError(
             f"{out} holds no run to resume{guess}: correct --out, or to start a new run, name its "

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,13 +44,11 @@ def prepare(
     `like` is an earlier run on the same data. When `resuming`, no pretrained weights are read.
     """
     train, validation, test_set = _load_splits(settings, test, like)
-    place = None if settings.data is None else str(Path(settings.data).expanduser().absolute())
     normalize = settings.normalize and not settings.pretrained
     targets = datasets.target_statistics(train) if train.task == "regression" else None
     stored = settings.to_json() | {
         "statistics": datasets.channel_statistics(train) if normalize else None,
         "target_statistics": targets,
-        "data_path": place,  # So that the run resumes from any folder.
     }
     loss = run_loss(settings, train, None if targets is None else targets[1])
     manual_seed(settings.seed)

@@ -29,7 +29,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.setenv("NPLAYERS_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr("nplayers.datasets.sources.cache_folder", lambda: tmp_path / ".cache")
     write_cifar10(tmp_path / ".cache/cifar10", "binary")
 
 
@@ -84,11 +84,26 @@ def test_a_named_set_never_stands_in_for_the_given_images(run, dataset):
     assert "--dataset" in run(f"train --dataset {dataset} --data photos --max-steps 1", 1).err
 
 
-def test_the_script_for_cifar_refuses_other_images(monkeypatch):
-    write_images(count=2)
-    monkeypatch.setattr(sys, "argv", ["train_cifar.py", "--data", "photos", "--max-steps", "1"])
-    with pytest.raises(SystemExit, match="1"):
-        runpy.run_path(str(ROOT / "scripts/train_cifar.py"), run_name="__main__")
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [
+        ("--data photos", ("lenet-cl", "folder")),
+        ("--data photos --resume", ("lenet-cl", "folder")),
+        ("--data new", ("lenet-cl", "cifar10")),
+        ("--model mlp", ("mlp", "cifar10")),
+    ],
+)
+def test_the_script_for_cifar_takes_the_given_data(flags, chosen, monkeypatch):
+    def script(flags, status):
+        monkeypatch.setattr(sys, "argv", ["train_cifar.py", *flags.split()])
+        with pytest.raises(SystemExit, match=str(status)):
+            runpy.run_path(str(ROOT / "scripts/train_cifar.py"), run_name="__main__")
+
+    write_images(size=(32, 32), count=5)
+    script(f"{flags} --out pets --max-steps 1", 0)
+    script("--resume --out pest --max-steps 2", 1)
+    script("--resume --out pets --max-steps 2", 0)
+    assert (metrics("pets")["model"], metrics("pets")["dataset"]) == chosen
 
 
 def test_a_presets_usual_set_wins_and_is_downloaded(run):
@@ -193,7 +208,7 @@ def test_a_run_holds_no_absolute_path_and_moves_with_its_data(run, tmp_path, mon
     assert_holds_no("jsmith", home / "run")
     moved = Path(shutil.move(home, tmp_path / "jdoe"))
     monkeypatch.chdir(moved / "photos")
-    assert f"--model {moved}/mine.py:build" in run("train --resume --out ../run", 1).err
+    assert "--model ../mine.py:build" in run("train --resume --out ../run", 1).err
     run("train --resume --out ../run --model ../mine.py:build --max-steps 2")
     assert metrics(moved / "run")["steps"] == 2
     assert_holds_no("jdoe", moved / "run")
