@@ -10,6 +10,7 @@ class Parameter(Tensor):
     """A tensor that a module learns: `Module.parameters()` finds it, and it has a gradient."""
 
     __slots__ = ()
+    _is_weight = True
 
     def __init__(self, array: Any, requires_grad: bool = True) -> None:
         super().__init__(array, requires_grad)

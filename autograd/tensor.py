@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -16,7 +17,7 @@ from .backend import Array, DeviceError, Shape, array_module, device_of, to_devi
 from .dispatch import add, multiply, total
 from .elementwise import FUNCTIONS
 from .shaping import Index, Shaping, as_axes, as_axis, either, split_index
-from .tape import Backward, Node, recording, walk_back
+from .tape import Backward, Node, no_grad, recording, walk_back
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -35,7 +36,10 @@ def _binary(method: _Operator) -> _Operator:
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
     def call(self: Tensor, other: Any) -> Tensor:
-        return assign(self, operation(self, other))  # type: ignore[no-any-return]
+        # Outside a forward, `layer.weight *= 0.1` can only mean a new value for the weight.
+        is_edit = self._is_weight and recording.get() and not _in_forward()
+        with no_grad() if is_edit and not _needs_gradient(other) else contextlib.nullcontext():
+            return assign(self, operation(self, other))  # type: ignore[no-any-return]
 
     return call
 
@@ -261,6 +265,7 @@ class Tensor(Shaping["Tensor"]):
     def __rmatmul__(self, other: Any) -> Tensor:
         return Tensor(self._operand(other)) @ self
 
+    _is_weight: ClassVar[bool] = False
     __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
     __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
     __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)

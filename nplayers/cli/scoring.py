@@ -14,6 +14,7 @@ from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.names import SPLIT_NAMES
 from nplayers.datasets.review import repeats_by_chance, sample_hashes, warn_of_copies
 from nplayers.datasets.trained import Trained
+from nplayers.files import printable
 from nplayers.runtime import Program
 from nplayers.runtime.info import ModelInfo
 from nplayers.storage import ArtifactError
@@ -64,7 +65,7 @@ def load_split(
         return split, _unseen(data, record)
     if record.dtype is not None and args.test_size is None and "(held-out" in data.name:
         notify(
-            f"{path.name} is not in its run's folder, so the default fifth is scored: give the "
+            f"{printable(path.name)} is not in its run's folder, so the default fifth is scored: give the "
             "run's --test-size if it had one, or --split all for new data"
         )
     return split, data

@@ -165,10 +165,19 @@ def test_dropout_in_place():
     assert set(x.numpy().ravel().tolist()) == {0, 2}
 
 
+def test_a_weight_that_is_scaled_outside_a_forward_stays_a_parameter():
+    layer = nl.Linear(2, 2)
+    weight, before = layer.weight, layer.weight.numpy().copy()
+    layer.weight *= 0.1
+    assert layer.parameters()[0] is weight and weight.is_leaf and weight.requires_grad
+    np.testing.assert_allclose(layer.state_dict()["weight"], before / 10, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
-        ("p += 1", "no_grad"),
+        ("p += p * 2", "no_grad"),
+        ("def forward(p): p += 1\nforward(p)", "no_grad"),
         ("p[0] = 1", "no_grad"),
         ("v = p.T; v *= 2", "no_grad"),
         ("x += np.ones((3, 2, 2))", "cannot change shape"),
@@ -181,6 +190,14 @@ def test_what_pytorch_refuses_is_refused(program, cause):
     with pytest.raises((RuntimeError, TypeError, ValueError), match=cause):
         exec(program, {"p": p, "x": x, "np": np})
     assert p.numpy().tolist() == x.numpy().tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_weight_that_is_scaled_outside_a_forward_stays_a_parameter():
+    layer = nl.Linear(2, 2)
+    weight, before = layer.weight, layer.weight.numpy().copy()
+    layer.weight *= 0.1
+    assert layer.parameters()[0] is weight and weight.is_leaf and weight.requires_grad
+    np.testing.assert_allclose(layer.state_dict()["weight"], before / 10, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
