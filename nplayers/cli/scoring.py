@@ -65,8 +65,8 @@ def load_split(
         return split, _unseen(data, record)
     if record.dtype is not None and args.test_size is None and "(held-out" in data.name:
         notify(
-            f"{printable(path.name)} is not in its run's folder, so the default fifth is scored: give the "
-            "run's --test-size if it had one, or --split all for new data"
+            f"{printable(path.name)} is not in its run's folder, so the default fifth is scored: "
+            "give the run's --test-size if it had one, or --split all for new data"
         )
     return split, data
 

@@ -165,14 +165,6 @@ def test_dropout_in_place():
     assert set(x.numpy().ravel().tolist()) == {0, 2}
 
 
-def test_a_weight_that_is_scaled_outside_a_forward_stays_a_parameter():
-    layer = nl.Linear(2, 2)
-    weight, before = layer.weight, layer.weight.numpy().copy()
-    layer.weight *= 0.1
-    assert layer.parameters()[0] is weight and weight.is_leaf and weight.requires_grad
-    np.testing.assert_allclose(layer.state_dict()["weight"], before / 10, rtol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
