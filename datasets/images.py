@@ -151,15 +151,15 @@ def _name(source: Any) -> str:
 
 
 def _check_single_frame(image: "Image") -> None:
-    """Smaller frames are previews, and so are those that cameras add to a JPEG."""
-    if image.format == "MPO" or not getattr(image, "is_animated", False):
+    """The pages of a TIFF file are slices or channels, unless they are smaller previews."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
         return
     first, frames = image.size, getattr(image, "n_frames", 1)
     for frame in range(1, frames):
         image.seek(frame)
         if image.width >= first[0] and image.height >= first[1]:
             raise ValueError(
-                f"it is a stack or an animation of {frames} frames: save each frame as a file, or "
+                f"it is a stack of {frames} pages: save each page as a file, or "
                 "volumes as arrays in an .npz file"
             )
     image.seek(0)

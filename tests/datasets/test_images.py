@@ -194,11 +194,14 @@ def test_full_16_bit_colour_is_read_as_pillow_reads_it(rng):
 
 
 @pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])
-def test_a_stack_or_an_animation_is_refused(suffix, tmp_path):
+def test_a_stack_is_refused_and_an_animation_gives_its_first_frame(suffix, tmp_path):
     first, *others = (Image.new("L", (4, 4), level) for level in (0, 100, 200))
     first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=others)
-    with pytest.raises(UnreadableImage, match="3 frames"):
-        read(tmp_path / f"a.{suffix}", 4, 4)
+    if suffix == "tif":
+        with pytest.raises(UnreadableImage, match="3 pages"):
+            read(tmp_path / "a.tif", 4, 4)
+    else:
+        np.testing.assert_allclose(read(tmp_path / f"a.{suffix}", 4, 4), 0, atol=2)
     with Image.open(tmp_path / f"a.{suffix}") as image:
         image.seek(2)
         np.testing.assert_allclose(read(image, 4, 4), 200, atol=2)
