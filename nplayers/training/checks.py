@@ -19,7 +19,9 @@ from .inference import outputs_of
 # Outputs that differ by no more than this many roundings of the largest carry no signal.
 _ROUNDINGS = 8
 # The samples on which outputs are compared: a few, and more if those all give the same.
-_COMPARED = (16, 512)
+_COMPARED = (4, 512)
+# The samples that run at once, and the times that weights are shaken.
+_BATCH = _SHAKES = 16
 
 
 class IgnoredInputError(FloatingPointError):
@@ -44,12 +46,12 @@ def output_kind(model: Module | Program, data: Dataset) -> str:
     if (graph := traced(model, data.sample_shape)) is not None:
         return kind_of_outputs(graph, data.sample_shape)
     # Without a graph, logits give themselves away once the weights are shaken.
-    samples, rng = spread_samples(data, _COMPARED[0]), np.random.default_rng(0)
+    samples, rng = spread_samples(data, _BATCH), np.random.default_rng(0)
     batches, parameters = list[Array](), [(each, each.data) for each in model.parameters()]
     try:
         with preserved(model):
             batches.append(outputs_of(model, samples).numpy())
-        while len(batches) < _COMPARED[0] and kind_of_values(np.concatenate(batches)) != LOGITS:
+        while len(batches) < _SHAKES and kind_of_values(np.concatenate(batches)) != LOGITS:
             for each, data_before in parameters:
                 noise = rng.standard_normal(each.shape).astype(each.dtype)
                 each.data = data_before + to_device(noise, each.device)
@@ -94,7 +96,7 @@ def check_uses_input(model: Module, train: Dataset, kind: str) -> None:
     """Raise `IgnoredInputError` if samples that differ all give the same outputs."""
     for count in _COMPARED:
         samples = spread_samples(train, count)
-        batches = np.split(samples, range(_COMPARED[0], len(samples), _COMPARED[0]))
+        batches = np.split(samples, range(_BATCH, len(samples), _BATCH))
         outputs = np.concatenate([outputs_of(model, batch).numpy() for batch in batches])
         # Probabilities that round to 1 and nearly 0 still differ as logits.
         outputs = as_logits(outputs, kind, train.task)

@@ -172,8 +172,9 @@ def test_a_model_of_ones_own(flags, capsys, no_curves):
 
 
 @pytest.mark.filterwarnings("default")
-def test_a_lower_that_contradicts_forward_is_pointed_out(capsys, no_curves):
-    train("--model mine.py:misdescribed")
+def test_a_lower_that_contradicts_forward_is_refused_before_training(capsys):
+    assert main(command("--model mine.py:misdescribed")) == 1
+    assert not Path("run").exists()
     assert "lower() of your own" in capsys.readouterr().err
 
 

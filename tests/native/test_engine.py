@@ -207,7 +207,7 @@ def test_your_own_loop_calls_the_kernels_that_fit_calls(both, batch):
         optimizer.step()
 
     def fit():
-        nl.fit(network(), (batch, labels), epochs=1, progress=False)
+        nl.fit(network(), (batch, labels), max_steps=1, progress=False)
 
     both(own_loop)
     own = both.calls.copy()
