@@ -17,16 +17,17 @@ ORDER = [
     "datasets",
     "native",
     "kernels",
-    "storage",
     "plotting",
     "reports",
     "runtime",
+    "codegen",
+    "artifact",
     "tracing",
     "layers",
     "functional",
     "folding",
+    "onnx",
     "export",
-    "importing",
     "models",
     "training",
     "robustness",
@@ -35,7 +36,7 @@ ORDER = [
     "__main__",
 ]
 BESIDE_THE_PACKAGE = ("autograd", "datasets")
-ARRAYS_ONLY = ("kernels", "storage", "runtime")
+ARRAYS_ONLY = ("kernels", "runtime", "codegen", "artifact")
 WITHOUT_TENSORS = ("backend", "dispatch", "elementwise", "updates")
 
 

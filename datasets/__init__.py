@@ -7,15 +7,15 @@ model, by the same `images` and `tables`.
 
 from .batching import Batch, batches, count_batches
 from .catalogue import NAMES, load
-from .cifar10c import CIFAR10C
 from .corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from .dataset import Data, Dataset, MissingSplit, as_dataset
 from .detection import detect
-from .images import UnreadableImage, read_image
-from .review import check_classes, check_splits, describe
+from .images.preprocessing import UnreadableImage, read_image
+from .published.cifar10c import CIFAR10C
 from .samples import pad_signals
 from .splits import balanced_split
-from .statistics import channel_statistics, target_statistics
+from .statistics import check_classes, check_splits, describe
+from .statistics_datasets import channel_statistics, target_statistics
 from .targets import TASKS
 
 __all__ = [

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, TYPE_CHECKING
 
 from .cache import cached
-from .walking import TABLE_SUFFIXES
+from .paths import TABLE_SUFFIXES
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo

@@ -6,19 +6,19 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from .cifar import read_cifar10, read_cifar100
+from .arrays import read_npz
+from .classes import change_task, matched
 from .dataset import Dataset
-from .folder import folder_splits
-from .framing import Framing, on_scale_of
-from .images import resized
-from .mnist import read_fashion_mnist, read_mnist
-from .npz import read_npz
-from .relabelling import change_task, matched
-from .shapes import read_shapes
-from .sources import Root
+from .images.folder import folder_splits
+from .images.framing import Framing, on_scale_of
+from .images.preprocessing import resized
+from .published.cifar import read_cifar10, read_cifar100
+from .published.mnist import read_fashion_mnist, read_mnist
+from .published.shapes import read_shapes
+from .published.sources import Root
+from .published.tiny_imagenet import read_tiny_imagenet
 from .tables.reading import table_splits
 from .targets import check_task
-from .tiny_imagenet import read_tiny_imagenet
 from .trained import Trained
 
 # A reader takes a root and a split, and gives a Dataset. One whose splits share their reading takes

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from .archives import unpack
-from .cifar import CIFAR10, CIFAR100
-from .label_tables import lists_pictures
-from .layout import class_folders, nested_folders
-from .mnist import FASHION_MNIST, MNIST, name_of_set
-from .sources import existing, is_vacant, lies_under
-from .tiny_imagenet import TINY_IMAGENET
-from .walking import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files, image_files, subfolders
+from .images.labels import lists_pictures
+from .images.layout import class_folders, nested_folders
+from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files, image_files, subfolders
+from .published.cifar import CIFAR10, CIFAR100
+from .published.mnist import FASHION_MNIST, MNIST, name_of_set
+from .published.sources import existing, is_vacant, lies_under
+from .published.tiny_imagenet import TINY_IMAGENET
 
 _PUBLISHED = (CIFAR10, CIFAR100, MNIST, FASHION_MNIST, TINY_IMAGENET)
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")

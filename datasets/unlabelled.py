@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .decoding import read_images, warn_of_skipped
-from .framing import is_picture, on_scale_of, preprocessing_for
+from .images.decoding import read_images, warn_of_skipped
+from .images.framing import is_picture, on_scale_of, preprocessing_for
 from .npy import read_npy
+from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
+from .published.sources import existing
 from .samples import as_batch
-from .sources import existing
 from .tables.rows import Dialect
 from .tables.unlabelled import table_samples
 from .trained import Trained
-from .walking import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
 
 
 class Samples(NamedTuple):

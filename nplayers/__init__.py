@@ -9,16 +9,35 @@ _root = _Path(__file__).resolve().parent.parent
 if (_root / "setup.cfg").is_file() and (_root / "autograd").is_dir():
     __path__.append(str(_root))
 
-from . import autograd, datasets, export, functional, layers, models, robustness, runtime, training
-from .autograd import DeviceError, Parameter, Tensor, einsum, gradcheck, manual_seed, no_grad
-from .autograd.clipping import clip_grad_norm_
-from .autograd.muon import Muon
-from .autograd.optim import SGD, Adam, AdamW, RMSprop
-from .autograd.schedules import CosineAnnealingLR, LinearLR, OneCycleLR, ReduceLROnPlateau
-from .folding import fold
-from .importing import from_onnx
-from .kernels import get_engine, get_num_threads, set_engine, set_num_threads
-from .layers import (
+from nplayers import (
+    autograd,
+    datasets,
+    export,
+    functional,
+    layers,
+    models,
+    robustness,
+    runtime,
+    training,
+)
+from nplayers.artifact import Program, load
+from nplayers.artifact.hdf5 import ArtifactError, Limits
+from nplayers.autograd import (
+    DeviceError,
+    Parameter,
+    Tensor,
+    einsum,
+    gradcheck,
+    manual_seed,
+    no_grad,
+)
+from nplayers.autograd.clipping import clip_grad_norm_
+from nplayers.autograd.muon import Muon
+from nplayers.autograd.optim import SGD, Adam, AdamW, RMSprop
+from nplayers.autograd.schedules import CosineAnnealingLR, LinearLR, OneCycleLR, ReduceLROnPlateau
+from nplayers.folding import fold
+from nplayers.kernels import get_engine, get_num_threads, set_engine, set_num_threads
+from nplayers.layers import (
     GELU,
     Activation,
     AdaptiveAvgPool1d,
@@ -99,11 +118,10 @@ from .layers import (
     stack,
     where,
 )
-from .runtime import Program, load
-from .storage import ArtifactError, Limits
-from .tracing import TraceError
-from .training import evaluate, fit, load_checkpoint, save_checkpoint
-from .version import __version__
+from nplayers.onnx import from_onnx
+from nplayers.tracing import TraceError
+from nplayers.training import evaluate, fit, load_checkpoint, save_checkpoint
+from nplayers.version import __version__
 
 __all__ = [
     "GELU",

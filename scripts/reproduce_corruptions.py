@@ -11,13 +11,13 @@ from functools import partial
 import reproduction
 
 from nplayers import datasets
-from nplayers.cli.arguments import positive
+from nplayers.artifact import load
+from nplayers.cli.arguments_cli import positive
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
 from nplayers.plotting import optional_plots
 from nplayers.reports import percent, publish, table
 from nplayers.robustness import CorruptionErrors, corruption_errors
 from nplayers.robustness import corruption_report as report
-from nplayers.runtime import load
 
 NETWORKS: reproduction.Networks = {
     "base-relu": ("base-relu", {}),

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from . import blur, digital, noise, weather
+from . import blur, camera, noise, weather_corruptions
 from .frost import frost, read_texture
 from .pixels import quantise
-from .spatter import spatter
+from .weather import spatter
 
 __all__ = ["CORRUPTIONS", "SEVERITIES", "corrupt"]
 
@@ -27,7 +27,7 @@ _CONSTANTS: dict[Callable[..., np.ndarray], list[Any]] = {
     blur.glass_blur: [(0.05, 1), (0.25, 1), (0.4, 1), (0.25, 2), (0.4, 2)],
     blur.motion_blur: [(6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)],
     blur.zoom_blur: [7, 12, 16, 21, 26],
-    weather.snow: [
+    weather_corruptions.snow: [
         (0.1, 0.2, 1, 0.6, 8, 3, 0.95),
         (0.1, 0.2, 1, 0.5, 10, 4, 0.9),
         (0.15, 0.3, 1.75, 0.55, 10, 4, 0.9),
@@ -35,18 +35,18 @@ _CONSTANTS: dict[Callable[..., np.ndarray], list[Any]] = {
         (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8),
     ],
     frost: [(1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45)],
-    weather.fog: [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
-    digital.brightness: [0.05, 0.1, 0.15, 0.2, 0.3],
-    digital.contrast: [0.75, 0.5, 0.4, 0.3, 0.15],
-    digital.elastic_transform: [
+    weather_corruptions.fog: [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
+    camera.brightness: [0.05, 0.1, 0.15, 0.2, 0.3],
+    camera.contrast: [0.75, 0.5, 0.4, 0.3, 0.15],
+    camera.elastic_transform: [
         (0, 0, 2.56),
         (1.6, 6.4, 2.24),
         (2.56, 1.92, 1.92),
         (3.2, 1.28, 1.6),
         (3.2, 0.96, 0.96),
     ],
-    digital.pixelate: [0.95, 0.9, 0.85, 0.75, 0.65],
-    digital.jpeg_compression: [80, 65, 58, 50, 40],
+    camera.pixelate: [0.95, 0.9, 0.85, 0.75, 0.65],
+    camera.jpeg_compression: [80, 65, 58, 50, 40],
     noise.speckle_noise: [0.06, 0.1, 0.12, 0.16, 0.2],
     blur.gaussian_blur: [0.4, 0.6, 0.7, 0.8, 1],
     spatter: [
@@ -56,7 +56,7 @@ _CONSTANTS: dict[Callable[..., np.ndarray], list[Any]] = {
         (0.65, 0.1, 0.7, 0.69, "mud", 0.6),
         (0.65, 0.1, 0.5, 0.68, "mud", 0.6),
     ],
-    digital.saturate: [(0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2)],
+    camera.saturate: [(0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2)],
 }
 _FUNCTIONS = {function.__name__: function for function in _CONSTANTS}
 

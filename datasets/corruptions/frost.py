@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from ..framing import describe_preprocessing
-from ..images import open_image, read_image
+from ..images.framing import describe_preprocessing
+from ..images.preprocessing import open_image, read_image
 from .filters import gaussian
 from .pixels import Array, match_channels
-from .weather import diamond_square
+from .weather_corruptions import diamond_square
 
 _SIDE = 256
 _GLASS = np.array([0.25, 0.36, 0.47])[:, None, None]

@@ -1,60 +1,73 @@
-"""Snow and fog."""
+"""Drops of water or mud on the lens."""
 
 import numpy as np
 from numpy.random import Generator
 
-from .filters import centre_zoom, smear
-from .pixels import Array, luma, quantise
+from .filters import correlate, gaussian
+from .pixels import Array, match_channels, quantise
+
+_WATER = np.reshape([175, 238, 238], (1, 3, 1, 1)) / 255
+_MUD = np.reshape([63, 42, 20], (1, 3, 1, 1)) / 255
+_BOX = np.ones((3, 3))
+_EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])
+_SOBEL = np.array([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
+_FAR = 20  # pixels from an edge, beyond which water is shaded no further
 
 
-def snow(
+def spatter(
     x: Array,
     rng: Generator,
     mean: float,
     deviation: float,
-    zoom: float,
-    threshold: float,
-    radius: int,
     sigma: float,
-    keep: float,
+    threshold: float,
+    kind: str,
+    level: float,
 ) -> Array:
-    """Whiten the image, and add streaks of flakes and their half-turn."""
-    field = centre_zoom(rng.normal(mean, deviation, x[:, :1].shape), zoom)
-    flakes = quantise(np.where(field < threshold, 0, field)) / 255
-    streaks = smear(flakes, rng.uniform(-135, -45, len(x)), radius, sigma)
-    whitened = keep * x + (1 - keep) * np.maximum(x, 1.5 * luma(x) + 0.5)
-    return whitened + (streaks + streaks[..., ::-1, ::-1])
+    """Put drops where a smooth random field passes the threshold: clear water, or opaque mud."""
+    field = gaussian(rng.normal(mean, deviation, x[:, 0].shape), sigma)
+    wet = field >= threshold
+    if kind == "mud":
+        opacity = gaussian(wet.astype(float), level)[:, None]
+        opacity[opacity < 0.8] = 0
+        return (1 - opacity) * x + opacity * match_channels(_MUD, x)
+    drops = quantise(field * wet).astype(float)
+    shine = (drops * _relief(drops))[:, None]
+    peak = np.maximum(shine.max(axis=(2, 3), keepdims=True), 1)  # 0 where there are no drops
+    return x + level * shine / peak * match_channels(_WATER, x)
 
 
-def fog(x: Array, rng: Generator, strength: float, decay: float) -> Array:
-    """Add a grey cloud, and scale so that nothing is brighter than the image's brightest value."""
-    count, _, height, width = x.shape
-    cloud = diamond_square(rng, count, max(height, width), decay)[:, None, :height, :width]
-    peak = x.max(axis=(1, 2, 3), keepdims=True)
-    return (x + strength * cloud) * (peak / (peak + strength))
+def _relief(drops: Array) -> Array:
+    """The distance to the drops' edges, equalised and embossed: N×H×W, in 0 to 255."""
+    from scipy.ndimage import distance_transform_edt
+
+    # With the images spaced far apart, one transform serves the batch.
+    distance = distance_transform_edt(~_canny(drops, 50, 150), sampling=(_FAR, 1, 1))
+    levels = (correlate(np.minimum(distance, _FAR), _BOX) / 9).astype(int)
+    embossed = np.clip(correlate(_equalise(levels), _EMBOSS), 0, 255)
+    return correlate(embossed, _BOX) / 9
 
 
-def diamond_square(rng: Generator, count: int, side: int, decay: float) -> Array:
-    """`count` square fractal maps that wrap around and span 0 to 1, of at least the given side.
+def _equalise(levels: Array) -> Array:
+    """Spread each image's whole-number levels over 0 to 255, by their cumulative counts."""
+    bins = levels + (_FAR + 1) * np.arange(len(levels))[:, None, None]
+    ranks = np.bincount(bins.ravel()).cumsum()[bins]
+    ranks -= ranks.min(axis=(1, 2), keepdims=True)
+    return 255 * ranks / np.maximum(ranks.max(axis=(1, 2), keepdims=True), 1)
 
-    The noise shrinks by `decay` squared each time the resolution doubles.
-    """
-    maps = np.zeros((count, 1, 1))
-    amplitude = 1.0
 
-    def noisy_mean(of_four: Array) -> Array:
-        return of_four / 4 + rng.uniform(-amplitude, amplitude, of_four.shape)
+def _canny(x: Array, low: float, high: float) -> Array:
+    """Canny's edges: the ridges of the gradient above `low` that somewhere pass `high`."""
+    from scipy.ndimage import binary_propagation
 
-    while maps.shape[1] < max(side, 2):
-        below = maps + np.roll(maps, -1, axis=1)
-        beside = maps + np.roll(maps, -1, axis=2)
-        centres = noisy_mean(below + np.roll(below, -1, axis=2))
-        finer = maps.repeat(2, axis=1).repeat(2, axis=2)
-        finer[:, 1::2, 1::2] = centres
-        finer[:, ::2, 1::2] = noisy_mean(beside + centres + np.roll(centres, 1, axis=1))
-        finer[:, 1::2, ::2] = noisy_mean(below + centres + np.roll(centres, 1, axis=2))
-        maps = finer
-        amplitude /= decay**2
-    maps -= maps.min(axis=(1, 2), keepdims=True)
-    maps /= maps.max(axis=(1, 2), keepdims=True)
-    return maps
+    across, down = correlate(x, _SOBEL, "nearest"), correlate(x, _SOBEL.T, "nearest")
+    strength = np.abs(across) + np.abs(down)
+    direction = np.rint(np.arctan2(down, across) / (np.pi / 4)).astype(int) % 4
+    around = np.lib.stride_tricks.sliding_window_view(
+        np.pad(strength, [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2)
+    )
+    ridge = np.zeros(x.shape, bool)
+    for index, (row, column) in enumerate([(0, 1), (1, 1), (1, 0), (1, -1)]):
+        behind, ahead = around[..., 1 - row, 1 - column], around[..., 1 + row, 1 + column]
+        ridge |= (direction == index) & (strength > behind) & (strength >= ahead)
+    return binary_propagation(ridge & (strength > high), _BOX[None], mask=ridge & (strength > low))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Sequence
 
-from ..walking import IMAGE_SUFFIXES
+from ..paths import IMAGE_SUFFIXES
 from .bookkeeping import may_be_bookkeeping, why_bookkeeping
 from .numerals import holds_numbers
 from .sheet import TARGET_NAMES, Sheet

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..archives import unpack
 from ..names import SPLITS, split_in_name
-from ..walking import TABLE_SUFFIXES, find_files
+from ..paths import TABLE_SUFFIXES, find_files
 from .columns import choose_targets
 from .rows import Dialect
 from .schema import Schema

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..dataset import Dataset, MissingSplit
 from ..names import as_names
-from ..sources import Root, existing
+from ..published.sources import Root, existing
 from ..splits import balanced_split, plan_split
 from ..targets import Targets
 from ..trained import Trained

@@ -10,8 +10,8 @@ from nplayers.datasets import Dataset
 from nplayers.datasets.trained import Trained
 from nplayers.reports import relative
 
-from .arguments import positive
-from .data import add_data_arguments
+from .arguments import add_data_arguments
+from .arguments_cli import positive
 from .scoring import load_split
 
 

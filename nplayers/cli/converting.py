@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nplayers.artifact import Program
+from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Shape
 from nplayers.datasets import TASKS
-from nplayers.datasets.framing import describe_preprocessing, is_picture
+from nplayers.datasets.images.framing import describe_preprocessing, is_picture
 from nplayers.datasets.text import read_lines
 from nplayers.files import check_replaceable
 from nplayers.folding import fold
-from nplayers.importing import Imported, from_onnx
-from nplayers.importing.checking import RuntimeRefusal, compare_with_runtime
-from nplayers.importing.pictures import PictureInput
 from nplayers.layers import Flatten, Sequential
-from nplayers.runtime import Program
-from nplayers.runtime.info import ModelInfo
+from nplayers.onnx import Imported, from_onnx
+from nplayers.onnx.checking import RuntimeRefusal, compare_with_runtime
+from nplayers.onnx.pictures import PictureInput
 
 _PICTURE_FLAGS = ("pixels", "mean", "std", "channels_last")
 _BGR = ("image.bitmappixelformat", "bgr8")

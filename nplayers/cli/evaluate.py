@@ -20,11 +20,11 @@ from nplayers.files import printable
 from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, percent, relative, table
 from nplayers.training import Evaluation, MultilabelEvaluation, evaluate
-from nplayers.training.run_report import finite, is_unbalanced
-from nplayers.training.scores import Scores, baseline, beside_baseline, metric_name, worded
+from nplayers.training.metrics import Scores, baseline, beside_baseline, metric_name, worded
+from nplayers.training.report import finite, is_unbalanced
 
-from .arguments import add_device_argument, load_program, name_outputs, positive
-from .data import add_data_arguments
+from .arguments import add_data_arguments
+from .arguments_cli import add_device_argument, load_program, name_outputs, positive
 from .scoring import load_split
 
 # With more classes than these, counts and then names are too small to read.

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import h5py
 
+from nplayers.artifact import load
+from nplayers.artifact.instructions import instructions
 from nplayers.export import to_c, to_onnx
-from nplayers.export.feeding import instructions
 from nplayers.files import printable
-from nplayers.runtime import load
 
 from .suffixes import check_suffix
 

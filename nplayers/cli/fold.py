@@ -17,12 +17,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nplayers.artifact import Program
 from nplayers.files import check_replaceable, printable
 from nplayers.folding import STRATEGIES, fold
-from nplayers.runtime import Program
 from nplayers.training import read_checkpoint
 
-from .arguments import load_model, name_outputs, positive
+from .arguments_cli import load_model, name_outputs, positive
 from .converting import add_onnx_arguments, convert, given_onnx_flags
 from .suffixes import check_suffix
 

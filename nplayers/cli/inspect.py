@@ -11,8 +11,9 @@ example:
 import argparse
 from pathlib import Path
 
+from nplayers import codegen
+from nplayers.artifact import Program, load
 from nplayers.files import printable
-from nplayers.runtime import Program, codegen, load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,13 +16,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nplayers.datasets.relabelling import is_numbered
+from nplayers.artifact.predicting import Predictor
+from nplayers.datasets.classes import is_numbered
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.files import check_replaceable, writing
-from nplayers.runtime.predicting import Predictor
 
-from .arguments import add_device_argument, load_program, positive
-from .data import add_table_arguments
+from .arguments import add_table_arguments
+from .arguments_cli import add_device_argument, load_program, positive
 from .predictions import WRITERS, Answer
 from .suffixes import check_suffix
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from nplayers import datasets
+from nplayers.artifact import Program
+from nplayers.artifact.hdf5 import ArtifactError
+from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import notify
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.names import SPLIT_NAMES
-from nplayers.datasets.review import repeats_by_chance, sample_hashes, warn_of_copies
+from nplayers.datasets.statistics import repeats_by_chance, sample_hashes, warn_of_copies
 from nplayers.datasets.trained import Trained
 from nplayers.files import printable
-from nplayers.runtime import Program
-from nplayers.runtime.info import ModelInfo
-from nplayers.storage import ArtifactError
 from nplayers.training import Checkpoint, read_checkpoint
-from nplayers.training.experiment import CHECKPOINT
 from nplayers.training.fingerprints import trained_on_already
+from nplayers.training.run import CHECKPOINT
 
-from .data import data_options
+from .arguments import data_options
 
 # The options of a model's training run that hold again when the same reader is scored.
 _INHERITED = ("labels", "test_size", "white")

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from nplayers.files import printable
 from nplayers.training import Search, Settings, run_sweep
-from nplayers.training.optimisers import OPTIMIZERS
-from nplayers.training.scores import worded
+from nplayers.training.metrics import worded
+from nplayers.training.optimizers import OPTIMIZERS
 
-from .arguments import positive
+from .arguments_cli import positive
 from .train import add_run_arguments, given_settings, new_settings
 
 

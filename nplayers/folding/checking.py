@@ -9,23 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from nplayers.artifact import Program, precision
+from nplayers.artifact.info import ModelInfo
+from nplayers.artifact.precision import AGREEMENT, LARGE_SHIFT, relative_errors
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.layers import Module
 from nplayers.layers.module import evaluation_mode, preserved
-from nplayers.runtime import (
-    Binarize,
-    Block,
-    Collapsed,
-    Graph,
-    Program,
-    as_floats,
-    chains,
-    precision,
-)
-from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.precision import AGREEMENT, LARGE_SHIFT, relative_errors
-from nplayers.runtime.primitive import Stages
+from nplayers.runtime import Binarize, Block, Collapsed, Graph, chains
+from nplayers.runtime.primitive import Stages, as_floats
 
 # A fold may lose this many times what the model itself loses to rounding.
 _NOISE_MARGIN = 8

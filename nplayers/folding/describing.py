@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from nplayers.artifact import Program
+from nplayers.artifact.info import ModelInfo
+from nplayers.artifact.outputs import kind_of_outputs
 from nplayers.autograd.backend import Shape
 from nplayers.layers import Module
-from nplayers.runtime import Graph, Program, chains
-from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.outputs import kind_of_outputs
+from nplayers.runtime import Graph, chains
 from nplayers.runtime.primitive import Stages
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nplayers.artifact.precision import AGREEMENT
 from nplayers.autograd.backend import Array, Shape
 from nplayers.layers import Module, lower
 from nplayers.layers.module import hook
 from nplayers.runtime import Primitive, chains, primitive
-from nplayers.runtime.precision import AGREEMENT
 
 from .checking import model_outputs
 

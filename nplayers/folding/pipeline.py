@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from nplayers.artifact import Program
+from nplayers.artifact.precision import float32_agrees
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import release_buffers
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module, lower
-from nplayers.layers.arguments import count
-from nplayers.runtime import Affine, Constant, Program, ScaleShift, chains, primitive
+from nplayers.layers.arguments_layers import count
+from nplayers.runtime import Affine, Constant, ScaleShift, chains, primitive
 from nplayers.runtime.checks import as_shape
-from nplayers.runtime.precision import float32_agrees
 from nplayers.runtime.primitive import Stages
 
 from .checking import FoldError, Reference
+from .collapse.ranges import keep_in_range
+from .collapse.strategy import collapse_stages
 from .describing import describe
 from .lowering import checked_lower
-from .ranges import keep_in_range
 from .rewriting import rewrite
 from .rules import RULES
-from .strategy import collapse_stages
 from .target import Target, default_memory
 
 STRATEGIES = ("auto", "collapse", "layers")

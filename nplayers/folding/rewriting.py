@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+from nplayers.artifact.precision import later_gains
 from nplayers.autograd.backend import Shape
 from nplayers.runtime import Graph, Node, Primitive, chains
 from nplayers.runtime.cutting import cut
-from nplayers.runtime.precision import later_gains
 from nplayers.runtime.primitive import Join, Stages
 
 _ORDER = itertools.count()

@@ -23,7 +23,7 @@ from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
 from .initialisation import init_identity
-from .joining import cat, maximum, minimum, stack, where
+from .initialization import Whitening2d
 from .linear import Linear
 from .losses import (
     BCEWithLogitsLoss,
@@ -52,10 +52,10 @@ from .resizing import (
 )
 from .respro import ReSPro
 from .sample_norms import GroupNorm, LayerNorm
-from .shaping import Flatten, Identity, Unflatten
+from .shaping import cat, maximum, minimum, stack, where
+from .shaping_layers import Flatten, Identity, Unflatten
 from .state import Buffer
 from .step import training_step
-from .whitening import Whitening2d
 
 __all__ = [
     "GELU",

@@ -18,8 +18,8 @@ from nplayers.runtime import Softmax as SoftmaxStage
 from nplayers.runtime.checks import as_number, check_channels
 from nplayers.tracing import Symbol
 
-from .applying import floats, weight_for
-from .arguments import count
+from .arguments import floats, weight_for
+from .arguments_layers import count
 from .building import reserve
 from .module import Module
 from .state import snapshot

@@ -13,10 +13,10 @@ from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, ShapeError, chains, checks
 from nplayers.runtime.skip import check_kept
 
-from .joining import add
 from .module import Module, acts_as, config_of, hook, is_linear, is_patched, lower
 from .rescale import Rescale
 from .respro import ReSPro, ReSProBlock, total_gain
+from .shaping import add
 
 
 class _Container(Module):

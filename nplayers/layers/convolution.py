@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from nplayers.autograd import Tensor
 
-from .arguments import Size, algorithm_name, count, per_axis
+from .arguments_layers import Size, algorithm_name, count, per_axis
 from .convolving import Geometry
 from .module import Module
 from .weighted import Weighted

@@ -13,8 +13,8 @@ from nplayers.runtime.checks import check_image
 from nplayers.runtime.windows import image_axes
 from nplayers.tracing import Symbol
 
-from .applying import floats, weight_for
-from .arguments import Size, count, per_axis
+from .arguments import floats, weight_for
+from .arguments_layers import Size, count, per_axis
 from .padding import pad
 from .state import snapshot
 

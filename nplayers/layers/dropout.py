@@ -8,7 +8,7 @@ from nplayers.kernels.dropout import factors
 from nplayers.tracing.errors import refusal
 
 from .activations import InPlaceLayer, stored
-from .applying import floats
+from .arguments import floats
 from .step import current_step
 
 

@@ -11,8 +11,8 @@ from nplayers.autograd.backend import Array
 from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Take
 
-from .applying import apply_linear, floats, weight_for
-from .arguments import Size, per_axis
+from .arguments import apply_linear, floats, weight_for
+from .arguments_layers import Size, per_axis
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
 # Up to this height plus width of its output, PyTorch's CPU takes another kernel for "nearest".

@@ -9,8 +9,8 @@ from nplayers.runtime import Dense
 from nplayers.runtime.checks import check_features
 from nplayers.tracing import Symbol
 
-from .applying import floats, weight_for
-from .arguments import count
+from .arguments import floats, weight_for
+from .arguments_layers import count
 from .state import snapshot
 from .weighted import Weighted
 

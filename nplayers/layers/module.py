@@ -13,11 +13,11 @@ from typing import Any, ClassVar, Self, TypeGuard, TypeVar, cast
 
 import numpy as np
 
+from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, sparse_module, to_device
 from nplayers.autograd.random import generator
 from nplayers.runtime import Primitive, ShapeError, chains, checks
-from nplayers.runtime.info import ModelInfo
 from nplayers.runtime.primitive import Stages
 from nplayers.tracing import Symbol, Trace, TraceError, trace
 from nplayers.tracing.errors import Origin, refusal
@@ -25,8 +25,8 @@ from nplayers.tracing.preserving import Snapshot
 from nplayers.tracing.tracer import equal
 
 from . import summary
-from .applying import converted, floats
-from .arguments import PerAxis
+from .arguments import converted, floats
+from .arguments_layers import PerAxis
 from .state import Buffer, Stateful, not_a_parameter, places
 
 _Layer = TypeVar("_Layer", bound="Module")

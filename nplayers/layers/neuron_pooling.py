@@ -6,7 +6,7 @@ from nplayers.autograd import Tensor, record
 from nplayers.kernels import neurons
 from nplayers.runtime import ShapeError
 
-from .arguments import Size, per_axis
+from .arguments_layers import Size, per_axis
 from .module import Module
 from .pooling import MaxPool2d, MaxPool3d
 

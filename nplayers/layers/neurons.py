@@ -14,7 +14,7 @@ from nplayers.runtime.checks import as_shape
 from nplayers.runtime.convolution import kept_axes, neuron_axes
 from nplayers.tracing import Symbol
 
-from .arguments import Size, algorithm_name, count, per_axis
+from .arguments_layers import Size, algorithm_name, count, per_axis
 from .building import reserve
 from .convolving import convolve
 from .module import Module

@@ -18,8 +18,8 @@ from nplayers.tracing import Symbol
 from nplayers.tracing.errors import mixing
 
 from .activations import Fusable, hardtanh, prelu
-from .applying import apply_linear, converted, floats, weight_for
-from .arguments import count
+from .arguments import apply_linear, converted, floats, weight_for
+from .arguments_layers import count
 from .building import reserve
 from .module import Module, acts_as
 from .state import Buffer

@@ -9,8 +9,8 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Pad, ShapeError, Take
 
-from .applying import apply_linear, floats
-from .arguments import Size, per_axis
+from .arguments import apply_linear, floats
+from .arguments_layers import Size, per_axis
 from .module import Module
 
 # PyTorch's name for each way to extend an axis, NumPy's, and how far past an axis it may reach.

@@ -9,8 +9,8 @@ from nplayers.kernels import pooling, toeplitz
 from nplayers.runtime import AveragePool, MaxPool
 from nplayers.tracing import Symbol
 
-from .applying import apply_linear
-from .arguments import Size, algorithm_name, per_axis
+from .arguments import apply_linear
+from .arguments_layers import Size, algorithm_name, per_axis
 from .module import Module
 
 

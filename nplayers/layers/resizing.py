@@ -11,8 +11,8 @@ from nplayers.autograd.backend import Array, Shape, array_module, device_cache
 from nplayers.runtime import AveragePool, MaxPool, Take
 from nplayers.runtime.checks import check_image
 
-from .applying import apply_linear, floats
-from .arguments import PerAxis, count
+from .arguments import apply_linear, floats
+from .arguments_layers import PerAxis, count
 from .module import Module
 from .pooling import max_pool
 

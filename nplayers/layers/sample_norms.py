@@ -11,8 +11,8 @@ from nplayers.autograd.backend import Shape
 from nplayers.runtime import ShapeError
 from nplayers.runtime.checks import as_number, as_shape
 
-from .applying import floats, weight_for
-from .arguments import count
+from .arguments import floats, weight_for
+from .arguments_layers import count
 from .building import reserve
 from .module import Module
 

@@ -1,69 +1,113 @@
-"""Layers that only move numbers."""
+"""Functions of several tensors. Arrays and numbers may stand among them, as constants."""
 
-import math
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from nplayers.autograd import Tensor
-from nplayers.autograd.aliasing import link_view
-from nplayers.autograd.backend import Shape
-from nplayers.runtime import Reshape, ShapeError
+import numpy as np
 
-from .applying import apply_linear
-from .arguments import per_axis
-from .module import Module
-
-
-class Identity(Module):
-    """x itself."""
-
-    linear = True
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
+from nplayers.autograd import DeviceError, Tensor, record
+from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.shaping import as_axis, either
+from nplayers.autograd.tensor import as_tensor
+from nplayers.kernels import moving, pointwise
+from nplayers.runtime import Where
+from nplayers.tracing import Symbol
 
 
-class Flatten(Module):
-    """The axes from `start_dim` to `end_dim` as one, in C order. The batch axis stays."""
+def cat(tensors: Iterable[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """The tensors one after another along an axis that they have, by default the first."""
+    parts = _tensors(tensors, "cat")
+    along = as_axis(either(axis, dim, 0), parts[0].ndim)
+    if len({(each.ndim, each.shape[:along], each.shape[along + 1 :]) for each in parts}) > 1:
+        shapes = ", ".join(str(each.shape) for each in parts)
+        raise ValueError(f"cat needs shapes that differ only along axis {along}, not {shapes}")
+    if (symbol := _symbol(parts)) is not None:
+        return symbol.concatenate(parts, along)
+    ends = list(itertools.accumulate((each.shape[along] for each in parts), initial=0))
 
-    linear = True
+    def backward(g: Array) -> list[Array]:
+        return [g[(*[slice(None)] * along, slice(*part))] for part in itertools.pairwise(ends)]
 
-    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        if start_dim == 0:
-            raise ValueError("Flatten cannot include the batch axis: start_dim must not be 0")
-        self.start_dim, self.end_dim = start_dim, end_dim
-
-    def forward(self, x: Tensor) -> Tensor:
-        shape = x.shape[1:]
-        first, last = (d - 1 if d >= 0 else len(shape) + d for d in (self.start_dim, self.end_dim))
-        if not 0 <= first <= last < len(shape):
-            raise ShapeError("Flatten", shape, f"axes {self.start_dim} to {self.end_dim} after N")
-        flat = (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
-        return _reshaped(x, flat)
+    return record(moving.concatenate(_arrays(parts), along), parts, backward)
 
 
-class Unflatten(Module):
-    """The axis `dim` as several, of the sizes `unflattened_size`. One of them may be -1."""
-
-    linear = True
-
-    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
-        sizes = tuple(per_axis(unflattened_size, len(unflattened_size), "unflattened_size", -1))
-        if dim == 0 or not sizes or 0 in sizes or sizes.count(-1) > 1:
-            raise ValueError(f"Unflatten cannot turn axis {dim} into {sizes}")
-        self.dim, self.unflattened_size = dim, sizes
-
-    def forward(self, x: Tensor) -> Tensor:
-        shape, axis = x.shape[1:], self.dim - 1 if self.dim > 0 else x.ndim - 1 + self.dim
-        size = shape[axis] if 0 <= axis < len(shape) else 0
-        rest = size // abs(math.prod(self.unflattened_size))
-        sizes = [rest if n == -1 else n for n in self.unflattened_size]
-        if not 0 < size == math.prod(sizes):
-            wanted = f"an axis {self.dim} that splits into {self.unflattened_size}"
-            raise ShapeError("Unflatten", shape, wanted)
-        return _reshaped(x, (*shape[:axis], *sizes, *shape[axis + 1 :]))
+def stack(tensors: Iterable[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """Tensors of one shape side by side along a new axis, by default the first."""
+    parts, along = _tensors(tensors, "stack"), either(axis, dim, 0)
+    if len({each.shape for each in parts}) > 1:
+        shapes = ", ".join(str(each.shape) for each in parts)
+        raise ValueError(f"stack needs tensors of one shape, not {shapes}")
+    return cat([each.unsqueeze(along) for each in parts], along)
 
 
-def _reshaped(x: Tensor, shape: Shape) -> Tensor:
-    """As `x.reshape`, through the kernel that is quick on channels-last strides."""
-    y = apply_linear(Reshape(shape), x)
-    return link_view(y, x, "_reshape", y.shape)  # type: ignore[no-any-return]
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    """`a` where the condition holds, and `b` elsewhere. The three broadcast."""
+    if (symbol := _symbol([a, b, condition])) is not None:
+        return symbol.join(Where(), [condition, a, b])
+    test = as_tensor(condition).data
+    xp, chosen = array_module(test), test.astype(bool, copy=False)
+    first, second = _arrays([a, b], chosen)
+
+    def backward(g: Array) -> list[Array]:
+        return [xp.where(chosen, g, 0), xp.where(chosen, 0, g)]
+
+    return record(xp.where(chosen, first, second), [a, b], backward)
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    """The larger of each pair of elements. Ties share the gradient."""
+    return _extreme("maximum", operator.gt, a, b)
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    """The smaller of each pair of elements. Ties share the gradient."""
+    return _extreme("minimum", operator.lt, a, b)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """a + b for two batches of one shape, on the kernels' threads."""
+    if a.symbolic or b.symbolic or (a.dtype, a.device) != (b.dtype, b.device):
+        return a + b
+    return record(pointwise.add(a.data, b.data), [a, b], lambda g: [g, g])
+
+
+def _extreme(name: str, beats: Callable[[Any, Any], Any], a: Any, b: Any) -> Tensor:
+    if _symbol([a, b]) is not None:
+        return where(beats(a, b), a, b)
+    first, second = _arrays([a, b])
+
+    def backward(g: Array) -> list[Array]:
+        share = g * beats(first, second) + g * (first == second) / 2
+        return [share, g - share]
+
+    return record(getattr(array_module(first), name)(first, second), [a, b], backward)
+
+
+def _tensors(values: Iterable[Any], who: str) -> list[Tensor]:
+    if isinstance(values, Tensor) or not (found := [as_tensor(each) for each in values]):
+        raise ValueError(f"{who} takes a list of one or more tensors")
+    return found
+
+
+def _symbol(operands: Sequence[Any]) -> Symbol | None:
+    return next((each for each in operands if isinstance(each, Symbol)), None)
+
+
+def _arrays(operands: Sequence[Any], beside: Array = None) -> list[Array]:
+    """The operands on one device and in one type, which numbers and integers do not widen."""
+    arrays = [as_tensor(each).data for each in operands if not np.isscalar(each)]
+    modules = {array_module(each) for each in (*arrays, beside) if each is not None}
+    if len(modules) > 1:
+        raise DeviceError("cannot combine cpu and cuda arrays")
+    xp = modules.pop() if modules else np
+    types = [each.dtype for each in arrays if each.dtype.kind == "f"]
+    numbers = [np.asarray(each).item() for each in operands if np.isscalar(each)]
+    dtype = np.result_type(*(types or [*(each.dtype for each in arrays), *numbers]))
+    return [
+        xp.full((), each, dtype)
+        if np.isscalar(each)
+        else as_tensor(each).data.astype(dtype, copy=False)
+        for each in operands
+    ]

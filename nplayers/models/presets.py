@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from nplayers.autograd.backend import Shape
 from nplayers.layers import Module, Normalize, Sequential
-from nplayers.layers.arguments import count
+from nplayers.layers.arguments_layers import count
 from nplayers.runtime.checks import as_shape
 
 from . import conformal, fast, mobilenet, resnet, signals, tensor

@@ -19,7 +19,7 @@ from nplayers.layers import (
     TensorConv2d,
     ToNeurons,
 )
-from nplayers.layers.arguments import count
+from nplayers.layers.arguments_layers import count
 from nplayers.runtime.checks import as_number, as_shape
 
 from .stacks import classifier

@@ -1,8 +1,8 @@
 """How a classifier fares on corrupted and on adversarial images."""
 
+from .attack_report import AttackCurve, attack_curves
 from .attacks import fgsm, pgd
 from .corruption import corruption_errors
-from .curves import AttackCurve, attack_curves
 from .scores import CorruptionErrors
 from .significance import welch
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nplayers.artifact.info import ModelInfo
+from nplayers.artifact.inputs import check_scale
+from nplayers.artifact.outputs import LOGITS, as_logits
 from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.autograd.tensor import unshared
 from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module, Sequential, Sigmoid, Softmax
-from nplayers.layers.joining import cat
 from nplayers.layers.module import evaluation_mode
-from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.inputs import check_scale
-from nplayers.runtime.outputs import LOGITS, as_logits
+from nplayers.layers.shaping import cat
 from nplayers.training.checks import output_kind
 from nplayers.training.evaluation import numbered_for
 from nplayers.training.inference import model_inputs

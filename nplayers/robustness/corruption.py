@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
+from nplayers.artifact import Program
 from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, Data, Dataset, corrupt
 from nplayers.layers import Module
-from nplayers.runtime import Program
 from nplayers.training.evaluation import evaluate, numbered_for
 
 from .scores import CorruptionErrors

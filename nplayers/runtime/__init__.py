@@ -1,21 +1,18 @@
-"""The primitives that layers lower to, and a program of them: run, save, load."""
+"""The primitives that layers lower to, and the graph that joins them."""
 
+from .activations import Reduce, Softmax
 from .affine import Affine, Constant, Dense, ScaleShift
 from .block import Block
 from .checks import ShapeError
-from .collapsed import Collapsed, SplitBlock, Stencil
 from .convolution import Convolution, TensorConvolution, TransposedConvolution
 from .graph import Graph, Node
-from .indexing import Pad, Slice, Take
-from .inputs import as_floats
 from .joins import Add, Concat, Multiply, Where
 from .pointwise import Binarize, Clip, Elementwise, Rectifier
 from .pooling import AveragePool, MaxPool
-from .predicting import Prediction
 from .primitive import Join, Primitive
-from .program import Program, load
-from .reduction import Reduce, Softmax
-from .shaping import Reshape, Transpose
+from .respro import Collapsed, SplitBlock, Stencil
+from .shaping import Pad, Slice, Take
+from .shaping_runtime import Reshape, Transpose
 from .skip import Skip
 
 __all__ = [
@@ -37,9 +34,7 @@ __all__ = [
     "Multiply",
     "Node",
     "Pad",
-    "Prediction",
     "Primitive",
-    "Program",
     "Rectifier",
     "Reduce",
     "Reshape",
@@ -55,6 +50,4 @@ __all__ = [
     "Transpose",
     "TransposedConvolution",
     "Where",
-    "as_floats",
-    "load",
 ]

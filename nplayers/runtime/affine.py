@@ -11,7 +11,7 @@ from nplayers.kernels import channels, dense, pointwise
 
 from .checks import as_shape, broadcast, check_array, check_channels, check_features
 from .primitive import Field, LinearPrimitive, host_float64
-from .shaping import numbered, selection_matrix
+from .shaping_runtime import numbered, selection_matrix
 
 _HasWeight = TypeVar("_HasWeight", bound=Any)
 

@@ -15,8 +15,8 @@ from nplayers.kernels import moving, pointwise
 
 from .affine import Affine
 from .checks import as_shape, broadcast
-from .indexing import Pad
 from .primitive import Join, Stages
+from .shaping import Pad
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

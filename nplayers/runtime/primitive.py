@@ -187,3 +187,14 @@ Place: TypeAlias = tuple[Primitive, Shape]
 def host_float64(array: Array) -> Array:
     """An array on the host in double precision."""
     return to_host(array).astype(np.float64)
+
+
+def as_floats(array: Array, dtype: Any) -> Array:
+    """Samples as `dtype`: uint8 pixels are divided by 255, and other numbers keep their values."""
+    if array.dtype == np.uint8:
+        floats = array.astype(dtype)
+        floats /= 255
+        return floats
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"inputs must be real numbers, not {array.dtype}: convert them")
+    return array.astype(dtype, copy=False)

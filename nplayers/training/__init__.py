@@ -1,12 +1,12 @@
 """Training and evaluation: `fit`, checkpoints, whole runs, sweeps and data parallelism."""
 
-from .checkpoints import Checkpoint, load_checkpoint, read_checkpoint, save_checkpoint
+from .checkpoint import Checkpoint, load_checkpoint, read_checkpoint, save_checkpoint
 from .evaluation import evaluate
-from .experiment import run_experiment
 from .fitting import fit
 from .history import Epoch, History
+from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation
 from .parallel import Group, mpi_group
-from .scores import Evaluation, MultilabelEvaluation, RegressionEvaluation
+from .run import run_experiment
 from .settings import Settings
 from .sweep import BestTrial, Search, run_sweep
 

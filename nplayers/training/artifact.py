@@ -3,10 +3,10 @@
 import warnings
 from pathlib import Path
 
+from nplayers.artifact import Program, load
 from nplayers.datasets import Dataset
 from nplayers.folding import fold
 from nplayers.layers import Module
-from nplayers.runtime import Program, load
 
 from .checks import spread_samples
 

@@ -15,7 +15,7 @@ from nplayers.datasets import Dataset
 from nplayers.folding.lowering import checked_lower
 from nplayers.layers import Module, Normalize, Sequential
 
-from .checkpoints import Checkpoint
+from .checkpoint import Checkpoint
 
 
 def build_model(

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nplayers.artifact import Program
+from nplayers.artifact.inputs import fills_gaps
+from nplayers.artifact.outputs import LOGITS, as_logits, kind_of_outputs, kind_of_values
 from nplayers.autograd.backend import Array, to_device
 from nplayers.datasets import Dataset
-from nplayers.datasets.review import chunks
+from nplayers.datasets.statistics import chunks
 from nplayers.layers import Module, ReSPro, lower
 from nplayers.layers.module import preserved
-from nplayers.runtime import Graph, Program
-from nplayers.runtime.inputs import fills_gaps
-from nplayers.runtime.outputs import LOGITS, as_logits, kind_of_outputs, kind_of_values
+from nplayers.runtime import Graph
 
 from .inference import outputs_of
 

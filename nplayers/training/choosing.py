@@ -7,7 +7,7 @@ from typing import Any
 
 from nplayers import datasets
 from nplayers.autograd.backend import Shape
-from nplayers.datasets.folder import in_proportion
+from nplayers.datasets.images.folder import in_proportion
 from nplayers.models import PRESETS
 
 DEFAULT_MODEL = "lenet-cl"

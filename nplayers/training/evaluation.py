@@ -4,19 +4,19 @@ import math
 
 import numpy as np
 
+from nplayers.artifact import Program
+from nplayers.artifact.info import ModelInfo
+from nplayers.artifact.inputs import check_scale
 from nplayers.autograd import no_grad
 from nplayers.datasets import Data, Dataset, batches
-from nplayers.datasets.relabelling import is_numbered, matched
+from nplayers.datasets.classes import is_numbered, matched
 from nplayers.layers import Module
-from nplayers.runtime import Program
-from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.inputs import check_scale
 
 from .checks import check_gaps, output_kind, spread_samples
 from .inference import outputs_of
+from .metrics import Scores
 from .objective import TASKS, LossFunction, Objective
 from .parallel import Group
-from .scores import Scores
 
 
 def evaluate(

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
-from nplayers.datasets.review import chunks, sample_hashes
+from nplayers.datasets.statistics import chunks, sample_hashes
 from nplayers.layers import Module
 from nplayers.layers.module import LIBRARY, config_of, describe
 from nplayers.runtime import chains
-from nplayers.runtime.info import ModelInfo
 
 from .checks import traced
 

@@ -9,27 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from nplayers.artifact.info import ModelInfo
+from nplayers.artifact.inputs import check_scale
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.random import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
-from nplayers.datasets.relabelling import matched, places_of
+from nplayers.datasets.classes import matched, places_of
 from nplayers.files import owning
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import Module
-from nplayers.runtime.info import ModelInfo
-from nplayers.runtime.inputs import check_scale
 
-from .checkpoints import Checkpoint, StrPath, refusing_inconsistent
+from .batches import Augmentation, Sampling
+from .checkpoint import Checkpoint, StrPath, refusing_inconsistent
 from .checks import check_gaps, check_uses_input, output_kind, spread_samples, traced
 from .fingerprints import record_training
 from .history import Epoch, History
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
-from .optimisers import Schedule, Update, make_optimizer, make_schedule
+from .optimizers import Schedule, Update, make_optimizer, make_schedule
 from .parallel import Group
 from .progress import Progress
-from .resuming import Saver, find_checkpoint
-from .sampling import Augmentation, Sampling
+from .resume import Saver, find_checkpoint
 from .shrinking import Shrinking
 from .whitening import fit_whitening
 

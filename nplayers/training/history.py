@@ -10,7 +10,7 @@ import numpy as np
 
 from nplayers.plotting import figure
 
-from .scores import metric_name
+from .metrics import metric_name
 
 # The metrics that an epoch keeps. The first that it has sums it up.
 _METRICS = ("rmse", "f1", "accuracy")

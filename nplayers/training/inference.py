@@ -1,10 +1,11 @@
 """Running a model or an artifact on a batch, in the same way wherever it is scored."""
 
+from nplayers.artifact import Program
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.layers import Module
 from nplayers.layers.module import evaluation_mode
-from nplayers.runtime import Program, as_floats
+from nplayers.runtime.primitive import as_floats
 
 
 def model_inputs(model: Module, inputs: Array) -> Array:

@@ -15,19 +15,19 @@ import numpy as np
 from nplayers.autograd import Parameter
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.datasets import Batch, Dataset
-from nplayers.datasets.review import listed
+from nplayers.datasets.statistics import listed
 from nplayers.layers import Module, training_step
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
+from .batches import Sampling
 from .evaluation import score
 from .history import Epoch, History
 from .inference import model_inputs, outputs_of
 from .objective import Objective
-from .optimisers import Update
+from .optimizers import Update
 from .parallel import Group
 from .progress import Progress
 from .pruning import masked_prefixes, prune
-from .sampling import Sampling
 from .shrinking import Shrinking
 
 # Losses stay on the device for this many steps: reading one makes the host wait for a GPU.

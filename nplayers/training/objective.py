@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nplayers.artifact.outputs import LOGITS, as_logits
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device
 from nplayers.datasets import Data, Dataset, as_dataset
 from nplayers.layers import losses
-from nplayers.layers.joining import cat
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
-from nplayers.runtime.outputs import LOGITS, as_logits
+from nplayers.layers.shaping import cat
 
 from .broadcasting import broadcasts
 from .plans import arguments_of, function_name

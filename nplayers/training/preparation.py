@@ -10,13 +10,13 @@ from nplayers import datasets
 from nplayers.autograd import manual_seed
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import splits_of
-from nplayers.datasets.relabelling import matched
+from nplayers.datasets.classes import matched
 from nplayers.datasets.samples import channels_first
 from nplayers.layers import Module
 from nplayers.layers.losses import Loss
 
 from .building import check_model, model_of_run
-from .checkpoints import Checkpoint
+from .checkpoint import Checkpoint
 from .fitting import split_off
 from .run_loss import run_loss
 from .settings import Settings

@@ -8,7 +8,7 @@ from typing import Any
 from nplayers.files import printable
 
 from .history import Epoch
-from .scores import worded
+from .metrics import worded
 
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 

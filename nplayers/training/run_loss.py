@@ -7,7 +7,7 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.datasets import Dataset
-from nplayers.datasets.review import class_counts
+from nplayers.datasets.statistics import class_counts
 from nplayers.layers.losses import Loss
 from nplayers.models import PRESETS
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from nplayers import models
 from nplayers.models import PRESETS, Recipe
 
-from .checkpoints import StrPath, read_checkpoint, refusing_inconsistent
+from .checkpoint import StrPath, read_checkpoint, refusing_inconsistent
 from .choosing import (
     PHOTOGRAPHS,
     PRETRAINED_MODEL,

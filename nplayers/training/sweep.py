@@ -11,15 +11,15 @@ from typing import Any
 
 from nplayers.extras import require
 
-from .checkpoints import Checkpoint, StrPath, read_checkpoint
-from .experiment import CHECKPOINT, run_experiment
+from .checkpoint import Checkpoint, StrPath, read_checkpoint
 from .fingerprints import fingerprint, record_training
 from .history import Epoch
+from .metrics import worded
 from .objective import TASKS
 from .plans import differences
 from .preparation import prepare, took_channels_last
 from .progress import Progress
-from .scores import worded
+from .run import CHECKPOINT, run_experiment
 from .settings import Settings
 from .study import open_study, sqlite_url, work
 

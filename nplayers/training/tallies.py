@@ -8,8 +8,8 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
 
+from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation, Scores, ratio
 from .parallel import Group
-from .scores import Evaluation, MultilabelEvaluation, RegressionEvaluation, Scores, ratio
 
 
 class Tally(Protocol):

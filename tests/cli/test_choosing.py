@@ -29,7 +29,9 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.setattr("nplayers.datasets.sources.cache_folder", lambda: tmp_path / ".cache")
+    monkeypatch.setattr(
+        "nplayers.datasets.published.sources.cache_folder", lambda: tmp_path / ".cache"
+    )
     write_cifar10(tmp_path / ".cache/cifar10", "binary")
 
 

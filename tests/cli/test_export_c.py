@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 import nplayers as nl
+from nplayers.artifact.info import ModelInfo
 from nplayers.cli import main
-from nplayers.datasets.images import read_image
+from nplayers.datasets.images.preprocessing import read_image
 from nplayers.runtime import Dense, Reshape
-from nplayers.runtime.info import ModelInfo
 from tests.export.c_programs import shell
 
 PAGE = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")

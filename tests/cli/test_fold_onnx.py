@@ -8,11 +8,11 @@ import pytest
 
 import nplayers as nl
 from nplayers import datasets
+from nplayers.artifact.info import ModelInfo
 from nplayers.cli import main
 from nplayers.export import to_onnx
-from nplayers.importing.elementwise import identity
-from nplayers.importing.operators import OPERATORS
-from nplayers.runtime.info import ModelInfo
+from nplayers.onnx.operators.elementwise import identity
+from nplayers.onnx.operators.table import OPERATORS
 from tests.checks import assert_close
 from tests.datasets.layouts import save_picture
 from tests.importing.files import run_in_runtime, write

@@ -99,7 +99,7 @@ def test_an_engine_that_cannot_be_built_gets_one_line(run, monkeypatch):
 
 
 def test_a_folder_in_use_is_refused_and_a_kill_frees_it(run):
-    holder = "import sys, nplayers.training.experiment as e, nplayers.cli as c\n"
+    holder = "import sys, nplayers.training.run as e, nplayers.cli as c\n"
     holder += "e.prepare = lambda *_: (print(flush=True), input())\nc.main(sys.argv[1:])"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", holder, *TRAIN.split()], **pipes) as other:
@@ -306,7 +306,7 @@ def test_a_sweep_of_a_regression_seeks_the_lowest_error(run, rng):
 def test_a_run_that_took_floats_with_their_channels_last_resumes_so(run, rng, monkeypatch):
     np.savez("data.npz", x=rng.random((40, 8, 8, 3), np.float32), y=np.arange(40) % 2)
     with monkeypatch.context() as released:
-        released.setattr("nplayers.datasets.npz.channels_first", lambda samples: samples)
+        released.setattr("nplayers.datasets.arrays.channels_first", lambda samples: samples)
         run(f"{TRAIN} --out straight")
         run(f"{TRAIN} --max-steps 1")
     run(f"{TRAIN} --resume --max-steps 3")

@@ -187,7 +187,7 @@ def test_a_sweep_that_took_floats_with_their_channels_last_goes_on_so(command, r
     np.savez("x.npz", x=rng.random((40, 8, 8, 3), np.float32), y=np.arange(40) % 2)
     sweep = "sweep --model mlp --dataset npz --data x.npz --epochs 1 --min-epochs 1 --trials"
     with monkeypatch.context() as released:
-        released.setattr("nplayers.datasets.npz.channels_first", lambda samples: samples)
+        released.setattr("nplayers.datasets.arrays.channels_first", lambda samples: samples)
         command(f"{sweep} 1")
     assert "channels last" in command(f"{sweep} 2").err
     assert nl.load("sweep/trial-001/model.h5").input_shape == (8, 8, 3)

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from nplayers.datasets.download import Remote
+from nplayers.datasets.published.download import Remote
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 
 from nplayers.datasets import cache, load
 from nplayers.datasets.archives import unpack
-from nplayers.datasets.download import download
+from nplayers.datasets.published.download import download
 
 
 def test_an_npz_replaced_by_one_of_the_same_size_and_time(tmp_path):

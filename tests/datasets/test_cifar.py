@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nplayers.datasets import MissingSplit, cifar, load
+from nplayers.datasets import MissingSplit, load
+from nplayers.datasets.published import cifar
 from tests.datasets.layouts import TEXT_FORMS, rewrite_text_files, write_cifar10, write_cifar100
 
 FORMS = ["python", "binary"]

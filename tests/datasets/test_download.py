@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nplayers.datasets.download import download
+from nplayers.datasets.published.download import download
 
 CONTENT = bytes(range(256)) * 400
 HALF = f"bytes={len(CONTENT) // 2}-"

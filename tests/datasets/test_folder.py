@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nplayers.datasets import MissingSplit, UnreadableImage, decoding, load, read_image
+from nplayers.datasets import MissingSplit, UnreadableImage, load, read_image
+from nplayers.datasets.images import decoding
 from tests.datasets.layouts import (
     TEXT_FORMS,
     pictures,

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nplayers.datasets import load, mnist
+from nplayers.datasets import load
+from nplayers.datasets.published import mnist
 from tests.datasets.layouts import idx_files, pictures
 
 IMAGES, LABELS = pictures(5, (28, 28)), [9, 0, 3, 3, 1]

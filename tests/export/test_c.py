@@ -13,11 +13,13 @@ import pytest
 from PIL import Image
 
 import nplayers as nl
+from nplayers import codegen
 from nplayers import runtime as rt
+from nplayers.artifact import Program
 from nplayers.autograd.elementwise import FUNCTIONS
-from nplayers.export.c import STACK_BYTES
+from nplayers.export import STACK_BYTES
 from nplayers.native import BuildError
-from nplayers.runtime import Node, Program, codegen
+from nplayers.runtime import Node
 from tests.export.c_programs import SANITIZED, STRICT, assert_close, check, need, shell, write
 
 rng = np.random.default_rng(0)
@@ -347,7 +349,7 @@ def test_another_process_loads_from_the_cache_with_numpy_and_h5py_alone(lenet, t
     code = """import sys
 sys.modules.update(dict.fromkeys("scipy threadpoolctl PIL tqdm filelock opt_einsum".split()))
 import nplayers as nl, numpy as np
-nl.runtime.codegen.generate = None
+nl.codegen.generate = None
 print(nl.load("m.h5").compile()(np.zeros((200, 3, 32, 32), np.uint8)).shape)"""
     assert shell(tmp_path, sys.executable, "-c", code) == "(200, 10)\n"
 

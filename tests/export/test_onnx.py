@@ -5,12 +5,12 @@ import pytest
 
 import nplayers as nl
 from nplayers import runtime
+from nplayers.artifact import Program
+from nplayers.artifact.encoding import KINDS
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.export import to_onnx
 from nplayers.kernels import banded
-from nplayers.runtime import Program
 from nplayers.runtime.chains import walk
-from nplayers.runtime.encoding import KINDS
 from tests.storage.tampering import FIXTURES
 
 onnx = pytest.importorskip("onnx")

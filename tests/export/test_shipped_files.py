@@ -9,7 +9,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
-from nplayers.datasets.review import sample_hashes
+from nplayers.datasets.statistics import sample_hashes
 from tests.datasets.layouts import save_picture
 
 RELEASED = Path(__file__).parents[1] / "released"

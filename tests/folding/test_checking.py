@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.artifact import Program
 from nplayers.cli import main
 from nplayers.folding import FoldError, check_fold
-from nplayers.runtime import Dense, Program, ScaleShift
+from nplayers.runtime import Dense, ScaleShift
 from tests.checks import assert_close
 from tests.random_layers import seeded
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.artifact import Program
 from nplayers.folding import FoldError, LoweringError, check_fold
-from nplayers.runtime import Clip, Program, Rectifier, ScaleShift
+from nplayers.runtime import Clip, Rectifier, ScaleShift
 from tests import random_layers
 from tests.checks import assert_close, assert_matches_pytorch
 from tests.onnx_runtime import in_onnx_runtime

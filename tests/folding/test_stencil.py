@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.folding import form, miniature
+from nplayers.artifact import Program
+from nplayers.folding.collapse import banding, form
 from nplayers.folding.target import Target
 from nplayers.kernels import banded
-from nplayers.runtime import Program, Stencil
+from nplayers.runtime import Stencil
 from tests import random_layers
 from tests.checks import assert_close, shaken
 from tests.onnx_runtime import in_onnx_runtime
@@ -19,7 +20,7 @@ from tests.random_layers import coin, integers, seeded
 @pytest.fixture
 def always(monkeypatch):
     """Small pictures get the stencil too."""
-    monkeypatch.setattr(miniature, "_SMALL_FORM", 0)
+    monkeypatch.setattr(banding, "_SMALL_FORM", 0)
 
 
 def branches(rng, shape):
@@ -99,7 +100,7 @@ def test_neither_the_work_nor_q_grows_with_the_signal(monkeypatch):
 def test_the_two_borders_share_their_probes():
     whole = nl.fold(deep((2, 60, 60)), (2, 60, 60), strategy="layers").stages[0]
     target = Target(np.dtype("f"), "cpu", 1, 0.0, 2**30)
-    small = miniature.Miniature(form.Form(whole, (2, 60, 60), target)).form
+    small = banding.Miniature(form.Form(whole, (2, 60, 60), target)).form
     assert small.window == (13, 2, 13) and list(map(len, small.probes)) == [7, 2, 7]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.importing import from_onnx
+from nplayers.onnx import from_onnx
 from tests.checks import assert_close
 
 onnx = pytest.importorskip("onnx")

@@ -6,8 +6,8 @@ import pytest
 import nplayers as nl
 from nplayers import datasets
 from nplayers.export import to_onnx
-from nplayers.importing import from_onnx
 from nplayers.models import PRESETS, build
+from nplayers.onnx import from_onnx
 from tests.checks import assert_close
 from tests.importing.files import assert_imports, write
 

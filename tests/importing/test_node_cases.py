@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.importing import from_onnx
-from nplayers.importing.operators import OPERATORS
+from nplayers.onnx import from_onnx
+from nplayers.onnx.operators.table import OPERATORS
 
 # Earlier releases lack cases for some of our operators.
 onnx = pytest.importorskip("onnx", minversion="1.20")

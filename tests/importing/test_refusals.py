@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nplayers.importing import from_onnx, reading
-from nplayers.importing.constants import CONSTANT_ONLY
-from nplayers.importing.operators import OPERATORS
-from nplayers.storage import Limits
+from nplayers.artifact.hdf5 import Limits
+from nplayers.onnx import from_onnx, reading
+from nplayers.onnx.constants import CONSTANT_ONLY
+from nplayers.onnx.operators.table import OPERATORS
 from tests.importing.files import assert_imports, onnx, write
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
-from nplayers.importing import from_onnx
+from nplayers.onnx import from_onnx
 from tests.importing.files import assert_imports, onnx, write
 
 SHAPE = "N, 2, 6, 5"

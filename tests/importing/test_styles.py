@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.importing import from_onnx
+from nplayers.onnx import from_onnx
 from tests.checks import assert_close
 from tests.importing.files import assert_imports, onnx, run_in_runtime, write
 

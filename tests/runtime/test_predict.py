@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.artifact.info import ModelInfo
 from nplayers.runtime import Dense, Reduce, Reshape, Softmax
-from nplayers.runtime.info import ModelInfo
 
 COLOURS = ["red", "green", "blue"]
 BRIGHTEST = [Reduce("mean", (1, 2)), Reshape((3,))]

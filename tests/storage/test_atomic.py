@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from nplayers import files, storage
+from nplayers import files
+from nplayers.artifact import hdf5
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
@@ -17,7 +18,7 @@ from nplayers import files, storage
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[3]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-storage.write(sys.argv[1], sys.argv[2], {"weight": np.ones(100_000)})
+hdf5.write(sys.argv[1], sys.argv[2], {"weight": np.ones(100_000)})
 """
 
 HOLD_OPEN = """
@@ -47,7 +48,7 @@ def kind(request):
 
 @pytest.fixture
 def old(tmp_path, kind):
-    storage.write(tmp_path / "file.h5", kind, {"weight": np.ones(5)})
+    hdf5.write(tmp_path / "file.h5", kind, {"weight": np.ones(5)})
     return tmp_path / "file.h5"
 
 
@@ -61,16 +62,16 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(old, kind):
     result = save_too_much(old, kind, "SIG_IGN")
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].endswith(f"File too large: '{old}'")
-    assert storage.read(old, kind)["weight"].sum() == 5
+    assert hdf5.read(old, kind)["weight"].sum() == 5
     assert list(old.parent.iterdir()) == [old]
 
 
 @posix_only
 def test_a_kill_in_the_middle_of_a_save_leaves_the_old_file(old, kind):
     assert save_too_much(old, kind, "SIG_DFL").returncode < 0
-    assert storage.read(old, kind)["weight"].sum() == 5
+    assert hdf5.read(old, kind)["weight"].sum() == 5
     assert list(old.parent.glob(".partial-*"))
-    storage.write(old, kind, {})
+    hdf5.write(old, kind, {})
     assert list(old.parent.iterdir()) == [old]
 
 
@@ -79,7 +80,7 @@ def test_the_draft_of_a_live_process_stays_however_old(tmp_path):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         os.utime(next(tmp_path.glob(".partial-*")), (0, 0))
-        storage.write(tmp_path / "file.h5", "artifact", {})
+        hdf5.write(tmp_path / "file.h5", "artifact", {})
         other.communicate(b"\n", timeout=120)
     assert (tmp_path / "slow.txt").read_text() == "slow"
 
@@ -90,7 +91,7 @@ def test_a_draft_without_a_lock_goes_once_it_is_old(tmp_path):
         (tmp_path / name).write_text("half")
     for name in names[:2]:
         os.utime(tmp_path / name, (0, 0))
-    storage.write(tmp_path / "file.h5", "artifact", {})
+    hdf5.write(tmp_path / "file.h5", "artifact", {})
     assert {path.name for path in tmp_path.iterdir()} == {"file.h5", *names[1:]}
 
 
@@ -99,9 +100,9 @@ def test_saving_over_a_file_that_another_process_has_open(old, kind):
     command = [sys.executable, "-c", HOLD_OPEN, old]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        storage.write(old, kind, {"weight": np.ones(9)})
+        hdf5.write(old, kind, {"weight": np.ones(9)})
         assert float(other.communicate(b"\n", timeout=120)[0]) == 5
-    assert storage.read(old, kind)["weight"].sum() == 9
+    assert hdf5.read(old, kind)["weight"].sum() == 9
 
 
 def test_an_interrupt_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -137,6 +138,6 @@ def test_a_link_is_followed_and_permissions_are_kept(tmp_path):
 def test_only_a_regular_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match="not a regular file"):
-        storage.write(tmp_path / "pipe", "artifact", {})
+        hdf5.write(tmp_path / "pipe", "artifact", {})
     with pytest.raises(IsADirectoryError, match="is a folder"):
-        storage.write(tmp_path, "artifact", {})
+        hdf5.write(tmp_path, "artifact", {})

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers import storage
+from nplayers.artifact import hdf5
+from nplayers.artifact.encoding import ALL_KINDS
 from nplayers.autograd.elementwise import FUNCTIONS
-from nplayers.runtime.encoding import ALL_KINDS
 from tests.storage.tampering import FIXTURES, description, places
 
 SPECIFICATION = (FIXTURES.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
 
 
-@pytest.fixture(params=range(1, storage.FORMAT_VERSION + 1))
+@pytest.fixture(params=range(1, hdf5.FORMAT_VERSION + 1))
 def folder(request):
     return FIXTURES.with_name(f"v{request.param}")
 

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 import nplayers as nl
-from nplayers import storage
+from nplayers.artifact import hdf5
 
 RELU, ADD = {"kind": "rectifier"}, {"kind": "add"}
 
@@ -34,7 +34,7 @@ def padded(size):
 def opened(tmp_path):
     def load(*stages, **limits):
         tree = {"input_shape": [1, 1], "dtype": "float32", "stages": list(stages)}
-        storage.write(tmp_path / "model.h5", "artifact", tree, 2)
+        hdf5.write(tmp_path / "model.h5", "artifact", tree, 2)
         return nl.load(tmp_path / "model.h5", limits=nl.Limits(**limits))
 
     return load

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers import storage
+from nplayers.artifact import hdf5
 from tests.storage import tampering
 
 KINDS = ("artifact", "checkpoint")
@@ -40,11 +40,11 @@ def samples(request):
 @pytest.mark.parametrize("kind", KINDS)
 def test_damaged_bytes(kind, samples, rng, tmp_path):
     path, sound = tmp_path / "file.h5", samples[kind]
-    data, tree, refusals = sound.read_bytes(), storage.read(sound, kind), 0
+    data, tree, refusals = sound.read_bytes(), hdf5.read(sound, kind), 0
     for _ in range(300):
         path.write_bytes(mutated(data, rng))
         try:
-            found = storage.read(path, kind)
+            found = hdf5.read(path, kind)
         except nl.ArtifactError:
             refusals += 1
         else:
@@ -54,7 +54,7 @@ def test_damaged_bytes(kind, samples, rng, tmp_path):
 
 def model_of(kind, samples):
     """The sample's tree, without the part that has no bearing on the model."""
-    tree = storage.read(samples[kind], kind)
+    tree = hdf5.read(samples[kind], kind)
     return tree | {"state" if kind == "checkpoint" else "report": {}}
 
 
@@ -82,7 +82,7 @@ def test_odd_values_under_a_correct_checksum(kind, samples, rng, tmp_path):
             container[key] = ODD_VALUES[choice]
         else:
             del container[key]
-        storage.write(path, kind, tree)
+        hdf5.write(path, kind, tree)
         try:
             use(kind, path)
         except nl.ArtifactError:
@@ -96,7 +96,7 @@ def test_each_weight_in_a_wrong_shape(kind, samples, tmp_path):
     for container, key in list(tampering.places(tree)):
         if isinstance(array := container[key], np.ndarray):
             container[key] = np.ones([size + 5 for size in array.shape] or [5], array.dtype)
-            storage.write(path, kind, tree)
+            hdf5.write(path, kind, tree)
             with pytest.raises(nl.ArtifactError):
                 use(kind, path)
             container[key] = array
@@ -110,7 +110,7 @@ def test_each_wire_of_a_graph_moved(tmp_path):
         sound = inputs[-1]
         for value in (sound - 1, sound + 1, 6):
             inputs[-1] = value
-            storage.write(path, "artifact", tree, 2)
+            hdf5.write(path, "artifact", tree, 2)
             try:
                 use("artifact", path)
             except nl.ArtifactError:

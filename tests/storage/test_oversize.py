@@ -7,7 +7,7 @@ import sys
 import h5py
 import pytest
 
-from nplayers import storage
+from nplayers.artifact import hdf5
 from tests.storage import tampering
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
@@ -71,23 +71,21 @@ def a_reference(path, kind):
 
 
 def the_input_shape(path, kind):
-    tree = storage.read(path, kind) | {"input_shape": [3, 2**20, 2**20]}
-    storage.write(
-        path, kind, tree | {"stages": [], "classes": None} if kind == "artifact" else tree
-    )
+    tree = hdf5.read(path, kind) | {"input_shape": [3, 2**20, 2**20]}
+    hdf5.write(path, kind, tree | {"stages": [], "classes": None} if kind == "artifact" else tree)
 
 
 def describing(content):
     """A change that makes `content` the file's only stage, or its model."""
 
     def change(path, kind):
-        tree = storage.read(path, kind)
+        tree = hdf5.read(path, kind)
         if kind == "artifact":
             weight = {"weight": tree["stages"][0]["scale"].reshape(3, 1, 1, 1), "groups": 3}
             stage = content | weight if "convolution" in content["kind"] else content
-            storage.write(path, kind, tree | {"stages": [stage], "classes": None})
+            hdf5.write(path, kind, tree | {"stages": [stage], "classes": None})
         else:
-            storage.write(path, kind, tree | {"config": content})
+            hdf5.write(path, kind, tree | {"config": content})
 
     return change
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers import storage
+from nplayers.artifact import hdf5
 from tests.storage import tampering
 
 LOADERS = {"artifact": nl.load, "checkpoint": nl.load_checkpoint}
@@ -155,13 +155,13 @@ def test_a_description_that_describes_nothing(path, refused, text):
 
 
 def test_a_tree_with_other_content(kind, path, refused):
-    storage.write(path, kind, {"weights": np.ones(3)})
+    hdf5.write(path, kind, {"weights": np.ones(3)})
     refused("stages" if kind == "artifact" else "input_shape")
 
 
 def test_a_newer_format(path, refused):
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = storage.FORMAT_VERSION + 1
+        file.attrs["format_version"] = hdf5.FORMAT_VERSION + 1
     refused("newer than .* upgrade nplayers")
 
 
@@ -204,7 +204,7 @@ def test_a_file_that_is_not_hdf5(path, refused, content, reason):
 
 def test_limits_reach_the_reader(kind, path):
     with pytest.raises(nl.ArtifactError, match="max_bytes"):
-        LOADERS[kind](path, limits=storage.Limits(max_bytes=100))
+        LOADERS[kind](path, limits=hdf5.Limits(max_bytes=100))
 
 
 def test_a_read_only_folder_with_spaces_and_accents_loads(kind, tmp_path):

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 import nplayers as nl
-from nplayers import files, storage
+from nplayers import files
+from nplayers.artifact import hdf5
 
 KINDS = ("artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report")
 USERS_FILES = {
@@ -29,7 +30,7 @@ USERS_FILES = {
 
 def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path):
     for kind in ("artifact", "checkpoint"):
-        storage.write(tmp_path / kind, kind, {"weight": np.ones(2)})
+        hdf5.write(tmp_path / kind, kind, {"weight": np.ones(2)})
     nl.export.to_c(nl.fold(nl.Linear(2, 2), (2,)), tmp_path / "c.c")
     released = Path(__file__).parent.parent / "released/2d7536d/table/predictions.csv"
     (tmp_path / "predictions").write_bytes(released.read_bytes())

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import nplayers as nl
-from nplayers import storage
+from nplayers.artifact import hdf5
 from nplayers.datasets.cache import cached
 from nplayers.native import building
 from nplayers.training import History
@@ -39,10 +39,10 @@ def program():
 
 
 def test_a_program_is_not_saved_over_a_checkpoint(tmp_path, program):
-    storage.write(path := tmp_path / "file.h5", "checkpoint", {"weight": np.ones(2)})
+    hdf5.write(path := tmp_path / "file.h5", "checkpoint", {"weight": np.ones(2)})
     with pytest.raises(FileExistsError, match="is a checkpoint"):
         program.save(path)
-    assert storage.read(path, "checkpoint")["weight"].sum() == 2
+    assert hdf5.read(path, "checkpoint")["weight"].sum() == 2
 
 
 def test_an_onnx_export_replaces_only_an_earlier_one(tmp_path, program):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from nplayers import cli, layers, load, storage
-from nplayers.storage import ArtifactError
+from nplayers import cli, layers, load
+from nplayers.artifact import hdf5
+from nplayers.artifact.hdf5 import ArtifactError
 from nplayers.training import fit, load_checkpoint, loop, read_checkpoint
 from tests.training.tiny import assert_same_state, images, masked_network, network
 
@@ -166,7 +167,7 @@ def test_a_model_with_its_own_layers_is_passed_in(path):
 
 def rewrite(path, route, value):
     """Put `value` at a route such as "state/history", with a valid checksum; `...` deletes."""
-    node = tree = storage.read(path, "checkpoint")
+    node = tree = hdf5.read(path, "checkpoint")
     *parents, last = (int(key) if key.isdigit() else key for key in route.split("/"))
     for key in parents:
         node = node[key]
@@ -174,7 +175,7 @@ def rewrite(path, route, value):
         del node[last]
     else:
         node[last] = value
-    storage.write(path, "checkpoint", tree)
+    hdf5.write(path, "checkpoint", tree)
 
 
 @pytest.mark.parametrize(

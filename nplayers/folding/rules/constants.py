@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
+from nplayers.artifact.precision import LARGE_SHIFT, gain, is_large, largest
 from nplayers.autograd.backend import Array
 from nplayers.runtime import Affine, Convolution, Dense, Primitive, ScaleShift
-from nplayers.runtime.precision import LARGE_SHIFT, gain, is_large, largest
 
 from ..rewriting import Value, apply
 

@@ -1,0 +1,201 @@
+"""Pictures in one folder a class or with a table of labels, with or without splits."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..archives import unpack
+from ..dataset import Dataset, MissingSplit
+from ..names import SPLITS, as_names
+from ..paths import find_files, image_files
+from ..published.sources import Root, existing
+from ..splits import Plan, held_out_by_name, plan_split
+from ..tables.rows import Dialect
+from ..targets import Targets
+from ..text import read_lines
+from .class_names import class_list, classes_by_folder, ordered_classes
+from .decoding import Listing, decoded_dataset
+from .framing import Framing
+from .labels import Labelled, find_tables, labels_from_tables
+from .layout import Layout, check_layout, class_folders, is_wrapper, nested_folders, split_folders
+from .preprocessing import UnreadableImage, upright_size
+
+# Pictures of one size up to the first keep it. Others get the presets' usual shorter side.
+_MAX_KEPT_SIDE = 128
+_DEFAULT_SIDE = 32
+# Sizes that were rounded to whole pixels still share their proportions.
+_PROPORTION_TOLERANCE = 1.02
+# Pictures of each class whose size is looked at first.
+_MEASURED_PER_CLASS = 8
+_VOLUME_SUFFIXES = (".nii", ".nii.gz", ".dcm", ".mha", ".mhd", ".nrrd")
+
+
+class _Selection(NamedTuple):
+    """The pictures of a split, which `listing` numbers by their place in `targets`."""
+
+    listing: Listing
+    targets: Targets
+    plan: Plan
+    examples: list[str]
+    notes: list[str]
+
+
+def folder_splits(
+    root: Root,
+    *,
+    framing: Framing,
+    task: str | None = None,
+    target: str | Sequence[str] = (),
+    labels: str | None = None,
+    test_size: float = 0.2,
+    skip_unreadable: bool = False,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> Callable[[str], Dataset]:
+    """Reads each split of an image folder, or of an archive of one.
+
+    Classes are numbered over all splits together: by sorted name, or by line in `classes.txt`.
+    With `labels="folders"` they are the folders' names, whatever a table or those names suggest.
+    """
+    if labels not in (None, "folders") or (labels and target):
+        raise ValueError("for a folder, --labels can only be folders, and then without --target")
+    given = existing(root, "a folder of pictures, one subfolder a class")
+    nested = nested_folders(unpack(given, encoding) if given.is_file() else given.resolve())
+    top = nested[-1]
+    if (top / "val" / "val_annotations.txt").exists() and (top / "wnids.txt").exists():
+        raise ValueError(f"{top} is laid out as Tiny ImageNet: load it as tiny-imagenet")
+    layout = class_folders(top)
+    has_classes = len({folder.name for folders in layout.values() for folder in folders}) > 1
+    dialect = Dialect(encoding, decimal, sheet)
+    tables_in = [] if labels else nested
+    if labelled := labels_from_tables(tables_in, has_classes, as_names(target), task, dialect):
+        select = functools.partial(_select_rows, given, labelled)
+    elif layout and not target and not _is_meant_for_table(top, layout):
+        check_layout(top, layout, is_confirmed=bool(labels or class_list(top)))
+        select = functools.partial(_select_folders, given, top, layout)
+    else:
+        raise ValueError(_why_unlabelled(given, top, bool(target)))
+
+    @functools.cache
+    def natural_size() -> tuple[int, int]:
+        everything = select("all", test_size)
+        return _natural_size(everything.examples, (path for path, _ in everything.listing()))
+
+    def read(split: str) -> Dataset:
+        listing, targets, plan, _, notes = select(split, test_size)
+        if not any(listing()):
+            raise MissingSplit(f"{given} has too few pictures for a {split} split")
+        size = natural_size() if framing.image_size is None else ()
+        preprocessing = framing.preprocessing((3, *size))
+        subject = f"{top} {split} {test_size}"
+        dataset = decoded_dataset(
+            listing, subject, targets, plan.name, preprocessing, skip_unreadable
+        )
+        dataset.notes = notes
+        return dataset
+
+    return read
+
+
+def _is_meant_for_table(top: Path, layout: Layout) -> bool:
+    """Whether the only class would be images/, beside a table that was meant to label it."""
+    folders = [folder for each in layout.values() for folder in each]
+    return all(map(is_wrapper, folders)) and bool(find_tables(top))
+
+
+def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
+    if volume := next(find_files(top, _VOLUME_SUFFIXES), None):
+        return (
+            f"{given} holds volumes, such as {volume}, which are not read: save them as arrays of "
+            "shape (N, C, D, H, W) for --dataset npz"
+        )
+    tables = find_tables(top)
+    if tables and not any(image_files(top)):
+        return f"{given} has no pictures: for {tables[0].name}, use --dataset table"
+    table = f"no row of {tables[0]} names a picture and a label" if tables else "no table of labels"
+    if wants_table:
+        return f"--target names a column of a table, but in {given}: {table}"
+    if split_folders(top):
+        return f"the splits of {given} have no class folders, such as train/cats/, and {table}"
+    return f"{given} has no class folders with pictures, such as cats/1.jpg, and {table}"
+
+
+def _select_rows(given: Path, labelled: Labelled, split: str, test_size: float) -> _Selection:
+    top, paths, splits, targets, notes = labelled
+    listed = read_lines(path) if (path := class_list(top)) else []
+    if targets.task == "classification" and sorted(listed) == sorted(targets.names):
+        numbers = np.array([listed.index(name) for name in targets.names], np.int64)
+        targets = Targets(numbers[targets.labels], listed, targets.task)
+    present = [part for part in SPLITS if part in splits]
+    plan = plan_split(given, present, split, test_size)
+    groups: dict[int, list[int]] = {}
+    for row in range(len(paths)):
+        group = int(targets.labels[row]) if targets.task == "classification" else 0
+        groups.setdefault(group, []).append(row)
+    rows = [row for row, part in enumerate(splits) if part in plan.parts]
+    if plan.is_divided:
+        rows = []
+        for members in groups.values():
+            is_held_out = held_out_by_name((paths[row] for row in members), top, test_size)
+            rows += [row for row in members if is_held_out(paths[row]) == (split == "test")]
+        rows.sort()
+    examples = [paths[row] for members in groups.values() for row in members[:_MEASURED_PER_CLASS]]
+    return _Selection(lambda: ((paths[row], row) for row in rows), targets, plan, examples, notes)
+
+
+def _select_folders(
+    given: Path, top: Path, layout: Layout, split: str, test_size: float
+) -> _Selection:
+    names = classes_by_folder(layout)
+    classes = ordered_classes(top, set(names.values()))
+    numbers = {name: number for number, name in enumerate(classes)}
+    plan = plan_split(given, layout, split, test_size)
+
+    def listing() -> Iterator[tuple[str, int]]:
+        for folder, home in (pair for part in plan.parts for pair in layout[part].items()):
+            files = image_files(home)
+            if plan.is_divided:
+                is_held_out = held_out_by_name(image_files(home), home, test_size)
+                files = (filter if split == "test" else itertools.filterfalse)(is_held_out, files)
+            yield from ((path, numbers[names[folder.name]]) for path in files)
+
+    first = next(iter(layout.values())).values()
+    examples = [
+        p for each in first for p in itertools.islice(image_files(each), _MEASURED_PER_CLASS)
+    ]
+    targets = Targets(np.arange(len(classes)), classes, "classification")
+    numbered = all(name.isdecimal() for name in classes)
+    notes = ["each number is a class: --task regression would predict it as a quantity"] * numbered
+    return _Selection(listing, targets, plan, examples, notes)
+
+
+def in_proportion(size: Sequence[int], shorter: int, longest: int) -> tuple[int, int]:
+    """`size` scaled to a `shorter` side, or less where the other would be over `longest`."""
+    scale = min(shorter / min(size), longest / max(size))
+    height, width = (max(1, round(side * scale)) for side in size)
+    return height, width
+
+
+def _natural_size(examples: list[str], paths: Iterable[str]) -> tuple[int, int]:
+    """The size that small `examples` share, or else the usual one in the proportions of all."""
+    sizes, square = set(_sizes(examples)), (_DEFAULT_SIDE, _DEFAULT_SIDE)
+    largest = max(sizes, default=square)
+    if len(sizes) == 1 and max(largest) <= _MAX_KEPT_SIDE:
+        return largest
+    size = in_proportion(largest, _DEFAULT_SIDE, max(*largest, _MAX_KEPT_SIDE))
+    ratios = (height * largest[1] / (width * largest[0]) for height, width in _sizes(paths))
+    if size == square or any(max(r, 1 / r) > _PROPORTION_TOLERANCE for r in ratios):
+        return square
+    return size
+
+
+def _sizes(paths: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for path in paths:
+        with contextlib.suppress(UnreadableImage):
+            yield upright_size(path)

@@ -1,0 +1,233 @@
+"""Pictures whose labels are in a table: a file name and a label on each row, or one-hot columns."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..names import SPLIT_NAMES, spelling, split_in_name, words
+from ..paths import TABLE_SUFFIXES, find_files, image_files, subfolders
+from ..tables.columns import choose_targets
+from ..tables.labels import TargetReader, is_mark
+from ..tables.rows import Dialect
+from ..tables.sheet import TARGET_NAMES, Sheet, open_sheet
+from ..targets import Targets
+from .layout import is_wrapper, split_folders
+from .picture_index import PictureIndex
+
+_LABEL_WORDS = {"label", "labels", "classes", "annotations", "truth"}
+# Tables with these words in their names list pictures, but not their true labels.
+_PREDICTION_WORDS = {"submission", "predictions", "prediction"}
+
+
+class Labelled(NamedTuple):
+    """The pictures under `top` in the order of their paths, each with its split and its target."""
+
+    top: Path
+    paths: list[str]
+    splits: list[str]
+    targets: Targets
+    notes: list[str]
+
+
+def find_tables(top: Path) -> list[Path]:
+    """The files in `top` and in its splits that may be tables of labels."""
+    splits = list(split_folders(top).values())
+    inner = subfolders(top)
+    folders = [top, *(splits or (inner if len(inner) == 1 else []))]
+    folders += [f for f in inner if f.name.lower() in _LABEL_WORDS and f not in folders]
+    tables = []
+    for folder in folders:
+        for path in map(Path, find_files(folder, TABLE_SUFFIXES, recursive=False)):
+            name = set(words(path.stem))
+            is_list = name & {"label", "labels", *SPLIT_NAMES} and len(name) < 4
+            if (path.suffix.lower() != ".txt" or is_list) and not name & _PREDICTION_WORDS:
+                tables.append(path)
+    return tables
+
+
+def labels_from_tables(
+    nested: list[Path], has_classes: bool, target: Sequence[str], task: str | None, dialect: Dialect
+) -> Labelled | None:
+    """The labels in the tables of the first of the `nested` folders that has any.
+
+    Class folders give way only to `target`, or to a table whose name says that it holds the labels.
+    Any other table that disagrees with them is refused.
+    """
+    for top in nested:
+        tables = find_tables(top)
+        if has_classes and not target:
+            tables = [table for table in tables if _contradicts_folders(table, top, dialect)]
+            if tables and not any(map(_is_called_labels, tables)):
+                raise ValueError(
+                    f"{tables[0]} lists the pictures, but not with their folders' names: take the "
+                    "labels from it with --target COLUMN, or from the folders with --labels folders"
+                )
+        if labelled := _read_labels(top, tables, target, task, dialect):
+            return labelled
+    return None
+
+
+def _is_called_labels(table: Path) -> bool:
+    """Whether a table's name says that it holds the labels."""
+    return bool(_LABEL_WORDS.intersection(words(table.stem)))
+
+
+def lists_pictures(top: Path) -> bool:
+    """Whether a table in `top` names pictures that are there."""
+    pictures = PictureIndex(top)
+    return any(_listing(table, pictures, Dialect(None, None, None)) for table in find_tables(top))
+
+
+def _listing(table: Path, pictures: PictureIndex, dialect: Dialect) -> tuple[Sheet, int] | None:
+    """A table that says something of the pictures, and the column that names them."""
+    try:
+        with open_sheet(table, dialect, is_data=pictures.is_in_row) as sheet:
+            column = pictures.column_in(sheet)
+    except (ValueError, ModuleNotFoundError):  # it is some other file, which nobody asked to read
+        return None
+    return None if column is None or len(sheet.names) == 1 else (sheet, column)
+
+
+def _contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
+    """Whether a table says something of the pictures, and no column has their folders' names."""
+    pictures = PictureIndex(top)
+    if (listing := _listing(table, pictures, dialect)) is None:
+        return False
+    sheet, column = listing
+    for _, cells in sheet.head:
+        folders = pictures.folders_of(cells[column]) if column < len(cells) else set()
+        if folders and not folders & {spelling(cell) for cell in cells}:
+            return True
+    return False
+
+
+def _read_labels(
+    top: Path, tables: list[Path], target: Sequence[str], task: str | None, dialect: Dialect
+) -> Labelled | None:
+    """The pictures that `tables` label, or None if they name no picture."""
+    # The splits may be a level down, as in images/train/.
+    found = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
+    folders, reader = next(filter(None, found), {}), TargetReader(task)
+    paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
+    other_columns: set[str] = set()
+    for table, split in _with_splits(tables, folders):
+        pictures = PictureIndex(folders.get(split or "", top))
+        with open_sheet(table, dialect, target or TARGET_NAMES, pictures.is_in_row) as sheet:
+            name_column = pictures.column_in(sheet)
+            is_prediction = sheet.names[:2] == ["file", "row"]
+            if name_column is None or len(sheet.names) == 1 or is_prediction:
+                continue
+            # A contest's test table has the training table's columns, but for the labels.
+            if sheet.has_header and other_columns.issuperset(map(spelling, sheet.names)):
+                warnings.warn(f"{table} has no labels, so it is left out", stacklevel=2)
+                continue
+            split_column = _split_column(sheet)
+            chosen = _label_columns(sheet, target, taken=(name_column, split_column))
+            other_columns |= {spelling(n) for i, n in enumerate(sheet.names) if i not in chosen}
+            shown = ", ".join(sheet.names[column] for column in chosen[:20])
+            notes.append(f"labels from {table.relative_to(top)}: {shown}")
+            for block in sheet.blocks():
+                reader.add_block(sheet, block, chosen)
+                for index, cell in enumerate(block.columns[name_column]):
+                    place = f"{table}, row {block.rows[index]}"
+                    if (path := pictures.find(cell, place)) is None:
+                        absent.append(f"{cell.strip()!r} in {place}")
+                    stated = "" if split_column is None else block.columns[split_column][index]
+                    paths.append(path)
+                    splits.append(_split_of(path, stated, split, folders, place))
+    if not paths:
+        return None
+    _warn_of_unmatched(top, paths, absent)
+    return Labelled(top, *_by_picture(paths, splits, reader.finish()), notes)
+
+
+def _with_splits(tables: list[Path], folders: dict[str, Path]) -> list[tuple[Path, str | None]]:
+    """Each table with the split that it is in or is named for, training first.
+
+    A table whose name says that it holds a split's labels puts that split's others aside.
+    """
+    by_folder = {folder: split for split, folder in folders.items()}
+    pairs = [(t, by_folder.get(t.parent) or split_in_name(t.stem).split) for t in tables]
+    labelled = {split for table, split in pairs if _is_called_labels(table)}
+    pairs = [
+        (table, split)
+        for table, split in pairs
+        if _is_called_labels(table) or split not in labelled
+    ]
+    return sorted(pairs, key=lambda pair: pair[1] in ("val", "test"))
+
+
+def _warn_of_unmatched(top: Path, paths: list[str | None], absent: list[str]) -> None:
+    if absent:
+        message = f"{len(absent):,} of {len(paths):,} rows name no picture, such as {absent[0]}"
+        warnings.warn(message, stacklevel=2)
+    labelled = set(paths)
+    if unlabelled := [path for path in image_files(top) if path not in labelled]:
+        warnings.warn(
+            f"{len(unlabelled):,} pictures have no row in a table of labels and are left out, such "
+            f"as {unlabelled[0]}",
+            stacklevel=2,
+        )
+
+
+def _split_column(sheet: Sheet) -> int | None:
+    """The column that says which split each picture is in, if there is one."""
+    for column, name in enumerate(sheet.names):
+        values = {cell.lower() for cell in sheet.first_cells(column)}
+        is_called_so = {"split", "set", "subset", "partition"}.intersection(words(name))
+        known = values & SPLIT_NAMES.keys()
+        if (known and is_called_so) or (known == values and len(values) > 1):
+            return column
+    return None
+
+
+def _split_of(
+    path: str | None, stated: str, of_table: str | None, folders: dict[str, Path], place: str
+) -> str:
+    if stated.strip():
+        if stated.strip().lower() not in SPLIT_NAMES:
+            raise ValueError(f"{place}: the split is train, val or test, not {stated!r}")
+        return SPLIT_NAMES[stated.strip().lower()]
+    homes = (s for s, folder in folders.items() if path and path.startswith(f"{folder}{os.sep}"))
+    return of_table or next(homes, "train")
+
+
+def _label_columns(sheet: Sheet, target: Sequence[str], taken: Sequence[int | None]) -> list[int]:
+    rest = [
+        column
+        for column in range(len(sheet.names))
+        if column not in taken and not (sheet.has_header and column in sheet.unnamed)
+    ]
+    marks = [sheet.first_cells(column) for column in rest]
+    if not target and rest and (len(rest) == 1 or all(all(map(is_mark, each)) for each in marks)):
+        return rest
+    return choose_targets(sheet, target, rest)
+
+
+def _by_picture(
+    paths: list[str | None], splits: list[str], targets: Targets
+) -> tuple[list[str], list[str], Targets]:
+    """One row for each picture. Its other rows must agree with it, or add labels."""
+    first: dict[tuple[str, str], int] = {}
+    labels = targets.labels
+    for row, (path, split) in enumerate(zip(paths, splits, strict=True)):
+        if path is None or (kept := first.setdefault((path, split), row)) == row:
+            continue
+        if targets.task == "multilabel":
+            labels[kept] = np.maximum(labels[kept], labels[row])
+        elif np.any(labels[kept] != labels[row]):
+            raise ValueError(
+                f"{path} is on several rows with different labels: keep one, or for several labels "
+                "a picture, add --task multilabel"
+            )
+    order = sorted(first)
+    labels, names = labels[[first[key] for key in order]], targets.names
+    if targets.task == "classification":  # a class may be only on rows that name no picture
+        present, labels = np.unique(labels, return_inverse=True)
+        names = [names[number] for number in present]
+    targets = Targets(labels, names, targets.task)
+    return [path for path, _ in order], [split for _, split in order], targets

@@ -1,0 +1,118 @@
+"""Where a folder of pictures keeps its splits and its classes."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+from ..names import SPLIT_NAMES, SPLITS, split_in_name, words
+from ..paths import image_files, subfolders
+
+Layout: TypeAlias = dict[str, dict[Path, Path]]
+"""For each split, the folder that names each class, and the one that has its pictures."""
+
+# Folders of these names only hold others.
+_WRAPPERS = ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset")
+
+
+def nested_folders(folder: Path) -> list[Path]:
+    """`folder`, and down from it each that is the only one in the last, as in many archives."""
+    chain = [folder]
+    while len(inner := subfolders(chain[-1])) == 1 and subfolders(inner[0]):
+        name = inner[0].name.lower()
+        if inner[0].is_symlink() or (name in SPLIT_NAMES and not _holds_splits(inner[0])):
+            break
+        chain.append(inner[0])
+    return chain
+
+
+def split_folders(top: Path) -> dict[str, Path]:
+    """The folders of `top` that are named for splits, such as train/ or seg_train/."""
+    inner = subfolders(top)
+    named = {folder: split_in_name(folder.name) for folder in inner}
+    splits: dict[str, Path] = {}
+    for folder, (split, rest) in named.items():
+        if split is None:
+            continue
+        # "train" may be the vehicle, and "test_tube" a class. Splits come in sets, or hold classes.
+        partners = {other.split for other in named.values() if other.split and other.rest == rest}
+        is_plain = folder.name.lower() in SPLIT_NAMES
+        all_named = all(other.split for other in named.values())
+        in_set = len(partners) > 1 or (all_named and len({n.split for n in named.values()}) > 1)
+        if in_set or (is_plain and subfolders(folder)) or _is_lone_training(folder):
+            if split in splits:
+                raise ValueError(f"{splits[split]} and {folder} are both the {split} split")
+            splits[split] = folder
+    return {split: splits[split] for split in SPLITS if split in splits}
+
+
+def class_folders(top: Path) -> Layout:
+    """The folders with pictures in each split, train first. Splits with none are left out.
+
+    The classes are inside the splits, as in train/cats/, or else the splits inside the classes.
+    """
+    layout: Layout = {split: {} for split in SPLITS}
+    for outer, root in _roots(top).items():
+        for folder in subfolders(root):
+            inner = split_folders(folder) if root == top and _holds_splits(folder) else {}
+            for split, home in (inner or {outer: folder}).items():
+                if any(image_files(home)):
+                    layout[split][folder] = home
+    return {split: folders for split, folders in layout.items() if folders}
+
+
+def is_wrapper(folder: Path) -> bool:
+    """Whether a folder's name says only that it holds pictures."""
+    return folder.name.lower() in _WRAPPERS
+
+
+def check_layout(top: Path, layout: Layout, is_confirmed: bool) -> None:
+    """Refuse class folders that may be something else, and warn of pictures that are in none."""
+    classes = next(iter(layout.values()))
+    way_on = "If it is one class as it is, add --labels folders"
+    if not is_confirmed and (divided := list(filter(_holds_splits, classes.values()))):
+        raise ValueError(f"{divided[0]} is in a split, and has splits inside it too. {way_on}")
+    if not is_confirmed and len(classes) > 1 and (general := list(filter(is_wrapper, classes))):
+        raise ValueError(
+            f"{general[0]} may be no class: if it holds the data, give it as --data. {way_on}"
+        )
+    if stray := next(_outside(top, {h for each in layout.values() for h in each.values()}), None):
+        warnings.warn(f"pictures outside class folders are left out, such as {stray}", stacklevel=2)
+
+
+def _outside(folder: Path, homes: set[Path]) -> Iterator[str]:
+    """The pictures under `folder` that are in none of `homes`."""
+    above = {parent for home in homes for parent in home.parents}
+    for parent in sorted(above):
+        if parent.is_relative_to(folder):
+            yield from image_files(parent, recursive=False)
+            for other in subfolders(parent):
+                if other not in homes and other not in above:
+                    yield from image_files(other)
+
+
+def _is_lone_training(folder: Path) -> bool:
+    """Whether this is seg_train/ or train_images/ with classes in it, and not train_station/."""
+    split, rest = split_in_name(folder.name)
+    if split != "train":
+        return False
+    inner = [each.name for each in subfolders(folder)]
+    is_named_so = words(folder.name)[-1] in SPLIT_NAMES or {"set", *_WRAPPERS}.issuperset(rest)
+    return is_named_so and (len(inner) > 1 or inner == [folder.name])
+
+
+def _holds_splits(folder: Path) -> bool:
+    return len(split_folders(folder)) > 1
+
+
+def _roots(top: Path) -> dict[str, Path]:
+    """The folder that holds each split's classes: train/, train/train/ or train/images/."""
+    roots = split_folders(top)
+    for split, root in roots.items():
+        while len(inner := subfolders(root)) == 1 and not inner[0].is_symlink():
+            name = inner[0].name
+            repeats = split_in_name(name).split == split or name == top.name
+            if not (repeats or is_wrapper(inner[0])):
+                break
+            roots[split] = root = inner[0]
+    return roots or {"train": top}

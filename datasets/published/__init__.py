@@ -1,0 +1,1 @@
+"""Published data sets, and one that is generated."""

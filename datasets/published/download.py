@@ -1,0 +1,137 @@
+"""Checked, resumable downloads."""
+
+import hashlib
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from nplayers.files import replace
+
+from ..cache import filling
+
+_BLOCK = 1 << 16
+_TIMEOUT_SECONDS = 30
+# Connections to one address, for as long as each gets further than the last.
+_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A published file.
+
+    Attributes:
+        name: The file's name.
+        mirrors: Addresses to which the name is appended, in order of preference.
+        checksum: "sha256:HEX" or "md5:HEX".
+        max_bytes: Its size, or a bound on it. A server that sends more is cut off.
+    """
+
+    name: str
+    mirrors: tuple[str, ...]
+    checksum: str
+    max_bytes: int
+
+    def matches(self, path: Path) -> bool:
+        """Whether `path` has this file's checksum."""
+        algorithm, expected = self.checksum.split(":")
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(
+                file, lambda: hashlib.new(algorithm, usedforsecurity=False)
+            )
+        return digest.hexdigest() == expected
+
+
+def download(remote: Remote, folder: Path) -> Path:
+    """The path of `remote` in `folder`, fetched unless it is there with the right checksum.
+
+    The file gets its name only once it is checked. With `$NPLAYERS_OFFLINE` set nothing is fetched.
+    """
+    path = folder / remote.name
+    if path.is_file() and remote.matches(path):
+        return path
+    with filling(path):
+        if path.is_file():
+            if remote.matches(path):  # another process has just fetched it
+                return path
+            warnings.warn(f"{path} fails its checksum: downloading it again", stacklevel=2)
+        problems = []
+        if os.environ.get("NPLAYERS_OFFLINE", "") not in ("", "0"):
+            problems.append("NPLAYERS_OFFLINE is set")
+        else:
+            for mirror in remote.mirrors:
+                print(f"downloading {mirror}{remote.name} into {folder}", file=sys.stderr)
+                try:
+                    _fetch(remote, mirror + remote.name, path)
+                except OSError as error:
+                    problems.append(f"{mirror}: {error}")
+                else:
+                    return path
+    raise OSError(
+        f"could not download {remote.name} ({'; '.join(problems)}). Try again, or fetch "
+        f"{remote.mirrors[0]}{remote.name} some other way and put it in {folder}"
+    )
+
+
+def _fetch(remote: Remote, url: str, path: Path) -> None:
+    from http.client import HTTPException
+
+    partial = path.with_name(path.name + ".part")
+    partial.touch()
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        before = partial.stat().st_size
+        try:
+            _continue(url, partial, remote)
+            break
+        except (OSError, HTTPException) as error:
+            after = partial.stat().st_size
+            if after <= before or not attempts_left:
+                kept = f"; the next try resumes from byte {after:,}" if after else ""
+                raise OSError(f"{getattr(error, 'reason', error)}{kept}") from error
+    if not remote.matches(partial):
+        size = partial.stat().st_size
+        partial.unlink()
+        raise OSError(
+            f"the {size:,} bytes received fail the checksum and were discarded; "
+            "they may have been an error page"
+        )
+    replace(partial, path)
+
+
+def _continue(url: str, partial: Path, remote: Remote) -> None:
+    """Append to `partial` what it lacks, or start it again if the server cannot resume."""
+    from http import HTTPStatus
+    from urllib.error import HTTPError
+    from urllib.request import Request, urlopen
+
+    from tqdm import tqdm
+
+    done = partial.stat().st_size
+    headers = {"User-Agent": "nplayers"} | ({"Range": f"bytes={done}-"} if done else {})
+    try:
+        response = urlopen(Request(url, headers=headers), timeout=_TIMEOUT_SECONDS)
+    except HTTPError as error:
+        error.close()
+        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # nothing is left to fetch, and the checksum will tell whether that is right
+        raise OSError(f"HTTP {error.code} {error.reason}") from error
+    with response:
+        if response.headers.get_content_type() == "text/html" and done:
+            raise OSError("the server sent a web page")  # which must not replace what is saved
+        if response.status != HTTPStatus.PARTIAL_CONTENT:
+            done = 0
+        total = None if response.length is None else done + response.length
+        bar = tqdm(
+            desc=remote.name, initial=done, total=total, unit="B", unit_scale=True, disable=None
+        )
+        with bar, partial.open("ab" if done else "wb") as file:
+            while block := response.read1(_BLOCK):
+                done += len(block)
+                if max(done, total or 0) > remote.max_bytes:
+                    file.truncate(0)
+                    raise OSError(f"the server sends more than {remote.max_bytes:,} bytes")
+                file.write(block)
+                bar.update(len(block))
+    if total is not None and done < total:
+        raise OSError(f"the download was cut short of its {total:,} bytes, so fails the checksum")

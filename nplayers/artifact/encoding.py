@@ -1,0 +1,85 @@
+"""Primitives to and from the plain data that a file holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nplayers.runtime.activations import Reduce, Softmax
+from nplayers.runtime.affine import Affine, Constant, Dense, ScaleShift
+from nplayers.runtime.block import Block
+from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
+from nplayers.runtime.graph import Graph
+from nplayers.runtime.joins import Add, Concat, Multiply, Where
+from nplayers.runtime.pointwise import Binarize, Clip, Elementwise, Rectifier
+from nplayers.runtime.pooling import AveragePool, MaxPool
+from nplayers.runtime.primitive import Primitive
+from nplayers.runtime.respro import Collapsed, SplitBlock, Stencil
+from nplayers.runtime.shaping import Pad, Slice, Take
+from nplayers.runtime.shaping_runtime import Reshape, Transpose
+from nplayers.runtime.skip import Skip
+
+from .hdf5 import Limits
+
+_CLASSES: tuple[type[Primitive], ...] = (
+    *(Convolution, TransposedConvolution, TensorConvolution, AveragePool, MaxPool),
+    *(Dense, ScaleShift, Rectifier, Clip, Binarize, Reshape, Transpose),
+    *(Skip, Block, Collapsed, SplitBlock, Stencil),
+    *(Graph, Add, Multiply, Concat, Where),
+    *(Affine, Constant, Elementwise, Reduce, Softmax, Slice, Pad, Take),
+)
+
+ALL_KINDS = {each.kind: each for each in _CLASSES}
+"""What a file can hold, by name."""
+
+KINDS = {each.kind: each for each in _CLASSES if each.version == 1}
+"""What a file of version 1 can hold."""
+
+
+def encode(value: Any) -> Any:
+    """Each primitive in `value` as a dictionary of its `kind` and its fields."""
+    if isinstance(value, Primitive):
+        if ALL_KINDS.get(getattr(value, "kind", "")) is not type(value):
+            raise TypeError(
+                f"{type(value).__name__} cannot be saved, as a file holds no code: "
+                "lower to the primitives of nplayers.runtime"
+            )
+        return {"kind": value.kind, **{name: encode(v) for name, v in value.values().items()}}
+    return [encode(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def decode(value: Any) -> Any:
+    """The inverse of `encode`. Each primitive checks its own fields."""
+    if isinstance(value, dict):
+        kind = _kind(value)
+        return kind(**{name: decode(each) for name, each in value.items() if name != "kind"})
+    return [decode(each) for each in value] if isinstance(value, list) else value
+
+
+def format_version(encoded: Any) -> int:
+    """The lowest version of the format that can hold the encoded primitives."""
+    return max((kind.version for kind, _ in _census(encoded)), default=1)
+
+
+def check_size(encoded: Any, limits: Limits) -> None:
+    """Refuse too many or too deeply nested primitives, before any is built."""
+    census = list(_census(encoded))
+    if any(kind.version > 1 for kind, _ in census):  # Version 1 has no such limits.
+        limits.check("max_nodes", len(census), "nodes")
+        limits.check("max_nesting", max(depth for _, depth in census), "levels of nesting")
+
+
+def _census(encoded: Any) -> Iterator[tuple[type[Primitive], int]]:
+    """Each primitive's class, and its depth: 1 if it lies in no other."""
+    waiting = [(encoded, 0)]
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, dict):
+            yield _kind(value), depth + 1
+            value, depth = list(value.values()), depth + 1
+        if isinstance(value, list):
+            waiting += [(each, depth) for each in value if isinstance(each, list | dict)]
+
+
+def _kind(fields: dict[str, Any]) -> type[Primitive]:
+    if (kind := fields.get("kind")) not in ALL_KINDS:
+        raise ValueError(f"{kind!r} is not a kind of stage that this release knows")
+    return ALL_KINDS[kind]

@@ -1,0 +1,75 @@
+"""How to feed an exported model and read its outputs, for someone who has only the file."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .outputs import LOGITS, PROBABILITIES
+from .program import Program
+
+_LAYOUTS = {1: "NC", 2: "NCL", 3: "NCHW", 4: "NCDHW"}
+_COLOURS = {1: "grey", 3: "RGB"}
+_FITTINGS = {"crop": "cropped to its middle", "pad": "padded with white", "stretch": "stretched"}
+
+
+def feeding(program: Program) -> dict[str, Any] | None:
+    """What is known of the input, as plain data; None for a bare vector, which explains itself."""
+    shape, info, known = program.input_shape, program.trained_on.shipped(), dict[str, Any]()
+    if "shape" in (info.preprocessing or {}) and shape[0] in _COLOURS:
+        known["colour"] = _COLOURS[shape[0]]
+    if info.range is not None:
+        known["range"] = [float(end) for end in info.range]
+    if info.columns:
+        known["columns"] = info.columns
+    if not known and len(shape) < 2:
+        return None
+    return {"dtype": "float32", "layout": _LAYOUTS.get(len(shape)), "shape": shape, **known}
+
+
+def instructions(program: Program) -> str:
+    """The same in words, and what the outputs are, for a runtime that takes batches."""
+    shape, columns = program.input_shape, program.trained_on.columns
+    sizes = ", ".join(map(str, ("batch", *shape)))
+    first = f"Feed float32 of shape ({sizes}){', channels first' if len(shape) > 1 else ''}."
+    return " ".join([first, *input_notes(program, ", ".join(columns or ())), output_note(program)])
+
+
+def input_notes(program: Program, columns: str) -> Iterator[str]:
+    """Sentences on a sample, of numbers and our own words but for `columns`, which names those."""
+    shape, info, known = program.input_shape, program.trained_on, feeding(program) or {}
+    if "colour" in known:
+        yield f"Images are {known['colour']}, one whole plane after another, row by row."
+        if fitting := _FITTINGS.get(str((info.preprocessing or {}).get("resize"))):
+            yield f"In training, an image of other proportions was {fitting}."
+    if "columns" in known:
+        yield f"A sample's first axis holds the raw readings of {columns}."
+    if "range" in known:
+        pixels = ": divide 8-bit pixels by 255" if info.takes_pixels else ""
+        low, high = known["range"]
+        yield f"It was trained on values from {low:g} to {high:g}{pixels}."
+    elif info.guessed_scale:
+        yield "Scale and normalise it as for the file that it was converted from."
+        return
+    elif len(shape) == 3 and shape[0] in _COLOURS:
+        yield (
+            f"If it was trained on images that nplayers read, they are {_COLOURS[shape[0]]}, "
+            "from 0 to 1: divide 8-bit pixels by 255."
+        )
+    yield "Any normalisation is inside the model."
+
+
+def output_note(program: Program) -> str:
+    """A sentence on what the outputs mean."""
+    info, shape = program.trained_on, program.output_shape
+    task, are_logits = info.task_for(shape), info.outputs == LOGITS
+    if task == "regression":
+        return "The outputs are the values that it predicts."
+    score, threshold = ("logit", 0) if are_logits else ("probability", 0.5)
+    if task == "multilabel":
+        return f"It gives one {score} for each label, which applies if it is above {threshold}."
+    if math.prod(shape) == 1:
+        return f"It gives the second class's {score}, and that wins if it is above {threshold}."
+    if info.outputs == PROBABILITIES:
+        return "It gives one probability for each class, and the largest wins."
+    softmax = " Their softmax gives the probabilities." * are_logits
+    return f"A classifier gives one {score} for each class, and the largest wins.{softmax}"

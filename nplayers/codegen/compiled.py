@@ -1,0 +1,65 @@
+"""A program's C, built for this machine and loaded."""
+
+import _ctypes
+import ctypes
+import math
+import os
+import threading
+import weakref
+
+import numpy as np
+
+from nplayers.autograd.backend import Array, Shape
+from nplayers.kernels.buffers import aligned
+from nplayers.kernels.threads import map_threads
+from nplayers.native import building
+from nplayers.native.geometry import round_up
+from nplayers.native.pointers import ALIGNED_IN_C_ORDER, pointer_to
+from nplayers.runtime import chains
+from nplayers.runtime.primitive import Stages, as_floats
+
+from .source import fingerprint, generate
+
+# The multiply-adds in one call of C: enough to be worth waking a thread, and few enough that the
+# threads finish together and Ctrl-C is soon seen.
+_CALL_WORK = 1 << 24
+_FLOAT = np.dtype(np.float32)
+
+
+class Compiled:
+    """Runs batches through the calls that `export.to_c` writes. Any thread may call."""
+
+    def __init__(self, stages: Stages, input_shape: Shape) -> None:
+        self._input_shape, self._output_shape = input_shape, chains.shapes(stages, input_shape)[-1]
+        library = building.load(
+            "model",
+            fingerprint(stages, input_shape),
+            lambda: generate(stages, input_shape).batch_text(),
+        )
+        if os.name == "posix":  # The library holds the weights, so it should go with the program.
+            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        self._workspace_bytes = ctypes.c_ssize_t.in_dll(library, "workspace_bytes").value
+        self._run = library.run_batch
+        self._run.restype = None
+        work = chains.multiply_adds(stages, input_shape) + math.prod(input_shape)
+        group = ctypes.c_ssize_t.in_dll(library, "group_samples").value
+        self._at_once = round_up(max(_CALL_WORK // work, 1), group)
+        self._local = threading.local()
+
+    def __call__(self, batch: Array) -> Array:
+        """The outputs for a batch on the host, of uint8 pixels or other numbers."""
+        count, step = len(batch), self._at_once
+        if count > step:
+            parts = [batch[first : first + step] for first in range(0, count, step)]
+            return np.concatenate(map_threads(self, parts))
+        # One sample may take 20 µs, so what follows makes as few calls as it can.
+        if batch.shape[1:] != self._input_shape:
+            raise ValueError(f"expected samples of {self._input_shape}, not {batch.shape[1:]}")
+        x = batch if batch.dtype is _FLOAT else as_floats(batch, _FLOAT)
+        if x.flags.num & ALIGNED_IN_C_ORDER != ALIGNED_IN_C_ORDER:
+            x = x.copy()
+        out, own = np.empty((count, *self._output_shape), _FLOAT), self._local.__dict__
+        if not own:
+            own["workspace"] = pointer_to(aligned(self._workspace_bytes))
+        self._run(count, pointer_to(x), pointer_to(out), own["workspace"])
+        return out

@@ -1,0 +1,188 @@
+"""A program's C text. Nothing in it comes from the program but numbers."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd.backend import Shape, to_host
+from nplayers.autograd.elementwise import FUNCTIONS
+from nplayers.native import sources
+from nplayers.runtime import chains
+from nplayers.runtime.primitive import Primitive, Stages
+
+from . import memory, respro
+from .literals import ARRAY_MACROS, array_definition, literal
+from .schedule import Call, Schedule, Struct
+from .values import Buffer, Value
+from .walking import emit_chain
+
+MOST_WEIGHTS = 1 << 25
+"""The numbers in a program beyond which its C would outgrow a compiler's memory."""
+
+# Sizes in C are ptrdiff_t, which has 32 bits on small processors.
+_MOST_WORKSPACE_BYTES = (1 << 31) - 1
+# A group of samples shares one reading of a block's Q, but their workspaces should stay in a cache.
+_MOST_GROUP, _GROUP_BYTES = 16, 1 << 22
+
+_BATCH = """\
+const isize group_samples = {group}, workspace_bytes = {workspace_bytes};
+
+static void run_group(isize samples, const float *inputs, float *outputs, float *const workspace)
+{{
+    float *const memory = workspace;
+    double denominators[{group}];
+{body}}}
+
+void run_batch(int count, const float *inputs, float *outputs, void *workspace)
+{{
+    for (isize n = 0; n < count; n += {group})
+        run_group(least(count - n, {group}), inputs + n * {inputs}, outputs + n * {outputs},
+                  workspace);
+}}
+"""
+_EACH_SAMPLE = """\
+    for (isize n = 0; n < samples; n++) {{
+        const float *const input = inputs + n * {inputs};
+        float *const output = outputs + n * {outputs}, *const memory = workspace + n * {pitch};
+{body}    }}
+"""
+
+
+class CSource:
+    """The calls of a program for one sample, with their places in memory.
+
+    Attributes:
+        weight_bytes, workspace_bytes: The constant and the working memory that it needs.
+    """
+
+    def __init__(self, schedule: Schedule, inputs: int, outputs: int) -> None:
+        self._schedule, self._sizes = schedule, {"inputs": inputs, "outputs": outputs}
+        self._offsets, floats = memory.place(schedule.calls)
+        used = (buffer for call in schedule.calls for buffer in memory.buffers(call))
+        constant = dict.fromkeys(buffer for buffer in used if buffer.content is not None)
+        self._weights = {buffer: f"weights_{number}" for number, buffer in enumerate(constant)}
+        structs = (a for call in schedule.calls for a in call.arguments if isinstance(a, Struct))
+        self._structs = {struct: f"step_{number}" for number, struct in enumerate(structs)}
+        self.weight_bytes = 4 * sum(buffer.size for buffer in constant)
+        self.workspace_bytes = 4 * floats
+        if self.workspace_bytes > _MOST_WORKSPACE_BYTES:
+            raise ValueError(
+                f"this model needs a workspace of {self.workspace_bytes:,} bytes in C, over the "
+                f"limit of {_MOST_WORKSPACE_BYTES:,}"
+            )
+
+    def text(self, function: str) -> Iterator[str]:
+        """The source of `void function(input, output, workspace)`, in pieces."""
+        calls = self._schedule.calls
+        yield from self._definitions()
+        body = self._statements(calls, denominator="denominator", group="&denominator, 1, 0")
+        if respro.HEADER in self._schedule.headers:
+            body.insert(0, "double denominator;")
+        body.insert(0, "float *const memory = workspace;" if self._offsets else "(void)workspace;")
+        if not any(b.name == "input" for call in calls for b in memory.buffers(call)):
+            body.insert(0, "(void)input;")
+        yield f"void {function}(const float *input, float *output, void *workspace)\n{{\n"
+        yield _indented(body, 1) + "}\n"
+
+    def batch_text(self) -> Iterator[str]:
+        """The same calls as `void run_batch(count, inputs, outputs, workspace)`, in pieces.
+
+        Its constants `group_samples` and `workspace_bytes` tell how many samples it takes at a
+        time, and the memory for those.
+        """
+        calls, pitch, body = self._schedule.calls, self.workspace_bytes // 4, ""
+        names = {"denominator": "denominators[n]", "group": f"denominators, samples, {pitch}"}
+        for grouped, run in itertools.groupby(calls, lambda call: call.grouped):
+            lines = self._statements(run, **names)
+            if grouped:
+                body += _indented(lines, 1)
+            else:
+                body += _EACH_SAMPLE.format(body=_indented(lines, 2), pitch=pitch, **self._sizes)
+        fitting = min(max(_GROUP_BYTES // self.workspace_bytes, 1), _MOST_GROUP)
+        group = fitting if any(call.grouped for call in calls) else 1
+        yield from self._definitions()
+        yield _BATCH.format(
+            workspace_bytes=group * self.workspace_bytes, group=group, body=body, **self._sizes
+        )
+
+    def _definitions(self) -> Iterator[str]:
+        """The kernels, the weights and the constants that the calls name."""
+        yield sources.amalgamate(self._schedule.headers)
+        yield from (f"\n{text}" for text in self._schedule.functions.values())
+        if self._weights:
+            yield f"\n{ARRAY_MACROS}"
+        for buffer, name in self._weights.items():
+            yield from array_definition(name, buffer.content)
+        for struct, name in self._structs.items():
+            yield f"\nstatic const {struct.type} {name} = {literal(struct.fields)};"
+        yield "\n\n"
+
+    def _statements(self, calls: Iterable[Call], **names: str) -> list[str]:
+        return [
+            call.template.format(*map(self._argument, call.arguments), **names) for call in calls
+        ]
+
+    def _argument(self, argument: Any) -> str:
+        if isinstance(argument, Struct):
+            return f"&{self._structs[argument]}"
+        if not isinstance(argument, Value):
+            return literal(argument)
+        buffer = argument.buffer
+        base = f"{self._weights[buffer]}.at" if buffer in self._weights else buffer.name or "memory"
+        offset = self._offsets.get(buffer, 0) + argument.offset
+        return f"{base} + {offset}" if offset else base
+
+
+def generate(stages: Stages, input_shape: Shape, compact: bool = False) -> CSource:
+    """Plan the C of a chain of primitives. Too large a one raises ValueError, at once."""
+    count = sum(a.size for stage, _ in chains.walk(stages, input_shape) for a in stage.arrays())
+    if count > MOST_WEIGHTS:
+        raise ValueError(
+            f"this model has {count:,} weights, over the limit of {MOST_WEIGHTS:,} for C: "
+            "run the artifact as it is, or export it to ONNX"
+        )
+    schedule = Schedule(compact)
+    x = Value.of(Buffer(math.prod(input_shape), "input"), input_shape)
+    try:
+        y = emit_chain(stages, schedule, x)
+    except FloatingPointError:
+        raise ValueError("this model has weights beyond float32, which C computes in") from None
+    working = y.buffer.name is None and y.buffer.content is None
+    if working and y.size == y.buffer.size and y.lies_in(range(len(y.sizes))):
+        y.buffer.name = "output"
+    else:
+        schedule.copy(y, Value.of(Buffer(y.size, "output"), y.sizes))
+    return CSource(schedule, x.size, y.size)
+
+
+def fingerprint(stages: Stages, input_shape: Shape) -> str:
+    """A name for the text that `generate` would give, found in a fraction of its time."""
+    digest = hashlib.sha256(repr([input_shape, [each.c for each in FUNCTIONS.values()]]).encode())
+    for folder in (sources.FOLDER, sources.FOLDER / "inference", Path(__file__).parent):
+        for path in sorted(folder.glob("*.*")):
+            digest.update(path.read_bytes())
+
+    def add(value: Any) -> None:
+        if isinstance(value, Primitive):
+            add([type(value).__qualname__, *value.values().values()])
+        elif isinstance(value, list | tuple):
+            digest.update(f"[{len(value)}".encode())
+            for each in value:
+                add(each)
+        elif getattr(value, "ndim", 0):
+            add([value.shape, value.dtype.str])
+            digest.update(np.ascontiguousarray(to_host(value)).data)
+        else:
+            digest.update(f"{value!r},".encode())
+
+    add(stages)
+    return digest.hexdigest()
+
+
+def _indented(lines: Iterable[str], levels: int) -> str:
+    return "".join(f"{'    ' * levels}{line}\n" for line in lines)

@@ -1,0 +1,131 @@
+"""A program as NAME.c and NAME.h, which need only libc's headers and libm."""
+
+import math
+import os
+import re
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+from nplayers import codegen
+from nplayers.artifact import Program
+from nplayers.artifact.instructions import input_notes, output_note
+from nplayers.artifact.precision import check_float32
+from nplayers.files import C_MARK, check_replaceable, writing
+from nplayers.onnx.exporting import to_onnx
+
+__all__ = ["to_c", "to_onnx"]
+
+STACK_BYTES = 8192
+"""More than the stack that an optimised build uses, on any target that has been tried."""
+
+# The source includes these, and a header of the same name beside it could be found first.
+_STANDARD_HEADERS = ("math", "stddef", "stdint", "string")
+
+_HEADER = """\
+{mark} {name}.c needs only this header, libc's headers and libm.
+ *
+{notes}
+ */
+
+#ifndef {macro}_H_INCLUDED
+#define {macro}_H_INCLUDED
+
+#define {macro}_INPUT_SIZE {inputs} /* floats in one sample */
+#define {macro}_OUTPUT_SIZE {outputs}
+#define {macro}_WORKSPACE_BYTES {workspace} /* aligned to 64 bytes, with any content */
+{names}
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* The three may not overlap. Any number of threads may call it, each with its own workspace. */
+void {name}_run(const float *input, float *output, void *workspace);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) -> None:
+    """Write a program from `fold` or `load` as `path`, which is NAME.c, and as NAME.h beside it.
+
+    The function `NAME_run` computes one sample in float32, with no heap, thread or writable global.
+    The same program always gives the same bytes. `compact` leaves out Winograd's method, whose
+    weights are up to four times as large: it is for a microcontroller's flash.
+    """
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
+    source, name = Path(path), _name(Path(path))
+    header = source.with_suffix(".h")
+    for file in (source, header):
+        check_replaceable(file, "c")
+    planned = codegen.generate(program.stages, program.input_shape, compact)
+    check_float32(program)
+    with writing(header, "c") as new_header, writing(source, "c") as new_source:
+        new_header.write_text(_header(program, name, planned), encoding="ascii", newline="\n")
+        with new_source.open("w", encoding="utf-8", newline="\n") as stream:
+            stream.write(f'{C_MARK} {name}.h says how to use it. */\n\n#include "{name}.h"\n\n')
+            stream.writelines(planned.text(f"{name}_run"))
+
+
+def _name(path: Path) -> str:
+    if path.suffix != ".c":
+        raise ValueError(f"the name of a C file ends in .c, unlike {path.name!r}")
+    name = re.sub(r"\W+", "_", path.stem, flags=re.ASCII)
+    if name.lower() in _STANDARD_HEADERS:
+        raise ValueError(f"{name}.h is a standard header: name the file {name}_model.c")
+    if name != path.stem or name[0].isdigit():
+        name = name.strip("_")
+        usable = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+        raise ValueError(
+            f"{path.stem!r} is not a C identifier, and the file's name becomes the function's: "
+            f"name it {usable}.c"
+        )
+    return name
+
+
+def _header(program: Program, name: str, planned: codegen.CSource) -> str:
+    macro = name.upper()
+    lists = {"CLASS": program.classes, "COLUMN": program.trained_on.columns}
+    # Users' names stay out of the comment, which they could end.
+    notes = [
+        f"The input has shape {program.input_shape}, in C order: the last axis varies fastest. "
+        + " ".join(input_notes(program, f"{macro}_COLUMN_NAMES")),
+        f"The output has shape {program.output_shape}, in C order. {output_note(program)}",
+        f"The weights take {planned.weight_bytes:,} bytes of constant memory. An optimised build "
+        f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
+        "-O3 -march=native -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
+    ]
+    # A flag that was broken at a hyphen could not be copied.
+    comment = textwrap.TextWrapper(99, " * ", " * ", break_on_hyphens=False)
+    return _HEADER.format(
+        mark=C_MARK,
+        name=name,
+        macro=macro,
+        notes="\n *\n".join(map(comment.fill, notes)),
+        inputs=math.prod(program.input_shape),
+        outputs=math.prod(program.output_shape),
+        workspace=planned.workspace_bytes,
+        names="".join(_names(f"{macro}_{kind}", each) for kind, each in lists.items() if each),
+    )
+
+
+def _names(macro: str, names: Iterable[object]) -> str:
+    lines = [f"    {_string(str(name))}, \\\n" for name in names]
+    return (
+        f"\n#define {macro}_COUNT {len(lines)}\n"
+        f"/* In UTF-8. Use it as: static const char *const names[] = {macro}_NAMES; */\n"
+        f"#define {macro}_NAMES {{ \\\n{''.join(lines)}}}\n"
+    )
+
+
+def _string(text: str) -> str:
+    """A C string in which nothing can end it, end a comment, or form a trigraph."""
+    plain = re.compile(rb"[\w .,:;()+=&'-]")
+    data = text.encode(errors="backslashreplace")
+    escaped = (chr(byte) if plain.match(bytes([byte])) else f"\\{byte:03o}" for byte in data)
+    return f'"{"".join(escaped)}"'

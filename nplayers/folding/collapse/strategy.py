@@ -1,0 +1,135 @@
+"""Which stages of a program collapse."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+
+from nplayers.artifact.precision import LARGE_TERM, large_shifts, later_gains
+from nplayers.autograd.backend import Shape
+from nplayers.runtime import Block, Convolution, Dense, Graph, Primitive, Reshape, chains
+from nplayers.runtime.primitive import Stages
+
+from .. import cost
+from ..rewriting import rewrite_inner
+from ..target import Target
+from .block import Collapse
+from .probing import dense_matrix, offset
+
+# `auto` does not spend longer than this on one block; `collapse` does.
+PATIENCE_SECONDS = 600
+# A lone layer does not grow into a matrix of more numbers than this: the file would, for little.
+_SMALL_MATRIX = 1 << 20
+# A response to a level that is this fraction of that to noise is a difference's, and no accident.
+_BLIND = 1e-7
+
+
+def collapse_stages(
+    stages: Stages, shape: Shape, target: Target, forced: bool, fired: Counter[str]
+) -> list[Primitive]:
+    """Collapse each block if `forced` or if it pays, and each linear run if it pays."""
+    inside = functools.partial(collapse_stages, target=target, forced=forced, fired=fired)
+    done: list[Primitive] = []
+    shapes, place = chains.shapes(stages, shape), 0
+    exact = _must_stay(stages, shape)
+
+    def run_from(start: int) -> Stages:
+        """The linear stages from there on that one matrix can stand for."""
+        stop = start
+        while stop < len(stages) and stages[stop].linear and not exact[stop]:
+            stop += 1
+        # A layer's large bias is safe as the last step.
+        stop += stop < len(stages) and isinstance(stages[stop], Dense | Convolution)
+        return _narrowing(stages[start:stop], shapes[start])
+
+    while place < len(stages):
+        stage, before = stages[place], shapes[place]
+        if stage.linear:
+            taken = run_from(place) or [stage]
+            may = not exact[place] or isinstance(stage, Dense | Convolution)
+            if may and _multiplies_out(taken, before, target):
+                fired["linear runs into one matrix"] += 1
+                done += _as_dense(taken, before, target)
+            else:
+                done += taken
+        elif isinstance(stage, Block):
+            head = run_from(place + 1)
+            plan = Collapse(stage, head, before, target)
+            if _collapses(plan, forced) and _collapses(plan := plan.accurate(), forced):
+                how = "collapsed" if plan.front is None else "split and collapsed"
+                fired[f"blocks {how}"] += 1
+                taken = [stage, *head]
+                done.append(plan.build())
+            else:
+                taken = [stage]
+                done.append(stage)
+        else:
+            taken = [stage]
+            done.append(rewrite_inner(stage, before, inside))
+        place += len(taken)
+    return done
+
+
+def _must_stay(stages: Stages, shape: Shape) -> list[bool]:
+    """For each stage, whether something cancels in it that would not in a matrix with others."""
+    large = iter(large_shifts(Graph.of(stages)))
+    found = []
+    for stage, before in chains.placed(stages, shape):
+        graph = Graph.of([stage])
+        shifts = list(itertools.islice(large, len(graph.nodes)))
+        found.append(any(shifts) or (len(shifts) > 1 and _branches_cancel(graph, before)))
+    return found
+
+
+def _branches_cancel(graph: Graph, shape: Shape) -> bool:
+    """Whether one linear branch drowns the others, or they remove a level, as x − x.mean() does."""
+    if not graph.linear:
+        return False
+    x = np.stack([np.ones(shape), np.random.default_rng(0).standard_normal(shape)])
+    with np.errstate(all="ignore"):
+        level, noise = np.abs(graph.unbiased().run(x))
+    return max(later_gains(graph)) > LARGE_TERM or bool((level < _BLIND * noise).any())
+
+
+def _narrowing(run: Stages, shape: Shape) -> Stages:
+    """A linear run, up to the last point at which a sample is smallest."""
+    sizes = [math.prod(each) for each in chains.shapes(run, shape)]
+    return run[: len(run) - sizes[::-1].index(min(sizes))]
+
+
+def _collapses(plan: Collapse, forced: bool) -> bool:
+    if not forced:
+        return plan.pays() and plan.build_seconds() < PATIENCE_SECONDS
+    if (needed := plan.memory()) > plan.target.max_memory:
+        raise ValueError(
+            f"collapsing the block on {plan.shape} would need at least {_size(needed)}, and "
+            f'max_memory is {_size(plan.target.max_memory)}: raise it, or use strategy "auto"'
+        )
+    return True
+
+
+def _multiplies_out(run: Stages, shape: Shape, target: Target) -> bool:
+    """Whether a linear run is less arithmetic, and quicker, as one dense layer."""
+    inputs, outputs = math.prod(shape), math.prod(chains.shapes(run, shape)[-1])
+    batch, weights = target.batch_size, sum(array.size for array in run[0].arrays())
+    if len(run) == 1 and inputs * outputs > max(weights, _SMALL_MATRIX):
+        return False
+    return (
+        inputs * outputs < chains.multiply_adds(run, shape)
+        and inputs * outputs * (8 + 2 * target.dtype.itemsize) <= target.max_memory
+        and cost.matrix_seconds(outputs, inputs, batch) < cost.seconds(run, shape, batch)
+    )
+
+
+def _as_dense(run: Stages, shape: Shape, target: Target) -> Stages:
+    dense = Dense(dense_matrix(run, shape, target.device), offset(run, shape))
+    return [Reshape((math.prod(shape),)), dense, Reshape(chains.shapes(run, shape)[-1])]
+
+
+def _size(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} bytes"

@@ -1,0 +1,98 @@
+"""A frozen first convolution that whitens patches (Jordan, arXiv 2404.00498)."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from nplayers.autograd import Tensor
+from nplayers.autograd.backend import Array, to_device, to_host
+from nplayers.autograd.random import generator
+from nplayers.runtime.checks import check_image
+
+from .arguments_layers import Size, count, per_axis
+from .building import reserve
+from .convolving import Geometry
+from .module import Module
+from .state import Buffer
+
+# More patches than this hardly change the covariance, and cost memory.
+_MOST_PATCHES = 500_000
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the layer that is being fitted."""
+
+
+class Whitening2d(Module):
+    """The principal components of each patch, scaled to variance 1, and then their negatives.
+
+    It gives 2·components channels, so a ReLU after it loses nothing. By default it keeps all
+    in_channels·kh·kw components, and otherwise those of the largest variance. `eps` is added to
+    each variance. Padding repeats the edge, since whitening would magnify a step down to zero.
+
+    The filters are not learnt. They are random until `fit`, or `whiten`, sets them from data.
+    """
+
+    linear = True
+    _fitting = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        kernel_size: Size = 2,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        components: int | None = None,
+        eps: float = 5e-4,
+    ) -> None:
+        self.in_channels = count(in_channels, "in_channels")
+        self.kernel_size = per_axis(kernel_size, 2, "kernel_size")
+        self._geometry = geometry = Geometry(self.kernel_size, stride, padding, 1, 1, "replicate")
+        self.stride, self.padding = geometry.stride, geometry.padding
+        size = in_channels * math.prod(self.kernel_size)
+        self.components = size if components is None else count(components, "components")
+        if self.components > size:
+            raise ValueError(f"a patch has {size} components, not {components}")
+        if not 0 < eps < math.inf:
+            raise ValueError(f"Whitening2d needs a positive eps, not {eps}")
+        self.eps, self.out_channels = float(eps), 2 * self.components
+        shape = reserve((self.out_channels, in_channels, *self.kernel_size))
+        self.weight = Buffer(generator().normal(0, size**-0.5, shape).astype(np.float32))
+        self.bias = Buffer(np.zeros(self.out_channels, np.float32))
+        self.fitted = Buffer(np.zeros((), np.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._fitting:
+            self.whiten(x.data)
+            raise _Reached
+        return self._geometry.convolve(x, self.weight, self.bias)
+
+    def whiten(self, images: Array) -> None:
+        """Set the filters from (N, C, H, W) floats, as they reach this layer."""
+        check_image("Whitening2d", images.shape[1:], 2, self.in_channels)
+        windows = sliding_window_view(to_host(images), self.weight.shape[1:], (1, 2, 3))
+        windows = windows[:, 0, :: self.stride[0], :: self.stride[1]]
+        every = math.ceil(math.prod(windows.shape[:3]) / _MOST_PATCHES)
+        patches = windows[:: every or 1].reshape(-1, math.prod(windows.shape[3:]))
+        if not (len(patches) and np.isfinite(patches).all()):
+            raise ValueError("whitening needs at least one image, and no NaN or infinity")
+        mean = patches.mean(0, np.float64)
+        centred = patches - mean
+        variances, vectors = np.linalg.eigh(centred.T @ centred / len(centred))
+        filters = (vectors / np.sqrt(variances.clip(0) + self.eps)).T[::-1][: self.components]
+        filters = np.concatenate([filters, -filters])
+        for buffer, value in (self.weight, filters), (self.bias, -filters @ mean), (self.fitted, 1):
+            array = np.asarray(value, buffer.dtype).reshape(buffer.shape)
+            buffer.data = to_device(array, buffer.device)
+
+    def whiten_within(self, forward: Callable[[], object]) -> None:
+        """`whiten` what reaches this layer during `forward`, which is cut short there."""
+        self._fitting = True
+        try:
+            with suppress(_Reached):
+                forward()
+        finally:
+            self._fitting = False

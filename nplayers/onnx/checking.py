@@ -1,0 +1,97 @@
+"""A converted model against ONNX Runtime on the file that it came from."""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from nplayers.artifact import Program
+from nplayers.autograd import no_grad
+from nplayers.extras import require
+
+from .pictures import PictureInput
+
+_TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
+# Of the largest output. Rounding stays well below these, and a misread operator well above.
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+
+
+class Difference(NamedTuple):
+    """The largest difference between two outputs, the largest output, and the share allowed."""
+
+    largest: float
+    scale: float
+    tolerance: float
+    judge: str | None = None
+    """Who gave the expected outputs, if ONNX Runtime did not."""
+
+    @property
+    def acceptable(self) -> bool:
+        """Whether rounding explains it. A NaN does not pass."""
+        return self.largest <= self.tolerance * self.scale
+
+    def __str__(self) -> str:
+        judge = f" (measured from {self.judge})" if self.judge else ""
+        return f"{self.largest:.2g}, where the largest output is {self.scale:.3g}{judge}"
+
+
+class RuntimeRefusal(Exception):
+    """ONNX Runtime cannot run a file, so there is nothing to compare with."""
+
+
+def compare_with_runtime(
+    program: Program,
+    path: str | os.PathLike[str],
+    front: PictureInput,
+    output: str | None,
+    per_sample: bool,
+) -> Difference:
+    """Run `program` on random pixels, and the file on what `front` makes of them."""
+    runtime, onnx = require("onnxruntime", "bench"), require("onnx", "onnx")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    # Higher levels are less exact: they quantise the inputs of a product with int8 weights.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    try:
+        model = onnx.load(path, format="protobuf")
+        if output is not None:
+            del model.graph.output[:]
+            model.graph.output.add().name = output
+        session = runtime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        entry = session.get_inputs()[0]
+        dtype = _TYPES[entry.type.removeprefix("tensor(").removesuffix(")")]
+        fixed = entry.shape[0] if entry.shape and isinstance(entry.shape[0], int) else 0
+        shape = (1 if per_sample else fixed if fixed > 0 else 4, *program.input_shape)
+        x = np.random.default_rng(0).integers(256, size=shape).astype(program.dtype)
+        # A file of uint8 needs whole numbers, whether or not `front` scales them up.
+        x /= 1 if dtype is np.uint8 and front.scale.data.max() == 1 else 255
+        with no_grad():
+            fed = front(x).numpy()
+        fed = (np.rint(fed) if dtype is np.uint8 else fed).astype(dtype)
+        expected = session.run(None, {entry.name: fed})[0]
+    except Exception as error:  # Its errors have no common base.
+        raise RuntimeRefusal(str(error)) from error
+    halves = dtype is np.float16 or any(
+        each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer
+    )
+    found, tolerance = program(x), _HALF_TOLERANCE if halves else _TOLERANCE
+    difference = _difference(found, expected, tolerance)
+    if not difference.acceptable and any(node.op_type == "Resize" for node in model.graph.node):
+        # Midway between two pixels ONNX Runtime may take the other one than ONNX's reference.
+        with contextlib.suppress(Exception):  # The reference lacks some operators.
+            evaluator = require("onnx.reference", "onnx").ReferenceEvaluator(model)
+            second = _difference(found, evaluator.run(None, {entry.name: fed})[0], tolerance)
+            if second.acceptable:
+                return second._replace(judge="ONNX's reference, from which ONNX Runtime differs")
+    return difference
+
+
+def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:
+    found, expected = found.reshape(expected.shape), expected.astype(np.float64)
+    agree = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    largest = np.abs(found[~agree] - expected[~agree]).max(initial=0)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return Difference(float(largest), float(scale), tolerance)

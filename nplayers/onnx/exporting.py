@@ -1,0 +1,82 @@
+"""A whole program as an ONNX file."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from nplayers.artifact import Program
+from nplayers.artifact.instructions import feeding, instructions
+from nplayers.artifact.precision import check_float32
+from nplayers.autograd.backend import Array, Shape, to_host
+from nplayers.files import writing
+from nplayers.runtime.chains import walk
+
+from .nodes import OnnxGraph
+from .primitives import chain
+
+# The oldest that will do, so that older runtimes open the file.
+_OPSET, _IR_VERSION = 18, 8
+_MAX_BYTES = 2**31 - 2**24  # What one protobuf message holds, less room for the nodes.
+
+
+def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
+    """Write a program from `fold` or `load` as an ONNX model, atomically. Needs the onnx extra.
+
+    The model maps "input" to "output", both float32 with a free first axis, "batch": divide uint8
+    pixels by 255 first. A float64 program is refused unless samples show that float32 gives its
+    results. The model's metadata holds the class names, the task, the preprocessing and the input's
+    layout and scale as JSON, and its doc string says in words how to feed and read it.
+    """
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
+    stages = [stage.map_arrays(_float32) for stage in program.stages]
+    check_float32(program)
+    places = walk(stages, program.input_shape)
+    if (size := sum(array.nbytes for stage, _ in places for array in stage.arrays())) > _MAX_BYTES:
+        raise ValueError(
+            f"the model has {size:,} bytes of weights, and an ONNX file holds {_MAX_BYTES:,}: "
+            'fold it with strategy="layers" or a larger tolerance'
+        )
+    graph = OnnxGraph()
+    helper = graph.onnx.helper
+    result = chain(stages, graph, "input", program.input_shape)
+
+    def batch(name: str, shape: Shape) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, graph.onnx.TensorProto.FLOAT, ["batch", *shape])
+        ]
+
+    model = helper.make_model(
+        helper.make_graph(
+            [*graph.nodes, helper.make_node("Identity", [result], ["output"])],
+            "nplayers",
+            batch("input", program.input_shape),
+            batch("output", program.output_shape),
+            graph.constants,
+        ),
+        producer_name="nplayers",
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    info = program.trained_on.shipped()
+    metadata = {
+        "classes": program.classes,
+        "preprocessing": info.preprocessing,
+        "input": feeding(program),
+        "task": info.task,
+    }
+    model.doc_string = model.graph.input[0].doc_string = instructions(program)
+    helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v is not None})
+    with writing(path, "onnx") as temporary:
+        temporary.write_bytes(model.SerializeToString())
+
+
+def _float32(array: Array) -> Array:
+    """`array` on the host in float32, if that can hold its largest number."""
+    array, limits = to_host(array), np.finfo(np.float32)
+    largest = float(np.abs(array).max())
+    if 0 < largest < float(limits.tiny) or float(limits.max) < largest < np.inf:
+        raise ValueError(f"an ONNX model is float32, which cannot hold weights of {largest:.3g}")
+    return array.astype(np.float32, copy=False)

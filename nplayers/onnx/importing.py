@@ -1,0 +1,194 @@
+"""`from_onnx`: which of a file's values are the input and the output, and the module between."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nplayers.artifact.hdf5 import Limits
+from nplayers.artifact.info import ModelInfo
+from nplayers.autograd import no_grad
+from nplayers.autograd.backend import Shape
+from nplayers.datasets import TASKS
+
+from .builder import Builder, Value
+from .network import Imported
+from .planning import needed_nodes, reads, unsupported
+from .reading import Budget, Source, input_sizes, prefixed
+from .walking import Walk
+
+# Stand-ins for a free batch size: primes that no layer's width is likely to be taken for.
+_STAND_IN_BATCHES = (13, 17)
+
+
+def from_onnx(
+    path: str | os.PathLike[str],
+    input_shape: Sequence[int] | None = None,
+    *,
+    output: str | None = None,
+    logits: bool = False,
+    per_sample: bool = False,
+    limits: Limits | None = None,
+) -> Imported:
+    """The network in an ONNX file, as a module in evaluation mode. Needs the onnx extra.
+
+    It takes what the file takes, in the file's axis order, in batches of any size.
+
+    Args:
+        input_shape: The sizes of one sample, where the file leaves some free.
+        output: The name of the value to compute: one of several outputs, or an inner one.
+        logits: Leave out a final softmax, so that the model can be trained by cross-entropy.
+        per_sample: Take a free batch size to be 1, so that the file is applied to each sample
+            alone. It may then move its batch axis, as attention does.
+        limits: Its `max_bytes` bounds the file, the weights, and any one value of a sample.
+
+    Raises:
+        ValueError: The file cannot be run. The message lists every unsupported operator.
+    """
+    limits = limits or Limits()
+    with prefixed(f"cannot import {path}"):
+        source = Source(path, limits)
+        _check_operators(source, [output] if output else [y.name for y in source.graph.output])
+        is_whole = output is None
+        output = _choose_output(source.graph, output)
+        softmax = _final_softmax(source.graph, output)
+        if logits and softmax is not None:
+            output, softmax = softmax.input[0], None
+        nodes = needed_nodes(source.graph, [output])
+        entry, batch, sample = _find_input(source, nodes, input_shape)
+        probabilities = softmax is not None and softmax.op_type == "Softmax"
+        dtype = _working_type(source, entry, nodes)
+
+        def convert(batch: int) -> Imported:
+            builder = Builder(sample, batch, source.opset, dtype, Budget(limits))
+            builder.budget.check_sample(sample)
+            walk = Walk(source, builder, entry)
+            (y,) = walk.run(source.graph, [output])
+            if not isinstance(y, Value):
+                raise ValueError(
+                    f"{_makers(nodes, [output])} does not depend on the input's values"
+                )
+            model = Imported(builder.finish(y), sample, probabilities, source.metadata)
+            model.trained_on = _described(source.metadata, is_whole)
+            return model.to(dtype=dtype).eval()
+
+        if per_sample and batch not in (None, 1):
+            raise ValueError(f"it fixes its batch at {batch}, so it cannot take each sample alone")
+        batch = 1 if per_sample else batch
+        model = convert(batch or _STAND_IN_BATCHES[0])
+        if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
+            _check_same(model, convert(_STAND_IN_BATCHES[1]))
+        return model
+
+
+def _described(metadata: Mapping[str, str], is_whole: bool) -> ModelInfo:
+    """What `to_onnx` wrote of a model. Its classes and task are not those of an inner value."""
+
+    def entry(key: str, kind: type[Any]) -> Any:
+        try:
+            value = json.loads(metadata.get(key, "null"))
+        except ValueError:
+            return kind()
+        return value if isinstance(value, kind) else kind()  # Another exporter's use of the key.
+
+    steps, task, ends = entry("preprocessing", dict), entry("task", str), entry("input", dict)
+    low, high = (
+        ends["range"] if "range" in ends and ends.get("dtype") == "float32" else (None, None)
+    )
+    is_ours = bool(steps.keys() & {"shape", "table", "range"})
+    return ModelInfo(
+        task=task if is_whole and task in TASKS else None,
+        classes=[str(name) for name in entry("classes", list)] if is_whole else [],
+        preprocessing=steps if is_ours else None,
+        low=low,
+        high=high,
+        guessed_scale=not is_ours and low is None,
+    )
+
+
+def _check_operators(source: Source, outputs: Sequence[str]) -> None:
+    nodes, live = needed_nodes(source.graph, outputs), {each.name for each in source.inputs}
+    if faults := sorted(set(unsupported(source, nodes, live))):
+        hint = f"; --output keeps only one of {', '.join(outputs)}" if len(outputs) > 1 else ""
+        raise ValueError(f"it has operators that are not supported: {', '.join(faults)}{hint}")
+
+
+def _choose_output(graph: Any, chosen: str | None) -> str:
+    names = [each.name for each in graph.output]
+    if chosen is None and len(names) > 1:
+        raise ValueError(
+            f"it has {len(names)} outputs, {_makers(graph.node, names)}: choose one with --output, "
+            "or output= in Python"
+        )
+    if chosen is not None and not (chosen and any(chosen in node.output for node in graph.node)):
+        raise ValueError(f"it computes no {chosen!r}; its output is {_makers(graph.node, names)}")
+    return chosen or str(names[0])
+
+
+def _final_softmax(graph: Any, output: str) -> Any:
+    """The softmax that makes `output`, if one does."""
+    for node in reversed(needed_nodes(graph, [output])):
+        if output in node.output:
+            if node.op_type in ("Softmax", "LogSoftmax"):
+                return node
+            if node.op_type not in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
+                break
+            output = node.input[0]
+    return None
+
+
+def _find_input(
+    source: Source, nodes: Sequence[Any], given: Sequence[int] | None
+) -> tuple[Any, int | None, Shape]:
+    """The one input, its batch size and a sample's shape."""
+    inputs = source.inputs
+    users = {each.name: [n.op_type for n in nodes if each.name in reads(n)] for each in inputs}
+    inputs = [each for each in inputs if users[each.name]] or inputs
+    shown = [f"{each.name!r} (read by {', '.join(sorted({*users[each.name]}))})" for each in inputs]
+    if len(inputs) != 1:
+        listed = ", ".join(shown) or ", ".join(sorted({node.op_type for node in nodes}))
+        raise ValueError(f"a model takes one input, and it has {len(inputs)}: {listed}")
+    (entry,) = inputs
+    with prefixed(f"its input {shown[0]}"):
+        kind = source.onnx.TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
+        cast_at_once = kind == "uint8" and _only_moved_until_cast(nodes, entry.name)
+        if kind not in ("float", "float16", "double") and not cast_at_once:
+            raise ValueError(f"its type is {kind}, and a model takes floats")
+        return entry, *input_sizes(entry, given)
+
+
+def _only_moved_until_cast(nodes: Sequence[Any], name: str) -> bool:
+    """Whether an input of whole numbers meets no arithmetic, so that floats can stand for it."""
+    whole = {name}
+    for node in nodes:
+        if not whole.isdisjoint(reads(node)) and node.op_type not in ("Cast", "Shape"):
+            if node.op_type not in ("Identity", "Transpose", "Reshape", "Unsqueeze", "Squeeze"):
+                return False
+            whole.update(node.output)
+    return True
+
+
+def _working_type(source: Source, entry: Any, nodes: Sequence[Any]) -> Any:
+    """float64 if the file computes anything in it, since that may be for want of range."""
+    live, types = {entry.name}, [entry.type.tensor_type.elem_type]
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not live.isdisjoint(reads(node)):
+            live.update(node.output)
+            types += [each.i for each in node.attribute if each.name == "to"]
+    return np.dtype(np.float64 if source.onnx.TensorProto.DOUBLE in types else np.float32)
+
+
+def _check_same(model: Imported, other: Imported) -> None:
+    """Refuse a file whose numbers follow its batch size, such as one that divides by it."""
+    x = np.random.default_rng(0).random((1, *model.input_shape))
+    with no_grad(), np.errstate(all="ignore"):
+        y, z = model(x).numpy(), other(x).numpy()
+    if y.shape != z.shape or not np.allclose(y, z, rtol=1e-5, atol=0, equal_nan=True):
+        raise ValueError("through Shape or Size, a sample's output depends on the batch's size")
+
+
+def _makers(nodes: Sequence[Any], names: Sequence[str]) -> str:
+    operators = {name: node.op_type for node in nodes for name in node.output}
+    return ", ".join(f"{name!r} from {operators.get(name, 'no node')}" for name in names)

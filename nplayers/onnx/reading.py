@@ -1,0 +1,160 @@
+"""An ONNX file, parsed and checked against the limits."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nplayers.artifact.hdf5 import Limits
+from nplayers.autograd.backend import Array, Shape
+from nplayers.extras import require
+from nplayers.runtime.checks import as_shape
+
+MAX_NODES = 20_000
+OWN_DOMAINS = ("", "ai.onnx")
+_MALFORMED_FILE_ERRORS = (
+    *(ValueError, TypeError, LookupError),
+    *(ArithmeticError, RuntimeError, AttributeError),
+)
+
+
+class Budget:
+    """Counts arrays as float32, and refuses each that is past the limit before it exists."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limit, self._spent = limits.max_bytes, 0
+
+    def spend(self, shape: Sequence[int]) -> None:
+        """Count an array that is kept."""
+        self.check_sample(shape)
+        self._spent += 4 * math.prod(shape)
+        if self._spent > self._limit:
+            raise ValueError(f"the weights and constants are {self._over}")
+
+    def check_sample(self, shape: Sequence[int]) -> None:
+        """Refuse an array that alone is past the limit."""
+        if min(shape, default=0) < 0:
+            raise ValueError(f"an array cannot have the shape {tuple(shape)}")
+        if 4 * math.prod(shape) > self._limit:
+            raise ValueError(f"an array of shape {tuple(shape)} is {self._over}")
+
+    @property
+    def _over(self) -> str:
+        return f"over the limit of {self._limit:,} bytes: to allow more, raise max_bytes in Limits"
+
+
+class Source:
+    """A parsed file. Its weights are decoded, and read from other files, only when asked for."""
+
+    def __init__(self, path: str | os.PathLike[str], limits: Limits) -> None:
+        self.onnx, self.path = require("onnx", "onnx"), Path(path)
+        if (size := self.path.stat().st_size) > limits.max_bytes:
+            raise ValueError(f"it has {size:,} bytes, over the limit of {limits.max_bytes:,}")
+        if not self.path.is_file():
+            raise ValueError("it is not a file")
+        damaged = require("google.protobuf.message", "onnx").DecodeError
+        try:
+            model = self.onnx.load(self.path, format="protobuf", load_external_data=False)
+        except damaged:
+            model = self.onnx.ModelProto()
+        opsets = [each.version for each in model.opset_import if each.domain in OWN_DOMAINS]
+        if not model.graph.output or not model.opset_import:
+            raise ValueError("it is not an ONNX model, or it is damaged or cut short")
+        if _count_nodes(model) > MAX_NODES:
+            raise ValueError(f"it has more nodes than the limit of {MAX_NODES:,}")
+        if model.functions:
+            model = require("onnx.inliner", "onnx").inline_local_functions(model)
+        self.graph, self.opset = model.graph, max(opsets, default=1)
+        # Old files list their weights among the inputs too.
+        weights = {tensor.name for tensor in self.graph.initializer}
+        self.inputs = [each for each in self.graph.input if each.name not in weights]
+        self.metadata = {each.key: each.value for each in model.metadata_props}
+        if self.opset > (newest := self.onnx.defs.onnx_opset_version()):
+            raise ValueError(
+                f"it has opset {self.opset}, and the installed onnx package knows up to {newest}: "
+                "run pip install --upgrade onnx"
+            )
+
+    def array(self, tensor: Any, budget: Budget) -> Array:
+        """The numbers of a `TensorProto`."""
+        budget.spend(tensor.dims)
+        folder = self.path.parent
+        if self.onnx.external_data_helper.uses_external_data(tensor):
+            location = {each.key: each.value for each in tensor.external_data}.get("location", "")
+            file = (folder / location).resolve()
+            if not file.is_relative_to(folder.resolve()):
+                raise ValueError(f"its external data {location!r} is outside its own folder")
+            if not file.is_file():
+                raise ValueError(f"its weights are in {location!r}, which must lie beside it")
+        try:
+            return self.onnx.numpy_helper.to_array(tensor, str(folder))
+        except (self.onnx.checker.ValidationError, ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"cannot read the tensor {tensor.name!r}: {error}") from error
+
+    def attributes(self, node: Any) -> dict[str, Any]:
+        """A node's attributes, with text decoded."""
+        found = {each.name: self.onnx.helper.get_attribute_value(each) for each in node.attribute}
+        return {name: v.decode() if isinstance(v, bytes) else v for name, v in found.items()}
+
+    def dtype(self, code: int) -> Any:
+        """The NumPy type for one of ONNX's."""
+        return np.dtype(self.onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def input_sizes(described: Any, given: Sequence[int] | None) -> tuple[int | None, Shape]:
+    """An input's batch size, None if that is free, and the shape of one sample."""
+    kind = described.type.tensor_type
+    sizes = [each.dim_value if each.dim_value > 0 else None for each in kind.shape.dim]
+    shown = ", ".join(
+        str(size or each.dim_param or "?") for size, each in zip(sizes, kind.shape.dim, strict=True)
+    )
+    if given is None:
+        if kind.HasField("shape") and len(sizes) < 2:
+            raise ValueError(f"it has the shape ({shown}), but needs a batch axis and one more")
+        if not sizes or None in sizes[1:]:
+            raise ValueError(
+                f"its shape is ({shown or 'not given'}), with sizes left free: give all the sizes "
+                "of one sample, as in --input-shape 3 224 224, or input_shape= in Python"
+            )
+        return sizes[0], as_shape(sizes[1:], "the input's shape")
+    sample = as_shape(given, "input_shape")
+    if not kind.HasField("shape"):
+        return None, sample
+    fits = (size in (None, own) for size, own in zip(sizes[1:], sample, strict=False))
+    if len(sizes) != len(sample) + 1 or not all(fits):
+        raise ValueError(
+            f"it has the shape ({shown}), which --input-shape {' '.join(map(str, sample))} does "
+            "not fit: give one sample's sizes, in the file's order and without the batch"
+        )
+    return sizes[0], sample
+
+
+def branches(node: Any) -> Iterator[Any]:
+    """The graphs inside a node."""
+    return (each.g for each in node.attribute if each.HasField("g"))
+
+
+@contextmanager
+def prefixed(subject: str) -> Iterator[None]:
+    """Say where an error arose. A malformed file may cause one of any kind."""
+    try:
+        yield
+    except _MALFORMED_FILE_ERRORS as error:
+        raise ValueError(f"{subject}: {error}") from error
+
+
+def _count_nodes(model: Any) -> int:
+    """The nodes that there will be once functions are opened up, or some number past the limit."""
+    functions = {(each.domain, each.name): each for each in model.functions}
+    pending, count = [model.graph], 0
+    while pending and count <= MAX_NODES:
+        for node in pending.pop().node:
+            count += 1
+            pending += branches(node)
+            if (node.domain, node.op_type) in functions:
+                pending.append(functions[node.domain, node.op_type])
+    return count

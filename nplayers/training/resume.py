@@ -1,0 +1,174 @@
+"""A trainer's checkpoint: saving it, and continuing from it only what is the same run."""
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nplayers.artifact.info import ModelInfo
+from nplayers.autograd.backend import Array
+from nplayers.autograd.schedules import LRScheduler
+from nplayers.datasets import Dataset
+from nplayers.layers.module import config_of
+
+from .checkpoint import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
+from .fingerprints import activations_of, fingerprint, is_library_only, layer_change, layers_of
+from .inference import outputs_of
+from .loop import Trainer
+from .plans import differences
+
+# The share of the largest output by which another device or engine may differ, with room to spare.
+_ROUNDING = 0.01
+_DATA = (
+    *("training data", "validation data", "classes"),
+    *("the training samples' fingerprint", "the validation samples' fingerprint"),
+)
+
+
+class Saver:
+    """Writes a trainer's state to `path`, with the plan that a resumed run must share."""
+
+    def __init__(
+        self, trainer: Trainer, path: StrPath, record: ModelInfo, settings: Mapping[str, Any]
+    ) -> None:
+        self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
+        model = trainer.model
+        self._layers = layers_of(model)
+        self._activations = activations_of(model, record.input_shape)
+        frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+        self._plan = {
+            **trainer.sampling.plan(),
+            **trainer.update.plan(),
+            **trainer.objective.plan(),
+            "training data": _size_and_labels(trainer.train),
+            "validation data": _size_and_labels(trainer.validation),
+            "the training samples' fingerprint": record.samples,
+            "the validation samples' fingerprint": fingerprint(trainer.validation),
+            "classes": record.classes,
+            "frozen parameters": frozen,
+            "frozen statistics": [n for n, m in model.named_modules() if m.statistics_frozen],
+            "early stopping": trainer.stopping.patience is not None,
+            "keep": trainer.keep,
+            "scales": trainer.shrinking and [float(each) for each in trainer.shrinking.scales],
+        }
+
+    def save(self) -> None:
+        """Write the checkpoint."""
+        trainer = self._trainer
+        if trainer.group.rank > 0:
+            return
+        state: dict[str, Any] = trainer.state_dict() | {
+            "plan": self._plan,
+            "layers": self._layers,
+            "activations": self._activations,
+            "epochs": trainer.stopping.epochs,
+            "probe": self._sample_outputs(),
+            "start": trainer.start,
+            "trained_on": self._record.to_json(),
+        }
+        # The weights to use are stored once, and `resume` puts them back in their place.
+        used = "model" if state["best"] is None else "best"
+        Checkpoint(
+            config=config_of(trainer.model),
+            weights=state.pop(used),
+            input_shape=trainer.train.sample_shape,
+            classes=trainer.train.classes,
+            preprocessing=trainer.train.preprocessing,
+            settings=dict(self._settings),
+            state=state,
+        ).save(self._path)
+
+    def resume(self, saved: Checkpoint) -> None:
+        """Put the trainer where `saved` was."""
+        trainer, path = self._trainer, self._path
+        state = {"model": saved.weights, "best": saved.weights} | saved.state
+        self._refuse_another_run(state)
+        with refusing_inconsistent(path):
+            if (start := state["start"]) is not None:
+                trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
+            trainer.load_state_dict(state)
+            stored = state.get("probe")
+            # A layer that is random even in evaluation mode differs from itself, and tells nothing.
+            changed = _differ(stored, probe := self._sample_outputs()) and not _differ(
+                probe, self._sample_outputs()
+            )
+            difference = self._change_of_course(state)
+        if changed:
+            raise ValueError(
+                f"cannot resume {path}, whose weights are another network's: the model now gives "
+                "other outputs with them, so a forward() of your own has changed"
+            )
+        trainer.start = start
+        if difference and trainer.group.rank == 0:
+            warnings.warn(
+                f"{difference}, so the result will differ from a run without a stop", stacklevel=3
+            )
+        trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
+
+    def _refuse_another_run(self, state: Mapping[str, Any]) -> None:
+        trainer, path, epochs = self._trainer, self._path, self._trainer.stopping.epochs
+        with refusing_inconsistent(path):
+            free = trainer.update.schedule_lengths() if state["epochs"] != epochs else []
+            fixed = {key: value for key, value in self._plan.items() if key not in free}
+            # An older file holds less of the plan.
+            changes = differences(self._plan | state["plan"], fixed)
+            other_data = differences(self._plan | state["plan"], {key: fixed[key] for key in _DATA})
+            layer = layer_change(state.get("layers", self._layers), self._layers)
+            begun = len(state["history"]["step_losses"]) / trainer.steps_per_epoch
+        # The data comes first, since a layer's arguments may be its statistics.
+        if other_data:
+            raise ValueError(f"cannot resume {path}, since the data has changed: {other_data}")
+        if layer:
+            raise ValueError(f"cannot resume {path}, whose weights are another network's: {layer}")
+        if changes:
+            raise ValueError(f"cannot resume {path} with other settings: {changes}")
+        if begun > epochs:
+            raise ValueError(f"{path} is {begun:.3g} epochs in, which is past epochs={epochs}")
+
+    def _change_of_course(self, state: Mapping[str, Any]) -> str | None:
+        """What more epochs change for the trainer, which has loaded `state`."""
+        trainer, update = self._trainer, self._trainer.update
+        planned, epochs = state["epochs"], trainer.stopping.epochs
+        lengths = update.schedule_lengths()
+        is_as_long = lengths and all(state["plan"].get(k) == self._plan[k] for k in lengths)
+        is_stretched = isinstance(update.schedule, LRScheduler) and not is_as_long
+        if planned != epochs and (is_stretched or trainer.shrinking is not None):
+            what = "schedule" if is_stretched else "schedule of scales"
+            return f"the {what} was laid out for {planned} epochs and now spans {epochs}"
+        update.check_rate(state)
+        return None
+
+    def _sample_outputs(self) -> Array | None:
+        """Two samples' outputs, where the layers' arguments do not tell what they compute."""
+        model = self._trainer.model
+        if is_library_only(model):
+            return None
+        return outputs_of(model, self._trainer.train.take(slice(2))).numpy()
+
+
+def find_checkpoint(path: StrPath, resume: bool) -> Checkpoint | None:
+    """The checkpoint to continue from, if there is one. Without `resume`, any file is refused."""
+    if not Path(path).exists():
+        return None
+    if not resume:
+        raise FileExistsError(f"{path} exists: pass resume=True to continue it, or another path")
+    saved = read_checkpoint(path)
+    if "own_loop" in saved.state:
+        raise ValueError(f"{path} is from save_checkpoint: load_checkpoint restores it, not fit")
+    return saved
+
+
+def _size_and_labels(data: Dataset | None) -> str:
+    if data is None:
+        return "none"
+    checksum = zlib.crc32(data.labels.astype(data.labels.dtype.newbyteorder("<")).tobytes())
+    return f"{len(data)} samples of shape {data.sample_shape} with labels {checksum:08x}"
+
+
+def _differ(saved: Array | None, outputs: Array | None) -> bool:
+    if saved is None or outputs is None:
+        return False
+    return bool(np.abs(outputs - saved).max() > _ROUNDING * np.abs(saved).max())
