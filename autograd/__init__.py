@@ -3,8 +3,7 @@
 from .backend import DeviceError
 from .checking import gradcheck
 from .contraction import einsum
-from .parameter import Parameter
-from .random import manual_seed
+from .parameter import Parameter, manual_seed
 from .tape import no_grad
 from .tensor import Tensor, grad, record
 

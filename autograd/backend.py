@@ -1,6 +1,9 @@
-"""Which array library an array belongs to, and moves between devices.
+"""Which array library an array belongs to, moves between devices, and faster kernels.
 
 The devices are "cpu" (NumPy) and "cuda" (CuPy). CuPy is imported only when "cuda" is asked for.
+
+Each is complete as it stands, and is the reference for its replacements in `kernels/compiled/`
+and `kernels/cuda/`. Those here are the arithmetic of tensors and of the tape.
 """
 
 import contextlib
@@ -24,6 +27,12 @@ _INSTALL = (
     'or in a clone of nplayers, pip install ".[cuda12]"'
 )
 _OR_THE_CPU = ", or use device cpu"
+
+
+REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""Each takes the arguments of the function that it replaces, and may return NotImplemented."""
+DEVICE_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""The same, for a first argument that is on a GPU."""
 
 
 class DeviceError(RuntimeError):
@@ -187,3 +196,43 @@ def _unusable(error: Exception) -> DeviceError:
     if isinstance(error, MemoryError):
         cure = "free some of the GPU's memory"
     return DeviceError(f"device cuda cannot run a kernel ({cause}): {cure}{_OR_THE_CPU}")
+
+
+def replaceable(function: _Function) -> _Function:
+    """Mark a function whose replacement, if it has one, is tried first."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        replacement = REPLACEMENTS.get(call)
+        if replacement and arguments and type(arguments[0]) is np.ndarray:
+            result = replacement(*arguments, **options)  # The usual case is spared two calls.
+        else:
+            result = try_replacement(call, *arguments, **options)
+        return function(*arguments, **options) if result is NotImplemented else result
+
+    return cast(_Function, call)
+
+
+def try_replacement(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """The result of `function`'s replacement, or NotImplemented."""
+    on_host = not arguments or array_module(arguments[0]) is np
+    replacement = (REPLACEMENTS if on_host else DEVICE_REPLACEMENTS).get(function)
+    return NotImplemented if replacement is None else replacement(*arguments, **options)
+
+
+@replaceable
+def add(a: Array, b: Any) -> Array:
+    """a + b. Every sum of two tensors or of two gradients is made here."""
+    return a + b
+
+
+@replaceable
+def multiply(a: Array, b: Any) -> Array:
+    """a · b, likewise."""
+    return a * b
+
+
+@replaceable
+def total(a: Array, axes: Shape) -> Array:
+    """The sums over `axes`, which stay."""
+    return a.sum(axis=axes, keepdims=True)

@@ -1,9 +1,13 @@
-"""The tensors that a model learns."""
+"""The tensors that a model learns, and the generator behind their initial values."""
 
 from typing import Any
 
+import numpy as np
+
 from .backend import Array
 from .tensor import Tensor
+
+_generator = np.random.default_rng()
 
 
 class Parameter(Tensor):
@@ -42,3 +46,14 @@ class _Identity(Tensor):
 
     def __bool__(self) -> bool:
         return self._truth
+
+
+def manual_seed(seed: int) -> None:
+    """Seed the library's generator, so that weights and dropout repeat on every device."""
+    global _generator
+    _generator = np.random.default_rng(seed)
+
+
+def generator() -> np.random.Generator:
+    """The library's generator. It lives on the host."""
+    return _generator

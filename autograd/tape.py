@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from .backend import Array, Shape
-from .dispatch import add, total
+from .backend import Array, Shape, add, total
 
 Backward: TypeAlias = Callable[[Array], Sequence[Array | None]]
 """From an output's gradient to one gradient, or None, for each input."""

@@ -13,8 +13,18 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 import numpy as np
 
 from .aliasing import View, assign, is_contiguous, link_detached
-from .backend import Array, DeviceError, Shape, array_module, device_of, to_device, to_host
-from .dispatch import add, multiply, total
+from .backend import (
+    Array,
+    DeviceError,
+    Shape,
+    add,
+    array_module,
+    device_of,
+    multiply,
+    to_device,
+    to_host,
+    total,
+)
 from .elementwise import FUNCTIONS
 from .shaping import Index, Shaping, as_axes, as_axis, either, split_index
 from .tape import Backward, Node, no_grad, recording, walk_back

@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from .backend import Array, fused, ufuncs
-from .dispatch import replaceable
+from .backend import Array, fused, replaceable, ufuncs
 
 _Launch = Callable[[Any, list[Any]], None]
 _waiting: ContextVar[dict[tuple[_Launch, Hashable], list[Any]] | None] = ContextVar(

@@ -6,17 +6,13 @@ model, by the same `images` and `tables`.
 """
 
 from .batching import Batch, batches, count_batches
-from .catalogue import NAMES, load
+from .catalogue import NAMES, detect, load
 from .corruptions import CORRUPTIONS, SEVERITIES, corrupt
-from .dataset import Data, Dataset, MissingSplit, as_dataset
-from .detection import detect
+from .dataset import TASKS, Data, Dataset, MissingSplit, as_dataset, pad_signals
 from .images.preprocessing import UnreadableImage, read_image
 from .published.cifar10c import CIFAR10C
-from .samples import pad_signals
 from .splits import balanced_split
-from .statistics import check_classes, check_splits, describe
-from .statistics_datasets import channel_statistics, target_statistics
-from .targets import TASKS
+from .statistics import channel_statistics, check_classes, check_splits, describe, target_statistics
 
 __all__ = [
     "CIFAR10C",

@@ -8,16 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archives import unpack
-from .dataset import Dataset, MissingSplit
-from .images.framing import describe_preprocessing, is_picture
-from .names import SPLIT_NAMES, SPLITS
-from .npy import read_npy
-from .paths import find_files
-from .published.sources import Root, existing
-from .samples import as_samples, channels_first, check_finite
+from .dataset import (
+    Dataset,
+    MissingSplit,
+    Trained,
+    as_samples,
+    channels_first,
+    check_finite,
+    number_labels,
+)
+from .images.preprocessing import describe_preprocessing, is_picture
+from .paths import SPLIT_NAMES, SPLITS, find_files, read_npy
+from .published.download import Root, existing
 from .splits import balanced_split, plan_split
-from .targets import number_labels
-from .trained import Trained
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")

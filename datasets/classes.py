@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .dataset import Dataset
-from .names import spelling
+from .paths import spelling
 from .statistics import listed
 
 

@@ -1,14 +1,243 @@
-"""Labelled samples, in memory or memory-mapped."""
+"""Labelled samples, in memory or memory-mapped: their inputs, their targets, and both."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .samples import as_samples
-from .targets import as_targets, pixel_targets
+_UNEQUAL_LENGTHS = (
+    "the samples differ in length or shape: datasets.pad_signals brings signals to one length"
+)
+# Numbers checked at a time.
+_CHUNK = 1 << 20
+# Floats with a shorter side than this are not taken for pictures.
+_MIN_PICTURE_SIDE = 8
+
+TASKS = ("classification", "multilabel", "regression")
+"""What a data set's targets may be."""
+
+# Labels beyond this are identifiers or measurements, and naming each would fill the memory.
+_MAX_CLASSES = 1_000_000
+
+
+def as_samples(inputs: ArrayLike) -> NDArray[Any]:
+    """`inputs` as a batch of uint8 or of floats."""
+    array = _as_array(inputs)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"samples must be real numbers, not {array.dtype}")
+    if array.ndim < 2:
+        raise ValueError(f"samples must have shape (N, ...), with two axes or more: {array.shape}")
+    if array.dtype == np.uint8 or array.dtype.kind == "f":
+        return array
+    return array.astype(np.float32)
+
+
+def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
+    """Pictures and volumes as other libraries store them, with their channels on axis 1.
+
+    They are (N, H, W, C) or (N, D, H, W, C), and if uint8 also (N, S, S).
+    """
+    shape, is_uint8 = samples.shape, samples.dtype == np.uint8
+    if is_uint8 and samples.ndim == 3 and shape[1] == shape[2]:
+        return samples[:, None]
+    ends_in_colours = samples.ndim in (4, 5) and shape[-1] in (1, 3) and shape[1] not in (1, 3)
+    if ends_in_colours and (is_uint8 or min(shape[1:-1]) >= _MIN_PICTURE_SIDE):
+        return np.moveaxis(samples, -1, 1)
+    return samples
+
+
+def as_batch(array: NDArray[Any], shape: Sequence[int]) -> tuple[NDArray[Any], bool] | None:
+    """`array` as samples of `shape`, and whether it was a single one. None if it has another shape.
+
+    Its channels may be first or last.
+    """
+    for arrange in (np.asarray, channels_first):
+        for batch, is_single in ((array, False), (array[None], True)):
+            if arrange(batch).shape[1:] == tuple(shape):
+                return as_samples(arrange(batch)), is_single
+    return None
+
+
+def check_finite(samples: NDArray[Any], name: str) -> None:
+    """Refuse NaN and infinity, which would spread to every weight and output."""
+    if samples.dtype.kind != "f":
+        return
+    step = max(1, _CHUNK // max(1, math.prod(samples.shape[1:])))
+    for start in range(0, len(samples), step):
+        finite = np.isfinite(samples[start : start + step]).all(tuple(range(1, samples.ndim)))
+        if not finite.all():
+            raise ValueError(f"sample {start + finite.argmin()} of {name} holds NaN or infinity")
+
+
+def pad_signals(signals: Sequence[ArrayLike], length: int | None = None) -> NDArray[np.float32]:
+    """Signals (steps,) or (channels, steps) of unequal length as one (N, channels, length) array.
+
+    Each goes on at its last value up to `length`, by default the longest. Longer ones are cut.
+    """
+    arrays = [np.atleast_2d(np.asarray(signal, np.float32)) for signal in signals]
+    if not arrays:
+        raise ValueError("there are no signals to pad")
+    length = length or max(array.shape[-1] for array in arrays)
+    padded = np.empty((len(arrays), len(arrays[0]), length), np.float32)
+    for number, (sample, array) in enumerate(zip(padded, arrays, strict=True)):
+        if array.shape[:-1] != sample.shape[:-1] or not array.size:
+            raise ValueError(
+                f"signal {number} has shape {array.shape}, not ({len(sample)} channels, steps)"
+            )
+        sample[:, : array.shape[1]] = array[:, :length]
+        sample[:, array.shape[1] :] = array[:, -1:]
+    return padded
+
+
+def _as_array(inputs: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.asanyarray(inputs)
+    except ValueError as error:
+        raise ValueError(_UNEQUAL_LENGTHS) from error
+    if array.dtype.kind != "O":
+        return array
+    # A frame whose columns differ in type, such as floats beside booleans, gives objects.
+    try:
+        numbers = array.astype(np.float32)
+    except (ValueError, TypeError):
+        numbers = None
+    if numbers is not None and not np.isnan(numbers).any():
+        return numbers
+    for place, cell in np.ndenumerate(array):
+        if np.ndim(cell):
+            raise ValueError(_UNEQUAL_LENGTHS)
+        if not isinstance(cell, Real | np.bool_) or cell != cell:
+            column = f", column {place[1]}," if len(place) > 1 else ""
+            raise ValueError(f"sample {place[0]}{column} holds {cell!r}, which is not a number")
+    raise ValueError("the samples hold numbers too large for floats")
+
+
+class Targets(NamedTuple):
+    """What `Dataset` takes as `labels`, `classes` and `task`."""
+
+    labels: NDArray[Any]
+    names: list[str]
+    task: str
+
+
+def check_task(task: str) -> None:
+    """Refuse a name that is not one of `TASKS`."""
+    if task not in TASKS:
+        raise ValueError(f"the task is one of {', '.join(TASKS)}, not {task!r}")
+
+
+def as_targets(
+    labels: ArrayLike, names: Sequence[str] | None, task: str
+) -> tuple[NDArray[Any], list[str]]:
+    """The labels as `task` keeps them, and the name of each of a model's outputs."""
+    check_task(task)
+    if task == "classification":
+        return number_labels(labels, names)
+    array = np.asarray(labels)
+    if array.dtype.kind == "c":
+        raise ValueError(f"the targets for {task} must be real numbers, not {array.dtype}")
+    if array.dtype.kind != "f":
+        try:
+            array = array.astype(np.float32)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"the targets for {task} must be numbers: {error}") from error
+    if array.ndim < 2:
+        array = array.reshape(-1, 1)
+    valid = np.isfinite(array) if task == "regression" else (array >= 0) & (array <= 1)
+    if not valid.all():
+        place = np.unravel_index(valid.argmin(), array.shape)
+        wanted = "a finite number" if task == "regression" else "from 0 to 1"
+        raise ValueError(f"target {array[place]} of sample {place[0]} is not {wanted}")
+    if names is not None and len(names) != array.shape[1]:
+        raise ValueError(f"there are {len(names)} names for {array.shape[1]} targets")
+    return array, [str(name) for name in (range(array.shape[1]) if names is None else names)]
+
+
+def pixel_targets(targets: ArrayLike, samples: NDArray[Any]) -> ArrayLike:
+    """A regression's targets, on the scale of the uint8 samples if they are images like those."""
+    array = np.asarray(targets)
+    are_like_samples = array.shape == samples.shape and samples.dtype == np.uint8
+    if array.dtype != np.uint8 or array.max(initial=0) <= 1:  # Zeros and ones are a mask.
+        return targets
+    if are_like_samples:
+        return array.astype(np.float32) / 255
+    if array.ndim > 2 or (samples.ndim > 2 and array.size == samples.size):
+        raise ValueError(
+            f"the targets are uint8 of shape {array.shape}, which may be pixels or plain values: "
+            'give targets / 255 or targets.astype("float32")'
+        )
+    return targets
+
+
+def number_labels(
+    labels: ArrayLike, classes: Sequence[str] | None = None
+) -> tuple[NDArray[np.int64], list[str]]:
+    """Class numbers and class names, from labels that are either."""
+    array = np.asarray(labels)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise ValueError(
+            f"labels must have shape (N,), not {array.shape}; for one-hot rows, take "
+            "argmax(axis=1), and for several targets a row, the task multilabel or regression"
+        )
+    names = None if classes is None else [str(name) for name in classes]
+    if array.dtype.kind == "c":
+        raise ValueError(f"labels must be class numbers or names, not {array.dtype}")
+    if array.dtype.kind not in "biuf":
+        _refuse_missing(np.asarray(labels, object).ravel(), names or [])
+    if array.dtype.kind == "O":  # as pandas gives both numbers and names
+        array = np.array(array.tolist())
+    if array.dtype.kind not in "biuf":
+        return _number_names(array.astype(str), names)
+    count = _MAX_CLASSES if names is None else len(names)
+    valid = (array >= 0) & (array < np.int64(count))
+    if array.dtype.kind == "f":
+        valid &= array == np.floor(array)
+    if not valid.all():
+        first = int(valid.argmin())
+        raise ValueError(
+            f"label {array[first]} of sample {first} is not a class number from 0 to {count - 1}"
+            + _advice(array[first])
+        )
+    numbers = array.astype(np.int64, copy=False)
+    if names is None:
+        names = [str(number) for number in range(numbers.max(initial=-1) + 1)]
+    return numbers, names
+
+
+def _advice(label: float) -> str:
+    if not np.isfinite(label):
+        return ""
+    if label % 1:
+        return ": to predict a quantity, choose the task regression"
+    return ": as text, labels.astype(str), each value that occurs is a class"
+
+
+def _refuse_missing(labels: NDArray[np.object_], classes: list[str]) -> None:
+    for row, label in enumerate(labels):
+        # How None, NaN, and pandas' NA and NaT print. An array of text holds a NaN as "nan".
+        missing = ("nan",) if isinstance(label, str) else ("None", "nan", "<NA>", "NaT")
+        if str(label) in missing and not (isinstance(label, str) and label in classes):
+            raise ValueError(f"the label of sample {row} is missing: it is {label!r}")
+
+
+def _number_names(
+    labels: NDArray[np.str_], classes: list[str] | None
+) -> tuple[NDArray[np.int64], list[str]]:
+    present, inverse = np.unique(labels, return_inverse=True)
+    names = present.tolist()
+    classes = names if classes is None else classes
+    numbers = {name: number for number, name in enumerate(classes)}
+    if twice := [name for n, name in enumerate(classes) if numbers[name] != n and name in names]:
+        raise ValueError(f"two classes are named {twice[0]!r}: give the labels as class numbers")
+    if unknown := [name for name in names if name not in numbers]:
+        raise ValueError(f"label {unknown[0]!r} is not one of the {len(classes)} classes")
+    return np.array([numbers[name] for name in names], np.int64)[inverse], classes
 
 
 class MissingSplit(ValueError):
@@ -142,3 +371,14 @@ def has_named_labels(data: Data) -> bool:
     if not isinstance(data, tuple | list):
         return False
     return any(isinstance(label, str | bytes) for label in np.asarray(data[1]).flat[:1])
+
+
+class Trained(Protocol):
+    """What an artifact or a checkpoint remembers of its training data."""
+
+    @property
+    def input_shape(self) -> Sequence[int]: ...
+    @property
+    def classes(self) -> Sequence[str] | None: ...
+    @property
+    def preprocessing(self) -> Mapping[str, Any] | None: ...

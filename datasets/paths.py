@@ -1,8 +1,14 @@
-"""Finding the data in a folder, without what operating systems and notebooks leave there."""
+"""Finding the data in a folder, and the names that people give to files, splits and classes."""
 
 import os
-from collections.abc import Iterator
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 # Phones' formats are listed even where Pillow cannot read them, so that none is lost in silence.
 IMAGE_SUFFIXES = (
@@ -18,6 +24,23 @@ _RUN_FILES = (
     "checkpoint.h5", ".model.h5.lock", "study.db", "evaluation.json", "robustness.json",
     "attack.json",
 )  # fmt: skip
+
+SPLITS = ("train", "val", "test")
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+"""The split that each usual name of a folder or an array stands for."""
+
+_WORD = re.compile(
+    r"(?i:(?:train|valid|val|test)(?=set|data|images|labels))|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
+    r"|[^\W\d_A-Za-z]+"
+)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -68,3 +91,56 @@ def _is_data_folder(entry: os.DirEntry[str]) -> bool:
 
 def _is_visible(name: str) -> bool:
     return not name.startswith((".", "~$")) and name not in _CLUTTER
+
+
+class SplitName(NamedTuple):
+    """The split that a name speaks of, if any, and its other words."""
+
+    split: str | None
+    rest: tuple[str, ...]
+
+
+def words(name: str) -> list[str]:
+    """The words of a name such as seg_train or trainLabels, in lower case."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def split_in_name(name: str) -> SplitName:
+    """Find a split's name among the words of a file's or a folder's. The last one counts."""
+    found = words(name)
+    for place in reversed(range(len(found))):
+        if found[place] in SPLIT_NAMES:
+            return SplitName(SPLIT_NAMES[found[place]], (*found[:place], *found[place + 1 :]))
+    return SplitName(None, tuple(found))
+
+
+def spelling(name: str) -> str:
+    """What is left of a name without letter case, stray spaces and a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+
+
+def as_names(names: str | Sequence[str]) -> list[str]:
+    """One column's name or several, as a list."""
+    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a UTF-8 file that are not blank, without the space around them."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    """An .npy file, memory-mapped. Nothing is unpickled."""
+    try:
+        array: NDArray[Any] = np.lib.format.open_memmap(path, "r")
+    except OSError:
+        raise
+    except Exception as error:  # the header is parsed as Python, which raises all kinds
+        raise ValueError(
+            f"{path.name} is not a whole .npy file of numbers or text ({error})"
+        ) from error
+    return array

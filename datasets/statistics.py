@@ -1,6 +1,7 @@
-"""What was understood of the data, and what in it would make a score misleading."""
+"""What a data set holds: its statistics, its classes' sizes, and copies among its splits."""
 
 import hashlib
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,10 @@ from numpy.typing import NDArray
 
 from nplayers.files import printable
 
-from .dataset import Dataset
+from .dataset import Data, Dataset, as_dataset
+
+# Numbers read at a time: their float64 copy stays in the processor's cache.
+_CHUNK = 1 << 17
 
 _MAX_LISTED = 20
 _CHUNK_BYTES = 1 << 22
@@ -19,6 +23,38 @@ _DRAWN = 256
 # Samples of fewer numbers, such as a sheet's rows, may be equal by chance.
 _MIN_UNIQUE_SIZE = 32
 _MAX_CHANCE_OF_REPEAT = 0.01
+
+
+def channel_statistics(dataset: Data) -> tuple[list[float], list[float]]:
+    """The mean and standard deviation of each channel (axis 1), as a model sees them.
+
+    uint8 is on the scale 0 to 1. A constant channel gets a deviation of 1, so that it can be
+    divided by. The data is read once, a little at a time.
+    """
+    dataset = as_dataset(dataset)
+    if not len(dataset):
+        raise ValueError("an empty data set has no statistics")
+    channels, size = dataset.sample_shape[0], math.prod(dataset.sample_shape)
+    # Sums about a typical value do not cancel when the mean dwarfs the deviation.
+    origin = dataset.take([0]).reshape(channels, -1)[:, :1].astype(np.float64)
+    sums, squares = np.zeros(channels), np.zeros(channels)
+    step = max(1, _CHUNK // size)
+    for start in range(0, len(dataset), step):
+        chunk = dataset.take(slice(start, start + step))
+        centred = chunk.reshape(len(chunk), channels, -1).astype(np.float64)
+        centred -= origin
+        sums += np.einsum("nci->c", centred)
+        squares += np.einsum("nci,nci->c", centred, centred)
+    count = len(dataset) * size // channels
+    scale = 255 if dataset.dtype == np.uint8 else 1
+    mean = (origin[:, 0] + sums / count) / scale
+    std = np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)) / scale
+    return mean.tolist(), np.where(std == 0, 1, std).tolist()
+
+
+def target_statistics(dataset: Dataset) -> tuple[list[float], list[float]]:
+    """The mean and standard deviation of each target of a regression, as `channel_statistics`."""
+    return channel_statistics((dataset.labels, np.zeros(len(dataset), int)))
 
 
 def describe(splits: Mapping[str, Dataset | None]) -> str:

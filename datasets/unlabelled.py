@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .dataset import Trained, as_batch
 from .images.decoding import read_images, warn_of_skipped
-from .images.framing import is_picture, on_scale_of, preprocessing_for
-from .npy import read_npy
-from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
-from .published.sources import existing
-from .samples import as_batch
+from .images.preprocessing import is_picture, on_scale_of, preprocessing_for
+from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files, read_npy
+from .published.download import existing
 from .tables.rows import Dialect
-from .tables.unlabelled import table_samples
-from .trained import Trained
+from .tables.schema import table_samples
 
 
 class Samples(NamedTuple):

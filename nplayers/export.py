@@ -1,4 +1,4 @@
-"""A program as NAME.c and NAME.h, which need only libc's headers and libm."""
+"""Programs as ONNX models, and as a C file with its header, which need only libc and libm."""
 
 import math
 import os

@@ -19,7 +19,7 @@ from nplayers.layers.activations import (
     softplus,
     tanh,
 )
-from nplayers.layers.convolving import (
+from nplayers.layers.convolution import (
     conv1d,
     conv2d,
     conv3d,
@@ -36,9 +36,14 @@ from nplayers.layers.losses import (
     l1_loss,
     mse_loss,
 )
-from nplayers.layers.normalization import batch_norm
-from nplayers.layers.padding import pad
+from nplayers.layers.normalization import batch_norm, group_norm, layer_norm
 from nplayers.layers.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
@@ -46,15 +51,7 @@ from nplayers.layers.pooling import (
     max_pool2d,
     max_pool3d,
 )
-from nplayers.layers.resizing import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-)
-from nplayers.layers.sample_norms import group_norm, layer_norm
+from nplayers.layers.shaping import pad
 
 __all__ = [
     "adaptive_avg_pool1d",

@@ -20,7 +20,7 @@ from benchmarking.timing import MEMORY_NOTE, Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference, Workload
 
 import nplayers as nl
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.training import read_checkpoint
 

@@ -19,7 +19,7 @@ from benchmarking.report import Report, make_parser
 from benchmarking.timing import MEMORY_NOTE, Measurement, Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference, TorchInference, Workload
 
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.folding import fold
 from nplayers.plotting import figure

@@ -25,7 +25,7 @@ from benchmarking.workloads import ArtifactInference, OnnxInference
 from nplayers import datasets, runtime
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.folding import STRATEGIES, fold
 from nplayers.layers import Module

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarking.report import Report, make_parser
 
 from nplayers import kernels
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.kernels import convolution, layout
 from nplayers.kernels.compiled.calling import pointer, run

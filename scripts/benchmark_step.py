@@ -16,7 +16,7 @@ from benchmarking.steps import ENGINES, PEER, step_workloads
 from benchmarking.timing import MEMORY_NOTE, Measurement, Sides, add_timing_arguments
 
 from nplayers import get_num_threads
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.kernels.engine import training
 

@@ -17,7 +17,7 @@ from benchmarking.report import Report, make_parser
 from benchmarking.timing import new_process
 
 from nplayers import get_num_threads
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.models import PRESETS
 from nplayers.training import Settings

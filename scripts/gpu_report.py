@@ -16,7 +16,7 @@ from typing import Any
 from benchmarking.gpu_jobs import install_stand_in
 from benchmarking.report import Report, make_parser
 
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.models import PRESETS
 

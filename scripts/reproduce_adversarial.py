@@ -12,11 +12,11 @@ import reproduction
 
 from nplayers import datasets
 from nplayers.autograd.backend import resolve_device
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.plotting import optional_plots
 from nplayers.reports import publish
 from nplayers.robustness import AttackCurve, attack_curves
-from nplayers.robustness import attack_report_robustness as report
+from nplayers.robustness import attack_report as report
 from nplayers.training import load_checkpoint
 
 NETWORKS = reproduction.mnist_networks("tcnn-37k", "tcnn-47k", "cnn-48k", "cnn-300k", "cnn-1200k")

@@ -12,7 +12,7 @@ import reproduction
 
 from nplayers import datasets
 from nplayers.artifact import load
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
 from nplayers.plotting import optional_plots
 from nplayers.reports import percent, publish, table

@@ -12,7 +12,7 @@ from typing import Any
 import reproduce_efficiency
 import reproduction
 
-from nplayers.cli.arguments_cli import positive
+from nplayers.cli.arguments import positive
 from nplayers.reports import percent, publish, table
 
 PRESETS = "base-respro base-relu lenet-cl lenet lenet-binary lenet-masked tcnn-mini"

@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from nplayers.cli.arguments_cli import add_device_argument, positive
+from nplayers.cli.arguments import add_device_argument, positive
 from nplayers.cli.errors import exit_status
 from nplayers.kernels import set_engine
 from nplayers.models import PRESETS, Recipe, build

@@ -11,23 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from . import blur, camera, noise, weather_corruptions
-from .frost import frost, read_texture
-from .pixels import quantise
-from .weather import spatter
+from . import camera, weather
+from .filters import quantise
+from .weather import frost, read_texture, spatter
 
 __all__ = ["CORRUPTIONS", "SEVERITIES", "corrupt"]
 
 # The constants of CIFAR-10-C's generator, for severities 1 to 5.
 _CONSTANTS: dict[Callable[..., np.ndarray], list[Any]] = {
-    noise.gaussian_noise: [0.04, 0.06, 0.08, 0.09, 0.1],
-    noise.shot_noise: [500, 250, 100, 75, 50],
-    noise.impulse_noise: [0.01, 0.02, 0.03, 0.05, 0.07],
-    blur.defocus_blur: [(0.3, 0.4), (0.4, 0.5), (0.5, 0.6), (1, 0.2), (1.5, 0.1)],
-    blur.glass_blur: [(0.05, 1), (0.25, 1), (0.4, 1), (0.25, 2), (0.4, 2)],
-    blur.motion_blur: [(6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)],
-    blur.zoom_blur: [7, 12, 16, 21, 26],
-    weather_corruptions.snow: [
+    camera.gaussian_noise: [0.04, 0.06, 0.08, 0.09, 0.1],
+    camera.shot_noise: [500, 250, 100, 75, 50],
+    camera.impulse_noise: [0.01, 0.02, 0.03, 0.05, 0.07],
+    camera.defocus_blur: [(0.3, 0.4), (0.4, 0.5), (0.5, 0.6), (1, 0.2), (1.5, 0.1)],
+    camera.glass_blur: [(0.05, 1), (0.25, 1), (0.4, 1), (0.25, 2), (0.4, 2)],
+    camera.motion_blur: [(6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)],
+    camera.zoom_blur: [7, 12, 16, 21, 26],
+    weather.snow: [
         (0.1, 0.2, 1, 0.6, 8, 3, 0.95),
         (0.1, 0.2, 1, 0.5, 10, 4, 0.9),
         (0.15, 0.3, 1.75, 0.55, 10, 4, 0.9),
@@ -35,7 +34,7 @@ _CONSTANTS: dict[Callable[..., np.ndarray], list[Any]] = {
         (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8),
     ],
     frost: [(1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45)],
-    weather_corruptions.fog: [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
+    weather.fog: [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
     camera.brightness: [0.05, 0.1, 0.15, 0.2, 0.3],
     camera.contrast: [0.75, 0.5, 0.4, 0.3, 0.15],
     camera.elastic_transform: [
@@ -47,8 +46,8 @@ _CONSTANTS: dict[Callable[..., np.ndarray], list[Any]] = {
     ],
     camera.pixelate: [0.95, 0.9, 0.85, 0.75, 0.65],
     camera.jpeg_compression: [80, 65, 58, 50, 40],
-    noise.speckle_noise: [0.06, 0.1, 0.12, 0.16, 0.2],
-    blur.gaussian_blur: [0.4, 0.6, 0.7, 0.8, 1],
+    camera.speckle_noise: [0.06, 0.1, 0.12, 0.16, 0.2],
+    camera.gaussian_blur: [0.4, 0.6, 0.7, 0.8, 1],
     spatter: [
         (0.62, 0.1, 0.7, 0.7, "water", 0.5),
         (0.65, 0.1, 0.8, 0.7, "water", 0.5),

@@ -1,10 +1,18 @@
-"""Drops of water or mud on the lens."""
+"""Snow, fog, frost, and drops of water or mud on the lens."""
+
+import functools
+import os
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.random import Generator
 
-from .filters import correlate, gaussian
-from .pixels import Array, match_channels, quantise
+from ..images.preprocessing import describe_preprocessing, open_image, read_image
+from .filters import Array, centre_zoom, correlate, gaussian, luma, match_channels, quantise, smear
+
+_SIDE = 256
+_GLASS = np.array([0.25, 0.36, 0.47])[:, None, None]
+_ICE = np.array([0.92, 0.96, 1.0])[:, None, None]
 
 _WATER = np.reshape([175, 238, 238], (1, 3, 1, 1)) / 255
 _MUD = np.reshape([63, 42, 20], (1, 3, 1, 1)) / 255
@@ -12,6 +20,113 @@ _BOX = np.ones((3, 3))
 _EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])
 _SOBEL = np.array([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
 _FAR = 20  # pixels from an edge, beyond which water is shaded no further
+
+
+def snow(
+    x: Array,
+    rng: Generator,
+    mean: float,
+    deviation: float,
+    zoom: float,
+    threshold: float,
+    radius: int,
+    sigma: float,
+    keep: float,
+) -> Array:
+    """Whiten the image, and add streaks of flakes and their half-turn."""
+    field = centre_zoom(rng.normal(mean, deviation, x[:, :1].shape), zoom)
+    flakes = quantise(np.where(field < threshold, 0, field)) / 255
+    streaks = smear(flakes, rng.uniform(-135, -45, len(x)), radius, sigma)
+    whitened = keep * x + (1 - keep) * np.maximum(x, 1.5 * luma(x) + 0.5)
+    return whitened + (streaks + streaks[..., ::-1, ::-1])
+
+
+def fog(x: Array, rng: Generator, strength: float, decay: float) -> Array:
+    """Add a grey cloud, and scale so that nothing is brighter than the image's brightest value."""
+    count, _, height, width = x.shape
+    cloud = diamond_square(rng, count, max(height, width), decay)[:, None, :height, :width]
+    peak = x.max(axis=(1, 2, 3), keepdims=True)
+    return (x + strength * cloud) * (peak / (peak + strength))
+
+
+def diamond_square(rng: Generator, count: int, side: int, decay: float) -> Array:
+    """`count` square fractal maps that wrap around and span 0 to 1, of at least the given side.
+
+    The noise shrinks by `decay` squared each time the resolution doubles.
+    """
+    maps = np.zeros((count, 1, 1))
+    amplitude = 1.0
+
+    def noisy_mean(of_four: Array) -> Array:
+        return of_four / 4 + rng.uniform(-amplitude, amplitude, of_four.shape)
+
+    while maps.shape[1] < max(side, 2):
+        below = maps + np.roll(maps, -1, axis=1)
+        beside = maps + np.roll(maps, -1, axis=2)
+        centres = noisy_mean(below + np.roll(below, -1, axis=2))
+        finer = maps.repeat(2, axis=1).repeat(2, axis=2)
+        finer[:, 1::2, 1::2] = centres
+        finer[:, ::2, 1::2] = noisy_mean(beside + centres + np.roll(centres, 1, axis=1))
+        finer[:, 1::2, ::2] = noisy_mean(below + centres + np.roll(centres, 1, axis=2))
+        maps = finer
+        amplitude /= decay**2
+    maps -= maps.min(axis=(1, 2), keepdims=True)
+    maps /= maps.max(axis=(1, 2), keepdims=True)
+    return maps
+
+
+def frost(
+    x: Array,
+    rng: Generator,
+    image_weight: float,
+    frost_weight: float,
+    textures: Sequence[Array] = (),
+) -> Array:
+    """Blend with a random patch of one of the textures, each 3×H×W in 0 to 1."""
+    height, width = x.shape[2:]
+    sheets = [_cover(texture, height, width) for texture in textures or [_generated_texture()]]
+    patches = np.empty((len(x), 3, height, width))
+    for patch, (which, down, across) in zip(patches, rng.random((len(x), 3)), strict=True):
+        sheet = sheets[int(which * len(sheets))]
+        top = int(down * (sheet.shape[1] - height + 1))
+        left = int(across * (sheet.shape[2] - width + 1))
+        patch[...] = sheet[:, top : top + height, left : left + width]
+    return image_weight * x + frost_weight * match_channels(patches, x)
+
+
+def read_texture(photograph: str | os.PathLike[str]) -> Array:
+    """A photograph of frost, shrunk to a fifth."""
+    with open_image(photograph) as image:
+        shape = 3, max(image.height // 5, 1), max(image.width // 5, 1)
+    return read_image(photograph, describe_preprocessing(shape)) / 255
+
+
+def _cover(texture: Array, height: int, width: int) -> Array:
+    """The texture, mirrored outwards if it is smaller than the images."""
+    missing = np.maximum(np.subtract((3, height, width), texture.shape), 0)
+    return np.pad(texture, [(0, n) for n in missing], "symmetric") if missing.any() else texture
+
+
+@functools.cache
+def _generated_texture() -> Array:
+    """Feathery crystals on misted glass. Like a photograph, it is the same for every seed."""
+    rng = np.random.default_rng(0)
+
+    # Places are complex numbers: straight stems, with barbs at 60° that shorten towards the tip.
+    count = 220
+    roots = rng.uniform(0, _SIDE, (count, 1, 1)) + 1j * rng.uniform(0, _SIDE, (count, 1, 1))
+    stems = rng.uniform(15, 50, (count, 1, 1)) * np.exp(2j * np.pi * rng.random((count, 1, 1)))
+    along = np.linspace(0, 1, 64)
+    forks = rng.random((count, 14, 1))
+    turns = np.exp(1j * np.pi / 3 * rng.choice([-1, 1], forks.shape))
+    barbs = forks + 0.35 * (1 - forks) * turns * along[::5]
+    places = np.concatenate([(roots + stems * part).ravel() for part in (along, barbs)])
+    density = np.histogram2d(places.real % _SIDE, places.imag % _SIDE, _SIDE)[0]
+
+    crystals = 1 - np.exp(-0.7 * gaussian(density, 0.5, "wrap"))
+    mist = 0.6 * diamond_square(rng, 1, _SIDE, 1.2)[0]
+    bare = (1 - crystals) * (1 - mist)
+    return bare * _GLASS + (1 - bare) * _ICE
 
 
 def spatter(

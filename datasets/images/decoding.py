@@ -13,9 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache import cached
-from ..dataset import Dataset
-from ..targets import Targets
+from ..archives import cached
+from ..dataset import Dataset, Targets
 from .preprocessing import UnreadableImage, read_image
 
 Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]

@@ -10,20 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ..archives import unpack
-from ..dataset import Dataset, MissingSplit
-from ..names import SPLITS, as_names
-from ..paths import find_files, image_files
-from ..published.sources import Root, existing
+from ..dataset import Dataset, MissingSplit, Targets
+from ..paths import SPLITS, as_names, find_files, image_files, read_lines
+from ..published.download import Root, existing
 from ..splits import Plan, held_out_by_name, plan_split
 from ..tables.rows import Dialect
-from ..targets import Targets
-from ..text import read_lines
-from .class_names import class_list, classes_by_folder, ordered_classes
 from .decoding import Listing, decoded_dataset
-from .framing import Framing
 from .labels import Labelled, find_tables, labels_from_tables
-from .layout import Layout, check_layout, class_folders, is_wrapper, nested_folders, split_folders
-from .preprocessing import UnreadableImage, upright_size
+from .layout import (
+    Layout,
+    check_layout,
+    class_folders,
+    class_list,
+    classes_by_folder,
+    is_wrapper,
+    nested_folders,
+    ordered_classes,
+    split_folders,
+)
+from .preprocessing import Framing, UnreadableImage, upright_size
 
 # Pictures of one size up to the first keep it. Others get the presets' usual shorter side.
 _MAX_KEPT_SIDE = 128

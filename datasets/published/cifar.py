@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset import Dataset
-from ..images.framing import describe_preprocessing
+from ..images.preprocessing import describe_preprocessing
+from ..paths import read_lines
 from ..splits import check_split
-from ..text import read_lines
-from .download import Remote
-from .sources import Root, Source, locate
+from .download import Remote, Root, Source, locate
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3072

@@ -6,11 +6,10 @@ import numpy as np
 
 from ..corruptions import CORRUPTIONS, SEVERITIES, check_corruption
 from ..dataset import Dataset
-from ..images.framing import describe_preprocessing
-from ..npy import read_npy
+from ..images.preprocessing import describe_preprocessing
+from ..paths import read_npy
 from .cifar import CIFAR10_CLASSES
-from .download import Remote
-from .sources import Root, Source, locate
+from .download import Remote, Root, Source, locate
 
 SOURCE = Source(
     "cifar10-c",

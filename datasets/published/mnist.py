@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from .. import archives
 from ..dataset import Dataset
-from ..images.framing import describe_preprocessing
+from ..images.preprocessing import describe_preprocessing
 from ..splits import check_split
-from .download import Remote
-from .sources import Root, Source, locate
+from .download import Remote, Root, Source, locate
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _FILES = [

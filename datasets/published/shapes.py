@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset import Dataset
-from ..images.framing import describe_preprocessing
+from ..images.preprocessing import describe_preprocessing
 from ..splits import check_split
-from .sources import Root, is_vacant
+from .download import Root, is_vacant
 
 _SIDE = 32
 _SIZES = {"train": 5000, "test": 1000}

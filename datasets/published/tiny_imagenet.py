@@ -9,15 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..dataset import Dataset, MissingSplit
+from ..dataset import Dataset, MissingSplit, Targets
 from ..images.decoding import decoded_dataset
-from ..images.framing import Framing
-from ..paths import image_files
+from ..images.preprocessing import Framing
+from ..paths import image_files, read_lines
 from ..splits import check_split
-from ..targets import Targets
-from ..text import read_lines
-from .download import Remote
-from .sources import Root, Source, locate
+from .download import Remote, Root, Source, locate
 
 TINY_IMAGENET = Source(
     "tiny-imagenet",

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..names import spelling
-from ..targets import Targets
-from .numerals import MISSING, TRUTHS, Numerals, is_numeral
+from ..dataset import Targets
+from ..paths import spelling
+from .rows import MISSING, TRUTHS, Numerals, is_numeral
 from .sheet import Block, Sheet
 
 _MARKS = {"1": 1, "0": 0} | TRUTHS

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -11,9 +11,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .labels import TargetReader
-from .rows import Dialect
+from ..dataset import Trained
+from .columns import choose_features, choose_targets, warn_of_leaks
+from .labels import TargetReader, clean_label
+from .rows import Dialect, holds_numbers, is_numeral
 from .sheet import TARGET_NAMES, Sheet, open_sheet
+from .signals import Signal, has_ucr_name, read_ts, read_ucr, stacked, windows
 
 # A value this many times its column's range outside that range is in another unit, or misread.
 _MAX_RANGES_OUTSIDE = 5
@@ -111,3 +114,123 @@ def read_columns(
             stacklevel=2,
         )
     return rows
+
+
+def read_labelled(
+    path: Path, schema: Schema, dialect: Dialect, ignore: Sequence[str], targets: TargetReader
+) -> tuple[NDArray[np.float32] | list[Signal], list[str]]:
+    """A file's rows or its signals, and notes on it. Its targets are added to `targets`."""
+    if path.suffix.lower() == ".ts":
+        _refuse_columns(path, schema, ignore)
+        return read_ts(path, dialect.encoding, targets), []
+    with schema.open(path, dialect) as sheet:
+        if schema.columns is None and not (schema.window or ignore) and _is_ucr(sheet, schema):
+            note = "there is no header: column 1 is the target, and the rest of a row a signal"
+            is_customary = path.suffix.lower() == ".tsv" or has_ucr_name(path)
+            if not (is_customary or schema.targets or schema.length):
+                warnings.warn(f"{path.name}: {note}. --target N names another", stacklevel=2)
+            return read_ucr(sheet, True, targets), [*sheet.notes, note]
+        everything = range(len(sheet.names))
+        chosen = choose_targets(sheet, schema.targets, everything)
+        schema.targets = [sheet.names[column] for column in chosen]
+        if schema.columns is None:
+            taken = {*chosen, *sheet.find_all(ignore)}
+            features = choose_features(sheet, taken, is_recording=bool(schema.window))
+            if len(chosen) == 1:
+                warn_of_leaks(sheet, features, chosen[0])
+            schema.columns = [sheet.names[column] for column in features]
+        features = [sheet.find(name) for name in schema.columns]
+        if both := [sheet.names[column] for column in chosen if column in features]:
+            raise ValueError(f"{both[0]!r} is one of the model's inputs, so it is no --target")
+        rows = read_columns(sheet, features, chosen, targets)
+        schema.warn_of_range(path, rows)
+        if schema.ranges is None:
+            schema.ranges = np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
+            schema.decimal = sheet.numerals.decimal
+        return rows, [*sheet.notes, f"target: {', '.join(schema.targets[:20])}"]
+
+
+def _refuse_columns(path: Path, schema: Schema, ignore: Sequence[str]) -> None:
+    if schema.targets or schema.window or ignore:
+        raise ValueError(
+            f"{path} holds whole signals with their labels: --target, --ignore and --window are "
+            "for tables with columns"
+        )
+
+
+def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
+    """Whether the rows are a label and then values, with no header."""
+    if sheet.has_header or [sheet.find(name) for name in schema.targets] not in ([], [0]):
+        return False
+    columns = [sheet.first_cells(column) for column in range(1, len(sheet.names))]
+    return bool(columns) and all(holds_numbers(cells) for cells in columns if cells)
+
+
+def table_samples(path: Path, model: Trained, dialect: Dialect) -> tuple[NDArray[Any], range]:
+    """A table as a batch for `model`, and the row of data, from 0, at which each sample starts."""
+    schema, shape = Schema.stored_in(model.preprocessing), tuple(model.input_shape)
+    content = _read_unlabelled(path, schema, dialect, shape, model.classes or [])
+    if isinstance(content, list) or (schema.columns is None and len(shape) == 2):
+        samples = stacked(list(content), shape[-1], str(path))
+    elif schema.window is None or schema.hop is None:
+        samples = content
+    elif len(content) < schema.window:
+        samples = stacked([content.T], schema.window, str(path))
+    else:
+        samples = windows(content, schema.window, schema.hop)
+    if samples.shape[1:] != shape:
+        raise ValueError(
+            f"{path} gives samples of shape {samples.shape[1:]}, and the model takes {shape}"
+        )
+    hop = 1 if isinstance(content, list) else schema.hop or 1
+    return samples, range(0, len(samples) * hop, hop)
+
+
+def _read_unlabelled(
+    path: Path, schema: Schema, dialect: Dialect, shape: Sequence[int], classes: Sequence[str]
+) -> NDArray[np.float32] | list[Signal]:
+    """A file's rows or its signals, for a model with this input and these classes."""
+    if path.suffix.lower() == ".ts":
+        return read_ts(path, dialect.encoding, None)
+    with schema.open(path, dialect) as sheet:
+        everything = range(len(sheet.names))
+        if schema.columns is None and len(shape) == 2 and not sheet.has_header:
+            return read_ucr(sheet, _starts_with_labels(sheet, shape[1], classes), None)
+        if schema.columns is None:
+            labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
+            features = choose_features(sheet, labels, is_recording=True)
+            _warn_of_order(path, "the model does not know its columns' names")
+        elif not sheet.has_header and len(everything) == len(schema.columns):
+            features = list(everything)
+            if not schema.columns[0].startswith("column "):
+                _warn_of_order(path, f"it has no header ({', '.join(schema.columns[:20])})")
+        else:
+            features = [sheet.find(name) for name in schema.columns]
+        rows = read_columns(sheet, features, [], None)
+    schema.warn_of_range(path, rows)
+    return rows
+
+
+def _warn_of_order(path: Path, reason: str) -> None:
+    warnings.warn(f"the columns of {path} are taken in their order, since {reason}", stacklevel=2)
+
+
+def _starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
+    """Whether signals for a model of `length` steps still have their labels in front."""
+    first = sheet.first_cells(0)
+    if not all(map(is_numeral, first)):
+        return True
+    steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
+    are_classes = set(classes).issuperset(map(clean_label, first))
+    is_ucr = has_ucr_name(sheet.path)
+    if steps == {length} and not (are_classes and is_ucr):
+        return False
+    if is_ucr or (are_classes and steps == {length + 1}):
+        return True
+    labelled = are_classes or max(steps) == length + 1
+    warnings.warn(
+        f"{sheet.path}: the model takes {length:,} steps, and the first column is "
+        + ("left out as labels" if labelled else "taken for the first of them, not for labels"),
+        stacklevel=2,
+    )
+    return labelled

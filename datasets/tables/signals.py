@@ -1,17 +1,18 @@
-"""Signals, one to a line: the UCR archive's text files, and the .ts format of sktime and aeon."""
+"""Signals, one per line as in the UCR archive and .ts files, and windows over a recording."""
 
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ..samples import pad_signals
+from ..dataset import pad_signals
 from .labels import TargetReader, clean_label
-from .numerals import Numerals
-from .rows import open_text
+from .rows import Numerals, open_text
 from .sheet import Sheet
 
 # Numbers in all signals once they are padded: one very long signal lengthens all the others.
@@ -128,3 +129,24 @@ def _values(numerals: Numerals, cells: list[str], place: str, skipped: int = 0) 
 
 def _add_target(targets: TargetReader, numerals: Numerals, cell: str, place: str) -> None:
     targets.add(numerals, ["target"], [[cell]], [lambda _: place])
+
+
+def windows(recording: NDArray[Any], window: int, hop: int) -> NDArray[Any]:
+    """(rows, channels) as (windows, channels, steps): a view, however much they overlap."""
+    return sliding_window_view(recording, window, axis=0)[::hop]
+
+
+def window_targets(labels: NDArray[Any], task: str, window: int, hop: int) -> NDArray[Any]:
+    """Each window's commonest class, the labels on half of its rows, or its last row's values."""
+    starts = np.arange(0, len(labels) - window + 1, hop)
+    last = starts + window - 1
+    if task == "regression":
+        return np.asarray(labels[last])
+    if task == "multilabel":
+        sums = np.cumsum(labels, axis=0, dtype=np.float64)
+        return np.asarray(2 * (sums[last] - sums[starts] + labels[starts]) >= window, np.float32)
+    targets = labels[starts]
+    changes = np.cumsum(np.diff(labels, prepend=labels[0]) != 0)
+    for index in np.flatnonzero(changes[last] != changes[starts]):
+        targets[index] = np.bincount(labels[starts[index] : last[index] + 1]).argmax()
+    return np.asarray(targets)

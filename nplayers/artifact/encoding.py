@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nplayers.runtime.activations import Reduce, Softmax
+from nplayers.runtime.activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from nplayers.runtime.affine import Affine, Constant, Dense, ScaleShift
-from nplayers.runtime.block import Block
-from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
+from nplayers.runtime.convolution import (
+    AveragePool,
+    Convolution,
+    MaxPool,
+    TensorConvolution,
+    TransposedConvolution,
+)
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.joins import Add, Concat, Multiply, Where
-from nplayers.runtime.pointwise import Binarize, Clip, Elementwise, Rectifier
-from nplayers.runtime.pooling import AveragePool, MaxPool
 from nplayers.runtime.primitive import Primitive
-from nplayers.runtime.respro import Collapsed, SplitBlock, Stencil
-from nplayers.runtime.shaping import Pad, Slice, Take
-from nplayers.runtime.shaping_runtime import Reshape, Transpose
+from nplayers.runtime.respro import Block, Collapsed, SplitBlock, Stencil
+from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 from nplayers.runtime.skip import Skip
 
 from .hdf5 import Limits

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .outputs import LOGITS, PROBABILITIES
+from .info import LOGITS, PROBABILITIES
 from .program import Program
 
 _LAYOUTS = {1: "NC", 2: "NCL", 3: "NCHW", 4: "NCDHW"}

@@ -9,13 +9,12 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import single
 from nplayers.kernels.single import Step
+from nplayers.runtime.activations import Clip, Rectifier
 from nplayers.runtime.affine import Dense
-from nplayers.runtime.convolution import Convolution
+from nplayers.runtime.convolution import AveragePool, Convolution, MaxPool
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.joins import Add
-from nplayers.runtime.pointwise import Clip, Rectifier
-from nplayers.runtime.pooling import AveragePool, MaxPool
-from nplayers.runtime.shaping_runtime import Reshape
+from nplayers.runtime.shaping import Reshape
 
 # Past this many numbers in a node's arrays, the usual kernels' tiles, threads and Winograd pay.
 _SMALL = 1 << 18

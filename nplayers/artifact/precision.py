@@ -9,10 +9,10 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.runtime import chains
 from nplayers.runtime.affine import Affine, Dense, ScaleShift
-from nplayers.runtime.block import Block
 from nplayers.runtime.convolution import Convolution
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.primitive import Primitive, Stages
+from nplayers.runtime.respro import Block
 
 from .info import ModelInfo
 

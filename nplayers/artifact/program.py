@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd.backend import (
     Array,
+    Shape,
     array_module,
     device_of,
     resolve_device,
@@ -23,20 +24,17 @@ from nplayers.codegen.compiled import Compiled
 from nplayers.files import printable
 from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
+from nplayers.reports import plain_table
 from nplayers.runtime import chains
-from nplayers.runtime.caching import cached
 from nplayers.runtime.chains import as_stages
-from nplayers.runtime.checks import as_shape
 from nplayers.runtime.graph import Graph
-from nplayers.runtime.primitive import Stages, as_floats
+from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
 
 from . import hdf5, latency, predicting
 from .encoding import check_size, decode, encode, format_version
-from .info import ModelInfo
-from .inputs import check_scale
-from .outputs import LOGITS, kind_of_outputs
+from .info import LOGITS, ModelInfo, kind_of_outputs
 from .precision import check_float32
-from .summary import stage_table
+from .predicting import check_scale
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
@@ -286,3 +284,31 @@ def load(
             f"{limits.max_bytes:,}: if you trust it, raise max_bytes in Limits"
         )
     return program
+
+
+def stage_table(stages: Stages, shape: Shape) -> str:
+    """Each primitive's output, size and arithmetic. Those inside another are indented."""
+    heading = "stage", "output", "bytes", "multiply-adds"
+    return plain_table([heading, *_rows(chains.placed(stages, shape))])
+
+
+def _rows(places: Sequence[Place], indent: str = "") -> Iterator[tuple[str, ...]]:
+    for stage, before in places:
+        size = sum(array.nbytes for array in stage.arrays())
+        cost = stage.multiply_adds(before)
+        yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
+        if isinstance(stage, Graph):
+            yield from _node_rows(stage, before, indent + "  ")
+        else:
+            yield from _rows(stage.placed_inner(before), indent + "  ")
+
+
+def _node_rows(graph: Graph, shape: Shape, indent: str) -> Iterator[tuple[str, ...]]:
+    """Each node as `value = kind(inputs)`. The joins' cost stands in the graph's own row."""
+    shapes = graph.shapes(shape)
+    for value, (primitive, inputs) in enumerate(graph.nodes, 1):
+        rows: list[tuple[str, ...]] = [("", str(shapes[value]), "", "")]
+        if not isinstance(primitive, Join):
+            rows = list(_rows([(primitive, shapes[inputs[0]])], indent))
+        yield f"{indent}{value} = {primitive.kind}({', '.join(map(str, inputs))})", *rows[0][1:]
+        yield from rows[1:]

@@ -19,12 +19,12 @@ from nplayers.layers import Module
 from nplayers.plotting import optional_plots
 from nplayers.reports import Report, markdown, relative
 from nplayers.robustness import AttackCurve, attack_curves
-from nplayers.robustness import attack_report_robustness as report
+from nplayers.robustness import attack_report as report
 from nplayers.robustness.attacks import Attack, MaskedGradientError
 from nplayers.training import Checkpoint, read_checkpoint
 
-from .arguments_cli import add_device_argument, load_model, positive
-from .comparison import add_comparison_arguments, load_shared_data, name_files
+from .arguments import add_device_argument, load_model, positive
+from .scoring import add_comparison_arguments, load_shared_data, name_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

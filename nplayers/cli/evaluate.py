@@ -23,8 +23,7 @@ from nplayers.training import Evaluation, MultilabelEvaluation, evaluate
 from nplayers.training.metrics import Scores, baseline, beside_baseline, metric_name, worded
 from nplayers.training.report import finite, is_unbalanced
 
-from .arguments import add_data_arguments
-from .arguments_cli import add_device_argument, load_program, name_outputs, positive
+from .arguments import add_data_arguments, add_device_argument, load_program, name_outputs, positive
 from .scoring import load_split
 
 # With more classes than these, counts and then names are too small to read.

@@ -19,7 +19,7 @@ from nplayers.artifact.instructions import instructions
 from nplayers.export import to_c, to_onnx
 from nplayers.files import printable
 
-from .suffixes import check_suffix
+from .arguments import check_suffix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

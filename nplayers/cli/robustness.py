@@ -18,8 +18,8 @@ from nplayers.reports import Report, relative
 from nplayers.robustness import corruption_errors
 from nplayers.robustness import corruption_report as report
 
-from .arguments_cli import add_device_argument, load_program
-from .comparison import add_comparison_arguments, load_shared_data, name_files
+from .arguments import add_device_argument, load_program
+from .scoring import add_comparison_arguments, load_shared_data, name_files
 
 _GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}
 

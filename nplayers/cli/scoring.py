@@ -1,7 +1,7 @@
-"""The samples on which a command scores a trained model."""
+"""The samples on which a command scores one trained model, or compares several."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,16 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import notify
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA
-from nplayers.datasets.names import SPLIT_NAMES
+from nplayers.datasets.dataset import Trained
+from nplayers.datasets.paths import SPLIT_NAMES
 from nplayers.datasets.statistics import repeats_by_chance, sample_hashes, warn_of_copies
-from nplayers.datasets.trained import Trained
 from nplayers.files import printable
+from nplayers.reports import relative
 from nplayers.training import Checkpoint, read_checkpoint
 from nplayers.training.fingerprints import trained_on_already
 from nplayers.training.run import CHECKPOINT
 
-from .arguments import data_options
+from .arguments import add_data_arguments, data_options, positive
 
 # The options of a model's training run that hold again when the same reader is scored.
 _INHERITED = ("labels", "test_size", "white")
@@ -119,3 +120,50 @@ def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str,
         except MissingSplit as error:
             missing.append(error)
     raise ValueError(f"{missing[0]}: --split all scores everything") from missing[0]
+
+
+def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:
+    """Add the flags for the data and the report, whose folder is `out` by default."""
+    parser.add_argument("--out", type=Path, default=out, metavar="DIR", help=f"(default: {out})")
+    parser.add_argument("--split", metavar="NAME", help="(default: test, or else val)")
+    parser.add_argument("--limit", type=positive, metavar="N", help="use only N of the images")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
+    parser.add_argument("--batch-size", type=positive, default=128, metavar="N")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    add_data_arguments(parser)
+
+
+def name_files(paths: Iterable[Path]) -> dict[str, Path]:
+    """Short names for model files: the run's folder, or the file's stem, or else the whole path."""
+    files = list({path.resolve(): path for path in paths}.values())
+    names = [
+        path.absolute().parent.name if path.stem in ("model", "checkpoint") else path.stem
+        for path in files
+    ]
+    wholes = [relative(path) if path.is_relative_to(Path.cwd()) else str(path) for path in files]
+    return {
+        name if names.count(name) == 1 else whole: path
+        for name, whole, path in zip(names, wholes, files, strict=True)
+    }
+
+
+def load_shared_data(
+    args: argparse.Namespace, models: Mapping[str, Trained], files: Mapping[str, Path]
+) -> Dataset:
+    """The data that the arguments name, in the form that all of `models` take. Fills in --split."""
+    (first, like), *others = models.items()
+    for name, model in others:
+        if tuple(model.input_shape) != tuple(like.input_shape):
+            raise ValueError(
+                f"{name} takes inputs of shape {tuple(model.input_shape)} and {first} of shape "
+                f"{tuple(like.input_shape)}, so they cannot be shown the same images"
+            )
+        if model.classes and like.classes and model.classes != like.classes:
+            raise ValueError(f"{name} and {first} have different classes")
+    args.split, data = load_split(args, like, files[first], [(m, files[n]) for n, m in others])
+    if args.limit is None or args.limit >= len(data):
+        return data
+    # The first images of a set that is sorted by class, as a folder is, would be of one class.
+    if (np.diff(data.labels) >= 0).all():
+        return data.subset(np.arange(args.limit) * len(data) // args.limit)
+    return data.subset(slice(args.limit))

@@ -18,7 +18,7 @@ from nplayers.training import Search, Settings, run_sweep
 from nplayers.training.metrics import worded
 from nplayers.training.optimizers import OPTIMIZERS
 
-from .arguments_cli import positive
+from .arguments import positive
 from .train import add_run_arguments, given_settings, new_settings
 
 

@@ -23,13 +23,12 @@ from typing import Any
 from nplayers.files import printable
 from nplayers.models import PRESETS
 from nplayers.training import Settings, mpi_group, run_experiment
-from nplayers.training.choosing import DEFAULT_MODEL
 from nplayers.training.objective import LOSSES
 from nplayers.training.optimizers import OPTIMIZERS, SCHEDULES
 from nplayers.training.run import CHECKPOINT
+from nplayers.training.settings import DEFAULT_MODEL
 
-from .arguments import add_data_arguments, data_options
-from .arguments_cli import add_device_argument, key_value, positive
+from .arguments import add_data_arguments, add_device_argument, data_options, key_value, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

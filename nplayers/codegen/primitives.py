@@ -1,31 +1,110 @@
 """Each primitive as calls. To support another, register one function here."""
 
+import collections
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, to_host
+from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels.window import Axis, counts
-from nplayers.runtime.activations import Reduce, Softmax
+from nplayers.native.sources import vectorisable
+from nplayers.runtime.activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from nplayers.runtime.affine import Affine, Constant, Dense, ScaleShift
-from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
+from nplayers.runtime.convolution import (
+    AveragePool,
+    Convolution,
+    MaxPool,
+    TensorConvolution,
+    TransposedConvolution,
+)
+from nplayers.runtime.graph import Graph, Node
 from nplayers.runtime.joins import Add, Concat, Multiply, Where
-from nplayers.runtime.pointwise import Binarize, Clip, Elementwise, Rectifier
-from nplayers.runtime.pooling import AveragePool, MaxPool
-from nplayers.runtime.primitive import Primitive
-from nplayers.runtime.shaping import Pad, Slice, Take
-from nplayers.runtime.shaping_runtime import Reshape, Transpose
+from nplayers.runtime.primitive import Primitive, Stages
+from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 
-from . import elementwise, windows
-from .elementwise import along, combine
-from .schedule import Schedule, Word
-from .values import Value
+from . import windows
+from .schedule import Schedule, Struct, Value, Word, no_activation
 from .windows import Filters
+
+_MOST_AXES = 8
+
+_FUNCTION = """\
+KERNEL void {name}(isize count, float a, const float *restrict from, float *restrict out)
+{{
+    (void)a;
+    for (isize i = 0; i < count; i++) {{
+        const float x = from[i];
+        out[i] = {expression};
+    }}
+}}
+"""
 
 _REDUCING = "inference/reducing.h"
 _REDUCTIONS = {"sum": "TOTAL", "mean": "TOTAL", "max": "LARGEST", "min": "SMALLEST"}
+
+
+def combine(schedule: Schedule, operation: str, *operands: Value) -> Value:
+    """One of combining.h's operations, on values of one rank that broadcast."""
+    inputs = [schedule.viewed(each) for each in operands]
+    shape = tuple(map(max, zip(*(each.shape for each in inputs), strict=True)))
+    order = max(inputs, key=lambda each: (each.size, each.buffer.content is None)).order
+    inputs = [schedule.arranged(each, order) for each in inputs]
+    inputs += inputs[:1] * (3 - len(inputs))
+    axes: list[Any] = []
+    for axis in reversed(order):
+        steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in inputs]
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
+            axes[-1][0] *= shape[axis]
+        elif shape[axis] > 1:
+            axes.append([shape[axis], steps])
+    if len(axes) > _MOST_AXES:
+        raise ValueError(f"C cannot broadcast to shape {shape}: it has too many axes")
+    out, then, axes = schedule.new(shape, order), no_activation(), axes or [[1, [0, 0, 0]]]
+    how = Struct("combination", [Word(operation), then, len(axes), axes])
+    schedule.call(
+        "inference/combining.h", "combine", how, *inputs, out, result=out, activation=then
+    )
+    return out
+
+
+def clip(schedule: Schedule, x: Value, low: float, high: float) -> Value:
+    """x between two limits: by the kernel that makes it, if that can still be asked."""
+    call = schedule.open_call(x)
+    if not (call and call.activation):
+        x = combine(schedule, "FIRST", x)
+        call = schedule.calls[-1]
+    assert call.activation
+    rectifies = (low, high) == (0, math.inf)
+    call.activation[:] = (Word("RECTIFY"), 0.0, 0.0) if rectifies else (Word("CLIP"), low, high)
+    call.activation = None
+    return x
+
+
+def apply(schedule: Schedule, x: Value, name: str, expression: str, parameter: float) -> Value:
+    """A C expression of `x` and `a`, which must come from this library and not from a file."""
+    name = f"apply_{name}"
+    schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorisable(expression))
+    x = schedule.arranged(x)
+    out = schedule.new(x.shape, x.order)
+    schedule.call("exponential.h", name, x.size, float(parameter), x, out)
+    return out
+
+
+def along(
+    schedule: Schedule, x: Value, axes: Sequence[int], shape: Shape
+) -> tuple[Value, Value, tuple[int, int, int]]:
+    """`x` with `axes` together in memory, room for a result, and reducing.h's three sizes."""
+    x = schedule.viewed(x)
+    first = x.order.index(max(axes, key=x.sizes.__getitem__))
+    outer = [axis for axis in x.order[:first] if axis not in axes]
+    inner = [axis for axis in x.order[first:] if axis not in axes]
+    order = [*outer, *(axis for axis in x.order if axis in axes), *inner]
+    a, b, c = (math.prod(x.sizes[axis] for axis in part) for part in (outer, axes, inner))
+    return schedule.arranged(x, order), schedule.new(shape, order), (a, b, c)
 
 
 @functools.singledispatch
@@ -117,24 +196,24 @@ def _constant(stage: Constant, schedule: Schedule, x: Value) -> Value:
 def _rectifier(stage: Rectifier, schedule: Schedule, x: Value) -> Value:
     slope = None if stage.slope is None else schedule.weights(_by_channel(stage.slope, x))
     if slope is None:
-        return elementwise.clip(schedule, x, 0.0, math.inf)
+        return clip(schedule, x, 0.0, math.inf)
     return combine(schedule, "LEAKY", x, slope)
 
 
 @emit.register
 def _clip(stage: Clip, schedule: Schedule, x: Value) -> Value:
-    return elementwise.clip(schedule, x, stage.low, stage.high)
+    return clip(schedule, x, stage.low, stage.high)
 
 
 @emit.register
 def _binarize(stage: Binarize, schedule: Schedule, x: Value) -> Value:
-    return elementwise.apply(schedule, x, "sign", "x >= 0.0f ? 1.0f : -1.0f", 0)
+    return apply(schedule, x, "sign", "x >= 0.0f ? 1.0f : -1.0f", 0)
 
 
 @emit.register
 def _elementwise(stage: Elementwise, schedule: Schedule, x: Value) -> Value:
     expression = FUNCTIONS[stage.function].c
-    return elementwise.apply(schedule, x, stage.function, expression, stage.parameter)
+    return apply(schedule, x, stage.function, expression, stage.parameter)
 
 
 @emit.register
@@ -231,3 +310,47 @@ def _by_channel(numbers: Array, x: Value) -> Array:
 
 def _reach(axis: Axis) -> int:
     return (axis.taps - 1) * axis.dilation
+
+
+def emit_chain(stages: Stages, schedule: Schedule, x: Value) -> Value:
+    """Add the calls of a chain, with the skips and graphs in it, and give its output."""
+    nodes, values = _transposes_before_pads(Graph.of(stages).nodes), [x]
+    readers = collections.defaultdict(list)
+    for primitive, inputs in nodes:
+        for value in inputs:
+            readers[value].append(primitive)
+    margins: dict[int, Pad] = {}
+    for made, (primitive, inputs) in enumerate(nodes, 1):
+        values[-1].buffer.shared |= len(readers[made - 1]) > 1
+        given = [values[each] for each in inputs]
+        if isinstance(primitive, Pad) and _only_pads_windows(primitive, readers[made]):
+            margins[made] = primitive
+            values.append(given[0])
+        elif isinstance(primitive, Convolution) and inputs[0] in margins:
+            values.append(convolution(primitive, schedule, given[0], margins[inputs[0]]))
+        else:
+            values.append(emit(primitive, schedule, *given))
+    return values[-1]
+
+
+def _transposes_before_pads(nodes: Sequence[Node]) -> list[Node]:
+    """A transpose that alone reads a padding goes before it, so that a convolution meets that."""
+    found, reads = list(nodes), collections.Counter(each for node in nodes for each in node.inputs)
+    for place, (stage, inputs) in enumerate(nodes):
+        pad, source = found[inputs[0] - 1]
+        if (
+            isinstance(stage, Transpose)
+            and isinstance(pad, Pad)
+            and inputs[0]
+            and reads[inputs[0]] == 1
+        ):
+            before, after = (tuple(side[a] for a in stage.axes) for side in (pad.before, pad.after))
+            found[inputs[0] - 1] = Node(stage, source)
+            found[place] = Node(Pad(before, after, pad.value), inputs)
+    return found
+
+
+def _only_pads_windows(pad: Pad, readers: Stages) -> bool:
+    """Whether its readers can pad for themselves: the kernels do so unevenly too."""
+    convolved = readers and all(isinstance(each, Convolution) for each in readers)
+    return bool(convolved) and not (pad.value or pad.before[0] or pad.after[0])

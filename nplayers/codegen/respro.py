@@ -11,15 +11,11 @@ import numpy as np
 from nplayers.autograd.backend import to_host
 from nplayers.kernels import banded
 from nplayers.native.geometry import PANEL, parts
-from nplayers.runtime.block import Block
-from nplayers.runtime.respro import Collapsed, SplitBlock
+from nplayers.runtime.respro import Block, Collapsed, SplitBlock
 
-from . import packing, windows
-from .elementwise import combine
-from .primitives import emit
-from .schedule import Double, Schedule, Struct
-from .values import Value
-from .walking import emit_chain
+from . import windows
+from .primitives import combine, emit, emit_chain
+from .schedule import Double, Schedule, Struct, Value
 
 HEADER = "inference/respro.h"
 
@@ -81,7 +77,7 @@ def _add_quadratic(stage: Collapsed, schedule: Schedule, x: Value) -> None:
     strips = _strips(schedule, x, layout)
     places = np.arange(reach).reshape(layout.window[0], -1, layout.window[1])
     own = places[:tall, :, beside : beside + wide].ravel()
-    table, weights = packing.pieces(to_host(stage.form).reshape(-1, rows, reach), own)
+    table, weights = windows.pieces(to_host(stage.form).reshape(-1, rows, reach), own)
     steps = strips.steps[0], tall * strips.steps[1]
     axes = zip((across, down), stage.form.shape[:2], stage.middle, steps, strict=True)
     form = Struct("banded_form", [*axes, table.shape[1], Double(stage.form_scale)])

@@ -13,12 +13,13 @@ from nplayers.autograd.backend import Array, to_host
 from nplayers.kernels.pooling import divisors
 from nplayers.kernels.window import Axes, Axis, counts
 from nplayers.native import geometry
-from nplayers.native.geometry import PANEL, Geometry, round_up
+from nplayers.native.geometry import PANEL, Geometry, parts, round_up
 from nplayers.native.widening import widened_filters
 
-from . import packing
-from .schedule import Schedule, Struct, Word, no_activation
-from .values import Value
+from .schedule import Schedule, Struct, Value, Word, no_activation
+
+# As in banded.h.
+_PIECE_ROWS = 3
 
 _HEADER = "inference/convolving.h"
 # One sample uses each weight so few times that reading it counts. These are the multiply-adds that
@@ -28,6 +29,51 @@ _WEIGHT_COST, _TRANSFORM_COST = 6, 8
 _BAND_FLOATS = 1 << 14
 # Where a call of `convolve` has its addend.
 _ADDEND = 5
+
+
+def winograd_planes(weight: Array, side: int) -> Array:
+    """G k Gᵀ, packed as winograd.h takes it."""
+    points = np.array([0, 1, -1] if side == 2 else [0, 0.625, -0.625, 1.5, -1.5])
+    distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
+    if side == 2:
+        distances = np.abs(distances)  # There the sign is in Bᵀ.
+    g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
+    planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
+    for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
+        first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
+        planes = (first + second + third).swapaxes(0, 1)
+    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
+    return np.pad(panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
+
+
+def panels(matrices: Array) -> Array:
+    """(count, depth, columns) as (count, panels, depth, PANEL)."""
+    count, depth, columns = matrices.shape
+    return whole_panels(matrices).reshape(count, depth, parts(columns, PANEL), PANEL).swapaxes(1, 2)
+
+
+def whole_panels(array: Array) -> Array:
+    """With zeros after each row, up to a multiple of PANEL."""
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % PANEL)])
+
+
+def pieces(blocks: Array, own: Array) -> tuple[Array, Array]:
+    """The table (blocks, pieces, columns) and the weights of banded.h.
+
+    `blocks` is (count, rows, window), and `own` has the place in a window of each row's number.
+    """
+    spare = -len(own) % _PIECE_ROWS
+    rows = whole_panels(np.pad(blocks, [(0, 0), (0, spare), (0, 0)]))
+    split = rows.reshape(len(blocks), -1, _PIECE_ROWS, rows.shape[-1] // PANEL, PANEL)
+    used = split.any(axis=(2, 4))
+    kept = (used.cumsum(axis=-1) > 0) & (used[..., ::-1].cumsum(axis=-1)[..., ::-1] > 0)
+    kept[0, 0, 0] |= not kept.any()  # C has no empty arrays.
+    first, count = kept.argmax(axis=-1), kept.sum(axis=-1)
+    table = np.empty((*count.shape, 3 + _PIECE_ROWS), np.int32)
+    table[..., 0] = _PIECE_ROWS * (count.cumsum().reshape(count.shape) - count)
+    table[..., 1], table[..., 2] = first * PANEL, (first + count) * PANEL
+    table[..., 3:] = np.pad(own, (0, spare)).reshape(-1, _PIECE_ROWS)
+    return table, split.swapaxes(2, 3)[kept]
 
 
 class Filters(NamedTuple):
@@ -57,16 +103,16 @@ def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
         bias, outputs = None if bias is None else np.tile(to_host(bias), pixels), len(weight)
     if side := 0 if schedule.compact else _winograd_side(sizes):
         header, kernel = "winograd.h", f"winograd_{side}_block"
-        packed = packing.winograd_planes(weight, side)
+        packed = winograd_planes(weight, side)
         window = geometry.blocks(sizes, side, tasks=1)
     elif sizes.depthwise:
         header, kernel = "depthwise.h", "depthwise_patch"
-        packed = packing.whole_panels(weight.reshape(outputs, -1).T)
+        packed = whole_panels(weight.reshape(outputs, -1).T)
         window = geometry.patches(sizes, tasks=1)
     else:
         header, kernel = "direct.h", "direct_patch"
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
-        packed = packing.panels(by_group.reshape(groups, -1, outputs // groups))
+        packed = panels(by_group.reshape(groups, -1, outputs // groups))
         window = geometry.patches(sizes, tasks=1)
         window.scratch *= sizes.padded  # Without padding, inputs are read in place.
     schedule.headers[header] = None
@@ -99,7 +145,7 @@ def dense(schedule: Schedule, x: Value, matrix: Array, bias: Array | None) -> Va
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
     out, then = schedule.new((len(matrix),)), no_activation()
-    arrays = x, schedule.weights(packing.whole_panels(matrix)), schedule.weights(bias), out
+    arrays = x, schedule.weights(whole_panels(matrix)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])
     schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
     return out

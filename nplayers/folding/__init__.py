@@ -1,7 +1,6 @@
 """From a program to a faster one: merging, the cost model, and building M and Q."""
 
-from .checking import FoldError, check_fold
-from .lowering import LoweringError
+from .checking import FoldError, LoweringError, check_fold
 from .pipeline import STRATEGIES, fold
 
 __all__ = ["STRATEGIES", "FoldError", "LoweringError", "check_fold", "fold"]

@@ -1,11 +1,12 @@
-"""A fold compared with its model."""
+"""A fold compared with its model, and a user's `lower` with its layer's `forward`."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,18 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.artifact.precision import AGREEMENT, LARGE_SHIFT, relative_errors
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
-from nplayers.layers import Module
-from nplayers.layers.module import evaluation_mode, preserved
-from nplayers.runtime import Binarize, Block, Collapsed, Graph, chains
+from nplayers.layers import Module, lower
+from nplayers.layers.module import evaluation_mode, hook, preserved
+from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive, chains, primitive
 from nplayers.runtime.primitive import Stages, as_floats
 
 # A fold may lose this many times what the model itself loses to rounding.
 _NOISE_MARGIN = 8
 # Samples that go through the model at once, which bounds its memory.
 _CHUNK = 64
+
+# The sizes of the inputs on which a `lower` is tried: limits and saturation show only at some.
+_PROBE_SIZES = (0.1, 0.1, 1.0, 1.0, 1.0, 1.0, 10.0, 10.0, 100.0, 100.0)
 
 
 class FoldError(ValueError):
@@ -146,3 +150,81 @@ def _as_batch(samples: Any, shape: Shape) -> Array:
     if not len(batch):
         raise ValueError("a fold cannot be checked on no samples")
     return batch
+
+
+class LoweringError(ValueError):
+    """A layer's `lower` describes another function than its `forward`."""
+
+
+class _Lowered(NamedTuple):
+    """What a layer's `lower` returned for samples of `shape`."""
+
+    layer: Module
+    stages: primitive.Stages
+    shape: Shape
+
+
+def checked_lower(model: Module, shape: Shape) -> list[Primitive]:
+    """`lower`, with each user's `lower` that it calls compared with that layer's `forward`."""
+    names = {id(layer): name for name, layer in model.named_modules()}
+    calls: list[_Lowered] = []
+    try:
+        with contextlib.ExitStack() as stack:
+            for layer in model.modules():
+                if not hook(layer, "lower").__module__.startswith("nplayers."):
+                    stack.enter_context(_recording(layer, calls))
+            return lower(model, shape)
+    finally:  # A wrong shape fails in a later layer, and the cause should be named instead.
+        for call in calls:
+            if problem := _contradiction(*call):
+                place = f" (layer {name})" if (name := names[id(call.layer)]) else ""
+                raise LoweringError(
+                    f"{type(call.layer).__name__}{place} has a lower() of your own that "
+                    f"contradicts its forward(): {problem}"
+                )
+
+
+@contextlib.contextmanager
+def _recording(layer: Module, calls: list[_Lowered]) -> Iterator[None]:
+    """Note each call of `layer.lower`: only its callers know the shape that the layer gets."""
+    lowering, attributes = layer.lower, vars(layer)
+    overridden = "lower" in attributes
+
+    def recorded(input_shape: Shape) -> list[Primitive]:
+        stages = lowering(input_shape)
+        chains.shapes(chains.as_stages(stages), input_shape)
+        calls.append(_Lowered(layer, tuple(stages), input_shape))
+        return stages
+
+    attributes["lower"] = recorded
+    try:
+        yield
+    finally:
+        del attributes["lower"]
+        if overridden:
+            attributes["lower"] = lowering
+
+
+def _contradiction(layer: Module, stages: primitive.Stages, shape: Shape) -> str | None:
+    """How `stages` differ from `layer` on random inputs, if they do."""
+    after = chains.shapes(stages, shape)[-1]
+    x = np.random.default_rng(0).standard_normal((len(_PROBE_SIZES), *shape))
+    x = (x.T * _PROBE_SIZES).T.astype(layer.dtype)
+    x[4:6] = np.abs(x[4:6])  # For a layer that is only meant for positive inputs.
+    exact = [stage.map_arrays(primitive.host_float64) for stage in stages]
+    with np.errstate(all="ignore"):
+        expected, found = model_outputs(layer, x), chains.run(exact, x.astype(np.float64))
+        if expected.shape[1:] != after:
+            return f"it gives shape {after}, and forward() {expected.shape[1:]}"
+        sizes = _differences(expected, np.zeros(()))
+        errors = _differences(found, expected)
+    # Rounding can flip a sign in one sample, but a wrong formula shows in several.
+    wrong = np.isfinite(sizes) & ~(errors <= AGREEMENT * sizes + np.finfo(layer.dtype).tiny)
+    if wrong.sum() < 2:
+        return None
+    return f"they differ by {errors[wrong][0]:.3g} on outputs of up to {sizes[wrong][0]:.3g}"
+
+
+def _differences(a: Array, b: Array) -> Array:
+    """The largest difference in each sample."""
+    return np.abs(a.astype(np.float64) - b).reshape(len(a), -1).max(axis=1)

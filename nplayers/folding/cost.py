@@ -1,9 +1,11 @@
-"""How long a stage takes to run: the estimate behind `strategy="auto"`.
+"""What a fold is planned for, and how long a stage takes there: the estimate behind `auto`.
 
 The constants were fitted on two AVX2 cores. Only their ratios decide anything.
 """
 
 import math
+import os
+from typing import Any, NamedTuple
 
 from nplayers.autograd.backend import Shape
 from nplayers.kernels.banded import Layout
@@ -15,6 +17,24 @@ MULTIPLY_ADD = 1 / 55e9  # In a large matrix product.
 MOVE = 0.25e-9  # To read or write one number of a batch.
 BLAS_CALL = 400  # One product of a stack costs as much as moving this many numbers.
 FETCH = 0.2e-9  # To read one weight from memory, once for the whole batch.
+
+
+class Target(NamedTuple):
+    """What a fold is for."""
+
+    dtype: Any
+    device: str
+    batch_size: int
+    tolerance: float
+    max_memory: int
+
+
+def default_memory() -> int:
+    """Half of the machine's, in bytes."""
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    except (AttributeError, ValueError):  # Windows has no sysconf.
+        return 4 << 30
 
 
 def seconds(stages: Stages, shape: Shape, batch: int) -> float:

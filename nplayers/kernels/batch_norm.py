@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, fused, ufuncs
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, fused, replaceable, ufuncs
 
 from .buffers import empty, scratch
 from .channels import Activation, Channels, Limits, prelu_rows_gradient

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module, fused, ufuncs
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, array_module, fused, replaceable, ufuncs
 
 from .buffers import constant, empty, scratch
 from .layout import Rows

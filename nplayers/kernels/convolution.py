@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module
-from nplayers.autograd.dispatch import replaceable, try_replacement
+from nplayers.autograd.backend import Array, array_module, replaceable, try_replacement
 
 from . import grouped, im2col, piecewise, winograd
 from .buffers import empty

@@ -1,7 +1,6 @@
 """Matrix products on the kernels' own threads."""
 
-from nplayers.autograd.backend import Array, array_module
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, array_module, replaceable
 
 from .buffers import empty
 from .threads import map_tiles, tiles

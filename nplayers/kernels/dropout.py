@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, array_module, replaceable
 
 
 @replaceable

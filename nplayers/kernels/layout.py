@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, Shape, array_module, replaceable
 
 from .buffers import empty
 from .threads import stream_tiles, tiles

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, Shape, array_module, fused, replaceable, ufuncs
 from nplayers.autograd.elementwise import Function
 
 from .buffers import constant, empty

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, device_cache
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache, replaceable
 
 from . import sliding
 from .buffers import empty, scratch

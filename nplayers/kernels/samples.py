@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module, fused
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, array_module, fused, replaceable
 
 from .buffers import empty
 from .layout import Rows

@@ -1,7 +1,6 @@
 """The softmax, its logarithm, and cross-entropy."""
 
-from nplayers.autograd.backend import Array, array_module
-from nplayers.autograd.dispatch import replaceable
+from nplayers.autograd.backend import Array, array_module, replaceable
 
 
 def softmax(x: Array, axis: int, log: bool) -> Array:

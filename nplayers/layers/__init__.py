@@ -22,8 +22,7 @@ from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, Maske
 from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
-from .initialisation import init_identity
-from .initialization import Whitening2d
+from .initialization import Whitening2d, init_identity
 from .linear import Linear
 from .losses import (
     BCEWithLogitsLoss,
@@ -36,24 +35,44 @@ from .losses import (
     mse_loss,
 )
 from .module import Module, lower
-from .neuron_pooling import TensorMaxPool2d
-from .neurons import TensorConv2d, ToNeurons
-from .normalization import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalize
-from .padding import ZeroPad1d, ZeroPad2d, ZeroPad3d
-from .pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
-from .rescale import Rescale
-from .resizing import (
+from .neurons import TensorConv2d, TensorMaxPool2d, ToNeurons
+from .normalization import (
+    BatchNorm,
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    LayerNorm,
+    Normalize,
+)
+from .pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     AdaptiveAvgPool3d,
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
     AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
 )
-from .respro import ReSPro
-from .sample_norms import GroupNorm, LayerNorm
-from .shaping import cat, maximum, minimum, stack, where
-from .shaping_layers import Flatten, Identity, Unflatten
+from .respro import Rescale, ReSPro
+from .shaping import (
+    Flatten,
+    Identity,
+    Unflatten,
+    ZeroPad1d,
+    ZeroPad2d,
+    ZeroPad3d,
+    cat,
+    maximum,
+    minimum,
+    stack,
+    where,
+)
 from .state import Buffer
 from .step import training_step
 

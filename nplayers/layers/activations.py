@@ -15,11 +15,10 @@ from nplayers.kernels import softmax as softmax_kernels
 from nplayers.kernels.channels import Limits
 from nplayers.runtime import Binarize, Clip, Elementwise, Rectifier
 from nplayers.runtime import Softmax as SoftmaxStage
-from nplayers.runtime.checks import as_number, check_channels
+from nplayers.runtime.primitive import as_number, check_channels
 from nplayers.tracing import Symbol
 
-from .arguments import floats, weight_for
-from .arguments_layers import count
+from .arguments import count, floats, weight_for
 from .building import reserve
 from .module import Module
 from .state import snapshot

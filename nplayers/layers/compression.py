@@ -7,9 +7,8 @@ from nplayers.autograd.backend import Shape, array_module
 from nplayers.kernels import pointwise
 
 from .convolution import Conv2d
-from .linear import Linear
+from .linear import Linear, Weighted
 from .state import Buffer
-from .weighted import Weighted
 
 
 class _Binary(Weighted):

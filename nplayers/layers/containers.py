@@ -10,12 +10,11 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.tensor import unshared
 from nplayers.kernels.threads import serial_blas
-from nplayers.runtime import Block, ShapeError, chains, checks
+from nplayers.runtime import Block, ShapeError, chains, primitive
 from nplayers.runtime.skip import check_kept
 
 from .module import Module, acts_as, config_of, hook, is_linear, is_patched, lower
-from .rescale import Rescale
-from .respro import ReSPro, ReSProBlock, total_gain
+from .respro import Rescale, ReSPro, ReSProBlock, total_gain
 from .shaping import add
 
 
@@ -173,7 +172,7 @@ class ConformalLayers(_Container):
         With X = (x, ‖x‖) for a flattened sample, Y = L_M X, and Y[-1] += Xᵀ L_T X; the output is
         Y[:-1] / Y[-1]. These fill in with depth: `fold` is the fast way to run a block.
         """
-        shape = checks.as_shape(input_shape, "input_shape")
+        shape = primitive.as_shape(input_shape, "input_shape")
         (block,) = lower(self, shape)
         assert isinstance(block, Block)
         l_m, l_t = block.matrices(shape)

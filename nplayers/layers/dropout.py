@@ -5,7 +5,7 @@ from typing import Any
 
 from nplayers.autograd import Tensor
 from nplayers.kernels.dropout import factors
-from nplayers.tracing.errors import refusal
+from nplayers.tracing.recording import refusal
 
 from .activations import InPlaceLayer, stored
 from .arguments import floats

@@ -1,25 +1,51 @@
-"""A frozen first convolution that whitens patches (Jordan, arXiv 2404.00498)."""
+"""Starting weights: the identity, and whitening of patches (Jordan, arXiv 2404.00498)."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, to_device, to_host
-from nplayers.autograd.random import generator
-from nplayers.runtime.checks import check_image
+from nplayers.autograd.parameter import generator
+from nplayers.kernels.neurons import image_weight
+from nplayers.runtime.primitive import check_image
 
-from .arguments_layers import Size, count, per_axis
+from .arguments import Size, count, per_axis
 from .building import reserve
-from .convolving import Geometry
+from .convolution import Conv1d, Conv2d, Conv3d, Geometry
 from .module import Module
-from .state import Buffer
+from .neurons import TensorConv2d
+from .state import Buffer, snapshot
+
+_Convolution = TypeVar("_Convolution", bound=Conv1d | Conv2d | Conv3d | TensorConv2d)
 
 # More patches than this hardly change the covariance, and cost memory.
 _MOST_PATCHES = 500_000
+
+
+def init_identity(layer: _Convolution) -> _Convolution:
+    """Make a convolution's first filters copy its input channels, and return it.
+
+    Each of them gets a 1 at its centre, in each group. Any further filters and the bias stay as
+    they are. A deep stack then starts out shallow, and learns sooner (Jordan, arXiv 2404.00498).
+    """
+    if not isinstance(layer, Conv1d | Conv2d | Conv3d | TensorConv2d):
+        raise TypeError(f"init_identity takes a convolution, not a {type(layer).__name__}")
+    weight = snapshot(layer.weight).reshape(-1)
+    places: Array = np.arange(weight.size).reshape(layer.weight.shape)
+    if isinstance(layer, TensorConv2d):
+        places = image_weight(places, len(layer.contract))[None]
+    else:
+        places = places.reshape(layer.groups, -1, *places.shape[1:])
+    shared = np.arange(min(places.shape[1:3]))
+    weight[places[:, shared]] = 0
+    weight[places[:, shared, shared, *(size // 2 for size in layer.kernel_size)]] = 1
+    layer.weight.data = to_device(weight.reshape(layer.weight.shape), layer.weight.device)
+    return layer
 
 
 class _Reached(Exception):

@@ -11,8 +11,7 @@ from nplayers.autograd.backend import Array
 from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Take
 
-from .arguments import apply_linear, floats, weight_for
-from .arguments_layers import Size, per_axis
+from .arguments import Size, apply_linear, floats, per_axis, weight_for
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
 # Up to this height plus width of its output, PyTorch's CPU takes another kernel for "nearest".

@@ -16,17 +16,15 @@ import numpy as np
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, sparse_module, to_device
-from nplayers.autograd.random import generator
-from nplayers.runtime import Primitive, ShapeError, chains, checks
+from nplayers.autograd.parameter import generator
+from nplayers.runtime import Primitive, ShapeError, chains, primitive
 from nplayers.runtime.primitive import Stages
 from nplayers.tracing import Symbol, Trace, TraceError, trace
-from nplayers.tracing.errors import Origin, refusal
-from nplayers.tracing.preserving import Snapshot
-from nplayers.tracing.tracer import equal
+from nplayers.tracing.recording import Origin, refusal
+from nplayers.tracing.tracer import Snapshot, equal
 
 from . import summary
-from .arguments import converted, floats
-from .arguments_layers import PerAxis
+from .arguments import PerAxis, converted, floats
 from .state import Buffer, Stateful, not_a_parameter, places
 
 _Layer = TypeVar("_Layer", bound="Module")
@@ -203,19 +201,19 @@ class Module(Stateful):
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
         """The shape of one output sample."""
-        shape = checks.as_shape(input_shape, "input_shape")
+        shape = primitive.as_shape(input_shape, "input_shape")
         return chains.shapes(lower(self, shape), shape)[-1]
 
     def matrix(self, input_shape: Sequence[int]) -> Any:
         """A linear layer's sparse matrix over one flattened sample, bias left out."""
         if not is_linear(self):
             raise TypeError(f"{type(self).__name__} is not linear, so it has no matrix")
-        shape = checks.as_shape(input_shape, "input_shape")
+        shape = primitive.as_shape(input_shape, "input_shape")
         return self._placed(chains.matrix(lower(self, shape), shape).astype(self.dtype))
 
     def summary(self, input_shape: Sequence[int]) -> str:
         """A table of the layers' output shapes, parameters and multiply-adds for one sample."""
-        shape = checks.as_shape(input_shape, "input_shape")
+        shape = primitive.as_shape(input_shape, "input_shape")
 
         def row(name: str, layer: Module, before: Shape) -> summary.Row:
             size = sum(math.prod(parameter.shape) for parameter in layer.parameters())
@@ -298,7 +296,7 @@ class Module(Stateful):
         return getattr(hook(self, "lower"), "__func__", None) is not Module.lower
 
     def _trace(self, forward: Callable[[Tensor], Tensor], input_shape: Shape) -> Trace:
-        shape = checks.as_shape(input_shape, "input_shape")
+        shape = primitive.as_shape(input_shape, "input_shape")
         with _tracing(self):
             return trace(forward, type(self).__name__, shape, self.dtype, self.device)
 
@@ -357,7 +355,7 @@ class Module(Stateful):
 
 def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     """`model.lower`, checked against the shape, with errors that name the layer."""
-    shape = checks.as_shape(input_shape, "input_shape")
+    shape = primitive.as_shape(input_shape, "input_shape")
 
     def run() -> Stages:
         return chains.as_stages(hook(model, "lower")(shape))

@@ -21,15 +21,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nplayers.autograd import Tensor, no_grad, record
-from nplayers.autograd.backend import Array, Shape, array_module, fused
+from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
 from nplayers.kernels import samples
 from nplayers.kernels.buffers import constant
-from nplayers.runtime import Block, Primitive, chains
+from nplayers.runtime import Block, Primitive, ScaleShift, chains
 from nplayers.tracing import Symbol
 
-from . import samplewise
 from .module import Module, acts_as, hook, is_library, is_patched, lower
-from .rescale import Rescale
+from .state import Buffer
 from .step import current_step
 
 RANGE_DEPTH = 16
@@ -37,6 +36,117 @@ RANGE_DEPTH = 16
 
 # Near the ends of float64's range, with room for the squares and sums that these factors meet.
 _LEAST_UNIT, _MOST_WEIGHT = 1e-270, 1e280
+
+
+def sample_norms(x: Tensor) -> Tensor:
+    """The Euclidean norm of each sample. Its gradient at 0 is 0."""
+    data = x.data
+    found = samples.norms(data)
+    return record(found, [x], lambda g: [samples.scale(data, samples.quotient(g, found))])
+
+
+def scale(x: Tensor, factors: Tensor) -> Tensor:
+    """Each sample times its factor."""
+    data, by, wanted = x.data, factors.data, factors.requires_grad
+
+    def backward(g: Array) -> list[Array | None]:
+        return [samples.scale(g, by), samples.dots(data, g) if wanted else None]
+
+    return record(samples.scale(data, by), [x, factors], backward)
+
+
+def divide(values: Array, divisors: Tensor) -> Tensor:
+    """Constant `values` over `divisors`; 0, with gradient 0, where a divisor is 0."""
+    by = divisors.data
+    found = samples.quotient(values, by)
+    return record(found, [divisors], lambda g: [_divisor_gradient(g, found, by)])
+
+
+@fused
+def _divisor_gradient(g: Array, quotients: Array, divisors: Array) -> Array:
+    return -samples.quotient(g * quotients, divisors)
+
+
+class Rescale(Module):
+    """x / r, where r is the root mean square of the whole batch, or its running average.
+
+    It undoes the shrinking of a ReSPro block's output, about 8 times a layer. In training r is the
+    batch's own, and gradients flow through it. In evaluation it is `running_rms`, which is 1 until
+    the first batch overwrites it, and then follows with `momentum`. There is no epsilon, since r
+    may be as small as 1e-23; an all-zero batch gives zeros and leaves `running_rms` alone.
+    """
+
+    def __init__(self, momentum: float = 0.1) -> None:
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"Rescale's momentum must be from 0 to 1, not {momentum}")
+        self.momentum = float(momentum)
+        self.running_rms = Buffer(np.ones(()), keeps_dtype=True)
+        self.num_batches_tracked = Buffer(np.zeros((), np.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Symbol):
+            return x.then(ScaleShift(np.array([1 / self.running_rms.item()])))
+        x = x.to(self.device)
+        return self.scale(x, Tensor(array_module(x.data).ones(len(x))))
+
+    def scale(self, z: Tensor, factors: Tensor) -> Tensor:
+        """The layer applied to z times a factor for each sample, which float32 need not hold."""
+        if not self.training or self.statistics_frozen:
+            inverse = samples.reciprocal(self.running_rms.to(z.device).data)
+            return scale(z, factors * Tensor(inverse))
+        factors, rms = _over_batch_rms(factors, sample_norms(z), math.prod(z.shape[1:]))
+        running, seen = self.running_rms, self.num_batches_tracked
+        tracked = _track(rms, running.data, seen.data, self.momentum)
+        running.data, seen.data = map(array_module(rms).asarray, tracked)
+        return scale(z, factors)
+
+
+def _over_batch_rms(factors: Tensor, norms: Tensor, width: int) -> tuple[Tensor, Array]:
+    """factors / r, and r: the root mean square of the global batch, once times its factors.
+
+    `norms` are those of the samples without their factors, and each has `width` numbers.
+    """
+    step, own = current_step(), norms.data
+    size = float(max(step.samples(len(own)) * width, 1))
+    lengths = own * factors.data
+    pivot = step.sum(lengths.sum(keepdims=True))  # Dividing by it keeps the squares in range.
+    squares = step.sum(_squared_shares(lengths, pivot).sum(keepdims=True))
+    rms = _root_mean(pivot, squares, size)
+    scaled = samples.quotient(factors.data, rms)
+
+    def backward(g: Array) -> tuple[Array, Array]:
+        along = step.sum((g * scaled).sum(keepdims=True))
+        return _gradients(g, along, own, scaled, rms, size)
+
+    return record(scaled, [factors, norms], backward), rms.reshape(())
+
+
+@fused
+def _squared_shares(lengths: Array, pivot: Array) -> Array:
+    shares = samples.quotient(lengths, pivot)
+    return shares * shares
+
+
+@fused
+def _root_mean(pivot: Array, squares: Array, size: float) -> Array:
+    return pivot * ufuncs(pivot).sqrt(squares / size)
+
+
+@fused
+def _gradients(
+    g: Array, along: Array, norms: Array, scaled: Array, rms: Array, size: float
+) -> tuple[Array, Array]:
+    """Those for the factors and the norms. `along` is the whole batch's sum of g·scaled."""
+    through_rms = along / size * (norms * scaled)
+    return samples.quotient(g - through_rms * norms, rms), -through_rms * scaled
+
+
+@fused
+def _track(rms: Array, running: Array, seen: Array, momentum: float) -> tuple[Array, Array]:
+    """The running average and its count. `where` stands for `if`, so a GPU is not waited for."""
+    where, counts = ufuncs(rms).where, rms > 0.0
+    average = where(seen.astype(rms.dtype) > 0.0, running + (rms - running) * momentum, rms)
+    return where(counts, average, running), seen + counts
 
 
 class ReSPro(Module):
@@ -67,7 +177,7 @@ class ReSProBlock:
     def __call__(self, x: Tensor) -> Tensor:
         if isinstance(x, Symbol):
             return x.then(*self.lower(x.sample_shape))
-        z, start = x, samplewise.norms(x)
+        z, start = x, sample_norms(x)
         unit = constant(1, len(x), start.data)  # The numerator is unit · z.
         terms: list[_Term] = []
         restarts = self._restarts()
@@ -75,15 +185,15 @@ class ReSProBlock:
             if alpha is None:
                 z = layer(z)
                 continue
-            norms = samplewise.norms(z)
+            norms = sample_norms(z)
             terms.append(_Term(norms, unit, alpha))
             if place in restarts:
                 lengths = norms.data + (norms.data == 0)
-                z, unit = samplewise.scale(z, Tensor(1 / lengths)), unit * lengths
+                z, unit = scale(z, Tensor(1 / lengths)), unit * lengths
         alphas = [term.alpha for term in terms]
         # This refuses an α that is too small. A learnt one would have to be fetched from a GPU.
         _weights(itertools.takewhile(lambda alpha: not isinstance(alpha, Tensor), alphas))
-        factors = samplewise.divide(unit, _denominator(start, terms))
+        factors = divide(unit, _denominator(start, terms))
         may_look = z.device == "cpu" or current_step().key is None  # A step never waits for a GPU.
         if may_look and restarts and len(x) and unit.max() < _LEAST_UNIT:
             raise ValueError(
@@ -95,7 +205,7 @@ class ReSProBlock:
         factors = factors * math.prod(2 / _nonzero(alpha) for alpha in alphas)
         if may_look:
             _warn_if_vanished(samples.norms(z.data), factors.data, z.shape[1:], z.dtype)
-        return samplewise.scale(z, factors)
+        return scale(z, factors)
 
     def lower(self, shape: Shape) -> list[Primitive]:
         """The block as one primitive."""

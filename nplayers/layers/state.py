@@ -11,7 +11,7 @@ from nplayers.autograd.backend import resolve_device, to_device, to_host
 from nplayers.autograd.tape import recording
 from nplayers.autograd.tensor import as_tensor
 
-from .arguments_layers import PerAxis
+from .arguments import PerAxis
 
 # These hold no tensor, and are most of the attributes that each call would search.
 _PLAIN_TYPES = frozenset([bool, int, float, str, PerAxis, type(None), type(np.dtype(np.float32))])

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from nplayers.autograd.backend import Array, array_module
-from nplayers.autograd.random import generator
+from nplayers.autograd.parameter import generator
 from nplayers.kernels.threads import serial_blas
 
 

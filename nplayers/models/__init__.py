@@ -1,7 +1,6 @@
 """Ready-made networks, by name."""
 
-from .fine_tuning import for_fine_tuning
-from .presets import PRESETS, Preset, build, pretrained_weights
+from .presets import PRESETS, Preset, build, for_fine_tuning, pretrained_weights
 from .recipe import Recipe
 from .tensor import quadruple_skip_block, triple_skip_block
 from .weights import Weights

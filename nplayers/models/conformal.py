@@ -21,7 +21,7 @@ from nplayers.layers import (
     ReSPro,
     Sign,
 )
-from nplayers.layers.arguments_layers import count
+from nplayers.layers.arguments import count
 
 from .stacks import classifier
 

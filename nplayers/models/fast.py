@@ -22,9 +22,9 @@ from nplayers.layers import (
     Whitening2d,
     init_identity,
 )
-from nplayers.layers.arguments_layers import count
-from nplayers.layers.weighted import Weighted
-from nplayers.runtime.checks import as_number, as_shape
+from nplayers.layers.arguments import count
+from nplayers.layers.linear import Weighted
+from nplayers.runtime.primitive import as_number, as_shape
 
 from .recipe import Recipe
 

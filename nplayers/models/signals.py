@@ -17,7 +17,7 @@ from nplayers.layers import (
     ReLU,
     Unflatten,
 )
-from nplayers.layers.arguments_layers import count
+from nplayers.layers.arguments import count
 
 from .recipe import Recipe
 

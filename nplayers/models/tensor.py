@@ -19,8 +19,8 @@ from nplayers.layers import (
     TensorConv2d,
     ToNeurons,
 )
-from nplayers.layers.arguments_layers import count
-from nplayers.runtime.checks import as_number, as_shape
+from nplayers.layers.arguments import count
+from nplayers.runtime.primitive import as_number, as_shape
 
 from .stacks import classifier
 

@@ -10,7 +10,7 @@ from nplayers.artifact import Program
 from nplayers.autograd import no_grad
 from nplayers.extras import require
 
-from .pictures import PictureInput
+from .network import PictureInput
 
 _TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
 # Of the largest output. Rounding stays well below these, and a misread operator well above.

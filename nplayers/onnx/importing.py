@@ -1,8 +1,11 @@
 """`from_onnx`: which of a file's values are the input and the output, and the module between."""
 
+import graphlib
+import inspect
 import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +13,150 @@ import numpy as np
 from nplayers.artifact.hdf5 import Limits
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import no_grad
-from nplayers.autograd.backend import Shape
+from nplayers.autograd.backend import Array, Shape
 from nplayers.datasets import TASKS
 
-from .builder import Builder, Value
+from . import reading
+from .builder import Builder, Operand, Value
 from .network import Imported
-from .planning import needed_nodes, reads, unsupported
-from .reading import Budget, Source, input_sizes, prefixed
-from .walking import Walk
+from .operators.table import OPERATORS
+from .reading import CONSTANT_ONLY, OWN_DOMAINS, Budget, Source, branches, input_sizes, prefixed
+
+FIRST_OPSET, LAST_OPSET = 7, 29
+"""The versions whose changes to the operators are heeded."""
 
 # Stand-ins for a free batch size: primes that no layer's width is likely to be taken for.
 _STAND_IN_BATCHES = (13, 17)
+
+
+def needed_nodes(graph: Any, outputs: Sequence[str]) -> list[Any]:
+    """The nodes that `outputs` depend on, in the file's order if that can be run."""
+    nodes = list(graph.node)
+    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    before: dict[int, set[int]] = {}
+    pending = [makers[name] for name in outputs if name in makers]
+    while pending:
+        if (place := pending.pop()) not in before:
+            before[place] = {makers[name] for name in reads(nodes[place]) if name in makers}
+            pending += before[place]
+    if all(max(earlier, default=-1) < place for place, earlier in before.items()):
+        return [nodes[place] for place in sorted(before)]
+    try:
+        return [nodes[place] for place in graphlib.TopologicalSorter(before).static_order()]
+    except graphlib.CycleError:
+        raise ValueError("its nodes form a cycle") from None
+
+
+def reads(node: Any) -> Iterator[str]:
+    """The names that a node reads, those in its branches included."""
+    yield from filter(None, node.input)
+    for branch in branches(node):
+        yield from (each.name for each in branch.output)
+        yield from (name for inner in branch.node for name in reads(inner))
+
+
+def unsupported(source: Source, nodes: Sequence[Any], live: set[str]) -> Iterator[str]:
+    """The operators that cannot be run. `live` gains the names that depend on the input."""
+    for node in nodes:
+        name, computed = node.op_type, not live.isdisjoint(node.input)
+        if node.domain not in OWN_DOMAINS:
+            yield f"{node.domain}.{name}"
+        elif name not in OPERATORS and name not in CONSTANT_ONLY:
+            yield name
+        elif computed and name not in (*OPERATORS, "Shape", "Size"):
+            yield f"{name} (but on constants)"
+        elif not _version_is_known(source, name):
+            yield f"{name} of opset {source.opset} (opsets {FIRST_OPSET} to {LAST_OPSET} are read)"
+        for branch in branches(node):
+            yield from unsupported(source, branch.node, live)
+        shape_only = name in ("Shape", "Size") or (name == "CastLike" and node.input[0] not in live)
+        if not shape_only and not live.isdisjoint(reads(node)):
+            live.update(filter(None, node.output))
+
+
+def _version_is_known(source: Source, name: str) -> bool:
+    """Whether the operator has a meaning at the file's opset that it also has in our range."""
+    defs = source.onnx.defs
+    try:
+        since = defs.get_schema(name, max(source.opset, FIRST_OPSET)).since_version
+    except defs.SchemaError:
+        return False
+    return bool(since <= min(source.opset, LAST_OPSET))
+
+
+class Walk:
+    """One pass over a file, for one batch size."""
+
+    def __init__(self, source: Source, builder: Builder, entry: Any) -> None:
+        self.source, self.builder = source, builder
+        self.known: dict[str, Operand | None] = {"": None, entry.name: builder.input}
+        self.weights: dict[str, Any] = {}
+        self.missing: dict[str, str] = {}
+        # Values are all computed in one type, but `CastLike` gives constants the file's.
+        kind = source.dtype(entry.type.tensor_type.elem_type)
+        self.file_type = kind if kind.kind == "f" else np.dtype(np.float32)
+
+    def run(self, graph: Any, outputs: Sequence[str]) -> list[Operand]:
+        """Convert what `outputs` need of a graph, and give their values."""
+        self.weights |= {tensor.name: tensor for tensor in graph.initializer}
+        for node in needed_nodes(graph, outputs):
+            inputs = [self._get(name) for name in node.input]
+            with prefixed(_describe(node)):
+                results = self._convert(node, inputs)
+            self.known.update((k, v) for k, v in zip(node.output, results, strict=False) if k)
+            self.missing |= dict.fromkeys(node.output[len(results) :], _describe(node))
+        return [self._get(name) for name in outputs]
+
+    def _get(self, name: str) -> Any:
+        if name not in self.known:
+            if name in self.missing:
+                raise ValueError(f"{self.missing[name]}: only its first output is supported")
+            if name not in self.weights:
+                raise ValueError(f"it uses {name!r}, which nothing computes")
+            self.known[name] = self.source.array(self.weights[name], self.builder.budget)
+        return self.known[name]
+
+    def _convert(self, node: Any, inputs: list[Any]) -> Sequence[Operand]:
+        builder, operator = self.builder, node.op_type
+        if operator == "If":
+            branch = self.source.attributes(node)["then_branch" if inputs[0] else "else_branch"]
+            return self.run(branch, [each.name for each in branch.output])
+        if operator in ("Shape", "Size") and isinstance(inputs[0], Value):
+            return [
+                _measure(operator, builder.file_shape(inputs[0]), **self.source.attributes(node))
+            ]
+        if operator == "CastLike" and isinstance(inputs[1], Value):
+            inputs[1] = np.zeros((), self.file_type)
+        if not any(isinstance(each, Value) for each in inputs):
+            return reading.evaluate(self.source, builder.budget, node, inputs)
+        converter, attributes = OPERATORS[operator], self.source.attributes(node)
+        _check_arguments(converter, inputs, attributes)
+        builder.outputs = len(node.output)
+        results = converter(builder, *inputs, **attributes)
+        return results if isinstance(results, list) else [results]
+
+
+def _check_arguments(converter: Any, inputs: Sequence[Any], attributes: dict[str, Any]) -> None:
+    """A converter's signature says what it honours, and which inputs may be computed."""
+    parameters = list(inspect.signature(converter).parameters.values())[1:]
+    names = [each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY]
+    if unknown := [name for name in attributes if name not in names]:
+        raise ValueError(f"its attribute {', '.join(unknown)} is not supported")
+    for parameter, given in zip(parameters, inputs, strict=False):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            break
+        if isinstance(given, Value) and parameter.annotation not in (Value, Operand):
+            raise ValueError(f"its {parameter.name} must be a constant, but depends on the input")
+        if not isinstance(given, Value) and parameter.annotation is Value:
+            raise ValueError(f"its {parameter.name} must depend on the input")
+
+
+def _measure(operator: str, shape: Shape, start: int = 0, end: int | None = None) -> Array:
+    return np.array(shape[start:end] if operator == "Shape" else math.prod(shape), np.int64)
+
+
+def _describe(node: Any) -> str:
+    return f"{node.op_type} {node.name or node.output[0]!r}"
 
 
 def from_onnx(

@@ -1,5 +1,6 @@
-"""An ONNX graph under construction."""
+"""An ONNX graph under construction, and formulas as its nodes."""
 
+import ast
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -56,3 +57,19 @@ class OnnxGraph:
 def integers(values: Sequence[int]) -> Array:
     """Sizes or axes, in the type in which ONNX takes them."""
     return np.array(values, np.int64)
+
+
+def evaluate(graph: OnnxGraph, formula: str, x: str, a: float) -> str:
+    """Add the nodes of `formula`, for the value `x` and the number `a`, and return their output."""
+    names = {"x": x, "a": np.float32(a)}
+
+    def visit(node: ast.expr) -> str | Array:
+        match node:
+            case ast.Name(id=name):
+                return names[name]
+            case ast.Call(func=ast.Name(id=operator), args=operands, keywords=keywords):
+                attributes = {str(each.arg): ast.literal_eval(each.value) for each in keywords}
+                return graph.add(operator, *map(visit, operands), **attributes)
+        return np.float32(ast.literal_eval(node))
+
+    return str(visit(ast.parse(formula, mode="eval").body))

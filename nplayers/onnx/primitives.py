@@ -1,21 +1,99 @@
-"""The ONNX nodes for each kind of primitive."""
+"""The ONNX nodes for each kind of primitive.
+
+As in the runtime, the numbers of which a sample has one are float64, in columns of shape (N, 1):
+the squares of a deep block are out of float32's range.
+"""
 
 import functools
+import itertools
 import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nplayers import runtime
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.elementwise import FUNCTIONS
-from nplayers.kernels import pooling
+from nplayers.kernels import banded, pooling
 from nplayers.kernels.window import Axes, Window
+from nplayers.runtime import Collapsed
 from nplayers.runtime.chains import placed
 from nplayers.runtime.primitive import Stages
 
-from . import expressions, respro
+from . import nodes
 from .nodes import OnnxGraph, integers
+
+
+def squared_norms(graph: OnnxGraph, x: str) -> str:
+    """‖x‖² for each sample."""
+    return graph.add("ReduceSumSquare", _double_rows(graph, x), integers([1]))
+
+
+def norms(graph: OnnxGraph, x: str) -> str:
+    """‖x‖ for each sample."""
+    return graph.add("Sqrt", squared_norms(graph, x))
+
+
+def add_term(graph: OnnxGraph, o: str, weight: float, term: str) -> str:
+    """o + weight · term."""
+    return graph.add("Add", o, graph.add("Mul", term, np.float64(weight)))
+
+
+def divide(graph: OnnxGraph, z: str, scale: float, o: str) -> str:
+    """scale · z / o, and 0 where o is 0, with each sample flattened."""
+    zero = np.float64(0)
+    factors = graph.add("Div", np.float64(scale), o)
+    factors = graph.add("Where", graph.add("Equal", o, zero), zero, factors)
+    return graph.cast(graph.add("Mul", _double_rows(graph, z), factors), np.float32)
+
+
+def collapsed(graph: OnnxGraph, stage: Collapsed, x: str, shape: Shape, start: str) -> str:
+    """A collapsed block's output, where `start` is the first term of its denominator."""
+    flat = graph.add("Flatten", x)
+    o = graph.add("Add", start, np.float64(stage.constant))
+    o = add_term(graph, o, stage.form_scale, _quadratic(graph, flat, stage, shape))
+    if stage.form_bias is not None:
+        linear = graph.cast(graph.add("MatMul", flat, stage.form_bias[:, None]), np.float64)
+        o = add_term(graph, o, stage.form_scale, linear)
+    z = graph.shift(graph.add("MatMul", flat, stage.numerator.T), stage.numerator_bias)
+    return graph.reshape(graph.shift(divide(graph, z, stage.scale, o), stage.bias), stage.shape)
+
+
+def _quadratic(graph: OnnxGraph, flat: str, stage: Collapsed, shape: Shape) -> str:
+    """xᵀQx for each flattened sample of `shape`: Σ tileᵀ · block · window, as in `banded`."""
+    tiles, windows = _places(stage.layout(shape), shape)
+    # With the batch last, gathering copies runs of numbers, and a block multiplies all samples.
+    columns = graph.transpose(graph.add("Pad", flat, integers([0, 0, 0, 1])), (1, 0))
+    (across, down), (first, second) = tiles.shape[:2], stage.middle
+    sums = []
+    for (a, stored_a), (d, stored_d) in itertools.product(
+        banded.runs(range(across), across, stage.form.shape[0], first),
+        banded.runs(range(down), down, stage.form.shape[1], second),
+    ):
+        blocks = stage.form[stored_a, stored_d]
+        products = graph.add("MatMul", blocks, graph.add("Gather", columns, windows[a, d]))
+        terms = graph.add("Mul", products, graph.add("Gather", columns, tiles[a, d]))
+        terms = graph.cast(terms, np.float64)
+        sums.append(graph.add("ReduceSum", terms, integers([0, 1, 2]), keepdims=0))
+    return graph.reshape(graph.total(sums), [1])
+
+
+def _places(layout: banded.Layout, shape: Shape) -> tuple[Array, Array]:
+    """The indices of each tile and each window in a flattened sample with a zero appended."""
+    (rows, depth, columns), (tall, wide), (below, beside) = layout
+    across, down = layout.blocks[:2]
+    size = math.prod(shape)
+    grid = np.full((down * tall + below, depth, across * wide + 2 * beside), size, np.int32)
+    grid[:rows, :, beside : beside + columns] = banded.to_grid(np.arange(size).reshape(1, *shape))
+    windows = sliding_window_view(grid, (layout.window[0], depth, layout.window[1]))
+    windows = windows[::tall, 0, ::wide].swapaxes(0, 1)
+    tiles = windows[:, :, :tall, :, beside : beside + wide]
+    return tiles.reshape(across, down, -1), windows.reshape(across, down, -1)
+
+
+def _double_rows(graph: OnnxGraph, x: str) -> str:
+    return graph.cast(graph.add("Flatten", x), np.float64)
 
 
 def chain(stages: Stages, graph: OnnxGraph, x: str, shape: Shape) -> str:
@@ -129,7 +207,7 @@ def _transpose(stage: runtime.Transpose, graph: OnnxGraph, x: str, shape: Shape)
 
 @_convert.register
 def _elementwise(stage: runtime.Elementwise, graph: OnnxGraph, x: str, shape: Shape) -> str:
-    return expressions.evaluate(graph, FUNCTIONS[stage.function].onnx, x, stage.parameter)
+    return nodes.evaluate(graph, FUNCTIONS[stage.function].onnx, x, stage.parameter)
 
 
 @_convert.register
@@ -205,27 +283,27 @@ def _skip(stage: runtime.Skip, graph: OnnxGraph, x: str, shape: Shape) -> str:
 @_convert.register
 def _block(stage: runtime.Block, graph: OnnxGraph, x: str, shape: Shape) -> str:
     z, o = _fraction(stage, graph, x, shape)
-    return graph.reshape(respro.divide(graph, z, stage.scale, o), stage.output_shape(shape))
+    return graph.reshape(divide(graph, z, stage.scale, o), stage.output_shape(shape))
 
 
 @_convert.register
 def _collapsed(stage: runtime.Collapsed, graph: OnnxGraph, x: str, shape: Shape) -> str:
-    return respro.collapsed(graph, stage, x, shape, respro.norms(graph, x))
+    return collapsed(graph, stage, x, shape, norms(graph, x))
 
 
 @_convert.register
 def _split_block(stage: runtime.SplitBlock, graph: OnnxGraph, x: str, shape: Shape) -> str:
     z, o = _fraction(stage.front, graph, x, shape)
-    return respro.collapsed(graph, stage.rest, z, stage.front.output_shape(shape), o)
+    return collapsed(graph, stage.rest, z, stage.front.output_shape(shape), o)
 
 
 def _fraction(block: runtime.Block, graph: OnnxGraph, x: str, shape: Shape) -> tuple[str, str]:
     """A block's numerator and denominator."""
     boundaries = block.boundaries(shape)
-    o = respro.norms(graph, x)
+    o = norms(graph, x)
     for segment, before, weight in zip(block.segments, boundaries, block.weights, strict=False):
         x = chain(segment, graph, x, before)
-        o = respro.add_term(graph, o, weight, respro.squared_norms(graph, x))
+        o = add_term(graph, o, weight, squared_norms(graph, x))
     return chain(block.segments[-1], graph, x, boundaries[-2]), o
 
 

@@ -2,9 +2,8 @@
 
 from .attack_report import AttackCurve, attack_curves
 from .attacks import fgsm, pgd
-from .corruption import corruption_errors
-from .scores import CorruptionErrors
-from .significance import welch
+from .corruption import CorruptionErrors, corruption_errors
+from .corruption_report import welch
 
 __all__ = [
     "AttackCurve",

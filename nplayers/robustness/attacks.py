@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nplayers.artifact.info import ModelInfo
-from nplayers.artifact.inputs import check_scale
-from nplayers.artifact.outputs import LOGITS, as_logits
+from nplayers.artifact.info import LOGITS, ModelInfo, as_logits
+from nplayers.artifact.predicting import check_scale
 from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.autograd.tensor import unshared
@@ -19,9 +18,8 @@ from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module, Sequential, Sigmoid, Softmax
 from nplayers.layers.module import evaluation_mode
 from nplayers.layers.shaping import cat
-from nplayers.training.checks import output_kind
+from nplayers.training.checks import model_inputs, output_kind
 from nplayers.training.evaluation import numbered_for
-from nplayers.training.inference import model_inputs
 
 # Corners of the ε-box at which an image without a gradient is tried. Each costs a step.
 _PROBES = 8

@@ -1,18 +1,13 @@
 """The primitives that layers lower to, and the graph that joins them."""
 
-from .activations import Reduce, Softmax
+from .activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from .affine import Affine, Constant, Dense, ScaleShift
-from .block import Block
-from .checks import ShapeError
-from .convolution import Convolution, TensorConvolution, TransposedConvolution
+from .convolution import AveragePool, Convolution, MaxPool, TensorConvolution, TransposedConvolution
 from .graph import Graph, Node
 from .joins import Add, Concat, Multiply, Where
-from .pointwise import Binarize, Clip, Elementwise, Rectifier
-from .pooling import AveragePool, MaxPool
-from .primitive import Join, Primitive
-from .respro import Collapsed, SplitBlock, Stencil
-from .shaping import Pad, Slice, Take
-from .shaping_runtime import Reshape, Transpose
+from .primitive import Join, Primitive, ShapeError
+from .respro import Block, Collapsed, SplitBlock, Stencil
+from .shaping import Pad, Reshape, Slice, Take, Transpose
 from .skip import Skip
 
 __all__ = [

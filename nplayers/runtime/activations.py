@@ -1,4 +1,4 @@
-"""Primitives that look along whole axes of a sample. Axis 0 is the first after the batch."""
+"""Element-wise activations, the softmax, and reductions along a sample's axes."""
 
 import dataclasses
 import math
@@ -7,13 +7,85 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.elementwise import FUNCTIONS, function_named
+from nplayers.kernels import channels, pointwise
 from nplayers.kernels.softmax import softmax
 
 from .affine import Affine
-from .checks import ShapeError, as_shape
-from .primitive import Field, Primitive
+from .primitive import (
+    Field,
+    Primitive,
+    ShapeError,
+    as_number,
+    as_shape,
+    check_array,
+    check_channels,
+)
 
 OPERATIONS = ("sum", "mean", "max", "min")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rectifier(Primitive):
+    """x where it is positive, and `slope`·x elsewhere: ReLU without a slope, PReLU with one.
+
+    The slope has one number for each channel, or one for all.
+    """
+
+    kind = "rectifier"
+    slope: Array | None = None
+
+    def __post_init__(self) -> None:
+        check_array(self.slope, "slope", [None], optional=True)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape if self.slope is None else check_channels(self.kind, shape, len(self.slope))
+
+    def run(self, x: Array) -> Array:
+        return pointwise.relu(x) if self.slope is None else channels.prelu(x, self.slope)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clip(Primitive):
+    """x, kept between `low` and `high`."""
+
+    kind = "clip"
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        self._set(low=as_number(self.low, "low", False), high=as_number(self.high, "high", False))
+        if not self.low < self.high:
+            raise ValueError(f"the lower limit {self.low} must be below the upper {self.high}")
+
+    def run(self, x: Array) -> Array:
+        return pointwise.hardtanh(x, self.low, self.high)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Binarize(Primitive):
+    """1 where x ≥ 0, and -1 elsewhere."""
+
+    kind = "binarize"
+
+    def run(self, x: Array) -> Array:
+        return pointwise.sign(x)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Elementwise(Primitive):
+    """One of `autograd.elementwise.FUNCTIONS`, by name, with its `parameter` if it has one."""
+
+    kind, version = "elementwise", 2
+    function: str
+    parameter: float = 0.0
+
+    def __post_init__(self) -> None:
+        function_named(self.function)
+        self._set(parameter=as_number(self.parameter, "parameter"))
+
+    def run(self, x: Array) -> Array:
+        return pointwise.evaluate(x, FUNCTIONS[self.function], self.parameter)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

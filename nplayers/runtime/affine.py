@@ -9,9 +9,17 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, array_module, to_host
 from nplayers.kernels import channels, dense, pointwise
 
-from .checks import as_shape, broadcast, check_array, check_channels, check_features
-from .primitive import Field, LinearPrimitive, host_float64
-from .shaping_runtime import numbered, selection_matrix
+from .primitive import (
+    Field,
+    LinearPrimitive,
+    as_shape,
+    broadcast,
+    check_array,
+    check_channels,
+    check_features,
+    host_float64,
+)
+from .shaping import numbered, selection_matrix
 
 _HasWeight = TypeVar("_HasWeight", bound=Any)
 

@@ -1,22 +1,53 @@
-"""The convolutions: plain, transposed, and over tensor neurons."""
+"""The primitives that slide a window: convolutions of all kinds, and pooling."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
-from nplayers.kernels import channels, convolution, neurons, toeplitz
-from nplayers.kernels.window import Axes, Window, counts, sizes
+from nplayers.kernels import channels, convolution, neurons, pooling, toeplitz
+from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
 
 from .affine import scale_bias, scale_rows
-from .caching import cached
-from .checks import ShapeError, as_shape, check_array
-from .primitive import Field, LinearPrimitive, host_float64
-from .windows import image_axes, window_field, window_workspace
+from .primitive import (
+    Field,
+    LinearPrimitive,
+    Primitive,
+    ShapeError,
+    as_shape,
+    cached,
+    check_array,
+    check_image,
+    host_float64,
+)
+
+
+def image_axes(
+    who: str, shape: Shape, rank: int, depth: int | None, place: Callable[[Shape], Axes]
+) -> Axes:
+    """A window `place`d over an image of `depth` channels, or a ShapeError."""
+    check_image(who, shape, rank, depth)
+    try:
+        return place(shape[1:])
+    except ValueError as error:
+        raise ShapeError(who, shape, str(error)) from None
+
+
+def window_field(axis: Axis) -> Field:
+    """The receptive field of a sliding window."""
+    end = axis.start + (axis.taps - 1) * axis.dilation
+    return Field(Fraction(axis.stride), Fraction(axis.start), Fraction(end))
+
+
+def window_workspace(axes: Axes, depth: int) -> int:
+    """The numbers in a padded image or in all of its windows, whichever is more."""
+    padded = math.prod(max(axis.extent, axis.size) for axis in axes)
+    return depth * max(padded, math.prod(axis.count * axis.taps for axis in axes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -262,3 +293,90 @@ def neuron_axes(who: str, shape: Shape, window: Window) -> Axes:
         return window.axes(shape[1:3])
     except ValueError as error:
         raise ShapeError(who, shape, str(error)) from None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Pool(Primitive):
+    """What both poolings share. A stride left out is the kernel's size, a padding 0."""
+
+    kernel_size: Shape
+    stride: Shape = ()
+    padding: Shape = ()
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        kernel = as_shape(self.kernel_size, "kernel_size")
+        self._set(
+            kernel_size=kernel,
+            ceil_mode=bool(self.ceil_mode),
+            stride=as_shape(self.stride or kernel, "stride"),
+            padding=as_shape(self.padding or (0,) * len(kernel), "padding", 0),
+        )
+        if any(2 * p > k for p, k in zip(self.window.padding, kernel, strict=True)):
+            raise ValueError(f"padding {self.padding} is more than half of the kernel {kernel}")
+
+    @cached
+    def window(self) -> Window:
+        """The geometry of the sliding window."""
+        dilation = getattr(self, "dilation", ()) or (1,) * len(self.kernel_size)
+        return Window(self.kernel_size, self.stride, self.padding, dilation, self.ceil_mode)
+
+    def axes(self, shape: Shape) -> Axes:
+        """The window placed over an input."""
+        return image_axes(self.kind, shape, self.window.rank, None, self.window.axes)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        size = counts(self.axes(shape))
+        return (shape[0], *size)
+
+    def field(self, shape: Shape, axis: int) -> Field:
+        return window_field(self.axes(shape)[axis - 1])
+
+    def workspace(self, shape: Shape) -> int:
+        return shape[0] * math.prod(max(axis.extent, axis.size) for axis in self.axes(shape))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AveragePool(_Pool, LinearPrimitive):
+    """PyTorch's average pooling over any number of axes."""
+
+    kind = "average_pool"
+    count_include_pad: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(count_include_pad=bool(self.count_include_pad))
+
+    def run(self, x: Array) -> Array:
+        return pooling.average(x, self.axes(x.shape[1:]), self.count_include_pad)
+
+    def multiply_adds(self, shape: Shape) -> int:
+        return math.prod(self.output_shape(shape)) * math.prod(self.kernel_size)
+
+    def transpose(self, g: Array, shape: Shape) -> Array:
+        return pooling.average_transpose(g, self.axes(shape), self.count_include_pad)
+
+    def matrix(self, shape: Shape) -> Any:
+        return toeplitz.pooling_matrix(
+            self.axes(shape), shape[0], self.count_include_pad, np.empty(0)
+        )
+
+    def norm(self, shape: Shape) -> float:
+        # ‖U‖₂² is at most the largest row sum, which is 1, times the largest column sum.
+        ones = np.ones((1, 1, *self.output_shape(shape)[1:]))
+        return math.sqrt(self.transpose(ones, shape).max())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MaxPool(_Pool):
+    """PyTorch's maximum pooling over any number of axes."""
+
+    kind = "max_pool"
+    dilation: Shape = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(dilation=self.window.dilation)
+
+    def run(self, x: Array) -> Array:
+        return pooling.maximum(x, self.axes(x.shape[1:]))

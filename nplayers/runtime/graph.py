@@ -13,10 +13,8 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pointwise
 
 from . import chains
-from .caching import cached
-from .checks import as_shape
 from .joins import Add
-from .primitive import Field, Join, Place, Primitive, Stages
+from .primitive import Field, Join, Place, Primitive, Stages, as_shape, cached
 from .skip import Skip
 
 _Value = TypeVar("_Value")

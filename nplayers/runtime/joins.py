@@ -14,8 +14,7 @@ from nplayers.autograd.backend import Array, Shape, array_module
 from nplayers.kernels import moving, pointwise
 
 from .affine import Affine
-from .checks import as_shape, broadcast
-from .primitive import Join, Stages
+from .primitive import Join, Stages, as_shape, broadcast
 from .shaping import Pad
 
 

@@ -10,8 +10,7 @@ from nplayers.kernels import pointwise
 
 from . import chains
 from .chains import as_stages
-from .checks import ShapeError
-from .primitive import Field, Primitive, Stages
+from .primitive import Field, Primitive, ShapeError, Stages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

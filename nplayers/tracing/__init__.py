@@ -1,6 +1,6 @@
 """From a `forward` to primitives, by running it on a symbol that has a shape and no data."""
 
-from .errors import TraceError
+from .recording import TraceError
 from .symbol import Symbol
 from .tracer import Trace, trace
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import Origin
+from .recording import Origin
 
 _Formula = Callable[[int], Any]
 

@@ -10,7 +10,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.autograd.shaping import Index
 from nplayers.runtime import Primitive, Slice, Take
 
-from .errors import mixing, refusal
+from .recording import mixing, refusal
 
 
 def lower(index: Index, shape: Shape, batch_axis: int) -> tuple[list[Primitive], Shape]:

@@ -35,8 +35,7 @@ from nplayers.runtime import (
 )
 
 from . import batch_size, indexing
-from .errors import TraceError, mixing, refusal
-from .recording import Recording
+from .recording import Recording, TraceError, mixing, refusal
 
 # Each comparison, as a function of the difference of its sides, and that difference's sign.
 _COMPARISONS: dict[Any, tuple[str, int]] = {

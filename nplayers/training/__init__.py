@@ -3,9 +3,9 @@
 from .checkpoint import Checkpoint, load_checkpoint, read_checkpoint, save_checkpoint
 from .evaluation import evaluate
 from .fitting import fit
-from .history import Epoch, History
 from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation
 from .parallel import Group, mpi_group
+from .report import Epoch, History
 from .run import run_experiment
 from .settings import Settings
 from .sweep import BestTrial, Search, run_sweep

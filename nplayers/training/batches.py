@@ -1,20 +1,76 @@
-"""What decides the content of each training batch, apart from the data."""
+"""Training batches: their order, augmentation, progressive resizing, and the GPU's copy."""
 
-from collections.abc import Callable, Generator
+import math
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    array_module,
+    device_cache,
+    free_bytes,
+    to_device,
+)
 from nplayers.datasets import Batch, Dataset, batches, count_batches
+from nplayers.kernels.cuda import batches as kernels
+from nplayers.kernels.cuda.launching import can_launch
+from nplayers.kernels.threads import serial_blas
+from nplayers.layers import Module
 
+from .fingerprints import arguments_of, function_name
 from .parallel import Group
-from .plans import arguments_of, function_name
-from .resident import Resident
+
+# A set may take this share of the GPU's free memory. The rest is for the model's activations.
+_SHARE = 0.25
+# The set goes up in parts, so that a memory-mapped one is never whole in the host's memory.
+_UPLOAD_BYTES = 64 << 20
 
 Augmentation: TypeAlias = Callable[[Array, np.random.Generator], Array]
+
+
+class Resident:
+    """The samples of `data` on the current GPU. The labels stay on the host, which checks them."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+        self._samples = _library(data).empty((len(data), *data.sample_shape), data.dtype)
+        self.upload()
+
+    def upload(self) -> None:
+        """Copy the samples from the host, as they are now."""
+        data = self._data
+        step = max(_UPLOAD_BYTES // _sample_bytes(data), 1)
+        for first in range(0, len(data), step):
+            part = slice(first, first + step)
+            self._samples[part] = to_device(data.take(part), "cuda")
+
+    @staticmethod
+    def fits(data: Dataset, largest_batch: int) -> bool:
+        """Whether there is room for `data`, and a kernel for its batches."""
+        has_kernel = can_launch(_library(data)) and kernels.suits(
+            (largest_batch, *data.sample_shape)
+        )
+        return has_kernel and len(data) * _sample_bytes(data) <= _SHARE * free_bytes()
+
+    def batches(self, batch_size: int, **options: Any) -> Generator[Batch, None, None]:
+        """The batches that `datasets.batches` makes, with their inputs on the GPU."""
+        reflect = bool(options.get("reflect"))
+        for batch in batches(self._data, batch_size, deferred=True, **options):
+            picks = batch.inputs["row"], batch.inputs["shifts"], batch.inputs["mirrored"]
+            yield batch._replace(inputs=kernels.take(self._samples, *picks, reflect))
+
+
+def _library(data: Dataset) -> Any:
+    return array_module(to_device(data.take(slice(0)), "cuda"))
+
+
+def _sample_bytes(data: Dataset) -> int:
+    return math.prod(data.sample_shape) * data.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -72,3 +128,52 @@ class Sampling:
     def _min_size(self) -> int:
         """A last batch of one sample, which BatchNorm would refuse, joins the one before."""
         return self.batch_size if self.full_batches else min(2, self.batch_size)
+
+
+@dataclass(frozen=True)
+class Shrinking:
+    """A run of `epochs` in equal parts, each with its factor for the sides of the images."""
+
+    scales: Sequence[float]
+    epochs: int
+
+    def check(self, model: Module, shape: Shape) -> None:
+        """Refuse scales that the model cannot train with, on samples of `shape`."""
+        scales = list(self.scales)
+        if scales[-1:] != [1] or not all(0 < scale <= 1 for scale in scales):
+            raise ValueError(f"scales must be above 0, at most 1, and end with 1; got {scales}")
+        if len(shape) < 2:
+            raise ValueError(f"scales needs an axis after the channels, and samples are {shape}")
+        for scale in set(scales) - {1}:
+            small = (shape[0], *(_side(side, scale) for side in shape[1:]))
+            try:
+                model.output_shape(small)
+            except ValueError as error:
+                raise ValueError(
+                    f"scales needs a model that also takes samples of shape {small}, such as one "
+                    f"that ends in a global pool: {error}"
+                ) from error
+
+    def __call__(self, inputs: Array, epoch: int) -> Array:
+        """A batch, at the size for an epoch, which counts from 0."""
+        scale = self.scales[math.ceil((epoch + 1) * len(self.scales) / self.epochs) - 1]
+        if scale == 1:
+            return inputs
+        xp, small = array_module(inputs), inputs.astype(np.result_type(inputs.dtype, np.float32))
+        with serial_blas:
+            for side in inputs.shape[2:]:  # Each product takes axis 2, and puts its result last.
+                means = _area_means(side, _side(side, scale), small.dtype, xp)
+                small = xp.tensordot(small, means, axes=(2, 1))
+        return xp.rint(small).astype(np.uint8) if inputs.dtype == np.uint8 else small
+
+
+def _side(side: int, scale: float) -> int:
+    return max(1, round(side * scale))
+
+
+@device_cache(16)
+def _area_means(before: int, after: int, dtype: Any, xp: Any) -> Array:
+    """Row i has the share of each old pixel in the area that the new pixel i covers."""
+    edges = np.linspace(0, before, after + 1)[:, None]
+    shares = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
+    return xp.asarray(shares.astype(dtype))

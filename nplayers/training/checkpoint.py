@@ -15,14 +15,20 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.optim import Optimizer
 from nplayers.datasets import Data, Dataset, as_dataset
-from nplayers.datasets.targets import check_task
+from nplayers.datasets.dataset import check_task
 from nplayers.layers import Module, from_config
 from nplayers.layers.module import config_of
-from nplayers.runtime.checks import as_shape
+from nplayers.runtime.primitive import as_shape
 
-from .fingerprints import activations_of, layer_change, layers_of, record_training
+from .fingerprints import (
+    activations_of,
+    arguments_of,
+    differences,
+    layer_change,
+    layers_of,
+    record_training,
+)
 from .optimizers import Schedule, Update
-from .plans import arguments_of, differences
 
 StrPath = str | os.PathLike[str]
 _SYMPTOMS = (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError)

@@ -1,4 +1,4 @@
-"""What `fit` and `evaluate` find out about a model, so that no score of theirs is void."""
+"""Running a model as it is scored, and what `fit` and `evaluate` find out about it first."""
 
 import contextlib
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from nplayers.artifact import Program
-from nplayers.artifact.inputs import fills_gaps
-from nplayers.artifact.outputs import LOGITS, as_logits, kind_of_outputs, kind_of_values
-from nplayers.autograd.backend import Array, to_device
+from nplayers.artifact.info import LOGITS, as_logits, kind_of_outputs, kind_of_values
+from nplayers.artifact.predicting import fills_gaps
+from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import chunks
 from nplayers.layers import Module, ReSPro, lower
-from nplayers.layers.module import preserved
+from nplayers.layers.module import evaluation_mode, preserved
 from nplayers.runtime import Graph
-
-from .inference import outputs_of
+from nplayers.runtime.primitive import as_floats
 
 # Outputs that differ by no more than this many roundings of the largest carry no signal.
 _ROUNDINGS = 8
@@ -23,6 +23,19 @@ _ROUNDINGS = 8
 _COMPARED = (4, 512)
 # The samples that run at once, and the times that weights are shaken.
 _BATCH = _SHAKES = 16
+
+
+def model_inputs(model: Module, inputs: Array) -> Array:
+    """A batch as floats on the model's device. uint8 travels as it is, being 4 times smaller."""
+    return as_floats(to_device(inputs, model.device), model.dtype)
+
+
+def outputs_of(model: Module | Program, inputs: Array) -> Tensor:
+    """A batch's outputs in evaluation mode, with nothing recorded for a gradient."""
+    if not isinstance(model, Module):
+        return Tensor(to_host(model(inputs)))
+    with evaluation_mode(model), no_grad():
+        return model(model_inputs(model, inputs))
 
 
 class IgnoredInputError(FloatingPointError):

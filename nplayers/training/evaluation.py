@@ -6,14 +6,13 @@ import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.artifact.info import ModelInfo
-from nplayers.artifact.inputs import check_scale
+from nplayers.artifact.predicting import check_scale
 from nplayers.autograd import no_grad
 from nplayers.datasets import Data, Dataset, batches
 from nplayers.datasets.classes import is_numbered, matched
 from nplayers.layers import Module
 
-from .checks import check_gaps, output_kind, spread_samples
-from .inference import outputs_of
+from .checks import check_gaps, output_kind, outputs_of, spread_samples
 from .metrics import Scores
 from .objective import TASKS, LossFunction, Objective
 from .parallel import Group

@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 
 from nplayers.artifact.info import ModelInfo
-from nplayers.artifact.inputs import check_scale
+from nplayers.artifact.predicting import check_scale
 from nplayers.autograd.optim import Optimizer
-from nplayers.autograd.random import generator
+from nplayers.autograd.parameter import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
 from nplayers.datasets.classes import matched, places_of
 from nplayers.files import owning
 from nplayers.kernels import engine, release_buffers
-from nplayers.layers import Module
+from nplayers.layers import Module, Whitening2d
 
-from .batches import Augmentation, Sampling
+from .batches import Augmentation, Sampling, Shrinking
 from .checkpoint import Checkpoint, StrPath, refusing_inconsistent
-from .checks import check_gaps, check_uses_input, output_kind, spread_samples, traced
+from .checks import check_gaps, check_uses_input, output_kind, outputs_of, spread_samples, traced
 from .fingerprints import record_training
-from .history import Epoch, History
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
 from .optimizers import Schedule, Update, make_optimizer, make_schedule
 from .parallel import Group
-from .progress import Progress
+from .report import Epoch, History, Progress
 from .resume import Saver, find_checkpoint
-from .shrinking import Shrinking
-from .whitening import fit_whitening
 
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32
+
+# How many input values to look at: about 500 pictures of 32×32, or the least number of large ones.
+_VALUES, _LEAST_SAMPLES = 1_500_000, 64
 
 
 def fit(
@@ -249,3 +249,15 @@ def _choose_seed(seed: int | None, saved: Checkpoint | None, path: str, group: G
     if seed < 0:
         raise ValueError(f"seed must be 0 or more; got {seed}")
     return seed
+
+
+def fit_whitening(model: Module, train: Dataset) -> None:
+    """Fit each `Whitening2d` that is still random, in order, to samples from all over `train`."""
+    layers = [m for m in model.modules() if isinstance(m, Whitening2d) and not m.fitted.numpy()]
+    if not layers:
+        return
+    wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
+    rows = np.linspace(0, len(train) - 1, min(wanted, len(train))).astype(np.intp)
+    samples = train.take(rows)
+    for layer in layers:
+        layer.whiten_within(lambda: outputs_of(model, samples))

@@ -16,19 +16,16 @@ from nplayers.autograd import Parameter
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.datasets import Batch, Dataset
 from nplayers.datasets.statistics import listed
-from nplayers.layers import Module, training_step
+from nplayers.layers import Masked, Module, training_step
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
-from .batches import Sampling
+from .batches import Sampling, Shrinking
+from .checks import model_inputs, outputs_of
 from .evaluation import score
-from .history import Epoch, History
-from .inference import model_inputs, outputs_of
 from .objective import Objective
 from .optimizers import Update
 from .parallel import Group
-from .progress import Progress
-from .pruning import masked_prefixes, prune
-from .shrinking import Shrinking
+from .report import Epoch, History, Progress
 
 # Losses stay on the device for this many steps: reading one makes the host wait for a GPU.
 LOG_EVERY = 25
@@ -37,6 +34,28 @@ SAVE_EVERY_SECONDS = 300.0
 # Short epochs are printed and saved this often at most: a save can take longer than they do.
 _REPORT_EVERY_SECONDS = 1.0
 _CUT_OFF = "numpy(), data, detach() or Tensor(...) in forward or in the loss cuts off all before it"
+
+
+def masked_prefixes(model: Module) -> list[str]:
+    """What the `state_dict` keys of each masked layer start with."""
+    names = [name for name, module in model.named_modules() if isinstance(module, Masked)]
+    return [f"{name}." if name else "" for name in names]
+
+
+def prune(model: Module, trained: Mapping[str, Array], keep: float) -> None:
+    """Mask each layer to the share `keep` of its weights that are largest in `trained`.
+
+    This is the "large final" criterion of Zhou et al. (2019). A layer keeps one weight at least.
+    """
+    state = model.state_dict()
+    for prefix in masked_prefixes(model):
+        weight, old_mask = trained[f"{prefix}weight"], trained[f"{prefix}mask"]
+        largest = np.argsort(-np.abs(weight * old_mask), axis=None, kind="stable")
+        mask = np.zeros(weight.shape, old_mask.dtype)
+        mask.flat[largest[: max(1, round(keep * weight.size))]] = 1
+        state[f"{prefix}mask"] = mask * old_mask
+        state[f"{prefix}weight"] *= mask
+    model.load_state_dict(state)
 
 
 @dataclass(frozen=True)

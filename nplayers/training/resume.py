@@ -15,10 +15,16 @@ from nplayers.datasets import Dataset
 from nplayers.layers.module import config_of
 
 from .checkpoint import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
-from .fingerprints import activations_of, fingerprint, is_library_only, layer_change, layers_of
-from .inference import outputs_of
+from .checks import outputs_of
+from .fingerprints import (
+    activations_of,
+    differences,
+    fingerprint,
+    is_library_only,
+    layer_change,
+    layers_of,
+)
 from .loop import Trainer
-from .plans import differences
 
 # The share of the largest output by which another device or engine may differ, with room to spare.
 _ROUNDING = 0.01

@@ -1,6 +1,7 @@
 """A whole run: settings in; a checkpoint, an artifact, metrics and learning curves out."""
 
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,28 +9,33 @@ from pathlib import Path
 from typing import Any
 
 from nplayers import datasets
+from nplayers.artifact import Program, load
 from nplayers.autograd.backend import resolve_device
+from nplayers.datasets import Dataset
 from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.statistics import check_learnable, copies_of, warn_of_copies
 from nplayers.files import check_replaceable, owning
+from nplayers.folding import fold
 from nplayers.kernels import get_num_threads, set_num_threads
+from nplayers.layers import Module
 
 from . import report
-from .artifact import save_artifact
 from .checkpoint import Checkpoint, StrPath, read_checkpoint
+from .checks import spread_samples
 from .evaluation import evaluate
 from .fitting import fit
-from .history import Epoch
 from .metrics import baseline
 from .parallel import Group
 from .preparation import Prepared, prepare
-from .progress import Progress
-from .report import CURVES, METRICS
+from .report import CURVES, METRICS, Epoch, Progress
 from .settings import Settings
 
 ARTIFACT, CHECKPOINT = "model.h5", "checkpoint.h5"
 # A resumed run may go on for longer, and its data may have moved.
 _FREE_ON_RESUME = ("epochs", "min_steps", "patience", "max_steps", "data")
+
+# Training samples on which the program is compared with the model. More would only cost time.
+_CHECKED = 128
 
 
 def run_experiment(
@@ -181,3 +187,13 @@ def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
         "strategy": program.report.get("strategy"),
         "artifact_bytes": (out / ARTIFACT).stat().st_size,
     }
+
+
+def save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Program:
+    """Fold `model` into `path`, and return the file as loaded. One that differs is not saved."""
+    samples = spread_samples(train, _CHECKED)
+    program = fold(model, train.sample_shape, check=samples)
+    if fallback := program.report.get("fallback"):
+        warnings.warn(f"the artifact is right, but may be slower: {fallback}", stacklevel=3)
+    program.save(path)
+    return load(path, device=device)

@@ -8,7 +8,7 @@ import numpy as np
 from nplayers import models
 from nplayers.autograd import manual_seed, no_grad
 from nplayers.autograd.backend import Array, Shape
-from nplayers.cli.arguments_cli import key_value
+from nplayers.cli.arguments import key_value
 from nplayers.layers import Module, Sequential
 
 from .networks import NETWORKS

@@ -30,7 +30,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr(
-        "nplayers.datasets.published.sources.cache_folder", lambda: tmp_path / ".cache"
+        "nplayers.datasets.published.download.cache_folder", lambda: tmp_path / ".cache"
     )
     write_cifar10(tmp_path / ".cache/cifar10", "binary")
 

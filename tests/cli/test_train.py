@@ -14,7 +14,7 @@ import pytest
 
 from nplayers.artifact import load
 from nplayers.cli import main
-from nplayers.cli.arguments_cli import load_model
+from nplayers.cli.arguments import load_model
 from nplayers.models import PRESETS
 from nplayers.training import load_checkpoint, read_checkpoint
 from tests.training.tiny import assert_same_state, images, write_npz

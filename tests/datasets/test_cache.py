@@ -6,7 +6,7 @@ import filelock
 import numpy as np
 import pytest
 
-from nplayers.datasets import cache, load
+from nplayers.datasets import archives, load
 from nplayers.datasets.archives import unpack
 from nplayers.datasets.published.download import download
 
@@ -31,7 +31,7 @@ def test_a_tar_replaced_by_one_of_the_same_size_and_time(tmp_path):
 def test_the_lock_holds_on_any_system(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.platform", "win32")
     other = filelock.FileLock(tmp_path / ".entry.lock", timeout=0)
-    with cache.filling(tmp_path / "entry"), pytest.raises(filelock.Timeout):
+    with archives.filling(tmp_path / "entry"), pytest.raises(filelock.Timeout):
         other.acquire()
     with other:
         assert other.is_locked
@@ -49,5 +49,5 @@ def test_a_rename_waits_for_a_scanner(tmp_path, server, monkeypatch):
 
     monkeypatch.setattr(Path, "replace", replace)
     assert download(server.publish("a", b"one"), tmp_path).read_bytes() == b"one"
-    assert (cache.cached("kind", "a", "1", lambda to: (to / "b").touch()) / "b").exists()
+    assert (archives.cached("kind", "a", "1", lambda to: (to / "b").touch()) / "b").exists()
     assert len(refusals) == 4

@@ -9,7 +9,7 @@ from scipy import ndimage, stats
 from nplayers import datasets
 from nplayers.datasets import CORRUPTIONS, SEVERITIES, corrupt
 from nplayers.datasets.corruptions.filters import resample, smear
-from nplayers.datasets.corruptions.weather_corruptions import diamond_square
+from nplayers.datasets.corruptions.weather import diamond_square
 
 DETERMINISTIC = {
     "defocus_blur",

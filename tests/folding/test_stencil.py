@@ -8,7 +8,7 @@ import pytest
 import nplayers as nl
 from nplayers.artifact import Program
 from nplayers.folding.collapse import banding, form
-from nplayers.folding.target import Target
+from nplayers.folding.cost import Target
 from nplayers.kernels import banded
 from nplayers.runtime import Stencil
 from tests import random_layers

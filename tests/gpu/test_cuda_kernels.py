@@ -22,7 +22,7 @@ from nplayers.kernels import (
 from nplayers.kernels.channels import Limits
 from nplayers.kernels.cuda import launching
 from nplayers.kernels.window import Window, counts
-from nplayers.training.resident import Resident
+from nplayers.training.batches import Resident
 from tests.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
 
 pytestmark = pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 
 from nplayers.artifact.hdf5 import Limits
 from nplayers.onnx import from_onnx, reading
-from nplayers.onnx.constants import CONSTANT_ONLY
 from nplayers.onnx.operators.table import OPERATORS
+from nplayers.onnx.reading import CONSTANT_ONLY
 from tests.importing.files import assert_imports, onnx, write
 
 

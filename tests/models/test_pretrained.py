@@ -8,7 +8,7 @@ import pytest
 import nplayers as nl
 from nplayers import datasets
 from nplayers.models import build, for_fine_tuning, pretrained_weights
-from nplayers.models.fine_tuning import fine_tuning_adam
+from nplayers.models.presets import fine_tuning_adam
 from tests.checks import assert_close
 from tests.models import torch_resnet
 

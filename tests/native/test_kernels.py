@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.autograd import dispatch, updates
+from nplayers.autograd import backend, updates
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels import (
     batch_norm,
@@ -247,9 +247,9 @@ def test_element_wise_kernels_and_copies(both, seed):
     def passes(x, g, slope):
         return [
             pointwise.add(x, g),
-            dispatch.multiply(x, g),
-            dispatch.multiply(g[(..., *[slice(1)] * (x.ndim - 2))], x),
-            dispatch.total(g, tuple(range(2, g.ndim))),
+            backend.multiply(x, g),
+            backend.multiply(g[(..., *[slice(1)] * (x.ndim - 2))], x),
+            backend.total(g, tuple(range(2, g.ndim))),
             pointwise.relu(x),
             pointwise.relu_gradient(x, g),
             pointwise.hardtanh(x, -0.5, 1.0),

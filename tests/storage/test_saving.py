@@ -10,7 +10,7 @@ from PIL import Image
 
 import nplayers as nl
 from nplayers.artifact import hdf5
-from nplayers.datasets.cache import cached
+from nplayers.datasets.archives import cached
 from nplayers.native import building
 from nplayers.training import History
 

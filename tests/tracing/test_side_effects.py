@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.autograd.random import generator
+from nplayers.autograd.parameter import generator
 from tests.checks import assert_close
 
 

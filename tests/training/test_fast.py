@@ -14,8 +14,8 @@ from nplayers.cli import main
 from nplayers.models import build
 from nplayers.models.fast import RECIPE
 from nplayers.training import Settings
-from nplayers.training.muon import muon_for
-from nplayers.training.shrinking import Shrinking
+from nplayers.training.batches import Shrinking
+from nplayers.training.optimizers import muon_for
 from tests.training.test_parallel import MPIEXEC, ROOT, needs_mpi
 from tests.training.tiny import assert_same_state, images, write_npz
 

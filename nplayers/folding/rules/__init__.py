@@ -1,7 +1,7 @@
 """The rewrites that every strategy applies, by name. Each keeps the function exactly."""
 
 from ..rewriting import Rule
-from . import constants, convolutions_rules, moves, padding
+from . import constants, convolutions, moves
 
 RULES: dict[str, Rule] = {
     "no-ops dropped": moves.drop_no_op,
@@ -13,9 +13,9 @@ RULES: dict[str, Rule] = {
     "transposes moved on": moves.delay_transpose,
     "transposes into weights": moves.transpose_into_dense,
     "reshapes joined": moves.join_reshapes,
-    "padding into windows": padding.into_window,
-    "branches into one convolution": convolutions_rules.merge_branches,
-    "stacks into one convolution": convolutions_rules.merge_stack,
+    "padding into windows": moves.into_window,
+    "branches into one convolution": convolutions.merge_branches,
+    "stacks into one convolution": convolutions.merge_stack,
 }
 
 __all__ = ["RULES"]

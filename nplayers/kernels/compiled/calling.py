@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape
-from nplayers.autograd.dispatch import REPLACEMENTS
+from nplayers.autograd.backend import REPLACEMENTS, Array, Shape
 from nplayers.native.geometry import Size, struct
 from nplayers.native.pointers import ALIGNED_IN_C_ORDER, Pointer, pointer_to
 

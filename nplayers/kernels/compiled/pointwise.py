@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from nplayers.autograd import dispatch, updates
+from nplayers.autograd import backend, updates
 from nplayers.autograd.backend import Array
 from nplayers.autograd.elementwise import Function
 from nplayers.native.geometry import Size
@@ -17,13 +17,13 @@ from ..layout import channels_first, channels_last, contiguous
 from .calling import in_one_order, pointer, replaces, require, run, upper_limit
 
 
-@replaces(dispatch.add)
+@replaces(backend.add)
 @replaces(pointwise.add)
 def _add(a: Array, b: Array) -> Array:
     return _map("add", [a, b])
 
 
-@replaces(dispatch.multiply)
+@replaces(backend.multiply)
 def _multiply(a: Array, b: Array) -> Array:
     require(type(b) is np.ndarray and a.ndim == b.ndim)
     if a.shape == b.shape:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nplayers.autograd import dispatch
+from nplayers.autograd import backend
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
 from nplayers.native.pointers import Pointer
@@ -51,7 +51,7 @@ def _average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     return _spread(g, axes, None, _factors(axes, count_include_pad))
 
 
-@replaces(dispatch.total)
+@replaces(backend.total)
 def _total(x: Array, axes: Shape) -> Array:
     """A sum over each whole image is a pooling."""
     require(x.ndim > 2 and axes == tuple(range(2, x.ndim)) and x.strides[1] == FLOAT.itemsize)

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module
-from nplayers.autograd.dispatch import DEVICE_REPLACEMENTS
+from nplayers.autograd.backend import DEVICE_REPLACEMENTS, Array, array_module
 
 from ..window import Axes, Axis
 

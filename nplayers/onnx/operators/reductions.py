@@ -1,16 +1,165 @@
-"""Normalisations."""
+"""Reductions, softmax, matrix products and normalizations."""
 
+import functools
 import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nplayers import functional as F
+from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
-from nplayers.layers import BatchNorm, GroupNorm, LayerNorm
+from nplayers.layers import BatchNorm, GroupNorm, LayerNorm, Linear
 
-from ..builder import Builder, Value
-from .elementwise import clip, variadic
-from .reductions_importing import reduce, square
-from .shaping import pad_axes, take
+from ..builder import MIXES_SAMPLES, Builder, Operand, Value
+from .elementwise import Converter, clip, variadic
+from .shaping import flatten, pad_axes, take, transpose
+
+Function = Callable[[Tensor], Tensor]
+
+
+def reduce(b: Builder, x: Value, method: str, axes: Sequence[int], keepdims: bool = True) -> Value:
+    """The "sum", "mean", "max" or "min" over some axes."""
+    axes = b.axes(axes, x.ndim)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if long := [axis for axis in axes if b.file_shape(x)[axis] > 1]:
+        x, places = b.along(x, long)
+        x = b.apply(operator.methodcaller(method, tuple(places), keepdims=True), x)
+    return x.reshape([size for axis, size in enumerate(shape) if keepdims or axis not in axes])
+
+
+def reduction(
+    method: str, first: Function | None = None, last: Function | None = None
+) -> Callable[..., Value]:
+    """The converter of a reduction, with element-wise functions before and after it."""
+
+    def convert(
+        b: Builder,
+        x: Value,
+        /,
+        axes: Array = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Value:
+        if axes is None or np.size(axes) == 0:
+            axes = [] if noop_with_empty_axes else range(x.ndim)
+        x = x if first is None else b.broadcast(first, x)
+        y = reduce(b, x, method, np.ravel(axes).tolist(), bool(keepdims))
+        return y if last is None else b.broadcast(last, y)
+
+    return convert
+
+
+def log_sum_exp(
+    b: Builder, x: Value, /, axes: Array = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    """log Σ eˣ, with the largest x taken out first so that nothing overflows."""
+    over = {"axes": axes, "noop_with_empty_axes": noop_with_empty_axes}
+    top = reduction("max")(b, x, **over)
+    rest = reduction("sum", operator.methodcaller("exp"), operator.methodcaller("log"))
+    y = rest(b, b.broadcast(operator.sub, x, top), **over, keepdims=keepdims)
+    return b.broadcast(operator.add, y, top.reshape(y.shape))
+
+
+def global_pool(method: str) -> Converter:
+    """The converter of a pool over all the axes after the channels."""
+
+    def convert(b: Builder, x: Value, /) -> Value:
+        return reduce(b, x, method, range(2, x.ndim))
+
+    return convert
+
+
+def softmax(log: bool) -> Converter:
+    """The converter of a softmax. Up to opset 12, that runs over all the axes from `axis` on."""
+
+    def convert(b: Builder, x: Value, /, *, axis: int | None = None) -> Value:
+        shape, last = x.shape, -1 if axis is None else axis
+        if b.opset < 13:
+            x, last = flatten(b, x, axis=1 if axis is None else axis), -1
+        x, (place,) = b.along(x, [last])
+        function = functools.partial(F.log_softmax if log else F.softmax, dim=place)
+        return b.apply(function, x).reshape(shape)
+
+    return convert
+
+
+def square(x: Tensor) -> Tensor:
+    """x²."""
+    return x * x
+
+
+def gemm(
+    b: Builder,
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    /,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    """alpha·x·weight + beta·bias, as one `Linear` in the usual case."""
+    x = _swapped(b, x) if transA and x.ndim > 1 else x
+    weight = _swapped(b, weight) if transB else weight
+    bias = None if bias is None or beta == 0 else _scaled(b, bias, beta)
+    if isinstance(x, Value) and not isinstance(weight, Value):
+        weight = _scaled(b, weight, alpha)
+        if isinstance(bias, np.ndarray) and bias.shape in (weight.shape[1:], (1, weight.shape[1])):
+            return _dense(b, x, weight, bias.ravel())
+        y = _dense(b, x, weight)
+    elif isinstance(weight, Value):
+        y = _scaled(b, matmul(b, x, weight), alpha)
+    else:
+        y = alpha * b.floats(x) @ b.floats(weight)
+    return y if bias is None else b.broadcast(operator.add, y, bias)
+
+
+def matmul(b: Builder, x: Operand, y: Operand, /) -> Value:
+    """NumPy's `x @ y`. A constant matrix on either side becomes a `Linear`."""
+    if y.ndim == 1:
+        if isinstance(y, Value) and b.batch > 1:
+            raise ValueError(MIXES_SAMPLES)
+        column = matmul(b, x, y.reshape((*y.shape, 1)))
+        return column.reshape(column.shape[:-1])
+    if not isinstance(y, Value) and y.ndim == 2:
+        return _dense(b, x, y)
+    if x.ndim == 1:
+        if isinstance(x, Value) and b.batch > 1:
+            raise ValueError(MIXES_SAMPLES)
+        row = matmul(b, x.reshape((1, *x.shape)), y)
+        return row.reshape((*row.shape[:-2], row.shape[-1]))
+    if not isinstance(x, Value) and x.ndim == 2:
+        swapped: Value = _swapped(b, _dense(b, _swapped(b, y), x.T))
+        return swapped
+    if b.batch > 1 and isinstance(y, Value) and y.ndim == 2:
+        raise ValueError(MIXES_SAMPLES)
+    if x.shape[-1] != y.shape[-2]:
+        raise ValueError(f"it cannot multiply the shapes {x.shape} and {y.shape}")
+    rows, columns = x.reshape((*x.shape, 1)), y.reshape((*y.shape[:-2], 1, *y.shape[-2:]))
+    return reduce(b, b.broadcast(operator.mul, rows, columns), "sum", [-2], keepdims=False)
+
+
+def _dense(b: Builder, x: Value, weight: Array, bias: Array = None) -> Value:
+    inputs, outputs = weight.shape
+    layer = b.layer(Linear(inputs, outputs, bias is not None), weight=weight.T, bias=bias)
+    return b.apply(layer, b.along(x, [-1])[0])
+
+
+def _swapped(b: Builder, x: Operand) -> Operand:
+    order = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+    return transpose(b, x, perm=order) if isinstance(x, Value) else x.transpose(order)
+
+
+def _scaled(b: Builder, x: Operand, factor: float) -> Operand:
+    if factor == 1:
+        return x
+    if isinstance(x, Value):
+        return b.broadcast(operator.mul, x, np.array(factor))
+    return np.asarray(factor * b.floats(x))
 
 
 def batch_norm(

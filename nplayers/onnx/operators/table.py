@@ -6,30 +6,29 @@ from operator import methodcaller
 from nplayers import functional as F
 from nplayers.layers.shaping import maximum, minimum
 
-from . import elementwise, products, reductions_importing, resizing, shaping, windows
-from . import reductions as normalization
+from . import elementwise, reductions, shaping, windows
 from .elementwise import Converter, binary, comparison, unary, variadic
-from .reductions_importing import global_pool, reduction, square
+from .reductions import global_pool, reduction, square
 
 _log, _sqrt = methodcaller("log"), methodcaller("sqrt")
 
 OPERATORS: dict[str, Converter] = {
     "Conv": windows.convolution,
     "ConvTranspose": windows.transposed_convolution,
-    "Gemm": products.gemm,
-    "MatMul": products.matmul,
+    "Gemm": reductions.gemm,
+    "MatMul": reductions.matmul,
     # Pools
     "MaxPool": windows.max_pool,
     "AveragePool": windows.average_pool,
     "GlobalMaxPool": global_pool("max"),
     "GlobalAveragePool": global_pool("mean"),
     # Normalisations
-    "BatchNormalization": normalization.batch_norm,
-    "LayerNormalization": normalization.layer_norm,
-    "GroupNormalization": normalization.group_norm,
-    "InstanceNormalization": normalization.instance_norm,
-    "LRN": normalization.local_response_norm,
-    "LpNormalization": normalization.lp_norm,
+    "BatchNormalization": reductions.batch_norm,
+    "LayerNormalization": reductions.layer_norm,
+    "GroupNormalization": reductions.group_norm,
+    "InstanceNormalization": reductions.instance_norm,
+    "LRN": reductions.local_response_norm,
+    "LpNormalization": reductions.lp_norm,
     # Activations
     "Relu": unary(F.relu),
     "LeakyRelu": elementwise.leaky_relu,
@@ -46,8 +45,8 @@ OPERATORS: dict[str, Converter] = {
     "Softplus": unary(F.softplus),
     "Softsign": unary(elementwise.softsign),
     "Mish": unary(F.mish),
-    "Softmax": reductions_importing.softmax(log=False),
-    "LogSoftmax": reductions_importing.softmax(log=True),
+    "Softmax": reductions.softmax(log=False),
+    "LogSoftmax": reductions.softmax(log=True),
     # Arithmetic
     "Add": binary(operator.add),
     "Sub": binary(operator.sub),
@@ -82,7 +81,7 @@ OPERATORS: dict[str, Converter] = {
     "ReduceL2": reduction("sum", square, _sqrt),
     "ReduceSumSquare": reduction("sum", square),
     "ReduceLogSum": reduction("sum", last=_log),
-    "ReduceLogSumExp": reductions_importing.log_sum_exp,
+    "ReduceLogSumExp": reductions.log_sum_exp,
     # Shapes
     "Reshape": shaping.reshape,
     "Flatten": shaping.flatten,
@@ -100,8 +99,8 @@ OPERATORS: dict[str, Converter] = {
     "Tile": shaping.tile,
     "Pad": shaping.pad,
     # Resizing
-    "Resize": resizing.resize,
-    "Upsample": resizing.upsample,
+    "Resize": windows.resize,
+    "Upsample": windows.upsample,
     # No change in evaluation mode
     "Identity": elementwise.identity,
     "Dropout": elementwise.dropout,
