@@ -10,7 +10,7 @@ import pytest
 from nplayers.autograd.backend import resolve_device
 from nplayers.kernels import engine
 from nplayers.native import BuildError, building
-from tests import standin
+from tests.support import standin
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd import optim, schedules
-from tests.pytorch_spellings import LINES
+from tests.support.pytorch_spellings import LINES
 
 torch = pytest.importorskip("torch")
 

@@ -51,7 +51,7 @@ def training(model: str, data: str) -> dict[str, Any]:
 def install_stand_in() -> None:
     """Let the tests' stand-in be CuPy."""
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-    from tests import standin
+    from tests.support import standin
 
     sys.modules.update(standin.MODULES)
 

@@ -10,7 +10,7 @@ import pytest
 import nplayers as nl
 from nplayers import functional as F
 from nplayers.autograd.backend import to_device
-from tests.checks import assert_close, laid_out
+from tests.support.checks import assert_close, laid_out
 
 SHAPE = (4, 3, 6)
 

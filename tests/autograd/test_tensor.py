@@ -10,7 +10,7 @@ import pytest
 from nplayers import Module
 from nplayers.autograd import Parameter, Tensor, einsum, grad, gradcheck, no_grad, record
 from nplayers.autograd.backend import device_of, to_device, to_host
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 def leaf(values, device="cpu", dtype=np.float64):

@@ -12,7 +12,7 @@ import pytest
 import nplayers as nl
 from nplayers.cli import main
 from nplayers.training import Settings, read_checkpoint, run_experiment
-from tests.datasets.layouts import save_picture, write_cifar10
+from tests.support.layouts import save_picture, write_cifar10
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = "--option widths=(8,8) --option depth=1"

@@ -9,7 +9,7 @@ from PIL import Image
 from nplayers import datasets, layers
 from nplayers.cli import main
 from nplayers.folding import fold
-from tests.datasets.layouts import save_picture, write_folder
+from tests.support.layouts import save_picture, write_folder
 
 COLOURS = ["red", "green", "blue"]
 

@@ -13,7 +13,7 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.cli import main
 from nplayers.datasets.images.preprocessing import read_image
 from nplayers.runtime import Dense, Reshape
-from tests.export.c_programs import shell
+from tests.support.c_programs import shell
 
 PAGE = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")
 PICTURES = {"shape": [3, 2, 2], "resize": "pad"}

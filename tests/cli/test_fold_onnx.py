@@ -13,9 +13,9 @@ from nplayers.cli import main
 from nplayers.export import to_onnx
 from nplayers.onnx.operators.elementwise import identity
 from nplayers.onnx.operators.table import OPERATORS
-from tests.checks import assert_close
-from tests.datasets.layouts import save_picture
-from tests.importing.files import run_in_runtime, write
+from tests.support.checks import assert_close
+from tests.support.layouts import save_picture
+from tests.support.onnx_files import run_in_runtime, write
 
 KERAS = "f = Flatten(x)  m = MatMul(f, w)  y = Softmax(m)"
 

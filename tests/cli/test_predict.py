@@ -11,7 +11,7 @@ from nplayers import datasets, layers
 from nplayers.autograd import manual_seed
 from nplayers.cli import main
 from nplayers.folding import fold
-from tests.datasets.layouts import pictures, save_picture
+from tests.support.layouts import pictures, save_picture
 
 
 def artifact(shape=(3, 8, 8), classes=("ant", "bee", "cat"), **options):

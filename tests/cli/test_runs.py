@@ -14,8 +14,8 @@ import pytest
 import nplayers as nl
 from nplayers.cli import main
 from nplayers.training import Settings, run_experiment
-from tests.datasets.layouts import save_picture
-from tests.training.tiny import images, write_npz
+from tests.support.layouts import save_picture
+from tests.support.tiny import images, write_npz
 
 pytestmark = pytest.mark.filterwarnings("default")
 MODEL = """

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nplayers.cli import main
-from tests.training.tiny import images
+from tests.support.tiny import images
 
 TRAIN = "train --model mlp --option width=8 --data data.npz --epochs 2"
 

@@ -11,7 +11,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli.errors import exit_status
-from tests.training.tiny import write_npz
+from tests.support.tiny import write_npz
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
 PROGRAMS = [path for path in sorted(SCRIPTS.glob("*.py")) if b"__main__" in path.read_bytes()]

@@ -10,7 +10,7 @@ import pytest
 
 from nplayers.cli import main
 from nplayers.training import loop, read_checkpoint, sweep
-from tests.training.tiny import write_npz
+from tests.support.tiny import write_npz
 
 optuna = pytest.importorskip("optuna")
 

@@ -8,8 +8,8 @@ import pytest
 
 import nplayers as nl
 from nplayers import cli
-from tests.datasets.layouts import save_picture
-from tests.export import c_programs
+from tests.support import c_programs
+from tests.support.layouts import save_picture
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from nplayers.cli import main
 from nplayers.cli.arguments import load_model
 from nplayers.models import PRESETS
 from nplayers.training import load_checkpoint, read_checkpoint
-from tests.training.tiny import assert_same_state, images, write_npz
+from tests.support.tiny import assert_same_state, images, write_npz
 
 ROOT = Path(__file__).resolve().parents[2]
 OWN_MODELS = """

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from nplayers.cli import main
-from tests.training.tiny import images
+from tests.support.tiny import images
 
 OWN_MODELS = """
 import nplayers as nl

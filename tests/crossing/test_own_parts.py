@@ -11,7 +11,7 @@ from nplayers import robustness
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
 from nplayers.training import Search, Settings, run_sweep
-from tests.training.tiny import assert_same_state, images
+from tests.support.tiny import assert_same_state, images
 
 DATA = images(12, (1, 8, 8))
 

@@ -11,8 +11,8 @@ import pytest
 
 import nplayers as nl
 from nplayers.datasets.tables import reading
-from tests.checks import assert_close
-from tests.onnx_runtime import in_onnx_runtime
+from tests.support.checks import assert_close
+from tests.support.onnx_runtime import in_onnx_runtime
 from tests.training.test_parallel import MPIEXEC, needs_mpi
 
 NPZ, FOLDER = "--dataset npz --data data/", "--dataset folder --image-size 16 --data data/"

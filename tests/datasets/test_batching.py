@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nplayers.datasets import Dataset, batches, batching, count_batches
-from tests.datasets.layouts import pictures
+from tests.support.layouts import pictures
 
 AUGMENTED = {"shuffle": True, "crop": 2, "flip": True}
 

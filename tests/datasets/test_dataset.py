@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nplayers.datasets import Dataset, as_dataset, balanced_split, channel_statistics, load
-from tests.datasets.layouts import pictures
+from tests.support.layouts import pictures
 
 
 @pytest.mark.parametrize("shape", [(5,), (2, 9), (3, 4, 4), (1, 3, 4, 5)])

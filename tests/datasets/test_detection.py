@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nplayers import datasets
-from tests.datasets import layouts
-from tests.datasets.layouts import save_picture, write_cifar10
+from tests.support import layouts
+from tests.support.layouts import save_picture, write_cifar10
 
 
 def write(folder, names):

@@ -6,7 +6,7 @@ import pytest
 from nplayers import Program
 from nplayers.datasets import MissingSplit, load
 from nplayers.datasets.unlabelled import read_samples
-from tests.datasets.layouts import pictures, save_picture
+from tests.support.layouts import pictures, save_picture
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 from nplayers import datasets, models
 from nplayers.autograd import manual_seed
 from nplayers.training import evaluate, fit
-from tests.datasets.layouts import write_cifar100
+from tests.support.layouts import write_cifar100
 
 
 def assert_takes_steps(name, data):

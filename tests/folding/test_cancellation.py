@@ -6,8 +6,8 @@ import pytest
 import nplayers as nl
 import nplayers.functional as F
 from nplayers.folding import STRATEGIES
-from tests.onnx_runtime import in_onnx_runtime
-from tests.random_layers import seeded
+from tests.support.onnx_runtime import in_onnx_runtime
+from tests.support.random_layers import seeded
 
 WIDTH = 4
 HIDDEN = np.float32([0, -np.inf, 0, -np.inf])

@@ -12,8 +12,8 @@ from nplayers.artifact import Program
 from nplayers.cli import main
 from nplayers.folding import FoldError, check_fold
 from nplayers.runtime import Dense, ScaleShift
-from tests.checks import assert_close
-from tests.random_layers import seeded
+from tests.support.checks import assert_close
+from tests.support.random_layers import seeded
 
 STEPS = 128
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 def block(shape, depth, alpha):

@@ -7,9 +7,9 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device
-from tests import random_layers
-from tests.checks import LAYOUTS, assert_close, laid_out, shaken
-from tests.random_layers import sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import LAYOUTS, assert_close, laid_out, shaken
+from tests.support.random_layers import sample_shape, seeded
 
 STRATEGIES = ("layers", "collapse", "auto")
 

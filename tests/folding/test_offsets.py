@@ -10,10 +10,10 @@ import nplayers as nl
 from nplayers.artifact import Program
 from nplayers.folding import FoldError, LoweringError, check_fold
 from nplayers.runtime import Clip, Rectifier, ScaleShift
-from tests import random_layers
-from tests.checks import assert_close, assert_matches_pytorch
-from tests.onnx_runtime import in_onnx_runtime
-from tests.random_layers import seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, assert_matches_pytorch
+from tests.support.onnx_runtime import in_onnx_runtime
+from tests.support.random_layers import seeded
 
 SHAPE = (3, 24)
 # The offset and the deviation. Each pair leaves the signal at least four of float32's bits.

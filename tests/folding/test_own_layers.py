@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.runtime import ScaleShift
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 class Gate(nl.Module):

@@ -10,9 +10,9 @@ from nplayers import runtime as rt
 from nplayers.folding.rewriting import rewrite
 from nplayers.folding.rules import RULES
 from nplayers.runtime import chains
-from tests.checks import assert_close
-from tests.onnx_runtime import in_onnx_runtime
-from tests.random_layers import coin, integers
+from tests.support.checks import assert_close
+from tests.support.onnx_runtime import in_onnx_runtime
+from tests.support.random_layers import coin, integers
 
 SHAPE = (4, 8, 8)
 RNG = np.random.default_rng(0)

@@ -11,10 +11,10 @@ from nplayers.folding.collapse import banding, form
 from nplayers.folding.cost import Target
 from nplayers.kernels import banded
 from nplayers.runtime import Stencil
-from tests import random_layers
-from tests.checks import assert_close, shaken
-from tests.onnx_runtime import in_onnx_runtime
-from tests.random_layers import coin, integers, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, shaken
+from tests.support.onnx_runtime import in_onnx_runtime
+from tests.support.random_layers import coin, integers, seeded
 
 
 @pytest.fixture

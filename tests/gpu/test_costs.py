@@ -12,8 +12,8 @@ from nplayers.autograd.optim import SGD, Adam, RMSprop
 from nplayers.kernels import threads
 from nplayers.kernels.cuda import convolution
 from nplayers.layers import training_step
-from tests.checks import assert_close
-from tests.standin import raw
+from tests.support.checks import assert_close
+from tests.support.standin import raw
 
 pytestmark = pytest.mark.skipif(not raw.COMPILER, reason="the stand-in's kernels need C++")
 

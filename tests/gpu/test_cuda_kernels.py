@@ -23,7 +23,7 @@ from nplayers.kernels.channels import Limits
 from nplayers.kernels.cuda import launching
 from nplayers.kernels.window import Window, counts
 from nplayers.training.batches import Resident
-from tests.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
+from tests.support.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
 
 pytestmark = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True

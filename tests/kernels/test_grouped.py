@@ -5,8 +5,8 @@ import pytest
 
 import nplayers as nl
 from nplayers.kernels import im2col
-from tests.checks import assert_matches_pytorch
-from tests.random_layers import coin, integers, seeded
+from tests.support.checks import assert_matches_pytorch
+from tests.support.random_layers import coin, integers, seeded
 
 # The inputs and the outputs of one group.
 GROUPS = {

@@ -9,8 +9,8 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device, to_host
 from nplayers.kernels import convolution, piecewise, release_buffers
-from tests.checks import assert_close, assert_matches_pytorch
-from tests.random_layers import coin, integers, seeded
+from tests.support.checks import assert_close, assert_matches_pytorch
+from tests.support.random_layers import coin, integers, seeded
 
 LONG = {
     "max": (lambda: nl.MaxPool1d(100_000), (2, 100_000)),

@@ -9,8 +9,8 @@ import threadpoolctl
 
 import nplayers as nl
 from nplayers.kernels import get_num_threads, release_buffers, set_num_threads
-from tests.checks import assert_matches_pytorch, joined, shaken
-from tests.random_layers import coin, integers, seeded
+from tests.support.checks import assert_matches_pytorch, joined, shaken
+from tests.support.random_layers import coin, integers, seeded
 
 S = nl.Sequential
 LARGE = {

@@ -11,7 +11,7 @@ import pytest
 import nplayers as nl
 from nplayers.layers.module import LIBRARY
 from nplayers.models.resnet import BasicBlock, ResNet
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 def reloaded(model, tmp_path):

@@ -7,9 +7,9 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device, to_host
-from tests import random_layers
-from tests.checks import joined
-from tests.random_layers import sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import joined
+from tests.support.random_layers import sample_shape, seeded
 
 
 @pytest.mark.parametrize("training", [True, False])

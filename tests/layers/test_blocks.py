@@ -5,9 +5,9 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device, to_host
-from tests import random_layers
-from tests.checks import assert_close, assert_matches_pytorch, joined, shaken
-from tests.random_layers import sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, assert_matches_pytorch, joined, shaken
+from tests.support.random_layers import sample_shape, seeded
 
 
 def conv(bias=True):
@@ -43,7 +43,7 @@ ARRANGEMENTS = {
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("name", ARRANGEMENTS)
 def test_arrangement_in_training_and_evaluation(name, dtype, device):
-    from tests import reference
+    from tests.support import reference
 
     rng = seeded(0)
     model = shaken(ARRANGEMENTS[name](), rng).to(device, dtype)
@@ -108,7 +108,7 @@ def test_black_images_give_zeros_and_finite_gradients(black, ending, rng, device
 
 def test_a_black_image_through_a_block_with_biases(rng, device):
     """The gradient of ‖x‖ at 0 is 0, and the biases keep the denominator above 0."""
-    from tests.reference import torch, twin
+    from tests.support.reference import torch, twin
 
     model = S(conv(), R()).to(device, np.float64)
     x = nl.Tensor(to_device(np.zeros((1, 3, 4, 4)), device), requires_grad=True)

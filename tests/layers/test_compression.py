@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device, to_host
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 SHAPE = (2, 4, 3)
 

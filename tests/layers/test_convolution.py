@@ -6,9 +6,9 @@ import pytest
 import nplayers as nl
 from nplayers.autograd import grad
 from nplayers.autograd.backend import to_device
-from tests import random_layers
-from tests.checks import assert_close, assert_matches_pytorch
-from tests.random_layers import integers, sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, assert_matches_pytorch
+from tests.support.random_layers import integers, sample_shape, seeded
 
 each_dtype = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 each_algorithm = pytest.mark.parametrize("algorithm", ["auto", "toeplitz"])

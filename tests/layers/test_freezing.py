@@ -7,7 +7,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.kernels import batch_norm, channels, convolution, dense
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 def body():

@@ -9,7 +9,7 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.layers import from_config
-from tests.checks import assert_close, joined
+from tests.support.checks import assert_close, joined
 
 
 def cases(path, **options):

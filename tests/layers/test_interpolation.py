@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers import functional as F
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 @pytest.mark.parametrize(("rank", "mode"), [(1, "linear"), (2, "bilinear"), (3, "trilinear")])

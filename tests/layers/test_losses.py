@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device
-from tests.checks import TOLERANCE, assert_close
+from tests.support.checks import TOLERANCE, assert_close
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

@@ -7,9 +7,9 @@ import scipy.sparse
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device
-from tests import random_layers
-from tests.checks import assert_close, shaken
-from tests.random_layers import sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, shaken
+from tests.support.random_layers import sample_shape, seeded
 
 
 def by_impulses(function, shape, device="cpu"):

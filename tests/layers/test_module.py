@@ -12,9 +12,9 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.layers import from_config
-from tests import random_layers
-from tests.checks import assert_close, joined, shaken
-from tests.random_layers import sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, joined, shaken
+from tests.support.random_layers import sample_shape, seeded
 
 LIKE_PYTORCH = {
     "Conv1d": (64, 32, 5),

@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device
-from tests.checks import assert_close, assert_matches_pytorch, shaken
+from tests.support.checks import assert_close, assert_matches_pytorch, shaken
 
 each_dtype = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 SHAPES = [(5, 4), (3, 2, 7), (1, 3, 4, 5), (2, 3, 2, 3, 4), (2, 1, 3, 3, 2, 2, 2, 2)]
@@ -25,7 +25,7 @@ MODELS = {
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_batch_norm_in_training_and_evaluation(name, shape, dtype, rng, device):
-    from tests import reference
+    from tests.support import reference
 
     model = nl.Sequential(*MODELS[name](shape[1])).to(device, dtype)
     shaken(model[0], rng)

@@ -11,7 +11,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.elementwise import FUNCTIONS
-from tests.checks import assert_close, assert_matches_pytorch, shaken
+from tests.support.checks import assert_close, assert_matches_pytorch, shaken
 
 IMAGE, SIGNAL, VOLUME = (3, 4, 5, 7), (3, 4, 10), (2, 2, 4, 5, 3)
 

@@ -6,7 +6,7 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device, to_host
 from nplayers.layers import training_step
-from tests.checks import assert_close, assert_matches_pytorch, shaken
+from tests.support.checks import assert_close, assert_matches_pytorch, shaken
 
 LAYERS = {
     "ReLU": nl.ReLU,

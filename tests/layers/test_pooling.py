@@ -5,9 +5,9 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.backend import to_device, to_host
-from tests import random_layers
-from tests.checks import assert_close, assert_matches_pytorch
-from tests.random_layers import integers, sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, assert_matches_pytorch
+from tests.support.random_layers import integers, sample_shape, seeded
 
 KINDS = {
     "average": random_layers.average_pool,

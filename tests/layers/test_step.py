@@ -10,7 +10,7 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.layers import training_step
-from tests.checks import assert_close, joined
+from tests.support.checks import assert_close, joined
 
 
 def network(device):

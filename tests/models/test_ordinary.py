@@ -7,8 +7,8 @@ import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.layers import from_config
 from nplayers.models import build
-from tests.checks import assert_close
-from tests.models import torch_resnet
+from tests.support import torch_resnet
+from tests.support.checks import assert_close
 
 COUNTS = {
     "resnet8": 78_042,

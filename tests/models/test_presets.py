@@ -6,8 +6,8 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.models import PRESETS, build
-from tests.checks import assert_close, assert_matches_pytorch, joined
-from tests.random_layers import seeded
+from tests.support.checks import assert_close, assert_matches_pytorch, joined
+from tests.support.random_layers import seeded
 
 NAMES = """
     lenet lenet-cl lenet-binary lenet-masked base-relu base-respro dk dk-cl

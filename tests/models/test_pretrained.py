@@ -9,8 +9,8 @@ import nplayers as nl
 from nplayers import datasets
 from nplayers.models import build, for_fine_tuning, pretrained_weights
 from nplayers.models.presets import fine_tuning_adam
-from tests.checks import assert_close
-from tests.models import torch_resnet
+from tests.support import torch_resnet
+from tests.support.checks import assert_close
 
 safetensors = pytest.importorskip("safetensors.numpy")
 hub = pytest.importorskip("huggingface_hub")

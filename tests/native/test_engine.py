@@ -13,7 +13,7 @@ import pytest
 import nplayers as nl
 from nplayers.kernels import engine
 from nplayers.native import BuildError, building
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 SOURCE = "int answer(void) { return 42; }\n"
 posix = pytest.mark.skipif(os.name != "posix", reason="uses a shell script, signals or fork")

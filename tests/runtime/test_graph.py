@@ -11,7 +11,7 @@ from nplayers import runtime as rt
 from nplayers.autograd.backend import to_device
 from nplayers.runtime import chains
 from nplayers.runtime.cutting import cut
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 SHAPE = (2, 5, 4)
 

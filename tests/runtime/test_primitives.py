@@ -6,9 +6,9 @@ import pytest
 from nplayers.autograd.backend import to_device
 from nplayers.layers import lower
 from nplayers.runtime import chains
-from tests import random_layers
-from tests.checks import assert_close, shaken
-from tests.random_layers import sample_shape, seeded
+from tests.support import random_layers
+from tests.support.checks import assert_close, shaken
+from tests.support.random_layers import sample_shape, seeded
 
 
 def linear_primitives(axes):

@@ -12,7 +12,7 @@ from benchmarking.workloads import NplayersStep, OnnxInference, TorchInference, 
 from nplayers import layers, models
 from nplayers.kernels.engine import get_engine, set_engine
 from nplayers.training import Settings, fit
-from tests.checks import shaken
+from tests.support.checks import shaken
 
 torch = pytest.importorskip("torch")
 torch_layers = pytest.importorskip("benchmarking.torch_layers")

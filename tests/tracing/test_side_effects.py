@@ -9,7 +9,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.parameter import generator
-from tests.checks import assert_close
+from tests.support.checks import assert_close
 
 
 class Observer(nl.Module):

@@ -7,7 +7,7 @@ from nplayers import cli, layers, load
 from nplayers.artifact import hdf5
 from nplayers.artifact.hdf5 import ArtifactError
 from nplayers.training import fit, load_checkpoint, loop, read_checkpoint
-from tests.training.tiny import assert_same_state, images, masked_network, network
+from tests.support.tiny import assert_same_state, images, masked_network, network
 
 OPTIONS = {"validation": 12, "batch_size": 10, "lr": 0.02, "crop": 1, "flip": True}
 

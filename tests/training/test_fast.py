@@ -16,8 +16,8 @@ from nplayers.models.fast import RECIPE
 from nplayers.training import Settings
 from nplayers.training.batches import Shrinking
 from nplayers.training.optimizers import muon_for
+from tests.support.tiny import assert_same_state, images, write_npz
 from tests.training.test_parallel import MPIEXEC, ROOT, needs_mpi
-from tests.training.tiny import assert_same_state, images, write_npz
 
 NAMES = ["cnn-fast", "tcnn-fast"]
 

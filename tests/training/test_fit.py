@@ -14,7 +14,7 @@ from nplayers.autograd.schedules import CosineAnnealingLR, ReduceLROnPlateau
 from nplayers.datasets import batches
 from nplayers.folding import fold
 from nplayers.training import evaluate, fit, load_checkpoint
-from tests.training.tiny import assert_same_state, images, masked_network, network
+from tests.support.tiny import assert_same_state, images, masked_network, network
 
 
 def test_a_model_learns(device):

@@ -13,7 +13,7 @@ import pytest
 
 from nplayers.cli import main
 from nplayers.training import read_checkpoint
-from tests.training.tiny import write_npz
+from tests.support.tiny import write_npz
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,8 +57,8 @@ import sys
 import numpy as np
 import nplayers as nl
 from nplayers.training import evaluate, fit, mpi_group
-from tests import standin
-from tests.training.tiny import images, network
+from tests.support import standin
+from tests.support.tiny import images, network
 
 sys.modules.update(standin.MODULES)
 with mpi_group() as group:

@@ -11,7 +11,7 @@ import nplayers as nl
 from nplayers.datasets import Dataset
 from nplayers.training import Evaluation
 from nplayers.training.fingerprints import record_training, trained_on_already
-from tests.training.tiny import images, network
+from tests.support.tiny import images, network
 
 NAMES = np.array(["ant", "bee", "cow"])
 

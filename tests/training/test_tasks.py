@@ -8,7 +8,7 @@ import pytest
 import nplayers as nl
 from nplayers.datasets import Dataset, batches
 from nplayers.training import read_checkpoint
-from tests.training.tiny import assert_same_state, images, network
+from tests.support.tiny import assert_same_state, images, network
 
 X = np.random.default_rng(0).standard_normal((48, 3))
 Y = X @ [[1.0, 0.5], [-2.0, 0.0], [0.0, 1.0]] + 0.3

@@ -1,0 +1,214 @@
+"""All that the stand-in allows is in the real CuPy, and the library's kernels compile in it.
+
+Neither takes a GPU: CuPy imports and traces without a driver, and NVRTC compiles without one.
+"""
+
+import contextlib
+import inspect
+import re
+import sys
+import types
+import weakref
+from pkgutil import resolve_name
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.autograd.backend import fused
+from nplayers.kernels.cuda import launching
+from tests.support import standin
+from tests.support.standin import allowed, raw, sparse
+
+cupy = pytest.importorskip("cupy")
+
+
+def public(namespace):
+    return {name for name in dir(namespace) if not name.startswith("_")}
+
+
+def keywords_of(function):
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # A compiled function has its signature atop its docstring.
+        return set(re.findall(r"\w+", function.__doc__.splitlines()[0]))
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return {*parameters, *re.findall(r"'(\w+)'", inspect.getsource(function))}
+    return set(parameters)
+
+
+def addressless(shape, dtype):
+    """A real CuPy array over memory that is never touched, which takes no driver to make."""
+    memory = cupy.cuda.UnownedMemory(4096, 1 << 30, None, device_id=0)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+@pytest.mark.parametrize("name", standin.MODULES)
+def test_names(name):
+    real = resolve_name(name)
+    assert {
+        member for member in public(standin.MODULES[name]) if not hasattr(real, member)
+    } == set()
+
+
+@pytest.mark.parametrize(
+    ("namespace", "table"),
+    [
+        ("cupy", allowed.FUNCTIONS),
+        ("cupy.ndarray", allowed.METHODS),
+        ("cupyx.scipy.sparse", allowed.SPARSE_FUNCTIONS),
+        ("cupyx.scipy.sparse.csr_matrix", allowed.SPARSE_METHODS),
+    ],
+)
+def test_keywords(namespace, table):
+    for name, keywords in table.items():
+        function = resolve_name(f"{namespace}.{name}")
+        assert not keywords or set(keywords.split()) <= keywords_of(function), name
+
+
+def test_ufuncs():
+    for name in allowed.UFUNCS.split():
+        assert isinstance(getattr(cupy, name), cupy.ufunc), name
+    for name in allowed.UFUNCS_WITH_AT.split():
+        assert callable(getattr(cupy, name).at), name
+
+
+def test_members_of_arrays():
+    ours = standin.MODULES["cupy"]
+    array = addressless((2, 3), "float32")
+    assert set(dir(ours.ndarray)) - set(dir(array)) <= {"_values", "__weakref__"}
+    assert public(ours.ones(1).flags) <= public(array.flags)
+    assert public(ours.cuda.Device) <= public(cupy.cuda.Device)
+    assert public(ours.cuda.get_current_stream()) <= public(cupy.cuda.Stream)
+    assert public(ours.get_default_memory_pool()) <= public(cupy.cuda.MemoryPool)
+
+
+def test_members_of_sparse_matrices():
+    """Some are set by the constructors, which cannot run here."""
+    classes = [resolve_name(f"cupyx.scipy.sparse.{name}_matrix") for name in sparse.CLASSES]
+    sources = "".join(inspect.getsource(base) for real in classes for base in real.__mro__[:3])
+    members = set(re.findall(r"self\.(\w+) =", sources)).union(*map(public, classes))
+    assert set(allowed.SPARSE_ATTRIBUTES.split()) <= members
+
+
+def fused_functions():
+    marker = fused(abs).__code__
+    modules = [module for name, module in sys.modules.items() if name.startswith("nplayers.")]
+    members = {id(member): member for module in modules for member in vars(module).values()}
+    found = [f.__wrapped__ for f in members.values() if getattr(f, "__code__", None) is marker]
+    assert found
+    return found
+
+
+def traced(function, dtype):
+    """The kernel that CuPy makes of `function`. The arrays are empty, so it is never launched."""
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    arguments = [0.5 if p.annotation is float else addressless((0,), dtype) for p in parameters]
+    return traced_for(function, arguments)
+
+
+def traced_for(function, arguments):
+    fusion = cupy.fuse(function)
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # Comes after the tracing.
+        fusion(*arguments)
+    ((kernel, _),) = fusion._memo.values()
+    return kernel
+
+
+each_function = pytest.mark.parametrize("function", fused_functions(), ids=lambda f: f.__name__)
+
+
+@each_function
+@pytest.mark.parametrize(("dtype", "ctype"), [("float32", "float"), ("float64", "double")])
+def test_fused_function_is_one_kernel_in_its_arrays_precision(function, dtype, ctype):
+    kernel = traced(function, dtype)
+    assert isinstance(kernel, cupy.ElementwiseKernel)
+    assert set(re.findall(r"typedef (.+) \w+_type;", kernel.preamble)) <= {ctype, "bool"}
+
+
+def compiled(source):
+    """NVRTC's assembly for `source`, and its warnings."""
+    nvrtc = cupy.cuda.nvrtc
+    try:
+        nvrtc.getVersion()
+    except (OSError, RuntimeError):
+        pytest.skip("needs NVRTC")
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, ["--std=c++17"])
+        return nvrtc.getPTX(program), nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def compile_fused(kernel):
+    parameters = ", ".join(f"{p.ctype} &{p.name}" for p in kernel.in_params + kernel.out_params)
+    preamble = re.sub(r"#include.*", "", kernel.preamble)  # For float16, which needs the toolkit.
+    compiled(f"{preamble} __device__ void element({parameters}) {{ {kernel.operation}; }}")
+
+
+@each_function
+def test_fused_function_compiles(function):
+    compile_fused(traced(function, "float32"))
+
+
+@each_function
+def test_fused_kernels_name_is_free_in_cuda(function, monkeypatch):
+    """CuPy gives a kernel C linkage, so it cannot share a name with CUDA's own, such as norm."""
+    names, spy = [], types.ModuleType("cupy")
+    spy.ndarray = types.SimpleNamespace
+    spy.fuse = lambda kernel_name: names.append(kernel_name) or (lambda _: id)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", spy)
+        fused(function)(spy.ndarray())
+    compiled(f'extern "C" __global__ void {names[0]}(int *x) {{}}')
+
+
+def test_fused_functions_compile_for_the_types_and_ranks_of_a_step(monkeypatch):
+    """A step mixes float32, float64, counts and masks, and arrays with single numbers."""
+    calls, fuse = {}, standin.MODULES["cupy"].fuse
+
+    def recording(function):
+        def call(*arguments):
+            kinds = tuple((a.ndim, a.dtype) if hasattr(a, "ndim") else a for a in arguments)
+            calls[function, kinds] = results = fuse(function)(*arguments)
+            return results
+
+        return call
+
+    with monkeypatch.context() as patch:
+        # A module of its own, for which nothing has been fused yet.
+        spy = types.ModuleType("cupy")
+        vars(spy).update(vars(standin.MODULES["cupy"]), fuse=lambda kernel_name: recording)
+        patch.setitem(sys.modules, "cupy", spy)
+        layers = [nl.Conv1d(2, 2, 1), nl.ReSPro(), nl.Rescale(), nl.BatchNorm(2, momentum=None)]
+        nl.Sequential(*layers).to("cuda")(np.ones((2, 2, 3), np.float32)).sum().backward()
+    assert len(calls) > 10
+    for (function, kinds), results in calls.items():
+        given = [addressless((0,) * k[0], k[1]) if isinstance(k, tuple) else k for k in kinds]
+        kernel = traced_for(function, given)
+        expected = results if isinstance(results, tuple) else [results]
+        assert [each.dtype for each in kernel.out_params] == [each.dtype for each in expected]
+        compile_fused(kernel)
+
+
+def test_what_the_cuda_kernels_assume():
+    array = addressless((2,), "float32")
+    finalizer = weakref.finalize(array, int)
+    del array
+    assert not finalizer.alive
+    assert cupy.cuda.function.CNumpyArray(launching.structure("2i", 1, 2))
+    assert resolve_name("cupyx.scipy.sparse.csr_matrix").has_canonical_format.fset
+
+
+@pytest.mark.parametrize("real", launching.REALS.values())
+def test_cuda_kernels_compile(real):
+    source = launching.source(real)
+    assembly, warnings = compiled(source)
+    names = {name for name, _ in raw.KERNEL.findall(source)}
+    assert names == set(re.findall(r"\.entry (\w+)", assembly.decode())) != set()
+    assert not warnings.strip("\0")
+    # A structure that spilled from the arguments into local memory would be copied by each thread.
+    assert b".local" not in assembly
