@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from tests.onnx.test_pytorch import export, torch
 from tests.support import zoo
 from tests.support.checks import assert_close
 from tests.support.onnx_files import assert_imports, run_in_runtime
+from tests.support.torch_export import export, torch
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)

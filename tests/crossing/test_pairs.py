@@ -12,8 +12,8 @@ import pytest
 import nplayers as nl
 from nplayers.datasets.tables import reading
 from tests.support.checks import assert_close
+from tests.support.mpi import MPIEXEC, needs_mpi
 from tests.support.onnx_runtime import in_onnx_runtime
-from tests.training.test_parallel import MPIEXEC, needs_mpi
 
 NPZ, FOLDER = "--dataset npz --data data/", "--dataset folder --image-size 16 --data data/"
 REGRESSION, LABELS = "--task regression", "--task multilabel --class-weights balanced"

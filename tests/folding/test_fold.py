@@ -8,18 +8,11 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device
 from tests.support import random_layers
-from tests.support.checks import LAYOUTS, assert_close, laid_out, shaken
+from tests.support.checks import LAYOUTS, assert_close, laid_out
 from tests.support.random_layers import sample_shape, seeded
+from tests.support.statistics import used
 
 STRATEGIES = ("layers", "collapse", "auto")
-
-
-def used(model, shape, rng, device="cpu", dtype=np.float64):
-    """`model` in evaluation mode, with parameters and statistics as if from training."""
-    shaken(model, rng).to(device, dtype)
-    for _ in range(2):
-        model(to_device(rng.normal(0.3, 1, (6, *shape)).astype(dtype), device))
-    return model.eval()
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -9,11 +9,11 @@ import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.export import to_onnx
 from nplayers.folding import STRATEGIES
-from tests.folding.test_fold import used
 from tests.support import random_graphs
 from tests.support.checks import assert_close, assert_matches_pytorch, shaken
 from tests.support.onnx_runtime import in_onnx_runtime
 from tests.support.random_layers import sample_shape, seeded
+from tests.support.statistics import used
 
 SEEDS = range(32)
 

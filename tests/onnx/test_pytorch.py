@@ -1,12 +1,10 @@
 """Networks through both of PyTorch's exporters."""
 
-import warnings
-
 import pytest
 
 from tests.support.onnx_files import assert_imports
+from tests.support.torch_export import export, torch
 
-torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 
@@ -38,25 +36,6 @@ class Varied(nn.Module):
         peaks = x[:, 2:10].amax((2, 3), keepdim=True).squeeze(-1).squeeze(-1)
         x = torch.cat([F.avg_pool2d(x, 2).view(x.size(0), -1), F.normalize(peaks)], 1)
         return F.log_softmax(self.head(x), dim=1)
-
-
-def export(model, shape, path, dynamo, free, opset=None):
-    if dynamo:
-        pytest.importorskip("onnxscript")
-    sizes = {"dynamic_shapes": [{0: "n"}]} if dynamo else {"dynamic_axes": {"x": {0: "n"}}}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            model.eval(),
-            (torch.zeros(2 if free else 1, *shape),),
-            path,
-            input_names=["x"],
-            dynamo=dynamo,
-            opset_version=opset,
-            verbose=False,
-            **(sizes if free else {}),
-        )
-    return path
 
 
 @pytest.mark.parametrize(

@@ -16,25 +16,11 @@ from nplayers.models.fast import RECIPE
 from nplayers.training import Settings
 from nplayers.training.batches import Shrinking
 from nplayers.training.optimizers import muon_for
+from tests.support.fast_recipe import tinted, trained
+from tests.support.mpi import MPIEXEC, ROOT, needs_mpi
 from tests.support.tiny import assert_same_state, images, write_npz
-from tests.training.test_parallel import MPIEXEC, ROOT, needs_mpi
 
 NAMES = ["cnn-fast", "tcnn-fast"]
-
-
-def tinted():
-    """Classes that differ in colour: a global pool cannot tell where a pattern is."""
-    labels = np.arange(60) % 3
-    pixels = np.random.default_rng(0).integers(0, 128, (60, 2, 8, 8), dtype=np.uint8)
-    return pixels + np.uint8([[0, 0], [100, 0], [0, 100]])[labels, :, None, None], labels
-
-
-def trained(name, device="cpu", dtype="float32", **changes):
-    nl.manual_seed(0)
-    model = build(name, 3, (2, 8, 8), (0.3, 0.2), widths=(8, 8), depth=(2, 3)).to(device, dtype)
-    changes = {"epochs": 4, "batch_size": 16, "crop": 0, "scales": [0.75, 1]} | changes
-    settings = Settings.from_recipe(name, epochs=changes["epochs"]).fit_arguments()
-    return model, nl.fit(model, tinted(), **settings | changes, progress=False)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -144,7 +130,7 @@ def test_ranks_train_as_one_process(tmp_path):
     """In float64, since Muon and the pools magnify the rounding of sums in another order."""
     script = f"""
 from nplayers.training import mpi_group
-from tests.training.test_fast import trained
+from tests.support.fast_recipe import trained
 with mpi_group() as group:
     trained("cnn-fast", dtype="float64", group=group, checkpoint={str(tmp_path / "run.h5")!r})
 """

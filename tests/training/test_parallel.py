@@ -1,9 +1,7 @@
 """Data-parallel training under a real mpiexec."""
 
-import importlib.util
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,13 +11,9 @@ import pytest
 
 from nplayers.cli import main
 from nplayers.training import read_checkpoint
+from tests.support.mpi import MPIEXEC, ROOT, needs_mpi
 from tests.support.tiny import write_npz
 
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-ROOT = Path(__file__).resolve().parents[2]
-needs_mpi = pytest.mark.skipif(
-    not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec"
-)
 MODELS = """
 import os, signal
 from nplayers import layers as nl

@@ -1,13 +1,13 @@
 import os
 import shutil
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from nplayers.datasets import MissingSplit, UnreadableImage, load, read_image
 from nplayers.datasets.images import decoding
+from tests.support.folders import fill, levels, model
 from tests.support.layouts import (
     TEXT_FORMS,
     pictures,
@@ -15,16 +15,6 @@ from tests.support.layouts import (
     save_picture,
     write_folder,
 )
-
-
-def fill(folder, *names):
-    """Pictures that can be told apart by their grey level, which is their place in `names`."""
-    for level, name in enumerate(names):
-        save_picture(folder / name, np.full((3, 8, 8), level, np.uint8), format="PNG")
-
-
-def levels(data):
-    return data.images[:, 0, 0, 0].tolist()
 
 
 def test_clutter_is_ignored_and_no_label_shifts(tmp_path):
@@ -177,10 +167,6 @@ def test_allocated_memory_does_not_follow_the_number_of_images(tmp_path):
         peaks[count] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert (peaks[2400] - peaks[600]) / 1800 < 100  # of an image's 3072 bytes
-
-
-def model(classes):
-    return SimpleNamespace(input_shape=(1, 4, 6), classes=classes, preprocessing={"resize": "pad"})
 
 
 def test_like_follows_a_model(tmp_path):

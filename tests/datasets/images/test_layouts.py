@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nplayers.datasets import check_classes, check_splits, describe, detect, load
-from tests.datasets.images.test_folder import fill, levels, model
+from tests.support.folders import fill, levels, model
 
 pytestmark = pytest.mark.filterwarnings("error")
 

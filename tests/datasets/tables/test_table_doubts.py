@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nplayers.datasets import Dataset, check_splits, load
-from tests.datasets.tables.test_tables import lines, read, samples, trained_on
+from tests.support.tables import lines, read, samples, trained_on
 
 pytestmark = pytest.mark.filterwarnings("error")
 

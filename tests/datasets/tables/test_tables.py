@@ -2,7 +2,6 @@ import itertools
 import sys
 import tracemalloc
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,30 +9,10 @@ import pytest
 from nplayers.datasets import MissingSplit, balanced_split, describe, load
 from nplayers.datasets.catalogue import splits_of
 from nplayers.datasets.tables import rows, sheet, signals
-from nplayers.datasets.unlabelled import read_samples
+from tests.support.tables import lines, read, samples, trained_on
 
 SHEET = "length,weight,ripe,kind\n5.1,1234.5,true,pear\n-4.25,20,false,café\n0.5,3e2,true,pear\n"
 VALUES = np.float32([[5.1, 1234.5, 1], [-4.25, 20, 0], [0.5, 300, 1]])
-
-
-def lines(table, separator=","):
-    return "".join(separator.join(map(str, row)) + "\n" for row in table)
-
-
-def read(path, **options):
-    return load("table", path, "all", **options)
-
-
-def trained_on(data):
-    return SimpleNamespace(
-        input_shape=data.sample_shape, classes=data.classes, preprocessing=data.preprocessing
-    )
-
-
-def samples(path, data):
-    found = list(read_samples([str(path)], trained_on(data), 2))
-    origins = [row for batch in found for _, row in batch.origins]
-    return np.concatenate([batch.inputs for batch in found]), origins
 
 
 def german(text):
