@@ -20,7 +20,7 @@ from .dataset import (
 from .images.preprocessing import describe_preprocessing, is_picture
 from .paths import SPLIT_NAMES, SPLITS, find_files, read_npy
 from .published.download import Root, existing
-from .splits import balanced_split, plan_split
+from .splits import BY_POSITION, balanced_split, plan_split
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")
@@ -35,8 +35,11 @@ def read_npz(
     like: Trained | None = None,
     task: str = "classification",
     test_size: float = 0.2,
+    split_by: str | None = None,
 ) -> Dataset:
     """A split of arrays named like `x` and `y`, or `x_train`, `y_train`, `x_test` and so on."""
+    if split_by not in (None, "random", BY_POSITION):
+        raise ValueError(f"arrays have no column {split_by!r} to split by: use Dataset(groups=)")
     given = existing(root, "an .npz file")
     folder = _folder_of_arrays(given)
     files = _files(given, folder)
@@ -60,6 +63,7 @@ def read_npz(
     inputs = parts[0].images if len(parts) == 1 else np.concatenate([p.images for p in parts])
     targets = np.concatenate([part.labels for part in parts])
     dataset = Dataset(inputs, targets, classes, plan.name, _preprocessing(inputs), task=task)
+    dataset.split_by = split_by
     if plan.is_divided:
         dataset = balanced_split(dataset, test_size)[split == "test"]
     if not len(dataset):

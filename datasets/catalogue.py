@@ -22,6 +22,7 @@ from .published.download import Root, existing, is_vacant, lies_under
 from .published.mnist import FASHION_MNIST, MNIST, name_of_set, read_fashion_mnist, read_mnist
 from .published.shapes import read_shapes
 from .published.tiny_imagenet import TINY_IMAGENET, read_tiny_imagenet
+from .splits import BY_POSITION
 from .tables.reading import table_splits
 
 # A reader takes a root and a split, and gives a Dataset. One whose splits share their reading takes
@@ -118,6 +119,8 @@ def splits_of(
         # Readers of image files resize as they decode.
         if _holds_pictures(dataset) and "framing" not in takes:
             dataset = _framed(dataset, framing)
+        if name not in OWN_DATA:
+            dataset.split_by = BY_POSITION
         if task is not None and task != dataset.task:
             change_task(dataset, task)
         return dataset if like is None else _as_trained(dataset, like)

@@ -258,10 +258,14 @@ class Dataset:
         preprocessing: How a file becomes a sample, as JSON-ready data.
         generated: Whether a program drew the samples, which reports then say.
         task: "classification", "multilabel" or "regression".
+        groups: For each sample, the name or number of its subject. A split keeps each group whole.
 
     Attributes:
         labels: Class numbers as int64 (N,); for the other tasks, floats (N, K).
         named: Whether `classes` are names, and do not only count the labels' numbers.
+        times: For each sample, when it was taken, or None. A split then holds out the latest.
+        split_by: The column that gave the groups or the times, or "random".
+        keys: For each sample, a number that stands for it when a split is drawn, or None.
         spans: For windows over a recording, the first row of each and the row after its last.
         notes: What the reader made of the files, in words, for `describe`.
         skipped: The image files that a reader was allowed to leave out as unreadable.
@@ -277,6 +281,7 @@ class Dataset:
         generated: bool = False,
         *,
         task: str = "classification",
+        groups: ArrayLike | None = None,
     ) -> None:
         self._stored = as_samples(images)
         self._rows: NDArray[np.intp] | None = None
@@ -290,6 +295,14 @@ class Dataset:
         self.preprocessing = preprocessing
         self.generated = generated
         self.task = task
+        self.groups = None if groups is None else np.asarray(groups)
+        if self.groups is not None and self.groups.shape != (len(self.labels),):
+            raise ValueError(
+                f"there are {len(self.labels)} samples, and groups has shape {self.groups.shape}"
+            )
+        self.split_by = None if groups is None else "groups"
+        self.times: NDArray[np.float64] | None = None
+        self.keys: NDArray[np.uint64] | None = None
         self.spans: NDArray[np.intp] | None = None
         self.notes: list[str] = []
         self.skipped: list[str] = []
@@ -325,8 +338,9 @@ class Dataset:
         index: Any = indices
         subset = copy.copy(self)
         subset._rows = (np.arange(len(self)) if self._rows is None else self._rows)[index]
-        subset.labels = self.labels[index]
-        subset.spans = None if self.spans is None else self.spans[index]
+        for name in ("labels", "groups", "times", "keys", "spans"):
+            if (values := getattr(self, name)) is not None:
+                setattr(subset, name, values[index])
         return subset
 
     def with_samples(self, samples: NDArray[Any]) -> Self:

@@ -1,8 +1,10 @@
 """Where a split comes from, and holding out part of a data set."""
 
 import hashlib
+import itertools
+import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,8 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .dataset import Data, Dataset, MissingSplit, as_dataset
+from .statistics import chunks, hashes_of, repeats_by_chance
 
 Mask: TypeAlias = NDArray[np.bool_]
+
+BY_POSITION = "random rows"
+"""The `split_by` that draws single samples by their place, whatever they hold.
+
+Published sets are split so, and runs that began before samples were grouped go on so.
+"""
 
 
 class Plan(NamedTuple):
@@ -51,29 +60,174 @@ def plan_split(path: Path, present: Collection[str], split: str, test_size: floa
 
 
 def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-    """Split at random into `(train, validation)`, each class in proportion to its size.
+    """Split into `(train, validation)` without a leak, and with the classes in proportion.
 
-    `size` is the number of validation samples, or below 1 their share. Every class keeps a sample
-    to train on. Both parts keep their order and share the memory of `dataset`. Windows over a
-    recording are split by time instead, and those that overlap a held-out one are dropped.
+    `size` is the number of validation samples, or below 1 their fraction. Groups stay whole, and
+    so do samples with equal inputs. With times, or windows over a recording, the latest are held
+    out. Both parts keep their order and share the memory of `dataset`.
     """
     dataset = as_dataset(dataset)
-    groups = dataset.labels if dataset.task == "classification" else np.zeros(len(dataset), int)
-    counts = np.bincount(groups)
-    spare = len(dataset) - np.count_nonzero(counts)
+    strata = _strata(dataset)
+    spare = len(dataset) - len(np.unique(strata))
     if 0 < size < 1:
-        size = max(1, min(round(size * len(dataset)), int(spare)))
+        size = max(1, min(round(size * len(dataset)), spare))
     if not 0 <= size <= spare or size != int(size):
         raise ValueError(
             f"cannot hold out {size} of {len(dataset)} samples and keep one of each class: "
-            f"give a share below 1, or a whole number from 0 to {spare}"
+            f"give a fraction below 1, or a whole number from 0 to {spare}"
         )
-    if dataset.spans is None or not size:
+    if not size:
+        held_out = np.zeros(len(dataset), bool)
+    elif dataset.groups is None and dataset.spans is not None:
+        kept, held_out = _split_windows(dataset.spans, strata, int(size))
+        return dataset.subset(kept), dataset.subset(held_out)
+    elif dataset.groups is None and dataset.times is not None:
+        held_out = _latest(dataset, dataset.times, int(size))
+    elif dataset.split_by == BY_POSITION:
         order = np.random.default_rng(seed).permutation(len(dataset))
-        held_out = _first_of_each(groups, order, int(size))
-        return dataset.subset(~held_out), dataset.subset(held_out)
-    kept, held_out = _split_by_time(dataset.spans, groups, int(size))
-    return dataset.subset(kept), dataset.subset(held_out)
+        held_out = _first_of_each(strata, order, int(size))
+    else:
+        held_out = _drawn(dataset, strata, int(size), seed)
+    return dataset.subset(~held_out), dataset.subset(held_out)
+
+
+def folds(dataset: Dataset, count: int, seed: int = 0) -> Iterator[tuple[Dataset, Dataset]]:
+    """The `(train, test)` pairs of a cross-validation, by the rules of `balanced_split`.
+
+    Each sample is tested once. With times, the samples are cut into one part more, and each part
+    but the first is tested after training on those before it.
+    """
+    if not 2 <= count <= len(dataset):
+        raise ValueError(f"--cv takes from 2 to {len(dataset):,} folds here, not {count}")
+    if dataset.groups is None and (dataset.times is not None or dataset.spans is not None):
+        pairs, size = [], max(1, len(dataset) // (count + 1))
+        for _ in range(count):
+            pairs.append(balanced_split(dataset, size))
+            dataset = pairs[-1][0]
+        yield from reversed(pairs)
+        return
+    strata, units = _strata(dataset), _units(dataset, seed, at_least=count)
+    if (distinct := len(np.unique(units))) < count:
+        raise ValueError(_too_few(dataset, f"{distinct} groups, too few for {count} folds"))
+    rest = np.arange(len(dataset))
+    for left in range(count, 0, -1):
+        quotas = np.bincount(strata[rest]) / left
+        chosen = _nearest(units[rest], strata[rest], quotas, left - 1) if left > 1 else rest >= 0
+        tested = np.isin(np.arange(len(dataset)), rest[chosen])
+        yield dataset.subset(~tested), dataset.subset(tested)
+        rest = rest[~chosen]
+
+
+def _strata(dataset: Dataset) -> NDArray[np.intp]:
+    return dataset.labels if dataset.task == "classification" else np.zeros(len(dataset), np.intp)
+
+
+def _drawn(dataset: Dataset, strata: NDArray[np.intp], size: int, seed: int) -> Mask:
+    """Whole units, as near to each class's part of `size` as they allow."""
+    quotas = _quotas(np.bincount(strata), size)
+    units = _units(dataset, seed, at_least=2 * len(np.unique(strata)))
+    held_out = _nearest(units, strata, quotas, 1, keep_classes=True)
+    if not held_out.any():
+        problem = "too few to hold one out and still train on every class"
+        raise ValueError(_too_few(dataset, f"{len(np.unique(units))} group(s), {problem}"))
+    return held_out
+
+
+def _too_few(dataset: Dataset, problem: str) -> str:
+    if dataset.groups is None:
+        return f"{dataset.name} has equal samples in {problem}"
+    return (
+        f"by {dataset.split_by}, the samples of {dataset.name} are in {problem}: hold out less "
+        "(--validation 0), or if samples of one group may be on both sides, give --split-by random"
+    )
+
+
+def _units(dataset: Dataset, seed: int, at_least: int) -> NDArray[np.uint64]:
+    """For each sample, a seeded hash of the unit that it belongs to. The rows' order has no say.
+
+    A unit is a group, or else all samples with equal inputs. Where those come by chance, or make
+    fewer than `at_least` units, it is one sample.
+    """
+    if dataset.groups is not None:
+        names, places = np.unique(dataset.groups.astype(str), return_inverse=True)
+        return _mixed(hashes_of(name.encode(errors="replace") for name in names)[places], seed)
+    # A table's columns are taken in the order of their names, so that moving one changes nothing.
+    order: Any = slice(None) if dataset.columns is None else np.argsort(dataset.columns)
+    parts = (np.ascontiguousarray(chunk[:, order]) for chunk in chunks(dataset))
+    hashes = hashes_of(sample for part in parts for sample in part)
+    distinct, places = np.unique(hashes, return_inverse=True)
+    if len(distinct) < len(hashes) and (
+        len(distinct) < at_least or repeats_by_chance(dataset, len(dataset))
+    ):
+        targets = np.ascontiguousarray(dataset.labels).reshape(len(dataset), -1)
+        hashes = hashes ^ hashes_of(targets)
+        return _mixed(_mixed(hashes, seed) + _places_among_equals(hashes).astype(np.uint64), seed)
+    if dataset.keys is not None:
+        distinct = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(distinct, places, dataset.keys)
+    return _mixed(distinct[places], seed)
+
+
+def _mixed(hashes: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """Other hashes for each seed, by SplitMix64's finalizer. Distinct ones stay distinct."""
+    x = hashes + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ x >> np.uint64(31))
+
+
+def _places_among_equals(values: NDArray[Any]) -> NDArray[np.intp]:
+    """How many equal values come before each."""
+    order = np.argsort(values, kind="stable")
+    places = np.empty(len(values), np.intp)
+    places[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return places
+
+
+def _nearest(
+    units: NDArray[np.uint64],
+    strata: NDArray[np.intp],
+    quotas: NDArray[Any],
+    spared: int,
+    keep_classes: bool = False,
+) -> Mask:
+    """Visit the units in order, and hold one out if that brings the classes nearer to `quotas`.
+
+    At least `spared` units stay, and with `keep_classes`, a sample of every class. If no unit is an
+    improvement, the one that does least harm is held out.
+    """
+    places, totals = np.unique(units, return_inverse=True)[1], np.bincount(strata).tolist()
+    cells, counts = np.unique(places * len(totals) + strata, return_counts=True)
+    starts = np.flatnonzero(np.diff(cells // len(totals), prepend=-1, append=-1)).tolist()
+    classes, sizes = (cells % len(totals)).tolist(), counts.tolist()
+    lacking, left = quotas.tolist(), totals.copy()
+    chosen, best = np.zeros(len(starts) - 1, bool), (math.inf, 0)
+    allowed = len(chosen) - spared
+    for unit, (start, stop) in enumerate(itertools.pairwise(starts)):
+        members = list(zip(classes[start:stop], sizes[start:stop], strict=True))
+        if allowed <= 0 or (keep_classes and any(size == left[c] for c, size in members)):
+            continue
+        # The change in each class's squared distance from its quota, over the class's size.
+        harm = sum(size * (size - 2 * lacking[c]) / totals[c] for c, size in members)
+        best = min(best, (harm, unit))
+        if harm < 0:
+            chosen[unit], allowed = True, allowed - 1
+            for c, size in members:
+                lacking[c], left[c] = lacking[c] - size, left[c] - size
+    chosen[best[1]] = best[0] < math.inf
+    return chosen[places]
+
+
+def _latest(dataset: Dataset, times: NDArray[np.float64], size: int) -> Mask:
+    """About `size` samples, all later than the others. Those with no time count as the earliest."""
+    moments, counts = np.unique(np.nan_to_num(times, nan=-np.inf), return_counts=True)
+    if len(moments) < 2:
+        raise ValueError(
+            f"the samples of {dataset.name} share one {dataset.split_by}, so none is later than "
+            "the others: hold out less (--validation 0), or give --split-by random"
+        )
+    later = len(times) - np.cumsum(counts)[:-1]
+    return np.asarray(times > moments[np.abs(later - size).argmin()])
 
 
 def held_out_by_name(paths: Iterable[str], folder: Path, test_size: float) -> Callable[[str], bool]:
@@ -92,15 +246,15 @@ def held_out_by_name(paths: Iterable[str], folder: Path, test_size: float) -> Ca
     return lambda path: rank(path) < first_kept
 
 
-def _split_by_time(spans: NDArray[np.intp], groups: NDArray[Any], size: int) -> tuple[Mask, Mask]:
+def _split_windows(spans: NDArray[np.intp], strata: NDArray[Any], size: int) -> tuple[Mask, Mask]:
     """Hold out the end of a recording, or that of each class if a side would then lack one."""
     latest_first = np.argsort(-spans[:, 0], kind="stable")
-    for strata in (np.zeros_like(groups), groups):
-        held_out = _first_of_each(strata, latest_first, size)
+    for each in (np.zeros_like(strata), strata):
+        held_out = _first_of_each(each, latest_first, size)
         starts, ends = np.sort(spans[held_out], axis=0).T
         # A window is clear if every held-out one that starts before its end has ended by its start.
         kept = np.searchsorted(starts, spans[:, 1]) == np.searchsorted(ends, spans[:, 0], "right")
-        if set(groups[kept].tolist()) == set(groups[held_out].tolist()) == set(groups.tolist()):
+        if set(strata[kept].tolist()) == set(strata[held_out].tolist()) == set(strata.tolist()):
             break
     if not kept.any():
         raise ValueError(
@@ -109,13 +263,11 @@ def _split_by_time(spans: NDArray[np.intp], groups: NDArray[Any], size: int) -> 
     return kept, held_out
 
 
-def _first_of_each(groups: NDArray[Any], order: NDArray[Any], size: int) -> Mask:
-    """`size` samples: from each group its share, taken in `order`."""
-    counts = np.bincount(groups)
-    order = order[np.argsort(groups[order], kind="stable")]
-    place_in_group = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
-    chosen = np.zeros(len(groups), bool)
-    chosen[order] = place_in_group < np.repeat(_quotas(counts, size), counts)
+def _first_of_each(strata: NDArray[Any], order: NDArray[Any], size: int) -> Mask:
+    """`size` samples: from each class its part, taken in `order`."""
+    chosen = np.zeros(len(strata), bool)
+    quotas = _quotas(np.bincount(strata), size)
+    chosen[order] = _places_among_equals(strata[order]) < quotas[strata[order]]
     return chosen
 
 

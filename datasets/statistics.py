@@ -3,7 +3,7 @@
 import hashlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,9 @@ _CHUNK = 1 << 17
 
 _MAX_LISTED = 20
 _CHUNK_BYTES = 1 << 22
-# The samples from which the chance of a repeat is estimated.
-_DRAWN = 256
-# Samples of fewer numbers, such as a sheet's rows, may be equal by chance.
+# Images and signals with this many numbers are never equal by chance.
 _MIN_UNIQUE_SIZE = 32
-_MAX_CHANCE_OF_REPEAT = 0.01
+_MAX_CHANCE_OF_REPEAT = 0.1
 
 
 def channel_statistics(dataset: Data) -> tuple[list[float], list[float]]:
@@ -127,9 +125,8 @@ def check_learnable(train: Dataset) -> None:
 
 def copies_of(train: Dataset, data: Dataset) -> NDArray[np.bool_]:
     """Which samples of `data` are also in `train`; none, where equal samples come by chance."""
-    if repeats_by_chance(train, len(train)):
-        return np.zeros(len(data), bool)
-    return np.isin(sample_hashes(data), sample_hashes(train))
+    copies = np.isin(sample_hashes(data), sample_hashes(train))
+    return copies & (copies.any() and not repeats_by_chance(train, len(train)))
 
 
 def warn_of_copies(samples: str) -> None:
@@ -142,8 +139,13 @@ def warn_of_copies(samples: str) -> None:
 
 def sample_hashes(data: Dataset) -> NDArray[np.uint64]:
     """A hash of each sample's bytes, which is the same on every machine."""
-    digests = (hashlib.sha256(each).digest()[:8] for chunk in chunks(data) for each in chunk)
-    return np.frombuffer(b"".join(digests), "<u8")
+    return hashes_of(each for chunk in chunks(data) for each in chunk)
+
+
+def hashes_of(contents: Iterable[Any]) -> NDArray[np.uint64]:
+    """64 bits of the SHA-256 of each string of bytes or contiguous array."""
+    digests = (hashlib.sha256(each).digest()[:8] for each in contents)
+    return np.fromiter(digests, "S8").view("<u8")
 
 
 def chunks(data: Dataset) -> Iterator[NDArray[Any]]:
@@ -160,11 +162,16 @@ def listed(names: Sequence[str]) -> str:
 
 
 def repeats_by_chance(data: Dataset, count: int) -> bool:
-    """Whether a new sample may well equal one of `count` like these, each number drawn alone."""
-    if np.prod(data.sample_shape) >= _MIN_UNIQUE_SIZE:
+    """Whether a new sample may well equal one of `count` like these, each number drawn alone.
+
+    So it is with passengers by class, sex and age, and then a copy is no leak.
+    """
+    if len(data.sample_shape) > 1 and math.prod(data.sample_shape) >= _MIN_UNIQUE_SIZE:
         return False
-    some = data.take(np.arange(0, len(data), len(data) // _DRAWN + 1))
-    equal = 1.0
-    for values in some.reshape(len(some), -1).T:
-        equal *= np.square(np.unique(values, return_counts=True)[1] / len(some)).sum()
-    return equal * count > _MAX_CHANCE_OF_REPEAT
+    distinct = np.unique(sample_hashes(data), return_index=True)[1]
+    expected = float(count)
+    for values in data.take(distinct).reshape(len(distinct), -1).T:
+        expected *= np.square(np.unique(values, return_counts=True)[1] / len(values)).sum()
+        if expected <= _MAX_CHANCE_OF_REPEAT:
+            return False
+    return True
