@@ -15,7 +15,7 @@ IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif",
 )  # fmt: skip
-TABLE_SUFFIXES = (".ts", ".tsv", ".csv", ".xlsx", ".txt")
+TABLE_SUFFIXES = (".ts", ".tsv", ".csv", ".xlsx", ".arff", ".txt")
 """What the data set `table` reads, the most telling format first."""
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")

@@ -22,7 +22,7 @@ from ..paths import (
     subfolders,
     words,
 )
-from ..tables.columns import choose_targets
+from ..tables.columns import choose_targets, split_column, stated_splits
 from ..tables.labels import TargetReader, is_mark
 from ..tables.rows import Dialect
 from ..tables.sheet import TARGET_NAMES, Sheet, open_sheet
@@ -225,24 +225,32 @@ def _read_labels(
             if sheet.has_header and other_columns.issuperset(map(spelling, sheet.names)):
                 warnings.warn(f"{table} has no labels, so it is left out", stacklevel=2)
                 continue
-            split_column = _split_column(sheet)
-            chosen = _label_columns(sheet, target, taken=(name_column, split_column))
+            stated = split_column(sheet)
+            chosen = _label_columns(sheet, target, taken=(name_column, stated))
             other_columns |= {spelling(n) for i, n in enumerate(sheet.names) if i not in chosen}
             shown = ", ".join(sheet.names[column] for column in chosen[:20])
             notes.append(f"labels from {table.relative_to(top)}: {shown}")
-            for block in sheet.blocks():
-                reader.add_block(sheet, block, chosen)
-                for index, cell in enumerate(block.columns[name_column]):
-                    place = f"{table}, row {block.rows[index]}"
-                    if (path := pictures.find(cell, place)) is None:
-                        absent.append(f"{cell.strip()!r} in {place}")
-                    stated = "" if split_column is None else block.columns[split_column][index]
-                    paths.append(path)
-                    splits.append(_split_of(path, stated, split, folders, place))
+            sheet.read()
+        sheet.settle_decimal(chosen * (task == "regression"))
+        reader.add([sheet.columns[column] for column in chosen])
+        names, codes = sheet.columns[name_column].coded()
+        given = [""] * len(codes) if stated is None else stated_splits(sheet.columns[stated])
+        for row, code in enumerate(codes.tolist()):
+            place = sheet.columns[name_column].where(row).rpartition(", column")[0]
+            if (path := pictures.find(names[code], place)) is None:
+                absent.append(f"{names[code]!r} in {place}")
+            paths.append(path)
+            splits.append(str(given[row]) or _split_of(path, split, folders))
     if not paths:
         return None
     _warn_of_unmatched(top, paths, absent)
-    return Labelled(top, *_by_picture(paths, splits, reader.finish()), notes)
+    targets, present = reader.finish()
+    if count := int((~present).sum()):
+        notes.append(f"left out: {count:,} row{'s' * (count > 1)} with no target")
+    paths = [
+        path if is_labelled else None for path, is_labelled in zip(paths, present, strict=True)
+    ]
+    return Labelled(top, *_by_picture(paths, splits, targets), notes)
 
 
 def _with_splits(tables: list[Path], folders: dict[str, Path]) -> list[tuple[Path, str | None]]:
@@ -274,24 +282,7 @@ def _warn_of_unmatched(top: Path, paths: list[str | None], absent: list[str]) ->
         )
 
 
-def _split_column(sheet: Sheet) -> int | None:
-    """The column that says which split each picture is in, if there is one."""
-    for column, name in enumerate(sheet.names):
-        values = {cell.lower() for cell in sheet.first_cells(column)}
-        is_called_so = {"split", "set", "subset", "partition"}.intersection(words(name))
-        known = values & SPLIT_NAMES.keys()
-        if (known and is_called_so) or (known == values and len(values) > 1):
-            return column
-    return None
-
-
-def _split_of(
-    path: str | None, stated: str, of_table: str | None, folders: dict[str, Path], place: str
-) -> str:
-    if stated.strip():
-        if stated.strip().lower() not in SPLIT_NAMES:
-            raise ValueError(f"{place}: the split is train, val or test, not {stated!r}")
-        return SPLIT_NAMES[stated.strip().lower()]
+def _split_of(path: str | None, of_table: str | None, folders: dict[str, Path]) -> str:
     homes = (s for s, folder in folders.items() if path and path.startswith(f"{folder}{os.sep}"))
     return of_table or next(homes, "train")
 

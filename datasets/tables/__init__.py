@@ -1,6 +1,6 @@
-"""Sheets, signals and recordings: CSV, TSV, .xlsx, and the time-series archives' formats.
+"""Tables, signals and recordings: CSV, TSV, .xlsx, ARFF, data frames and time-series archives.
 
-`reading` finds the `files` of each split and parses each as `labelled`: its `rows` make a `sheet`,
-whose `columns` give `numerals` and `labels`, or they are `signals`. The `schema` records what was
-chosen, so that `unlabelled` reads a new file in the same way.
+`reading` finds the files of each split. A file's `rows` make a `sheet`, whose `columns` get their
+roles, and whose `cells` give inputs and `labels`; or they are `signals`. The `schema` records what
+was chosen, so that a new file, or one of the `frames`, is read in the same way.
 """

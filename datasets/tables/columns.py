@@ -1,88 +1,98 @@
-"""Which columns of a sheet are the targets, which are features, and which are neither."""
+"""Each column's role: a target, an input, what splits the rows, or nothing."""
 
-import itertools
 import re
-import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from ..paths import IMAGE_SUFFIXES, words
-from .rows import holds_numbers
-from .sheet import TARGET_NAMES, Sheet
+import numpy as np
+from numpy.typing import NDArray
 
-# A column with one of these words in its name is no measurement.
-_ID_WORDS = {"id", "uuid", "date", "datum", "datetime", "timestamp", "unnamed"}
-# One with these may be, as a body mass index or a reaction time is, so its values decide.
-_OWNER_WORDS = {"user", "subject", "patient", "participant", "customer", "passenger", "session"}
-_COUNTER_WORDS = {"index", "idx", "no", "nr", "num", "number", "row", "key", "sample", "code"}
-_TIME_WORDS = {"t", "time", "zeit", "step", "frame", "sec", "second", "seconds", "ms", "millis"}
-_DATE_WORDS = {"year", "month", "day"}
+from ..paths import IMAGE_SUFFIXES, SPLIT_NAMES, as_names, words
+from ..splits import BY_POSITION
+from ..statistics import listed
+from .cells import MISSING, Column, are_dates, holds_numbers, is_amount, is_numeral
+from .sheet import TARGET_NAMES, Sheet, Table
 
-_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?")
-# Seconds since 1970, or their thousandths and so on.
-_UNIX_TIME = re.compile(r"1\d{9}(\d{3})*([.,]\d+)?")
-# Fewer values than this may rise throughout by chance.
-_MIN_RISING = 10
+# These match a name's words, in lower case and with nothing between them.
+_NUMBERED = "(id|no|nr|num|number)?"
+_SUBJECT = re.compile(
+    "(subject|patient|participant|person|user|customer|speaker|session|recording|device|machine)"
+    + _NUMBERED
+)
+_ID = re.compile("(uu|gu|order|item|product|passenger|store|shop|account|employee|student|class)id")
+_INDEX = re.compile(f"(index|idx|row|record|sample|case|entry|line|obs|seq|serial|key)?{_NUMBERED}")
+_BIRTH = re.compile(".*(birth|born|geburt).*|dob")
+_PERIOD = re.compile("t|.*(time|timestamp|date|year|quarter|month|week|day|hour|step|period)")
 
-# With fewer rows for each value, a feature may match the target by chance.
-_MIN_ROWS_A_VALUE = 10
-
-
-def why_bookkeeping(name: str, cells: list[str], is_first: bool) -> str | None:
-    """Why a column with these first cells is plainly no feature, if it is not."""
-    parts, is_whole = set(words(name)), all(map(str.isdecimal, cells))
-    joined = {f"{word}id" for word in _OWNER_WORDS | _COUNTER_WORDS}
-    if parts & (_ID_WORDS | joined):
-        return "ids or dates, by its name"
-    if is_whole and parts & _OWNER_WORDS and parts <= _OWNER_WORDS | _COUNTER_WORDS:
-        return "ids, by its name"
-    if all(map(_DATE.fullmatch, cells)):
-        return f"dates, such as {cells[0]}"
-    if parts & (_OWNER_WORDS | _COUNTER_WORDS | _TIME_WORDS) and (
-        _are_ids(cells) or _keeps_time(cells)
-    ):
-        return "ids or times"
-    if not parts and is_whole and len(set(cells)) == len(cells):
-        return "row numbers"
-    is_counter = not parts or parts <= _COUNTER_WORDS or (is_first and len(cells) >= _MIN_RISING)
-    if is_counter and ((is_whole and set(_steps(cells)) == {1}) or (not parts and _rises(cells))):
-        return "row numbers"
-    return None
+# Fewer values than this may be consecutive by chance, and are too few to split by.
+_MIN_VALUES = 10
+_MIN_YEARS, _MIN_SUBJECTS, _MIN_IN_RECORDING = 5, 3, 2
+# A column that mixes words with more distinct numbers than this is one of numbers, with faults.
+_MAX_LEVELS, _MAX_FAULTS = 20, 5
+# With fewer rows for each value, a column may match the target by chance.
+_MIN_ROWS_PER_VALUE = 10
 
 
-def may_be_bookkeeping(name: str, cells: list[str]) -> bool:
-    """Whether a feature may yet hold ids, dates or times."""
-    last = "".join(words(name)[-1:])
-    is_named_so = last in _COUNTER_WORDS | _DATE_WORDS and all(map(str.isdecimal, cells))
-    return is_named_so or _are_ids(cells) or _rises(cells) or all(map(_UNIX_TIME.fullmatch, cells))
+@dataclass
+class Choices:
+    """What the user says of the columns."""
+
+    ignore: Any = ()
+    include: Any = ()
+    categorical: Any = ()
+    split_by: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("ignore", "include", "categorical"):
+            setattr(self, name, as_names(getattr(self, name)))
+
+    @property
+    def split_column(self) -> str | None:
+        """The column that `split_by` names, if it names one."""
+        return None if self.split_by in (None, "random", BY_POSITION) else str(self.split_by)
 
 
-def _are_ids(cells: list[str]) -> bool:
-    """Whether whole numbers never repeat, although they lie close or are long."""
-    if len(cells) < _MIN_RISING or len(set(cells)) < len(cells):
-        return False
-    if not all(map(str.isdecimal, cells)):
-        return False
-    least, greatest = min(map(int, cells)), max(map(int, cells))
-    is_dense = greatest < 10 * len(cells) or greatest - least < 2 * len(cells)
-    return is_dense or min(map(len, cells)) > 5
+class _Content(NamedTuple):
+    """What a column holds.
+
+    Attributes:
+        kind: "faulty" is numbers among which some cells are none.
+        first: Where it starts, if it is a counter: consecutive whole numbers, each once.
+    """
+
+    kind: Literal["whole", "fractions", "faulty", "dates", "text"]
+    distinct: int
+    filled: int
+    rows: int
+    first: float | None = None
 
 
-def _rises(cells: list[str]) -> bool:
-    steps = _steps(cells)
-    return len(steps) + 1 >= _MIN_RISING and min(steps) > 0
+class _Role(NamedTuple):
+    """A column's role, and why. Of several that could split the rows, the least `rank` does."""
+
+    name: Literal["input", "group", "time", "year", "counter", "left out"]
+    reason: str = ""
+    rank: tuple[int, int] = (0, 0)
 
 
-def _keeps_time(cells: list[str]) -> bool:
-    """Whether the values move one way, but for pauses and for starting again now and then."""
-    moves = [step > 0 for step in _steps(cells) if step]
-    return len(moves) + 1 >= _MIN_RISING and not 0.1 < sum(moves) / len(moves) < 0.9
+@dataclass
+class Roles:
+    """The columns that a model takes, and the one that splits the rows."""
+
+    inputs: list[int] = field(default_factory=list)
+    categorical: set[int] = field(default_factory=set)
+    group: int | None = None
+    time: int | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-def _steps(cells: list[str]) -> list[float]:
-    try:
-        return [b - a for a, b in itertools.pairwise(float(c.replace(",", ".")) for c in cells)]
-    except ValueError:
-        return []
+class Division(NamedTuple):
+    """What `Dataset` takes as `split_by`, `groups` and `times`."""
+
+    split_by: str | None = None
+    groups: NDArray[Any] | None = None
+    times: NDArray[np.float64] | None = None
 
 
 def choose_targets(sheet: Sheet, named: Sequence[str], among: Sequence[int]) -> list[int]:
@@ -95,6 +105,7 @@ def choose_targets(sheet: Sheet, named: Sequence[str], among: Sequence[int]) -> 
         found = [i for i in found if not (sheet.matches("x") and i in sheet.matches("y"))]
     else:
         found = [i for i in among if not holds_numbers(sheet.first_cells(i))]
+        found *= found == list(among[-1:])
     if len(found) != 1:
         raise ValueError(
             f"say which column of {sheet.path} to predict, with --target: {sheet.contents()}"
@@ -102,59 +113,228 @@ def choose_targets(sheet: Sheet, named: Sequence[str], among: Sequence[int]) -> 
     return found
 
 
-def choose_features(sheet: Sheet, taken: Collection[int], is_recording: bool) -> list[int]:
-    """The columns of measurements. A warning names the others, and any that look like ids."""
-    features, left_out, doubtful = [], [], []
+def split_column(sheet: Sheet) -> int | None:
+    """The column that says which split each row is in, if there is one."""
     for column, name in enumerate(sheet.names):
-        cells = sheet.first_cells(column)
-        if column in taken or (not cells and column in sheet.unnamed and sheet.has_header):
-            continue
-        if reason := _why_no_feature(sheet, column, cells, is_recording):
-            left_out.append(f"{name!r} ({reason})")
-            continue
-        features.append(column)
-        if may_be_bookkeeping(name, cells):
-            doubtful.append(repr(name))
-    if not features:
+        values = {cell.lower() for cell in sheet.first_cells(column)}
+        is_called_so = {"split", "set", "subset", "partition"}.intersection(words(name))
+        known = values & SPLIT_NAMES.keys()
+        if (known and is_called_so) or (known == values and len(values) > 1):
+            return column
+    return None
+
+
+def stated_splits(column: Column) -> NDArray[np.str_]:
+    """Each row's split, or "" where its cell is empty."""
+    names, codes = column.coded()
+    splits = [SPLIT_NAMES.get(name.lower(), "") for name in names]
+    for code, name in enumerate(names):
+        if name and not splits[code]:
+            where = column.where((codes == code).argmax()).rpartition(", column")[0]
+            raise ValueError(f"{where}: the split is train, val or test, not {name!r}")
+    return np.array(splits)[codes]
+
+
+def choose_roles(
+    table: Table,
+    targets: Sequence[int],
+    taken: Collection[int | None],
+    choices: Choices,
+    is_recording: bool = False,
+    inputs: Collection[int] | None = None,
+) -> Roles:
+    """The role of each column that is neither a target nor `taken`.
+
+    Where the `inputs` are settled, as a trained model's are, only the split is chosen.
+    """
+    ignored, wanted = (
+        set(table.find_all(choices.ignore if inputs is None else ())),
+        set(inputs or ()),
+    )
+    named = set(table.find_all(choices.categorical if inputs is None else ()))
+    wanted |= named | set(table.find_all(choices.include if inputs is None else ()))
+    if both := sorted(wanted & {*targets, *ignored}):
+        other = "--target" if both[0] in targets else "--ignore"
         raise ValueError(
-            f"{sheet.path} has no column of numbers to learn from: {sheet.contents()}. For a table "
-            "of pictures' labels, give its folder to --dataset folder"
+            f"{table.names[both[0]]!r} is one of the model's inputs, so it is no {other}"
         )
-    if left_out:
-        message = f"{sheet.path.name}: left out as no features: {', '.join(left_out)}"
-        warnings.warn(message, stacklevel=2)
-    if doubtful:
-        warnings.warn(
-            f"{sheet.path.name}: {', '.join(doubtful[:10])} may hold ids, dates or times, and is "
-            "taken for a feature: --ignore leaves a column out",
-            stacklevel=2,
-        )
-    return features
-
-
-def warn_of_leaks(sheet: Sheet, features: Sequence[int], target: int) -> None:
-    """Name a feature that only spells the target another way, as a class's number does."""
-    labels = sheet.first_cells(target)
-    kinds = len(set(labels))
-    if not 1 < kinds <= len(labels) // _MIN_ROWS_A_VALUE:
-        return
-    for column in features:
-        cells = sheet.first_cells(column)
-        if kinds == len(set(cells)) == len(set(zip(cells, labels, strict=False))):
-            warnings.warn(
-                f"{sheet.path.name}: {sheet.names[column]!r} has one value for each of "
-                f"{sheet.names[target]!r}, so it may give the answer away: --ignore leaves it out",
-                stacklevel=2,
+    asked = None if choices.split_column is None else table.find(choices.split_column)
+    if asked in targets:
+        raise ValueError(f"{choices.split_by!r} is the target, so it cannot be --split-by")
+    roles, left_out, candidates = Roles(), {}, []
+    for index, column in enumerate(table.columns):
+        name = words(column.name) if index not in table.unnamed else None
+        is_settled = inputs is not None and index in inputs and name != ["year"]
+        if index in targets or ((index in taken or is_settled) and index != asked):
+            continue
+        content = _content(column)
+        role = _role(name or ([] if table.has_header else ["column"]), content, is_recording)
+        if index == asked:
+            role = _Role(role.name if role.name == "year" else _asked_role(name or [], content))
+        is_text = content.kind in ("text", "dates") and role.name != "time"
+        if index in wanted or (role.name in ("input", "year") and index not in ignored):
+            is_category = is_text or index in named or index in table.categorical
+            if is_category and is_recording and index not in wanted:
+                left_out[index] = "text, in a recording"
+                continue
+            roles.inputs.append(index)
+            roles.categorical |= {index} if is_category else set()
+        elif role.name == "counter" and index not in ignored and inputs is None:
+            raise ValueError(
+                f"{table.source}: {column.name!r} counts up from {content.first:g}, as a row "
+                "number does. If it is a measurement, add --include "
+                f"{_flag(table, index)}, and otherwise --ignore {_flag(table, index)}"
             )
-            return
+        elif content.filled or index not in table.unnamed:
+            left_out[index] = "--ignore" if index in ignored else role.reason
+        splits = role.name == "year" or (role.name in ("group", "time") and index not in wanted)
+        if index == asked or (splits and choices.split_by is None):
+            candidates.append((role.rank, column.name, index, role.name == "group"))
+        may_leak = content.kind == "whole" and role.name in ("input", "group") and inputs is None
+        if may_leak and index not in wanted | ignored and _spells_target(table, index, targets):
+            raise ValueError(
+                f"{table.source}: {column.name!r} has one value for each of "
+                f"{table.names[targets[0]]!r}, so it gives the answer away: leave it out with "
+                f"--ignore {_flag(table, index)}, or keep it with --include {_flag(table, index)}"
+            )
+    for _, _, index, is_group in sorted(candidates):
+        if index == asked or not (is_group and _spells_target(table, index, targets)):
+            roles.group, roles.time = (index, None) if is_group else (None, index)
+            left_out.pop(index, None)
+            break
+    roles.notes = _notes(table, roles, left_out if inputs is None else {})
+    return roles
 
 
-def _why_no_feature(sheet: Sheet, column: int, cells: list[str], is_recording: bool) -> str | None:
-    if not cells:
-        return "empty in the first rows"
-    if cells[0].lower().endswith(IMAGE_SUFFIXES):
-        return "names of pictures, which --dataset folder reads"
-    if not holds_numbers(cells):
-        return f"text or dates, such as {cells[0][:30]!r}"
-    name = "" if sheet.has_header and column in sheet.unnamed else sheet.names[column]
-    return why_bookkeeping(name, cells, is_first=column == 0 and not is_recording)
+def division(table: Table, roles: Roles, choices: Choices) -> Division:
+    """Each row's group or time."""
+    if roles.group is not None:
+        names, codes = table.columns[roles.group].categories()
+        return Division(table.names[roles.group], groups=np.array(names)[codes])
+    if roles.time is None:
+        return Division(choices.split_by)
+    column = table.columns[roles.time]
+    times = column.values()
+    if np.isinf(times).any() and (days := column.days(only_order=True)) is not None:
+        return Division(column.name, times=days)
+    return Division(column.name, times=column.numbers(gaps=True))
+
+
+def _content(column: Column) -> _Content:
+    values = column.values()
+    if np.isinf(values).any():
+        counts = column.coded().counts()
+        cells = [cell for cell in counts if cell not in MISSING]
+        filled = sum(counts[cell] for cell in cells)
+        kind: Any = "dates" if are_dates(cells) else _text_kind(cells, filled)
+        return _Content(kind, len(cells), filled, len(values))
+    distinct, filled = np.unique(values[values == values]), int((values == values).sum())
+    if not filled or (distinct % 1).any():
+        return _Content("fractions", len(distinct), filled, len(values))
+    if 1900_01_01 <= distinct[0] <= distinct[-1] <= 2100_12_31 and are_dates(
+        [f"{value:.0f}" for value in distinct]
+    ):
+        kind = "dates" if len(distinct) >= _MIN_VALUES else "whole"
+        return _Content(kind, len(distinct), filled, len(values))
+    is_counter = distinct[-1] - distinct[0] + 1 == len(distinct) == filled >= _MIN_VALUES
+    return _Content(
+        "whole", len(distinct), filled, len(values), distinct[0] if is_counter else None
+    )
+
+
+def _text_kind(cells: list[str], filled: int) -> str:
+    """Many amounts with few kinds of other text are "faulty". 1 min and 15 min are categories."""
+    is_varied = len(cells) > min(_MAX_LEVELS, filled // 2)
+    amounts = sum(is_amount(cell) and not cell.isalpha() for cell in cells) if is_varied else 0
+    if 2 * amounts < len(cells):
+        return "text"
+    faults = {re.sub(r"[-\d.,\s]", "", cell) for cell in cells if not is_numeral(cell)}
+    return "faulty" if len(faults) <= max(_MAX_FAULTS, amounts // 100) else "text"
+
+
+def _role(name: list[str], content: _Content, is_recording: bool) -> _Role:
+    """The role of a column whose name has these words. The first case that fits decides."""
+    kind, distinct, filled, rows, first = content
+    joined, last = "".join(name), "".join(name[-1:])
+    is_whole, is_label = kind == "whole", kind in ("whole", "text", "faulty")
+    is_subject, is_id = (
+        bool(_SUBJECT.fullmatch(joined)),
+        last == "id" or bool(_ID.fullmatch(joined)),
+    )
+    is_birth = bool(_BIRTH.fullmatch(joined))
+    is_stamp = joined.endswith("timestamp") and kind == "fractions"
+    is_date = kind == "dates" or is_stamp or (is_whole and last in ("date", "timestamp"))
+    if not filled:
+        return _Role("left out", "empty")
+    if is_date and is_birth:
+        return _Role("left out", "dates of birth")
+    if is_date and distinct >= _MIN_VALUES:
+        return _Role("time", "dates", (2, -distinct))
+    if joined in ("t", "time", "timestamp") and (first is not None or is_recording):
+        return _Role("time" if kind in ("whole", "fractions") else "left out", "times", (3, 0))
+    if is_whole and joined == "year" and distinct >= _MIN_YEARS:
+        return _Role("year", rank=(4, 0))
+    if is_label and (is_subject or is_id) and distinct < filled:
+        least = _MIN_IN_RECORDING if is_recording else _MIN_SUBJECTS if is_subject else _MIN_VALUES
+        # Where only a few rows came twice, a time guards the score better.
+        rank = 5 if 10 * distinct > 9 * filled else 0 if is_subject else 1
+        if distinct >= least:
+            return _Role("group", "ids", (rank, distinct))
+    if is_label and distinct == filled and (is_subject or is_id or _INDEX.fullmatch(joined)):
+        return _Role("left out", "ids")
+    if first in (0, 1) or (is_whole and joined in ("", "unnamed0", "index")):
+        return _Role("left out", "row numbers")
+    if first is not None:
+        return _Role("counter")
+    if kind in ("text", "dates") and 2 * distinct > rows:
+        return _Role("left out", f"text with {distinct:,} values")
+    return _Role("input")
+
+
+def _asked_role(name: list[str], content: _Content) -> Literal["group", "time"]:
+    """What the column that --split-by names is."""
+    is_ordered = content.distinct == content.filled or _PERIOD.fullmatch("".join(name))
+    is_time = content.kind in ("dates", "fractions") or (content.kind == "whole" and is_ordered)
+    return "time" if is_time else "group"
+
+
+def _spells_target(table: Table, column: int, targets: Sequence[int]) -> bool:
+    """Whether a column has one value for each of the target's, as a class's number does."""
+    if len(targets) != 1:
+        return False
+    # The first cells clear most columns.
+    firsts = [next(table.columns[i].blocks(), None) for i in (column, targets[0])]
+    if firsts[0] and firsts[1] and not _are_paired(*firsts):
+        return False
+    coded = [table.columns[i].categories() for i in (column, targets[0])]
+    own, labels = ([names[code] for code in codes.tolist()] for names, codes in coded)
+    return (
+        _are_paired(own, labels) and 1 < len(set(labels) - {""}) <= len(own) // _MIN_ROWS_PER_VALUE
+    )
+
+
+def _are_paired(*columns: Any) -> bool:
+    pairs = {(a.strip().lower(), b.strip().lower()) for a, b in set(zip(*columns, strict=True))}
+    pairs = {(a, b) for a, b in pairs if a not in MISSING and b not in MISSING}
+    return len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
+
+
+def _flag(table: Table, column: int) -> str:
+    """A column as it is typed after a flag."""
+    name = table.names[column] if table.has_header else str(column + 1)
+    return f'"{name}"' if " " in name else name
+
+
+def _notes(table: Table, roles: Roles, left_out: dict[int, str]) -> list[str]:
+    for index in left_out:
+        if next(table.columns[index].blocks(), [""])[0].strip().lower().endswith(IMAGE_SUFFIXES):
+            left_out[index] = "names of images, which --dataset folder reads"
+    lines = {
+        "categories": [table.names[index] for index in sorted(roles.categorical)],
+        "groups, which stay whole": [] if roles.group is None else [table.names[roles.group]],
+        "time, of which the latest is held out": (
+            [] if roles.time is None else [table.names[roles.time]]
+        ),
+        "left out": [f"{table.names[index]} ({reason})" for index, reason in left_out.items()],
+    }
+    return [f"{role}: {listed(names)}" for role, names in lines.items() if names]

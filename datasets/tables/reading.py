@@ -4,7 +4,9 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +15,76 @@ from ..archives import unpack
 from ..dataset import Dataset, MissingSplit, Targets, Trained
 from ..paths import SPLITS, TABLE_SUFFIXES, as_names, find_files, split_in_name
 from ..published.download import Root, existing
-from ..splits import balanced_split, plan_split
-from .columns import choose_targets
+from ..splits import BY_POSITION, balanced_split, plan_split
+from .columns import (
+    Choices,
+    Division,
+    choose_roles,
+    choose_targets,
+    division,
+    split_column,
+    stated_splits,
+)
 from .labels import TargetReader
 from .rows import Dialect
-from .schema import Schema, read_labelled
-from .signals import Signal, stacked, window_targets, windows
+from .schema import Inputs, Schema, check_precision, learnable_categories, recoded, with_categories
+from .sheet import Sheet
+from .signals import Signal, is_plainly_ucr, read_ts, read_ucr, stacked, window_targets, windows
+
+
+def table_splits(
+    root: Root,
+    *,
+    like: Trained | None = None,
+    task: str | None = None,
+    target: str | Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    categorical: str | Sequence[str] = (),
+    split_by: str | None = None,
+    window: int | None = None,
+    hop: int | None = None,
+    test_size: float = 0.2,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> Callable[[str], Dataset]:
+    """Reads each split of a table, of signals, or of a recording that is cut into windows."""
+    given = table_file(existing(root, "a .csv, .tsv, .ts or .xlsx file"))
+    schema = Schema.stored_in(like.preprocessing if like else None)
+    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
+    schema.set_window(window, hop)
+    if schema.columns is not None and schema.categories is None:
+        split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
+    choices = Choices(ignore, include, categorical, split_by)
+    known = like.classes if like and like.classes else None
+
+    @functools.cache
+    def parse(*files: tuple[str, Path]) -> dict[str, Dataset]:
+        reader = _Reader(replace(schema), Dialect(encoding, decimal, sheet), choices, known)
+        parts = reader.read(dict(files))
+        is_split_anew = len(parts) > 1 and split_by not in (None, BY_POSITION)
+        return {"train": _joined(list(parts.values()))} if is_split_anew else parts
+
+    @functools.cache
+    def divide(dataset: Dataset) -> dict[str, Dataset]:
+        return dict(zip(("train", "test"), balanced_split(dataset, test_size), strict=True))
+
+    def read(split: str) -> Dataset:
+        files = _split_files(given, schema, like is not None, split == "all")
+        parts = parse(*files.items())
+        plan = plan_split(given, parts, split, test_size)
+        if plan.is_divided:
+            parts = divide(parts["train"])
+        dataset = _joined(list(parts.values()) if split == "all" else [parts[split]])
+        if not len(dataset):
+            raise MissingSplit(f"{given} has too few rows for a {split} split")
+        if len(files) == 1 or plan.is_divided or split == "all":
+            dataset.name = plan.name
+        train = dataset if split == "all" else parts.get("train", dataset)
+        return with_categories(dataset, schema.categories or learnable_categories(train))
+
+    return read
 
 
 def table_file(given: Path) -> Path:
@@ -43,9 +109,7 @@ def table_file(given: Path) -> Path:
     raise ValueError(f"give one table: {given} holds {names or 'none'}")
 
 
-def split_files(
-    given: Path, schema: Schema, dialect: Dialect, is_trained: bool, wants_all: bool
-) -> dict[str, Path]:
+def _split_files(given: Path, schema: Schema, is_trained: bool, wants_all: bool) -> dict[str, Path]:
     """The file of each split: those whose names differ from `given` only by the split's."""
     own = split_in_name(given.stem)
     if own.split is None or (wants_all and own.split != "train"):
@@ -59,139 +123,201 @@ def split_files(
     if "train" not in found:
         # Such a name may be chance, as in blood_test.csv: then the model was trained on this file.
         return {own.split if is_trained and given.name != schema.file else "train": given}
-    for part, path in list(found.items()):
-        if (
-            part != "train"
-            and path != given
-            and _lacks_targets(path, found["train"], schema, dialect)
-        ):
-            warnings.warn(f"{path} has no targets, so it is not the {part} split", stacklevel=2)
-            del found[part]
     return {part: found[part] for part in SPLITS if part in found}
 
 
-def _lacks_targets(path: Path, training: Path, schema: Schema, dialect: Dialect) -> bool:
+@dataclass
+class _Content:
+    """A file's rows or its signals, how they are to be split, and each row's stated split."""
+
+    path: Path
+    samples: Inputs | list[Signal]
+    division: Division
+    splits: NDArray[np.str_] | None = None
+
+    def __len__(self) -> int:
+        return len(self.samples if isinstance(self.samples, list) else self.samples.values)
+
+
+@dataclass
+class _Reader:
+    """Parses the files of one data set, so that they share columns, classes and a length."""
+
+    schema: Schema
+    dialect: Dialect
+    choices: Choices
+    classes: Sequence[str] | None
+    notes: list[str] = field(default_factory=list)
+
+    def read(self, files: dict[str, Path]) -> dict[str, Dataset]:
+        """The data of each split that the files hold, training first."""
+        schema, contents = self.schema, dict[str, _Content]()
+        reader = TargetReader(schema.task, self.classes)
+        for part, path in files.items():
+            if (content := self._parse(path, reader, is_first=not contents)) is None:
+                warnings.warn(f"{path} has no targets, so it is not the {part} split", stacklevel=2)
+            else:
+                contents[part] = content
+        self._unite(list(contents.values()))
+        targets, present = reader.finish()
+        schema.task, schema.file = targets.task, schema.file or next(iter(files.values())).name
+        if len(contents) > 1:
+            self.notes.append(", ".join(f"{part} is {c.path.name}" for part, c in contents.items()))
+        if absent := int((~present).sum()):
+            self.notes.append(f"left out: {absent:,} row{'s' * (absent > 1)} with no target")
+        parts, start = {}, 0
+        for part, content in contents.items():
+            rows = slice(start, start := start + len(content))
+            own = targets._replace(labels=targets.labels[rows])
+            dataset, splits = self._dataset(content, own, present[rows])
+            if splits is None or len(contents) > 1:
+                parts[part] = dataset
+            else:
+                splits = np.where(splits == "", "train", splits)
+                parts = {name: dataset.subset(splits == name) for name in SPLITS if name in splits}
+        return parts
+
+    def _parse(self, path: Path, targets: TargetReader, is_first: bool) -> _Content | None:
+        """A file's content, or None for one without targets. Its own are added to `targets`."""
+        schema, choices = self.schema, self.choices
+        names_columns = bool(choices.ignore or choices.include or choices.categorical)
+        names_columns |= bool(schema.window or choices.split_column)
+        if path.suffix.lower() == ".ts":
+            if schema.targets or names_columns:
+                raise ValueError(
+                    f"{path} holds whole signals with their labels: --target, --ignore, --window "
+                    "and the like are for tables with columns"
+                )
+            signals = read_ts(path, self.dialect.encoding, targets)
+            return _Content(path, signals, Division(choices.split_by))
+        with schema.open(path, self.dialect) as sheet:
+            if not (sheet.has_header or schema.columns or names_columns):
+                named = [sheet.find(name) for name in schema.targets]
+                is_known = schema.length is not None or not is_first
+                if named in ([], [0]) and (is_known or is_plainly_ucr(sheet, bool(named))):
+                    note = "no header: column 1 is the target, and the rest of a row a signal"
+                    self.notes += [*sheet.notes, note]
+                    return _Content(
+                        path, read_ucr(sheet, True, targets), Division(choices.split_by)
+                    )
+            if not is_first and _lacks_targets(sheet, schema):
+                return None
+            chosen = choose_targets(sheet, schema.targets, range(len(sheet.names)))
+            sheet.read()
+        return self._table(sheet, chosen, targets)
+
+    def _table(self, sheet: Sheet, chosen: list[int], targets: TargetReader) -> _Content:
+        schema, choices, is_new = self.schema, self.choices, self.schema.columns is None
+        is_by_position = choices.split_by == BY_POSITION
+        schema.targets = [sheet.names[column] for column in chosen]
+        if is_new:
+            inputs = None
+            others = {*chosen, *sheet.find_all([*choices.ignore, *choices.categorical])}
+            numeric = [column for column in range(len(sheet.names)) if column not in others]
+        else:
+            inputs = [sheet.find(name) for name in schema.columns or ()]
+            numeric = schema.numeric(inputs)
+        numeric += chosen * (targets.task == "regression")
+        sheet.settle_decimal(numeric)
+        if not (is_by_position or schema.window):
+            sheet.leave_out_sums(numeric)
+        stated = None if is_by_position else split_column(sheet)
+        if stated in chosen or stated in (inputs or sheet.find_all(choices.include)):
+            stated = None
+        roles = choose_roles(sheet, chosen, [stated], choices, bool(schema.window), inputs)
+        rows = schema.settle(sheet, roles) if inputs is None else schema.read(sheet, inputs)
+        targets.add([sheet.columns[column] for column in chosen], gaps=not schema.window)
+        if is_new:
+            schema.decimal = sheet.numerals.decimal
+            for column in chosen * (targets.task == "regression"):
+                check_precision(sheet.columns[column], sheet.columns[column].values())
+        self.notes += [*roles.notes, f"target: {', '.join(schema.targets[:20])}", *sheet.notes]
+        content = _Content(sheet.path, rows, division(sheet, roles, choices))
+        if stated is not None and choices.split_by is None:
+            self.notes.append(f"splits: {sheet.names[stated]}")
+            content.splits = stated_splits(sheet.columns[stated])
+        return content
+
+    def _unite(self, contents: list[_Content]) -> None:
+        """Give the files' signals one length, or their rows one list of names for each column."""
+        signals = [each.samples for each in contents if isinstance(each.samples, list)]
+        tables = [each.samples for each in contents if isinstance(each.samples, Inputs)]
+        if len({each[0].shape[:-1] for each in signals}) + bool(tables) > 1:
+            names = " and ".join(each.path.name for each in contents)
+            raise ValueError(f"{names} differ in their number of channels, or in having a header")
+        if signals:
+            longest = max(signal.shape[-1] for each in signals for signal in each)
+            self.schema.length = self.schema.length or longest
+        elif self.schema.categories is not None:
+            self.schema.categories = [
+                None if lists[0] is None else sorted(set().union(*lists))
+                for lists in zip(*(table.categories for table in tables), strict=True)
+            ]
+
+    def _dataset(
+        self, content: _Content, targets: Targets, present: NDArray[np.bool_]
+    ) -> tuple[Dataset, NDArray[np.str_] | None]:
+        """A file's samples that have a target, and the stated split of each."""
+        schema, name, labels = self.schema, content.path.name, targets.labels
+        split_by, groups, times = content.division
+        rows: Any = slice(None)
+        spans, notes = None, self.notes
+        if isinstance(content.samples, list):
+            samples = stacked(content.samples, schema.length or 0, name)
+        else:
+            samples = recoded(content.samples, schema.categories)
+        if schema.window and schema.hop:
+            if not present.all():
+                raise ValueError(f"{content.path}: row {present.argmin() + 1} of data has no label")
+            samples, labels, rows, present = _cut(content, samples, targets, schema)
+            spans = np.add.outer(schema.hop * np.arange(len(samples)), [0, schema.window])
+            notes = [*notes, f"windows of {schema.window} rows, one every {schema.hop}"]
+        dataset = Dataset(
+            samples, labels, targets.names, name, schema.preprocessing(), task=targets.task
+        )
+        dataset.split_by, dataset.spans, dataset.notes = split_by, spans, notes
+        dataset.groups = None if groups is None else groups[rows]
+        dataset.times = None if times is None else times[rows]
+        splits = None if content.splits is None else content.splits[rows][present]
+        return dataset if present.all() else dataset.subset(present), splits
+
+
+def _lacks_targets(sheet: Sheet, schema: Schema) -> bool:
     """Whether a file has the training table's columns but for the targets, as a contest's has."""
-    if path.suffix.lower() == ".ts":
-        return False
-    with schema.open(training, dialect) as whole, schema.open(path, dialect) as sheet:
-        if not whole.has_header:
-            return False
-        chosen = choose_targets(whole, schema.targets, range(len(whole.names)))
-        return sheet.has_header and not any(sheet.matches(whole.names[i]) for i in chosen)
+    if not sheet.has_header:
+        return schema.width is not None and sheet.widths()[0] == schema.width - len(schema.targets)
+    is_named = schema.columns is not None and any(map(sheet.matches, schema.columns))
+    return is_named and not any(map(sheet.matches, schema.targets))
 
 
-def table_splits(
-    root: Root,
-    *,
-    like: Trained | None = None,
-    task: str | None = None,
-    target: str | Sequence[str] = (),
-    ignore: str | Sequence[str] = (),
-    window: int | None = None,
-    hop: int | None = None,
-    test_size: float = 0.2,
-    encoding: str | None = None,
-    decimal: str | None = None,
-    sheet: str | None = None,
-) -> Callable[[str], Dataset]:
-    """Reads each split of a sheet, of signals, or of a recording that is cut into windows."""
-    given = table_file(existing(root, "a .csv, .tsv, .ts or .xlsx file"))
-    dialect = Dialect(encoding, decimal, sheet)
-    schema = Schema.stored_in(like.preprocessing if like else None)
-    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
-    schema.set_window(window, hop)
-
-    @functools.cache
-    def find(wants_all: bool) -> dict[str, Path]:
-        return split_files(given, schema, dialect, like is not None, wants_all)
-
-    @functools.cache
-    def parse(*files: tuple[str, Path]) -> Callable[[str], Dataset]:
-        return _parse(dict(files), copy.copy(schema), dialect, as_names(ignore))
-
-    def read(split: str) -> Dataset:
-        files = find(split == "all")
-        plan = plan_split(given, files, split, test_size)
-        if like is not None:  # which has settled the classes and the length
-            files = {part: files[part] for part in plan.parts}
-        parts = [*map(parse(*files.items()), plan.parts)]
-        dataset = copy.copy(parts[0]) if len(parts) == 1 else _joined(parts)
-        if len(files) == 1 or len(parts) > 1:
-            dataset.name = plan.name
-        if plan.is_divided:
-            dataset = balanced_split(dataset, test_size)[split == "test"]
-        if not len(dataset):
-            raise MissingSplit(f"{given} has too few rows for a {split} split")
-        return dataset
-
-    return read
-
-
-def _parse(
-    files: dict[str, Path], schema: Schema, dialect: Dialect, ignore: list[str]
-) -> Callable[[str], Dataset]:
-    """Gives the data of each file. All are parsed, so that they share classes and a length."""
-    reader, contents, notes = TargetReader(schema.task), {}, []
-    for part, path in files.items():
-        contents[part], remarks = read_labelled(path, schema, dialect, ignore, reader)
-        notes += remarks
-    # Signals may differ in length, so only their channels are compared.
-    kinds = {each[0].shape[:-1] if isinstance(each, list) else None for each in contents.values()}
-    if len(kinds) > 1:
-        names = " and ".join(path.name for path in files.values())
-        raise ValueError(f"{names} differ in their number of channels, or in having a header")
-    if len(files) > 1:
-        notes.append(", ".join(f"{part} is {path.name}" for part, path in files.items()))
-    targets = reader.finish()
-    schema.task, schema.file = targets.task, schema.file or next(iter(files.values())).name
-    if schema.columns is None and schema.length is None:
-        schema.length = max(signal.shape[-1] for each in contents.values() for signal in each)
-    ends = np.cumsum([len(each) for each in contents.values()])
-    labels = dict(zip(files, np.split(targets.labels, ends[:-1]), strict=True))
-
-    @functools.cache
-    def dataset_of(part: str) -> Dataset:
-        own = targets._replace(labels=labels[part])
-        dataset = _as_dataset(contents[part], own, schema, files[part])
-        dataset.notes = notes + dataset.notes
-        return dataset
-
-    return dataset_of
-
-
-def _as_dataset(
-    content: NDArray[np.float32] | list[Signal], targets: Targets, schema: Schema, path: Path
-) -> Dataset:
-    labels, spans, notes = targets.labels, None, []
-    if isinstance(content, list):
-        samples = stacked(content, schema.length or 0, path.name)
-    elif schema.window is None or schema.hop is None:
-        samples = content
-    else:
-        if len(content) < schema.window:
-            raise ValueError(
-                f"{path} has {len(content)} rows, too few for --window {schema.window}"
-            )
-        samples = windows(content, schema.window, schema.hop)
-        labels = window_targets(labels, targets.task, schema.window, schema.hop)
-        spans = np.add.outer(schema.hop * np.arange(len(samples)), [0, schema.window])
-        notes = [f"windows of {schema.window} rows, one every {schema.hop}, split by time"]
-    dataset = Dataset(
-        samples, labels, targets.names, path.name, schema.preprocessing(), task=targets.task
-    )
-    dataset.spans, dataset.notes = spans, notes
-    return dataset
+def _cut(
+    content: _Content, recording: NDArray[Any], targets: Targets, schema: Schema
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.intp], NDArray[np.bool_]]:
+    """Windows, their targets and first rows, and which of them lie within one group and split."""
+    window, hop, labels = schema.window or 1, schema.hop or 1, targets.labels
+    order, stretches = np.arange(len(recording)), np.zeros(len(recording), np.intp)
+    for names in (content.division.groups, content.splits):
+        if names is not None:
+            stretches = stretches * len(SPLITS) * 2 + np.unique(names, return_inverse=True)[1]
+            order = np.argsort(stretches, kind="stable")
+    if (np.diff(order) < 0).any():
+        recording, labels, stretches = recording[order], labels[order], stretches[order]
+    starts = np.arange(0, len(recording) - window + 1, hop)
+    if not (whole := stretches[starts] == stretches[starts + window - 1]).any():
+        rows = f"{np.bincount(stretches).max()} rows" + " in a group" * bool(stretches.any())
+        raise ValueError(f"{content.path} has {rows}, too few for --window {window}")
+    labels = window_targets(labels, targets.task, window, hop)
+    return windows(recording, window, hop), labels, order[starts], whole
 
 
 def _joined(parts: list[Dataset]) -> Dataset:
-    first = parts[0]
-    samples = np.concatenate([part.images for part in parts])
-    labels = np.concatenate([part.labels for part in parts])
-    joined = Dataset(samples, labels, first.classes, "", first.preprocessing, task=first.task)
-    joined.notes = first.notes
-    if first.spans is not None:
-        spans = [part.spans for part in parts if part.spans is not None]
+    if len(parts) == 1:
+        return copy.copy(parts[0])
+    joined = parts[0].with_samples(np.concatenate([part.images for part in parts]))
+    for name in ("labels", "groups", "times"):
+        arrays = [getattr(part, name) for part in parts]
+        setattr(joined, name, None if any(a is None for a in arrays) else np.concatenate(arrays))
+    if spans := [part.spans for part in parts if part.spans is not None]:
         starts = np.cumsum([0, *(each.max() for each in spans[:-1])])
         joined.spans = np.concatenate([s + start for s, start in zip(spans, starts, strict=True)])
     return joined

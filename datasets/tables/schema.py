@@ -1,27 +1,45 @@
 """How a table becomes samples: the one path for training and for prediction."""
 
-import itertools
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset import Trained
-from .columns import choose_features, choose_targets, warn_of_leaks
-from .labels import TargetReader, clean_label
-from .rows import Dialect, holds_numbers, is_numeral
-from .sheet import TARGET_NAMES, Sheet, open_sheet
-from .signals import Signal, has_ucr_name, read_ts, read_ucr, stacked, windows
+from ..dataset import Dataset, Trained
+from ..paths import spelling
+from .cells import Column
+from .columns import Choices, Roles, choose_roles
+from .rows import Dialect
+from .sheet import TARGET_NAMES, Sheet, Table, open_sheet
+from .signals import Signal, read_ts, read_ucr, stacked, starts_with_labels, windows
 
-# A value this many times its column's range outside that range is in another unit, or misread.
-_MAX_RANGES_OUTSIDE = 5
-# Fewer numbers than this may add up to the next by chance.
-_MIN_SUMMED = 3
+MAX_CATEGORIES = 1000
+"""The most names that a column keeps. It bounds the size of a model and of its C header."""
+# A name on one row cannot be learnt, and would ship a part of that row.
+_MIN_ROWS_PER_CATEGORY = 2
+
+# Values this many times beyond those of training are in another unit, or misread.
+_MAX_FACTOR = 5
+# Fewer values than this may all be outliers.
+_MIN_FAR_VALUES = 3
+# The part of a column's spread that rounding to float32 may blur.
+_MAX_ROUNDING = 0.02
+
+Categories: TypeAlias = list[list[str] | None]
+
+
+class Inputs(NamedTuple):
+    """A table's rows. A categorical column holds places in its list of `categories`."""
+
+    values: NDArray[np.float32]
+    categories: Categories
 
 
 @dataclass
@@ -29,24 +47,30 @@ class Schema:
     """What an artifact stores of its table. The first file that is read settles what is open.
 
     Attributes:
-        columns: The features, or a recording's channels. None for signals, one to a line.
+        columns: The inputs, or a recording's channels. None for signals, one to a line.
+        categories: For each, None or its names. None for a model that takes no gaps or text.
         targets: The columns to predict.
         length: The steps of a signal.
         window, hop: The rows in a window over a recording, and from one window to the next.
         file: The name of the training file.
+        width: Its number of columns, if it has no header.
         decimal: Its decimal mark.
         ranges: Each column's least and greatest value in it.
+        smallest: For each column, a size that nearly all values but zero exceed.
     """
 
     columns: list[str] | None = None
+    categories: Categories | None = None
     targets: list[str] = field(default_factory=list)
     task: str | None = None
     length: int | None = None
     window: int | None = None
     hop: int | None = None
     file: str | None = None
+    width: int | None = None
     decimal: str | None = None
     ranges: list[list[float]] | None = None
+    smallest: list[float] | None = None
 
     @classmethod
     def stored_in(cls, preprocessing: Mapping[str, Any] | None) -> Self:
@@ -56,14 +80,13 @@ class Schema:
 
     def preprocessing(self) -> dict[str, Any]:
         """As JSON-ready data, for a data set and its artifact."""
-        return {"table": asdict(self)}
+        unused = ("categories", "width", "smallest") if self.categories is None else ()
+        return {"table": {key: value for key, value in asdict(self).items() if key not in unused}}
 
     def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:
         """The sheet in a file, whose header is known by this schema's names."""
-        # A target given by its number is not a name, though a year is.
-        names = [name for name in self.targets if not name.isdecimal() or len(name) > 3]
-        targets = names or list(TARGET_NAMES)
-        return open_sheet(path, dialect, targets + (self.columns or []), None, self.decimal)
+        expected = [*(self.targets or TARGET_NAMES), *(self.columns or ())]
+        return open_sheet(path, dialect, expected, None, self.decimal)
 
     def set_window(self, window: int | None, hop: int | None) -> None:
         """Take a user's choices in place of the stored ones."""
@@ -75,95 +98,147 @@ class Schema:
         elif hop:
             raise ValueError("--hop is the distance between windows, so it needs --window")
 
-    def warn_of_range(self, path: Path, rows: NDArray[np.float32]) -> None:
-        """Name each column with values far outside those of the training file."""
-        if self.columns is None or self.ranges is None:
-            return
-        for name, (low, high), values in zip(self.columns, self.ranges, rows.T, strict=True):
-            margin = _MAX_RANGES_OUTSIDE * ((high - low) or max(abs(high), 1))
-            if (far := np.abs(values - np.clip(values, low, high)) > np.float64(margin)).any():
-                warnings.warn(
-                    f"{path}: {far.sum():,} of {len(far):,} values of {name!r}, such as "
-                    f"{values[far][0]:g}, are far from the {low:g} to {high:g} of training. Are "
-                    "the unit and the decimal mark the same?",
-                    stacklevel=2,
+    def numeric(self, inputs: Sequence[int]) -> list[int]:
+        """Those of a table's `inputs` that hold numbers."""
+        return [
+            c for i, c in enumerate(inputs) if not self.categories or self.categories[i] is None
+        ]
+
+    def settle(self, table: Table, roles: Roles) -> Inputs:
+        """Take the columns of the first training table, and give its rows."""
+        if not roles.inputs:
+            raise ValueError(
+                f"{table.source} has no column to learn from ({'; '.join(roles.notes)}): --include "
+                "makes one an input. For a table of images' labels, give its folder as --data"
+            )
+        if self.window and roles.categorical:
+            raise ValueError("a recording's channels are numbers: --window takes no categories")
+        self.columns = [table.names[index] for index in roles.inputs]
+        self.categories = [[] if index in roles.categorical else None for index in roles.inputs]
+        self.width = None if table.has_header else len(table.names)
+        inputs = self.read(table, [table.find(name) for name in self.columns])
+        self.ranges, self.smallest = [], []
+        for values, names in zip(inputs.values.T, inputs.categories, strict=True):
+            known = values[values == values] if names is None else values[:0]
+            self.ranges.append([float(known.min()), float(known.max())] if len(known) else [0, 0])
+            sizes = np.abs(known[known != 0])
+            self.smallest.append(float(f"{np.quantile(sizes, 0.01):.0e}") if len(sizes) else 0)
+        return inputs
+
+    def read(self, table: Table, inputs: Sequence[int]) -> Inputs:
+        """The rows of a table's `inputs`, which stand for this schema's columns."""
+        categories: Categories = list(self.categories or [None] * len(inputs))
+        for place, index in enumerate(inputs):
+            if (known := categories[place]) is None:
+                values = self._numbers(table.columns[index], place)
+            else:
+                cells, codes = table.columns[index].categories(known)
+                names = categories[place] = sorted(set(cells) - {""})
+                values = _places(cells, names)[codes]
+            if not place:
+                rows = np.empty((len(values), len(inputs)), np.float32)
+            rows[:, place] = values
+        return Inputs(rows, categories)
+
+    def _numbers(self, column: Column, place: int) -> NDArray[np.float64]:
+        gaps, is_training = self.categories is not None and not self.window, self.ranges is None
+        advice = ". Correct it, or give the column to --categorical or --ignore" * is_training
+        try:
+            values = column.numbers(gaps, advice * gaps)
+        except ValueError:
+            if not gaps or (days := column.days(only_order=False)) is None:
+                raise
+            values = days
+        if self.ranges is not None:
+            self._check_unit(column, values[values == values], place)
+        elif self.categories is not None:
+            check_precision(column, values)
+        # Equal rows are found by their bytes, which differ for -0 and among NaNs.
+        return np.where(values == values, values + 0.0, np.nan) if gaps else values
+
+    def _check_unit(self, column: Column, values: NDArray[np.float64], place: int) -> None:
+        """Refuse a column whose values are all unlike those of training, and warn of outliers."""
+        low, high = (self.ranges or [])[place]
+        margin = _MAX_FACTOR * ((high - low) or max(abs(high), 1))
+        far = np.abs(values - np.clip(values, low, high)) > margin
+        source = column.numerals.source
+        question = f"from the {low:g} to {high:g} of training. Are the unit and the decimal mark"
+        if self.smallest is not None and low < high:
+            sizes = np.abs(values)
+            is_small = sizes * _MAX_FACTOR < self.smallest[place]
+            unlike = (far | is_small | (sizes > _MAX_FACTOR * max(-low, high)))[values != 0]
+            if len(unlike) >= _MIN_FAR_VALUES and unlike.mean() >= 0.9:
+                raise ValueError(
+                    f"{source}: the values of {column.name!r}, such as {values[values != 0][0]:g}, "
+                    f"are far {question} (--decimal) the same? Convert them, or train on such rows"
                 )
+        if far.any():
+            warnings.warn(
+                f"{source}: {far.sum():,} of {len(far):,} values of {column.name!r}, such as "
+                f"{values[far][0]:g}, are far {question} the same?",
+                stacklevel=2,
+            )
 
 
-def read_columns(
-    sheet: Sheet, features: list[int], chosen: list[int], targets: TargetReader | None
-) -> NDArray[np.float32]:
-    """The values of the `features`, by row. The `chosen` columns are added to `targets`."""
-    numeric = features + chosen * (targets is not None and targets.task == "regression")
-    parts = []
-    for block in sheet.blocks():
-        by_row = zip(*(block.columns[column] for column in numeric), strict=True)
-        sheet.numerals.observe(itertools.chain.from_iterable(by_row))
-        values = np.empty((len(block.rows), len(features)), np.float32)
-        for index, column in enumerate(features):
-            place = sheet.place(block, column)
-            values[:, index] = sheet.numerals.read(block.columns[column], place)
-        parts.append(values)
-        if targets is not None:
-            targets.add_block(sheet, block, chosen)
-    rows = np.concatenate(parts)
-    sums = rows[:-1].sum(axis=0, dtype=np.float64)
-    if np.count_nonzero(rows, axis=0).max() > _MIN_SUMMED and np.allclose(rows[-1], sums, 1e-4, 0):
-        warnings.warn(
-            f"{sheet.path}: the last row is the sum of the others. If it holds totals, delete it",
-            stacklevel=2,
+def check_precision(column: Column, values: NDArray[np.float64]) -> None:
+    """Refuse numbers that differ only in digits that float32 lacks."""
+    distinct = np.unique(values[values == values])
+    if len(distinct) < 2:
+        return
+    low, middle, high = np.quantile(distinct, [0.25, 0.5, 0.75])
+    if np.median(np.abs(distinct - distinct.astype(np.float32))) > _MAX_ROUNDING * (high - low):
+        offset = round(middle, -math.ceil(math.log10(high - low)) - 1)
+        raise ValueError(
+            f"{column.numerals.source}: the values of {column.name!r} differ by about "
+            f"{high - low:.2g} around {middle:.10g}, which float32 cannot tell apart: subtract "
+            f"{offset:.15g} from them, or leave the column out with --ignore"
         )
+
+
+def _places(cells: Sequence[str], names: Sequence[str]) -> NDArray[np.float64]:
+    """Where each cell is among `names`, if only in another letter case, or else NaN."""
+    exact = {name: place for place, name in enumerate(names)}
+    alike = {spelling(name): place for name, place in exact.items()}
+    places = (exact[c] if c in exact else alike.get(spelling(c), np.nan) for c in cells)
+    return np.fromiter(places, np.float64)
+
+
+def recoded(inputs: Inputs, categories: Categories | None) -> NDArray[np.float32]:
+    """The rows with their places in other lists of names. A name that those lack becomes NaN."""
+    if categories in (None, inputs.categories):
+        return inputs.values
+    rows = inputs.values.copy()
+    for column, old, new in zip(rows.T, inputs.categories, categories or (), strict=True):
+        if old is not None and new is not None:
+            known = column == column
+            column[known] = _places(old, new)[column[known].astype(np.intp)]
     return rows
 
 
-def read_labelled(
-    path: Path, schema: Schema, dialect: Dialect, ignore: Sequence[str], targets: TargetReader
-) -> tuple[NDArray[np.float32] | list[Signal], list[str]]:
-    """A file's rows or its signals, and notes on it. Its targets are added to `targets`."""
-    if path.suffix.lower() == ".ts":
-        _refuse_columns(path, schema, ignore)
-        return read_ts(path, dialect.encoding, targets), []
-    with schema.open(path, dialect) as sheet:
-        if schema.columns is None and not (schema.window or ignore) and _is_ucr(sheet, schema):
-            note = "there is no header: column 1 is the target, and the rest of a row a signal"
-            is_customary = path.suffix.lower() == ".tsv" or has_ucr_name(path)
-            if not (is_customary or schema.targets or schema.length):
-                warnings.warn(f"{path.name}: {note}. --target N names another", stacklevel=2)
-            return read_ucr(sheet, True, targets), [*sheet.notes, note]
-        everything = range(len(sheet.names))
-        chosen = choose_targets(sheet, schema.targets, everything)
-        schema.targets = [sheet.names[column] for column in chosen]
-        if schema.columns is None:
-            taken = {*chosen, *sheet.find_all(ignore)}
-            features = choose_features(sheet, taken, is_recording=bool(schema.window))
-            if len(chosen) == 1:
-                warn_of_leaks(sheet, features, chosen[0])
-            schema.columns = [sheet.names[column] for column in features]
-        features = [sheet.find(name) for name in schema.columns]
-        if both := [sheet.names[column] for column in chosen if column in features]:
-            raise ValueError(f"{both[0]!r} is one of the model's inputs, so it is no --target")
-        rows = read_columns(sheet, features, chosen, targets)
-        schema.warn_of_range(path, rows)
-        if schema.ranges is None:
-            schema.ranges = np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
-            schema.decimal = sheet.numerals.decimal
-        return rows, [*sheet.notes, f"target: {', '.join(schema.targets[:20])}"]
+def learnable_categories(train: Dataset) -> Categories:
+    """The commonest names of each column among the training rows, in alphabetical order."""
+    own = Schema.stored_in(train.preprocessing).categories or []
+    if not any(own):
+        return own
+    kept: Categories = []
+    for values, names in zip(train.images.T, own, strict=True):
+        codes = values[values == values].astype(np.intp) if names else np.zeros(0, np.intp)
+        counts = Counter(dict(zip(names or (), np.bincount(codes).tolist(), strict=False)))
+        common = counts.most_common(MAX_CATEGORIES)
+        frequent = sorted(name for name, count in common if count >= _MIN_ROWS_PER_CATEGORY)
+        kept.append(None if names is None else frequent)
+    return kept
 
 
-def _refuse_columns(path: Path, schema: Schema, ignore: Sequence[str]) -> None:
-    if schema.targets or schema.window or ignore:
-        raise ValueError(
-            f"{path} holds whole signals with their labels: --target, --ignore and --window are "
-            "for tables with columns"
-        )
-
-
-def _is_ucr(sheet: Sheet, schema: Schema) -> bool:
-    """Whether the rows are a label and then values, with no header."""
-    if sheet.has_header or [sheet.find(name) for name in schema.targets] not in ([], [0]):
-        return False
-    columns = [sheet.first_cells(column) for column in range(1, len(sheet.names))]
-    return bool(columns) and all(holds_numbers(cells) for cells in columns if cells)
+def with_categories(dataset: Dataset, categories: Categories | None) -> Dataset:
+    """`dataset` as a model with these lists of names takes it."""
+    schema = Schema.stored_in(dataset.preprocessing)
+    if not categories or schema.categories is None or categories == schema.categories:
+        return dataset
+    dataset = dataset.with_samples(recoded(Inputs(dataset.images, schema.categories), categories))
+    schema.categories = categories
+    dataset.preprocessing = schema.preprocessing()
+    return dataset
 
 
 def table_samples(path: Path, model: Trained, dialect: Dialect) -> tuple[NDArray[Any], range]:
@@ -193,44 +268,53 @@ def _read_unlabelled(
     if path.suffix.lower() == ".ts":
         return read_ts(path, dialect.encoding, None)
     with schema.open(path, dialect) as sheet:
-        everything = range(len(sheet.names))
         if schema.columns is None and len(shape) == 2 and not sheet.has_header:
-            return read_ucr(sheet, _starts_with_labels(sheet, shape[1], classes), None)
-        if schema.columns is None:
-            labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
-            features = choose_features(sheet, labels, is_recording=True)
-            _warn_of_order(path, "the model does not know its columns' names")
-        elif not sheet.has_header and len(everything) == len(schema.columns):
-            features = list(everything)
-            if not schema.columns[0].startswith("column "):
-                _warn_of_order(path, f"it has no header ({', '.join(schema.columns[:20])})")
-        else:
-            features = [sheet.find(name) for name in schema.columns]
-        rows = read_columns(sheet, features, [], None)
-    schema.warn_of_range(path, rows)
-    return rows
+            return read_ucr(sheet, starts_with_labels(sheet, shape[1], classes), None)
+        inputs = None if schema.columns is None else _find_inputs(sheet, schema, schema.columns)
+        sheet.read()
+    if inputs is None:
+        inputs = _unnamed_inputs(sheet, math.prod(shape))
+    sheet.settle_decimal(schema.numeric(inputs))
+    if schema.categories is not None and not schema.window:
+        sheet.leave_out_sums(schema.numeric(inputs), [-1])
+    return recoded(schema.read(sheet, inputs), schema.categories)
+
+
+def _unnamed_inputs(sheet: Sheet, count: int) -> list[int]:
+    """The inputs of a model that was trained on arrays."""
+    labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
+    _warn_of_order(sheet.path, "the model does not know its columns' names")
+    inputs = [column for column in range(len(sheet.names)) if column not in labels]
+    if len(inputs) <= count:
+        return inputs
+    sheet.settle_decimal(inputs)
+    return choose_roles(sheet, [], labels, Choices(split_by="random"), is_recording=True).inputs
+
+
+def _find_inputs(sheet: Sheet, schema: Schema, columns: Collection[str]) -> list[int]:
+    """Where a model's columns are: by name, or with no header, by the number of columns."""
+    if sheet.has_header:
+        return [sheet.find(name) for name in columns]
+    for width in sheet.widths():
+        if width == schema.width:
+            break
+        if width == len(columns):
+            if not all(name.startswith("column ") for name in columns):
+                _warn_of_order(sheet.path, f"it has no header ({', '.join(list(columns)[:20])})")
+            sheet.widen(width)
+            return list(range(width))
+    if schema.width is not None:
+        last = [f"column {schema.width - place}" for place in range(len(schema.targets))]
+        lacks_targets = set(last) == set(schema.targets)
+        if {schema.width, schema.width - len(last) * lacks_targets}.isdisjoint(sheet.widths()):
+            raise ValueError(
+                f"{sheet.path} has {len(sheet.names)} columns and no header, so it is not clear "
+                f"which they are: give all {schema.width} of the training file, with anything for "
+                f"the target, or only the {len(columns)} inputs ({', '.join(list(columns)[:20])})"
+            )
+        sheet.widen(sheet.widths()[0])
+    return [sheet.find(name) for name in columns]
 
 
 def _warn_of_order(path: Path, reason: str) -> None:
     warnings.warn(f"the columns of {path} are taken in their order, since {reason}", stacklevel=2)
-
-
-def _starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
-    """Whether signals for a model of `length` steps still have their labels in front."""
-    first = sheet.first_cells(0)
-    if not all(map(is_numeral, first)):
-        return True
-    steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
-    are_classes = set(classes).issuperset(map(clean_label, first))
-    is_ucr = has_ucr_name(sheet.path)
-    if steps == {length} and not (are_classes and is_ucr):
-        return False
-    if is_ucr or (are_classes and steps == {length + 1}):
-        return True
-    labelled = are_classes or max(steps) == length + 1
-    warnings.warn(
-        f"{sheet.path}: the model takes {length:,} steps, and the first column is "
-        + ("left out as labels" if labelled else "taken for the first of them, not for labels"),
-        stacklevel=2,
-    )
-    return labelled

@@ -11,29 +11,75 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ..dataset import pad_signals
-from .labels import TargetReader, clean_label
-from .rows import Numerals, open_text
+from .cells import Column, Numerals, clean_label, holds_numbers, is_numeral, packed
+from .labels import TargetReader
+from .rows import open_text
 from .sheet import Sheet
 
 # Numbers in all signals once they are padded: one very long signal lengthens all the others.
 MAX_PADDED = 1 << 29
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
+# Fewer columns than this, or ones whose spreads differ more, are not plainly the steps of a signal.
+_MIN_STEPS, _MAX_SPREAD_RATIO = 20, 10
 
 Signal = NDArray[np.float32]
 
 
-def has_ucr_name(path: Path) -> bool:
+def _has_ucr_name(path: Path) -> bool:
     """Whether a file is named as the UCR archive names its own."""
     return path.stem.endswith(("_TRAIN", "_TEST"))
 
 
+def is_plainly_ucr(sheet: Sheet, label_is_first: bool) -> bool:
+    """Whether a table with no header has a label and then a signal on each row.
+
+    It is named as the archive's files are, or has many columns on one scale. Unless the label is
+    known to come first, the last column must not look more like one.
+    """
+    first, *steps = (sheet.first_cells(column) for column in range(len(sheet.names)))
+    steps = [cells for cells in steps if cells]
+    if not (steps and all(map(holds_numbers, steps))):
+        return False
+    labels, ends = len(set(first)), len(set(steps[-1]))
+    ends_in_classes = 1 < ends <= len(steps[-1]) // 2
+    if _has_ucr_name(sheet.path):
+        return label_is_first or not (ends_in_classes and ends < labels)
+    if len(steps) < _MIN_STEPS or not (label_is_first or 2 * labels <= len(first) < 2 * ends):
+        return False
+    sheet.numerals.observe([cells] for cells in steps)
+    values = [np.nan_to_num(sheet.numerals.values(cells), posinf=0, neginf=0) for cells in steps]
+    least = np.quantile([each.std() for each in values], 0.25)
+    return bool(np.concatenate(values).std() < _MAX_SPREAD_RATIO * least)
+
+
+def starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> bool:
+    """Whether signals for a model of `length` steps still have their labels in front."""
+    first = sheet.first_cells(0)
+    if not all(map(is_numeral, first)):
+        return True
+    steps = {sum(cell.lower() not in ("", "nan") for cell in cells) for _, cells in sheet.head}
+    are_classes = set(classes).issuperset(map(clean_label, first))
+    is_ucr = _has_ucr_name(sheet.path)
+    if steps == {length} and not (are_classes and is_ucr):
+        return False
+    if is_ucr or (are_classes and steps == {length + 1}):
+        return True
+    labelled = are_classes or max(steps) == length + 1
+    warnings.warn(
+        f"{sheet.path}: the model takes {length:,} steps, and the first column is "
+        + ("left out as labels" if labelled else "taken for the first of them, not for labels"),
+        stacklevel=2,
+    )
+    return labelled
+
+
 def read_ucr(sheet: Sheet, labelled: bool, targets: TargetReader | None) -> list[Signal]:
     """Rows of values, each after its label if they are `labelled`."""
-    signals = []
+    signals, labels = [], {}
     for row, cells in sheet.rows():
         signals.append(_values(sheet.numerals, cells[labelled:], f"row {row}, column", labelled))
-        if targets is not None:
-            _add_target(targets, sheet.numerals, cells[0], f"row {row}, column 1")
+        labels[f"row {row}, column 1"] = cells[0]
+    _add_targets(targets, sheet.numerals, labels)
     return signals
 
 
@@ -53,7 +99,7 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
                 "classification" if "classlabel" in is_set else "regression"
             )
         classes = {clean_label(name).casefold() for name in tags.get("classlabel", [])[1:]}
-        uneven = 0
+        uneven, labels = 0, {}
         for row, line in lines:
             channels = (_STAMPED.sub(r"\1", line) if "timestamps" in is_set else line).split(":")
             label = channels.pop().strip() if labelled else ""
@@ -65,7 +111,7 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
             if targets is not None:
                 if classes and clean_label(label).casefold() not in classes:
                     raise ValueError(f"{path}, row {row}: @classLabel lacks the label {label!r}")
-                _add_target(targets, numerals, label, f"row {row}")
+                labels[f"row {row}"] = label
             values = [
                 _values(numerals, text.split(","), f"row {row}, channel {number}, step")
                 for number, text in enumerate(channels, 1)
@@ -80,6 +126,7 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
             signals.append(pad_signals(values)[:, 0])
     if not signals:
         raise ValueError(f"{path} has no signals after @data")
+    _add_targets(targets, numerals, labels)
     if uneven:
         warnings.warn(
             f"{path.name}: {uneven:,} of {len(signals):,} signals have channels of unequal length, "
@@ -123,12 +170,17 @@ def _values(numerals: Numerals, cells: list[str], place: str, skipped: int = 0) 
     end = len(cells)
     while end > 1 and cells[end - 1].strip().lower() in ("", "nan"):
         end -= 1
-    values = numerals.read(cells[:end] or [""], lambda index: f"{place} {index + 1 + skipped}")
-    return values.astype(np.float32)
+    cells = cells[:end] or [""]
+    numerals.observe([[cells]])
+    column = Column("", [packed(cells)], numerals, lambda index: f"{place} {index + 1 + skipped}")
+    return column.numbers(gaps=False).astype(np.float32)
 
 
-def _add_target(targets: TargetReader, numerals: Numerals, cell: str, place: str) -> None:
-    targets.add(numerals, ["target"], [[cell]], [lambda _: place])
+def _add_targets(targets: TargetReader | None, numerals: Numerals, labels: dict[str, str]) -> None:
+    """`labels` has each signal's, under the name of its place in the file."""
+    if targets is not None:
+        cells = packed(list(labels.values()))
+        targets.add([Column("target", [cells], numerals, list(labels).__getitem__)])
 
 
 def windows(recording: NDArray[Any], window: int, hop: int) -> NDArray[Any]:

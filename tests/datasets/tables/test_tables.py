@@ -63,18 +63,14 @@ def test_another_encoding_must_be_named(encoding, write):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("20", "", "row 3, column 'weight': the value is missing"),
-        ("20", "NaN", "row 3, column 'weight': the value is missing"),
         ("20", "inf", "row 3, column 'weight': 'inf' is not a number"),
         ("20", "1e39", "too large"),
         ("20", "2_0", "'2_0' is not a number"),
         ("5.1", "about 5", "row 2, column 'length': 'about 5' is not"),
         ("20", '"2,5"', "row 3, column 'weight'.*--decimal"),
         ("20", "2,5", "row 3: there are 5 cells"),
-        ("café", "", "row 3, column 'kind': the label is missing"),
-        ("café", "None", "row 3, column 'kind': the label is missing"),
         ("café", '"café', "row 3: a quote is opened"),
-        ("kind\n", "kind\ncm,g,,\n", "row 2, column 'length': 'cm'"),
+        ("20,", "", "row 3: there are 3 cells"),
         ("ripe", "weight", "2 columns named 'weight'"),
         ("kind", "sort", "no column 'kind'.*length, weight, ripe, sort"),
     ],
@@ -92,9 +88,8 @@ def test_a_doubtful_decimal_mark_is_asked_for(write):
     assert read(path, decimal=",").images[1] == 2.5
 
 
-@pytest.mark.filterwarnings("ignore:.*give the answer away")
 def test_a_decimal_mark_that_shows_only_late(write):
-    data = read(write("a;label\n" + "1;x\n2;y\n" * 15_000 + "1.5;x\n"))
+    data = read(write("a;label\n" + "1;x\n2;y\n1;y\n" * 10_000 + "1.5;x\n"))
     assert data.images[-1] == 1.5
 
 
@@ -103,33 +98,6 @@ def test_the_target_is_named_unless_it_is_plain(write):
     for text in (SHEET, "x,y,z\n1,2,3\n4,5,6\n"):
         with pytest.raises(ValueError, match="--target: its columns are"):
             read(write(text))
-
-
-def test_ids_dates_text_and_totals_are_left_out_with_a_warning(write, rng):
-    table = [
-        [
-            i,
-            900 - 7 * i,
-            f"2024-01-{i + 1:02}",
-            f"name {i}",
-            i / 4,
-            rng.normal(),
-            i * i,
-            "ab"[i % 2],
-        ]
-        for i in range(20)
-    ]
-    header = ["", "PatientID", "when", "who", "time", "level", "serial", "label"]
-    path = write(lines([header, *table, ["Total", "", "", "", 1, 2, 3, ""]]))
-    with pytest.warns(UserWarning) as caught:
-        data = read(path)
-    left_out, doubtful, totals = (str(warning.message) for warning in caught)
-    assert (data.columns, len(data)) == (["level", "serial"], 20)
-    assert all(name in left_out for name in ("column 1", "PatientID", "when", "who", "time"))
-    assert "'serial' may hold ids" in doubtful
-    assert "Total" in totals
-    with pytest.warns(UserWarning):
-        assert read(path, ignore="serial").columns == ["level"]
 
 
 @pytest.mark.parametrize(
@@ -272,7 +240,7 @@ def test_a_workbook(tmp_path, monkeypatch):
         page.append([None, *row])
     book.save(path)
     np.testing.assert_array_equal(read(path, target="kind").images, VALUES)
-    book.copy_worksheet(page)["C3"] = None
+    book.copy_worksheet(page)["C3"] = "heavy"
     book.save(path)
     with pytest.raises(ValueError, match="fruit, fruit Copy: choose one with --sheet"):
         read(path, target="kind")
@@ -342,16 +310,14 @@ def test_a_faulty_ts_file(text, message, write):
         read(write(text, "x.ts"))
 
 
-def test_a_guess_at_the_label_and_splits_that_disagree_are_named(write):
-    with pytest.warns(UserWarning, match=r"column 1 is the target.*--target"):
-        read(write("6,148,1\n1,85,0\n"))
+def test_splits_that_disagree_are_named(write):
     write(TS.replace(":4,5,6", "").replace(":1,2,3", ""), "X_TEST.ts")
     with pytest.raises(ValueError, match="number of channels"):
         load("table", write(TS, "X_TRAIN.ts"))
 
 
 def test_predicting_pads_and_cuts_signals(write):
-    data = read(write("1\t5\t6\t7\n2\t8\t9\t4\n", "x.tsv"))
+    data = read(write("1\t5\t6\t7\n2\t8\t9\t4\n", "X_TRAIN.tsv"))
     for text in ("2\t1\t2\t3\n", "1\t2\t3\n", "a,b,c,label\n1,2,3,2\n"):
         with warnings.catch_warnings(action="ignore"):
             assert samples(write(text, "new.tsv"), data)[0].tolist() == [[[1, 2, 3]]]
@@ -363,12 +329,13 @@ def test_predicting_pads_and_cuts_signals(write):
         samples(write(TS, "new.ts"), data)
 
 
-@pytest.mark.filterwarnings("ignore:.*may hold ids")
 @pytest.mark.parametrize("stretch", [25, 500])
 @pytest.mark.parametrize(("window", "hop"), [(10, 1), (10, None), (8, 13)])
 def test_windows_never_share_a_row_across_splits(stretch, window, hop, write):
     labels = np.arange(1000) // stretch % 2
-    path = write(lines([["a", "b", "label"], *([i, -i, k] for i, k in enumerate(labels))]))
+    path = write(
+        lines([["a", "b", "label"], *([i + 0.5, -i / 2, k] for i, k in enumerate(labels))])
+    )
     train, test = (load("table", path, s, window=window, hop=hop) for s in ("train", "test"))
     parts = [*balanced_split(train, 0.2), test]
     for one, other in itertools.combinations(parts, 2):
@@ -380,10 +347,9 @@ def test_windows_never_share_a_row_across_splits(stretch, window, hop, write):
     assert stretch == 500 or train.images[:, 0].max() < test.images[:, 0].min()
     assert f"windows of {window} rows" in describe({"train": train})
     inputs, starts = samples(path, train)
-    assert inputs[:, 0, 0].tolist() == starts == list(range(0, 1001 - window, hop or 5))
+    assert (inputs[:, 0, 0] - 0.5).tolist() == starts == list(range(0, 1001 - window, hop or 5))
 
 
-@pytest.mark.filterwarnings("ignore:.*may hold ids")
 def test_the_targets_of_windows(write):
     path = write("a,p,q\n1,0,1\n2,0,1\n3,1,1\n4,1,0\n5,1,0\n")
     options = {"target": ["p", "q"], "window": 3, "hop": 1}
@@ -393,7 +359,6 @@ def test_the_targets_of_windows(write):
         read(path, target="p", window=6)
 
 
-@pytest.mark.filterwarnings("ignore:.*give the answer away")
 def test_memory_is_in_proportion_to_the_numbers(write, monkeypatch):
     monkeypatch.setattr(sheet, "_BLOCK_CELLS", 1000)
     peaks = {}
