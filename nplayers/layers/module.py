@@ -17,7 +17,8 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape, sparse_module, to_device
 from nplayers.autograd.parameter import generator
-from nplayers.runtime import Primitive, ShapeError, chains, primitive
+from nplayers.runtime import Graph, Primitive, ShapeError, chains, primitive
+from nplayers.runtime.cutting import cut
 from nplayers.runtime.primitive import Stages
 from nplayers.tracing import Symbol, Trace, TraceError, trace
 from nplayers.tracing.recording import Origin, refusal
@@ -72,7 +73,9 @@ class _TracingLower:
 
         @functools.wraps(self.method)
         def lower(borrower: Module, input_shape: Shape) -> list[Primitive]:
-            return borrower._trace(MethodType(forward, borrower), input_shape).stages
+            return cut(
+                borrower._trace(MethodType(forward, borrower), input_shape).graph, input_shape
+            )
 
         return self._lent.setdefault(forward, lower)  # The same each time, as a method would be.
 
@@ -157,16 +160,15 @@ class Module(Stateful):
 
         This traces `forward`. A layer that computes on arrays itself overrides it.
         """
-        forward = self.forward
-        if _has_own_call(self) and not self._has_own_lower():
-            forward = self.__call__
+        forward = self.forward if self._has_own_lower() else _entry(self)
         owners = [base for base in type(self).__mro__ if "lower" in vars(base)]
         default = [vars(base)["lower"] for base in owners].index(vars(Module)["lower"])
         if default and self._has_own_lower():
             # That method called this one through `super()`, and so asks of the bases' `forward`.
             bases: Any = super(owners[default - 1], self)
             forward = forward if bases.forward.__func__ is Module.forward else bases.forward
-        return self._trace(forward, input_shape).stages
+        shape = primitive.as_shape(input_shape, "input_shape")
+        return cut(self._trace(forward, shape).graph, shape)
 
     @property
     def training(self) -> bool:
@@ -353,12 +355,28 @@ class Module(Stateful):
         return sparse_module(to_device(np.empty(0), self.device)).csr_matrix(matrix)
 
 
+def graph_of(model: Module, input_shape: Sequence[int]) -> Graph:
+    """What `model` computes in evaluation mode, for samples of one shape, as one flat graph."""
+    return Graph.of(_meaning(model, primitive.as_shape(input_shape, "input_shape")))
+
+
 def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     """`model.lower`, checked against the shape, with errors that name the layer."""
     shape = primitive.as_shape(input_shape, "input_shape")
+    return (
+        list(_meaning(model, shape))
+        if model._has_own_lower()
+        else cut(graph_of(model, shape), shape)
+    )
+
+
+def _meaning(model: Module, shape: Shape) -> Stages:
+    """The stages that the model's own `lower` gives, or else its trace as the only stage."""
 
     def run() -> Stages:
-        return chains.as_stages(hook(model, "lower")(shape))
+        if model._has_own_lower():
+            return chains.as_stages(hook(model, "lower")(shape))
+        return [model._trace(_entry(model), shape).graph]
 
     try:
         with _tracing(model) as snapshot:
@@ -371,7 +389,7 @@ def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
         if error.shape != shape:
             raise
         raise ValueError(error.told_of(describe(model))) from None
-    return list(stages)
+    return stages
 
 
 @contextmanager
@@ -485,6 +503,11 @@ def describe(layer: Module) -> str:
             required = argument.default is argument.empty
             shown.append(repr(value) if required else f"{name}={value!r}")
     return f"{type(layer).__name__}({', '.join(shown)})"
+
+
+def _entry(layer: Module) -> Callable[[Tensor], Tensor]:
+    """The method at which the layer's own code starts."""
+    return layer.__call__ if _has_own_call(layer) else layer.forward
 
 
 def _has_own_call(layer: Module) -> bool:

@@ -16,7 +16,6 @@ from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Shape, to_host
 from nplayers.autograd.parameter import generator
 from nplayers.runtime import Graph, Primitive
-from nplayers.runtime.cutting import cut
 from nplayers.runtime.graph import needed
 from nplayers.runtime.primitive import host_float64, is_array
 
@@ -154,13 +153,11 @@ def _random_state(source: Any) -> Any:
 
 
 class Trace(NamedTuple):
-    """A `forward` as stages, and the outermost modules that it calls, with their inputs' shapes."""
+    """A `forward` as a graph, and the line that made each node.
 
-    stages: list[Primitive]
-    calls: list[tuple[Any, Shape]]
+    `calls` has the outermost modules that it called, each with the shape of its input.
+    """
 
-
-class _Run(NamedTuple):
     graph: Graph
     origins: list[Origin]
     calls: list[tuple[Any, Shape]]
@@ -173,7 +170,7 @@ def trace(
     lowered: dict[Any, Any] = {}
     whole = Origin.of(forward, name)
 
-    def run(batch: int) -> _Run:
+    def run(batch: int) -> Trace:
         recording = Recording(batch, device, lowered)
         y = forward(Symbol(recording, 0, shape, dtype))
         if not isinstance(y, Symbol) or y.recording is not recording:
@@ -182,7 +179,7 @@ def trace(
         if y.batch_axis:
             raise refusal(f"returns the batch as axis {y.batch_axis}, not as the first", whole)
         origins = [recording.origins[place] for place in needed(recording.nodes, y.value)]
-        return _Run(Graph.pruned(recording.nodes, y.value), origins, recording.calls)
+        return Trace(Graph.pruned(recording.nodes, y.value), origins, recording.calls)
 
     with no_grad(), batch_size.watching() as turning:
         first = run(_BATCHES[0])
@@ -214,10 +211,10 @@ def trace(
     # Axes of 1 broadcast and squeeze, so there the same function may well have other nodes.
     if (parting := _first_difference(first, lone, whole)) and not _agree(first, lone, shape):
         raise refusal("treats a batch of one sample otherwise than a larger one", parting)
-    return Trace(cut(first.graph, shape), first.calls)
+    return first
 
 
-def _first_difference(first: _Run, second: _Run, whole: Origin) -> Origin | None:
+def _first_difference(first: Trace, second: Trace, whole: Origin) -> Origin | None:
     """The line at which two runs part, if they do."""
     pairs = itertools.zip_longest(first.graph.nodes, second.graph.nodes)
     for place, (one, other) in enumerate(pairs):
@@ -227,7 +224,7 @@ def _first_difference(first: _Run, second: _Run, whole: Origin) -> Origin | None
     return None
 
 
-def _agree(first: _Run, second: _Run, shape: Shape) -> bool:
+def _agree(first: Trace, second: Trace, shape: Shape) -> bool:
     """Whether two runs give the same numbers for random samples, in whatever shape."""
     x = np.random.default_rng(0).standard_normal((2, *shape))
     x[1] = np.abs(x[1])  # For a model that is only meant for positive inputs.
