@@ -6,21 +6,28 @@ from typing import Any
 import numpy as np
 
 from .backend import Array, array_module
-from .tensor import Tensor, as_tensor, record, unshared
+from .tensor import Tensor, as_tensor, record, traced_as, unshared
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:
     """NumPy's `einsum` over tensors or arrays, contracted in the cheapest order found."""
+    return _contract(subscripts, *map(as_tensor, operands))
+
+
+def _trace_contraction(subscripts: str, *tensors: Tensor) -> Tensor:
+    from opt_einsum.parser import parse_einsum_input
+
+    shaped = [np.broadcast_to(0.0, tensor.shape) for tensor in tensors]
+    joined, output, _ = parse_einsum_input([subscripts, *shaped])
+    if any(len(set(term)) < len(term) for term in joined.split(",")):
+        return _run_contraction(subscripts, *tensors)  # A diagonal needs values, which is refused.
+    return unshared(_step_by_step(list(zip(joined.split(","), tensors, strict=True)), output))
+
+
+def _run_contraction(subscripts: str, *tensors: Tensor) -> Tensor:
     from opt_einsum import contract, get_symbol
     from opt_einsum.parser import parse_einsum_input
 
-    tensors = [as_tensor(each) for each in operands]
-    if any(tensor.symbolic for tensor in tensors):
-        shaped = [np.broadcast_to(0.0, tensor.shape) for tensor in tensors]
-        joined, output, _ = parse_einsum_input([subscripts, *shaped])
-        if all(len(set(term)) == len(term) for term in joined.split(",")):  # No diagonals.
-            factors = list(zip(joined.split(","), tensors, strict=True))
-            return unshared(_step_by_step(factors, output))
     arrays = [tensor.data for tensor in tensors]
     wanted = [tensor.requires_grad for tensor in tensors]
     joined, output, _ = parse_einsum_input([subscripts, *arrays])
@@ -51,6 +58,9 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
         tensors,
         lambda g: [gradient(place, g) if want else None for place, want in enumerate(wanted)],
     )
+
+
+_contract = traced_as(_trace_contraction, inputs=None)(_run_contraction)
 
 
 def _axes(factors: list[tuple[str, Array]]) -> list[tuple[str, int]]:

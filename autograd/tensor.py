@@ -31,17 +31,36 @@ from .tape import Backward, Node, no_grad, recording, walk_back
 
 Axes: TypeAlias = int | Sequence[int] | None
 
-_Operator = TypeVar("_Operator", bound=Callable[..., Any])
+_Op = TypeVar("_Op", bound=Callable[..., Any])
 
 
-def _binary(method: _Operator) -> _Operator:
-    """An operator that leaves the answer to a symbol on its right, as Python then asks it."""
+def traced_as(recorder: Callable[..., Any], inputs: int | None = 1) -> Callable[[_Op], _Op]:
+    """Give an op its meaning in a trace. This is where running and recording part.
 
-    @functools.wraps(method)
-    def call(self: Tensor, other: Any) -> Any:
-        return NotImplemented if getattr(other, "symbolic", False) else method(self, other)
+    The op runs on tensors that have data. If one of its first `inputs` arguments, or with None of
+    all, is a symbol, then `recorder` is called with the same arguments, and adds primitives.
+    """
 
-    return cast(_Operator, call)
+    def decorate(run: _Op) -> _Op:
+        @functools.wraps(run)
+        def op(*arguments: Any) -> Any:
+            for each in arguments[:inputs]:
+                if getattr(each, "symbolic", False):
+                    return recorder(*arguments)
+            return run(*arguments)
+
+        return cast(_Op, op)
+
+    return decorate
+
+
+def symbol_among(values: Sequence[Any]) -> Any:
+    """The first of the values that is a symbol, or None."""
+    return next((each for each in values if getattr(each, "symbolic", False)), None)
+
+
+# An operator that leaves the answer to a symbol on its right, as Python then asks it.
+_binary = traced_as(lambda *_: NotImplemented, inputs=None)
 
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
@@ -284,7 +303,7 @@ class Tensor(Shaping["Tensor"]):
     def __setitem__(self, index: Any, value: Any) -> None:
         first, parts = split_index(index)
         target, value = self if first is None else self[first], as_tensor(value)
-        if not target.symbolic and (symbol := _symbol_among([value, *parts])) is not None:
+        if not target.symbolic and (symbol := symbol_among([value, *parts])) is not None:
             raise symbol._cannot_replace_constant()
         assign(target, target._put(parts, value))
 
@@ -538,9 +557,8 @@ class Tensor(Shaping["Tensor"]):
         y = array_module(x).clip(x, low, high)
         return record(y, [self], lambda g: [g * ((x >= low) & (x <= high))])
 
+    @_binary
     def _compare(self, relation: Callable[[Any, Any], Any], other: Any) -> Tensor:
-        if getattr(other, "symbolic", False):
-            return NotImplemented  # type: ignore[no-any-return]
         return Tensor(relation(self.data, self._operand(other)))
 
     def _reduce(self, operation: str, axes: Shape, keepdims: bool) -> Tensor:
@@ -642,10 +660,6 @@ def _untracked(who: str) -> TypeError:
         f"{who} would cut a tensor off from its gradient, and what came before it would not "
         "learn: use nplayers' functions, such as nl.cat, or .numpy() if only the values matter"
     )
-
-
-def _symbol_among(values: Sequence[Any]) -> Any:
-    return next((each for each in values if getattr(each, "symbolic", False)), None)
 
 
 def _plain(parts: Index) -> Index:

@@ -19,6 +19,7 @@ from nplayers.layers import Module, lower
 from nplayers.layers.module import evaluation_mode, hook, preserved
 from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive, chains, primitive
 from nplayers.runtime.primitive import Stages, as_floats
+from nplayers.tracing import is_library
 
 # A fold may lose this many times what the model itself loses to rounding.
 _NOISE_MARGIN = 8
@@ -171,7 +172,7 @@ def checked_lower(model: Module, shape: Shape) -> list[Primitive]:
     try:
         with contextlib.ExitStack() as stack:
             for layer in model.modules():
-                if not hook(layer, "lower").__module__.startswith("nplayers."):
+                if not is_library(hook(layer, "lower").__module__):
                     stack.enter_context(_recording(layer, calls))
             return lower(model, shape)
     finally:  # A wrong shape fails in a later layer, and the cause should be named instead.

@@ -17,7 +17,6 @@ from .activations import (
     Softmax,
     Tanh,
 )
-from .building import from_config
 from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, MaskedLinear
 from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -34,7 +33,7 @@ from .losses import (
     l1_loss,
     mse_loss,
 )
-from .module import Module, lower
+from .module import Module, from_config, lower
 from .neurons import TensorConv2d, TensorMaxPool2d, ToNeurons
 from .normalization import (
     BatchNorm,

@@ -7,7 +7,7 @@ import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
 from nplayers.autograd.aliasing import assign
-from nplayers.autograd.backend import Array, array_module
+from nplayers.autograd.backend import Array
 from nplayers.autograd.elementwise import function_named
 from nplayers.autograd.shaping import as_axis, either
 from nplayers.kernels import channels, pointwise
@@ -16,10 +16,10 @@ from nplayers.kernels.channels import Limits
 from nplayers.runtime import Binarize, Clip, Elementwise, Rectifier
 from nplayers.runtime import Softmax as SoftmaxStage
 from nplayers.runtime.primitive import as_number, check_channels
-from nplayers.tracing import Symbol
+from nplayers.tracing import Symbol, traced_as
 
-from .arguments import count, floats, weight_for
-from .building import reserve
+from .arguments import count, floats, module_for_constants, weight_for
+from .config import reserve
 from .module import Module
 from .state import snapshot
 
@@ -31,21 +31,23 @@ def stored(y: Tensor, x: Any, inplace: bool) -> Tensor:
 
 def elementwise(x: Any, function: str, parameter: float = 0.0) -> Tensor:
     """Any row of `nplayers.autograd.elementwise.FUNCTIONS`, by name."""
-    x, row, parameter = floats(x, function), function_named(function), float(parameter)
-    if isinstance(x, Symbol):
-        return x.map(Elementwise(function, parameter))
-    inputs = x.data
+    return _elementwise(floats(x, function), function, float(parameter))
+
+
+@traced_as(lambda x, function, parameter: x.map(Elementwise(function, parameter)))
+def _elementwise(x: Tensor, function: str, parameter: float) -> Tensor:
+    inputs, row = x.data, function_named(function)
     y = pointwise.evaluate(inputs, row, parameter)
     return record(y, [x], lambda g: [pointwise.gradient(inputs, y, g, row, parameter)])
 
 
 def relu(x: Any, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    if inplace:
-        return stored(relu(x), x, inplace)
-    x = floats(x, "relu")
-    if isinstance(x, Symbol):
-        return x.map(Rectifier())
+    return stored(_relu(floats(x, "relu")), x, inplace)
+
+
+@traced_as(lambda x: x.map(Rectifier()))
+def _relu(x: Tensor) -> Tensor:
     y = pointwise.relu(x.data)
     return record(y, [x], lambda g: [pointwise.relu_gradient(y, g)])
 
@@ -53,10 +55,16 @@ def relu(x: Any, inplace: bool = False) -> Tensor:
 def prelu(x: Any, weight: Any) -> Tensor:
     """x where it is positive, and weight·x elsewhere, with one weight or one for each channel."""
     x = floats(x, "prelu")
-    weight = weight_for(x, weight)
-    if isinstance(x, Symbol):
-        stage = Rectifier(snapshot(weight).reshape(-1))
-        return x.map(stage) if weight.size == 1 else x.then(stage)
+    return _prelu(x, weight_for(x, weight))
+
+
+def _trace_prelu(x: Symbol, weight: Tensor) -> Tensor:
+    stage = Rectifier(snapshot(weight).reshape(-1))
+    return x.map(stage) if weight.size == 1 else x.then(stage)
+
+
+@traced_as(_trace_prelu)
+def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     if not x.ndim:
         return prelu(x.reshape(1), weight).reshape(())
     check_channels("prelu", x.shape[1:], weight.size)
@@ -77,11 +85,11 @@ def leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> T
 
 def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x clipped to [min_val, max_val]. The gradient passes strictly between them."""
-    if inplace:
-        return stored(hardtanh(x, min_val, max_val), x, inplace)
-    x, clip = floats(x, "hardtanh"), Clip(min_val, max_val)
-    if isinstance(x, Symbol):
-        return x.map(clip)
+    return stored(_clip(floats(x, "hardtanh"), Clip(min_val, max_val)), x, inplace)
+
+
+@traced_as(lambda x, clip: x.map(clip))
+def _clip(x: Tensor, clip: Clip) -> Tensor:
     y = clip.run(x.data)
     return record(y, [x], lambda g: [pointwise.pass_between(y, g, clip.low, clip.high)])
 
@@ -140,26 +148,39 @@ def mish(x: Any, inplace: bool = False) -> Tensor:
 
 def softmax(x: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
     """exp(x) / Σ exp(x) along an axis, by default the channels."""
-    return _softmax(floats(x, "softmax"), either(axis, dim), log=False)
+    x = floats(x, "softmax")
+    return _softmax(x, _softmax_axis(x, either(axis, dim)), False)
 
 
 def log_softmax(x: Any, dim: int | None = None, *, axis: int | None = None) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that is 0."""
-    return _softmax(floats(x, "log_softmax"), either(axis, dim), log=True)
+    x = floats(x, "log_softmax")
+    return _softmax(x, _softmax_axis(x, either(axis, dim)), True)
 
 
-def _softmax(x: Tensor, given: int | None, log: bool) -> Tensor:
+def _softmax_axis(x: Tensor, given: int | None) -> int:
     if given is None and x.ndim == 3:  # PyTorch would take the batch axis, which nobody means.
         raise ValueError(f"a softmax of shape {x.shape} needs its axis: pass dim=")
-    axis = as_axis(min(1, x.ndim - 1) if given is None else given, x.ndim)
-    if isinstance(x, Symbol):
-        return x.map(SoftmaxStage(x.sample_axis(axis, "takes a softmax over"), log))
+    return as_axis(min(1, x.ndim - 1) if given is None else given, x.ndim)
+
+
+def _trace_softmax(x: Symbol, axis: int, log: bool) -> Tensor:
+    return x.map(SoftmaxStage(x.sample_axis(axis, "takes a softmax over"), log))
+
+
+@traced_as(_trace_softmax)
+def _softmax(x: Tensor, axis: int, log: bool) -> Tensor:
     y = softmax_kernels.softmax(x.data, axis, log)
     return record(y, [x], lambda g: [softmax_kernels.softmax_gradient(y, g, axis, log)])
 
 
+@traced_as(lambda x: x.map(Binarize()))
+def _sign(x: Tensor) -> Tensor:
+    return record(pointwise.sign(x.data), [x], lambda g: [g])
+
+
 def _slope(x: Tensor, value: float) -> Tensor:
-    return Tensor((np if x.symbolic else array_module(x.data)).full(1, value, x.dtype))
+    return Tensor(module_for_constants(x).full(1, value, x.dtype))
 
 
 def _gelu_row(approximate: str) -> str:
@@ -189,10 +210,6 @@ class InPlaceLayer(Module):
         return {name: value for name, value in super().config().items() if name != "inplace"}
 
 
-def _is_inplace(layer: Module) -> bool:
-    return getattr(layer, "inplace", False)  # Any layer may borrow these `forward`s, to `lower`.
-
-
 class _Named(InPlaceLayer):
     """A row that has a layer of its own in PyTorch."""
 
@@ -202,7 +219,7 @@ class _Named(InPlaceLayer):
         self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return stored(elementwise(x, self.function), x, _is_inplace(self))
+        return stored(elementwise(x, self.function), x, self.inplace)
 
 
 class Sigmoid(_Named):
@@ -249,7 +266,7 @@ class GELU(InPlaceLayer):
         self.approximate, self.inplace = approximate, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return stored(gelu(x, self.approximate), x, _is_inplace(self))
+        return stored(gelu(x, self.approximate), x, self.inplace)
 
 
 class Fusable(InPlaceLayer):
@@ -267,7 +284,7 @@ class ReLU(Fusable):
         self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return relu(x, _is_inplace(self))
+        return relu(x, self.inplace)
 
     def as_kernel_argument(self, x: Tensor) -> Limits:
         return Limits(0.0, math.inf)
@@ -280,7 +297,7 @@ class ReLU6(Fusable):
         self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return relu6(x, _is_inplace(self))
+        return relu6(x, self.inplace)
 
     def as_kernel_argument(self, x: Tensor) -> Limits:
         return Limits(0.0, 6.0)
@@ -294,7 +311,7 @@ class LeakyReLU(Fusable):
         self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return leaky_relu(x, self.negative_slope, _is_inplace(self))
+        return leaky_relu(x, self.negative_slope, self.inplace)
 
     def as_kernel_argument(self, x: Tensor) -> Tensor:
         return _slope(x, self.negative_slope)
@@ -323,7 +340,7 @@ class Hardtanh(Fusable):
         self.min_val, self.max_val, self.inplace = limits.low, limits.high, inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return hardtanh(x, self.min_val, self.max_val, _is_inplace(self))
+        return hardtanh(x, self.min_val, self.max_val, self.inplace)
 
     def as_kernel_argument(self, x: Tensor) -> Limits:
         return Limits(self.min_val, self.max_val)
@@ -336,9 +353,7 @@ class Sign(Module):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(x, Symbol):
-            return x.map(Binarize())
-        return record(pointwise.sign(x.data), [x], lambda g: [g])
+        return _sign(x)
 
 
 class _Softmax(Module):

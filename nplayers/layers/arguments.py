@@ -1,4 +1,4 @@
-"""Checks of the layers' arguments and inputs."""
+"""What the layers and functions do alike: check their arguments, and convert their inputs."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Shape
+from nplayers.autograd.backend import Shape, array_module
 from nplayers.autograd.tensor import as_tensor
 from nplayers.runtime import Primitive
 from nplayers.runtime.primitive import as_shape
-from nplayers.tracing import Symbol
+from nplayers.tracing import traced_as
 
 Size: TypeAlias = int | Sequence[int]
 """One number for all spatial axes, or one for each."""
@@ -63,10 +63,15 @@ def weight_for(x: Tensor, weight: Any) -> Any:
     return None if weight is None else as_tensor(weight).to(x.device, x.dtype)
 
 
-def apply_linear(primitive: Primitive, x: Tensor) -> Tensor:
+@traced_as(lambda x: np)
+def module_for_constants(x: Tensor) -> Any:
+    """The array module in which to make a constant that will meet x. A trace's are on the host."""
+    return array_module(x.data)
+
+
+@traced_as(lambda x, primitive: x.then(primitive))
+def apply_linear(x: Tensor, primitive: Primitive) -> Tensor:
     """A linear primitive with nothing to learn, whose gradient is its transpose."""
-    if isinstance(x, Symbol):
-        return x.then(primitive)
     shape = x.shape[1:]
     primitive.output_shape(shape)
     return record(primitive.run(x.data), [x], lambda g: [primitive.transpose(g, shape)])

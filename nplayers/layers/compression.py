@@ -33,8 +33,8 @@ class Masked(Weighted):
     def effective_weight(self) -> Tensor:
         return self.weight * self.mask
 
-    def _initialise(self, shape: Shape, outputs: int, bias: bool) -> None:
-        super()._initialise(shape, outputs, bias)
+    def _initialize(self, shape: Shape, outputs: int, bias: bool) -> None:
+        super()._initialize(shape, outputs, bias)
         self.mask = Buffer(np.ones(shape, np.float32))
 
 

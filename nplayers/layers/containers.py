@@ -12,8 +12,10 @@ from nplayers.autograd.tensor import unshared
 from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, ShapeError, chains, primitive
 from nplayers.runtime.skip import check_kept
+from nplayers.tracing import traced_as
 
-from .module import Module, acts_as, config_of, hook, is_linear, is_patched, lower
+from .config import config_of
+from .module import Module, acts_as, hook, is_linear, is_patched, lower
 from .respro import Rescale, ReSPro, ReSProBlock, total_gain
 from .shaping import add
 
@@ -201,7 +203,7 @@ def spliced(layers: Iterable[Module]) -> Iterator[Module]:
 
 def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
     """The layers, with those that form a block grouped."""
-    steps: list[Module | ReSProBlock] = []
+    parts: list[Module | ReSProBlock] = []
     run: list[Module] = []
     for layer in itertools.chain(spliced(layers), [None]):
         if layer is not None and _associative(layer):
@@ -212,9 +214,9 @@ def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
             run.append(layer)
         if end and acts_as(layer, Rescale):
             end = len(run)
-        steps += [ReSProBlock(run[:end]), *run[end:]] if end else run
+        parts += [ReSProBlock(run[:end]), *run[end:]] if end else run
         run = []
-    return steps
+    return parts
 
 
 def _associative(layer: Module) -> bool:
@@ -222,17 +224,24 @@ def _associative(layer: Module) -> bool:
 
 
 def _run(layers: Sequence[Module], x: Tensor) -> Tensor:
-    steps: list[Callable[[Tensor], Tensor]] = []
-    for step in find_blocks(layers):
-        last = steps[-1] if steps and not x.symbolic else None
-        if isinstance(last, Module) and isinstance(step, Module) and (both := _fused(last, step)):
-            steps[-1] = both
-        else:
-            steps.append(step)
+    calls = _fused_calls(x, find_blocks(layers))
     with serial_blas:  # Once for all layers is quicker than once for each kernel.
-        for run in steps:
-            x = run(x)
+        for call in calls:
+            x = call(x)
     return x
+
+
+@traced_as(lambda x, parts: parts)
+def _fused_calls(x: Tensor, parts: list[Module | ReSProBlock]) -> list[Callable[[Tensor], Tensor]]:
+    """What to call on x in turn, with neighbors fused where they can be. A trace fuses none."""
+    calls: list[Callable[[Tensor], Tensor]] = []
+    for part in parts:
+        last = calls[-1] if calls else None
+        if isinstance(last, Module) and isinstance(part, Module) and (both := _fused(last, part)):
+            calls[-1] = both
+        else:
+            calls.append(part)
+    return calls
 
 
 def _fused(layer: Module, following: Module) -> Any:

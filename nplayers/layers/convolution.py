@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Array, Shape
@@ -11,11 +11,11 @@ from nplayers.kernels.window import Axes, Window
 from nplayers.runtime import Convolution, TransposedConvolution
 from nplayers.runtime.convolution import image_axes
 from nplayers.runtime.primitive import check_image
-from nplayers.tracing import Symbol
+from nplayers.tracing import Symbol, traced_as
 
 from .arguments import Size, algorithm_name, count, floats, per_axis, weight_for
+from .config import Configured
 from .linear import Weighted
-from .module import Module
 from .shaping import pad
 from .state import snapshot
 
@@ -23,31 +23,8 @@ _KERNELS: dict[str, Any] = {"auto": convolution, "toeplitz": toeplitz}
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, groups: int, algorithm: str
-) -> Tensor:
-    """The convolution op, for a window that is already placed."""
-    kernels, w = _KERNELS[algorithm], weight.data
-    to_images, to_weight = x.requires_grad, weight.requires_grad
-    images = convolution.held(x.data) if to_weight else x.data
-    to_bias = bias is not None and bias.requires_grad
-
-    def backward(g: Array) -> list[Array | None]:
-        if to_images and to_weight:
-            shares = kernels.gradients(images, g, w, axes, groups)
-        else:
-            shares = [
-                kernels.transpose(g, w, axes, groups) if to_images else None,
-                kernels.weight_gradient(images, g, w, axes, groups) if to_weight else None,
-            ]
-        return [*shares, channels.sums(g) if to_bias else None]
-
-    y = kernels.convolve(images, w, axes, groups, None if bias is None else bias.data)
-    return record(y, [x, weight, bias], backward)
-
-
 class Geometry:
-    """A convolution's arguments but for its weights, checked, and the two ops that they define."""
+    """A convolution's arguments but for its weights, checked."""
 
     def __init__(
         self,
@@ -82,41 +59,6 @@ class Geometry:
         sides = zip(before, after, own, strict=True)
         self.border = [n for b, a, p in reversed([*sides]) for n in (b - p, a - p)]
 
-    def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, algorithm: str = "auto"
-    ) -> Tensor:
-        window, depth = self.window, weight.shape[1] * self.groups
-        if any(self.border):
-            check_image("convolution", x.shape[1:], window.rank, depth)
-            x = pad(x, self.border, "constant" if self.mode == "zeros" else self.mode)
-        if isinstance(x, Symbol):
-            return x.then(Convolution(snapshot(weight), snapshot(bias), *self._fields()))
-        axes = image_axes("convolution", x.shape[1:], window.rank, depth, window.axes)
-        return convolve(x, weight, bias, axes, self.groups, algorithm)
-
-    def convolve_transposed(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, extra: Shape, algorithm: str = "auto"
-    ) -> Tensor:
-        if isinstance(x, Symbol):
-            fields = snapshot(weight), snapshot(bias), *self._fields()
-            return x.then(TransposedConvolution(*fields, extra))
-        place = functools.partial(self.window.transposed_axes, output_padding=extra)
-        axes = image_axes("convolution", x.shape[1:], self.window.rank, len(weight), place)
-        kernels, images, w, groups = _KERNELS[algorithm], x.data, weight.data, self.groups
-        to_images, to_weight = x.requires_grad, weight.requires_grad
-        to_bias = bias is not None and bias.requires_grad
-
-        def backward(g: Array) -> list[Array | None]:
-            return [
-                kernels.convolve(g, w, axes, groups) if to_images else None,
-                kernels.weight_gradient(g, images, w, axes, groups) if to_weight else None,
-                channels.sums(g) if to_bias else None,
-            ]
-
-        y = kernels.transpose(images, w, axes, groups)
-        y = channels.shift(y, None if bias is None else bias.data)
-        return record(y, [x, weight, bias], backward)
-
     def output_padding(self, value: Size) -> Shape:
         """A transposed convolution's `output_padding`, checked."""
         if any(self.border):
@@ -125,8 +67,88 @@ class Geometry:
         self.window.check_output_padding(extra)
         return extra
 
-    def _fields(self) -> tuple[Shape, Shape, Shape, int]:
+    def fields(self) -> tuple[Shape, Shape, Shape, int]:
+        """What the primitives take after the weight and the bias."""
         return self.window.stride, self.window.padding, self.window.dilation, self.groups
+
+    def bordered(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x with the padding that the window does not add."""
+        if not any(self.border):
+            return x
+        check_image("convolution", x.shape[1:], self.window.rank, weight.shape[1] * self.groups)
+        return pad(x, self.border, "constant" if self.mode == "zeros" else self.mode)
+
+
+def _trace_convolution(
+    x: Symbol, weight: Tensor, bias: Tensor | None, geometry: Geometry, algorithm: str
+) -> Tensor:
+    x = cast(Symbol, geometry.bordered(x, weight))
+    return x.then(Convolution(snapshot(weight), snapshot(bias), *geometry.fields()))
+
+
+@traced_as(_trace_convolution)
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, algorithm: str
+) -> Tensor:
+    """The convolution op."""
+    x, window, groups = geometry.bordered(x, weight), geometry.window, geometry.groups
+    axes = image_axes(
+        "convolution", x.shape[1:], window.rank, weight.shape[1] * groups, window.axes
+    )
+    return convolve_placed(x, weight, bias, axes, groups, algorithm)
+
+
+def convolve_placed(
+    x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, groups: int, algorithm: str
+) -> Tensor:
+    """`convolve`, for a window that is already placed."""
+    kernels, w = _KERNELS[algorithm], weight.data
+    to_images, to_weight = x.requires_grad, weight.requires_grad
+    images = convolution.held(x.data) if to_weight else x.data
+    to_bias = bias is not None and bias.requires_grad
+
+    def backward(g: Array) -> list[Array | None]:
+        if to_images and to_weight:
+            gradients = kernels.gradients(images, g, w, axes, groups)
+        else:
+            gradients = [
+                kernels.transpose(g, w, axes, groups) if to_images else None,
+                kernels.weight_gradient(images, g, w, axes, groups) if to_weight else None,
+            ]
+        return [*gradients, channels.sums(g) if to_bias else None]
+
+    y = kernels.convolve(images, w, axes, groups, None if bias is None else bias.data)
+    return record(y, [x, weight, bias], backward)
+
+
+def _trace_transposed(
+    x: Symbol, weight: Tensor, bias: Tensor | None, geometry: Geometry, extra: Shape, algorithm: str
+) -> Tensor:
+    return x.then(
+        TransposedConvolution(snapshot(weight), snapshot(bias), *geometry.fields(), extra)
+    )
+
+
+@traced_as(_trace_transposed)
+def _convolve_transposed(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, extra: Shape, algorithm: str
+) -> Tensor:
+    place = functools.partial(geometry.window.transposed_axes, output_padding=extra)
+    axes = image_axes("convolution", x.shape[1:], geometry.window.rank, len(weight), place)
+    kernels, images, w, groups = _KERNELS[algorithm], x.data, weight.data, geometry.groups
+    to_images, to_weight = x.requires_grad, weight.requires_grad
+    to_bias = bias is not None and bias.requires_grad
+
+    def backward(g: Array) -> list[Array | None]:
+        return [
+            kernels.convolve(g, w, axes, groups) if to_images else None,
+            kernels.weight_gradient(g, images, w, axes, groups) if to_weight else None,
+            channels.sums(g) if to_bias else None,
+        ]
+
+    y = kernels.transpose(images, w, axes, groups)
+    y = channels.shift(y, None if bias is None else bias.data)
+    return record(y, [x, weight, bias], backward)
 
 
 def _weights(x: Tensor, weight: Any, bias: Any, rank: int, groups: int, outputs: int) -> Any:
@@ -156,7 +178,7 @@ def _conv(rank: int) -> Callable[..., Tensor]:
         """What `Conv2d` and its kin compute, for the given weight and bias."""
         weight, bias = _weights(x := floats(x, "convolution"), weight, bias, rank, groups, 0)
         geometry = Geometry(weight.shape[2:], stride, padding, dilation, groups)
-        return geometry.convolve(x, weight, bias)
+        return convolve(x, weight, bias, geometry, "auto")
 
     return conv
 
@@ -176,7 +198,7 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         weight, bias = _weights(x := floats(x, "convolution"), weight, bias, rank, groups, 1)
         geometry = Geometry(weight.shape[2:], stride, padding, dilation, groups)
         extra = geometry.output_padding(output_padding)
-        return geometry.convolve_transposed(x, weight, bias, extra)
+        return _convolve_transposed(x, weight, bias, geometry, extra, "auto")
 
     return conv_transpose
 
@@ -217,14 +239,12 @@ class _Filter(Weighted):
             )
         return weight
 
-    def _given_arguments(self, kind: type[Module]) -> dict[str, Any]:
+    def _given_arguments(self, kind: type[Configured]) -> dict[str, Any]:
         """`padding` shows "same" as numbers where it can, but must follow a new dilation."""
         return super()._given_arguments(kind) | ({"padding": "same"} if self._keeps_size else {})
 
 
 class _Conv(_Filter):
-    _optional = ("padding_mode",)
-
     def __init__(
         self,
         in_channels: int,
@@ -243,10 +263,10 @@ class _Conv(_Filter):
         self._configure(in_channels, out_channels, kernel_size, window, algorithm)
         self.padding_mode = padding_mode
         shape = (out_channels, in_channels // groups, *self.kernel_size)
-        self._initialise(shape, out_channels, bias)
+        self._initialize(shape, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._geometry.convolve(x, self._applied_weight(), self.bias, self.algorithm)
+        return convolve(x, self._applied_weight(), self.bias, self._geometry, self.algorithm)
 
 
 class _ConvTranspose(_Filter):
@@ -270,11 +290,13 @@ class _ConvTranspose(_Filter):
         self._configure(in_channels, out_channels, kernel_size, window, algorithm)
         self.output_padding = self._geometry.output_padding(output_padding)
         shape = (in_channels, out_channels // groups, *self.kernel_size)
-        self._initialise(shape, out_channels, bias)
+        self._initialize(shape, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         weights = self._applied_weight(), self.bias
-        return self._geometry.convolve_transposed(x, *weights, self.output_padding, self.algorithm)
+        return _convolve_transposed(
+            x, *weights, self._geometry, self.output_padding, self.algorithm
+        )
 
 
 class Conv1d(_Conv):

@@ -1,10 +1,11 @@
 """Dropout."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 from nplayers.autograd import Tensor
 from nplayers.kernels.dropout import factors
+from nplayers.tracing import traced_as
 from nplayers.tracing.recording import refusal
 
 from .activations import InPlaceLayer, stored
@@ -15,15 +16,20 @@ from .step import current_step
 def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """What `Dropout` computes. Pass a module's own `self.training`."""
     inputs, p = floats(x, "dropout"), _probability(p)
-    if not training or p == 0:
-        return inputs
-    if inputs.symbolic:
-        raise refusal("drops out at random in evaluation mode too: pass training=self.training")
+    return stored(_drop(inputs, p), x, inplace) if training and p else inputs
+
+
+def _refuse_drop(x: Tensor, p: float) -> NoReturn:
+    raise refusal("drops out at random in evaluation mode too: pass training=self.training")
+
+
+@traced_as(_refuse_drop)
+def _drop(x: Tensor, p: float) -> Tensor:
     if p == 1:
-        return stored(inputs * 0, x, inplace)
+        return x * 0
     step = current_step()
-    first = step.offset * math.prod(inputs.shape[1:]) % 2**32
-    return stored(inputs * Tensor(factors(inputs.data, p, first, step.draw())), x, inplace)
+    first = step.offset * math.prod(x.shape[1:]) % 2**32
+    return x * Tensor(factors(x.data, p, first, step.draw()))
 
 
 class Dropout(InPlaceLayer):

@@ -15,8 +15,8 @@ from nplayers.kernels.neurons import image_weight
 from nplayers.runtime.primitive import check_image
 
 from .arguments import Size, count, per_axis
-from .building import reserve
-from .convolution import Conv1d, Conv2d, Conv3d, Geometry
+from .config import reserve
+from .convolution import Conv1d, Conv2d, Conv3d, Geometry, convolve
 from .module import Module
 from .neurons import TensorConv2d
 from .state import Buffer, snapshot
@@ -30,7 +30,7 @@ _MOST_PATCHES = 500_000
 def init_identity(layer: _Convolution) -> _Convolution:
     """Make a convolution's first filters copy its input channels, and return it.
 
-    Each of them gets a 1 at its centre, in each group. Any further filters and the bias stay as
+    Each of them gets a 1 at its center, in each group. Any further filters and the bias stay as
     they are. A deep stack then starts out shallow, and learns sooner (Jordan, arXiv 2404.00498).
     """
     if not isinstance(layer, Conv1d | Conv2d | Conv3d | TensorConv2d):
@@ -41,9 +41,9 @@ def init_identity(layer: _Convolution) -> _Convolution:
         places = image_weight(places, len(layer.contract))[None]
     else:
         places = places.reshape(layer.groups, -1, *places.shape[1:])
-    shared = np.arange(min(places.shape[1:3]))
-    weight[places[:, shared]] = 0
-    weight[places[:, shared, shared, *(size // 2 for size in layer.kernel_size)]] = 1
+    copied = np.arange(min(places.shape[1:3]))
+    weight[places[:, copied]] = 0
+    weight[places[:, copied, copied, *(size // 2 for size in layer.kernel_size)]] = 1
     layer.weight.data = to_device(weight.reshape(layer.weight.shape), layer.weight.device)
     return layer
 
@@ -94,7 +94,7 @@ class Whitening2d(Module):
         if self._fitting:
             self.whiten(x.data)
             raise _Reached
-        return self._geometry.convolve(x, self.weight, self.bias)
+        return convolve(x, self.weight, self.bias, self._geometry, "auto")
 
     def whiten(self, images: Array) -> None:
         """Set the filters from (N, C, H, W) floats, as they reach this layer."""
@@ -106,8 +106,8 @@ class Whitening2d(Module):
         if not (len(patches) and np.isfinite(patches).all()):
             raise ValueError("whitening needs at least one image, and no NaN or infinity")
         mean = patches.mean(0, np.float64)
-        centred = patches - mean
-        variances, vectors = np.linalg.eigh(centred.T @ centred / len(centred))
+        centered = patches - mean
+        variances, vectors = np.linalg.eigh(centered.T @ centered / len(centered))
         filters = (vectors / np.sqrt(variances.clip(0) + self.eps)).T[::-1][: self.components]
         filters = np.concatenate([filters, -filters])
         for buffer, value in (self.weight, filters), (self.bias, -filters @ mean), (self.fitted, 1):

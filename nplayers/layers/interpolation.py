@@ -1,4 +1,4 @@
-"""Images at another size, from the nearest neighbours or from straight lines between them."""
+"""Images at another size, from the nearest neighbors or from straight lines between them."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def interpolate(
     """(N, C, ...) at another `size`, or larger by `scale_factor`.
 
     `mode` is "nearest", or for 1, 2 and 3 axes "linear", "bilinear" and "trilinear". With those,
-    `align_corners` makes the first and last pixels' centres coincide, and not their outer edges.
+    `align_corners` makes the first and last pixels' centers coincide, and not their outer edges.
     """
     y = floats(x, "interpolate")
     before = np.array(y.shape[2:])
@@ -53,7 +53,7 @@ def interpolate(
             step = old / new  # That kernel then ignores the fraction that `scale_factor` has over.
         if new == old and (step == 1 or mode != "nearest"):
             continue
-        if mode == "nearest":  # PyTorch finds the neighbours in float32.
+        if mode == "nearest":  # PyTorch finds the neighbors in float32.
             places = np.floor(np.arange(new, dtype=np.float32) * np.float32(step))
         elif align_corners:
             places = np.linspace(0, old - 1, new)
@@ -67,12 +67,12 @@ def sample_at(x: Tensor, places: Array, axis: int) -> Tensor:
     """x at places along an axis, which may lie between its entries or beyond its ends."""
 
     def take(whole: Array) -> Tensor:
-        return apply_linear(Take(axis - 1, tuple(whole.astype(int).tolist())), x)
+        return apply_linear(x, Take(axis - 1, tuple(whole.astype(int).tolist())))
 
     places = places.clip(0, x.shape[axis] - 1)
     below = np.floor(places)
-    shares = (places - below).reshape(-1, *(1,) * (x.ndim - 1 - axis))
-    if not shares.any():
+    fractions = (places - below).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+    if not fractions.any():
         return take(below)
-    y: Tensor = take(below) * weight_for(x, 1 - shares)
-    return y + take(np.ceil(places)) * weight_for(x, shares)  # type: ignore[no-any-return]
+    y: Tensor = take(below) * weight_for(x, 1 - fractions)
+    return y + take(np.ceil(places)) * weight_for(x, fractions)  # type: ignore[no-any-return]

@@ -11,10 +11,10 @@ from nplayers.autograd.parameter import generator
 from nplayers.kernels import dense
 from nplayers.runtime import Dense
 from nplayers.runtime.primitive import check_features
-from nplayers.tracing import Symbol
+from nplayers.tracing import Symbol, traced_as
 
 from .arguments import count, floats, weight_for
-from .building import reserve
+from .config import reserve
 from .module import Module
 from .state import snapshot
 
@@ -46,7 +46,7 @@ class Weighted(Module):
 
         return record(largest, [weight], backward)
 
-    def _initialise(self, shape: Shape, outputs: int, bias: bool) -> None:
+    def _initialize(self, shape: Shape, outputs: int, bias: bool) -> None:
         """PyTorch's default: uniform within ±1/√fan_in."""
         bound = 1 / math.sqrt(math.prod(shape[1:]))
         self.weight = _uniform(bound, shape)
@@ -72,11 +72,15 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     return _linear(x, weight, bias)
 
 
+def _trace_linear(x: Symbol, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check_features("linear", x.shape[1:], weight.shape[1])
+    x.sample_axis(-1, "applies a dense layer along")
+    return x.map(Dense(snapshot(weight), snapshot(bias)))
+
+
+@traced_as(_trace_linear)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     check_features("linear", x.shape[1:], weight.shape[1])
-    if isinstance(x, Symbol):
-        x.sample_axis(-1, "applies a dense layer along")
-        return x.map(Dense(snapshot(weight), snapshot(bias)))
     inputs, w, to_inputs, to_weight = x.data, weight.data, x.requires_grad, weight.requires_grad
     to_bias = bias is not None and bias.requires_grad
 
@@ -101,7 +105,7 @@ class Linear(Weighted):
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features = count(in_features, "in_features")
         self.out_features = count(out_features, "out_features")
-        self._initialise((self.out_features, self.in_features), self.out_features, bias)
+        self._initialize((self.out_features, self.in_features), self.out_features, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return _linear(x, self.effective_weight(), self.bias)

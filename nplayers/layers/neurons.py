@@ -6,17 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
+from nplayers.autograd.backend import Shape
 from nplayers.autograd.parameter import generator
 from nplayers.kernels import neurons
 from nplayers.kernels.window import Window
 from nplayers.runtime import ShapeError, TensorConvolution
 from nplayers.runtime.convolution import kept_axes, neuron_axes
 from nplayers.runtime.primitive import as_shape
-from nplayers.tracing import Symbol
+from nplayers.tracing import Symbol, traced_as
 
 from .arguments import Size, algorithm_name, count, per_axis
-from .building import reserve
-from .convolution import convolve
+from .config import reserve
+from .convolution import convolve_placed
 from .linear import Weighted
 from .module import Module
 from .pooling import MaxPool2d, MaxPool3d
@@ -63,26 +64,31 @@ class TensorConv2d(Weighted):
         self.bias = Parameter(np.zeros(out_channels, np.float32)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        before, taken, made = x.shape, len(self.contract), len(self.produce)
-        if isinstance(x, Symbol):
-            weights = snapshot(self.effective_weight()), taken, snapshot(self.bias)
-            return x.then(TensorConvolution(*weights, self.stride, self.padding))
-        kept = kept_axes("TensorConv2d", before[1:], self.in_channels, self.contract)
-        axes = neuron_axes("TensorConv2d", before[1:], self._window)
-        bias: Tensor | None = self.bias
-        if bias is not None:
-            copies = math.prod(self.produce)
-            bias = record(
-                bias.data.repeat(copies), [bias], lambda g: [g.reshape(-1, copies).sum(1)]
-            )
+        return _tensor_convolve(x, self)
 
-        images = neurons.to_images(x.data, taken)
-        x = record(images, [x], lambda g: [neurons.from_images(g, before, taken)])
-        weight = neurons.image_weight(self.effective_weight(), taken)
-        y = convolve(x, weight, bias, axes, 1, self.algorithm)
-        after = (before[0], self.out_channels, *y.shape[2:], *kept, *self.produce)
-        output = neurons.from_images(y.data, after, made)
-        return record(output, [y], lambda g: [neurons.to_images(g, made)])
+
+def _trace_tensor_convolution(x: Symbol, layer: TensorConv2d) -> Tensor:
+    weights = snapshot(layer.effective_weight()), len(layer.contract), snapshot(layer.bias)
+    return x.then(TensorConvolution(*weights, layer.stride, layer.padding))
+
+
+@traced_as(_trace_tensor_convolution)
+def _tensor_convolve(x: Tensor, layer: TensorConv2d) -> Tensor:
+    before, taken, made = x.shape, len(layer.contract), len(layer.produce)
+    kept = kept_axes("TensorConv2d", before[1:], layer.in_channels, layer.contract)
+    axes = neuron_axes("TensorConv2d", before[1:], layer._window)
+    bias: Tensor | None = layer.bias
+    if bias is not None:
+        copies = math.prod(layer.produce)
+        bias = record(bias.data.repeat(copies), [bias], lambda g: [g.reshape(-1, copies).sum(1)])
+
+    images = neurons.to_images(x.data, taken)
+    x = record(images, [x], lambda g: [neurons.from_images(g, before, taken)])
+    weight = neurons.image_weight(layer.effective_weight(), taken)
+    y = convolve_placed(x, weight, bias, axes, 1, layer.algorithm)
+    after = (before[0], layer.out_channels, *y.shape[2:], *kept, *layer.produce)
+    output = neurons.from_images(y.data, after, made)
+    return record(output, [y], lambda g: [neurons.to_images(g, made)])
 
 
 class ToNeurons(Module):
@@ -108,16 +114,21 @@ class TensorMaxPool2d(Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < 5:
             raise ShapeError("TensorMaxPool2d", x.shape[1:], "(N, C, H, W, *neuron)")
-        before, neuron = x.shape, x.shape[4:]
-        window = self.kernel_size or before[2:4]
-        if x.symbolic:
-            y = MaxPool3d((*window, 1))(x.reshape(-1, *before[1:4], math.prod(neuron)))
-            return y.reshape(-1, *y.shape[1:4], *neuron)
-        # The modes that lie beside the channels in memory pool as channels, and need no copy.
-        modes = sum(step < x.data.strides[3] for step in x.data.strides[4:])
-        images = neurons.to_images(x.data, modes)
-        y = MaxPool2d(window)(
-            record(images, [x], lambda g: [neurons.from_images(g, before, modes)])
-        )
-        output = neurons.from_images(y.data, (*before[:2], *y.shape[2:], *neuron), modes)
-        return record(output, [y], lambda g: [neurons.to_images(g, modes)])
+        return _tensor_max_pool(x, self.kernel_size or x.shape[2:4])
+
+
+def _trace_tensor_max_pool(x: Symbol, window: Shape) -> Tensor:
+    neuron = x.shape[4:]
+    y = MaxPool3d((*window, 1))(x.reshape(-1, *x.shape[1:4], math.prod(neuron)))
+    return y.reshape(-1, *y.shape[1:4], *neuron)
+
+
+@traced_as(_trace_tensor_max_pool)
+def _tensor_max_pool(x: Tensor, window: Shape) -> Tensor:
+    before, neuron = x.shape, x.shape[4:]
+    # The modes that lie beside the channels in memory pool as channels, and need no copy.
+    modes = sum(step < x.data.strides[3] for step in x.data.strides[4:])
+    images = neurons.to_images(x.data, modes)
+    y = MaxPool2d(window)(record(images, [x], lambda g: [neurons.from_images(g, before, modes)]))
+    output = neurons.from_images(y.data, (*before[:2], *y.shape[2:], *neuron), modes)
+    return record(output, [y], lambda g: [neurons.to_images(g, modes)])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from nplayers.kernels import channels
 from nplayers.kernels.channels import Limits
 from nplayers.runtime import ScaleShift, ShapeError
 from nplayers.runtime.primitive import as_number, as_shape, host_float64
-from nplayers.tracing import Symbol
+from nplayers.tracing import Symbol, traced_as
 from nplayers.tracing.recording import mixing
 
 from .activations import Fusable, hardtanh, prelu
-from .arguments import apply_linear, converted, count, floats, weight_for
-from .building import reserve
+from .arguments import apply_linear, converted, count, floats, module_for_constants, weight_for
+from .config import reserve
 from .module import Module, acts_as
 from .state import Buffer
 from .step import current_step
@@ -28,7 +28,7 @@ from .step import current_step
 class Normalize(Module):
     """(x − mean) / std, with one pair of numbers for each channel, or one for all.
 
-    It is never part of a ReSPro block: a block after it starts from the normalised input.
+    It is never part of a ReSPro block: a block after it starts from the normalized input.
     """
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
@@ -40,12 +40,11 @@ class Normalize(Module):
         self.mean, self.std = (tuple(a.tolist()) for a in np.broadcast_arrays(means, deviations))
 
     def forward(self, x: Tensor) -> Tensor:
-        xp = np if x.symbolic else array_module(x.data)
-        return apply_linear(_standardiser(self.mean, self.std, xp), x)
+        return apply_linear(x, _standardizer(self.mean, self.std, module_for_constants(x)))
 
 
 @device_cache(16)  # So that the numbers go to a GPU once.
-def _standardiser(mean: tuple[float, ...], std: tuple[float, ...], xp: Any) -> ScaleShift:
+def _standardizer(mean: tuple[float, ...], std: tuple[float, ...], xp: Any) -> ScaleShift:
     return ScaleShift(xp.asarray(1 / np.array(std)), xp.asarray(-np.array(mean) / std))
 
 
@@ -56,23 +55,26 @@ class _Statistics(NamedTuple):
     variance: Array
     size: int = 0
 
-    @classmethod
-    def of(cls, x: Tensor) -> "_Statistics | None":
-        """Those of the global batch, unless it is empty."""
-        if x.symbolic:
-            raise mixing("normalises by the batch's own statistics")
-        step = current_step()
-        size = step.samples(len(x)) * math.prod(x.shape[2:])
-        if size == 1:
-            raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
-        return cls(*kernels.statistics(x.data, size, step.sum_each), size) if size else None
-
-    def blend_into(self, means: Tensor, variances: Tensor, share: Any) -> None:
+    def blend_into(self, means: Tensor, variances: Tensor, momentum: Any) -> None:
         """Move running averages towards these, with the unbiased variance."""
         unbias = self.size / (self.size - 1)
         means.data, variances.data = kernels.blend(
-            means.data, variances.data, self.mean, self.variance, unbias, share
+            means.data, variances.data, self.mean, self.variance, unbias, momentum
         )
+
+
+def _refuse_statistics(x: Symbol) -> NoReturn:
+    raise mixing("normalises by the batch's own statistics")
+
+
+@traced_as(_refuse_statistics)
+def _batch_statistics(x: Tensor) -> _Statistics | None:
+    """Those of the global batch, unless it is empty."""
+    step = current_step()
+    size = step.samples(len(x)) * math.prod(x.shape[2:])
+    if size == 1:
+        raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
+    return _Statistics(*kernels.statistics(x.data, size, step.sum_each), size) if size else None
 
 
 def batch_norm(
@@ -92,7 +94,7 @@ def batch_norm(
         raise ShapeError("batch_norm", x.shape[1:], "a channel for each entry of its arrays")
     means, variances, weight, bias = given
     tracked = means is not None and variances is not None
-    if not (training and (statistics := _Statistics.of(x))):
+    if not (training and (statistics := _batch_statistics(x))):
         if not tracked:
             raise ValueError("batch_norm needs running statistics, or a batch and training=True")
         statistics = _Statistics(means.data, variances.data)
@@ -101,10 +103,28 @@ def batch_norm(
         for running, moved in ((running_mean, means), (running_var, variances)):
             target = as_tensor(running)
             target.data[...] = moved.to(target.device).data
-    return _normalise(x, statistics, eps, weight, bias)
+    return _normalize(x, statistics, eps, weight, bias)
 
 
-def _normalise(
+def _trace_normalize(
+    x: Symbol,
+    by: _Statistics,
+    eps: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: Tensor | Limits | None = None,
+) -> Tensor:
+    gain = 1.0 if weight is None else host_float64(weight.data)
+    shift = 0.0 if bias is None else host_float64(bias.data)
+    scale = gain / np.sqrt(host_float64(by.variance) + eps)
+    y = x.then(ScaleShift(scale, shift - scale * host_float64(by.mean)))
+    if isinstance(activation, Limits):
+        return hardtanh(y, *activation)
+    return y if activation is None else prelu(y, activation)
+
+
+@traced_as(_trace_normalize)
+def _normalize(
     x: Tensor,
     by: _Statistics,
     eps: float,
@@ -116,21 +136,14 @@ def _normalise(
     xp = array_module(by.mean)
     gain = xp.ones(len(by.mean), x.dtype) if weight is None else weight.data
     shift = xp.zeros(len(by.mean), x.dtype) if bias is None else bias.data
-    if isinstance(x, Symbol):
-        mean, variance, gain, shift = map(host_float64, (by.mean, by.variance, gain, shift))
-        scale = gain / np.sqrt(variance + eps)
-        y = x.then(ScaleShift(scale, shift - scale * mean))
-        if isinstance(activation, Limits):
-            return hardtanh(y, *activation)
-        return y if activation is None else prelu(y, activation)
     inputs, norm = x.data, kernels.norm(by.mean, by.variance, eps, gain, shift)
     slope = activation if isinstance(activation, Tensor) else None
     after = activation if slope is None else slope.data
     size, sum_each = by.size, current_step().sum_each if by.size else None
 
     def backward(g: Array) -> list[Array | None]:
-        shares = kernels.gradients(inputs, g, norm, after, size, sum_each)
-        return shares if len(shares) == 4 else [*shares, None]
+        gradients = kernels.gradients(inputs, g, norm, after, size, sum_each)
+        return gradients if len(gradients) == 4 else [*gradients, None]
 
     def backward_frozen(g: Array) -> list[Array | None]:
         return [channels.scale_shift(g, norm.scale, xp.zeros(1, g.dtype)), None, None, None]
@@ -175,13 +188,13 @@ class BatchNorm(Module):
         """With a `slope` a PReLU follows in the same op, and with limits a clip."""
         self._check(x.shape[1:])
         means, variances, seen = self.running_mean, self.running_var, self.num_batches_tracked
-        if self.training and not self.statistics_frozen and (statistics := _Statistics.of(x)):
+        if self.training and not self.statistics_frozen and (statistics := _batch_statistics(x)):
             seen.data = array_module(seen.data).asarray(seen.data + 1)
-            share = 1 / seen.data if self.momentum is None else self.momentum
-            statistics.blend_into(means, variances, share)
+            momentum = 1 / seen.data if self.momentum is None else self.momentum
+            statistics.blend_into(means, variances, momentum)
         else:
             statistics = _Statistics(means.data, variances.data)
-        return _normalise(x, statistics, self.eps, self.weight, self.bias, slope)
+        return _normalize(x, statistics, self.eps, self.weight, self.bias, slope)
 
     def fuse(self, following: Module) -> Callable[[Tensor], Tensor] | None:
         if not isinstance(following, Fusable) or Fusable not in type(following).__bases__:
@@ -234,7 +247,7 @@ def layer_norm(
     x, shape = floats(x, "layer_norm"), _normalized_shape(normalized_shape)
     if x.shape[1:][-len(shape) :] != shape:
         raise ShapeError("layer_norm", x.shape[1:], f"(N, ..., {', '.join(map(str, shape))})")
-    return _scale_shift(_standardise(x, range(-len(shape), 0), eps), weight, bias, shape)
+    return _scale_shift(_standardize(x, range(-len(shape), 0), eps), weight, bias, shape)
 
 
 def group_norm(
@@ -245,13 +258,13 @@ def group_norm(
     if x.ndim < 2 or x.shape[1] % groups:
         raise ShapeError("group_norm", x.shape[1:], f"(N, C, ...), where {groups} divides C")
     grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
-    y = _standardise(grouped, [2], eps).reshape(x.shape)
+    y = _standardize(grouped, [2], eps).reshape(x.shape)
     return _scale_shift(y, weight, bias, (x.shape[1], *(1,) * (x.ndim - 2)))
 
 
-def _standardise(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
-    centred = x - x.mean(axes, keepdims=True)
-    return centred * ((centred * centred).mean(axes, keepdims=True) + eps) ** -0.5
+def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    centered = x - x.mean(axes, keepdims=True)
+    return centered * ((centered * centered).mean(axes, keepdims=True) + eps) ** -0.5
 
 
 def _scale_shift(x: Tensor, weight: Any, bias: Any, shape: Shape) -> Tensor:
@@ -267,7 +280,7 @@ def _normalized_shape(value: Any) -> Shape:
 
 
 class _SampleNorm(Module):
-    def _initialise(self, shape: Shape, eps: float, weight: bool, bias: bool) -> None:
+    def _initialize(self, shape: Shape, eps: float, weight: bool, bias: bool) -> None:
         if as_number(eps, "eps") < 0:
             raise ValueError(f"eps must not be negative, as {eps} is")
         self.eps = float(eps)
@@ -290,7 +303,7 @@ class LayerNorm(_SampleNorm):
     ) -> None:
         self.normalized_shape = _normalized_shape(normalized_shape)
         self.elementwise_affine = bool(elementwise_affine)
-        self._initialise(self.normalized_shape, eps, elementwise_affine, bias)
+        self._initialize(self.normalized_shape, eps, elementwise_affine, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -309,7 +322,7 @@ class GroupNorm(_SampleNorm):
         self.num_channels, self.affine = count(num_channels, "num_channels"), bool(affine)
         if num_channels % num_groups:
             raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}")
-        self._initialise((self.num_channels,), eps, affine, affine)
+        self._initialize((self.num_channels,), eps, affine, affine)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:2] != (self.num_channels,):

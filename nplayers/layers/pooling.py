@@ -7,23 +7,37 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module, device_cache
+from nplayers.autograd.backend import Array, Shape, device_cache
 from nplayers.kernels import pooling, toeplitz
 from nplayers.runtime import AveragePool, MaxPool, Take
 from nplayers.runtime.primitive import check_image
-from nplayers.tracing import Symbol
+from nplayers.tracing import traced_as
 
-from .arguments import PerAxis, Size, algorithm_name, apply_linear, count, floats, per_axis
+from .arguments import (
+    PerAxis,
+    Size,
+    algorithm_name,
+    apply_linear,
+    count,
+    floats,
+    module_for_constants,
+    per_axis,
+)
 from .module import Module
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 """One size for all spatial axes, or one for each. None keeps an axis as it is."""
 
 
-def max_pool(x: Tensor, pool: MaxPool) -> Tensor:
-    """The maximum pooling op."""
-    if isinstance(x, Symbol):
-        return x.then(pool)
+@traced_as(lambda x, pool: x.then(pool))
+def _toeplitz_average(x: Tensor, pool: AveragePool) -> Tensor:
+    window = pool.axes(x.shape[1:]), pool.count_include_pad
+    y = toeplitz.average(x.data, *window)
+    return record(y, [x], lambda g: [toeplitz.average_transpose(g, *window)])
+
+
+@traced_as(lambda x, pool: x.then(pool))
+def _maximum(x: Tensor, pool: MaxPool) -> Tensor:
     images, axes = x.data, pool.axes(x.shape[1:])
     y = pooling.maximum(images, axes)
     return record(y, [x], lambda g: [pooling.maximum_gradient(images, y, g, axes)])
@@ -61,12 +75,8 @@ class _AvgPool(_Pool):
         self._primitive = AveragePool(*geometry, self.count_include_pad)
 
     def forward(self, x: Tensor) -> Tensor:
-        pool, shape = self._primitive, x.shape[1:]
-        if self.algorithm == "auto" or x.symbolic:
-            return apply_linear(pool, x)
-        window = pool.axes(shape), self.count_include_pad
-        y = toeplitz.average(x.data, *window)
-        return record(y, [x], lambda g: [toeplitz.average_transpose(g, *window)])
+        average = apply_linear if self.algorithm == "auto" else _toeplitz_average
+        return average(x, self._primitive)
 
 
 class _MaxPool(_Pool):
@@ -84,7 +94,7 @@ class _MaxPool(_Pool):
         self._primitive = MaxPool(*geometry, self.dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return max_pool(x, self._primitive)
+        return _maximum(x, self._primitive)
 
 
 class AvgPool1d(_AvgPool):
@@ -174,19 +184,18 @@ def _adaptive_pool(rank: int, average: bool, x: Any, output_size: OutputSize) ->
         if size % (wanted or size) == 0:
             kernel.append(size // (wanted or size))
             continue
-        windows, shares = _uneven_windows(axis, size, wanted)
-        kernel.append(len(shares) // (wanted or size))
-        x = apply_linear(windows, x)
-        if average and (shares != 1).any():
-            xp = np if x.symbolic else array_module(x.data)
-            factors = _shares_on(xp, x.dtype, axis, size, wanted or size)
+        windows, weights = _uneven_windows(axis, size, wanted)
+        kernel.append(len(weights) // (wanted or size))
+        x = apply_linear(x, windows)
+        if average and (weights != 1).any():
+            factors = _weights_on(module_for_constants(x), x.dtype, axis, size, wanted or size)
             x = x * Tensor(factors.reshape(-1, *(1,) * (rank - axis)))
     pool = _pool(average, tuple(kernel))
-    return apply_linear(pool, x) if isinstance(pool, AveragePool) else max_pool(x, pool)
+    return apply_linear(x, pool) if isinstance(pool, AveragePool) else _maximum(x, pool)
 
 
 @device_cache(64)  # So that they go to a GPU once.
-def _shares_on(xp: Any, dtype: Any, axis: int, size: int, outputs: int) -> Array:
+def _weights_on(xp: Any, dtype: Any, axis: int, size: int, outputs: int) -> Array:
     return xp.asarray(_uneven_windows(axis, size, outputs)[1].astype(dtype))
 
 
@@ -196,8 +205,8 @@ def _uneven_windows(axis: int, size: int, outputs: int) -> tuple[Take, Array]:
     places = np.arange(outputs)[:, None]
     start, stop = places * size // outputs, -(-(places + 1) * size // outputs)
     sources = start + np.arange((stop - start).max())
-    shares = (sources < stop) * sources.shape[1] / (stop - start)
-    return Take(axis, tuple(np.minimum(sources, stop - 1).ravel().tolist())), shares.ravel()
+    weights = (sources < stop) * sources.shape[1] / (stop - start)
+    return Take(axis, tuple(np.minimum(sources, stop - 1).ravel().tolist())), weights.ravel()
 
 
 @functools.lru_cache(maxsize=64)

@@ -25,9 +25,9 @@ from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
 from nplayers.kernels import samples
 from nplayers.kernels.buffers import constant
 from nplayers.runtime import Block, Primitive, ScaleShift, chains
-from nplayers.tracing import Symbol
+from nplayers.tracing import traced_as
 
-from .module import Module, acts_as, hook, is_library, is_patched, lower
+from .module import Module, acts_as, hook, is_stock, lower
 from .state import Buffer
 from .step import current_step
 
@@ -84,10 +84,7 @@ class Rescale(Module):
         self.num_batches_tracked = Buffer(np.zeros((), np.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(x, Symbol):
-            return x.then(ScaleShift(np.array([1 / self.running_rms.item()])))
-        x = x.to(self.device)
-        return self.scale(x, Tensor(array_module(x.data).ones(len(x))))
+        return _rescale(x, self)
 
     def scale(self, z: Tensor, factors: Tensor) -> Tensor:
         """The layer applied to z times a factor for each sample, which float32 need not hold."""
@@ -101,6 +98,12 @@ class Rescale(Module):
         return scale(z, factors)
 
 
+@traced_as(lambda x, layer: x.then(ScaleShift(np.array([1 / layer.running_rms.item()]))))
+def _rescale(x: Tensor, layer: Rescale) -> Tensor:
+    x = x.to(layer.device)
+    return layer.scale(x, Tensor(array_module(x.data).ones(len(x))))
+
+
 def _over_batch_rms(factors: Tensor, norms: Tensor, width: int) -> tuple[Tensor, Array]:
     """factors / r, and r: the root mean square of the global batch, once times its factors.
 
@@ -110,7 +113,7 @@ def _over_batch_rms(factors: Tensor, norms: Tensor, width: int) -> tuple[Tensor,
     size = float(max(step.samples(len(own)) * width, 1))
     lengths = own * factors.data
     pivot = step.sum(lengths.sum(keepdims=True))  # Dividing by it keeps the squares in range.
-    squares = step.sum(_squared_shares(lengths, pivot).sum(keepdims=True))
+    squares = step.sum(_squared_fractions(lengths, pivot).sum(keepdims=True))
     rms = _root_mean(pivot, squares, size)
     scaled = samples.quotient(factors.data, rms)
 
@@ -122,9 +125,9 @@ def _over_batch_rms(factors: Tensor, norms: Tensor, width: int) -> tuple[Tensor,
 
 
 @fused
-def _squared_shares(lengths: Array, pivot: Array) -> Array:
-    shares = samples.quotient(lengths, pivot)
-    return shares * shares
+def _squared_fractions(lengths: Array, pivot: Array) -> Array:
+    fractions = samples.quotient(lengths, pivot)
+    return fractions * fractions
 
 
 @fused
@@ -175,8 +178,10 @@ class ReSProBlock:
         self.layers = layers if self.rescale is None else layers[:-1]
 
     def __call__(self, x: Tensor) -> Tensor:
-        if isinstance(x, Symbol):
-            return x.then(*self.lower(x.sample_shape))
+        return _apply_block(x, self)
+
+    def run(self, x: Tensor) -> Tensor:
+        """The block on a batch that has data."""
         z, start = x, sample_norms(x)
         unit = constant(1, len(x), start.data)  # The numerator is unit · z.
         terms: list[_Term] = []
@@ -245,6 +250,11 @@ class ReSProBlock:
         return [place for place in places[RANGE_DEPTH::RANGE_DEPTH] if place >= first]
 
 
+@traced_as(lambda x, block: x.then(*block.lower(x.sample_shape)))
+def _apply_block(x: Tensor, block: ReSProBlock) -> Tensor:
+    return block.run(x)
+
+
 class _Term(NamedTuple):
     """What one ReSPro sees: each sample's numerator has the norm unit · norms."""
 
@@ -264,11 +274,11 @@ def _denominator(start: Tensor, terms: Sequence[_Term]) -> Tensor:
 
     def backward(g: Array) -> list[Array]:
         later = constant(0, len(g), g)
-        shares: list[Array] = []
+        gradients: list[Array] = []
         for arrays in reversed(saved):
             to_norms, to_alpha, later = _respro_gradients(g, later, *arrays)
-            shares += [to_alpha, to_norms]
-        return [g, *reversed(shares)]
+            gradients += [to_alpha, to_norms]
+        return [g, *reversed(gradients)]
 
     return record(o, [start, *(each for t in terms for each in (t.norms, t.alpha))], backward)
 
@@ -319,7 +329,7 @@ def _weights(alphas: Iterable[Tensor | float]) -> tuple[list[float], float]:
 
 def _homogeneous(layer: Module) -> bool:
     """Whether f(s·z) = s·f(z) is certain: library layers without a vector, such as a bias."""
-    ours = all(is_library(type(each)) and not is_patched(each) for each in layer.modules())
+    ours = all(map(is_stock, layer.modules()))
     return ours and all(tensor.ndim > 1 for _, tensor in layer._state())
 
 

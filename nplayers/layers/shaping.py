@@ -12,10 +12,10 @@ from nplayers.autograd import DeviceError, Tensor, record
 from nplayers.autograd.aliasing import link_view
 from nplayers.autograd.backend import Array, Shape, array_module
 from nplayers.autograd.shaping import as_axis, either
-from nplayers.autograd.tensor import as_tensor, unshared
+from nplayers.autograd.tensor import as_tensor, symbol_among, unshared
 from nplayers.kernels import moving, pointwise
 from nplayers.runtime import Pad, Reshape, ShapeError, Take, Where
-from nplayers.tracing import Symbol
+from nplayers.tracing import traced_as
 
 from .arguments import Size, apply_linear, floats, per_axis
 from .module import Module
@@ -78,7 +78,7 @@ class Unflatten(Module):
 
 def _reshaped(x: Tensor, shape: Shape) -> Tensor:
     """As `x.reshape`, through the kernel that is quick on channels-last strides."""
-    y = apply_linear(Reshape(shape), x)
+    y = apply_linear(x, Reshape(shape))
     return link_view(y, x, "_reshape", y.shape)  # type: ignore[no-any-return]
 
 
@@ -89,8 +89,11 @@ def cat(tensors: Iterable[Any], axis: int | None = None, *, dim: int | None = No
     if len({(each.ndim, each.shape[:along], each.shape[along + 1 :]) for each in parts}) > 1:
         shapes = ", ".join(str(each.shape) for each in parts)
         raise ValueError(f"cat needs shapes that differ only along axis {along}, not {shapes}")
-    if (symbol := _symbol(parts)) is not None:
-        return symbol.concatenate(parts, along)
+    return _cat(along, *parts)
+
+
+@traced_as(lambda along, *parts: symbol_among(parts).concatenate(parts, along), inputs=None)
+def _cat(along: int, *parts: Tensor) -> Tensor:
     ends = list(itertools.accumulate((each.shape[along] for each in parts), initial=0))
 
     def backward(g: Array) -> list[Array]:
@@ -110,8 +113,11 @@ def stack(tensors: Iterable[Any], axis: int | None = None, *, dim: int | None = 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where the condition holds, and `b` elsewhere. The three broadcast."""
-    if (symbol := _symbol([a, b, condition])) is not None:
-        return symbol.join(Where(), [condition, a, b])
+    return _where(condition, a, b)
+
+
+@traced_as(lambda test, a, b: symbol_among([a, b, test]).join(Where(), [test, a, b]), inputs=None)
+def _where(condition: Any, a: Any, b: Any) -> Tensor:
     test = as_tensor(condition).data
     xp, chosen = array_module(test), test.astype(bool, copy=False)
     first, second = _arrays([a, b], chosen)
@@ -132,21 +138,21 @@ def minimum(a: Any, b: Any) -> Tensor:
     return _extreme("minimum", operator.lt, a, b)
 
 
+@traced_as(operator.add, inputs=None)
 def add(a: Tensor, b: Tensor) -> Tensor:
     """a + b for two batches of one shape, on the kernels' threads."""
-    if a.symbolic or b.symbolic or (a.dtype, a.device) != (b.dtype, b.device):
+    if (a.dtype, a.device) != (b.dtype, b.device):
         return a + b
     return record(pointwise.add(a.data, b.data), [a, b], lambda g: [g, g])
 
 
+@traced_as(lambda name, beats, a, b: where(beats(a, b), a, b), inputs=None)
 def _extreme(name: str, beats: Callable[[Any, Any], Any], a: Any, b: Any) -> Tensor:
-    if _symbol([a, b]) is not None:
-        return where(beats(a, b), a, b)
     first, second = _arrays([a, b])
 
     def backward(g: Array) -> list[Array]:
-        share = g * beats(first, second) + g * (first == second) / 2
-        return [share, g - share]
+        to_first = g * beats(first, second) + g * (first == second) / 2
+        return [to_first, g - to_first]
 
     return record(getattr(array_module(first), name)(first, second), [a, b], backward)
 
@@ -155,10 +161,6 @@ def _tensors(values: Iterable[Any], who: str) -> list[Tensor]:
     if isinstance(values, Tensor) or not (found := [as_tensor(each) for each in values]):
         raise ValueError(f"{who} takes a list of one or more tensors")
     return found
-
-
-def _symbol(operands: Sequence[Any]) -> Symbol | None:
-    return next((each for each in operands if isinstance(each, Symbol)), None)
 
 
 def _arrays(operands: Sequence[Any], beside: Array = None) -> list[Array]:
@@ -208,7 +210,7 @@ def _pad(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, valu
         for axis, widths in enumerate(zip(front, back, strict=True)):
             x = _extend(x, axis, widths, mode) if any(widths) else x
     elif any(front + back):
-        x = apply_linear(Pad(front, back, value), x)
+        x = apply_linear(x, Pad(front, back, value))
     return x if mode == "circular" else _crop(x, before, after)
 
 
@@ -225,7 +227,7 @@ def _extend(x: Tensor, axis: int, widths: tuple[int, int], mode: str) -> Tensor:
     if reach is not None and max(widths) > size + reach:
         raise ShapeError("pad", x.shape[1:], f"an axis long enough to {mode} by {max(widths)}")
     sources: Any = np.pad(np.arange(size), widths, name)  # type: ignore[call-overload]
-    return apply_linear(Take(axis, tuple(sources.tolist())), x)
+    return apply_linear(x, Take(axis, tuple(sources.tolist())))
 
 
 class _ZeroPad(Module):

@@ -17,7 +17,7 @@ from nplayers.layers import (
 )
 
 
-class SqueezeExcite(Module, buildable=True):
+class SqueezeExcite(Module):
     """Each channel times a gate, which is computed from the means of all channels."""
 
     def __init__(self, channels: int, hidden: int) -> None:
@@ -29,7 +29,7 @@ class SqueezeExcite(Module, buildable=True):
         return x * F.hardsigmoid(self.fc2(F.relu(self.fc1(means))))
 
 
-class InvertedResidual(Module, buildable=True):
+class InvertedResidual(Module):
     """Widen, filter each channel alone, perhaps gate, and narrow; plus x where the shapes allow."""
 
     def __init__(

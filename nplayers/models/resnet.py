@@ -21,7 +21,7 @@ from nplayers.layers import (
 )
 
 
-class BasicBlock(Module, buildable=True):
+class BasicBlock(Module):
     """Two 3×3 convolutions beside a shortcut."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
@@ -37,7 +37,7 @@ class BasicBlock(Module, buildable=True):
         return F.relu(self.bn2(self.conv2(y)) + self.downsample(x))
 
 
-class Bottleneck(Module, buildable=True):
+class Bottleneck(Module):
     """A 3×3 convolution on a quarter of the channels, between two 1×1, beside a shortcut."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
@@ -64,7 +64,7 @@ _LAYOUTS: dict[int, tuple[type[BasicBlock | Bottleneck], int, Shape]] = {
 }
 
 
-class ResNet(Module, buildable=True):
+class ResNet(Module):
     """ImageNet's ResNet of `depth` 18 or 50. `normalize=(mean, std)` changes none of its keys."""
 
     def __init__(

@@ -38,7 +38,7 @@ class _Held:
     index: int
 
 
-class Imported(Module):
+class Imported(Module, buildable=False):
     """A network from `from_onnx`: `forward` applies the file's operators in order.
 
     Attributes:
@@ -124,7 +124,7 @@ def _add_bias(layer: Module, *operands: Tensor) -> Tensor:
     return y + bias if is_own else y
 
 
-class PictureInput(Module):
+class PictureInput(Module, buildable=False):
     """From pixels of 0 to 1, channels first, to what a file with samples of `file_shape` takes.
 
     Black and white become `pixels`. From that `mean` is taken, and the rest is divided by `std`:

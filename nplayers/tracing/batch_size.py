@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from .recording import Origin
+from .recording import Origin, is_users
 
 _Formula = Callable[[int], Any]
 
@@ -77,8 +77,7 @@ def _len(value: Any, /) -> int:
 
 def _watcher(frame: FrameType) -> _Watch | None:
     """The watch, if `frame` is a user's. The library's own checks of shapes are no branches."""
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return None if package in ("nplayers", "numpy") else _watch.get()
+    return _watch.get() if is_users(frame.f_globals.get("__name__", "")) else None
 
 
 def _note(size: int | None, watch: _Watch) -> None:

@@ -15,8 +15,15 @@ from nplayers.runtime import Node, Primitive
 from nplayers.runtime.graph import splice
 from nplayers.runtime.primitive import Stages
 
-# Their frames lie between a user's line and the symbol that it uses.
-_MACHINERY = ("nplayers.autograd.", "nplayers.layers.", "nplayers.tracing.", "numpy.", "contextlib")
+
+def is_library(module_name: str) -> bool:
+    """Whether code is this package's and not a user's, by the `__module__` that it names."""
+    return module_name.partition(".")[0] == "nplayers"
+
+
+def is_users(module_name: str) -> bool:
+    """Whether code is neither this package's nor what it calls on the way to a symbol."""
+    return not (is_library(module_name) or module_name.startswith(("numpy.", "contextlib")))
 
 
 class Origin(NamedTuple):
@@ -34,7 +41,7 @@ class Origin(NamedTuple):
             owner = frame.f_globals.get("__name__", "")
             if owner == f"{__package__}.tracer":
                 break
-            if place is None and not owner.startswith(_MACHINERY):
+            if place is None and is_users(owner):
                 place = frame.f_code.co_filename, line
             if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
                 layer = type(frame.f_locals.get(frame.f_code.co_varnames[0])).__name__
@@ -51,7 +58,7 @@ class Origin(NamedTuple):
     def of(cls, forward: Callable[..., Any], module: str) -> Origin:
         """The first line of a function, if it is a user's."""
         code = getattr(forward, "__code__", None)
-        if code is None or forward.__module__.startswith(_MACHINERY):
+        if code is None or not is_users(forward.__module__):
             return cls(module, "", 0)
         return cls(module, code.co_filename, code.co_firstlineno)
 

@@ -20,7 +20,7 @@ from nplayers.runtime.graph import needed
 from nplayers.runtime.primitive import host_float64, is_array
 
 from . import batch_size
-from .recording import Origin, Recording, TraceError, refusal
+from .recording import Origin, Recording, TraceError, is_users, refusal
 from .symbol import Symbol
 
 # How many times as far as it has come a counter is moved on: past any warm-up.
@@ -28,7 +28,7 @@ _LEAP = 1_000_000
 
 # Neither is 1, which would broadcast. The second is unlikely to be the size of any other axis.
 _BATCHES = (2, 67)
-# The share of the largest output by which two graphs of one function may differ.
+# The fraction of the largest output by which two graphs of one function may differ.
 _ROUNDING = 1e-6
 
 
@@ -42,7 +42,7 @@ class Snapshot:
         # Holding each object keeps its id its own.
         seen: dict[int, Any] = {id(owner): owner for owner in owners}
         # The user's own objects and namespaces are entered. A logger, say, is not the model's.
-        self._packages = {"__main__", "types", *map(_package, seen.values())} - {"nplayers"}
+        self._packages = {"__main__", "types", *filter(is_users, map(_package, seen.values()))}
         waiting: list[Any] = [vars(owner) for owner in seen.values()]
         for kind in {type(owner) for owner in seen.values()}:
             waiting += [each for each in vars(kind).values() if isinstance(each, list | dict)]

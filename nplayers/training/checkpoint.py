@@ -17,7 +17,7 @@ from nplayers.autograd.optim import Optimizer
 from nplayers.datasets import Data, Dataset, as_dataset
 from nplayers.datasets.dataset import check_task
 from nplayers.layers import Module, from_config
-from nplayers.layers.module import config_of
+from nplayers.layers.config import config_of
 from nplayers.runtime.primitive import as_shape
 
 from .fingerprints import (

@@ -13,9 +13,10 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import chunks, sample_hashes
-from nplayers.layers import Module
-from nplayers.layers.module import LIBRARY, config_of, describe
+from nplayers.layers import Conv1d, Conv2d, Conv3d, Module
+from nplayers.layers.config import config_of, describe, library_class
 from nplayers.runtime import chains
+from nplayers.tracing import is_library
 
 from .checks import traced
 
@@ -132,7 +133,7 @@ def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
 
 def is_library_only(model: Module) -> bool:
     """Whether the layers' names and arguments tell all that `model` computes."""
-    return all(type(layer).__module__.startswith("nplayers.") for layer in model.modules())
+    return all(is_library(layer.__module__) for layer in model.modules())
 
 
 def _constructor_call(layer: Module) -> str:
@@ -140,6 +141,8 @@ def _constructor_call(layer: Module) -> str:
         arguments = describe(layer).partition("(")[2].removesuffix(")")
     else:
         config = config_of(layer)
+        if isinstance(layer, Conv1d | Conv2d | Conv3d) and config.get("padding_mode") == "zeros":
+            del config["padding_mode"]  # Checkpoints hold these strings without it.
         plain = [k for k, v in config.items() if k != "type" and isinstance(v, int | float | str)]
         arguments = ", ".join(f"{key}={config[key]!r}" for key in plain)
     return f"{_class_meant(type(layer)).__name__}({arguments})"
@@ -147,9 +150,8 @@ def _constructor_call(layer: Module) -> str:
 
 def _class_meant(own: type[Module]) -> type[Module]:
     """A subclass that keeps a library layer's meaning, to log perhaps, counts as that layer."""
-    parent = next((base for base in own.__mro__ if LIBRARY.get(base.__name__) is base), own)
-    same = own.forward is parent.forward or vars(own).get("lower") is parent.lower
-    return parent if same else own
+    parent = library_class(own)
+    return parent if own.forward is parent.forward else own
 
 
 def _range(data: Dataset) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
-from nplayers.layers.module import config_of
+from nplayers.layers.config import config_of
 
 from .checkpoint import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
 from .checks import outputs_of

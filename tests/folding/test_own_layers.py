@@ -120,14 +120,15 @@ def test_a_block_does_not_bypass_the_forward_of_a_subclass(parent, rng):
 
 
 @pytest.mark.parametrize(
-    ("lender", "function"),
+    ("alike", "function"),
     [(nl.Identity, np.copy), (nl.Dropout, np.copy), (nl.ReLU, lambda x: np.maximum(x, 0))],
 )
-def test_a_layer_on_arrays_can_borrow_a_lower(lender, function):
+def test_a_layer_on_arrays_can_lower_as_another_does(alike, function):
     class OnArrays(nl.Module):
-        lower = lender.lower
-
         def forward(self, x):
             return nl.Tensor(function(x.data))
+
+        def lower(self, input_shape):
+            return alike().lower(input_shape)
 
     assert_folds(nl.Sequential(nl.Linear(3, 3), OnArrays()), (3,))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.layers.module import LIBRARY
+from nplayers.layers.config import LIBRARY
 from nplayers.models.resnet import BasicBlock, ResNet
 from tests.support.checks import assert_close
 

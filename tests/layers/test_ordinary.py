@@ -152,8 +152,8 @@ def test_a_mistake_is_named(layer, cause):
         layer()(np.zeros(IMAGE))
 
 
-def test_new_arguments_leave_the_config_as_older_readers_know_it():
-    assert "padding_mode" not in nl.Conv2d(1, 1, 1).config()
+def test_descriptions_leave_out_defaults_and_configs_leave_out_inplace():
+    assert repr(nl.Conv2d(1, 1, 1)) == "Conv2d(1, 1, 1)"
     assert nl.Residual(nl.ReLU(inplace=True)).config() == {
         "type": "Residual",
         "layers": [{"type": "ReLU"}],

@@ -27,10 +27,14 @@ def tensor_network(num_classes):
     )
 
 class Mortal(nl.Identity):
-    lower = nl.Identity.lower
     calls = 0
 
+    def lower(self, input_shape):
+        return []
+
     def forward(self, x):
+        if "DEATH" not in os.environ:
+            return x
         from mpi4py import MPI
 
         self.calls += self.training
@@ -41,8 +45,7 @@ class Mortal(nl.Identity):
         return x
 
 def mortal(num_classes):
-    last = Mortal() if "DEATH" in os.environ else nl.Identity()
-    return nl.Sequential(tensor_network(num_classes), last)
+    return nl.Sequential(tensor_network(num_classes), Mortal())
 """
 # From Python, on the stand-in device: ranks that start from different weights, a share of no
 # samples (the last batch has 2 for 3 ranks), evaluation, and each kind of loss.
