@@ -1,4 +1,4 @@
-"""The `window` of window.h, and the plan in it: which kernel runs, on how much at a time."""
+"""The `window` of window.h: which kernel runs, and on how much at a time."""
 
 import ctypes
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _DEPTHWISE_FLOATS = 1 << 14
 _BLOCK_FLOATS, _CACHED_WEIGHTS = 1 << 16, 3 << 15
 # Rows that tiles of either height, in product.h, divide.
 _WHOLE_TILES = 24
-# Widening must cut the arithmetic to this share, to repay rearranging the weights.
+# Widening must cut the arithmetic to this fraction, to repay rearranging the weights.
 _WIDENING_GAIN = 0.75
 # Work is cut into at least this many tasks where it can be, whatever the number of threads.
 _LEAST_TASKS = 8
@@ -103,8 +103,20 @@ class Geometry(NamedTuple):
         return self.images * parts(self.y[1], side) * parts(self.x[1], side)
 
 
+def choose_kernel(
+    geometry: Geometry, side: int = 4, steps: Sequence[int] = (), tasks: int = _LEAST_TASKS
+) -> tuple[str, Any]:
+    """The name of the kernel that runs a convolution, in training and in exports, and its window.
+
+    `side` is that of Winograd's tiles, and 0 rules them out. So do `steps` through the output.
+    """
+    if side and geometry.suits_winograd and not steps:
+        return "winograd", blocks(geometry, side, tasks)
+    return "depthwise" if geometry.depthwise else "direct", patches(geometry, steps, tasks)
+
+
 def plain(geometry: Geometry) -> Any:
-    """A window for a kernel that needs no plan."""
+    """A window for a kernel that cuts its own work."""
     return Window(*geometry, geometry.dense_steps)
 
 
@@ -113,9 +125,9 @@ def patches(geometry: Geometry, steps: Sequence[int] = (), tasks: int = _LEAST_T
     y, x, images, channels, *_ = geometry
     pixels = _DEPTHWISE_FLOATS // (channels * y[3] * x[3]) if geometry.depthwise else _PATCH_PIXELS
     pixels = max(min(pixels, images * y[1] * x[1] // tasks), _LEAST_PIXELS)
-    columns = _even_share(x[1], pixels)
-    rows = _even_share(y[1], pixels // columns)
-    patch = (_even_share(images, pixels // (rows * columns)), rows, columns)
+    columns = _even_part(x[1], pixels)
+    rows = _even_part(y[1], pixels // columns)
+    patch = (_even_part(images, pixels // (rows * columns)), rows, columns)
     scratch = patch[0] * _span(y, rows) * _span(x, columns) * channels + PANEL
     return Window(*geometry, tuple(steps) or geometry.dense_steps, patch, 0, scratch)
 
@@ -146,7 +158,7 @@ def round_up(count: int, size: int) -> int:
     return parts(count, size) * size
 
 
-def _even_share(count: int, most: int) -> int:
+def _even_part(count: int, most: int) -> int:
     return parts(count, parts(count, max(most, 1)))
 
 

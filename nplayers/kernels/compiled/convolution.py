@@ -27,7 +27,7 @@ _LONGEST_WINDOW = 4096
 _Filters = struct("filters", data=ctypes.c_void_p, steps=Size * 5)
 
 
-class _Plan:
+class _Call:
     """One convolution's kernel, its window, and the shapes of its arrays.
 
     Filters are views (groups, outputs, channels, *taps), and images are channels-last. Where
@@ -46,11 +46,7 @@ class _Plan:
         shape = shape.widened(self.pixels)
         taps = (shape.y[2], shape.x[2])[-len(axes) :]
         self.filters = (groups, outputs * self.pixels, channels, *taps)
-        if shape.suits_winograd and not scatter:
-            self.kernel, window = "winograd", geometry.blocks(shape)
-        else:
-            self.kernel = "depthwise" if shape.depthwise else "direct"
-            window = geometry.patches(shape, scatter or ())
+        self.kernel, window = geometry.choose_kernel(shape, steps=scatter or ())
         self.window = ctypes.byref(window)
 
     def convolve(self, x: Array, filters: Array, bias: Array | None, out: Pointer) -> None:
@@ -72,11 +68,11 @@ class _Plan:
             filters[0] = narrowed_gradient(wide[0], self.pixels, self.stride)
 
 
-_cached_plan = functools.lru_cache(maxsize=512)(_Plan)
+_cached_call = functools.lru_cache(maxsize=512)(_Call)
 
 
-def _plan(axes: Axes, images: int, filters: Array, scatter: Shape | None = None) -> _Plan:
-    return _cached_plan(axes, images, filters.shape[:3], scatter, vector_lanes())
+def _call_for(axes: Axes, images: int, filters: Array, scatter: Shape | None = None) -> _Call:
+    return _cached_call(axes, images, filters.shape[:3], scatter, vector_lanes())
 
 
 @replaces(convolution.convolve)
@@ -85,9 +81,9 @@ def _convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array 
 
 
 def _filtered(x: Array, filters: Array, axes: Axes, bias: Array | None) -> Array:
-    plan = _plan(axes, len(x), filters)
-    out = empty(plan.output, x)
-    plan.convolve(channels_last(x), filters, bias, pointer(out, plan.output))
+    call = _call_for(axes, len(x), filters)
+    out = empty(call.output, x)
+    call.convolve(channels_last(x), filters, bias, pointer(out, call.output))
     return channels_first(out)
 
 
@@ -127,15 +123,15 @@ def _fill_phases(g: Array, weight: Array, found: Sequence[Phase], groups: int, o
         target = out[(slice(None), *places)]
         image, *pixel, _ = steps(target)
         scatter = None if target.flags.c_contiguous else (image, *[0, *pixel][-2:])
-        plan = _plan(axes, len(g), swapped, scatter)
-        plan.convolve(g, swapped[(..., *taps)], None, strided_pointer(target, plan.output))
+        call = _call_for(axes, len(g), swapped, scatter)
+        call.convolve(g, swapped[(..., *taps)], None, strided_pointer(target, call.output))
 
 
 @replaces(convolution.weight_gradient)
 def _weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     gradient = empty(weight.shape, x)
     filters = _by_group(gradient, groups)
-    _plan(axes, len(x), filters).gradient(channels_last(x), channels_last(g), filters)
+    _call_for(axes, len(x), filters).gradient(channels_last(x), channels_last(g), filters)
     return gradient
 
 
@@ -146,12 +142,12 @@ def _gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -
     if groups == 1 and all(axis.taps == 3 and axis.stride == 1 for axis in axes):
         ((_, taps, back),), gradient = phases(axes), empty(weight.shape, x)
         filters, wanted = (_by_group(w, 1).swapaxes(1, 2)[(..., *taps)] for w in (weight, gradient))
-        plan = _plan(back, len(x), filters)
-        if plan.kernel == "winograd":
-            out, shape = empty(plan.output, x), plan.filters
-            inputs = pointer(channels_last(g), plan.input), _described(filters, shape)
-            others = pointer(channels_last(x), plan.output), _described(wanted, shape)
-            run("winograd_with_gradient", plan.window, *inputs, pointer(out, out.shape), *others)
+        call = _call_for(back, len(x), filters)
+        if call.kernel == "winograd":
+            out, shape = empty(call.output, x), call.filters
+            inputs = pointer(channels_last(g), call.input), _described(filters, shape)
+            others = pointer(channels_last(x), call.output), _described(wanted, shape)
+            run("winograd_with_gradient", call.window, *inputs, pointer(out, out.shape), *others)
             return [channels_first(out), gradient]
     to_weight = convolution.weight_gradient(x, g, weight, axes, groups)
     return [convolution.transpose(g, weight, axes, groups), to_weight]
