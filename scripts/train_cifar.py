@@ -11,8 +11,7 @@ from pathlib import Path
 
 from nplayers import cli, datasets
 from nplayers.cli.errors import exit_status
-from nplayers.cli.train import refuse_a_mistyped_run
-from nplayers.training.run import CHECKPOINT
+from nplayers.training.run import CHECKPOINT, refuse_a_mistyped_run
 
 
 def main() -> None:

@@ -1,23 +1,24 @@
-"""Arguments that several commands share: the device, the model, the data and the output's name."""
+"""The flags that the declared options come to, and other arguments that commands share."""
 
 import argparse
 import ast
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from nplayers import datasets
 from nplayers.artifact import Program, load
 from nplayers.kernels.engine import ENGINES, get_engine
-from nplayers.layers import Module
-from nplayers.training import load_checkpoint, read_checkpoint
-from nplayers.training.preparation import rebuild_model
+from nplayers.models.recipe import Kind, Option
+from nplayers.training.objective import LOSSES
+from nplayers.training.optimizers import OPTIMIZERS, SCHEDULES
+from nplayers.training.settings import DATA_OPTIONS, OPTIONS
 
-_DATA_OPTIONS = (
-    *("image_size", "channels", "resize", "white", "labels", "test_size", "skip_unreadable"),
-    *("task", "target", "ignore", "window", "hop", "encoding", "sheet", "decimal"),
-)
+# The options whose values are the names in a table.
+_CHOICES: dict[str, Collection[str]] = {
+    "optimizer": OPTIMIZERS,
+    "schedule": SCHEDULES,
+    "loss": LOSSES,
+}
 
 # Any other suffix, as in model.v2, is only part of a name.
 _FORMATS = """
@@ -53,17 +54,6 @@ def load_program(path: Path, args: argparse.Namespace) -> Program:
     return program.compile() if compiled else program
 
 
-def load_model(checkpoint: str | os.PathLike[str], model: str | None = None) -> Module:
-    """A checkpoint's model, in evaluation mode.
-
-    `model` is the `file.py:function` that it was trained from. It is needed only for a user's own
-    layers, since a checkpoint holds no code and never causes any to run.
-    """
-    if model is None:
-        return load_checkpoint(checkpoint)
-    return load_checkpoint(checkpoint, rebuild_model(model, read_checkpoint(checkpoint)))
-
-
 def name_outputs(classes: list[str], outputs: int) -> list[str]:
     """`classes`, then numbers: the data may know of fewer classes than a model has outputs."""
     return classes + [str(number) for number in range(len(classes), outputs)]
@@ -88,87 +78,83 @@ def key_value(text: str) -> tuple[str, Any]:
     return key.replace("-", "_"), parsed
 
 
-def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add --dataset, --data and the readers' options, which `load_split` reads."""
-    group = parser.add_argument_group("data")
-    group.add_argument(
-        "--dataset",
-        choices=datasets.NAMES,
-        metavar="NAME",
-        help=f"{', '.join(datasets.NAMES)} (default: what --data holds); shapes is generated",
-    )
-    group.add_argument(
-        "--data",
-        metavar="PATH",
-        help="the data's file, folder or archive (default: a published set is downloaded)",
-    )
-    group.add_argument(
-        "--image-size", type=_image_size, metavar="N|HxW", help="resize images to N×N or H×W"
-    )
-    group.add_argument("--channels", type=int, choices=(1, 3), help="make images grey or colour")
-    group.add_argument(
-        "--resize", choices=("crop", "pad", "stretch"), help="how to change an image's proportions"
-    )
-    group.add_argument(
-        "--white",
-        type=float,
-        metavar="VALUE",
-        help="what stands for white in 16- and 32-bit images",
-    )
-    group.add_argument(
-        "--labels",
-        choices=("fine", "coarse", "folders"),
-        help="CIFAR-100's 100 or 20 classes; or for images, their folders' names, despite a table",
-    )
-    group.add_argument(
-        "--test-size",
-        type=float,
-        metavar="SHARE",
-        help="of a folder, npz or table without splits, to hold out for testing (default: 0.2)",
-    )
-    group.add_argument(
-        "--skip-unreadable",
-        action="store_true",
-        default=None,
-        help="leave out and count the images that cannot be read",
-    )
-    group.add_argument(
-        "--task",
-        choices=datasets.TASKS,
-        help="one class a sample, several labels, or quantities (default: what the data says)",
-    )
-    tables = parser.add_argument_group("tables")
-    for flag, meaning in (("--target", "to predict"), ("--ignore", "that are not inputs")):
-        tables.add_argument(
-            flag, nargs="+", action="extend", metavar="COLUMN", help=f"the columns {meaning}"
-        )
-    tables.add_argument(
-        "--window",
-        type=positive,
-        metavar="STEPS",
-        help="cut a recording into samples of this length",
-    )
-    tables.add_argument("--hop", type=positive, metavar="STEPS", help="from one window to the next")
-    add_table_arguments(tables)
-
-
-def add_table_arguments(group: argparse._ArgumentGroup) -> None:
-    """Add the flags that say how a table's file is written."""
-    group.add_argument(
-        "--encoding", metavar="NAME", help="of text, such as cp1252 (default: UTF-8)"
-    )
-    group.add_argument("--sheet", metavar="NAME", help="of an .xlsx file")
-    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
-
-
-def data_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `datasets.load` that the command line gives."""
-    return {key: getattr(args, key) for key in _DATA_OPTIONS if getattr(args, key) is not None}
-
-
 def _image_size(text: str) -> int | tuple[int, int]:
     height, cross, width = text.lower().partition("x")
     return (positive(height), positive(width)) if cross else positive(text)
+
+
+def _validation(text: str) -> float | str:
+    if text in ("auto", "test"):
+        return text
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        message = f"expected a count, a fraction, auto or test, not {text!r}"
+        raise argparse.ArgumentTypeError(message) from None
+
+
+# How argparse reads each kind of option.
+_KINDS: dict[Kind, dict[str, Any]] = {
+    "text": {},
+    "int": {"type": int},
+    "count": {"type": positive},
+    "float": {"type": float},
+    "floats": {"type": float, "nargs": "+"},
+    "switch": {"action": argparse.BooleanOptionalAction},
+    "present": {"action": "store_true", "default": None},
+    "file": {"nargs": "?", "const": True, "metavar": "FILE"},
+    "pairs": {"type": key_value, "action": "append", "metavar": "KEY=VALUE"},
+    "columns": {"nargs": "+", "action": "extend", "metavar": "COLUMN"},
+    "size": {"type": _image_size},
+    "validation": {"type": _validation},
+}
+
+
+def add_options(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:
+    """Add a flag for each option, which `given_options` reads."""
+    titles = dict.fromkeys(option.group for option in options.values())
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for name, option in options.items():
+        own: dict[str, Any] = {
+            "metavar": option.metavar,
+            "choices": _CHOICES.get(name, option.choices),
+        }
+        keywords = _KINDS[option.kind] | {key: value for key, value in own.items() if value}
+        groups[option.group].add_argument(
+            option.flag_for(name), dest=name, help=option.help, **keywords
+        )
+
+
+def given_options(args: argparse.Namespace, options: Mapping[str, Option]) -> dict[str, Any]:
+    """The values of those `options` that the command line gives."""
+    given = {name: value for name in options if (value := getattr(args, name, None)) is not None}
+    return {k: dict(value) if options[k].kind == "pairs" else value for k, value in given.items()}
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add --dataset, --data and the readers' options."""
+    add_options(parser, {name: OPTIONS[name] for name in ("dataset", "data")} | DATA_OPTIONS)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:
+    """Add the flags of a run or a sweep: where it computes, `options`, and the readers' options."""
+    add_device_argument(parser)
+    parser.add_argument(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="for each process (default: its share of the cores)",
+    )
+    parser.add_argument("--quiet", action="store_true", help="print no progress")
+    # The help lists the model and the data first.
+    first = {name: option for name, option in options.items() if option.group != "recipe"}
+    add_options(parser, first | DATA_OPTIONS | dict(options))
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `Settings` that the command line sets."""
+    readers = given_options(args, DATA_OPTIONS)
+    return given_options(args, OPTIONS) | ({"data_options": readers} if readers else {})
 
 
 def check_suffix(path: Path, own: Collection[str], formats: str) -> None:

@@ -22,8 +22,9 @@ from nplayers.robustness import AttackCurve, attack_curves
 from nplayers.robustness import attack_report as report
 from nplayers.robustness.attacks import Attack, MaskedGradientError
 from nplayers.training import Checkpoint, read_checkpoint
+from nplayers.training.checkpoint import load_model
 
-from .arguments import add_device_argument, load_model, positive
+from .arguments import add_device_argument, positive
 from .scoring import add_comparison_arguments, load_shared_data, name_files
 
 

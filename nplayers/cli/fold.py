@@ -33,8 +33,9 @@ from nplayers.onnx import Imported, from_onnx
 from nplayers.onnx.checking import RuntimeRefusal, compare_with_runtime
 from nplayers.onnx.network import PictureInput
 from nplayers.training import read_checkpoint
+from nplayers.training.checkpoint import load_model
 
-from .arguments import check_suffix, load_model, name_outputs, positive
+from .arguments import check_suffix, name_outputs, positive
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 

@@ -25,14 +25,20 @@ from nplayers.artifact.predicting import Predictor
 from nplayers.datasets.classes import is_numbered
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.files import check_replaceable, printable, writing
+from nplayers.training.settings import DATA_OPTIONS
 
 from .arguments import (
     add_device_argument,
-    add_table_arguments,
+    add_options,
     check_suffix,
+    given_options,
     load_program,
     positive,
 )
+
+_TABLE_FILE = {
+    k: each for k, each in DATA_OPTIONS.items() if each.of_file and each.group == "tables"
+}
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}+"
 # What a spreadsheet would run or rewrite: formulas, truth values, and numbers, dates and times,
@@ -137,7 +143,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add("--white", type=float, metavar="VALUE", help="of 16-bit images (default: as in training)")
     add("--batch-size", type=positive, default=128, metavar="N", help="(default: 128)")
-    add_table_arguments(parser.add_argument_group("tables"))
+    add_options(parser, _TABLE_FILE)
     add_device_argument(parser, artifacts=True)
 
 
@@ -156,7 +162,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"--out would overwrite the input {args.out}")
         check_replaceable(args.out, "predictions")
         check_suffix(args.out, [".txt", ".csv", ".json"], "predictions are text, .csv or .json")
-    options = {key: getattr(args, key) for key in ("white", "encoding", "sheet", "decimal")}
+    options = given_options(args, _TABLE_FILE) | {"white": args.white}
     stream = read_samples(args.inputs, program, args.batch_size, args.skip_unreadable, **options)
     predictor = Predictor(program)
     batches = (list(_answers(predictor, samples, args.top)) for samples in stream)

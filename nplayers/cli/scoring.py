@@ -22,11 +22,12 @@ from nplayers.reports import relative
 from nplayers.training import Checkpoint, read_checkpoint
 from nplayers.training.fingerprints import trained_on_already
 from nplayers.training.run import CHECKPOINT
+from nplayers.training.settings import DATA_OPTIONS
 
-from .arguments import add_data_arguments, data_options, positive
+from .arguments import add_data_arguments, given_options, positive
 
 # The options of a model's training run that hold again when the same reader is scored.
-_INHERITED = ("labels", "test_size", "white")
+_INHERITED = [name for name, option in DATA_OPTIONS.items() if option.inherited]
 # Fewer unknown training samples than this fraction are within the estimate's own error.
 _FLATTERING_FRACTION = 0.1
 
@@ -104,7 +105,9 @@ def _unseen(data: Dataset, record: ModelInfo) -> Dataset:
 
 def _find_split(args: argparse.Namespace, options: dict[str, Any]) -> tuple[str, Dataset]:
     def load(split: str) -> Dataset:
-        return datasets.load(args.dataset, args.data, split, **options | data_options(args))
+        return datasets.load(
+            args.dataset, args.data, split, **options | given_options(args, DATA_OPTIONS)
+        )
 
     split = args.split
     if not split and args.dataset in ("folder", "npz") and args.data:

@@ -10,16 +10,17 @@ example:
 
 import argparse
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 
 from nplayers.files import printable
-from nplayers.training import Search, Settings, run_sweep
+from nplayers.training import Search, run_sweep
 from nplayers.training.metrics import worded
 from nplayers.training.optimizers import OPTIMIZERS
+from nplayers.training.report import Progress
+from nplayers.training.run import new_settings
+from nplayers.training.settings import OPTIONS
 
-from .arguments import positive
-from .train import add_run_arguments, given_settings, new_settings
+from .arguments import add_run_arguments, given_settings, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--study", default="sweep", metavar="NAME", help=f"in the database {default}"
     )
-    add_run_arguments(parser)
+    add_run_arguments(parser, {name: each for name, each in OPTIONS.items() if each.in_sweep})
 
 
 def run(args: argparse.Namespace) -> None:
@@ -81,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     given = given_settings(args)
     given.setdefault("epochs", search.min_epochs * search.reduction_factor**2)
     best = run_sweep(
-        new_settings(given, args.quiet),
+        new_settings(given, Progress(not args.quiet)),
         args.out,
         search,
         trials=args.trials,
@@ -96,27 +97,5 @@ def run(args: argparse.Namespace) -> None:
     device = [] if args.device == "cpu" else ["--device", args.device]
     engine = ["--engine", args.engine] if args.engine else []
     out = ["--out", str(args.out / "best")]
-    command = ["nplayers", "train", *_flags(best.settings), *device, *engine, *out]
+    command = ["nplayers", "train", *best.settings.flags(), *device, *engine, *out]
     print(printable(shlex.join(command)))
-
-
-def _flags(settings: Settings) -> Iterator[str]:
-    """The flags of `nplayers train` that give these settings."""
-    values = settings.to_json()
-    for key, value in values.pop("options").items():
-        yield from ("--option", f"{key}={value!r}")
-    for key, value in (values.pop("optimizer_options") or {}).items():
-        yield from ("--optimizer-option", f"{key}={value!r}")
-    if scales := values.pop("scales"):
-        yield from ("--scales", *map(str, scales))
-    data_options = values.pop("data_options")
-    for key, value in (values | data_options).items():
-        flag = key.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{flag}" if value else f"--no-{flag}"
-        elif key in ("target", "ignore"):
-            yield from (f"--{flag}={name}" for name in value)
-        elif isinstance(value, list):
-            yield from (f"--{flag}", "x".join(map(str, value)))
-        elif value is not None:
-            yield from (f"--{flag}", str(value))

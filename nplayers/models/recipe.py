@@ -1,42 +1,128 @@
-"""Training settings that suit a network."""
+"""The settings that suit a network, and how an option of a run is declared."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Annotated, Any, Literal, TypeAlias
+
+Kind: TypeAlias = Literal[
+    "text",
+    "int",
+    "count",  # 1 or more
+    "float",
+    "floats",
+    "switch",  # --NAME or --no-NAME
+    "present",  # --NAME alone
+    "file",  # --NAME alone, or with a file
+    "pairs",  # KEY=VALUE, repeated
+    "columns",
+    "size",  # N or HxW
+    "validation",
+]
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option's declaration, from which its flag and its check on resuming follow.
+
+    Attributes:
+        kind: How its value is written on a command line.
+        group: The heading that `--help` lists it under.
+        flag: Its flag, where that is not its name with dashes.
+        for_fit: Whether `fit` takes it under the same name.
+        free: Whether a resumed run may change it.
+        in_sweep: Whether `nplayers sweep` has its flag.
+        inherited: For a reader's option: whether it holds again when the model is scored.
+        of_file: For a reader's option: whether it describes the file, so that no model supplies it.
+    """
+
+    kind: Kind
+    help: str
+    metavar: str | None = None
+    _: KW_ONLY
+    choices: tuple[Any, ...] | None = None
+    group: str = "recipe"
+    flag: str | None = None
+    for_fit: bool = True
+    free: bool = False
+    in_sweep: bool = True
+    inherited: bool = False
+    of_file: bool = False
+
+    def flag_for(self, name: str) -> str:
+        """The flag of the option `name`."""
+        return self.flag or f"--{name.replace('_', '-')}"
+
+    def words(self, name: str, value: Any) -> list[str]:
+        """The part of a command line that gives the option `name` this value."""
+        flag = self.flag_for(name)
+        if value is None or (value is False and self.kind != "switch"):
+            return []
+        if isinstance(value, bool):
+            return [flag if value else f"--no-{flag[2:]}"]
+        if self.kind == "pairs":
+            return [word for key, each in value.items() for word in (flag, f"{key}={each!r}")]
+        if self.kind == "columns":  # A column's name may begin with a dash.
+            return [f"{flag}={column}" for column in value]
+        if self.kind == "floats":
+            return [flag, *map(str, value)]
+        return [flag, "x".join(map(str, value)) if isinstance(value, list) else str(value)]
+
+
+def options_of(declaring: type) -> dict[str, Option]:
+    """The `Option` of each field of a dataclass that is annotated with one."""
+    notes = {each.name: getattr(each.type, "__metadata__", ()) for each in fields(declaring)}
+    return {name: note[0] for name, note in notes.items() if note}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults of `nplayers train` for a model.
+    """The defaults of `nplayers train` for a preset. `fit` describes most of them at length."""
 
-    Attributes:
-        optimizer: "adam", "adamw", "adam-tune", "sgd", "rmsprop" or "muon".
-        schedule: "constant", "linear", "cosine", "one-cycle" or "plateau"; `lr` is its peak.
-        normalize: Whether the model starts with a `Normalize` by the training set's statistics.
-        crop: The largest random shift of an image, in pixels.
-        flip: Whether images are mirrored at random.
-        min_steps: The fewest steps of a run: a small data set gets more epochs.
-        label_smoothing: The share of each label that cross-entropy spreads over all classes.
-        clip_grad_norm: The largest norm of a step's gradients.
-        reflect, alternate: Whether shifts fill with a mirror image, and flips alternate by epoch.
-        optimizer_options, scales, full_batches: As in `fit`.
-        keep: For masked layers, the share of weights that the second round of training keeps.
-    """
-
-    epochs: int = 10
-    batch_size: int = 64
-    optimizer: str = "adam"
-    lr: float = 0.001
-    schedule: str = "constant"
-    weight_decay: float = 0.0
-    normalize: bool = True
-    crop: int = 0
-    flip: bool = False
-    keep: float | None = None
-    min_steps: int = 0
-    label_smoothing: float = 0.0
-    clip_grad_norm: float | None = None
-    reflect: bool = False
-    alternate: bool = False
-    optimizer_options: dict[str, Any] | None = field(default=None, hash=False)
-    scales: list[float] | None = field(default=None, hash=False)
-    full_batches: bool = False
+    epochs: Annotated[int, Option("count", "in all, also on resuming", "N", free=True)] = 10
+    batch_size: Annotated[int, Option("count", "over all processes", "N", in_sweep=False)] = 64
+    optimizer: Annotated[str, Option("text", "what updates the weights", in_sweep=False)] = "adam"
+    lr: Annotated[
+        float, Option("float", "the learning rate, or a schedule's highest", in_sweep=False)
+    ] = 0.001
+    schedule: Annotated[str, Option("text", "of the learning rate")] = "constant"
+    weight_decay: Annotated[float, Option("float", "as the optimizer applies it", "X")] = 0.0
+    normalize: Annotated[
+        bool, Option("switch", "standardize each input channel", for_fit=False)
+    ] = True
+    crop: Annotated[int, Option("int", "random crop: shift images by up to this", "PIXELS")] = 0
+    flip: Annotated[
+        bool,
+        Option("switch", "random horizontal flip (a recipe has it only for published photographs)"),
+    ] = False
+    keep: Annotated[
+        float | None,
+        Option(
+            "float",
+            "for masked layers: train, keep this fraction of the weights, rewind and train again",
+            "FRACTION",
+        ),
+    ] = None
+    min_steps: Annotated[int, Option("int", "add epochs to reach this many", "N", free=True)] = 0
+    label_smoothing: Annotated[
+        float, Option("float", "for cross-entropy", "FRACTION", for_fit=False)
+    ] = 0.0
+    clip_grad_norm: Annotated[float | None, Option("float", "the largest gradient norm", "X")] = (
+        None
+    )
+    reflect: Annotated[bool, Option("switch", "--crop pads by reflection, not with 0")] = False
+    alternate: Annotated[bool, Option("switch", "--flip goes by turns, not at random")] = False
+    optimizer_options: Annotated[
+        dict[str, Any] | None,
+        Option(
+            "pairs",
+            "another argument of the optimizer, such as ns_steps=5; may be repeated",
+            flag="--optimizer-option",
+            in_sweep=False,
+        ),
+    ] = field(default=None, hash=False)
+    scales: Annotated[
+        list[float] | None,
+        Option(
+            "floats", "factors for the images' sides in equal parts of the run, such as 0.75 1", "X"
+        ),
+    ] = field(default=None, hash=False)
+    full_batches: Annotated[bool, Option("switch", "merge an epoch's short last batch")] = False

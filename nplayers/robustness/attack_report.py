@@ -14,8 +14,7 @@ from nplayers.datasets import Data, Dataset
 from nplayers.layers import Module
 from nplayers.plotting import figure, label
 from nplayers.reports import markdown, percent, table
-from nplayers.training.checks import output_kind, outputs_of
-from nplayers.training.evaluation import numbered_for
+from nplayers.training.evaluation import numbered_for, output_kind, outputs_of
 
 from .attacks import Attack, describe_zero_gradient
 

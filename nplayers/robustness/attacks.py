@@ -18,8 +18,7 @@ from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module, Sequential, Sigmoid, Softmax
 from nplayers.layers.module import evaluation_mode
 from nplayers.layers.shaping import cat
-from nplayers.training.checks import model_inputs, output_kind
-from nplayers.training.evaluation import numbered_for
+from nplayers.training.evaluation import model_inputs, numbered_for, output_kind
 
 # Corners of the ε-box at which an image without a gradient is tried. Each costs a step.
 _PROBES = 8

@@ -22,7 +22,6 @@ from nplayers.kernels.cuda.launching import can_launch
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
 
-from .fingerprints import arguments_of, function_name
 from .parallel import Group
 
 # A set may take this share of the GPU's free memory. The rest is for the model's activations.
@@ -117,13 +116,6 @@ class Sampling:
             start, stop = (whole.total * n // group.size for n in (group.rank, group.rank + 1))
             yield Batch(inputs[start:stop], whole.labels[start:stop], start, whole.total)
 
-    def plan(self) -> dict[str, Any]:
-        """What a resumed run must share with the saved one."""
-        augment = None if self.augment is None else function_name(self.augment)
-        sizes = {"batch_size": self.batch_size, "full_batches": self.full_batches or None}
-        arguments = arguments_of(self.augment, "augmentation")
-        return sizes | {"seed": self.seed, "augment": augment} | arguments | self.options
-
     @property
     def _min_size(self) -> int:
         """A last batch of one sample, which BatchNorm would refuse, joins the one before."""
@@ -131,7 +123,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Shrinking:
+class ProgressiveResizing:
     """A run of `epochs` in equal parts, each with its factor for the sides of the images."""
 
     scales: Sequence[float]

@@ -1,36 +1,39 @@
-"""Checkpoints: a model, what it was trained on, and all that is needed to train on exactly."""
+"""Checkpoints: the file, its upgrade from earlier releases, and the model that it describes."""
 
+import importlib.util
+import inspect
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nplayers import models
 from nplayers.artifact import hdf5
 from nplayers.artifact.hdf5 import ArtifactError, Limits
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.optim import Optimizer
 from nplayers.datasets import Data, Dataset, as_dataset
-from nplayers.datasets.dataset import check_task
-from nplayers.layers import Module, from_config
+from nplayers.datasets.dataset import channels_first, check_task
+from nplayers.layers import Module, Normalize, Sequential, from_config
 from nplayers.layers.config import config_of
 from nplayers.runtime.primitive import as_shape
 
 from .fingerprints import (
     activations_of,
     arguments_of,
-    differences,
     layer_change,
     layers_of,
     record_training,
 )
 from .optimizers import Schedule, Update
+from .settings import DEFAULTS, FIT_OPTIONS, FREE_ON_RESUME, StrPath, differences
 
-StrPath = str | os.PathLike[str]
 _SYMPTOMS = (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError)
 
 
@@ -54,9 +57,13 @@ class Checkpoint:
 
     @property
     def trained_on(self) -> ModelInfo:
-        """The record of the training data and the task. A file without one knows its classes."""
-        own = {"classes": self.classes, "preprocessing": self.preprocessing}
-        return ModelInfo.from_json(self.state.get("trained_on", own))
+        """The record of the training data and the task."""
+        return ModelInfo.from_json(self.state["trained_on"])
+
+    @property
+    def is_of_run(self) -> bool:
+        """Whether `settings` are a run's, and not whatever a caller of `fit` chose to store."""
+        return {"model", "dataset", "statistics"} <= self.settings.keys()
 
     def save(self, path: StrPath) -> None:
         """Write the file atomically: a kill or a full disk leaves the previous one whole."""
@@ -124,7 +131,38 @@ def read_checkpoint(path: StrPath, limits: Limits | None = None) -> Checkpoint:
         tree["input_shape"] = tuple(tree["input_shape"])
         checkpoint = Checkpoint(**tree)
         _check(checkpoint, limits or Limits())
-    return checkpoint
+        return upgrade(checkpoint)
+
+
+def upgrade(old: Checkpoint) -> Checkpoint:
+    """A checkpoint of any release with all the keys that are read today. Nothing else fills one."""
+    state: dict[str, Any] = {
+        "trained_on": {"classes": old.classes, "preprocessing": old.preprocessing},
+        "layers": None,  # None is what the file did not record.
+        "activations": None,
+        "probe": None,
+        **old.state,
+    }
+    if "history" in state:  # `fit` wrote it, and had the default for any option that came later.
+        later = {key: DEFAULTS[key] for key in FIT_OPTIONS if key not in FREE_ON_RESUME}
+        state["plan"] = later | {"full_batches": None} | state["plan"]
+        for each in filter(None, (state, state.get("start"))):
+            each.setdefault("held", [])
+    else:
+        state.setdefault("plan", {})
+    new = replace(old, state=state)
+    if not new.is_of_run:
+        return new
+    settings = DEFAULTS | {"data_path": None, "distinct_validation": False} | old.settings
+    # A run goes on reading its data as it began to. Releases differ in a folder's default image
+    # size, and the first took an .npz file's arrays as stored, where later ones move an axis.
+    is_folder = settings["dataset"] == "folder"
+    settings["implied_options"] = {"image_size": list(old.input_shape[1:])} if is_folder else {}
+    # A file without a record does not say its type, and uint8 is moved most readily.
+    batch = np.empty((0, *old.input_shape), new.trained_on.dtype or np.uint8)
+    is_moved = channels_first(batch).shape != batch.shape
+    settings["channels_last"] = settings["dataset"] == "npz" and is_moved
+    return replace(new, settings=settings)
 
 
 def load_checkpoint(
@@ -153,7 +191,7 @@ def load_checkpoint(
         model = _rebuild(path, checkpoint)
     else:
         _refuse_another_network(path, checkpoint, model)
-        given, saved = _plan(optimizer, schedule), checkpoint.state.get("plan", {})
+        given, saved = _plan(optimizer, schedule), checkpoint.state["plan"]
         if changes := differences(given | saved, given):
             raise ValueError(f"{path} was saved with other settings: {changes}")
         model.load_state_dict(checkpoint.weights)
@@ -167,15 +205,99 @@ def load_checkpoint(
     return model.eval()
 
 
+def load_model(checkpoint: StrPath, model: str | None = None) -> Module:
+    """A checkpoint's model, in evaluation mode.
+
+    `model` is the `file.py:function` that it was trained from. It is needed only for a user's own
+    layers, since a checkpoint holds no code and never causes any to run.
+    """
+    if model is None:
+        return load_checkpoint(checkpoint)
+    saved = read_checkpoint(checkpoint)
+    built = model_of_run(model, saved.input_shape, len(saved.classes), saved.settings)
+    return load_checkpoint(checkpoint, built)
+
+
+def model_of_run(
+    name: str,
+    input_shape: Shape,
+    outputs: int,
+    settings: Mapping[str, Any],
+    weights: bool | str = False,
+) -> Module:
+    """Build `name` as a run's stored `settings` say. `weights` are the pretrained ones to read.
+
+    A regression's model ends with a layer that gives its outputs the targets' mean and deviation.
+    """
+    if settings.get("pretrained"):
+        unfreeze = bool(settings.get("unfreeze"))
+        model = models.for_fine_tuning(name, outputs, input_shape, weights, unfreeze)
+    else:
+        statistics, options = settings.get("statistics"), settings.get("options")
+        model = _build_model(name, input_shape, outputs, statistics, options)
+    if settings.get("target_statistics") is None:
+        return model
+    mean, deviation = np.array(settings["target_statistics"])
+    return Sequential(model, Normalize(-mean / deviation, 1 / deviation))
+
+
+def _build_model(
+    name: str,
+    input_shape: Shape,
+    num_classes: int,
+    normalize: Sequence[Sequence[float]] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Module:
+    """Build a preset, or call "file.py:function"; `normalize=(mean, std)` adds a first layer.
+
+    The function gets `options`, and `num_classes` and `input_shape` if it has such parameters.
+    """
+    facts = {"num_classes": num_classes, "input_shape": input_shape}
+    options = dict(options or {})
+    if fixed := sorted(options.keys() & {*facts, "normalize"}):
+        raise ValueError(f"{fixed[0]} comes from the data, and cannot be given as an option")
+    if ":" not in name:
+        statistics = None if normalize is None else (normalize[0], normalize[1])
+        return models.build(name, num_classes, input_shape, statistics, **options)
+    function = _import_function(name)
+    signature = inspect.signature(function)
+    options |= {k: v for k, v in facts.items() if k in signature.parameters}
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise ValueError(f"cannot call {name}: {error}") from None
+    model = function(**options)
+    if not isinstance(model, Module):
+        raise ValueError(f"{name} must return a Module, not {type(model).__name__}")
+    return model if normalize is None else Sequential(Normalize(*normalize), model)
+
+
+def _import_function(name: str) -> Callable[..., Any]:
+    file, _, attribute = name.rpartition(":")
+    path = Path(file).resolve()
+    spec = importlib.util.spec_from_file_location(f"nplayers_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise FileNotFoundError(f"there is no Python file {file}; a model is file.py:function")
+    # As when the file is run as a script, it may import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        raise ValueError(f"{file} has no function named {attribute!r}")
+    return function
+
+
 def _plan(optimizer: Optimizer | None, schedule: Schedule | None) -> dict[str, Any]:
-    """What loading their state does not restore, under the keys of `Update.plan`."""
+    """What loading their state does not restore, under the keys of `fit`'s plan."""
     parts = {"optimizer": optimizer, "schedule": schedule}
     names = {name: type(part).__name__ for name, part in parts.items() if part is not None}
     return names | arguments_of(schedule, "schedule")
 
 
 def _refuse_another_network(path: StrPath, checkpoint: Checkpoint, model: Module) -> None:
-    given, saved = layers_of(model), checkpoint.state.get("layers")
+    given, saved = layers_of(model), checkpoint.state["layers"]
     if saved is None:  # A file that has only the config tells, unless that has the user's layers.
         with suppress(ArtifactError):
             saved = layers_of(_rebuild(path, checkpoint))
@@ -183,7 +305,7 @@ def _refuse_another_network(path: StrPath, checkpoint: Checkpoint, model: Module
         # Dropout has no say in what the weights mean, and fine-tuning may well change it.
         same = {k: v for k, v in given.items() if v.startswith("Dropout(") and k in (saved or {})}
         change = None if saved is None else layer_change(saved | same, given)
-    before = checkpoint.state.get("activations")
+    before = checkpoint.state["activations"]
     if not change and before is not None:
         now = activations_of(model, checkpoint.input_shape)
         change = None if now in (None, before) else f"its activations were {before}, not {now}"

@@ -1,21 +1,38 @@
-"""Scoring a model or an artifact on a data set."""
+"""Running a model in evaluation mode: `evaluate`, and the checks that it shares with `fit`."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from nplayers.artifact import Program
-from nplayers.artifact.info import ModelInfo
-from nplayers.artifact.predicting import check_scale
-from nplayers.autograd import no_grad
+from nplayers.artifact.info import LOGITS, ModelInfo, as_logits, kind_of_outputs, kind_of_values
+from nplayers.artifact.predicting import check_scale, fills_gaps
+from nplayers.autograd import Tensor, no_grad
+from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, Dataset, batches
 from nplayers.datasets.classes import is_numbered, matched
-from nplayers.layers import Module
+from nplayers.datasets.statistics import chunks
+from nplayers.layers import Module, ReSPro
+from nplayers.layers.module import evaluation_mode, graph_of, preserved
+from nplayers.runtime import Graph
+from nplayers.runtime.primitive import as_floats
 
-from .checks import check_gaps, output_kind, outputs_of, spread_samples
 from .metrics import Scores
 from .objective import TASKS, LossFunction, Objective
 from .parallel import Group
+
+# Outputs that differ by no more than this many roundings of the largest carry no signal.
+_ROUNDINGS = 8
+# The samples on which outputs are compared: a few, and more if those all give the same.
+_COMPARED = (4, 512)
+# The samples that run at once, and the times that weights are shaken.
+_BATCH = _SHAKES = 16
+
+
+class IgnoredInputError(FloatingPointError):
+    """Training has ended in a model whose outputs do not depend on its input."""
 
 
 def evaluate(
@@ -35,7 +52,7 @@ def evaluate(
     whole result. `loss` and `task` are as for `fit`.
     """
     objective = Objective.of(data, loss, task, ModelInfo.of(model).task)
-    dataset = matched_to_model(model, data, objective)
+    dataset = _matched_to_model(model, data, objective)
     if len(dataset) == 0:
         raise ValueError("there are no samples to evaluate")
     check_scale(spread_samples(dataset, 16), ModelInfo.of(model))
@@ -54,7 +71,7 @@ def score(
     model: Module | Program, data: Dataset, objective: Objective, batch_size: int, group: Group
 ) -> Scores:
     """`evaluate`, for data whose targets are already in the model's order."""
-    tally, sums, start = TASKS[data.task].tally(data), np.zeros(2), 0
+    accumulator, sums, start = TASKS[data.task].accumulator(data), np.zeros(2), 0
     with no_grad():
         for batch in batches(data, batch_size, rank=group.rank, ranks=group.size):
             outputs = outputs_of(model, batch.inputs)
@@ -63,12 +80,12 @@ def score(
                 objective.check(outputs, batch.labels)
             value, mass = objective(outputs, batch.labels).item(), objective.mass(batch.labels)
             sums += value if objective.is_sum else value * mass, mass
-            tally.add(
+            accumulator.add(
                 values[:, None] if values.ndim == 1 else values, batch.labels, start + batch.offset
             )
             start += batch.total
     total, mass = group.sum(sums).tolist()
-    return tally.scores(total / (mass or 1), group)
+    return accumulator.scores(total / (mass or 1), group)
 
 
 def numbered_for(model: Module | Program, data: Data) -> Dataset:
@@ -78,10 +95,10 @@ def numbered_for(model: Module | Program, data: Data) -> Dataset:
         raise ValueError(
             f"robustness is measured on a classifier, and the task is {objective.task}"
         )
-    return matched_to_model(model, data, objective)
+    return _matched_to_model(model, data, objective)
 
 
-def matched_to_model(model: Module | Program, data: Data, objective: Objective) -> Dataset:
+def _matched_to_model(model: Module | Program, data: Data, objective: Objective) -> Dataset:
     """`data` as a data set for `objective`, `matched` to the classes that `model` knows."""
     info = ModelInfo.of(model)
     is_same_task = info.task in (None, objective.task)
@@ -102,3 +119,112 @@ def matched_to_model(model: Module | Program, data: Data, objective: Objective) 
                 "give them all, as in Dataset(inputs, labels, classes)"
             )
     return dataset
+
+
+def model_inputs(model: Module, inputs: Array) -> Array:
+    """A batch as floats on the model's device. uint8 travels as it is, being 4 times smaller."""
+    return as_floats(to_device(inputs, model.device), model.dtype)
+
+
+def outputs_of(model: Module | Program, inputs: Array) -> Tensor:
+    """A batch's outputs in evaluation mode, with nothing recorded for a gradient."""
+    if not isinstance(model, Module):
+        return Tensor(to_host(model(inputs)))
+    with evaluation_mode(model), no_grad():
+        return model(model_inputs(model, inputs))
+
+
+def traced(model: Module | Program, shape: Sequence[int]) -> Graph | None:
+    """The model's graph, or None for a `forward` that trains but cannot be traced."""
+    if isinstance(model, Program):
+        return model.graph
+    with contextlib.suppress(Exception):  # The user's code meets a symbol, and may raise anything.
+        return graph_of(model, shape)
+    return None
+
+
+def output_kind(model: Module | Program, data: Dataset) -> str:
+    """Whether the model gives logits or probabilities for samples like those of `data`."""
+    if data.task == "regression":
+        return LOGITS
+    if isinstance(model, Program):
+        return model.trained_on.outputs or LOGITS
+    if (graph := traced(model, data.sample_shape)) is not None:
+        return kind_of_outputs(graph, data.sample_shape)
+    # Without a graph, logits give themselves away once the weights are shaken.
+    samples, rng = spread_samples(data, _BATCH), np.random.default_rng(0)
+    batches, parameters = list[Array](), [(each, each.data) for each in model.parameters()]
+    try:
+        with preserved(model):
+            batches.append(outputs_of(model, samples).numpy())
+        while len(batches) < _SHAKES and kind_of_values(np.concatenate(batches)) != LOGITS:
+            for each, data_before in parameters:
+                noise = rng.standard_normal(each.shape).astype(each.dtype)
+                each.data = data_before + to_device(noise, each.device)
+            with np.errstate(all="ignore"), preserved(model):
+                batches.append(outputs_of(model, samples).numpy())
+    finally:
+        for each, data_before in parameters:
+            each.data = data_before
+    return kind_of_values(np.concatenate(batches))
+
+
+def spread_samples(data: Dataset, count: int) -> Array:
+    """Up to `count` samples from all over `data`, as they are stored."""
+    return data.take(np.linspace(0, len(data) - 1, min(len(data), count), dtype=int))
+
+
+def check_gaps(model: Module | Program, data: Dataset, role: str) -> None:
+    """Refuse NaN and infinity among the inputs, unless the model replaces each NaN."""
+    if data.dtype.kind != "f":
+        return
+    start, graph, cleared = 0, None, np.zeros(data.sample_shape, bool)
+    for chunk in chunks(data):
+        gaps, infinite = np.isnan(chunk), np.isinf(chunk)
+        # A sample is tried only if it has a gap in a place where none before it had.
+        while (fresh := (gaps & ~cleared | infinite).reshape(len(chunk), -1).any(axis=1)).any():
+            row = int(fresh.argmax())
+            sample, graph = chunk[row : row + 1], graph or traced(model, data.sample_shape)
+            if graph is None:
+                is_filled = np.isfinite(outputs_of(model, sample).numpy()).all()
+            else:
+                is_filled = fills_gaps(graph, sample)
+            if not is_filled or infinite[row].any():
+                raise ValueError(
+                    f"sample {start + row} of the {role} holds NaN or infinity, and the model does "
+                    "not fill gaps: fill them, or leave such samples out"
+                )
+            cleared |= gaps[row]
+        start += len(chunk)
+
+
+def check_uses_input(model: Module, train: Dataset, kind: str) -> None:
+    """Raise `IgnoredInputError` if samples that differ all give the same outputs."""
+    for count in _COMPARED:
+        samples = spread_samples(train, count)
+        batches = np.split(samples, range(_BATCH, len(samples), _BATCH))
+        outputs = np.concatenate([outputs_of(model, batch).numpy() for batch in batches])
+        # Probabilities that round to 1 and nearly 0 still differ as logits.
+        outputs = as_logits(outputs, kind, train.task)
+        rounding = _ROUNDINGS * np.finfo(outputs.dtype).eps * np.abs(outputs).max()
+        if not np.isfinite(rounding) or np.ptp(outputs, axis=0).max() > rounding:
+            return
+    if (samples != samples[0]).any() and (train.labels != train.labels[0]).any():
+        raise IgnoredInputError(
+            f"the model's outputs ignore its input: they are the same for {len(samples)} training "
+            f"samples that differ. {_likely_cause(model, train)}"
+        )
+
+
+def _likely_cause(model: Module, train: Dataset) -> str:
+    layers = [layer for _, layer in model.named_modules() if not layer.children()]
+    names = [type(layer).__name__ for layer in layers]
+    last = max((n for n, layer in enumerate(layers) if isinstance(layer, ReSPro)), default=None)
+    if last is not None and "Rescale" not in names[last:]:
+        return "Each ReSPro shrinks the signal until it vanishes: add a Rescale after the last one"
+    if train.task == "regression" and train.labels.std() < 1e-5 * np.abs(train.labels.mean()):
+        return "The targets vary by little more than float32's rounding: subtract their mean"
+    return (
+        "The signal probably vanishes on its way through the layers, or every unit of one has "
+        "died: use fewer layers, add BatchNorm, normalise the inputs, or lower the learning rate"
+    )

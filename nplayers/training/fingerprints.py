@@ -18,7 +18,8 @@ from nplayers.layers.config import config_of, describe, library_class
 from nplayers.runtime import chains
 from nplayers.tracing import is_library
 
-from .checks import traced
+from .evaluation import traced
+from .objective import function_name
 
 # A larger array, such as a picture that an augmentation mixes in, is known by its shape alone.
 _MOST_NUMBERS = 4096
@@ -28,17 +29,6 @@ _SKETCH_SIZE = 1 << 16
 # A sketch with fewer hashes than this holds every sample's, whichever release wrote it.
 _SURELY_WHOLE = 128
 _ACTIVATIONS = ("rectifier", "clip", "binarize", "elementwise", "softmax")
-
-
-def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
-    """Each setting in `given` that was saved otherwise, in words; empty if there is none."""
-    changed = [key for key in given if saved.get(key) != given[key]]
-    return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)
-
-
-def function_name(function: object) -> str:
-    """The name of a function, or of a callable object's class."""
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def arguments_of(part: object, role: str) -> dict[str, Any]:

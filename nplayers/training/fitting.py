@@ -1,4 +1,4 @@
-"""`fit`: turns its arguments into the parts of a training loop, and runs that."""
+"""`fit`, and `train_model`, which makes a training loop of its options or of a run's settings."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,20 +15,27 @@ from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.parameter import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
 from nplayers.datasets.classes import matched, places_of
-from nplayers.files import owning
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import Module, Whitening2d
 
-from .batches import Augmentation, Sampling, Shrinking
-from .checkpoint import Checkpoint, StrPath, refusing_inconsistent
-from .checks import check_gaps, check_uses_input, output_kind, outputs_of, spread_samples, traced
+from .batches import Augmentation, ProgressiveResizing, Sampling
+from .checkpoint import Checkpoint, refusing_inconsistent
+from .evaluation import (
+    check_gaps,
+    check_uses_input,
+    output_kind,
+    outputs_of,
+    spread_samples,
+    traced,
+)
 from .fingerprints import record_training
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
 from .optimizers import Schedule, Update, make_optimizer, make_schedule
 from .parallel import Group
 from .report import Epoch, History, Progress
-from .resume import Saver, find_checkpoint
+from .resume import Saver, locked_checkpoint
+from .settings import FIT_OPTIONS, OPTIONS, StrPath
 
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32
@@ -116,66 +123,107 @@ def fit(
         FloatingPointError: The loss or a weight became NaN or infinite, or the run finished with
             outputs that ignore the input.
     """
+    given = locals()
+    options = {name: given[name] for name in FIT_OPTIONS}
     if not isinstance(model, Module):
         raise TypeError(f"fit trains a Module, not a {type(model).__name__}: see load_checkpoint")
     if checkpoint is None and resume:
         raise ValueError("resume needs the checkpoint to resume from")
-    _check_counts(epochs=epochs, batch_size=batch_size, patience=patience, max_steps=max_steps)
     group = group or Group()
-    with ExitStack() as cleanup:
-        saved = None
-        if checkpoint is not None and group.rank == 0:
-            cleanup.enter_context(owning(Path(checkpoint), checkpoint))
-            saved = find_checkpoint(checkpoint, resume)
-        saved = group.broadcast(saved)
-        seed = _choose_seed(seed, saved, str(checkpoint), group)
 
+    def refuse() -> None:
+        if not resume and Path(checkpoint or "").exists():
+            raise FileExistsError(
+                f"{checkpoint} exists: pass resume=True to continue it, or another path"
+            )
+
+    with locked_checkpoint(checkpoint, checkpoint, refuse, group) as saved:
+        options["seed"] = _choose_seed(seed, saved, str(checkpoint), group)
         objective = Objective.of(train, loss, task)
-        whole = _numbered_as_before(objective.dataset(train), model, saved)
-        check_gaps(model, whole, "training set")
-        train, held_out = split_off(whole, validation, seed)
-        record = record_training(model, train, settings or {})
-        if held_out is not None and not isinstance(validation, int | float | np.integer):
-            check_gaps(model, held_out, "validation set")
-            check_scale(spread_samples(held_out, _KEPT_SAMPLES), record)
-        if group.rank == 0:
-            check_classes(train)
-        if crop or flip:
-            _refuse_spatial_targets(train)
-        shifts = {"crop": crop, "flip": flip, "reflect": reflect, "alternate": alternate}
-        sampling = Sampling(batch_size, seed, shifts, augment, full_batches)
-        per_epoch = sampling.steps_per_epoch(train)
-        enough = math.ceil(min_steps / per_epoch)
-        stopping = Stopping(max(epochs, enough), patience, max_steps, short_epochs=enough > epochs)
-        usual = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
-        if twice := [key for key in optimizer_options or () if usual.get(key) is not None]:
-            raise ValueError(f"{twice[0]} is a setting of its own, not one of optimizer_options")
-        optimizer = make_optimizer(optimizer, model, **usual | dict(optimizer_options or {}))
-        scheduler = make_schedule(schedule, optimizer, stopping.epochs * per_epoch)
-        fit_whitening(model, train)
-        if group.size > 1:
-            model.load_state_dict(group.broadcast(model.state_dict()))
-        trainer = Trainer(
+        whole = training_set(objective.dataset(train), model, saved)
+        return train_model(
             model,
-            train,
-            held_out,
-            objective=objective,
-            sampling=sampling,
-            update=Update(optimizer, scheduler, momentum, clip_grad_norm, optimizer_options),
-            stopping=stopping,
-            keep=keep,
-            group=group,
+            *split_off(whole, validation, options["seed"]),
+            objective,
+            options,
+            augment=augment,
+            checkpoint=checkpoint,
+            saved=saved,
+            settings=settings or {},
             progress=Progress(progress and group.rank == 0),
             on_epoch=on_epoch,
-            shrinking=None if scales is None else Shrinking(scales, stopping.epochs),
+            group=group,
         )
 
-        saver = None if checkpoint is None else Saver(trainer, checkpoint, record, settings or {})
-        if saver is not None and saved is not None:
-            saver.resume(saved)
-        objective.outputs = output_kind(model, train)
-        model.trained_on = replace(record, outputs=objective.outputs)
-        model.sample_inputs = spread_samples(train, _KEPT_SAMPLES)
+
+def train_model(
+    model: Module,
+    train: Dataset,
+    validation: Dataset | None,
+    objective: Objective,
+    options: Mapping[str, Any],
+    *,
+    augment: Augmentation | None = None,
+    checkpoint: StrPath | None,
+    saved: Checkpoint | None,
+    settings: Mapping[str, Any],
+    progress: Progress,
+    on_epoch: Callable[[Epoch], object] | None,
+    group: Group,
+) -> History:
+    """Train on data that is already split, for `fit` and `run_experiment` alike.
+
+    `options` has a value for each of `FIT_OPTIONS`. The caller holds the lock on `checkpoint`, and
+    `saved` is what that file held.
+    """
+    for name in FIT_OPTIONS:
+        if OPTIONS[name].kind == "count" and options[name] is not None and options[name] < 1:
+            raise ValueError(f"{name} must be at least 1; got {options[name]}")
+    record = record_training(model, train, settings)
+    if validation is not None:
+        check_gaps(model, validation, "validation set")
+        check_scale(spread_samples(validation, _KEPT_SAMPLES), record)
+    if group.rank == 0:
+        check_classes(train)
+    if options["crop"] or options["flip"]:
+        _refuse_spatial_targets(train)
+
+    crops = {name: options[name] for name in ("crop", "flip", "reflect", "alternate")}
+    sampling = Sampling(
+        options["batch_size"], options["seed"], crops, augment, options["full_batches"]
+    )
+    per_epoch = sampling.steps_per_epoch(train)
+    epochs = max(options["epochs"], math.ceil(options["min_steps"] / per_epoch))
+    stopping = Stopping(
+        epochs, options["patience"], options["max_steps"], epochs > options["epochs"]
+    )
+    update = _make_update(model, options, epochs * per_epoch)
+    fit_whitening(model, train)
+    if group.size > 1:
+        model.load_state_dict(group.broadcast(model.state_dict()))
+    scales = options["scales"]
+    trainer = Trainer(
+        model,
+        train,
+        validation,
+        objective=objective,
+        sampling=sampling,
+        update=update,
+        stopping=stopping,
+        keep=options["keep"],
+        group=group,
+        progress=progress,
+        on_epoch=on_epoch,
+        resizing=None if scales is None else ProgressiveResizing(scales, epochs),
+    )
+
+    saver = None if checkpoint is None else Saver(trainer, checkpoint, record, options, settings)
+    if saver is not None and saved is not None:
+        saver.resume(saved)
+    objective.outputs = output_kind(model, train)
+    model.trained_on = replace(record, outputs=objective.outputs)
+    model.sample_inputs = spread_samples(train, _KEPT_SAMPLES)
+    with ExitStack() as cleanup:
         cleanup.callback(release_buffers)
         has_kernels = model.device == "cpu" and model.dtype == np.float32
         trainer.history.engine = cleanup.enter_context(engine.training(has_kernels, group.rank > 0))
@@ -185,10 +233,17 @@ def fit(
     return trainer.history
 
 
+def training_set(data: Dataset, model: Module, saved: Checkpoint | None) -> Dataset:
+    """`data` with the class numbers that `model` has learnt. Gaps that it leaves are refused."""
+    data = _numbered_as_before(data, model, saved)
+    check_gaps(model, data, "training set")
+    return data
+
+
 def split_off(
     train: Dataset, validation: Data | float | None, seed: int
 ) -> tuple[Dataset, Dataset | None]:
-    """The training and validation sets that `fit`'s first arguments stand for."""
+    """The training set, and a validation set: one that is given, or a part held out of `train`."""
     if len(train) == 0:
         raise ValueError("there are no samples to train on")
     if validation is None:
@@ -213,6 +268,17 @@ def split_off(
     return train, held_out
 
 
+def fit_whitening(model: Module, train: Dataset) -> None:
+    """Fit each `Whitening2d` that is still random, in order, to samples from all over `train`."""
+    layers = [m for m in model.modules() if isinstance(m, Whitening2d) and not m.fitted.numpy()]
+    if not layers:
+        return
+    wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
+    samples = spread_samples(train, wanted)
+    for layer in layers:
+        layer.whiten_within(lambda: outputs_of(model, samples))
+
+
 def _numbered_as_before(train: Dataset, model: Module, saved: Checkpoint | None) -> Dataset:
     """`train` with the class numbers that the model has learnt, if it has only those classes."""
     info = ModelInfo.of(saved or model)
@@ -234,10 +300,14 @@ def _refuse_spatial_targets(train: Dataset) -> None:
         )
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise ValueError(f"{name} must be at least 1; got {count}")
+def _make_update(model: Module, options: Mapping[str, Any], steps: int) -> Update:
+    usual = {name: options[name] for name in ("lr", "weight_decay", "momentum")}
+    others = dict(options["optimizer_options"] or {})
+    if twice := [key for key in others if usual.get(key) is not None]:
+        raise ValueError(f"{twice[0]} is a setting of its own, not one of optimizer_options")
+    optimizer = make_optimizer(options["optimizer"], model, **usual | others)
+    schedule = make_schedule(options["schedule"], optimizer, steps)
+    return Update(optimizer, schedule, options["clip_grad_norm"])
 
 
 def _choose_seed(seed: int | None, saved: Checkpoint | None, path: str, group: Group) -> int:
@@ -249,15 +319,3 @@ def _choose_seed(seed: int | None, saved: Checkpoint | None, path: str, group: G
     if seed < 0:
         raise ValueError(f"seed must be 0 or more; got {seed}")
     return seed
-
-
-def fit_whitening(model: Module, train: Dataset) -> None:
-    """Fit each `Whitening2d` that is still random, in order, to samples from all over `train`."""
-    layers = [m for m in model.modules() if isinstance(m, Whitening2d) and not m.fitted.numpy()]
-    if not layers:
-        return
-    wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
-    rows = np.linspace(0, len(train) - 1, min(wanted, len(train))).astype(np.intp)
-    samples = train.take(rows)
-    for layer in layers:
-        layer.whiten_within(lambda: outputs_of(model, samples))

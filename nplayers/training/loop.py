@@ -19,9 +19,8 @@ from nplayers.datasets.statistics import listed
 from nplayers.layers import Masked, Module, training_step
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
-from .batches import Sampling, Shrinking
-from .checks import model_inputs, outputs_of
-from .evaluation import score
+from .batches import ProgressiveResizing, Sampling
+from .evaluation import model_inputs, outputs_of, score
 from .objective import Objective
 from .optimizers import Update
 from .parallel import Group
@@ -34,28 +33,6 @@ SAVE_EVERY_SECONDS = 300.0
 # Short epochs are printed and saved this often at most: a save can take longer than they do.
 _REPORT_EVERY_SECONDS = 1.0
 _CUT_OFF = "numpy(), data, detach() or Tensor(...) in forward or in the loss cuts off all before it"
-
-
-def masked_prefixes(model: Module) -> list[str]:
-    """What the `state_dict` keys of each masked layer start with."""
-    names = [name for name, module in model.named_modules() if isinstance(module, Masked)]
-    return [f"{name}." if name else "" for name in names]
-
-
-def prune(model: Module, trained: Mapping[str, Array], keep: float) -> None:
-    """Mask each layer to the share `keep` of its weights that are largest in `trained`.
-
-    This is the "large final" criterion of Zhou et al. (2019). A layer keeps one weight at least.
-    """
-    state = model.state_dict()
-    for prefix in masked_prefixes(model):
-        weight, old_mask = trained[f"{prefix}weight"], trained[f"{prefix}mask"]
-        largest = np.argsort(-np.abs(weight * old_mask), axis=None, kind="stable")
-        mask = np.zeros(weight.shape, old_mask.dtype)
-        mask.flat[largest[: max(1, round(keep * weight.size))]] = 1
-        state[f"{prefix}mask"] = mask * old_mask
-        state[f"{prefix}weight"] *= mask
-    model.load_state_dict(state)
 
 
 @dataclass(frozen=True)
@@ -94,19 +71,19 @@ class Trainer:
     group: Group
     progress: Progress
     on_epoch: Callable[[Epoch], object] | None
-    shrinking: Shrinking | None = None
+    resizing: ProgressiveResizing | None = None
     history: History = field(default_factory=History)
     best: dict[str, Array] | None = None
 
     def __post_init__(self) -> None:
         if self.stopping.patience is not None and self.validation is None:
             raise ValueError("patience needs a validation set to watch")
-        if self.keep is not None and not (0 < self.keep <= 1 and masked_prefixes(self.model)):
+        if self.keep is not None and not (0 < self.keep <= 1 and _masked_prefixes(self.model)):
             raise ValueError(
                 "keep needs a model with masked layers, and a share above 0, at most 1"
             )
-        if self.shrinking is not None:
-            self.shrinking.check(self.model, self.train.sample_shape)
+        if self.resizing is not None:
+            self.resizing.check(self.model, self.train.sample_shape)
         self.steps_per_epoch = self.sampling.steps_per_epoch(self.train)
         # The parts that stay in evaluation mode. Any model is in that mode after `fit`, so its
         # being frozen is what tells that the user meant it.
@@ -158,7 +135,7 @@ class Trainer:
             raise ValueError("its counts of steps and of epochs disagree")
         self.model.load_state_dict(state["model"])
         self.best = state["best"]
-        self._held = [str(name) for name in state.get("held", [])]  # Older runs held nothing.
+        self._held = [str(name) for name in state["held"]]
         self.update.load_state_dict(state)
 
     @property
@@ -206,7 +183,7 @@ class Trainer:
         )
         trained, seconds = self.best or self.model.state_dict(), self.history.seconds
         self.load_state_dict(start)
-        prune(self.model, trained, keep)
+        _prune(self.model, trained, keep)
         self.history.seconds, self.start = seconds, None
 
     def _take_steps(self) -> None:
@@ -216,8 +193,8 @@ class Trainer:
         self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
         with closing(self.sampling.epoch(self.train, epoch, self.group, self._resident)) as stream:
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
-                if self.shrinking is not None:
-                    batch = batch._replace(inputs=self.shrinking(batch.inputs, epoch))
+                if self.resizing is not None:
+                    batch = batch._replace(inputs=self.resizing(batch.inputs, epoch))
                 self._unread_losses.append(self._step(batch))
                 self.progress.advance()
                 if self._steps % LOG_EVERY == 0 and count < stop:
@@ -250,9 +227,8 @@ class Trainer:
         if shared:
             trained = [parameter for parameter in self._parameters if parameter.grad is not None]
             *grads, value = self.group.sum_each([*(p.grad for p in trained), value])
-            value = (
-                value.copy()
-            )  # a view would keep the whole buffer alive until the losses are read
+            # A view would keep the whole buffer alive until the losses are read.
+            value = value.copy()
             for parameter, grad in zip(trained, grads, strict=True):
                 parameter.grad = grad
         if self._unreached:
@@ -327,7 +303,7 @@ class Trainer:
                 "train without changing them, call requires_grad_(False) on them"
             )
         if unreached and self.group.rank == 0:
-            warnings.warn(f"the model does not use {listed(list(unreached))}", stacklevel=5)
+            warnings.warn(f"the model does not use {listed(list(unreached))}", stacklevel=6)
 
     def _why_nothing_learns(self) -> str:
         names = [name for name, each in self.model.named_parameters() if each.requires_grad]
@@ -371,3 +347,25 @@ def _matters(parameter: Parameter, model: Module, inputs: Array) -> bool:
     finally:
         parameter.data = values
     return not np.array_equal(outputs[0], outputs[1], equal_nan=True)
+
+
+def _masked_prefixes(model: Module) -> list[str]:
+    """What the `state_dict` keys of each masked layer start with."""
+    names = [name for name, module in model.named_modules() if isinstance(module, Masked)]
+    return [f"{name}." if name else "" for name in names]
+
+
+def _prune(model: Module, trained: Mapping[str, Array], keep: float) -> None:
+    """Mask each layer to the share `keep` of its weights that are largest in `trained`.
+
+    This is the "large final" criterion of Zhou et al. (2019). A layer keeps one weight at least.
+    """
+    state = model.state_dict()
+    for prefix in _masked_prefixes(model):
+        weight, old_mask = trained[f"{prefix}weight"], trained[f"{prefix}mask"]
+        largest = np.argsort(-np.abs(weight * old_mask), axis=None, kind="stable")
+        mask = np.zeros(weight.shape, old_mask.dtype)
+        mask.flat[largest[: max(1, round(keep * weight.size))]] = 1
+        state[f"{prefix}mask"] = mask * old_mask
+        state[f"{prefix}weight"] *= mask
+    model.load_state_dict(state)

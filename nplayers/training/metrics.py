@@ -17,20 +17,28 @@ _NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "f1": "F1", "macro_f1": "ma
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The mean loss, and `confusion[i, j]`: how often class i was taken for class j."""
+    """A classifier's mean loss, and each sample's true and predicted class, of `num_classes`."""
 
     loss: float
-    confusion: Array
+    labels: Array
+    predicted: Array
+    num_classes: int
+
+    @cached_property
+    def confusion(self) -> Array:
+        """How often class i was taken for class j, at [i, j]. It is built only when it is read."""
+        cells = self.labels * self.num_classes + self.predicted
+        return np.bincount(cells, minlength=self.num_classes**2).reshape(self.num_classes, -1)
 
     @property
     def class_counts(self) -> Array:
         """The number of samples in each class."""
-        return self.confusion.sum(axis=1)
+        return np.bincount(self.labels, minlength=self.num_classes)
 
     @property
     def class_hits(self) -> Array:
         """The number of samples in each class that were classified correctly."""
-        return self.confusion.diagonal()
+        return np.bincount(self.labels[self.labels == self.predicted], minlength=self.num_classes)
 
     @property
     def accuracy(self) -> float:
@@ -174,7 +182,7 @@ def _figures(scores: object, *names: str) -> dict[str, float]:
     return {name: getattr(scores, name) for name in names}
 
 
-class Tally(Protocol):
+class Accumulator(Protocol):
     """What one rank has seen of a data set."""
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
@@ -184,7 +192,7 @@ class Tally(Protocol):
         """The scores of all ranks' batches together."""
 
 
-class ClassTally:
+class ClassAccumulator:
     """The class that each sample was given."""
 
     def __init__(self, data: Dataset) -> None:
@@ -201,10 +209,10 @@ class ClassTally:
         self._predicted[start : start + len(outputs)] = outputs.argmax(axis=1)
 
     def scores(self, loss: float, group: Group) -> Evaluation:
-        return _SparseEvaluation(loss, self._labels, group.sum(self._predicted), self._classes)
+        return Evaluation(loss, self._labels, group.sum(self._predicted), self._classes)
 
 
-class LabelTally:
+class LabelAccumulator:
     """How often each label was given, and rightly."""
 
     def __init__(self, data: Dataset) -> None:
@@ -223,7 +231,7 @@ class LabelTally:
         return MultilabelEvaluation(loss, accuracy, *group.sum(self._counts))
 
 
-class ErrorTally:
+class ErrorAccumulator:
     """Sums of each target's squared and absolute errors, and of its squared deviations."""
 
     def __init__(self, data: Dataset) -> None:
@@ -243,30 +251,6 @@ class ErrorTally:
     def scores(self, loss: float, group: Group) -> RegressionEvaluation:
         square, absolute, variance = group.sum(self._sums) / self._count
         return RegressionEvaluation(loss, np.sqrt(square), absolute, 1 - ratio(square, variance))
-
-
-class _SparseEvaluation(Evaluation):
-    """An `Evaluation` that holds a number a sample, until classes × classes are asked for."""
-
-    _labels: Array
-    _predicted: Array
-    _classes: int
-
-    def __init__(self, loss: float, labels: Array, predicted: Array, classes: int) -> None:
-        vars(self).update(loss=loss, _labels=labels, _predicted=predicted, _classes=classes)
-
-    @cached_property
-    def confusion(self) -> Array:
-        cells = self._labels * self._classes + self._predicted
-        return np.bincount(cells, minlength=self._classes**2).reshape(self._classes, -1)
-
-    @property
-    def class_counts(self) -> Array:
-        return np.bincount(self._labels, minlength=self._classes)
-
-    @property
-    def class_hits(self) -> Array:
-        return np.bincount(self._labels[self._labels == self._predicted], minlength=self._classes)
 
 
 def _by_target(values: Array) -> Array:

@@ -1,7 +1,7 @@
 """What training minimises: the tasks, their losses, and a loss of the user's own."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,51 +11,30 @@ from nplayers.artifact.info import LOGITS, as_logits
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device
 from nplayers.datasets import Data, Dataset, as_dataset
+from nplayers.datasets.statistics import class_counts
 from nplayers.layers import losses
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss
 from nplayers.layers.shaping import cat
+from nplayers.models import PRESETS
 
-from .fingerprints import arguments_of, function_name
-from .metrics import ClassTally, ErrorTally, LabelTally, Tally
+from .metrics import Accumulator, ClassAccumulator, ErrorAccumulator, LabelAccumulator
+from .settings import Settings
 
 LossFunction: TypeAlias = Callable[[Tensor, Any], Tensor]
-
-
-def broadcasts(loss: Callable[[Array, Array], float], outputs: Shape, targets: Shape) -> bool:
-    """Whether `loss` pairs each output with several targets, or each target with several outputs.
-
-    The shapes are one sample's. Such a loss cannot tell the order of what it stretches over, while
-    one that gives each column a meaning of its own, such as a mean and a variance, can.
-    """
-    x = np.linspace(0.2, 0.7, 2 * math.prod(outputs)).reshape(2, *outputs)
-    y = (np.arange(2 * math.prod(targets)) % 2).reshape(2, *targets)
-    if len(outputs) == len(targets):
-        pairs = enumerate(zip(outputs, targets, strict=True), 1)
-        axes = tuple(axis for axis, (one, other) in pairs if one != other)
-        if not axes or any(min(x.shape[axis], y.shape[axis]) > 1 for axis in axes):
-            return False
-        reordered = np.roll(x, 1, axes), np.roll(y, 1, axes)
-    elif math.prod(outputs) == math.prod(targets) == 1:  # Every sample meets every other's target.
-        reordered = x, np.roll(y, 1, 0)
-    else:
-        return False
-    value = loss(x, y)
-    reads_targets = not math.isclose(value, loss(x, np.zeros_like(y)), rel_tol=1e-5)
-    return reads_targets and math.isclose(value, loss(*reordered), rel_tol=1e-5)
 
 
 class Task(NamedTuple):
     """A task's usual loss, how it is scored, and the metric that sums it up."""
 
     loss: str
-    tally: Callable[[Dataset], Tally]
+    accumulator: Callable[[Dataset], Accumulator]
     metric: str
 
 
 TASKS = {
-    "classification": Task("cross-entropy", ClassTally, "accuracy"),
-    "multilabel": Task("bce", LabelTally, "f1"),
-    "regression": Task("mse", ErrorTally, "rmse"),
+    "classification": Task("cross-entropy", ClassAccumulator, "accuracy"),
+    "multilabel": Task("bce", LabelAccumulator, "f1"),
+    "regression": Task("mse", ErrorAccumulator, "rmse"),
 }
 LOSSES: dict[str, type[Loss]] = {
     "cross-entropy": CrossEntropyLoss,
@@ -116,11 +95,6 @@ class Objective:
     def name(self) -> str:
         """The loss in words that are the same in every process."""
         return repr(self.loss) if isinstance(self.loss, Loss) else function_name(self.loss)
-
-    def plan(self) -> dict[str, Any]:
-        """What a resumed run must share with the saved one."""
-        own = {} if isinstance(self.loss, Loss) else arguments_of(self.loss, "loss")
-        return {"loss": self.name} | own
 
     @property
     def takes_logits(self) -> bool:
@@ -183,12 +157,75 @@ class Objective:
                 return float(self(probe, y.astype(targets.dtype)).item())
 
         shape = self._shaped(targets, outputs).shape
-        if broadcasts(value, outputs.shape[1:], shape[1:]):
+        if _broadcasts(value, outputs.shape[1:], shape[1:]):
             wanted = ", ".join(map(str, ("N", *outputs.shape[1:])))
             raise ValueError(
                 f"the loss {self.name} broadcasts outputs of shape {outputs.shape} against "
                 f"targets of shape {shape}: give the targets the shape ({wanted})"
             )
+
+
+class _Standardized(Loss):
+    """A regression's loss in units of each target's standard deviation, so that all weigh alike."""
+
+    task = "regression"
+
+    def __init__(self, loss: Loss, deviations: Sequence[float]) -> None:
+        super().__init__()
+        self.loss, self._deviations = loss, np.array(deviations)
+
+    def __call__(self, input: Any, target: Any) -> Tensor:
+        units = self._deviations.reshape(-1, *[1] * (input.ndim - 2))
+        unit = Tensor(units).to(input.device, input.dtype)
+        return self.loss(input / unit, Tensor(target) / unit)
+
+    def __repr__(self) -> str:
+        return f"Standardised({self.loss!r})"  # Checkpoints hold this spelling.
+
+
+def run_loss(settings: Settings, train: Dataset, deviations: Sequence[float] | None) -> Loss:
+    """The loss that `settings` name. `deviations` are those of a regression's targets."""
+    name = settings.loss or TASKS[train.task].loss
+    if name not in LOSSES or LOSSES[name].task != train.task:
+        suited = [key for key, loss in LOSSES.items() if loss.task == train.task]
+        raise ValueError(f"the loss for {train.task} is {' or '.join(suited)}, not {name}")
+    options: dict[str, Any] = {}
+    # A recipe's own smoothing does not bar its network from other tasks.
+    usual = PRESETS[settings.model].recipe.label_smoothing if settings.model in PRESETS else 0
+    if train.task == "classification":
+        options["label_smoothing"] = settings.label_smoothing
+    elif settings.label_smoothing not in (0, usual):
+        raise ValueError(f"label smoothing is for classification, and the task is {train.task}")
+    if settings.class_weights is not None:
+        key = "weight" if train.task == "classification" else "pos_weight"
+        options[key] = _class_weights(settings.class_weights, train)
+    loss = LOSSES[name](**options)
+    return loss if deviations is None else _Standardized(loss, deviations)
+
+
+def _class_weights(text: str, train: Dataset) -> np.ndarray:
+    if train.task == "regression":
+        raise ValueError("a regression has no classes to weigh")
+    if text == "balanced":
+        counts = np.maximum(list(class_counts(train).values()), 1)
+        if train.task == "multilabel":
+            return np.asarray(np.maximum(len(train) - counts, 1) / counts)
+        return np.asarray(len(train) / len(counts) / counts)
+    try:
+        weights = np.array(text.split(","), float)
+    except ValueError:
+        weights = np.empty(0)
+    if len(weights) != len(train.classes):
+        raise ValueError(
+            f"the class weights are balanced, or {len(train.classes)} numbers with commas between "
+            f"them, not {text!r}"
+        )
+    return weights
+
+
+def function_name(function: object) -> str:
+    """The name of a function, or of a callable object's class."""
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _as_loss(loss: str | LossFunction) -> LossFunction:
@@ -210,3 +247,26 @@ def _task_of_targets(data: Data) -> str:
     if math.prod(targets.shape[1:]) == 1:
         return "classification"
     return "multilabel" if np.isin(targets, (0, 1)).all() else "regression"
+
+
+def _broadcasts(loss: Callable[[Array, Array], float], outputs: Shape, targets: Shape) -> bool:
+    """Whether `loss` pairs each output with several targets, or each target with several outputs.
+
+    The shapes are one sample's. Such a loss cannot tell the order of what it stretches over, while
+    one that gives each column a meaning of its own, such as a mean and a variance, can.
+    """
+    x = np.linspace(0.2, 0.7, 2 * math.prod(outputs)).reshape(2, *outputs)
+    y = (np.arange(2 * math.prod(targets)) % 2).reshape(2, *targets)
+    if len(outputs) == len(targets):
+        pairs = enumerate(zip(outputs, targets, strict=True), 1)
+        axes = tuple(axis for axis, (one, other) in pairs if one != other)
+        if not axes or any(min(x.shape[axis], y.shape[axis]) > 1 for axis in axes):
+            return False
+        reordered = np.roll(x, 1, axes), np.roll(y, 1, axes)
+    elif math.prod(outputs) == math.prod(targets) == 1:  # Every sample meets every other's target.
+        reordered = x, np.roll(y, 1, 0)
+    else:
+        return False
+    value = loss(x, y)
+    reads_targets = not math.isclose(value, loss(x, np.zeros_like(y)), rel_tol=1e-5)
+    return reads_targets and math.isclose(value, loss(*reordered), rel_tol=1e-5)

@@ -22,8 +22,6 @@ from nplayers.layers import BatchNorm, Module, TensorConv2d
 from nplayers.layers.linear import Weighted
 from nplayers.models.presets import fine_tuning_adam
 
-from .fingerprints import arguments_of, plain
-
 # Without a BatchNorm behind it a weight's scale matters, and the full rate would swamp it.
 _UNNORMALISED_SHARE = 0.2
 _SGD = {"orthogonalize": False, "momentum": 0.85}
@@ -99,16 +97,11 @@ SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
 
 @dataclass(frozen=True)
 class Update:
-    """From gradients to new weights: clipping, the optimiser, and its schedule.
-
-    `momentum` and `options` are those asked for, since a schedule may change the optimiser's.
-    """
+    """From gradients to new weights: clipping, the optimiser, and its schedule."""
 
     optimizer: Optimizer
     schedule: Schedule | None = None
-    momentum: float | None = None
     max_norm: float | None = None
-    options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.max_norm is not None and not self.max_norm > 0:
@@ -134,43 +127,13 @@ class Update:
         if isinstance(self.schedule, ReduceLROnPlateau):
             self.schedule.step(loss)
 
-    def plan(self) -> dict[str, Any]:
-        """What a resumed run must share with the saved one."""
-        return {
-            "optimizer": type(self.optimizer).__name__,
-            "lr": initial_rates(self.optimizer),
-            "weight_decay": [float(g.get("weight_decay", 0)) for g in self.optimizer.param_groups],
-            "momentum": self.momentum,
-            "optimizer_options": repr(sorted(self.options.items())) if self.options else None,
-            "schedule": "constant" if self.schedule is None else type(self.schedule).__name__,
-            "clip_grad_norm": self.max_norm,
-            **self._group_options(),
-            **arguments_of(self.schedule, "schedule"),
-        }
-
     def check_rate(self, loaded: Mapping[str, Any]) -> None:
-        """Refuse a change that `plan` cannot show, such as one in a schedule's own function."""
+        """Refuse a change that the plan cannot show, such as one in a schedule's own function."""
         rate = loaded["optimizer"]["param_groups"][0]["lr"]
         if not math.isclose(rate, self.lr, rel_tol=1e-6):
             raise ValueError(
                 f"the schedule has changed, and gives the rate {self.lr:.3g}, not {rate:.3g}"
             )
-
-    def schedule_lengths(self) -> list[str]:
-        """The keys of `plan` that count the schedule's steps, and so may grow with the epochs."""
-        schedule = self.schedule if isinstance(self.schedule, LRScheduler) else None
-        return [k for k, value in arguments_of(schedule, "schedule").items() if type(value) is int]
-
-    def _group_options(self) -> dict[str, Any]:
-        """The optimiser's other options, which loading its state would replace without a word."""
-        groups = self.optimizer.param_groups
-        scheduled = self.schedule.options(0) if isinstance(self.schedule, LRScheduler) else {}
-        others = ("params", "lr", "initial_lr", "weight_decay", *scheduled)
-        return {
-            f"the optimiser's {key}": [plain(group.get(key)) for group in groups]
-            for key in groups[0]
-            if key not in others
-        }
 
     def state_dict(self) -> dict[str, Any]:
         """The optimiser's state and the schedule's."""

@@ -20,6 +20,7 @@ from nplayers.reports import save_text
 
 from .metrics import Scores, beside_baseline, metric_name, worded
 from .objective import TASKS
+from .settings import DATA_OPTIONS
 
 # The metrics that an epoch keeps. The first that it has sums it up.
 _METRICS = ("rmse", "f1", "accuracy")
@@ -29,8 +30,6 @@ _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_noinv_fmt}{po
 METRICS, CURVES = "metrics.json", "curves.png"
 # Where the balanced accuracy is worth a mention: the largest class over an even share.
 _UNBALANCED = 1.2
-# The readers' options that describe the files, and that an artifact therefore does not supply.
-_FILE_OPTIONS = ("encoding", "sheet", "decimal")
 
 
 @dataclass(frozen=True)
@@ -284,11 +283,12 @@ def _next_command(metrics: Mapping[str, Any], artifact: Path, data: str | None) 
     if not metrics["test_samples"]:
         return ["inspect", str(artifact)]
     settings = metrics["settings"]
-    options = {"dataset": settings["dataset"], "data": data}
-    options |= {key: settings["data_options"].get(key) for key in _FILE_OPTIONS}
-    flags = [word for k, v in options.items() if v is not None for word in (f"--{k}", str(v))]
-    skip = ["--skip-unreadable"] if settings["data_options"].get("skip_unreadable") else []
-    return ["evaluate", str(artifact), *flags, *skip]
+    words = ["evaluate", str(artifact), "--dataset", settings["dataset"]]
+    words += [] if data is None else ["--data", data]
+    for name, option in DATA_OPTIONS.items():
+        if option.of_file:
+            words += option.words(name, settings["data_options"].get(name))
+    return words
 
 
 def _duration(seconds: float) -> str:

@@ -2,7 +2,8 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,26 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array
 from nplayers.autograd.schedules import LRScheduler
 from nplayers.datasets import Dataset
+from nplayers.files import owning
 from nplayers.layers.config import config_of
+from nplayers.layers.losses import Loss
 
-from .checkpoint import Checkpoint, StrPath, read_checkpoint, refusing_inconsistent
-from .checks import outputs_of
+from .checkpoint import Checkpoint, read_checkpoint, refusing_inconsistent
+from .evaluation import outputs_of
 from .fingerprints import (
     activations_of,
-    differences,
+    arguments_of,
     fingerprint,
     is_library_only,
     layer_change,
     layers_of,
+    plain,
 )
 from .loop import Trainer
+from .objective import function_name
+from .optimizers import Update, initial_rates
+from .parallel import Group
+from .settings import FREE_ON_RESUME, StrPath, differences
 
 # The share of the largest output by which another device or engine may differ, with room to spare.
 _ROUNDING = 0.01
@@ -34,32 +42,43 @@ _DATA = (
 )
 
 
+@contextmanager
+def locked_checkpoint(
+    path: StrPath | None, name: object, refuse: Callable[[], None], group: Group
+) -> Iterator[Checkpoint | None]:
+    """Hold the lock on `path` during the block, and give every rank the checkpoint there, if any.
+
+    Messages call it `name`. `refuse` raises, under the lock, if what is there must not be resumed.
+    """
+    with ExitStack() as lock:
+        saved = None
+        if path is not None and group.rank == 0:
+            lock.enter_context(owning(Path(path), name))
+            refuse()
+            saved = read_checkpoint(path) if Path(path).exists() else None
+        if saved is not None and "own_loop" in saved.state:
+            raise ValueError(
+                f"{path} is from save_checkpoint: load_checkpoint restores it, not fit"
+            )
+        yield group.broadcast(saved)
+
+
 class Saver:
     """Writes a trainer's state to `path`, with the plan that a resumed run must share."""
 
     def __init__(
-        self, trainer: Trainer, path: StrPath, record: ModelInfo, settings: Mapping[str, Any]
+        self,
+        trainer: Trainer,
+        path: StrPath,
+        record: ModelInfo,
+        options: Mapping[str, Any],
+        settings: Mapping[str, Any],
     ) -> None:
         self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
         model = trainer.model
         self._layers = layers_of(model)
         self._activations = activations_of(model, record.input_shape)
-        frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
-        self._plan = {
-            **trainer.sampling.plan(),
-            **trainer.update.plan(),
-            **trainer.objective.plan(),
-            "training data": _size_and_labels(trainer.train),
-            "validation data": _size_and_labels(trainer.validation),
-            "the training samples' fingerprint": record.samples,
-            "the validation samples' fingerprint": fingerprint(trainer.validation),
-            "classes": record.classes,
-            "frozen parameters": frozen,
-            "frozen statistics": [n for n, m in model.named_modules() if m.statistics_frozen],
-            "early stopping": trainer.stopping.patience is not None,
-            "keep": trainer.keep,
-            "scales": trainer.shrinking and [float(each) for each in trainer.shrinking.scales],
-        }
+        self._plan = _plan(trainer, options, record)
 
     def save(self) -> None:
         """Write the checkpoint."""
@@ -96,7 +115,7 @@ class Saver:
             if (start := state["start"]) is not None:
                 trainer.load_state_dict(start)  # so that a bad one is refused now, not hours later
             trainer.load_state_dict(state)
-            stored = state.get("probe")
+            stored = state["probe"]
             # A layer that is random even in evaluation mode differs from itself, and tells nothing.
             changed = _differ(stored, probe := self._sample_outputs()) and not _differ(
                 probe, self._sample_outputs()
@@ -110,19 +129,19 @@ class Saver:
         trainer.start = start
         if difference and trainer.group.rank == 0:
             warnings.warn(
-                f"{difference}, so the result will differ from a run without a stop", stacklevel=3
+                f"{difference}, so the result will differ from a run without a stop", stacklevel=4
             )
         trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
 
     def _refuse_another_run(self, state: Mapping[str, Any]) -> None:
         trainer, path, epochs = self._trainer, self._path, self._trainer.stopping.epochs
         with refusing_inconsistent(path):
-            free = trainer.update.schedule_lengths() if state["epochs"] != epochs else []
+            free = _schedule_lengths(trainer.update) if state["epochs"] != epochs else []
             fixed = {key: value for key, value in self._plan.items() if key not in free}
-            # An older file holds less of the plan.
+            # What a file does not record, such as a later argument, cannot be compared.
             changes = differences(self._plan | state["plan"], fixed)
             other_data = differences(self._plan | state["plan"], {key: fixed[key] for key in _DATA})
-            layer = layer_change(state.get("layers", self._layers), self._layers)
+            layer = layer_change(state["layers"] or self._layers, self._layers)
             begun = len(state["history"]["step_losses"]) / trainer.steps_per_epoch
         # The data comes first, since a layer's arguments may be its statistics.
         if other_data:
@@ -138,10 +157,10 @@ class Saver:
         """What more epochs change for the trainer, which has loaded `state`."""
         trainer, update = self._trainer, self._trainer.update
         planned, epochs = state["epochs"], trainer.stopping.epochs
-        lengths = update.schedule_lengths()
+        lengths = _schedule_lengths(update)
         is_as_long = lengths and all(state["plan"].get(k) == self._plan[k] for k in lengths)
         is_stretched = isinstance(update.schedule, LRScheduler) and not is_as_long
-        if planned != epochs and (is_stretched or trainer.shrinking is not None):
+        if planned != epochs and (is_stretched or trainer.resizing is not None):
             what = "schedule" if is_stretched else "schedule of scales"
             return f"the {what} was laid out for {planned} epochs and now spans {epochs}"
         update.check_rate(state)
@@ -155,16 +174,55 @@ class Saver:
         return outputs_of(model, self._trainer.train.take(slice(2))).numpy()
 
 
-def find_checkpoint(path: StrPath, resume: bool) -> Checkpoint | None:
-    """The checkpoint to continue from, if there is one. Without `resume`, any file is refused."""
-    if not Path(path).exists():
-        return None
-    if not resume:
-        raise FileExistsError(f"{path} exists: pass resume=True to continue it, or another path")
-    saved = read_checkpoint(path)
-    if "own_loop" in saved.state:
-        raise ValueError(f"{path} is from save_checkpoint: load_checkpoint restores it, not fit")
-    return saved
+def _plan(trainer: Trainer, options: Mapping[str, Any], record: ModelInfo) -> dict[str, Any]:
+    """What a resumed run must share with the saved one: `fit`'s `options`, and what they came to.
+
+    Checkpoints hold these keys, and only a key that a file holds is compared. So to rename one,
+    rename it in `upgrade` too, or its check is off for stored files.
+    """
+    model, objective, augment = trainer.model, trainer.objective, trainer.sampling.augment
+    own_loss = None if isinstance(objective.loss, Loss) else objective.loss
+    given = options["optimizer_options"]
+    return {
+        **{name: plain(value) for name, value in options.items() if name not in FREE_ON_RESUME},
+        "full_batches": options["full_batches"] or None,
+        "optimizer_options": repr(sorted(given.items())) if given else None,
+        **_plan_of_update(trainer.update),
+        "augment": None if augment is None else function_name(augment),
+        **arguments_of(augment, "augmentation"),
+        "loss": objective.name,
+        **arguments_of(own_loss, "loss"),
+        "training data": _size_and_labels(trainer.train),
+        "validation data": _size_and_labels(trainer.validation),
+        "the training samples' fingerprint": record.samples,
+        "the validation samples' fingerprint": fingerprint(trainer.validation),
+        "classes": record.classes,
+        "frozen parameters": [n for n, each in model.named_parameters() if not each.requires_grad],
+        "frozen statistics": [n for n, each in model.named_modules() if each.statistics_frozen],
+        "early stopping": trainer.stopping.patience is not None,
+    }
+
+
+def _plan_of_update(update: Update) -> dict[str, Any]:
+    """The optimizer's and the schedule's arguments, which loading their state would replace."""
+    groups, schedule = update.optimizer.param_groups, update.schedule
+    scheduled = schedule.options(0) if isinstance(schedule, LRScheduler) else {}
+    apart = ("params", "lr", "initial_lr", "weight_decay", *scheduled)
+    others = [key for key in groups[0] if key not in apart]
+    return {
+        "optimizer": type(update.optimizer).__name__,
+        "lr": initial_rates(update.optimizer),
+        "weight_decay": [float(group.get("weight_decay", 0)) for group in groups],
+        "schedule": "constant" if schedule is None else type(schedule).__name__,
+        **{f"the optimiser's {key}": [plain(group.get(key)) for group in groups] for key in others},
+        **arguments_of(schedule, "schedule"),
+    }
+
+
+def _schedule_lengths(update: Update) -> list[str]:
+    """The keys of the plan that count the schedule's steps, and so may grow with the epochs."""
+    schedule = update.schedule if isinstance(update.schedule, LRScheduler) else None
+    return [key for key, value in arguments_of(schedule, "schedule").items() if type(value) is int]
 
 
 def _size_and_labels(data: Dataset | None) -> str:

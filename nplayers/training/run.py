@@ -1,45 +1,61 @@
 """A whole run: settings in; a checkpoint, an artifact, metrics and learning curves out."""
 
+import difflib
+import re
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nplayers import datasets
 from nplayers.artifact import Program, load
+from nplayers.autograd import manual_seed
 from nplayers.autograd.backend import resolve_device
-from nplayers.datasets import Dataset
-from nplayers.datasets.catalogue import OWN_DATA
+from nplayers.datasets import Dataset, MissingSplit
+from nplayers.datasets.catalogue import OWN_DATA, splits_of
+from nplayers.datasets.classes import matched
 from nplayers.datasets.statistics import check_learnable, copies_of, warn_of_copies
-from nplayers.files import check_replaceable, owning
+from nplayers.files import check_replaceable, printable
 from nplayers.folding import fold
+from nplayers.folding.checking import checked_lower
 from nplayers.kernels import get_num_threads, set_num_threads
 from nplayers.layers import Module
+from nplayers.layers.losses import Loss
 
 from . import report
-from .checkpoint import Checkpoint, StrPath, read_checkpoint
-from .checks import spread_samples
-from .evaluation import evaluate
-from .fitting import fit
+from .checkpoint import Checkpoint, model_of_run, refusing_inconsistent
+from .evaluation import evaluate, spread_samples
+from .fitting import split_off, train_model, training_set
 from .metrics import baseline
+from .objective import Objective, run_loss
 from .parallel import Group
-from .preparation import Prepared, prepare
 from .report import CURVES, METRICS, Epoch, Progress
-from .settings import Settings
+from .resume import locked_checkpoint
+from .settings import FREE_ON_RESUME, Settings, StrPath
 
 ARTIFACT, CHECKPOINT = "model.h5", "checkpoint.h5"
-# A resumed run may go on for longer, and its data may have moved.
-_FREE_ON_RESUME = ("epochs", "min_steps", "patience", "max_steps", "data")
-
+_VALIDATION_FRACTION = 0.2
 # Training samples on which the program is compared with the model. More would only cost time.
 _CHECKED = 128
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """The parts of a run. `stored` is what its checkpoint keeps as its `settings`."""
+
+    model: Module
+    loss: Loss
+    train: Dataset
+    validation: Dataset | None
+    test: Dataset | None
+    stored: dict[str, Any]
+
+
 def run_experiment(
-    settings: Settings,
+    settings: Settings | Mapping[str, Any],
     out: StrPath,
     *,
     resume: bool = False,
@@ -53,6 +69,9 @@ def run_experiment(
 ) -> dict[str, Any]:
     """Train, fold and test a model as `nplayers train` does, and return its metrics.
 
+    `settings` may be a dict of only some fields, as the command's flags are. The others then come
+    from the checkpoint that is resumed, or else from the preset's recipe.
+
     The folder `out` gets checkpoint.h5, model.h5, metrics.json and, where matplotlib is installed,
     curves.png. One that holds a run is refused unless `resume`, and one in use always. The saved
     artifact is scored on the test set once, at the end, unless `test` is false. `like` is an
@@ -63,34 +82,32 @@ def run_experiment(
     device = resolve_device(device)
     if device == "cuda":
         group.select_gpu()
-    with ExitStack() as cleanup:
-        resumed = None
-        if group.rank == 0:
-            if out.exists() and not out.is_dir():
-                raise NotADirectoryError(f"{out} is a file, but --out needs a folder")
-            cleanup.enter_context(owning(out / ARTIFACT, out))
-            resumed = _run_to_resume(out, settings, resume)
-        if (resumed := group.broadcast(resumed)) is not None:
-            settings = settings.continuing(resumed.settings)
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"{out} is a file, but --out needs a folder")
+    lock = locked_checkpoint(out / CHECKPOINT, out, lambda: _check_folder(out, resume), group)
+    with lock as saved, ExitStack() as cleanup:
+        settled = _settle(settings, saved, out, resume, shown) if group.rank == 0 else None
+        settings = cast(Settings, group.broadcast(settled))
         with group.rank_zero_first():
-            run = prepare(settings, test, resumed or like, resumed is not None)
-        run = _without_copies(run, settings, resumed)
+            run = prepare(settings, test, saved or like, saved is not None)
+        run = _without_copies(run, settings, saved)
         if group.rank == 0:
             _review_data(run, settings, shown)
         facts = _facts(run, settings) | {"device": device, "ranks": group.size, "threads": threads}
         shown.say(report.introduction(facts))
         cleanup.callback(set_num_threads, get_num_threads())
         set_num_threads(threads)
-        history = fit(
-            run.model.to(device),
-            run.train,
-            run.validation,
-            loss=run.loss,
-            **settings.fit_arguments(),
+        train = training_set(run.train, run.model.to(device), saved)
+        history = train_model(
+            run.model,
+            train,
+            None if run.validation is None else matched(run.validation, train.classes),
+            Objective(run.loss, train.task),
+            settings.fit_arguments(),
             checkpoint=out / CHECKPOINT,
-            resume=resume,
+            saved=saved,
             settings=run.stored | settings.paths_from(out),
-            progress=progress,
+            progress=shown,
             on_epoch=on_epoch,
             group=group,
         )
@@ -106,11 +123,11 @@ def run_experiment(
     return group.broadcast(metrics)
 
 
-def _run_to_resume(out: Path, settings: Settings, resume: bool) -> Checkpoint | None:
-    """The checkpoint in `out` without its arrays, if there is one. Other content is refused."""
+def _check_folder(out: Path, resume: bool) -> None:
+    """Refuse a folder that holds a run which is not to be resumed, or other files of its names."""
     found = [name for name in (CHECKPOINT, ARTIFACT, METRICS, CURVES) if (out / name).exists()]
     if not found:
-        return None
+        return
     if CHECKPOINT not in found:
         raise FileExistsError(f"{out} holds {found[0]} but no {CHECKPOINT}: choose another --out")
     if not resume:
@@ -118,10 +135,118 @@ def _run_to_resume(out: Path, settings: Settings, resume: bool) -> Checkpoint | 
     check_replaceable(out / ARTIFACT, "artifact")
     check_replaceable(out / METRICS, "metrics")
     check_replaceable(out / CURVES, "plot")
-    saved = read_checkpoint(out / CHECKPOINT)
-    if changes := settings.continuing(saved.settings).changes_from(saved.settings, _FREE_ON_RESUME):
+
+
+def _settle(
+    given: Settings | Mapping[str, Any],
+    saved: Checkpoint | None,
+    out: Path,
+    resume: bool,
+    shown: Progress,
+) -> Settings:
+    """The run's whole settings. They are refused if they differ from those of a `saved` run."""
+    if saved is None:
+        if isinstance(given, Settings):
+            return given
+        if resume and "model" not in given:
+            refuse_a_mistyped_run(out, names_data=bool(given.get("data") or given.get("dataset")))
+        return new_settings(given, shown)
+    path = out / CHECKPOINT
+    if not saved.is_of_run:
+        raise ValueError(f"{path} was written by fit, so only fit can resume it")
+    if not isinstance(given, Settings):
+        folder = path.resolve().parent
+        with refusing_inconsistent(path):
+            stored = Settings.from_stored(saved.settings, folder)
+        given = stored.resumed(folder, **given)
+    settings = given.continuing(saved.settings)
+    if changes := settings.changes_from(saved.settings, FREE_ON_RESUME):
         raise ValueError(f"cannot resume {out} with other settings: {changes}")
-    return replace(saved, weights={}, state={})
+    return settings
+
+
+def new_settings(given: Mapping[str, Any], shown: Progress) -> Settings:
+    """The settings of a new run or sweep. Says which flags the data has filled in."""
+    settings = Settings.from_recipe(**given)
+    keys = [key for key in ("dataset", "model") if key in settings.chosen]
+    if keys and settings.data is not None:
+        flags = " ".join(f"--{key} {getattr(settings, key)}" for key in keys)
+        shown.say(printable(f"chosen for {settings.data}: {flags}"))
+    return settings
+
+
+def refuse_a_mistyped_run(out: Path, names_data: bool) -> None:
+    """With nothing to resume and no model named, a new run starts only if the command means one."""
+    # Runs that differ only in a number are a series.
+    others = [path.parent.name for path in out.parent.glob(f"*/{CHECKPOINT}")]
+    others = [name for name in others if re.sub(r"\d", "", name) != re.sub(r"\d", "", out.name)]
+    similar = difflib.get_close_matches(out.name, others, 1, cutoff=0.7)
+    if similar or not names_data:
+        guess = f", but {out.with_name(similar[0])} does" if similar else ""
+        raise FileNotFoundError(
+            f"{out} holds no run to resume{guess}: correct --out, or to start a new run, name its "
+            "--model or leave out --resume"
+        )
+
+
+def prepare(
+    settings: Settings, test: bool, like: Checkpoint | None = None, resuming: bool = False
+) -> Prepared:
+    """Load the data and build the model. A fault in either shows now, not after training.
+
+    `like` is an earlier run on the same data. When `resuming`, no pretrained weights are read.
+    """
+    train, validation, test_set = _load_splits(settings, test, like)
+    normalize = settings.normalize and not settings.pretrained
+    targets = datasets.target_statistics(train) if train.task == "regression" else None
+    stored = settings.to_json() | {
+        "statistics": datasets.channel_statistics(train) if normalize else None,
+        "target_statistics": targets,
+    }
+    loss = run_loss(settings, train, None if targets is None else targets[1])
+    manual_seed(settings.seed)
+    weights = False if resuming else settings.pretrained or False
+    model = model_of_run(settings.model, train.sample_shape, len(train.classes), stored, weights)
+    _check_model(model, train)
+    return Prepared(model, loss, train, validation, test_set, stored)
+
+
+def _load_splits(
+    settings: Settings, test: bool, like: Checkpoint | None
+) -> tuple[Dataset, Dataset | None, Dataset | None]:
+    options = settings.data_options
+    if like is not None and like.is_of_run:
+        axes = {"like": like} if like.settings["channels_last"] else {}
+        options = like.settings["implied_options"] | options | axes
+    read = splits_of(settings.dataset, settings.data, **options)
+    train, test_set = read("train"), None
+    held_out: Dataset | float = _VALIDATION_FRACTION
+    if settings.validation == "test":
+        held_out = test_set = read("test")
+    elif not isinstance(settings.validation, str):
+        held_out = settings.validation
+    elif settings.dataset != "tiny-imagenet":  # whose "val" serves as the test set
+        with suppress(MissingSplit):
+            held_out = read("val")
+    if test and test_set is None:
+        with suppress(MissingSplit):
+            test_set = read("test")
+    scored = matched(test_set, train.classes) if test and test_set is not None else None
+    return *split_off(train, held_out, settings.seed), scored
+
+
+def _check_model(model: Module, train: Dataset) -> None:
+    """Refuse now a model that could not be folded after hours of training."""
+    try:
+        checked_lower(model, train.sample_shape)
+    except TypeError as error:
+        raise ValueError(f"the model could not be saved as an artifact: {error}") from error
+    wanted = (len(train.classes), *train.labels.shape[2:])
+    shape = tuple(model.output_shape(train.sample_shape))
+    is_one_score = train.task == "classification" and wanted == (2,) and shape in ((1,), ())
+    if shape != wanted and not is_one_score:
+        has = f"targets of shape {wanted}" if train.task == "regression" else f"{wanted[0]} classes"
+        raise ValueError(f"the model's output has shape {shape}, but the data has {has}")
 
 
 def _without_copies(run: Prepared, settings: Settings, resumed: Checkpoint | None) -> Prepared:
@@ -132,7 +257,7 @@ def _without_copies(run: Prepared, settings: Settings, resumed: Checkpoint | Non
     if settings.dataset not in OWN_DATA:
         return run
 
-    def distinct(data: datasets.Dataset | None, split: str) -> datasets.Dataset | None:
+    def distinct(data: Dataset | None, split: str) -> Dataset | None:
         if data is None or not (copies := copies_of(run.train, data)).any():
             return data
         if copies.all():
@@ -144,7 +269,7 @@ def _without_copies(run: Prepared, settings: Settings, resumed: Checkpoint | Non
         return rest
 
     # A run goes on with the validation set that it began with.
-    is_distinct = resumed is None or resumed.settings.get("distinct_validation", False)
+    is_distinct = resumed is None or resumed.settings["distinct_validation"]
     return replace(
         run,
         test=distinct(run.test, "test"),
@@ -179,7 +304,7 @@ def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
     # Until the new ones are written, old reports would pass for the new artifact's.
     for name in (METRICS, CURVES):
         (out / name).unlink(missing_ok=True)
-    program = save_artifact(run.model, run.train, out / ARTIFACT, device)
+    program = _save_artifact(run.model, run.train, out / ARTIFACT, device)
     scores = None if run.test is None else evaluate(program, run.test, loss=run.loss)
     return report.score_metrics(scores, run.train.task) | {
         "baseline": None if run.test is None else baseline(run.test),
@@ -189,7 +314,7 @@ def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
     }
 
 
-def save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Program:
+def _save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Program:
     """Fold `model` into `path`, and return the file as loaded. One that differs is not saved."""
     samples = spread_samples(train, _CHECKED)
     program = fold(model, train.sample_shape, check=samples)

@@ -1,4 +1,4 @@
-"""The settings of a whole run: a preset's recipe, and the model and data that it is applied to."""
+"""The settings of a run: its options, each declared once, and the choice of those not given."""
 
 import json
 import os
@@ -6,88 +6,84 @@ import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from nplayers import datasets, models
 from nplayers.autograd.backend import Shape
+from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.images.folder import in_proportion
 from nplayers.models import PRESETS, Recipe
+from nplayers.models.recipe import Option, options_of
 
-from .checkpoint import StrPath, read_checkpoint, refusing_inconsistent
-from .fingerprints import differences
+StrPath = str | os.PathLike[str]
 
 DEFAULT_MODEL = "lenet-cl"
 PRETRAINED_MODEL = "resnet18"
 PHOTOGRAPHS = ("cifar10", "cifar100", "tiny-imagenet")
 """The sets in which a mirror image is known to keep its class."""
 
-_OWN = ("folder", "npz", "table")
 # Convolutions, pools and random crops need a side of this many pixels or steps.
 _MIN_SIDE = 4
 
 _MUON_LR = 0.1
-_MODEL = ("model", "options", "normalize", "pretrained", "unfreeze")
-_DATA = ("dataset", "data", "data_options", "validation")
 _PATHS = ("data", "model", "pretrained")
+# These only confirm how the data is read. Fingerprints tell if a run without them read it alike.
 _CONFIRMING = (("white", 65535), ("labels", "folders"))
-_LOSS = ("loss", "label_smoothing", "class_weights")
 
-
-def choose_dataset(model: str | None, data: str | None, pretrained: bool) -> str:
-    """The reader for the path `data`, or without one, the model's usual set."""
-    preset = PRESETS.get(model or (PRETRAINED_MODEL if pretrained else DEFAULT_MODEL))
-    if data is None:
-        if preset is None:
-            raise ValueError(f"say which dataset to train {model} on, with --data or --dataset")
-        return preset.dataset
-    if model is None and not Path(data).expanduser().exists():
-        raise FileNotFoundError(
-            f"{data} does not exist. To download a published set, name it with --dataset"
-        )
-    return datasets.detect(data, None if preset is None else preset.dataset)
-
-
-def was_downloaded(dataset: str, data: str | None) -> bool:
-    """Whether a saved run took a published set from the cache, since `data` does not hold it."""
-    if data is None or dataset in _OWN:
-        return False
-    try:
-        return datasets.detect(data, dataset) != dataset
-    except ValueError:
-        return True
-
-
-def choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) -> str:
-    """The preset for the samples: rows, signals or images."""
-    if dataset not in _OWN:
-        return DEFAULT_MODEL
-    channels, *sides = _sample_shape(dataset, data, options)
-    if dataset == "npz" and sides and channels > max(sides[-1], _MIN_SIDE):
-        raise ValueError(
-            f"the samples of {data} have {channels} channels on their first axis, and a last axis "
-            f"of {sides[-1]}. If that holds the channels, save np.moveaxis(x, -1, 1); if not, "
-            "name a --model"
-        )
-    if min(sides, default=0) < _MIN_SIDE:
-        return "mlp"
-    return {1: "cnn-1d", 2: "cnn-fast"}.get(len(sides), "mlp")
-
-
-def pretrained_size(
-    side: int, dataset: str, data: str | None, options: Mapping[str, Any]
-) -> int | list[int]:
-    """The size of images for weights that expect `side`, in the proportions that all share."""
-    if dataset not in ("folder", "npz") or data is None:
-        return side
-    size = _sample_shape(dataset, data, options)[1:]
-    if len(size) != 2 or size[0] == size[1]:
-        return side
-    return list(in_proportion(size, side, 2 * side))
-
-
-def _sample_shape(dataset: str, data: str | None, options: Mapping[str, Any]) -> Shape:
-    with warnings.catch_warnings(action="ignore"):  # The run reads the data again, and warns then.
-        return datasets.load(dataset, data, "train", **options).sample_shape
+# The readers' options, which `Settings.data_options` hands to `datasets.load`.
+DATA_OPTIONS = {
+    "image_size": Option("size", "resize images to N×N or H×W", "N|HxW", group="data"),
+    "channels": Option("int", "make images grayscale or color", choices=(1, 3), group="data"),
+    "resize": Option(
+        "text",
+        "how to change an image's proportions",
+        choices=("crop", "pad", "stretch"),
+        group="data",
+    ),
+    "white": Option(
+        "float",
+        "what stands for white in 16- and 32-bit images",
+        "VALUE",
+        group="data",
+        inherited=True,
+    ),
+    "labels": Option(
+        "text",
+        "CIFAR-100's 100 or 20 classes; or for images, their folders' names, despite a table",
+        choices=("fine", "coarse", "folders"),
+        group="data",
+        inherited=True,
+    ),
+    "test_size": Option(
+        "float",
+        "of a folder, npz or table without splits, to hold out for testing (default: 0.2)",
+        "FRACTION",
+        group="data",
+        inherited=True,
+    ),
+    "skip_unreadable": Option(
+        "present", "leave out and count the images that cannot be read", group="data", of_file=True
+    ),
+    "task": Option(
+        "text",
+        "one class per sample, several labels, or numbers (default: what the data says)",
+        choices=tuple(datasets.TASKS),
+        group="data",
+    ),
+    "target": Option("columns", "the columns to predict", group="tables"),
+    "ignore": Option("columns", "the columns that are not inputs", group="tables"),
+    "window": Option(
+        "count", "cut a recording into samples of this length", "STEPS", group="tables"
+    ),
+    "hop": Option("count", "from one window to the next", "STEPS", group="tables"),
+    "encoding": Option(
+        "text", "of text, such as cp1252 (default: UTF-8)", "NAME", group="tables", of_file=True
+    ),
+    "sheet": Option("text", "of an .xlsx file", "NAME", group="tables", of_file=True),
+    "decimal": Option(
+        "text", "a point or a comma", "MARK", choices=(".", ","), group="tables", of_file=True
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,29 +91,113 @@ class Settings(Recipe):
     """All that decides a run's result: the fields of `Recipe` and these. See `from_recipe`.
 
     `model` is a preset's name or "file.py:function", and is built with `options`. `dataset`, `data`
-    and `data_options` go to `datasets.load`. `validation` is a count or a fraction of the training
-    set to hold out (0 for none); "auto" takes the data's own validation split or else a fifth;
-    "test" watches the test set, whose accuracy is then no longer an unbiased estimate.
-    `pretrained` is True or a file of weights to start from, and `unfreeze` trains them all, not
-    only a new head. `loss` is a name, by default the task's usual one, and `class_weights` is
-    "balanced" or numbers with commas between them. `chosen` names the fields that `from_recipe`
-    took from the data, and is not stored. The other fields are `fit`'s.
+    and `data_options` go to `datasets.load`. `chosen` names the fields that `from_recipe` took from
+    the data, and is not stored.
     """
 
-    model: str
-    dataset: str
-    options: dict[str, Any] = field(default_factory=dict)
-    data: str | None = None
+    model: Annotated[
+        str,
+        Option(
+            "text",
+            f"{', '.join(PRESETS)}; or your own, as file.py:function (default: mlp for rows, "
+            f"cnn-1d for signals, cnn-fast for your images, {DEFAULT_MODEL} for a published set)",
+            "NAME",
+            group="model",
+            for_fit=False,
+        ),
+    ]
+    dataset: Annotated[
+        str,
+        Option(
+            "text",
+            f"{', '.join(datasets.NAMES)} (default: what --data holds); shapes is generated",
+            "NAME",
+            choices=tuple(datasets.NAMES),
+            group="data",
+            for_fit=False,
+        ),
+    ]
+    options: Annotated[
+        dict[str, Any],
+        Option(
+            "pairs",
+            "an argument of the preset or the function, such as depth=8; may be repeated",
+            flag="--option",
+            group="model",
+            for_fit=False,
+        ),
+    ] = field(default_factory=dict)
+    data: Annotated[
+        str | None,
+        Option(
+            "text",
+            "the data's file, folder or archive (default: a published set is downloaded)",
+            "PATH",
+            group="data",
+            for_fit=False,
+            free=True,
+        ),
+    ] = None
     data_options: dict[str, Any] = field(default_factory=dict)
-    validation: float | str = "auto"
-    pretrained: bool | str | None = None
-    unfreeze: bool = False
-    loss: str | None = None
-    class_weights: str | None = None
-    momentum: float | None = None
-    patience: int | None = None
-    max_steps: int | None = None
-    seed: int = 0
+    validation: Annotated[
+        float | str,
+        Option(
+            "validation",
+            "a count or a fraction of the training set to hold out, 0 for none; auto (default): "
+            "the data's own validation split, or else a fifth; test: train on everything and watch "
+            "the test set, which makes the test accuracy optimistic",
+            "SIZE",
+            for_fit=False,
+        ),
+    ] = "auto"
+    pretrained: Annotated[
+        bool | str | None,
+        Option(
+            "file",
+            "train a new head on published weights, or on those of this .safetensors file",
+            group="model",
+            for_fit=False,
+        ),
+    ] = None
+    unfreeze: Annotated[
+        bool, Option("switch", "with --pretrained, train every layer", group="model", for_fit=False)
+    ] = False
+    loss: Annotated[
+        str | None, Option("text", "(default: the task's usual one)", for_fit=False)
+    ] = None
+    class_weights: Annotated[
+        str | None,
+        Option(
+            "text",
+            "balanced, so that rare classes count as much as common ones; or such as 1,2.5,1",
+            "WEIGHTS",
+            for_fit=False,
+        ),
+    ] = None
+    momentum: Annotated[
+        float | None,
+        Option("float", "for sgd (default: 0.9), rmsprop (0) or muon (0.6)", in_sweep=False),
+    ] = None
+    patience: Annotated[
+        int | None,
+        Option(
+            "count",
+            "stop after N epochs without a new lowest validation loss, and keep the best weights",
+            "N",
+            free=True,
+        ),
+    ] = None
+    max_steps: Annotated[
+        int | None,
+        Option(
+            "count",
+            "stop at this step, and print the loss by step; --resume continues exactly",
+            "N",
+            free=True,
+            in_sweep=False,
+        ),
+    ] = None
+    seed: Annotated[int, Option("int", "(default: 0)", "N")] = 0
     chosen: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -149,10 +229,10 @@ class Settings(Recipe):
         pretrained, chosen = bool(changes.get("pretrained")), {"flip"}
         dataset = changes.pop("dataset", None)
         if dataset is None:
-            dataset = choose_dataset(model, data, pretrained)
+            dataset = _choose_dataset(model, data, pretrained)
             chosen |= {"dataset"} if data is not None else set()
         if model is None:
-            model = PRETRAINED_MODEL if pretrained else choose_model(dataset, data, options)
+            model = PRETRAINED_MODEL if pretrained else _choose_model(dataset, data, options)
             chosen |= {"model", *(each.name for each in fields(Recipe))}
         if pretrained:
             weights = models.pretrained_weights(model)
@@ -160,7 +240,7 @@ class Settings(Recipe):
             expected = dict(weights.data_options)
             if "image_size" not in options:
                 side = expected["image_size"]
-                expected["image_size"] = pretrained_size(side, dataset, data, options)
+                expected["image_size"] = _pretrained_size(side, dataset, data, options)
                 chosen.add("image_size")
             changes["data_options"] = expected | options
         else:
@@ -206,37 +286,42 @@ class Settings(Recipe):
         return replace(self, **changes, chosen=self.chosen - changes.keys())
 
     @classmethod
-    def from_checkpoint(cls, path: StrPath, **changes: Any) -> Self:
-        """The settings that a run was saved with, less `max_steps`, with `changes`."""
-        stored = read_checkpoint(path).settings
-        if "model" not in stored:
-            raise ValueError(f"{path} was written by fit, so only fit can resume it")
-        with refusing_inconsistent(path):
-            known = {f.name: stored[f.name] for f in fields(cls) if f.name in stored}
-            saved = replace(cls(**known), max_steps=None, chosen=frozenset())
-            run = Path(path).resolve().parent
-            if place := stored.get("data_path"):
-                saved = replace(saved, data=_found_again(saved.data, run, place))
-            if was_downloaded(saved.dataset, saved.data):
-                saved = replace(saved, data=None)
+    def from_stored(cls, stored: Mapping[str, Any], run: Path) -> Self:
+        """The settings that the checkpoint in the folder `run` holds, less `max_steps`."""
+        saved = cls(**{key: stored[key] for key in (*OPTIONS, "data_options")})
+        data = saved.data
+        if place := stored["data_path"]:
+            data = _found_again(data, run, place)
+        return replace(
+            saved, data=None if _was_downloaded(saved.dataset, data) else data, max_steps=None
+        )
+
+    def resumed(self, run: Path, **changes: Any) -> Self:
+        """These stored settings of the folder `run`, with the `changes` of whoever resumes it."""
         # A file that could choose the code to run would be as unsafe as a pickle.
-        if saved.model not in PRESETS and "model" not in changes:
-            file, colon, function = saved.model.rpartition(":")
+        if self.model not in PRESETS and "model" not in changes:
+            file, colon, function = self.model.rpartition(":")
             name = f"{_found_again(file, run, file)}{colon}{function}"
             raise ValueError(f"to resume a model of your own, name it again: --model {name}")
-        changes["data_options"] = saved.data_options | changes.get("data_options", {})
-        return saved._updated(changes)
+        changes["data_options"] = self.data_options | changes.get("data_options", {})
+        return self._updated(changes)
 
     def changes_from(self, saved: Mapping[str, Any], free: Collection[str]) -> str:
         """How these differ from `saved` settings, but for the `free` ones, in words."""
-        defaults = {f.name: f.default for f in fields(self) if f.default is not MISSING}
-        old, new = (_without_paths(each) for each in (defaults | dict(saved), self.to_json()))
+        old, new = _without_paths(saved), _without_paths(self.to_json())
         return differences(old, {key: value for key, value in new.items() if key not in free})
 
     def fit_arguments(self) -> dict[str, Any]:
         """The fields that `fit` takes under the same names."""
-        others = (*_MODEL, *_DATA, *_LOSS, "chosen")
-        return {key: value for key, value in vars(self).items() if key not in others}
+        return {name: getattr(self, name) for name in FIT_OPTIONS}
+
+    def flags(self) -> list[str]:
+        """The flags of `nplayers train` that give these settings."""
+        values, options = self.to_json(), OPTIONS | DATA_OPTIONS
+        values |= values.pop("data_options")
+        if missing := sorted(values.keys() - options.keys()):
+            raise ValueError(f"the reader's option {missing[0]} has no flag")
+        return [word for name, value in values.items() for word in options[name].words(name, value)]
 
     def to_json(self, folder: StrPath | None = None) -> dict[str, Any]:
         """The fields as JSON would give them back. Absolute paths become relative to `folder`."""
@@ -260,6 +345,79 @@ class Settings(Recipe):
         return {key: stored[key] for key in _PATHS} | {"data_path": place}
 
 
+OPTIONS = options_of(Settings)
+FIT_OPTIONS = [name for name, option in OPTIONS.items() if option.for_fit]
+FREE_ON_RESUME = [name for name, option in OPTIONS.items() if option.free]
+DEFAULTS = {
+    each.name: each.default
+    for each in fields(Settings)
+    if each.name in OPTIONS and each.default is not MISSING
+}
+
+
+def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """Each setting in `given` that was saved otherwise, in words; empty if there is none."""
+    changed = [key for key in given if saved.get(key) != given[key]]
+    return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)
+
+
+def _choose_dataset(model: str | None, data: str | None, pretrained: bool) -> str:
+    """The reader for the path `data`, or without one, the model's usual set."""
+    preset = PRESETS.get(model or (PRETRAINED_MODEL if pretrained else DEFAULT_MODEL))
+    if data is None:
+        if preset is None:
+            raise ValueError(f"say which dataset to train {model} on, with --data or --dataset")
+        return preset.dataset
+    if model is None and not Path(data).expanduser().exists():
+        raise FileNotFoundError(
+            f"{data} does not exist. To download a published set, name it with --dataset"
+        )
+    return datasets.detect(data, None if preset is None else preset.dataset)
+
+
+def _was_downloaded(dataset: str, data: str | None) -> bool:
+    """Whether a saved run took a published set from the cache, since `data` does not hold it."""
+    if data is None or dataset in OWN_DATA:
+        return False
+    try:
+        return datasets.detect(data, dataset) != dataset
+    except ValueError:
+        return True
+
+
+def _choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) -> str:
+    """The preset for the samples: rows, signals or images."""
+    if dataset not in OWN_DATA:
+        return DEFAULT_MODEL
+    channels, *sides = _sample_shape(dataset, data, options)
+    if dataset == "npz" and sides and channels > max(sides[-1], _MIN_SIDE):
+        raise ValueError(
+            f"the samples of {data} have {channels} channels on their first axis, and a last axis "
+            f"of {sides[-1]}. If that holds the channels, save np.moveaxis(x, -1, 1); if not, "
+            "name a --model"
+        )
+    if min(sides, default=0) < _MIN_SIDE:
+        return "mlp"
+    return {1: "cnn-1d", 2: "cnn-fast"}.get(len(sides), "mlp")
+
+
+def _pretrained_size(
+    side: int, dataset: str, data: str | None, options: Mapping[str, Any]
+) -> int | list[int]:
+    """The size of images for weights that expect `side`, in the proportions that all share."""
+    if dataset not in ("folder", "npz") or data is None:
+        return side
+    size = _sample_shape(dataset, data, options)[1:]
+    if len(size) != 2 or size[0] == size[1]:
+        return side
+    return list(in_proportion(size, side, 2 * side))
+
+
+def _sample_shape(dataset: str, data: str | None, options: Mapping[str, Any]) -> Shape:
+    with warnings.catch_warnings(action="ignore"):  # The run reads the data again, and warns then.
+        return datasets.load(dataset, data, "train", **options).sample_shape
+
+
 def _relative(path: str, folder: StrPath) -> str:
     """The way from `folder` to `path`. A link keeps its own name, which readers look at."""
     given = Path(path).expanduser()
@@ -278,10 +436,7 @@ def _found_again(given: str | None, run: Path, way: str) -> str | None:
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Files may move or be named from another folder. Fingerprints tell if they are the same.
-
-    They also tell if a run that was begun without the flags that confirm a reading read alike.
-    """
+    """Files may move or be named from another folder. Fingerprints tell if they are the same."""
     model = Path(str(settings.get("model"))).name
     options = dict(settings.get("data_options") or {})
     options = {key: value for key, value in options.items() if (key, value) not in _CONFIRMING}

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.artifact import hdf5
 from nplayers.cli import main
 from nplayers.training import Settings, run_experiment
 from tests.support.layouts import save_picture
@@ -270,11 +271,11 @@ def test_fine_tuning_that_cannot_be_is_refused(run, flags, message):
 def test_a_run_from_before_the_record_resumes(run):
     settings = Settings.from_recipe("mine.py:build", dataset="npz", data="data.npz", epochs=1)
     run_experiment(settings, "run")
-    tree = nl.storage.read("run/checkpoint.h5", "checkpoint")
+    tree = hdf5.read("run/checkpoint.h5", "checkpoint")
     for key in ("min_steps", "loss", "pretrained", "unfreeze", "reflect", "data_path"):
         del tree["settings"][key]
     del tree["state"]["trained_on"], tree["state"]["layers"], tree["state"]["plan"]["loss"]
-    nl.storage.write("run/checkpoint.h5", "checkpoint", tree)
+    hdf5.write("run/checkpoint.h5", "checkpoint", tree)
     run("train --resume --model mine.py:build --epochs 2")
     assert read()["epochs"] == 2
 

@@ -14,7 +14,7 @@ from nplayers.cli import main
 from nplayers.models import build
 from nplayers.models.fast import RECIPE
 from nplayers.training import Settings
-from nplayers.training.batches import Shrinking
+from nplayers.training.batches import ProgressiveResizing
 from nplayers.training.optimizers import muon_for
 from tests.support.fast_recipe import tinted, trained
 from tests.support.mpi import MPIEXEC, ROOT, needs_mpi
@@ -65,15 +65,15 @@ def test_tensor_pool_in_any_layout(order, rng):
 
 
 def test_shrinking_takes_means_over_areas(rng):
-    x, shrink = rng.random((2, 3, 8, 12)), Shrinking((0.75, 1), 4)
+    x, shrink = rng.random((2, 3, 8, 12)), ProgressiveResizing((0.75, 1), 4)
     expected = x.repeat(3, 2).repeat(3, 3).reshape(2, 3, 6, 4, 9, 4).mean((3, 5))
     np.testing.assert_allclose(shrink(x, 1), expected)
     assert shrink(x, 2) is x
-    assert Shrinking((0.5, 1), 1)(x, 0) is x
+    assert ProgressiveResizing((0.5, 1), 1)(x, 0) is x
     with pytest.raises(ValueError, match="global pool"):
         shrink.check(build("lenet"), (3, 32, 32))
     with pytest.raises(ValueError, match="end with 1"):
-        Shrinking((0.5,), 2).check(build("cnn-fast"), (3, 32, 32))
+        ProgressiveResizing((0.5,), 2).check(build("cnn-fast"), (3, 32, 32))
 
 
 @pytest.mark.parametrize("name", ["resnet8", "mobilenet-tiny", "lenet"])

@@ -9,7 +9,6 @@ import pytest
 
 import nplayers as nl
 from nplayers.datasets import Dataset
-from nplayers.training import Evaluation
 from nplayers.training.fingerprints import record_training, trained_on_already
 from tests.support.tiny import images, network
 
@@ -312,13 +311,6 @@ def test_memory_for_scores_goes_with_the_samples_not_the_classes_squared(rng):
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
-
-
-def test_an_evaluation_is_still_made_from_its_confusion():
-    made = Evaluation(0.5, np.array([[3, 0], [1, 1]]))
-    assert made.metrics == {"accuracy": 0.8, "balanced_accuracy": 0.75, "majority_share": 0.6}
-    scores = dataclasses.asdict(nl.evaluate(perfect(), one_hot([0, 1, 2])))
-    assert scores["confusion"].tolist() == np.eye(3).tolist()
 
 
 @pytest.mark.parametrize(
