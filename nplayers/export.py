@@ -10,7 +10,7 @@ from pathlib import Path
 from nplayers import codegen
 from nplayers.artifact import Program
 from nplayers.artifact.instructions import input_notes, output_note
-from nplayers.artifact.precision import check_float32
+from nplayers.artifact.program import check_float32
 from nplayers.files import C_MARK, check_replaceable, writing
 from nplayers.onnx.exporting import to_onnx
 
@@ -63,13 +63,13 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     header = source.with_suffix(".h")
     for file in (source, header):
         check_replaceable(file, "c")
-    planned = codegen.generate(program.stages, program.input_shape, compact)
+    generated = codegen.generate(program.graph, program.input_shape, compact)
     check_float32(program)
     with writing(header, "c") as new_header, writing(source, "c") as new_source:
-        new_header.write_text(_header(program, name, planned), encoding="ascii", newline="\n")
+        new_header.write_text(_header(program, name, generated), encoding="ascii", newline="\n")
         with new_source.open("w", encoding="utf-8", newline="\n") as stream:
             stream.write(f'{C_MARK} {name}.h says how to use it. */\n\n#include "{name}.h"\n\n')
-            stream.writelines(planned.text(f"{name}_run"))
+            stream.writelines(generated.text(f"{name}_run"))
 
 
 def _name(path: Path) -> str:
@@ -88,7 +88,7 @@ def _name(path: Path) -> str:
     return name
 
 
-def _header(program: Program, name: str, planned: codegen.CSource) -> str:
+def _header(program: Program, name: str, generated: codegen.CSource) -> str:
     macro = name.upper()
     lists = {"CLASS": program.classes, "COLUMN": program.trained_on.columns}
     # Users' names stay out of the comment, which they could end.
@@ -96,7 +96,7 @@ def _header(program: Program, name: str, planned: codegen.CSource) -> str:
         f"The input has shape {program.input_shape}, in C order: the last axis varies fastest. "
         + " ".join(input_notes(program, f"{macro}_COLUMN_NAMES")),
         f"The output has shape {program.output_shape}, in C order. {output_note(program)}",
-        f"The weights take {planned.weight_bytes:,} bytes of constant memory. An optimised build "
+        f"The weights take {generated.weight_bytes:,} bytes of constant memory. An optimised build "
         f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
         "-O3 -march=native -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
     ]
@@ -109,7 +109,7 @@ def _header(program: Program, name: str, planned: codegen.CSource) -> str:
         notes="\n *\n".join(map(comment.fill, notes)),
         inputs=math.prod(program.input_shape),
         outputs=math.prod(program.output_shape),
-        workspace=planned.workspace_bytes,
+        workspace=generated.workspace_bytes,
         names="".join(_names(f"{macro}_{kind}", each) for kind, each in lists.items() if each),
     )
 

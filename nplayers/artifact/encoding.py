@@ -1,45 +1,29 @@
-"""Primitives to and from the plain data that a file holds."""
+"""An artifact's description: primitives to and from plain data, and older files as today's."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from nplayers.runtime.activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
-from nplayers.runtime.affine import Affine, Constant, Dense, ScaleShift
-from nplayers.runtime.convolution import (
-    AveragePool,
-    Convolution,
-    MaxPool,
-    TensorConvolution,
-    TransposedConvolution,
-)
-from nplayers.runtime.graph import Graph
-from nplayers.runtime.joins import Add, Concat, Multiply, Where
-from nplayers.runtime.primitive import Primitive
-from nplayers.runtime.respro import Block, Collapsed, SplitBlock, Stencil
-from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
-from nplayers.runtime.skip import Skip
+from nplayers.runtime import KINDS, Primitive
 
 from .hdf5 import Limits
 
-_CLASSES: tuple[type[Primitive], ...] = (
-    *(Convolution, TransposedConvolution, TensorConvolution, AveragePool, MaxPool),
-    *(Dense, ScaleShift, Rectifier, Clip, Binarize, Reshape, Transpose),
-    *(Skip, Block, Collapsed, SplitBlock, Stencil),
-    *(Graph, Add, Multiply, Concat, Where),
-    *(Affine, Constant, Elementwise, Reduce, Softmax, Slice, Pad, Take),
-)
 
-ALL_KINDS = {each.kind: each for each in _CLASSES}
-"""What a file can hold, by name."""
+def upgrade(tree: dict[str, Any]) -> dict[str, Any]:
+    """The description in an artifact of any release, as this release would have written it.
 
-KINDS = {each.kind: each for each in _CLASSES if each.version == 1}
-"""What a file of version 1 can hold."""
+    The first files have no record of training, and note the kind of their outputs in the report.
+    """
+    report = dict(tree.get("report") or {})
+    record = dict(report.get("trained_on") or {})
+    if report.get("outputs") and not record.get("outputs"):
+        report["trained_on"] = record | {"outputs": report["outputs"]}
+    return tree | {"report": report}
 
 
 def encode(value: Any) -> Any:
     """Each primitive in `value` as a dictionary of its `kind` and its fields."""
     if isinstance(value, Primitive):
-        if ALL_KINDS.get(getattr(value, "kind", "")) is not type(value):
+        if KINDS.get(getattr(value, "kind", "")) is not type(value):
             raise TypeError(
                 f"{type(value).__name__} cannot be saved, as a file holds no code: "
                 "lower to the primitives of nplayers.runtime"
@@ -82,6 +66,6 @@ def _census(encoded: Any) -> Iterator[tuple[type[Primitive], int]]:
 
 
 def _kind(fields: dict[str, Any]) -> type[Primitive]:
-    if (kind := fields.get("kind")) not in ALL_KINDS:
+    if (kind := fields.get("kind")) not in KINDS:
         raise ValueError(f"{kind!r} is not a kind of stage that this release knows")
-    return ALL_KINDS[kind]
+    return KINDS[kind]

@@ -26,10 +26,11 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.files import guess_format, writing
+from nplayers.runtime import KINDS
 
 FORMAT_NAME = "nplayers"
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = max(kind.version for kind in KINDS.values())
 """The newest version that this release reads. A file is written in the lowest that holds it."""
 
 REFERENCE_KEY = "$array"

@@ -1,20 +1,28 @@
 """A program's way through a single sample on the CPU, worked out once."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import single
-from nplayers.kernels.single import Step
-from nplayers.runtime.activations import Clip, Rectifier
-from nplayers.runtime.affine import Dense
-from nplayers.runtime.convolution import AveragePool, Convolution, MaxPool
-from nplayers.runtime.graph import Graph
-from nplayers.runtime.joins import Add
-from nplayers.runtime.shaping import Reshape
+from nplayers.runtime import (
+    Add,
+    AveragePool,
+    Clip,
+    Convolution,
+    Dense,
+    Graph,
+    MaxPool,
+    Rectifier,
+    Reshape,
+)
+
+_Kernel: TypeAlias = Callable[..., Array]
 
 # Past this many numbers in a node's arrays, the usual kernels' tiles, threads and Winograd pay.
 _SMALL = 1 << 18
@@ -22,35 +30,24 @@ _SMALL = 1 << 18
 _FEW_TAPS = 3
 
 
-def plan(graph: Graph, shape: Shape) -> Step:
+def for_one_sample(graph: Graph, shape: Shape) -> _Kernel:
     """A function that does what `graph.run` does for a batch of one, with far fewer calls."""
-    shapes, steps = graph.shapes(shape), []
-    for (primitive, inputs), after, dead in zip(
-        graph.nodes, shapes[1:], graph.last_uses, strict=True
-    ):
+    shapes, kernels = graph.shapes(shape), []
+    for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
         before = [shapes[value] for value in inputs]
         size = max(map(math.prod, (after, *before, *(each.shape for each in primitive.arrays()))))
-        planner = _PLANNERS.get(type(primitive)) if size <= _SMALL else None
-        steps.append(((planner and planner(primitive, *before)) or primitive.run, inputs, dead))
-
-    def run(x: Array) -> Array:
-        values = [x]
-        for step, inputs, dead in steps:
-            values.append(step(*map(values.__getitem__, inputs)))
-            for value in dead:
-                values[value] = None
-        return values[-1]
-
-    return run
+        make = _KERNELS.get(type(primitive)) if size <= _SMALL else None
+        kernels.append((make and make(primitive, *before)) or primitive.run)
+    return functools.partial(graph.evaluate, kernels)
 
 
-def _convolution(stage: Convolution, shape: Shape) -> Step | None:
+def _convolution(stage: Convolution, shape: Shape) -> _Kernel | None:
     if stage.groups > 1 or stage.workspace(shape) > _SMALL:
         return None
     return single.convolver(stage.weight, stage.bias, stage.axes(shape))
 
 
-def _pool(stage: AveragePool | MaxPool, shape: Shape) -> Step | None:
+def _pool(stage: AveragePool | MaxPool, shape: Shape) -> _Kernel | None:
     axes = stage.axes(shape)
     if any(axis.start or axis.extent > axis.size or axis.taps > _FEW_TAPS for axis in axes):
         return None
@@ -59,11 +56,11 @@ def _pool(stage: AveragePool | MaxPool, shape: Shape) -> Step | None:
     return single.pooler(np.add, axes, 1 / math.prod(stage.kernel_size))
 
 
-def _rectifier(stage: Rectifier, shape: Shape) -> Step | None:
+def _rectifier(stage: Rectifier, shape: Shape) -> _Kernel | None:
     return single.relu if stage.slope is None else None
 
 
-_PLANNERS: dict[type, Callable[..., Step | None]] = {
+_KERNELS: dict[type, Callable[..., _Kernel | None]] = {
     Convolution: _convolution,
     AveragePool: _pool,
     MaxPool: _pool,

@@ -1,18 +1,12 @@
 """What float32 can bear: shifts that cancel, and outputs compared on samples."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
-from nplayers.runtime import chains
-from nplayers.runtime.affine import Affine, Dense, ScaleShift
-from nplayers.runtime.convolution import Convolution
-from nplayers.runtime.graph import Graph
-from nplayers.runtime.primitive import Primitive, Stages
-from nplayers.runtime.respro import Block
+from nplayers.runtime import Affine, Block, Convolution, Dense, Graph, Primitive, ScaleShift
 
 from .info import ModelInfo
 
@@ -30,20 +24,6 @@ _CHECK_WORK = 1 << 31
 _FEWEST_SAMPLES, _SYNTHETIC_SAMPLES = 2, 8
 # Outputs this many times larger than the small ones are masked, and do not set the others' scale.
 _MASKED = 1e3
-
-
-class _Model(Protocol):
-    """What `check_float32` needs of a `Program`."""
-
-    @property
-    def stages(self) -> Stages: ...
-
-    input_shape: Shape
-    dtype: Any
-    report: dict[str, Any]
-
-    @property
-    def trained_on(self) -> ModelInfo: ...
 
 
 def largest(array: Array | None) -> float:
@@ -123,56 +103,33 @@ def relative_errors(found: Array, expected: Array) -> Array:
     return errors.reshape(len(errors), -1).max(axis=1)
 
 
-def outputs(stages: Stages, x: Array, device: str = "cpu") -> Array:
-    """What some stages give for a few samples of floats, on the host."""
+def outputs(graph: Graph, x: Array, device: str = "cpu") -> Array:
+    """What a graph gives for a few samples of floats, on the host."""
     with np.errstate(all="ignore"):
-        return to_host(chains.run(stages, to_device(x, device)))
+        return to_host(graph.run(to_device(x, device)))
 
 
-def float32_agrees(stages: Stages, x: Array) -> bool:
-    """Whether float64 stages give their outputs for these samples in float32 too."""
+def float32_agrees(graph: Graph, x: Array) -> bool:
+    """Whether a float64 graph gives its outputs for these samples in float32 too."""
 
     def run(dtype: Any) -> Array:
-        converted = [stage.map_arrays(lambda a: to_host(a).astype(dtype)) for stage in stages]
-        return outputs(converted, x.astype(dtype))
+        return outputs(graph.map_arrays(lambda a: to_host(a).astype(dtype)), x.astype(dtype))
 
     with np.errstate(all="ignore"):
         expected, found = run(np.float64), run(np.float32)
     return bool(np.isfinite(expected).any() and relative_errors(found, expected).max() <= AGREEMENT)
 
 
-def check_float32(program: _Model) -> None:
-    """Refuse a float64 program, unless samples show that float32 gives its results.
+def float32_problem(graph: Graph, shape: Shape, info: ModelInfo) -> str | None:
+    """Why a float64 graph may not bear float32, as far as that shows without real samples.
 
-    The verdict on real samples is `fold`'s. Synthetic ones cannot vouch for a large shift, since
-    they miss the inputs that it cancels.
+    Synthetic samples cannot vouch for a large shift, since they miss the inputs that it cancels.
     """
-    if program.dtype == np.float32:
-        return
-    stages, shape, verdict = (
-        program.stages,
-        program.input_shape,
-        program.report.get("float32_agrees"),
-    )
-    if verdict is not None:
-        problem = None if verdict else "float32 gives other outputs on its samples"
-    elif any(any(large_shifts(Graph.of(chain))) for chain in _chains(stages, shape)):
-        problem = (
+    blocks = (Graph.of(stage.inner()) for stage, _ in graph.walk(shape) if isinstance(stage, Block))
+    if any(any(large_shifts(each)) for each in (graph, *blocks)):
+        return (
             "it adds a large constant, which float32 may lose (to test that, give fold real "
             "samples as check=)"
         )
-    else:
-        x = synthetic_samples(shape, program.trained_on, chains.multiply_adds(stages, shape))
-        problem = None if float32_agrees(stages, x) else "float32 gives other outputs on noise"
-    if problem:
-        raise ValueError(
-            f"C and ONNX compute in float32, but this program is float64, and {problem}. Subtract "
-            "any large offset from the inputs beforehand, and fold model.to(dtype='float32'). "
-            "Program(program.stages, program.input_shape) rounds this one as it is"
-        )
-
-
-def _chains(stages: Stages, shape: Shape) -> Sequence[Stages]:
-    """A chain, and the layers of each block in it."""
-    blocks = (stage for stage, _ in chains.walk(stages, shape) if isinstance(stage, Block))
-    return [stages, *(block.inner() for block in blocks)]
+    x = synthetic_samples(shape, info, graph.total_multiply_adds(shape))
+    return None if float32_agrees(graph, x) else "float32 gives other outputs on noise"

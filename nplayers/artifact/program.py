@@ -1,4 +1,4 @@
-"""A chain of primitives that runs, saves and loads: the artifact."""
+"""A graph of primitives that runs, saves and loads: the artifact."""
 
 from __future__ import annotations
 
@@ -25,15 +25,13 @@ from nplayers.files import printable
 from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 from nplayers.reports import plain_table
-from nplayers.runtime import chains
-from nplayers.runtime.chains import as_stages
-from nplayers.runtime.graph import Graph
+from nplayers.runtime.graph import Graph, Skip, as_stages, as_stored, chain, cut
 from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
 
 from . import hdf5, latency, predicting
-from .encoding import check_size, decode, encode, format_version
+from .encoding import check_size, decode, encode, format_version, upgrade
 from .info import LOGITS, ModelInfo, kind_of_outputs
-from .precision import check_float32
+from .precision import float32_problem
 from .predicting import check_scale
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
@@ -45,7 +43,8 @@ class Program:
     """A folded model, from `fold` or `load`. Call it on a batch; several threads may at once.
 
     Attributes:
-        stages: The primitives, in order. Branches are inside a `Skip` or a `Graph`.
+        graph: The primitives, as one flat `Graph`.
+        stages: The same as a chain, whose branches are inside a `Skip` or a `Graph`.
         input_shape, output_shape: The shapes of one sample.
         dtype: The type of the arrays and of the output, float32 or float64.
         device: "cpu" or "cuda".
@@ -59,7 +58,7 @@ class Program:
 
     def __init__(
         self,
-        stages: Stages,
+        stages: Graph | Stages,
         input_shape: Sequence[int],
         dtype: Any = np.float32,
         classes: Sequence[str] | None = None,
@@ -70,34 +69,37 @@ class Program:
         self.dtype, self.device = np.dtype(dtype), resolve_device(device)
         if self.dtype not in (np.float32, np.float64):
             raise ValueError(f"a program computes in float32 or float64, not {self.dtype}")
-        self.stages = tuple(stage.map_arrays(self._adopt) for stage in as_stages(stages))
+        given = stages if isinstance(stages, Graph) else chain(as_stages(stages))
         self.input_shape = as_shape(input_shape, "input_shape")
-        self.output_shape = chains.shapes(self.stages, self.input_shape)[-1]
-        self.report = dict(report or {})
-        self._info = self._described(classes, preprocessing)
-        self.report = self._report(self._info)
+        self.output_shape = given.output_shape(self.input_shape)
+        self.graph = as_stored(Graph.of([given]).map_arrays(self._adopt), self.input_shape)
+        report = dict(report or {})
+        self._recorded = _record(report, classes, preprocessing, self.output_shape)
+        self.report = _report_with(report, self._recorded, self.output_shape)
 
-        places = list(chains.walk(self.stages, self.input_shape))
-        live = max(math.prod(self.input_shape), chains.live(self.stages, self.input_shape))
-        self._sample_bytes = self.dtype.itemsize * live
-        # A chunk stays in the cache from stage to stage, but must be worth reading the weights.
-        weights = (array.nbytes for stage, _ in places for array in stage.arrays())
-        self._chunk_bytes = max(TILE_BYTES, 2 * max(weights, default=0))
+    @cached
+    def stages(self) -> Stages:
+        return tuple(cut(self.graph, self.input_shape))
 
     @property
     def classes(self) -> list[str] | None:
-        return self._info.classes or None
+        return self._recorded.classes or None
 
     @property
     def preprocessing(self) -> dict[str, Any] | None:
-        return self._info.preprocessing
+        return self._recorded.preprocessing
 
     @cached
     def trained_on(self) -> ModelInfo:
-        if self._info.outputs is not None or self._info.task == "regression":
-            return self._info
+        if self._recorded.outputs is not None or self._recorded.task == "regression":
+            return self._recorded
         kind = kind_of_outputs(self.graph, self.input_shape)
-        return dataclasses.replace(self._info, outputs=kind)
+        return dataclasses.replace(self._recorded, outputs=kind)
+
+    @cached
+    def multiply_adds(self) -> int:
+        """The arithmetic for one sample."""
+        return self.graph.total_multiply_adds(self.input_shape)
 
     def __call__(self, inputs: Any) -> Array:
         """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
@@ -106,7 +108,7 @@ class Program:
         if batch.shape[1:] != self.input_shape or not batch.ndim:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
-        check_scale(batch, self._info)
+        check_scale(batch, self._recorded)
         if self._compiled is not None and type(batch) is np.ndarray:
             return self._compiled(batch)
         home = device_of(batch)
@@ -114,13 +116,13 @@ class Program:
             return to_device(self._compiled(to_host(batch)), home)
         if len(batch) == 1 and home == self.device == "cpu" and engine.library() is None:
             with serial_blas:
-                return self._plan(as_floats(batch, self.dtype)).copy()
+                return self._run_one(as_floats(batch, self.dtype)).copy()
         out = array_module(batch).empty((len(batch), *self.output_shape), self.dtype)
         like = out if home == self.device else to_device(out[:0], self.device)
 
         def work(chunk: slice) -> None:
             x = as_floats(to_device(batch[chunk], self.device), self.dtype)
-            out[chunk] = to_device(chains.run(self.stages, x), home)
+            out[chunk] = to_device(self.graph.run(x), home)
 
         map_tiles(work, self._chunks(len(batch), like), like)
         return out
@@ -132,48 +134,46 @@ class Program:
         BuildError says what to install.
         """
         check_float32(self)
-        compiled = Compiled(self.stages, self.input_shape)
-        settings: dict[str, Any] = self._settings() | {"dtype": "float32"}
-        program = Program(self.stages, **settings)
+        compiled = Compiled(self.graph, self.input_shape)
+        program = self._like(self.graph, dtype=np.float32, device="cpu")
         program._compiled = compiled
         return program
 
     def predict(self, inputs: Any) -> list[Any]:
         """For each sample a `Prediction`, of names and probabilities; or a regression's value.
 
-        `inputs` is a file or a folder, a PIL image, a picture's bytes, an array of one sample or
-        of several, or a list of these. Pictures and tables are prepared as they were in training.
+        `inputs` is a file or a folder, a PIL image, an image's bytes, an array of one sample or
+        of several, or a list of these. Images and tables are prepared as they were in training.
         """
         return predicting.predict(self, inputs)
 
     def to(self, device: str) -> Program:
         """The same program on another device."""
-        return Program(self.stages, **self._settings(), device=device)
+        return self._like(self.graph, device=device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact, atomically. It holds only what inference needs."""
-        stages = encode([stage.map_arrays(to_host) for stage in self.stages])
-        tree = self._settings(self._info.shipped()) | {"stages": stages}
+        info = self._recorded.shipped()
+        stages = encode(cut(self.graph.map_arrays(to_host), self.input_shape))
+        tree = {
+            "dtype": self.dtype.name,
+            "input_shape": self.input_shape,
+            "classes": info.classes if (len(info.classes),) == self.output_shape else None,
+            "preprocessing": info.preprocessing,
+            "report": _report_with(self.report, info, self.output_shape),
+            "stages": stages,
+        }
         hdf5.write(path, "artifact", tree, format_version(stages))
-
-    @cached
-    def graph(self) -> Graph:
-        """The stages as one flat graph."""
-        return Graph.of(self.stages)
-
-    @cached
-    def multiply_adds(self) -> int:
-        """The arithmetic for one sample."""
-        return chains.multiply_adds(self.stages, self.input_shape)
 
     def summary(self) -> str:
         """A table of the stages, with their sizes and cost, and what folding dropped."""
-        table = stage_table(self.stages, self.input_shape)
+        rows = _rows(chain(self.stages).placed_inner(self.input_shape))
+        table = plain_table([("stage", "output", "bytes", "multiply-adds"), *rows])
         lines = [f"input {self.input_shape}, {self.dtype}", table]
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
         lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
-        for stage, _ in chains.walk(self.stages, self.input_shape):
+        for stage, _ in self.graph.walk(self.input_shape):
             if remark := stage.remark():
                 lines.append(remark)
         if self.classes is not None:
@@ -183,75 +183,54 @@ class Program:
         return "\n".join(line if line is table else printable(line) for line in lines)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # For worker processes. Fresh stages hold none of the closures that running prepares.
-        build: Any = functools.partial(Program, **self._settings(), device=self.device)
-        stages = [stage.map_arrays(to_host) for stage in self.stages]
-        return (build, (stages,)) if self._compiled is None else (Program.compile, (build(stages),))
+        # For worker processes. A fresh graph holds none of the closures that running prepares.
+        build, graph = self._like, self.graph.map_arrays(to_host)
+        return (build, (graph,)) if self._compiled is None else (Program.compile, (build(graph),))
 
     def __repr__(self) -> str:
         kinds = ", ".join(stage.kind for stage in self.stages)
         return f"Program({self.input_shape} -> {self.output_shape}: {kinds})"
 
-    @cached
-    def _plan(self) -> Callable[[Array], Array]:
-        return latency.plan(self.graph, self.input_shape)
+    @property
+    def _like(self) -> Callable[..., Program]:
+        """The constructor, with all but the graph filled in as they are here."""
+        names = "input_shape", "dtype", "classes", "preprocessing", "report", "device"
+        return functools.partial(Program, **{name: getattr(self, name) for name in names})
 
     @cached
-    def _peak_bytes(self) -> int:
-        """A sample's share of a GPU's memory, where kernels take a whole chunk at once.
+    def _run_one(self) -> Callable[[Array], Array]:
+        return latency.for_one_sample(self.graph, self.input_shape)
 
-        That is its input, a stage's input, that stage's result and a reordered copy, and windows.
-        """
-        places = chains.walk(self.stages, self.input_shape)
-        windows = max((stage.workspace(before) for stage, before in places), default=0)
-        return int(4 * self._sample_bytes + self.dtype.itemsize * windows)
+    @cached
+    def _sample_bytes(self) -> int:
+        """The most that one sample's values take within a stage."""
+        places = chain(self.stages).placed_inner(self.input_shape)
+        sizes = [math.prod(self.input_shape), *(stage.live(before) for stage, before in places)]
+        return int(self.dtype.itemsize * max(sizes))
+
+    @cached
+    def _workspace_bytes(self) -> int:
+        """The largest array that a kernel makes for one sample."""
+        sizes = (stage.workspace(before) for stage, before in self.graph.walk(self.input_shape))
+        return int(self.dtype.itemsize * max(sizes, default=0))
+
+    @cached
+    def _chunk_bytes(self) -> int:
+        """A chunk stays in the cache from node to node, but must be worth reading the weights."""
+        weights = (
+            a.nbytes for stage, _ in self.graph.walk(self.input_shape) for a in stage.arrays()
+        )
+        return max(TILE_BYTES, 2 * max(weights, default=0))
 
     def _chunks(self, count: int, like: Array) -> list[slice]:
         if array_module(like) is not np:
-            return tiles(count, self._peak_bytes, like)
+            # A GPU's kernels take a whole chunk at once. So it holds the input, a stage's input,
+            # that stage's result and a reordered copy, and windows.
+            return tiles(count, 4 * self._sample_bytes + self._workspace_bytes, like)
         size = self._chunk_bytes
         if count >= _SHARED_SAMPLES and count * self.multiply_adds >= _SHARED_WORK:
             size = min(size, -(-count // 2) * self._sample_bytes)
         return tiles(count, self._sample_bytes, like, size)
-
-    def _described(
-        self, classes: Sequence[str] | None, preprocessing: dict[str, Any] | None
-    ) -> ModelInfo:
-        """The record in the report, completed by the other arguments."""
-        stored = ModelInfo.from_json(self.report.get("trained_on"))
-        # Numbers are no names, but two of them say that a single output scores a class.
-        is_binary = len(stored.classes) == 2 and math.prod(self.output_shape) == 1
-        known = stored.classes if stored.names or is_binary else []
-        info = dataclasses.replace(
-            stored,
-            classes=known if classes is None else [str(name) for name in classes],
-            preprocessing=stored.preprocessing if preprocessing is None else dict(preprocessing),
-            outputs=stored.outputs or self.report.get("outputs"),
-        )
-        if info.classes and not info.names_fit(self.output_shape):
-            raise ValueError(
-                f"{len(info.classes)} class names do not fit outputs of shape {self.output_shape}"
-            )
-        return info
-
-    def _report(self, info: ModelInfo) -> dict[str, Any]:
-        """The report with `info` in it, unless the file's other keys say it all."""
-        is_plain = not info.classes or (len(info.classes),) == self.output_shape
-        if is_plain and "trained_on" not in self.report:
-            return self.report
-        outputs = {} if info.outputs in (None, LOGITS) else {"outputs": info.outputs}
-        return self.report | {"trained_on": info.to_json()} | outputs
-
-    def _settings(self, info: ModelInfo | None = None) -> dict[str, Any]:
-        """The arguments but the stages and the device, as a file holds them."""
-        info = info or self._info
-        return {
-            "dtype": self.dtype.name,
-            "input_shape": self.input_shape,
-            "classes": info.classes if (len(info.classes),) == self.output_shape else None,
-            "preprocessing": info.preprocessing,
-            "report": self._report(info),
-        }
 
     def _adopt(self, array: Array) -> Array:
         """An array in this program's type and place, without denormals, which are slow."""
@@ -270,14 +249,13 @@ def load(
         if "stages" not in tree:
             raise ValueError("it lacks 'stages'")
         check_size(tree["stages"], limits)
+        tree = upgrade(tree)
         program = Program(decode(tree.pop("stages")), **tree, device=device)
-        places = chains.walk(program.stages, program.input_shape)
-        largest = max((stage.workspace(before) for stage, before in places), default=0)
+        needed = max(program._workspace_bytes, program._sample_bytes)
     except hdf5.ArtifactError as error:
         raise hdf5.ArtifactError(f"{path} {error}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise hdf5.ArtifactError(f"{path} does not describe a valid model: {error}") from error
-    needed = max(largest * program.dtype.itemsize, program._sample_bytes)
     if needed > limits.max_bytes:
         raise hdf5.ArtifactError(
             f"{path} needs {needed:,} bytes to run one sample, over the limit of "
@@ -286,18 +264,61 @@ def load(
     return program
 
 
-def stage_table(stages: Stages, shape: Shape) -> str:
-    """Each primitive's output, size and arithmetic. Those inside another are indented."""
-    heading = "stage", "output", "bytes", "multiply-adds"
-    return plain_table([heading, *_rows(chains.placed(stages, shape))])
+def check_float32(program: Program) -> None:
+    """Refuse a float64 program, unless samples show that float32 gives its results."""
+    if program.dtype == np.float32:
+        return
+    if (verdict := program.report.get("float32_agrees")) is not None:  # From `fold`'s real samples.
+        problem = None if verdict else "float32 gives other outputs on its samples"
+    else:
+        problem = float32_problem(program.graph, program.input_shape, program.trained_on)
+    if problem:
+        raise ValueError(
+            f"C and ONNX compute in float32, but this program is float64, and {problem}. Subtract "
+            "any large offset from the inputs beforehand, and fold model.to(dtype='float32'). "
+            "Program(program.stages, program.input_shape) rounds this one as it is"
+        )
+
+
+def _record(
+    report: dict[str, Any],
+    classes: Sequence[str] | None,
+    preprocessing: dict[str, Any] | None,
+    output_shape: Shape,
+) -> ModelInfo:
+    """The record in a report, with the classes and the preprocessing that were given beside it."""
+    stored = ModelInfo.from_json(report.get("trained_on"))
+    # Numbers are no names, but two of them say that a single output scores a class.
+    is_binary = len(stored.classes) == 2 and math.prod(output_shape) == 1
+    known = stored.classes if stored.names or is_binary else []
+    info = dataclasses.replace(
+        stored,
+        classes=known if classes is None else [str(name) for name in classes],
+        preprocessing=stored.preprocessing if preprocessing is None else dict(preprocessing),
+    )
+    if info.classes and not info.names_fit(output_shape):
+        raise ValueError(
+            f"{len(info.classes)} class names do not fit outputs of shape {output_shape}"
+        )
+    return info
+
+
+def _report_with(report: dict[str, Any], info: ModelInfo, output_shape: Shape) -> dict[str, Any]:
+    """`report` with the record in it, unless a file's other keys say it all."""
+    is_plain = not info.classes or (len(info.classes),) == output_shape
+    if is_plain and "trained_on" not in report:
+        return report
+    outputs = {} if info.outputs in (None, LOGITS) else {"outputs": info.outputs}
+    return report | {"trained_on": info.to_json()} | outputs
 
 
 def _rows(places: Sequence[Place], indent: str = "") -> Iterator[tuple[str, ...]]:
+    """Each primitive's output, size and arithmetic. Those inside another are indented."""
     for stage, before in places:
         size = sum(array.nbytes for array in stage.arrays())
         cost = stage.multiply_adds(before)
         yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
-        if isinstance(stage, Graph):
+        if isinstance(stage, Graph) and not isinstance(stage, Skip):
             yield from _node_rows(stage, before, indent + "  ")
         else:
             yield from _rows(stage.placed_inner(before), indent + "  ")

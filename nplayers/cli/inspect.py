@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 def _memory_in_c(program: Program) -> str:
     try:
         fast, compact = (
-            codegen.generate(program.stages, program.input_shape, each) for each in (False, True)
+            codegen.generate(program.graph, program.input_shape, each) for each in (False, True)
         )
     except ValueError as error:
         return f"in C: {error}"

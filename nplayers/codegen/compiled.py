@@ -15,8 +15,8 @@ from nplayers.kernels.threads import map_threads
 from nplayers.native import building
 from nplayers.native.geometry import round_up
 from nplayers.native.pointers import ALIGNED_IN_C_ORDER, pointer_to
-from nplayers.runtime import chains
-from nplayers.runtime.primitive import Stages, as_floats
+from nplayers.runtime import Graph
+from nplayers.runtime.primitive import as_floats
 
 from .source import fingerprint, generate
 
@@ -29,19 +29,19 @@ _FLOAT = np.dtype(np.float32)
 class Compiled:
     """Runs batches through the calls that `export.to_c` writes. Any thread may call."""
 
-    def __init__(self, stages: Stages, input_shape: Shape) -> None:
-        self._input_shape, self._output_shape = input_shape, chains.shapes(stages, input_shape)[-1]
+    def __init__(self, graph: Graph, input_shape: Shape) -> None:
+        self._input_shape, self._output_shape = input_shape, graph.output_shape(input_shape)
         library = building.load(
             "model",
-            fingerprint(stages, input_shape),
-            lambda: generate(stages, input_shape).batch_text(),
+            fingerprint(graph, input_shape),
+            lambda: generate(graph, input_shape).batch_text(),
         )
         if os.name == "posix":  # The library holds the weights, so it should go with the program.
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         self._workspace_bytes = ctypes.c_ssize_t.in_dll(library, "workspace_bytes").value
         self._run = library.run_batch
         self._run.restype = None
-        work = chains.multiply_adds(stages, input_shape) + math.prod(input_shape)
+        work = graph.total_multiply_adds(input_shape) + math.prod(input_shape)
         group = ctypes.c_ssize_t.in_dll(library, "group_samples").value
         self._at_once = round_up(max(_CALL_WORK // work, 1), group)
         self._local = threading.local()

@@ -27,7 +27,7 @@ from nplayers.runtime.primitive import Primitive, Stages
 from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 
 from . import windows
-from .schedule import Schedule, Struct, Value, Word, no_activation
+from .schedule import Schedule, Struct, View, Word, no_activation
 from .windows import Filters
 
 _MOST_AXES = 8
@@ -47,7 +47,7 @@ _REDUCING = "inference/reducing.h"
 _REDUCTIONS = {"sum": "TOTAL", "mean": "TOTAL", "max": "LARGEST", "min": "SMALLEST"}
 
 
-def combine(schedule: Schedule, operation: str, *operands: Value) -> Value:
+def combine(schedule: Schedule, operation: str, *operands: View) -> View:
     """One of combining.h's operations, on values of one rank that broadcast."""
     inputs = [schedule.viewed(each) for each in operands]
     shape = tuple(map(max, zip(*(each.shape for each in inputs), strict=True)))
@@ -71,7 +71,7 @@ def combine(schedule: Schedule, operation: str, *operands: Value) -> Value:
     return out
 
 
-def clip(schedule: Schedule, x: Value, low: float, high: float) -> Value:
+def clip(schedule: Schedule, x: View, low: float, high: float) -> View:
     """x between two limits: by the kernel that makes it, if that can still be asked."""
     call = schedule.open_call(x)
     if not (call and call.activation):
@@ -84,7 +84,7 @@ def clip(schedule: Schedule, x: Value, low: float, high: float) -> Value:
     return x
 
 
-def apply(schedule: Schedule, x: Value, name: str, expression: str, parameter: float) -> Value:
+def apply(schedule: Schedule, x: View, name: str, expression: str, parameter: float) -> View:
     """A C expression of `x` and `a`, which must come from this library and not from a file."""
     name = f"apply_{name}"
     schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorisable(expression))
@@ -95,8 +95,8 @@ def apply(schedule: Schedule, x: Value, name: str, expression: str, parameter: f
 
 
 def along(
-    schedule: Schedule, x: Value, axes: Sequence[int], shape: Shape
-) -> tuple[Value, Value, tuple[int, int, int]]:
+    schedule: Schedule, x: View, axes: Sequence[int], shape: Shape
+) -> tuple[View, View, tuple[int, int, int]]:
     """`x` with `axes` together in memory, room for a result, and reducing.h's three sizes."""
     x = schedule.viewed(x)
     first = x.order.index(max(axes, key=x.sizes.__getitem__))
@@ -108,13 +108,13 @@ def along(
 
 
 @functools.singledispatch
-def emit(stage: Primitive, schedule: Schedule, /, *inputs: Value) -> Value:
+def emit(stage: Primitive, schedule: Schedule, /, *inputs: View) -> View:
     """Add the calls of one primitive, and give its output."""
     raise ValueError(f"{type(stage).__name__} is not one of the primitives that C can run")
 
 
 @emit.register
-def convolution(stage: Convolution, schedule: Schedule, x: Value, pad: Pad | None = None) -> Value:
+def convolution(stage: Convolution, schedule: Schedule, x: View, pad: Pad | None = None) -> View:
     """The convolution of `x`, which its kernel first pads with the zeros of `pad`."""
     pad = pad or Pad((0,) * len(x.shape), (0,) * len(x.shape))
     placed = zip(stage.axes(pad.output_shape(x.shape)), x.shape[1:], pad.before[1:], strict=True)
@@ -124,7 +124,7 @@ def convolution(stage: Convolution, schedule: Schedule, x: Value, pad: Pad | Non
 
 
 @emit.register
-def _transposed(stage: TransposedConvolution, schedule: Schedule, x: Value) -> Value:
+def _transposed(stage: TransposedConvolution, schedule: Schedule, x: View) -> View:
     """A convolution with the mirrored filters, over the input with zeros between its pixels."""
     forward, weight = stage.axes(x.shape), to_host(stage.weight)
     axes = tuple(
@@ -140,7 +140,7 @@ def _transposed(stage: TransposedConvolution, schedule: Schedule, x: Value) -> V
 
 
 @emit.register
-def _tensor_convolution(stage: TensorConvolution, schedule: Schedule, x: Value) -> Value:
+def _tensor_convolution(stage: TensorConvolution, schedule: Schedule, x: View) -> View:
     kept, plain, image = stage.kept(x.shape), stage.plain, stage.image_shape(x.shape)
     split, axes = 3 + len(kept), plain.axes(image)
     moved = schedule.viewed(x).transposed([*range(3, split), 1, 2, 0, *range(split, len(x.shape))])
@@ -153,7 +153,7 @@ def _tensor_convolution(stage: TensorConvolution, schedule: Schedule, x: Value) 
 
 
 @emit.register
-def _dense(stage: Dense, schedule: Schedule, x: Value) -> Value:
+def _dense(stage: Dense, schedule: Schedule, x: View) -> View:
     shape, rows = stage.output_shape(x.shape), math.prod(x.shape[:-1])
     if rows == 1:
         return windows.dense(schedule, x, stage.weight, stage.bias).reshaped(shape)
@@ -162,7 +162,7 @@ def _dense(stage: Dense, schedule: Schedule, x: Value) -> Value:
 
 
 @emit.register
-def _pool(stage: AveragePool | MaxPool, schedule: Schedule, x: Value) -> Value:
+def _pool(stage: AveragePool | MaxPool, schedule: Schedule, x: View) -> View:
     axes = stage.axes(x.shape)
     padded = stage.count_include_pad if isinstance(stage, AveragePool) else None
     if all(a.count == a.dilation == 1 and (a.taps, a.start) == (a.size, 0) for a in axes):
@@ -172,7 +172,7 @@ def _pool(stage: AveragePool | MaxPool, schedule: Schedule, x: Value) -> Value:
 
 
 @emit.register
-def _scale_shift(stage: ScaleShift, schedule: Schedule, x: Value) -> Value:
+def _scale_shift(stage: ScaleShift, schedule: Schedule, x: View) -> View:
     if not x.shape:
         return emit(stage, schedule, x.reshaped((1,))).reshaped(())
     bias = None if stage.bias is None else _by_channel(stage.bias, x)
@@ -180,20 +180,20 @@ def _scale_shift(stage: ScaleShift, schedule: Schedule, x: Value) -> Value:
 
 
 @emit.register
-def _affine(stage: Affine, schedule: Schedule, x: Value) -> Value:
+def _affine(stage: Affine, schedule: Schedule, x: View) -> View:
     numbers = [each for each in map(schedule.weights, (stage.scale, stage.bias)) if each]
     return combine(schedule, "PRODUCT" if stage.bias is None else "PRODUCT_SUM", x, *numbers)
 
 
 @emit.register
-def _constant(stage: Constant, schedule: Schedule, x: Value) -> Value:
+def _constant(stage: Constant, schedule: Schedule, x: View) -> View:
     value = schedule.weights(np.zeros(stage.shape) if stage.bias is None else stage.bias)
     assert value
     return value.reshaped(stage.shape)
 
 
 @emit.register
-def _rectifier(stage: Rectifier, schedule: Schedule, x: Value) -> Value:
+def _rectifier(stage: Rectifier, schedule: Schedule, x: View) -> View:
     slope = None if stage.slope is None else schedule.weights(_by_channel(stage.slope, x))
     if slope is None:
         return clip(schedule, x, 0.0, math.inf)
@@ -201,23 +201,23 @@ def _rectifier(stage: Rectifier, schedule: Schedule, x: Value) -> Value:
 
 
 @emit.register
-def _clip(stage: Clip, schedule: Schedule, x: Value) -> Value:
+def _clip(stage: Clip, schedule: Schedule, x: View) -> View:
     return clip(schedule, x, stage.low, stage.high)
 
 
 @emit.register
-def _binarize(stage: Binarize, schedule: Schedule, x: Value) -> Value:
+def _binarize(stage: Binarize, schedule: Schedule, x: View) -> View:
     return apply(schedule, x, "sign", "x >= 0.0f ? 1.0f : -1.0f", 0)
 
 
 @emit.register
-def _elementwise(stage: Elementwise, schedule: Schedule, x: Value) -> Value:
+def _elementwise(stage: Elementwise, schedule: Schedule, x: View) -> View:
     expression = FUNCTIONS[stage.function].c
     return apply(schedule, x, stage.function, expression, stage.parameter)
 
 
 @emit.register
-def _add(stage: Add, schedule: Schedule, x: Value, *others: Value) -> Value:
+def _add(stage: Add, schedule: Schedule, x: View, *others: View) -> View:
     for other in others:
         x, other = schedule.viewed(x), schedule.viewed(other)
         if windows.add_in_convolution(schedule, other, x):
@@ -228,17 +228,17 @@ def _add(stage: Add, schedule: Schedule, x: Value, *others: Value) -> Value:
 
 
 @emit.register
-def _multiply(stage: Multiply, schedule: Schedule, x: Value, *others: Value) -> Value:
+def _multiply(stage: Multiply, schedule: Schedule, x: View, *others: View) -> View:
     return functools.reduce(functools.partial(combine, schedule, "PRODUCT"), others, x)
 
 
 @emit.register
-def _where(stage: Where, schedule: Schedule, *inputs: Value) -> Value:
+def _where(stage: Where, schedule: Schedule, *inputs: View) -> View:
     return combine(schedule, "SELECT", *inputs)
 
 
 @emit.register
-def _concat(stage: Concat, schedule: Schedule, *inputs: Value) -> Value:
+def _concat(stage: Concat, schedule: Schedule, *inputs: View) -> View:
     parts = [schedule.viewed(each) for each in inputs]
     shape = stage.output_shape(*(each.shape for each in parts))
     whole, start = schedule.new(shape, max(parts, key=lambda each: each.size).order), 0
@@ -250,28 +250,28 @@ def _concat(stage: Concat, schedule: Schedule, *inputs: Value) -> Value:
 
 
 @emit.register
-def _reshape(stage: Reshape, schedule: Schedule, x: Value) -> Value:
+def _reshape(stage: Reshape, schedule: Schedule, x: View) -> View:
     return x.reshaped(stage.shape)
 
 
 @emit.register
-def _transpose(stage: Transpose, schedule: Schedule, x: Value) -> Value:
+def _transpose(stage: Transpose, schedule: Schedule, x: View) -> View:
     return schedule.viewed(x).transposed(stage.axes)
 
 
 @emit.register
-def _slice(stage: Slice, schedule: Schedule, x: Value) -> Value:
+def _slice(stage: Slice, schedule: Schedule, x: View) -> View:
     return schedule.viewed(x).sliced(stage.region)
 
 
 @emit.register
-def _pad(stage: Pad, schedule: Schedule, x: Value) -> Value:
+def _pad(stage: Pad, schedule: Schedule, x: View) -> View:
     region = [slice(at, at + size) for at, size in zip(stage.before, x.shape, strict=True)]
     return schedule.embedded(x, stage.output_shape(x.shape), region, stage.value)
 
 
 @emit.register
-def _take(stage: Take, schedule: Schedule, x: Value) -> Value:
+def _take(stage: Take, schedule: Schedule, x: View) -> View:
     x, out, sizes = along(schedule, x, [stage.axis], stage.output_shape(x.shape))
     indices = schedule.weights(np.array(stage.indices), np.int32)
     schedule.call(_REDUCING, "take", indices, len(stage.indices), *sizes, x, out)
@@ -279,7 +279,7 @@ def _take(stage: Take, schedule: Schedule, x: Value) -> Value:
 
 
 @emit.register
-def _reduce(stage: Reduce, schedule: Schedule, x: Value) -> Value:
+def _reduce(stage: Reduce, schedule: Schedule, x: View) -> View:
     x, out, sizes = along(schedule, x, stage.axes, stage.output_shape(x.shape))
     factor = 1 / sizes[1] if stage.operation == "mean" else 1.0
     schedule.call(_REDUCING, "reduce", Word(_REDUCTIONS[stage.operation]), *sizes, factor, x, out)
@@ -287,24 +287,24 @@ def _reduce(stage: Reduce, schedule: Schedule, x: Value) -> Value:
 
 
 @emit.register
-def _softmax(stage: Softmax, schedule: Schedule, x: Value) -> Value:
+def _softmax(stage: Softmax, schedule: Schedule, x: View) -> View:
     x, out, sizes = along(schedule, x, [stage.axis], x.shape)
     schedule.call(_REDUCING, "softmax", int(stage.log), *sizes, x, out)
     return out
 
 
-def _as_image(schedule: Schedule, x: Value) -> Value:
+def _as_image(schedule: Schedule, x: View) -> View:
     """(C, *size) as (1, *size, C)."""
     moved = schedule.viewed(x).transposed([*range(1, len(x.shape)), 0])
     return moved.reshaped((1, *moved.shape))
 
 
-def _from_image(y: Value) -> Value:
+def _from_image(y: View) -> View:
     rank = len(y.shape) - 1
     return y.reshaped(y.shape[1:]).transposed([rank - 1, *range(rank - 1)])
 
 
-def _by_channel(numbers: Array, x: Value) -> Array:
+def _by_channel(numbers: Array, x: View) -> Array:
     return numbers.reshape((-1, *(1,) * len(x.shape))[: len(x.shape)])
 
 
@@ -312,9 +312,9 @@ def _reach(axis: Axis) -> int:
     return (axis.taps - 1) * axis.dilation
 
 
-def emit_chain(stages: Stages, schedule: Schedule, x: Value) -> Value:
-    """Add the calls of a chain, with the skips and graphs in it, and give its output."""
-    nodes, values = _transposes_before_pads(Graph.of(stages).nodes), [x]
+def emit_graph(graph: Graph, schedule: Schedule, x: View) -> View:
+    """Add the calls of a flat graph, and give its output."""
+    nodes, values = _transposes_before_pads(graph.nodes), [x]
     readers = collections.defaultdict(list)
     for primitive, inputs in nodes:
         for value in inputs:

@@ -11,46 +11,46 @@ import numpy as np
 from nplayers.autograd.backend import to_host
 from nplayers.kernels import banded
 from nplayers.native.geometry import PANEL, parts
-from nplayers.runtime.respro import Block, Collapsed, SplitBlock
+from nplayers.runtime import Block, Collapsed, Graph, SplitBlock
 
 from . import windows
-from .primitives import combine, emit, emit_chain
-from .schedule import Double, Schedule, Struct, Value
+from .primitives import combine, emit, emit_graph
+from .schedule import Double, Schedule, Struct, View
 
 HEADER = "inference/respro.h"
 
 
 @emit.register
-def _block(stage: Block, schedule: Schedule, x: Value) -> Value:
+def _block(stage: Block, schedule: Schedule, x: View) -> View:
     return _divide(schedule, _fraction(stage, schedule, x), stage.scale)
 
 
 @emit.register
-def _collapsed(stage: Collapsed, schedule: Schedule, x: Value) -> Value:
+def _collapsed(stage: Collapsed, schedule: Schedule, x: View) -> View:
     return _collapse(stage, schedule, _start(schedule, x))
 
 
 @emit.register
-def _split_block(stage: SplitBlock, schedule: Schedule, x: Value) -> Value:
+def _split_block(stage: SplitBlock, schedule: Schedule, x: View) -> View:
     return _collapse(stage.rest, schedule, _fraction(stage.front, schedule, x))
 
 
-def _start(schedule: Schedule, x: Value) -> Value:
+def _start(schedule: Schedule, x: View) -> View:
     x = schedule.arranged(x)
     schedule.statement(HEADER, "{denominator} = sqrt(dot({0}, {0}, {1}));", x, x.size)
     return x
 
 
-def _fraction(block: Block, schedule: Schedule, x: Value) -> Value:
+def _fraction(block: Block, schedule: Schedule, x: View) -> View:
     z = _start(schedule, x)
     for segment, weight in zip(block.segments, block.weights, strict=False):
-        z = schedule.arranged(emit_chain(segment, schedule, z))
+        z = schedule.arranged(emit_graph(Graph.of(segment), schedule, z))
         template = "{denominator} += {2} * dot({0}, {0}, {1});"
         schedule.statement(HEADER, template, z, z.size, Double(weight))
-    return emit_chain(block.segments[-1], schedule, z)
+    return emit_graph(Graph.of(block.segments[-1]), schedule, z)
 
 
-def _divide(schedule: Schedule, z: Value, scale: float) -> Value:
+def _divide(schedule: Schedule, z: View, scale: float) -> View:
     z = schedule.arranged(z)
     out = schedule.new(z.shape, z.order)
     template = "divide({}, {}, {}, {denominator}, {});"
@@ -58,7 +58,7 @@ def _divide(schedule: Schedule, z: Value, scale: float) -> Value:
     return out
 
 
-def _collapse(stage: Collapsed, schedule: Schedule, x: Value) -> Value:
+def _collapse(stage: Collapsed, schedule: Schedule, x: View) -> View:
     _add_quadratic(stage, schedule, x)
     if stage.constant:
         schedule.statement(HEADER, "{denominator} += {};", Double(stage.constant))
@@ -71,7 +71,7 @@ def _collapse(stage: Collapsed, schedule: Schedule, x: Value) -> Value:
     return (y if bias is None else combine(schedule, "SUM", y, bias)).reshaped(stage.shape)
 
 
-def _add_quadratic(stage: Collapsed, schedule: Schedule, x: Value) -> None:
+def _add_quadratic(stage: Collapsed, schedule: Schedule, x: View) -> None:
     layout = stage.layout(x.shape)
     (tall, wide), beside, (across, down, rows, reach) = layout.tile, layout.band[1], layout.blocks
     strips = _strips(schedule, x, layout)
@@ -86,7 +86,7 @@ def _add_quadratic(stage: Collapsed, schedule: Schedule, x: Value) -> None:
     schedule.statement("inference/banded.h", template, form, *arrays, grouped=True)
 
 
-def _strips(schedule: Schedule, x: Value, layout: banded.Layout) -> Value:
+def _strips(schedule: Schedule, x: View, layout: banded.Layout) -> View:
     """For each column of tiles, the part of the grid that its windows cover, with its zeros.
 
     That is (across, rows, depth, a window's columns), in which each window is contiguous.
@@ -103,4 +103,4 @@ def _strips(schedule: Schedule, x: Value, layout: banded.Layout) -> Value:
     inside = [slice(rows), slice(None), slice(None), slice(beside, beside + columns)]
     schedule.copy(grid, padded.sliced(inside))
     steps = wide, padded.steps[0], padded.sizes[-1], 1
-    return schedule.arranged(Value(padded.buffer, (across, height, depth, span), steps), range(4))
+    return schedule.arranged(View(padded.buffer, (across, height, depth, span), steps), range(4))

@@ -1,4 +1,4 @@
-"""The calls that run one sample, the values that they pass, and those values' places in memory."""
+"""The calls that run one sample, the views that they pass, and their buffers' places in memory."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Buffer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class View:
     """The floats at `offset` + Σ index·step of a buffer, for each index in `sizes`.
 
     Read in C order, they form `shape`. That differs from `sizes` only after a reshape that no
@@ -42,7 +42,7 @@ class Value:
     reshaped_to: Shape | None = None
 
     @classmethod
-    def of(cls, buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Value:
+    def of(cls, buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> View:
         """A whole buffer, with its axes in memory in `order`, outermost first."""
         order = range(len(shape)) if order is None else order
         steps, step = [0] * len(shape), 1
@@ -67,22 +67,22 @@ class Value:
 
     def lies_in(self, order: Sequence[int]) -> bool:
         """Whether the floats are contiguous, with the axes of `sizes` in this order."""
-        wanted = Value.of(self.buffer, self.sizes, order).steps
+        wanted = View.of(self.buffer, self.sizes, order).steps
         return all(n == 1 or a == b for n, a, b in zip(self.sizes, self.steps, wanted, strict=True))
 
-    def transposed(self, axes: Sequence[int]) -> Value:
+    def transposed(self, axes: Sequence[int]) -> View:
         """As NumPy's `transpose`."""
         sizes, steps = (tuple(each[axis] for axis in axes) for each in (self.sizes, self.steps))
-        return Value(self.buffer, sizes, steps, self.offset)
+        return View(self.buffer, sizes, steps, self.offset)
 
-    def sliced(self, region: Sequence[slice]) -> Value:
+    def sliced(self, region: Sequence[slice]) -> View:
         """The view with one slice of each axis."""
         kept = [range(size)[part] for size, part in zip(self.sizes, region, strict=True)]
         offset = sum(each.start * step for each, step in zip(kept, self.steps, strict=True))
         steps = tuple(each.step * step for each, step in zip(kept, self.steps, strict=True))
-        return Value(self.buffer, tuple(map(len, kept)), steps, self.offset + offset)
+        return View(self.buffer, tuple(map(len, kept)), steps, self.offset + offset)
 
-    def reshaped(self, shape: Shape) -> Value:
+    def reshaped(self, shape: Shape) -> View:
         """The same floats in C order in another shape."""
         runs: list[tuple[int, int]] = []
         for size, step in zip(self.sizes, self.steps, strict=True):
@@ -98,7 +98,7 @@ class Value:
                 return dataclasses.replace(self, reshaped_to=shape)
             steps.append(step)
             left, step = left // size, step * size
-        return Value(self.buffer, shape, tuple(reversed(steps)), self.offset)
+        return View(self.buffer, shape, tuple(reversed(steps)), self.offset)
 
 
 class Word(str):
@@ -122,16 +122,14 @@ class Call:
     """A statement, with a `{}` for each argument. A kernel's own `Struct` comes first.
 
     Attributes:
-        kernel: The function that it calls, if that is all that it does.
         result: What it makes, if a later step may be fused into it.
         activation: Its activation's fields, for as long as they can still be filled in.
         grouped: Whether it serves several samples at once, where there are several.
     """
 
     template: str
-    arguments: list[Any]
-    kernel: str | None = None
-    result: Value | None = None
+    arguments: Sequence[Any]
+    result: View | None = None
     activation: list[Any] | None = None
     grouped: bool = False
 
@@ -156,42 +154,42 @@ class Schedule:
     def call(self, header: str, kernel: str, *arguments: Any, **facts: Any) -> Call:
         """Add a call of a kernel."""
         template = f"{kernel}({', '.join(['{}'] * len(arguments))});"
-        return self.statement(header, template, *arguments, kernel=kernel, **facts)
+        return self.statement(header, template, *arguments, **facts)
 
     def statement(self, header: str, template: str, *arguments: Any, **facts: Any) -> Call:
         """Add any statement."""
         self.headers[header] = None
-        self.calls.append(Call(template, list(arguments), **facts))
+        self.calls.append(Call(template, arguments, **facts))
         return self.calls[-1]
 
-    def open_call(self, x: Value) -> Call | None:
+    def open_call(self, x: View) -> Call | None:
         """The call that made `x`, if it is the last so far and nothing else reads its result."""
         last = self.calls[-1] if self.calls else None
         if last and last.result and last.result.buffer is x.buffer and not x.buffer.shared:
             return last
         return None
 
-    def new(self, shape: Shape, order: Sequence[int] | None = None) -> Value:
+    def new(self, shape: Shape, order: Sequence[int] | None = None) -> View:
         """Room in the workspace."""
-        return Value.of(Buffer(math.prod(shape)), shape, order)
+        return View.of(Buffer(math.prod(shape)), shape, order)
 
-    def weights(self, array: Array | None, dtype: Any = np.float32) -> Value | None:
+    def weights(self, array: Array | None, dtype: Any = np.float32) -> View | None:
         """A constant array; None for None."""
         if array is None:
             return None
         with np.errstate(over="raise"):
             content = np.array(to_host(array), dtype, order="C")
-        return Value.of(Buffer(content.size, content=content), content.shape)
+        return View.of(Buffer(content.size, content=content), content.shape)
 
-    def copy(self, source: Value, target: Value) -> None:
+    def copy(self, source: View, target: View) -> None:
         """Copy between two views of the same sizes."""
         axes = copying.copy_axes(source.sizes, source.steps, target.steps)
         if len(axes) > copying.MOST_AXES:
             raise ValueError(f"C cannot move a value of shape {source.sizes}: it has too many axes")
-        plan, sheets = Struct("copy_plan", [len(axes), axes]), math.prod(a[0] for a in axes[2:])
-        self.call("copying.h", "copy_sheets", plan, 0, sheets, source, target)
+        how, sheets = Struct("copy_plan", [len(axes), axes]), math.prod(a[0] for a in axes[2:])
+        self.call("copying.h", "copy_sheets", how, 0, sheets, source, target)
 
-    def viewed(self, x: Value) -> Value:
+    def viewed(self, x: View) -> View:
         """`x` with one step for each axis of its shape."""
         if x.reshaped_to is None:
             return x
@@ -199,19 +197,17 @@ class Schedule:
         self.copy(x, target)
         return target.reshaped(x.shape)
 
-    def arranged(self, x: Value, order: Sequence[int] | None = None) -> Value:
+    def arranged(self, x: View, order: Sequence[int] | None = None) -> View:
         """`x` contiguous, with its axes in memory in `order`, or else in the order they have."""
         x = self.viewed(x)
         order = x.order if order is None else order
         if x.lies_in(order):
-            return dataclasses.replace(Value.of(x.buffer, x.sizes, order), offset=x.offset)
+            return dataclasses.replace(View.of(x.buffer, x.sizes, order), offset=x.offset)
         target = self.new(x.sizes, order)
         self.copy(x, target)
         return target
 
-    def embedded(
-        self, x: Value, shape: Shape, region: Sequence[slice], value: float = 0.0
-    ) -> Value:
+    def embedded(self, x: View, shape: Shape, region: Sequence[slice], value: float = 0.0) -> View:
         """`x` in a region of a larger array, which holds `value` elsewhere."""
         x = self.viewed(x)
         whole = self.new(shape, x.order)
@@ -222,7 +218,7 @@ class Schedule:
 
 def buffers_of(call: Call) -> Iterator[Buffer]:
     """Those that a call reads or writes."""
-    return (argument.buffer for argument in call.arguments if isinstance(argument, Value))
+    return (argument.buffer for argument in call.arguments if isinstance(argument, View))
 
 
 def place_buffers(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:

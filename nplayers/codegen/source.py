@@ -12,12 +12,11 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.native import sources
-from nplayers.runtime import chains
-from nplayers.runtime.primitive import Primitive, Stages
+from nplayers.runtime import Graph, Primitive
 
 from . import respro
-from .primitives import emit_chain
-from .schedule import Buffer, Call, Double, Schedule, Struct, Value, Word, buffers_of, place_buffers
+from .primitives import emit_graph
+from .schedule import Buffer, Call, Double, Schedule, Struct, View, Word, buffers_of, place_buffers
 
 _WORDS_A_LINE, _LINES_A_PIECE = 9, 1 << 16
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
@@ -189,7 +188,7 @@ class CSource:
     def _argument(self, argument: Any) -> str:
         if isinstance(argument, Struct):
             return f"&{self._structs[argument]}"
-        if not isinstance(argument, Value):
+        if not isinstance(argument, View):
             return literal(argument)
         buffer = argument.buffer
         base = f"{self._weights[buffer]}.at" if buffer in self._weights else buffer.name or "memory"
@@ -197,29 +196,29 @@ class CSource:
         return f"{base} + {offset}" if offset else base
 
 
-def generate(stages: Stages, input_shape: Shape, compact: bool = False) -> CSource:
-    """Plan the C of a chain of primitives. Too large a one raises ValueError, at once."""
-    count = sum(a.size for stage, _ in chains.walk(stages, input_shape) for a in stage.arrays())
+def generate(graph: Graph, input_shape: Shape, compact: bool = False) -> CSource:
+    """The C of a flat graph. Too large a one raises ValueError, at once."""
+    count = sum(a.size for stage, _ in graph.walk(input_shape) for a in stage.arrays())
     if count > MOST_WEIGHTS:
         raise ValueError(
             f"this model has {count:,} weights, over the limit of {MOST_WEIGHTS:,} for C: "
             "run the artifact as it is, or export it to ONNX"
         )
     schedule = Schedule(compact)
-    x = Value.of(Buffer(math.prod(input_shape), "input"), input_shape)
+    x = View.of(Buffer(math.prod(input_shape), "input"), input_shape)
     try:
-        y = emit_chain(stages, schedule, x)
+        y = emit_graph(graph, schedule, x)
     except FloatingPointError:
         raise ValueError("this model has weights beyond float32, which C computes in") from None
     working = y.buffer.name is None and y.buffer.content is None
     if working and y.size == y.buffer.size and y.lies_in(range(len(y.sizes))):
         y.buffer.name = "output"
     else:
-        schedule.copy(y, Value.of(Buffer(y.size, "output"), y.sizes))
+        schedule.copy(y, View.of(Buffer(y.size, "output"), y.sizes))
     return CSource(schedule, x.size, y.size)
 
 
-def fingerprint(stages: Stages, input_shape: Shape) -> str:
+def fingerprint(graph: Graph, input_shape: Shape) -> str:
     """A name for the text that `generate` would give, found in a fraction of its time."""
     digest = hashlib.sha256(repr([input_shape, [each.c for each in FUNCTIONS.values()]]).encode())
     for folder in (sources.FOLDER, sources.FOLDER / "inference", Path(__file__).parent):
@@ -239,7 +238,7 @@ def fingerprint(stages: Stages, input_shape: Shape) -> str:
         else:
             digest.update(f"{value!r},".encode())
 
-    add(stages)
+    add(graph)
     return digest.hexdigest()
 
 

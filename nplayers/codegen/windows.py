@@ -16,7 +16,7 @@ from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, Geometry, parts, round_up
 from nplayers.native.widening import widened_filters
 
-from .schedule import Schedule, Struct, Value, Word, no_activation
+from .schedule import Schedule, Struct, View, Word, no_activation
 
 # As in banded.h.
 _PIECE_ROWS = 3
@@ -27,8 +27,6 @@ _HEADER = "inference/convolving.h"
 _WEIGHT_COST, _TRANSFORM_COST = 6, 8
 # The floats of a convolution that wait for its pooling at a time.
 _BAND_FLOATS = 1 << 14
-# Where a call of `convolve` has its addend.
-_ADDEND = 5
 
 
 def winograd_planes(weight: Array, side: int) -> Array:
@@ -85,7 +83,20 @@ class Filters(NamedTuple):
     groups: int = 1
 
 
-def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
+class _Arguments(NamedTuple):
+    """Those of convolving.h's `convolve`, into which a later sum or pooling may be fused."""
+
+    step: Struct
+    kernel: Word
+    source: View
+    packed: View | None
+    bias: View | None
+    addend: View | None
+    out: View
+    scratch: View
+
+
+def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     """The convolution of images."""
     weight, bias, axes, groups = filters._replace(weight=to_host(filters.weight))
     if len(axes) > 2:
@@ -118,28 +129,34 @@ def convolve(schedule: Schedule, x: Value, filters: Filters) -> Value:
     schedule.headers[header] = None
     x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
     added = None if bias is None else np.pad(to_host(bias), (0, PANEL))
-    arrays = x, schedule.weights(packed), schedule.weights(added), None, out
-    step = Struct("convolution", [_fields(window), side, then])
-    scratch = schedule.new((window.scratch,))
-    schedule.call(
-        _HEADER, "convolve", step, Word(kernel), *arrays, scratch, result=out, activation=then
+    arguments = _Arguments(
+        step=Struct("convolution", [_fields(window), side, then]),
+        kernel=Word(kernel),
+        source=x,
+        packed=schedule.weights(packed),
+        bias=schedule.weights(added),
+        addend=None,
+        out=out,
+        scratch=schedule.new((window.scratch,)),
     )
+    call = schedule.call(_HEADER, "convolve", *arguments, result=out, activation=then)
+    call.arguments = arguments  # With their names, by which a later step knows this call.
     return out
 
 
-def add_in_convolution(schedule: Schedule, x: Value, addend: Value) -> bool:
+def add_in_convolution(schedule: Schedule, x: View, addend: View) -> bool:
     """Have the convolution that makes `x` add `addend`, if it still can."""
     call = schedule.open_call(x)
-    if not (call and call.kernel == "convolve" and call.activation):
+    if not (call and isinstance(call.arguments, _Arguments) and call.activation):
         return False
     fits = x.sizes == addend.sizes and addend.lies_in(x.order) and x.lies_in(x.order)
-    if not fits or x.size < x.buffer.size or addend.buffer is x.buffer or call.arguments[_ADDEND]:
+    if not fits or x.size < x.buffer.size or addend.buffer is x.buffer or call.arguments.addend:
         return False
-    call.arguments[_ADDEND] = addend
+    call.arguments = call.arguments._replace(addend=addend)
     return True
 
 
-def dense(schedule: Schedule, x: Value, matrix: Array, bias: Array | None) -> Value:
+def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> View:
     """A matrix times all of `x`. The columns are reordered, so that `x` need not be."""
     matrix = to_host(matrix).reshape(len(matrix), *x.sizes)
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
@@ -151,7 +168,7 @@ def dense(schedule: Schedule, x: Value, matrix: Array, bias: Array | None) -> Va
     return out
 
 
-def pool(schedule: Schedule, x: Value, axes: Axes, count_include_pad: bool | None) -> Value:
+def pool(schedule: Schedule, x: View, axes: Axes, count_include_pad: bool | None) -> View:
     """The means of the windows of images; or, without `count_include_pad`, their maxima."""
     x = schedule.arranged(x, range(len(x.shape)))
     images, channels = x.shape[0], x.shape[-1]
@@ -173,26 +190,28 @@ def pool(schedule: Schedule, x: Value, axes: Axes, count_include_pad: bool | Non
 
 
 def _pool_in_convolution(
-    schedule: Schedule, x: Value, window: Any, factors: Value | None, out: Value
+    schedule: Schedule, x: View, window: Any, factors: View | None, out: View
 ) -> bool:
     call = schedule.open_call(x)
-    if not (call and call.kernel == "convolve" and call.result == x):
+    if not (call and isinstance(call.arguments, _Arguments) and call.result == x):
         return False
-    step, kernel, source, packed, bias, addend, _, scratch = call.arguments
-    down, side, row = Axis(*window.y), step.fields[1], window.x[0] * window.channels
-    if addend or window.images > 1 or down.dilation > 1 or (side and down.taps > down.stride):
+    given = call.arguments
+    _, side, _ = given.step.fields
+    down, row = Axis(*window.y), window.x[0] * window.channels
+    if given.addend or window.images > 1 or down.dilation > 1 or (side and down.taps > down.stride):
         return False
     whole_tiles = math.lcm(side or 1, down.stride) // down.stride
     rows = round_up(max(_BAND_FLOATS // (row * down.stride), 4), whole_tiles)
     window.patch[1] = rows
     band = schedule.new((min(down._replace(count=rows).extent, down.size) * row,))
-    pooling = Struct("window", _fields(window)), factors, out, band, scratch
+    convolving = given.step, given.kernel, given.source, given.packed, given.bias
+    pooling = Struct("window", _fields(window)), factors, out, band, given.scratch
     schedule.calls.pop()
-    schedule.call(_HEADER, "convolve_and_pool", step, kernel, source, packed, bias, *pooling)
+    schedule.call(_HEADER, "convolve_and_pool", *convolving, *pooling)
     return True
 
 
-def _convolve_slabs(schedule: Schedule, x: Value, filters: Filters) -> Value:
+def _convolve_slabs(schedule: Schedule, x: View, filters: Filters) -> View:
     """One axis fewer: the first one's outputs become images, and its taps channels."""
     weight, bias, (first, *rest), groups = filters
     images, _, *size, channels = x.shape
@@ -201,7 +220,7 @@ def _convolve_slabs(schedule: Schedule, x: Value, filters: Filters) -> Value:
     x = schedule.viewed(x).sliced([slice(None), inputs, *whole])
     x = schedule.embedded(x, (images, first.extent, *size, channels), [slice(None), places, *whole])
     (image, slab, *pixel, channel), each = x.steps, channels // groups
-    windows = Value(
+    windows = View(
         x.buffer,
         (images, first.count, *size, groups, first.taps, each),
         (image, first.stride * slab, *pixel, each * channel, first.dilation * slab, channel),

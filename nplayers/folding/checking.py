@@ -15,10 +15,11 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.artifact.precision import AGREEMENT, LARGE_SHIFT, relative_errors
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
-from nplayers.layers import Module, lower
-from nplayers.layers.module import evaluation_mode, hook, preserved
-from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive, chains, primitive
-from nplayers.runtime.primitive import Stages, as_floats
+from nplayers.layers import Module
+from nplayers.layers.module import evaluation_mode, graph_of, hook, preserved
+from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive
+from nplayers.runtime.graph import as_stages, chain
+from nplayers.runtime.primitive import as_floats, host_float64
 from nplayers.tracing import is_library
 
 # A fold may lose this many times what the model itself loses to rounding.
@@ -64,12 +65,10 @@ class Reference:
 
     @classmethod
     def for_fold(cls, model: Module, shape: Shape, check: Any, work: int) -> Reference | None:
-        """For `fold`'s argument `check`, and a model of `work` multiply-adds.
+        """For `fold`'s argument `check`, unless it is False, and a model of `work` multiply-adds.
 
         None if there is nothing to compare: the model gives no finite output on any sample at hand.
         """
-        if check is False:
-            return None
         if check is not True and check is not None:
             return cls.given(model, _as_batch(check, shape))
         tried = (cls(model, samples, kind) for samples, kind in _at_hand(model, shape, work))
@@ -78,12 +77,12 @@ class Reference:
     def fault(self, program: Program, found: Array | None = None) -> str | None:
         """How the program's outputs, if they are not `found` yet, differ from the model's."""
         if found is None:
-            run = functools.partial(precision.outputs, program.stages, device=program.device)
+            run = functools.partial(precision.outputs, program.graph, device=program.device)
             found = np.concatenate([run(chunk) for chunk in _chunks(self.x)])
         if found.shape != self.expected.shape:
             return f"the folded model gives shape {found.shape}, the model {self.expected.shape}"
         # Rounding can flip a sign, so with such a layer a few samples may differ by any amount.
-        places, count = chains.walk(program.stages, program.input_shape), len(found)
+        places, count = program.graph.walk(program.input_shape), len(found)
         flips = any(isinstance(stage, Binarize) for stage, _ in places)
         excused = max(count // 10, min(count // 4, 2)) if flips else 0
 
@@ -97,20 +96,20 @@ class Reference:
             return None
         return f"the folded model differs from the model by {error:.3g} of its outputs' size"
 
-    def leaves_doubt(self, program: Program, lowered: Stages) -> bool:
+    def leaves_doubt(self, program: Program, lowered: Graph) -> bool:
         """Whether a collapsed block may be blind to most of its data, which noise cannot show.
 
         Activations are of about unit size. If noise over the training range reaches a block's
         first ReSPro far larger than that, its layers may remove most of a real input.
         """
-        record, places = ModelInfo.of(self.model), chains.walk(program.stages, program.input_shape)
+        record, places = ModelInfo.of(self.model), program.graph.walk(program.input_shape)
         if self.kind == "real" or record.range is None:
             return False
         if not any(isinstance(stage, Collapsed) for stage, _ in places):
             return False
-        nodes, x = Graph.of(lowered).nodes, self.x[:1].astype(np.float64)
+        nodes, x = lowered.nodes, self.x[:1].astype(np.float64)
         fronts = (
-            [Graph.pruned(nodes, inputs[0]), *stage.segments[0]]
+            chain([Graph.pruned(nodes, inputs[0]), *stage.segments[0]])
             for stage, inputs in nodes
             if isinstance(stage, Block)
         )
@@ -161,12 +160,12 @@ class _Lowered(NamedTuple):
     """What a layer's `lower` returned for samples of `shape`."""
 
     layer: Module
-    stages: primitive.Stages
+    graph: Graph
     shape: Shape
 
 
-def checked_lower(model: Module, shape: Shape) -> list[Primitive]:
-    """`lower`, with each user's `lower` that it calls compared with that layer's `forward`."""
+def checked_lower(model: Module, shape: Shape) -> Graph:
+    """`graph_of`, with each user's `lower` that it calls compared with that layer's `forward`."""
     names = {id(layer): name for name, layer in model.named_modules()}
     calls: list[_Lowered] = []
     try:
@@ -174,7 +173,7 @@ def checked_lower(model: Module, shape: Shape) -> list[Primitive]:
             for layer in model.modules():
                 if not is_library(hook(layer, "lower").__module__):
                     stack.enter_context(_recording(layer, calls))
-            return lower(model, shape)
+            return graph_of(model, shape)
     finally:  # A wrong shape fails in a later layer, and the cause should be named instead.
         for call in calls:
             if problem := _contradiction(*call):
@@ -193,8 +192,9 @@ def _recording(layer: Module, calls: list[_Lowered]) -> Iterator[None]:
 
     def recorded(input_shape: Shape) -> list[Primitive]:
         stages = lowering(input_shape)
-        chains.shapes(chains.as_stages(stages), input_shape)
-        calls.append(_Lowered(layer, tuple(stages), input_shape))
+        graph = chain(as_stages(stages))
+        graph.output_shape(input_shape)  # A wrong shape is reported as that, and not probed.
+        calls.append(_Lowered(layer, graph, input_shape))
         return stages
 
     attributes["lower"] = recorded
@@ -206,15 +206,15 @@ def _recording(layer: Module, calls: list[_Lowered]) -> Iterator[None]:
             attributes["lower"] = lowering
 
 
-def _contradiction(layer: Module, stages: primitive.Stages, shape: Shape) -> str | None:
-    """How `stages` differ from `layer` on random inputs, if they do."""
-    after = chains.shapes(stages, shape)[-1]
+def _contradiction(layer: Module, graph: Graph, shape: Shape) -> str | None:
+    """How `graph` differs from `layer` on random inputs, if it does."""
+    after = graph.output_shape(shape)
     x = np.random.default_rng(0).standard_normal((len(_PROBE_SIZES), *shape))
     x = (x.T * _PROBE_SIZES).T.astype(layer.dtype)
     x[4:6] = np.abs(x[4:6])  # For a layer that is only meant for positive inputs.
-    exact = [stage.map_arrays(primitive.host_float64) for stage in stages]
+    exact = graph.map_arrays(host_float64)
     with np.errstate(all="ignore"):
-        expected, found = model_outputs(layer, x), chains.run(exact, x.astype(np.float64))
+        expected, found = model_outputs(layer, x), exact.run(x.astype(np.float64))
         if expected.shape[1:] != after:
             return f"it gives shape {after}, and forward() {expected.shape[1:]}"
         sizes = _differences(expected, np.zeros(()))

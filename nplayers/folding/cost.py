@@ -1,4 +1,4 @@
-"""What a fold is planned for, and how long a stage takes there: the estimate behind `auto`.
+"""What a fold is tuned for, and how long a stage takes there: the estimate behind `auto`.
 
 The constants were fitted on two AVX2 cores. Only their ratios decide anything.
 """
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from nplayers.autograd.backend import Shape
 from nplayers.kernels.banded import Layout
-from nplayers.runtime import Block, chains
+from nplayers.runtime import Block
+from nplayers.runtime.graph import chain
 from nplayers.runtime.primitive import Stages
 
 CALL = 30e-6  # Python's time for one kernel.
@@ -40,7 +41,7 @@ def default_memory() -> int:
 def seconds(stages: Stages, shape: Shape, batch: int) -> float:
     """The time for a batch to pass through a chain, layer by layer."""
     total = 0.0
-    for stage, before in chains.walk(stages, shape):
+    for stage, before in chain(stages).walk(shape):
         moved = stage.workspace(before) + math.prod(stage.output_shape(before))
         total += CALL * (1 + 2 * len(stage.weights) if isinstance(stage, Block) else 1)
         total += batch * (stage.multiply_adds(before) * MULTIPLY_ADD + moved * MOVE)

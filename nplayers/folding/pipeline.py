@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,60 +15,19 @@ from nplayers.artifact.precision import float32_agrees
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import release_buffers
 from nplayers.kernels.threads import serial_blas
-from nplayers.layers import Module, lower
+from nplayers.layers import Module
 from nplayers.layers.arguments import count
-from nplayers.runtime import Affine, Constant, Graph, ScaleShift, chains, primitive
-from nplayers.runtime.primitive import Stages, as_shape
+from nplayers.layers.module import graph_of
+from nplayers.runtime import Affine, Constant, Graph, ScaleShift
+from nplayers.runtime.primitive import as_shape, host_float64
 
 from .checking import FoldError, Reference, checked_lower
-from .collapse.strategy import collapse_stages, keep_in_range
+from .collapse.strategy import collapse, keep_in_range
 from .cost import Target, default_memory
 from .rewriting import rewrite
 from .rules import RULES
 
 STRATEGIES = ("auto", "collapse", "layers")
-
-
-class Described(NamedTuple):
-    """All of a program that is not its arithmetic."""
-
-    shape: Shape
-    info: ModelInfo
-
-    def program(self, stages: Stages, dtype: Any, report: dict[str, Any], device: str) -> Program:
-        """The program of these stages."""
-        report = report | {"trained_on": self.info.to_json()}
-        return Program(stages, self.shape, dtype, self.info.classes or None, None, report, device)
-
-
-def describe(
-    model: Module,
-    lowered: Stages,
-    shape: Shape,
-    classes: Sequence[str] | None,
-    preprocessing: dict[str, Any] | None,
-) -> Described:
-    """What `model`, which was lowered to these stages, knows of its inputs and outputs."""
-    info, outputs = ModelInfo.of(model), chains.shapes(lowered, shape)[-1]
-    if not info.fits(shape, outputs):
-        # A new head takes what the old one did, and pixels keep their scale at another size.
-        same = info.preprocessing if list(shape) == info.input_shape else None
-        info = replace(info, task=None, classes=[], input_shape=[], preprocessing=same)
-    if classes is not None:
-        info = replace(info, classes=[str(name) for name in classes])
-        if len(classes) == 2 and math.prod(outputs) == 1 and info.task == "multilabel":
-            info = replace(info, task="classification")
-    else:
-        # The digits of a run's data set are names. Other numbers only count the outputs.
-        is_binary = len(info.classes) == 2 and math.prod(outputs) == 1
-        if not (info.names_fit(outputs) and (info.names or info.dataset or is_binary)):
-            info = replace(info, classes=[])
-    info = replace(
-        info,
-        preprocessing=info.preprocessing if preprocessing is None else preprocessing,
-        outputs=kind_of_outputs(Graph.of(lowered), shape),
-    )
-    return Described(shape, info.shipped())
 
 
 def fold(
@@ -92,7 +51,7 @@ def fold(
             "layers" runs blocks layer by layer. "auto" takes for each block whichever it
             estimates to be faster. All three merge constants, branches and stacks first.
         tolerance: A bound on what is dropped from Q: its largest absolute row sum, over Q's.
-        batch_size: The batch that the program is planned for. It runs any.
+        batch_size: The batch that the program is tuned for. It runs any.
         classes, preprocessing: Stored in the artifact, for `nplayers predict`. By default they
             are those that the model was trained with.
         max_memory: The bytes that one collapse may take; by default half of the machine's.
@@ -110,25 +69,31 @@ def fold(
     memory = default_memory() if max_memory is None else max_memory
     target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
 
-    lowering = lower if check is False else checked_lower
-    lowered = [stage.map_arrays(primitive.host_float64) for stage in lowering(model, shape)]
+    lowered = graph_of(model, shape) if check is False else checked_lower(model, shape)
+    lowered = lowered.map_arrays(host_float64)
     report: dict[str, Any] = {
         "strategy": strategy,
         "tolerance": target.tolerance,
         "batch_size": batch_size,
-        "multiply_adds": chains.multiply_adds(lowered, shape),
+        "multiply_adds": lowered.total_multiply_adds(shape),
     }
-    described = describe(model, lowered, shape, classes, preprocessing)
+    info = _describe(model, lowered, shape, classes, preprocessing)
+
+    def program_of(graph: Graph, device: str) -> Program:
+        recorded = report | {"trained_on": info.to_json()}
+        return Program(graph, shape, target.dtype, info.classes or None, None, recorded, device)
+
     try:
         _check_weights(lowered, shape)
-        described.program(lowered, target.dtype, report, "cpu")  # Refuses bad class names early.
-        forms = _forms(lowered, shape, target, strategy)
-        first = next(forms)  # A collapse that cannot fit is refused before any sample is run.
-        reference = Reference.for_fold(model, shape, check, report["multiply_adds"])
+        program_of(lowered, "cpu")  # Refuses bad class names early.
+        attempts = _attempts(lowered, shape, target, strategy)
+        first = next(attempts)  # A collapse that cannot fit is refused before any sample is run.
+        work = report["multiply_adds"]
+        reference = None if check is False else Reference.for_fold(model, shape, check, work)
         report["checked_on"] = None if reference is None else f"{reference.kind} samples"
-        for name, stages, fired in itertools.chain([first], forms):
+        for name, graph, fired in itertools.chain([first], attempts):
             report |= {"strategy": name, "rules": dict(fired)}
-            program = described.program(stages, target.dtype, report, target.device)
+            program = program_of(graph, target.device)
             if reference is None:
                 return program
             if fault := reference.fault(program):
@@ -137,7 +102,7 @@ def fold(
                 reason = "only real samples could vouch for a collapsed block on inputs this large"
             else:
                 if reference.kind == "real" and target.dtype == np.float64:
-                    program.report["float32_agrees"] = float32_agrees(stages, reference.x)
+                    program.report["float32_agrees"] = float32_agrees(graph, reference.x)
                 return program
             report.setdefault("fallback", f'the strategy "{strategy}" was given up, as {reason}')
         raise FoldError(
@@ -149,25 +114,55 @@ def fold(
         release_buffers()
 
 
-def _forms(
-    lowered: Stages, shape: Shape, target: Target, strategy: str
-) -> Iterator[tuple[str, Stages, Counter[str]]]:
-    """Each strategy with its stages and the rules that fired, from that asked for to the safest."""
+def _attempts(
+    lowered: Graph, shape: Shape, target: Target, strategy: str
+) -> Iterator[tuple[str, Graph, Counter[str]]]:
+    """Each strategy with its graph and the rules that fired, from that asked for to the safest."""
     with serial_blas:
         merged = rewrite(lowered, shape, RULES, merges := Counter[str]())
     for name in dict.fromkeys([strategy, "layers"]):
-        stages, fired = merged, merges.copy()
+        graph, fired = merged, merges.copy()
         with serial_blas:
             if name != "layers":
-                stages = collapse_stages(stages, shape, target, name == "collapse", fired)
-            stages = rewrite(keep_in_range(stages, shape), shape, RULES, fired)
-        yield name, stages, fired
+                graph = collapse(graph, shape, target, name == "collapse", fired)
+            graph = rewrite(keep_in_range(graph, shape), shape, RULES, fired)
+        yield name, graph, fired
     yield "unmerged", keep_in_range(lowered, shape), Counter()
 
 
-def _check_weights(stages: Stages, shape: Shape) -> None:
+def _describe(
+    model: Module,
+    lowered: Graph,
+    shape: Shape,
+    classes: Sequence[str] | None,
+    preprocessing: dict[str, Any] | None,
+) -> ModelInfo:
+    """What `model`, which was lowered to this graph, knows of its inputs and outputs."""
+    info, outputs = ModelInfo.of(model), lowered.output_shape(shape)
+    if not info.fits(shape, outputs):
+        # A new head takes what the old one did, and pixels keep their scale at another size.
+        same = info.preprocessing if list(shape) == info.input_shape else None
+        info = replace(info, task=None, classes=[], input_shape=[], preprocessing=same)
+    if classes is not None:
+        info = replace(info, classes=[str(name) for name in classes])
+        if len(classes) == 2 and math.prod(outputs) == 1 and info.task == "multilabel":
+            info = replace(info, task="classification")
+    else:
+        # The digits of a run's data set are names. Other numbers only count the outputs.
+        is_binary = len(info.classes) == 2 and math.prod(outputs) == 1
+        if not (info.names_fit(outputs) and (info.names or info.dataset or is_binary)):
+            info = replace(info, classes=[])
+    info = replace(
+        info,
+        preprocessing=info.preprocessing if preprocessing is None else preprocessing,
+        outputs=kind_of_outputs(lowered, shape),
+    )
+    return info.shipped()
+
+
+def _check_weights(graph: Graph, shape: Shape) -> None:
     """Refuse weights that are not finite. A mask may hide an entry behind an infinity."""
-    for stage, _ in chains.walk(stages, shape):
+    for stage, _ in graph.walk(shape):
         masks = isinstance(stage, Affine | Constant | ScaleShift)
         if any((np.isnan(each) if masks else ~np.isfinite(each)).any() for each in stage.arrays()):
             raise ValueError(f"cannot fold: a {stage.kind} has weights that are NaN or infinite")

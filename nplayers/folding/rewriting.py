@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 from nplayers.artifact.precision import later_gains
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Graph, Node, Primitive, chains
-from nplayers.runtime.cutting import cut
+from nplayers.runtime import Graph, Node, Primitive
+from nplayers.runtime.graph import chain, cut
 from nplayers.runtime.primitive import Join, Stages
 
 _ORDER = itertools.count()
@@ -54,42 +54,47 @@ def apply(primitive: Primitive, *inputs: Value) -> Value:
     return Value(primitive, inputs, primitive.output_shape(*(value.shape for value in inputs)))
 
 
-def rewrite(
-    stages: Stages, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]
-) -> list[Primitive]:
-    """`stages` once no rule fits any more, also inside blocks. `fired` counts the rules used."""
+def rewrite(graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]) -> Graph:
+    """A flat graph once no rule fits any more, also inside blocks. `fired` counts those used."""
 
-    def inside(chain: Stages, before: Shape) -> Stages:
-        return rewrite(chain, before, rules, fired)
+    def inside(block: Primitive, at: Shape) -> Primitive:
+        def rewritten(segment: Stages) -> Stages:
+            nonlocal at
+            start, at = at, chain(segment).output_shape(at)
+            return cut(rewrite(Graph.of(segment), start, rules, fired), start)
 
-    graph = Graph.of(stages)
+        return block.map_inner(rewritten)
+
     shapes = graph.shapes(shape)
-    graph = Graph(
-        [
-            Node(rewrite_inner(primitive, shapes[inputs[0]], inside), inputs)
-            for primitive, inputs in graph.nodes
-        ]
-    )
+    graph = Graph([Node(inside(each, shapes[inputs[0]]), inputs) for each, inputs in graph.nodes])
     while True:
         before = fired.total()
         graph = _sweep(graph, shape, rules, fired)
         if fired.total() == before:
-            return cut(graph, shape)
+            return graph
 
 
-def rewrite_inner(
-    stage: Primitive, shape: Shape, change: Callable[[Stages, Shape], Stages]
-) -> Primitive:
-    """`stage` with `change(chain, its input's shape)` in place of each chain inside it."""
-    if isinstance(stage, Graph):
-        return _rewrite_branches(stage, shape, change)
+def map_branches(graph: Graph, shape: Shape, change: Callable[[Stages, Shape], Stages]) -> Graph:
+    """`change` applied to each run of nodes that has no fork and no join in it.
 
-    def in_turn(chain: Stages) -> Stages:
-        nonlocal shape
-        before, shape = shape, chains.shapes(chain, shape)[-1]
-        return change(chain, before)
-
-    return stage.map_inner(in_turn)
+    Each run comes out in one piece, so C can fuse a convolution with the activation after it.
+    """
+    readers = _readers(graph)
+    runs: dict[int, tuple[list[Primitive], tuple[int, ...]]] = {}  # By their last value.
+    for made, (primitive, inputs) in enumerate(graph.nodes, 1):
+        run = runs.get(inputs[0]) if readers[inputs[0]] == 1 else None
+        if run is None or isinstance(primitive, Join) or isinstance(run[0][0], Join):
+            runs[made] = [primitive], inputs
+        else:
+            run[0].append(primitive)
+            runs[made] = runs.pop(inputs[0])
+    values = {0: Value(None, (), shape)}
+    for made, (stages, inputs) in runs.items():
+        read = [values[each] for each in inputs]
+        for stage in stages if isinstance(stages[0], Join) else change(stages, read[0].shape):
+            read = [apply(stage, *read)]
+        values[made] = read[0]
+    return _graph_of(values[len(graph.nodes)])
 
 
 def _sweep(graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]) -> Graph:
@@ -141,25 +146,3 @@ def _graph_of(output: Value) -> Graph:
             if value.primitive is not None
         ]
     )
-
-
-def _rewrite_branches(
-    graph: Graph, shape: Shape, change: Callable[[Stages, Shape], Stages]
-) -> Graph:
-    """`change` applied to each run of nodes that has no fork and no join in it."""
-    readers = _readers(graph)
-    runs: dict[int, tuple[list[Primitive], tuple[int, ...]]] = {}  # By their last value.
-    for made, (primitive, inputs) in enumerate(graph.nodes, 1):
-        run = runs.get(inputs[0]) if readers[inputs[0]] == 1 else None
-        if run is None or isinstance(primitive, Join) or isinstance(run[0][0], Join):
-            runs[made] = [primitive], inputs
-        else:
-            run[0].append(primitive)
-            runs[made] = runs.pop(inputs[0])
-    values = {0: Value(None, (), shape)}
-    for made, (stages, inputs) in runs.items():
-        read = [values[each] for each in inputs]
-        for stage in stages if isinstance(stages[0], Join) else change(stages, read[0].shape):
-            read = [apply(stage, *read)]
-        values[made] = read[0]
-    return _graph_of(values[len(graph.nodes)])

@@ -10,8 +10,8 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.tensor import unshared
 from nplayers.kernels.threads import serial_blas
-from nplayers.runtime import Block, ShapeError, chains, primitive
-from nplayers.runtime.skip import check_kept
+from nplayers.runtime import Block, ShapeError, primitive
+from nplayers.runtime.graph import chain, check_kept
 from nplayers.tracing import traced_as
 
 from .config import config_of
@@ -65,7 +65,7 @@ class _Container(Module):
             return
         for layer in self.layers:
             yield from layer._parts(shape)
-            shape = chains.shapes(lower(layer, shape), shape)[-1]
+            shape = chain(lower(layer, shape)).output_shape(shape)
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         return ((name.removeprefix("layers."), each) for name, each in super()._members())

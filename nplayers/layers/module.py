@@ -14,8 +14,8 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape, sparse_module, to_device
 from nplayers.reports import plain_table
-from nplayers.runtime import Graph, Primitive, ShapeError, chains, primitive
-from nplayers.runtime.cutting import cut
+from nplayers.runtime import Graph, Primitive, ShapeError, primitive
+from nplayers.runtime.graph import as_stages, chain, cut
 from nplayers.runtime.primitive import Stages
 from nplayers.tracing import Symbol, Trace, TraceError, is_library, trace, traced_as
 from nplayers.tracing.recording import Origin, refusal
@@ -136,14 +136,14 @@ class Module(Configured):
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
         """The shape of one output sample."""
         shape = primitive.as_shape(input_shape, "input_shape")
-        return chains.shapes(lower(self, shape), shape)[-1]
+        return chain(lower(self, shape)).output_shape(shape)
 
     def matrix(self, input_shape: Sequence[int]) -> Any:
         """A linear layer's sparse matrix over one flattened sample, bias left out."""
         if not is_linear(self):
             raise TypeError(f"{type(self).__name__} is not linear, so it has no matrix")
         shape = primitive.as_shape(input_shape, "input_shape")
-        return self._placed(chains.matrix(lower(self, shape), shape).astype(self.dtype))
+        return self._placed(chain(lower(self, shape)).matrix(shape).astype(self.dtype))
 
     def summary(self, input_shape: Sequence[int]) -> str:
         """A table of the layers' output shapes, parameters and multiply-adds for one sample."""
@@ -152,7 +152,10 @@ class Module(Configured):
         def row(name: str, layer: Module, before: Shape) -> tuple[str, ...]:
             stages = lower(layer, before)
             size = sum(math.prod(parameter.shape) for parameter in layer.parameters())
-            after, cost = chains.shapes(stages, before)[-1], chains.multiply_adds(stages, before)
+            after, cost = (
+                chain(stages).output_shape(before),
+                chain(stages).total_multiply_adds(before),
+            )
             return name, str(after), f"{size:,}", f"{cost:,}"
 
         header = ("layer", "output", "parameters", "multiply-adds")
@@ -281,7 +284,7 @@ def _meaning(model: Module, shape: Shape) -> Stages:
 
     def run() -> Stages:
         if model._has_own_lower():
-            return chains.as_stages(hook(model, "lower")(shape))
+            return as_stages(hook(model, "lower")(shape))
         return [model._trace(_entry(model), shape).graph]
 
     try:
@@ -290,7 +293,7 @@ def _meaning(model: Module, shape: Shape) -> Stages:
             with suppress(IndexError):  # A counter may be a place in a log.
                 if snapshot and snapshot.advance_counters(run) and not equal(stages, run()):
                     raise _refusal(model, "depends on how often it has been called")
-        chains.shapes(stages, shape)
+        chain(stages).shapes(shape)
     except ShapeError as error:
         if error.shape != shape:
             raise

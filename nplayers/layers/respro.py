@@ -24,7 +24,8 @@ from nplayers.autograd import Tensor, no_grad, record
 from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
 from nplayers.kernels import samples
 from nplayers.kernels.buffers import constant
-from nplayers.runtime import Block, Primitive, ScaleShift, chains
+from nplayers.runtime import Block, Primitive, ScaleShift
+from nplayers.runtime.graph import chain
 from nplayers.tracing import traced_as
 
 from .module import Module, acts_as, hook, is_stock, lower
@@ -221,7 +222,7 @@ class ReSProBlock:
                 if alpha is None:
                     stages = lower(layer, shape)
                     segments[-1] += stages
-                    shape = chains.shapes(stages, shape)[-1]
+                    shape = chain(stages).output_shape(shape)
                 else:
                     alphas.append(alpha)
                     segments.append([])

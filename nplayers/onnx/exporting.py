@@ -8,13 +8,12 @@ import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.artifact.instructions import feeding, instructions
-from nplayers.artifact.precision import check_float32
+from nplayers.artifact.program import check_float32
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
-from nplayers.runtime.chains import walk
 
 from .nodes import OnnxGraph
-from .primitives import chain
+from .primitives import convert
 
 # The oldest that will do, so that older runtimes open the file.
 _OPSET, _IR_VERSION = 18, 8
@@ -31,9 +30,9 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
-    stages = [stage.map_arrays(_float32) for stage in program.stages]
+    network = program.graph.map_arrays(_float32)
     check_float32(program)
-    places = walk(stages, program.input_shape)
+    places = network.walk(program.input_shape)
     if (size := sum(array.nbytes for stage, _ in places for array in stage.arrays())) > _MAX_BYTES:
         raise ValueError(
             f"the model has {size:,} bytes of weights, and an ONNX file holds {_MAX_BYTES:,}: "
@@ -41,7 +40,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         )
     graph = OnnxGraph()
     helper = graph.onnx.helper
-    result = chain(stages, graph, "input", program.input_shape)
+    result = convert(network, graph, "input", program.input_shape)
 
     def batch(name: str, shape: Shape) -> list[Any]:
         return [

@@ -3,12 +3,11 @@
 from .activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from .affine import Affine, Constant, Dense, ScaleShift
 from .convolution import AveragePool, Convolution, MaxPool, TensorConvolution, TransposedConvolution
-from .graph import Graph, Node
+from .graph import Graph, Node, Skip
 from .joins import Add, Concat, Multiply, Where
 from .primitive import Join, Primitive, ShapeError
 from .respro import Block, Collapsed, SplitBlock, Stencil
 from .shaping import Pad, Reshape, Slice, Take, Transpose
-from .skip import Skip
 
 __all__ = [
     "Add",
@@ -46,3 +45,8 @@ __all__ = [
     "TransposedConvolution",
     "Where",
 ]
+
+KINDS: dict[str, type[Primitive]] = {
+    each.kind: each for each in map(globals().__getitem__, __all__) if hasattr(each, "kind")
+}
+"""The primitives above by their names in a file, which can hold no others."""

@@ -1,23 +1,32 @@
-"""Primitives wired together: what a network with branches is."""
+"""A network as a graph of primitives, and the same network seen as a chain of stages.
+
+Tracing, folding, `Program`, ONNX and C all work on a flat `Graph`. Files, `Module.lower` and a
+block's segments hold *stages*: a chain in which each branch lies inside a `Skip` or a `Graph`.
+`Graph.of` opens stages up, and `cut` gives them back.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import pointwise
 
-from . import chains
 from .joins import Add
-from .primitive import Field, Join, Place, Primitive, Stages, as_shape, cached
-from .skip import Skip
+from .primitive import Field, Join, Place, Primitive, ShapeError, Stages, as_shape, cached
 
-_Value = TypeVar("_Value")
+_T = TypeVar("_T")
+
+# Skips within skips are walked by recursion, so those deeper than this stay a flat graph.
+_DEEPEST_SKIP = 24
 
 
 class Node(NamedTuple):
@@ -31,7 +40,7 @@ class Node(NamedTuple):
 class Graph(Primitive):
     """Nodes in the order in which they run. The last value is the output, and all lead to it.
 
-    It is linear if all its nodes are.
+    It is linear if all its nodes are, and *flat* if none of them is a graph or a skip.
     """
 
     kind, version = "graph", 2
@@ -44,19 +53,19 @@ class Graph(Primitive):
         if unread := set(range(len(self.nodes))).difference(*self.last_uses):
             raise ValueError(f"no node reads value {min(unread)}, and it is not the graph's output")
 
-    @classmethod
-    def of(cls, stages: Stages) -> Graph:
+    @staticmethod
+    def of(stages: Stages) -> Graph:
         """A chain as one flat graph, with the skips and graphs in it opened up."""
         nodes: list[Node] = []
         splice(nodes, stages, 0)
-        return cls(nodes)
+        return _wired(nodes)
 
-    @classmethod
-    def pruned(cls, nodes: Sequence[Node], output: int) -> Graph:
+    @staticmethod
+    def pruned(nodes: Sequence[Node], output: int) -> Graph:
         """The graph of the nodes that the value `output` depends on."""
         kept = needed(nodes, output)
         numbers = {0: 0} | {place + 1: number for number, place in enumerate(kept, 1)}
-        return cls([renumbered(nodes[place], numbers.__getitem__) for place in kept])
+        return Graph([_renumbered(nodes[place], numbers.__getitem__) for place in kept])
 
     @cached
     def last_uses(self) -> Sequence[Sequence[int]]:
@@ -71,18 +80,30 @@ class Graph(Primitive):
     def linear(self) -> bool:
         return all(node.primitive.linear for node in self.nodes)
 
-    def shapes(self, shape: Shape) -> list[Shape]:
+    def shapes(self, shape: Shape) -> Sequence[Shape]:
         """The shape of each value."""
-        found = [shape]
-        for primitive, inputs in self.nodes:
-            found.append(primitive.output_shape(*(found[value] for value in inputs)))
-        return found
+        if (shape := tuple(shape)) not in self._shapes:
+            found = [shape]
+            for primitive, inputs in self.nodes:
+                found.append(primitive.output_shape(*map(found.__getitem__, inputs)))
+            self._shapes[shape] = tuple(found)
+        return self._shapes[shape]
 
     def output_shape(self, shape: Shape) -> Shape:
         return self.shapes(shape)[-1]
 
     def run(self, x: Array) -> Array:
-        return self._evaluate(x, lambda node, inputs: node.primitive.run(*inputs))
+        return self.evaluate(self._runs, x)
+
+    def evaluate(self, functions: Iterable[Callable[..., _T]], x: _T) -> _T:
+        """The output, with a function for each node. Each value is dropped after its last use."""
+        values: list[Any] = [x]
+        read = values.__getitem__
+        for function, (_, inputs), dead in zip(functions, self.nodes, self.last_uses, strict=True):
+            values.append(function(*map(read, inputs)))
+            for value in dead:
+                values[value] = None
+        return values[-1]  # type: ignore[no-any-return]
 
     def multiply_adds(self, shape: Shape) -> int:
         shapes = self.shapes(shape)
@@ -122,7 +143,7 @@ class Graph(Primitive):
         nodes: list[Node] = []
         numbers = [0]
         for node in self.nodes:
-            primitive, inputs = renumbered(node, numbers.__getitem__)
+            primitive, inputs = _renumbered(node, numbers.__getitem__)
             for stage in [primitive] if isinstance(primitive, Join) else change([primitive]):
                 nodes.append(Node(stage, inputs))
                 inputs = (len(nodes),)
@@ -134,29 +155,27 @@ class Graph(Primitive):
         for made, (primitive, inputs) in reversed(list(enumerate(self.nodes, 1))):
             before = [shapes[value] for value in inputs]
             if isinstance(primitive, Join):
-                shares = primitive.transposes(pending.pop(made), before)
+                parts = primitive.transposes(pending.pop(made), before)
             else:
-                shares = [primitive.transpose(pending.pop(made), *before)]
-            for value, share in zip(inputs, shares, strict=True):
-                pending[value] = pointwise.add(pending[value], share) if value in pending else share
+                parts = [primitive.transpose(pending.pop(made), *before)]
+            for value, part in zip(inputs, parts, strict=True):
+                pending[value] = pointwise.add(pending[value], part) if value in pending else part
         return pending[0]
 
     def matrix(self, shape: Shape) -> Any:
-        return self._over_paths(
-            shape,
-            chains.matrix([], shape),
-            lambda before, term, at: chains.matrix(term, at) @ before,
-            operator.add,
+        from scipy import sparse
+
+        identity = sparse.identity(math.prod(shape), np.float32, "csr")
+        return sparse.csr_matrix(
+            self._over_paths(shape, identity, lambda before, term, at: term.matrix(at) @ before)
         )
 
     def norm(self, shape: Shape) -> float:
-        return self._over_paths(
-            shape, 1.0, lambda before, term, at: before * chains.norm(term, at), operator.add
-        )
+        return self._over_paths(shape, 1.0, lambda before, term, at: before * term.norm(at))
 
     def field(self, shape: Shape, axis: int) -> Field | None:
-        def extend(before: Field | None, term: Stages, at: Shape) -> Field | None:
-            own = chains.field(term, at, axis) if before else None
+        def extend(before: Field | None, term: Primitive, at: Shape) -> Field | None:
+            own = term.field(at, axis) if before else None
             return before and own and before.then(own)
 
         if not self.linear:
@@ -167,28 +186,82 @@ class Graph(Primitive):
     def _over_paths(
         self,
         shape: Shape,
-        start: _Value,
-        extend: Callable[[_Value, Stages, Shape], _Value],
-        add: Callable[[_Value, _Value], _Value],
-    ) -> _Value:
-        """A property of a linear graph, from how it grows along a chain and adds up in a sum."""
+        start: _T,
+        extend: Callable[[_T, Primitive, Shape], _T],
+        add: Callable[[_T, _T], _T] = operator.add,
+    ) -> _T:
+        """A property of a linear graph, from how it grows along a path and adds up in a sum."""
         shapes = self.shapes(shape)
 
-        def step(node: Node, inputs: list[_Value]) -> _Value:
+        def through(node: Node, *inputs: _T) -> _T:
             before, primitive = [shapes[value] for value in node.inputs], node.primitive
-            terms = primitive.terms(before) if isinstance(primitive, Join) else [[primitive]]
-            return functools.reduce(add, map(extend, inputs, terms, before))
+            terms = primitive.terms(before) if isinstance(primitive, Join) else [primitive]
+            paths = zip(inputs, terms, before, strict=True)
+            return functools.reduce(add, (extend(x, t, at) if t else x for x, t, at in paths))
 
-        return self._evaluate(start, step)
+        return self.evaluate([functools.partial(through, node) for node in self.nodes], start)
 
-    def _evaluate(self, x: _Value, step: Callable[[Node, list[_Value]], _Value]) -> _Value:
-        """The last value, with each of the others dropped after its last use."""
-        values = {0: x}
-        for made, (node, dead) in enumerate(zip(self.nodes, self.last_uses, strict=True), 1):
-            values[made] = step(node, [values[value] for value in node.inputs])
-            for value in dead:
-                del values[value]
-        return values[len(self.nodes)]
+    @cached
+    def _runs(self) -> list[Callable[..., Array]]:
+        return [node.primitive.run for node in self.nodes]
+
+    @cached
+    def _shapes(self) -> dict[Shape, Sequence[Shape]]:
+        return {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skip(Graph):
+    """x plus what `stages` make of it: the one graph that version 1 of the format can hold."""
+
+    kind, version = "skip", 1
+    nodes: Sequence[Node] = dataclasses.field(init=False, repr=False)
+    stages: Stages
+
+    def __post_init__(self) -> None:
+        self._set(stages=as_stages(self.stages))
+        self._set(nodes=(*self._branch.nodes, Node(Add(), (len(self.stages), 0))))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return check_kept(self.kind, shape, self._branch.output_shape(shape))
+
+    def workspace(self, shape: Shape) -> int:
+        return math.prod(shape)
+
+    def live(self, shape: Shape) -> int:
+        inside = (stage.live(before) for stage, before in self.placed_inner(shape))
+        return math.prod(shape) + max(inside, default=0)
+
+    def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
+        return dataclasses.replace(self, stages=change(self.stages))
+
+    @cached
+    def _branch(self) -> Graph:
+        return chain(self.stages)
+
+
+def check_kept(who: str, before: Shape, after: Shape) -> Shape:
+    """`before`, if a residual's branch kept that shape."""
+    if after != before:
+        raise ShapeError(who, before, f"its layers to keep that shape; they give {after} a sample")
+    return before
+
+
+def as_stages(values: Any) -> Stages:
+    """`values` as a tuple of primitives."""
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"stages must be a list of primitives, not {type(values).__name__}")
+    for value in (stages := tuple(values)):
+        if not isinstance(value, Primitive):
+            raise TypeError(f"a stage must be a primitive, not {type(value).__name__}")
+        if isinstance(value, Join):
+            raise TypeError(f"a join, such as {value.kind}, can only be a node of a graph")
+    return stages
+
+
+def chain(stages: Stages) -> Graph:
+    """The graph with one node for each stage, so value i is what stage i takes."""
+    return _wired(Node(stage, (place,)) for place, stage in enumerate(stages))
 
 
 def splice(nodes: list[Node], stages: Stages, value: int) -> int:
@@ -197,19 +270,16 @@ def splice(nodes: list[Node], stages: Stages, value: int) -> int:
         if isinstance(stage, Graph):
             numbers = [value]
             for node in stage.nodes:
-                node = renumbered(node, numbers.__getitem__)
-                if isinstance(node.primitive, Join):
+                node = _renumbered(node, numbers.__getitem__)
+                if isinstance(node.primitive, Graph):
+                    numbers.append(splice(nodes, [node.primitive], *node.inputs))
+                else:
                     nodes.append(node)
                     numbers.append(len(nodes))
-                else:
-                    numbers.append(splice(nodes, [node.primitive], *node.inputs))
             value = numbers[-1]
-            continue
-        if isinstance(stage, Skip):
-            nodes.append(Node(Add(), (splice(nodes, stage.stages, value), value)))
         else:
             nodes.append(Node(stage, (value,)))
-        value = len(nodes)
+            value = len(nodes)
     return value
 
 
@@ -222,9 +292,62 @@ def needed(nodes: Sequence[Node], output: int) -> list[int]:
     return sorted(value - 1 for value in wanted if value)
 
 
-def renumbered(node: Node, number: Callable[[int], int]) -> Node:
-    """`node`, with another number for each of its inputs."""
+def cut(graph: Graph, shape: Shape) -> list[Primitive]:
+    """A flat graph as stages: it is cut wherever only one value is live."""
+    nodes, skips = graph.nodes, set(_skips(graph, shape))
+
+    def stage(start: int, stop: int) -> Primitive:
+        if (start, stop) in skips:
+            return Skip([stage(*span) for span in _spans(nodes, start, stop - 1)])
+        if stop - start == 1 and not isinstance(nodes[start].primitive, Join):
+            return nodes[start].primitive
+        return _wired(_renumbered(node, lambda value: value - start) for node in nodes[start:stop])
+
+    return [stage(*span) for span in _spans(nodes, 0, len(nodes))]
+
+
+def as_stored(graph: Graph, shape: Shape) -> Graph:
+    """A flat graph as it comes back from a file, where a skip cannot tell x + f(x) from f(x) + x.
+
+    So a program's exports are the same bytes before it is saved and after.
+    """
+    nodes = list(graph.nodes)
+    for start, stop in _skips(graph, shape):
+        nodes[stop - 1] = nodes[stop - 1]._replace(inputs=(stop - 1, start))
+    return graph if tuple(nodes) == graph.nodes else _wired(nodes)
+
+
+def _spans(nodes: Sequence[Node], first: int, last: int) -> Iterator[tuple[int, int]]:
+    """The parts of `nodes[first:last]` between the values that are live alone."""
+    cuts, earliest = [last], last
+    for place in reversed(range(first, last)):
+        if (earliest := min(earliest, *nodes[place].inputs)) == place:
+            cuts.append(place)
+    return itertools.pairwise(reversed(cuts))
+
+
+def _skips(graph: Graph, shape: Shape) -> Iterator[tuple[int, int]]:
+    """The spans, and the spans in those, that end by adding their input to a branch."""
+    shapes, waiting = graph.shapes(shape), [(0, len(graph.nodes), 0)]
+    while waiting:
+        first, last, depth = waiting.pop()
+        for start, stop in _spans(graph.nodes, first, last):
+            primitive, inputs = graph.nodes[stop - 1]
+            adds_input = isinstance(primitive, Add) and sorted(inputs) == [start, stop - 1]
+            if adds_input and shapes[start] == shapes[stop - 1] and depth < _DEEPEST_SKIP:
+                yield start, stop
+                waiting.append((start, stop - 1, depth + 1))
+
+
+def _renumbered(node: Node, number: Callable[[int], int]) -> Node:
     return Node(node.primitive, tuple(map(number, node.inputs)))
+
+
+def _wired(nodes: Iterable[Node]) -> Graph:
+    """A graph that is right by construction. Folding makes too many of them to check each."""
+    graph = object.__new__(Graph)
+    graph._set(nodes=tuple(nodes))
+    return graph
 
 
 def _checked(place: int, primitive: Primitive, inputs: Iterable[int]) -> Node:

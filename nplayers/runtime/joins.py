@@ -14,7 +14,7 @@ from nplayers.autograd.backend import Array, Shape, array_module
 from nplayers.kernels import moving, pointwise
 
 from .affine import Affine
-from .primitive import Join, Stages, as_shape, broadcast
+from .primitive import Join, Primitive, as_shape, broadcast
 from .shaping import Pad
 
 
@@ -36,9 +36,9 @@ class Add(Join):
             x = pointwise.add(x, other) if x.shape == other.shape else x + other
         return x
 
-    def terms(self, shapes: Sequence[Shape]) -> list[Stages]:
+    def terms(self, shapes: Sequence[Shape]) -> list[Primitive | None]:
         whole = self.output_shape(*shapes)
-        return [[] if shape == whole else [Affine(np.ones(whole, np.float32))] for shape in shapes]
+        return [None if shape == whole else Affine(np.ones(whole, np.float32)) for shape in shapes]
 
     def transposes(self, g: Array, shapes: Sequence[Shape]) -> list[Array]:
         return [pointwise.sum_to(g, shape) for shape in shapes]
@@ -98,12 +98,12 @@ class Concat(Join):
     def run(self, x: Array, *others: Array) -> Array:
         return moving.concatenate([x, *others], self.axis + 1)
 
-    def terms(self, shapes: Sequence[Shape]) -> list[Stages]:
+    def terms(self, shapes: Sequence[Shape]) -> list[Primitive | None]:
         def margin(size: int) -> Shape:
             return tuple(size if axis == self.axis else 0 for axis in range(len(shapes[0])))
 
         parts = self._parts(shapes)
-        return [[Pad(margin(part.start), margin(parts[-1].stop - part.stop))] for part in parts]
+        return [Pad(margin(part.start), margin(parts[-1].stop - part.stop)) for part in parts]
 
     def transposes(self, g: Array, shapes: Sequence[Shape]) -> list[Array]:
         return [g[(*[slice(None)] * (self.axis + 1), part)] for part in self._parts(shapes)]

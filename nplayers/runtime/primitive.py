@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -13,22 +13,22 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 
-_Value = TypeVar("_Value")
+_T = TypeVar("_T")
 
 
-class cached(Generic[_Value]):
+class cached(Generic[_T]):
     """As `functools.cached_property`, whose lock in Python 3.11 a forked child may find held.
 
     Two threads may both compute the value; both get the one that was stored first.
     """
 
-    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 
-    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+    def __get__(self, instance: object, owner: type | None = None) -> _T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value: _Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        value: _T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
 
 
@@ -169,6 +169,11 @@ class Primitive:
         """The arithmetic for one sample, apart from that of the primitives inside."""
         return 0
 
+    def total_multiply_adds(self, shape: Shape) -> int:
+        """The arithmetic for one sample, with that of the primitives inside."""
+        inside = (stage.multiply_adds(before) for stage, before in self.walk(shape))
+        return self.multiply_adds(shape) + sum(inside)
+
     def workspace(self, shape: Shape) -> int:
         """The most numbers that one array holds, for each sample, while this runs."""
         return max(math.prod(shape), math.prod(self.output_shape(shape)))
@@ -194,6 +199,13 @@ class Primitive:
             shape = stage.output_shape(shape)
         return places
 
+    def walk(self, shape: Shape) -> Iterator[Place]:
+        """As `placed_inner`, at any depth: each primitive, and then those inside it."""
+        waiting = self.placed_inner(shape)[::-1]
+        while waiting:
+            yield (place := waiting.pop())
+            waiting += place[0].placed_inner(place[1])[::-1]
+
     def transpose(self, g: Array, shape: Shape) -> Array:
         """Uᵀ g for a batch of outputs."""
         raise NotImplementedError(f"{self.kind} is not linear")
@@ -215,19 +227,37 @@ class Primitive:
         return None
 
     def values(self) -> dict[str, Any]:
-        """The fields, by name."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """The constructor's arguments, by name."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
 
     def arrays(self) -> list[Array]:
         """The arrays among the fields."""
         return [value for value in self.values().values() if is_array(value)]
 
     def map_arrays(self, change: Callable[[Array], Array]) -> Self:
-        """A copy with every array changed, also in the primitives inside."""
-        changed = {name: change(v) for name, v in self.values().items() if is_array(v)}
-        return dataclasses.replace(
-            self.map_inner(lambda stages: [each.map_arrays(change) for each in stages]), **changed
-        )
+        """A copy with every array changed, also in the primitives inside.
+
+        An array or a primitive that is used twice is changed once, and so stays one.
+        """
+        done: dict[int, tuple[Any, Any]] = {}  # Holding each original keeps its id its own.
+
+        def changed(value: Any) -> Any:
+            if id(value) not in done:
+                convert = copied if isinstance(value, Primitive) else change
+                done[id(value)] = value, convert(value)
+            return done[id(value)][1]
+
+        def copied(primitive: Any) -> Any:
+            arrays = {name: changed(v) for name, v in primitive.values().items() if is_array(v)}
+            mapped = primitive.map_inner(lambda stages: list(map(changed, stages)))
+            return (
+                dataclasses.replace(mapped, **arrays) if arrays or mapped is primitive else mapped
+            )
+
+        try:
+            return copied(self)  # type: ignore[no-any-return]
+        finally:
+            done.clear()  # The two closures form a cycle, which would hold on to the old arrays.
 
     def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
         """A copy with every chain of primitives inside it changed."""
@@ -272,8 +302,8 @@ class Join(Primitive):
     def multiply_adds(self, shape: Shape, *others: Shape) -> int:
         return 0
 
-    def terms(self, shapes: Sequence[Shape]) -> list[Stages]:
-        """For each input, the chain that gives its term."""
+    def terms(self, shapes: Sequence[Shape]) -> list[Primitive | None]:
+        """For each input, the primitive that gives its term; None if it is the term itself."""
         raise NotImplementedError(f"{self.kind} is not linear")
 
     def transposes(self, g: Array, shapes: Sequence[Shape]) -> list[Array]:

@@ -11,9 +11,17 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import banded, dense, layout, samples
 
-from . import chains, primitive
-from .chains import as_stages
-from .primitive import Primitive, ShapeError, Stages, as_number, as_shape, check_array
+from .graph import Graph, as_stages, chain
+from .primitive import (
+    Primitive,
+    ShapeError,
+    Stages,
+    as_number,
+    as_shape,
+    cached,
+    check_array,
+    host_float64,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,8 +49,13 @@ class Block(Primitive):
             if not stage.linear:
                 raise ValueError(f"a block cannot hold a {stage.kind}, which is not linear")
 
+    @cached
+    def chains(self) -> Sequence[Graph]:
+        """Each segment as a graph."""
+        return tuple(map(chain, self.segments))
+
     def output_shape(self, shape: Shape) -> Shape:
-        return chains.shapes(self.inner(), shape)[-1]
+        return self.boundaries(shape)[-1]
 
     def run(self, x: Array) -> Array:
         z, o = self.fraction(x)
@@ -51,10 +64,10 @@ class Block(Primitive):
     def fraction(self, x: Array) -> tuple[Array, Array]:
         """The numerator z, and the denominator in float64."""
         o = samples.norms(x)
-        for segment, weight in zip(self.segments, self.weights, strict=False):
-            x = chains.run(segment, x)
+        for segment, weight in zip(self.chains, self.weights, strict=False):
+            x = segment.run(x)
             o += weight * samples.norms(x) ** 2
-        return chains.run(self.segments[-1], x), o
+        return self.chains[-1].run(x), o
 
     def multiply_adds(self, shape: Shape) -> int:
         return sum(math.prod(each) for each in self.boundaries(shape))
@@ -62,8 +75,8 @@ class Block(Primitive):
     def boundaries(self, shape: Shape) -> list[Shape]:
         """The shape before each segment, and after the last."""
         found = [shape]
-        for segment in self.segments:
-            found.append(chains.shapes(segment, found[-1])[-1])
+        for segment in self.chains:
+            found.append(segment.output_shape(found[-1]))
         return found
 
     def inner(self) -> Stages:
@@ -79,18 +92,18 @@ class Block(Primitive):
         """
         from scipy import sparse
 
-        exact = self.map_arrays(primitive.host_float64)
+        exact = self.map_arrays(host_float64)
         if any(
-            chains.run(segment, np.zeros((1, *before))).any()
-            for segment, before in zip(exact.segments, self.boundaries(shape), strict=False)
+            segment.run(np.zeros((1, *before))).any()
+            for segment, before in zip(exact.chains, self.boundaries(shape), strict=False)
         ):
             raise ValueError("L_M and L_T describe a block without biases; `fold` takes any block")
-        product = chains.matrix([], shape).astype(np.float64)
+        product = sparse.identity(math.prod(shape), np.float64, "csr")
         form = sparse.csr_matrix(product.shape)
         for segment, weight, before in zip(
-            exact.segments, (*self.weights, 0), self.boundaries(shape), strict=False
+            exact.chains, (*self.weights, 0), self.boundaries(shape), strict=False
         ):
-            product = chains.matrix(segment, before) @ product
+            product = segment.matrix(before) @ product
             if weight:
                 form = form + weight / self.scale * (product.T @ product)
         l_m = sparse.block_diag([product, np.array([[1 / self.scale]])], "csr")
@@ -104,7 +117,7 @@ class Collapsed(Primitive):
     x and y are flattened samples, and y then takes `shape`. M is `numerator`, m `numerator_bias`,
     and q `form_bias`. Q is `form`, in the layout of `kernels.banded` with the given `tile` and
     `band`. The first term is 0 where o is 0. The two scales keep the arrays within float32's range.
-    `dropped` bounds the largest absolute row sum left out of Q, as a share of Q's own.
+    `dropped` bounds the largest absolute row sum left out of Q, as a fraction of Q's own.
     """
 
     kind = "collapsed"
@@ -233,7 +246,7 @@ class SplitBlock(Primitive):
             raise TypeError("a split block's front must be a block, and its rest collapsed")
 
     def output_shape(self, shape: Shape) -> Shape:
-        return chains.shapes(self.inner(), shape)[-1]
+        return self.rest.output_shape(self.front.output_shape(shape))
 
     def run(self, x: Array) -> Array:
         return self.rest.run(*self.front.fraction(x))

@@ -31,8 +31,8 @@ from nplayers.runtime import (
     Take,
     Transpose,
     Where,
-    chains,
 )
+from nplayers.runtime.graph import chain
 
 from . import batch_size, indexing
 from .recording import Recording, TraceError, mixing, refusal
@@ -110,7 +110,7 @@ class Symbol(Tensor):
 
     def map(self, *stages: Primitive) -> Symbol:
         """Each sample after some primitives. The batch axis stays where it is."""
-        shape = chains.shapes(stages, self.sample_shape)[-1]
+        shape = chain(stages).output_shape(self.sample_shape)
         return self._at(self.recording.chain(stages, self.value), shape)
 
     def sample_axis(self, axis: int, use: str) -> int:

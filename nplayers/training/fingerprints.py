@@ -15,7 +15,6 @@ from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import chunks, sample_hashes
 from nplayers.layers import Conv1d, Conv2d, Conv3d, Module
 from nplayers.layers.config import config_of, describe, library_class
-from nplayers.runtime import chains
 from nplayers.tracing import is_library
 
 from .evaluation import traced
@@ -114,7 +113,7 @@ def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
     """The activations in a `forward` of the user's own, which its layers' arguments do not show."""
     if not shape or is_library_only(model) or (graph := traced(model, shape)) is None:
         return None
-    stages = (stage for stage, _ in chains.walk([graph], tuple(shape)))
+    stages = (stage for stage, _ in graph.walk(tuple(shape)))
     names = {
         getattr(stage, "function", stage.kind) for stage in stages if stage.kind in _ACTIVATIONS
     }

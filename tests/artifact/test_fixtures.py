@@ -9,14 +9,16 @@ import pytest
 
 import nplayers as nl
 from nplayers.artifact import hdf5
-from nplayers.artifact.encoding import ALL_KINDS
 from nplayers.autograd.elementwise import FUNCTIONS
+from nplayers.runtime import KINDS
 from tests.support.tampering import FIXTURES, description, places
 
 SPECIFICATION = (FIXTURES.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
+# A version gets its fixtures when it is released. Until then it may gain more kinds.
+RELEASED = len(list(FIXTURES.parent.glob("v*")))
 
 
-@pytest.fixture(params=range(1, hdf5.FORMAT_VERSION + 1))
+@pytest.fixture(params=range(1, RELEASED + 1))
 def folder(request):
     return FIXTURES.with_name(f"v{request.param}")
 
@@ -47,17 +49,18 @@ def test_the_checkpoint_resumes(folder, expected, tmp_path):
     assert (len(history.epochs), len(trained)) == (3, 1)
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_specification_names_every_field(kind):
     (fields,) = re.findall(rf"^\| `{kind}` \|(.*?)\|", SPECIFICATION, re.MULTILINE)
     named = set(re.findall(r"`(\w+)`", fields))
-    assert named == {field.name for field in dataclasses.fields(ALL_KINDS[kind])}
+    assert named == {field.name for field in dataclasses.fields(KINDS[kind]) if field.init}
 
 
 def test_the_fixtures_hold_every_kind():
     trees = [description(path) for path in FIXTURES.parent.glob("v*/model.h5")]
     kinds = {node[key] for tree in trees for node, key in places(tree) if key == "kind"}
-    assert kinds == set(ALL_KINDS)
+    assert kinds == {name for name, kind in KINDS.items() if kind.version <= RELEASED}
+    assert hdf5.FORMAT_VERSION - RELEASED in (0, 1)
 
 
 def test_the_specification_names_every_function():

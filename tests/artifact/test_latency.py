@@ -32,7 +32,7 @@ def test_convolutions_and_pools_of_any_geometry(seed):
         rt.Convolution(weight, bias if seed % 2 else None, sizes(1, 3), sizes(0, 3), sizes(1, 3)),
         (rt.MaxPool, rt.AveragePool)[seed % 4 // 2](sizes(1, 4), sizes(1, 3), ceil_mode=seed > 40),
     ]
-    assert_same_alone(rt.Program(stages, shape, np.float64), rng)
+    assert_same_alone(nl.Program(stages, shape, np.float64), rng)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,12 +40,12 @@ def test_random_models(seed):
     rng = seeded(seed)
     shape = sample_shape(rng, seed % 4)
     model = shaken(random_layers.stack(rng, shape, 8), rng).to(dtype=np.float64)
-    assert_same_alone(rt.Program(model.lower(shape), shape, np.float64), rng)
+    assert_same_alone(nl.Program(model.lower(shape), shape, np.float64), rng)
 
 
 def test_the_answer_for_one_sample_is_the_callers_own():
     x = np.ones((1, 4), np.float32)
-    assert not np.shares_memory(rt.Program([rt.Reshape((2, 2))], (4,))(x), x)
+    assert not np.shares_memory(nl.Program([rt.Reshape((2, 2))], (4,))(x), x)
 
 
 def test_one_sample_makes_few_python_calls():

@@ -48,7 +48,7 @@ def side_by_side(shape, chains):
     """One program with the outputs of all the chains, so that one build tries them all."""
     nodes, ends = [], []
     for chain in chains:
-        size = int(np.prod(rt.chains.shapes(chain, shape)[-1]))
+        size = int(np.prod(rt.Graph.of(chain).output_shape(shape)))
         ends.append(rt.graph.splice(nodes, [*chain, rt.Reshape((size,))], 0))
     return Program([rt.Graph([*nodes, Node(rt.Concat(0), tuple(ends))])], shape)
 
@@ -297,7 +297,7 @@ def test_float64_is_rounded_where_that_changes_nothing(tmp_path):
 
 
 def calls(stages, shape, **options):
-    text = "".join(codegen.generate(stages, shape, **options).text("run"))
+    text = "".join(codegen.generate(rt.Graph.of(stages), shape, **options).text("run"))
     return re.findall(r"^    (\w+)\(", text[text.rindex("void run(") :], re.MULTILINE)
 
 
@@ -310,9 +310,9 @@ def test_shortcuts_activations_and_poolings_are_fused_and_transposes_cost_nothin
 
 
 def test_the_workspace_follows_the_live_values_and_compact_weights_their_own_size():
-    short, long = (codegen.generate([same(16, 16)] * n, (16, 16, 16)) for n in (3, 30))
+    short, long = (codegen.generate(rt.Graph.of([same(16, 16)] * n), (16, 16, 16)) for n in (3, 30))
     assert long.workspace_bytes == short.workspace_bytes
-    compact = codegen.generate([same(16, 16)] * 3, (16, 16, 16), compact=True)
+    compact = codegen.generate(rt.Graph.of([same(16, 16)] * 3), (16, 16, 16), compact=True)
     assert compact.weight_bytes < 1.05 * 3 * 4 * 16 * 16 * 9 < short.weight_bytes / 3
 
 
@@ -358,7 +358,7 @@ def test_programs_that_differ_in_one_number_are_built_apart():
     weight = numbers(3, 4)
     other = np.where(np.arange(4) == 3, np.float32(0), weight)
     chains = [[rt.Dense(weight)], [rt.Dense(other)], [rt.Clip(0, 1)], [rt.Clip(0, 1.0000001)], []]
-    assert len({codegen.fingerprint(chain, (4,)) for chain in chains}) == len(chains)
+    assert len({codegen.fingerprint(rt.Graph.of(chain), (4,)) for chain in chains}) == len(chains)
 
 
 def test_without_a_compiler_the_error_says_what_to_install(monkeypatch, tmp_path):

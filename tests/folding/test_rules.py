@@ -6,10 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import nplayers as nl
 from nplayers import runtime as rt
 from nplayers.folding.rewriting import rewrite
 from nplayers.folding.rules import RULES
-from nplayers.runtime import chains
+from nplayers.runtime.graph import chain
 from tests.support.checks import assert_close
 from tests.support.onnx_runtime import in_onnx_runtime
 from tests.support.random_layers import coin, integers
@@ -36,12 +37,12 @@ def dense(inputs, outputs):
     return rt.Dense(RNG.standard_normal((outputs, inputs)), RNG.standard_normal(outputs))
 
 
-def branches(*chains_):
+def branches(*chains):
     """The sum of chains over one input, added two at a time as a `forward` would."""
     nodes, total = [], None
-    for chain in chains_:
+    for branch in chains:
         value = 0
-        for stage in chain:
+        for stage in branch:
             nodes.append((stage, [value]))
             value = len(nodes)
         if total is not None:
@@ -52,11 +53,11 @@ def branches(*chains_):
 
 def folded(stages, shape=SHAPE):
     """The kinds after rewriting, once the function and the work are seen to be no worse."""
-    result = rewrite(stages, shape, RULES, Counter())
+    result = rewrite(rt.Graph.of(stages), shape, RULES, Counter())
     x = RNG.standard_normal((2, *shape))
-    assert_close(chains.run(result, x), chains.run(stages, x), 1e-11)
-    assert chains.multiply_adds(result, shape) <= chains.multiply_adds(stages, shape)
-    return [node.primitive.kind for node in rt.Graph.of(result).nodes]
+    assert_close(result.run(x), chain(stages).run(x), 1e-11)
+    assert result.total_multiply_adds(shape) <= chain(stages).total_multiply_adds(shape)
+    return [node.primitive.kind for node in result.nodes]
 
 
 ONE_CONVOLUTION = {
@@ -109,8 +110,8 @@ def test_becomes_one_convolution(name):
 def test_stays_as_it_is(name, tmp_path):
     stages, x = KEPT[name], RNG.standard_normal((2, *SHAPE))
     assert folded(stages) == [node.primitive.kind for node in rt.Graph.of(stages).nodes]
-    exported = in_onnx_runtime(rt.Program(stages, SHAPE), x, tmp_path)
-    assert_close(exported, chains.run(stages, x), 1e-5)
+    exported = in_onnx_runtime(nl.Program(stages, SHAPE), x, tmp_path)
+    assert_close(exported, chain(stages).run(x), 1e-5)
 
 
 def test_dense_layers_merge_as_convolutions_do():
@@ -126,7 +127,7 @@ def test_a_pad_goes_into_a_pool():
 
 def test_branches_merge_inside_a_block_but_not_across_a_respro():
     block = rt.Block([ONE_CONVOLUTION["RepVGG"], [conv(4, 4, 1)]], [0.5], 1.0)
-    (result,) = rewrite([block], SHAPE, RULES, Counter())
+    (result,) = rewrite(chain([block]), SHAPE, RULES, Counter()).inner()
     assert [[stage.kind for stage in each] for each in result.segments] == [["convolution"]] * 2
 
 
@@ -199,8 +200,8 @@ def test_random_graphs_of_primitives(seed, tmp_path):
                 nodes.append(rt.Node(*node))
                 shapes.append(shape)
         graph = rt.Graph.pruned(nodes, len(nodes))
-        result, x = rewrite([graph], shapes[0], RULES, Counter()), rng.normal(size=(2, *shapes[0]))
-        assert_close(chains.run(result, x), graph.run(x), 1e-10)
+        result, x = rewrite(graph, shapes[0], RULES, Counter()), rng.normal(size=(2, *shapes[0]))
+        assert_close(result.run(x), graph.run(x), 1e-10)
         assert_close(
-            in_onnx_runtime(rt.Program(result, shapes[0]), x, tmp_path), graph.run(x), 1e-3
+            in_onnx_runtime(nl.Program(result, shapes[0]), x, tmp_path), graph.run(x), 1e-3
         )

@@ -6,11 +6,11 @@ import pytest
 import nplayers as nl
 from nplayers import runtime
 from nplayers.artifact import Program
-from nplayers.artifact.encoding import KINDS
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.export import to_onnx
 from nplayers.kernels import banded
-from nplayers.runtime.chains import walk
+from nplayers.runtime import KINDS
+from nplayers.runtime.graph import chain
 from tests.support.tampering import FIXTURES
 
 onnx = pytest.importorskip("onnx")
@@ -53,7 +53,8 @@ def agrees(exported, rng):
 
 def test_every_kind_of_stage_in_one_model(exported):
     program, expected = nl.load(FIXTURES / "model.h5"), np.load(FIXTURES / "expected.npz")
-    assert {stage.kind for stage, _ in walk(program.stages, program.input_shape)} == set(KINDS)
+    held = {stage.kind for stage, _ in chain(program.stages).walk(program.input_shape)}
+    assert held == {name for name, kind in KINDS.items() if kind.version == 1}
     output = exported(program)(expected["inputs"])
     np.testing.assert_allclose(output, expected["artifact"], rtol=1e-4, atol=1e-5)
 

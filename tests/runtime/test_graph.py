@@ -9,8 +9,7 @@ import pytest
 import nplayers as nl
 from nplayers import runtime as rt
 from nplayers.autograd.backend import to_device
-from nplayers.runtime import chains
-from nplayers.runtime.cutting import cut
+from nplayers.runtime.graph import chain, cut
 from tests.support.checks import assert_close
 
 SHAPE = (2, 5, 4)
@@ -42,7 +41,7 @@ def test_a_graph_runs_as_numpy_does(rng, device):
     y = np.concatenate([x, convolution.run(x), fixed], 1)
     y = 2 * y + y.mean((2, 3), keepdims=True) * affine.scale + affine.bias
     y = np.pad(y, [(0, 0), (0, 1), (1, 2), (0, 1)], constant_values=0.5)[..., [4, 0, 0, 2]]
-    program = rt.Program([graph], SHAPE, np.float64, device=device)
+    program = nl.Program([graph], SHAPE, np.float64, device=device)
     assert_close(program(x), y[:, 1::2, ::3].sum(1, keepdims=True))
 
 
@@ -76,10 +75,10 @@ def test_a_flat_graph_is_cut_into_what_it_was_made_of(rng):
     stages = [relu, rt.Skip([rt.Skip([]), gate, rt.Skip([relu])]), gate, rt.Binarize()]
     flat = rt.Graph.of(stages)
     assert not any(node.primitive.inner() for node in flat.nodes)
-    found = [[stage.kind for stage, _ in chains.walk(s, SHAPE)] for s in (cut(flat, SHAPE), stages)]
+    found = [[stage.kind for stage, _ in chain(s).walk(SHAPE)] for s in (cut(flat, SHAPE), stages)]
     assert found[0] == found[1]
     x = rng.standard_normal((2, *SHAPE))
-    assert_close(flat.run(x), chains.run(stages, x))
+    assert_close(flat.run(x), chain(stages).run(x))
 
 
 def test_a_sum_that_broadcasts_is_no_skip():
@@ -119,7 +118,7 @@ def fed_back(depth):
 
 def test_two_thousand_nodes_save_load_and_run_in_the_memory_of_a_few(rng, tmp_path):
     shape = (2000,)
-    rt.Program(cut(fed_back(1000), shape), shape).save(tmp_path / "deep.h5")
+    nl.Program(cut(fed_back(1000), shape), shape).save(tmp_path / "deep.h5")
     program, x = nl.load(tmp_path / "deep.h5"), rng.standard_normal((2, *shape), np.float32)
     expected = x
     for _ in range(1000):
@@ -134,11 +133,11 @@ def test_two_thousand_nodes_save_load_and_run_in_the_memory_of_a_few(rng, tmp_pa
 
 @pytest.mark.parametrize(("stage", "version"), [(rt.Binarize(), 1), (rt.Elementwise("exp"), 2)])
 def test_the_lowest_version_is_written(stage, version, tmp_path):
-    rt.Program([rt.Skip([stage])], SHAPE).save(tmp_path / "model.h5")
+    nl.Program([rt.Skip([stage])], SHAPE).save(tmp_path / "model.h5")
     with h5py.File(tmp_path / "model.h5") as file:
         assert file.attrs["format_version"] == version
 
 
 def test_the_summary_shows_the_wiring(rng):
-    summary = rt.Program([linear_graph(rng)], SHAPE).summary()
+    summary = nl.Program([linear_graph(rng)], SHAPE).summary()
     assert "1 = convolution(0)" in summary and "3 = concat(0, 1, 2)" in summary

@@ -5,7 +5,7 @@ import pytest
 
 from nplayers.autograd.backend import to_device
 from nplayers.layers import lower
-from nplayers.runtime import chains
+from nplayers.runtime.graph import chain
 from tests.support import random_layers
 from tests.support.checks import assert_close, shaken
 from tests.support.random_layers import sample_shape, seeded
@@ -16,7 +16,7 @@ def linear_primitives(axes):
         rng = seeded(seed)
         shape = sample_shape(rng, axes) if axes < 4 else (2, 3, 4, 2, 3)
         layer = shaken(random_layers.linear_layer(rng, shape), rng).to(dtype=np.float64)
-        for stage, before in chains.placed(lower(layer, shape), shape):
+        for stage, before in chain(lower(layer, shape)).placed_inner(shape):
             impulses = np.eye(np.prod(before)).reshape(-1, *before)
             responses = stage.run(impulses) - stage.run(0 * impulses)
             yield stage, before, responses.reshape(len(impulses), -1).T

@@ -1,7 +1,7 @@
 """Q as the cheapest banded blocks within the tolerance, and for a large image from a small one.
 
 Sliding windows treat every place alike. So away from the border each row of Q is the same stencil,
-or one of a few that take turns under strides, and a picture needs only its two borders and one turn
+or one of a few that take turns under strides, and an image needs only its two borders and one turn
 between them to hold every row that there is.
 """
 
@@ -123,9 +123,9 @@ def _layouts(grid: Shape, kept: Shape, periods: Shape) -> list[Layout]:
 
 
 class _Side(NamedTuple):
-    """The rows or the columns of a picture of `size`.
+    """The rows or the columns of an image of `size`.
 
-    Those clear of the `head` and the `tail` have the rows of Q of an endless picture, which come
+    Those clear of the `head` and the `tail` have the rows of Q of an endless image, which come
     again every `period`.
     """
 
@@ -135,7 +135,7 @@ class _Side(NamedTuple):
     period: int
 
     def distinct(self, size: int) -> Array:
-        """The head, one period and the tail, in a picture of another size."""
+        """The head, one period and the tail, in an image of another size."""
         return np.r_[: self.head + self.period, size - self.tail : size]
 
     def cheapest_size(self, window: int) -> int:
@@ -161,10 +161,10 @@ class _Side(NamedTuple):
 
 
 class Miniature:
-    """A small picture that has every row of `whole`. It may be the whole picture itself.
+    """A small image that has every row of `whole`. It may be the whole image itself.
 
     Attributes:
-        form: Q on that picture, at one point for each distinct row.
+        form: Q on that image, at one point for each distinct row.
         periods: The rows and columns of which a tile must have a multiple, to be repeated.
     """
 
@@ -240,7 +240,7 @@ def _side(graph: Graph, form: Form, axis: int) -> _Side:
 
 
 def _slides(primitive: Primitive) -> bool:
-    """Whether it takes pictures of any size, and treats all their places alike."""
+    """Whether it takes images of any size, and treats all their places alike."""
     return isinstance(primitive, _SLIDING) or (
         isinstance(primitive, runtime.Concat) and primitive.axis == 0
     )

@@ -15,7 +15,8 @@ import numpy as np
 
 from nplayers.artifact.precision import is_large
 from nplayers.autograd.backend import Array, Shape
-from nplayers.runtime import Block, Collapsed, Primitive, ScaleShift, SplitBlock, Stencil, chains
+from nplayers.runtime import Block, Collapsed, Primitive, ScaleShift, SplitBlock, Stencil
+from nplayers.runtime.graph import chain
 from nplayers.runtime.primitive import Stages
 
 from .. import cost
@@ -169,7 +170,7 @@ class _Forecast(NamedTuple):
 
 
 class Collapse:
-    """The plan for one collapse, which tells its cost before anything large is allocated.
+    """One collapse, which tells its cost before anything large is allocated.
 
     With a `front`, `block` is the rest of a split block, and `shape` is what the front gives.
     """
@@ -179,8 +180,8 @@ class Collapse:
     ) -> None:
         self.block, self.head, self.shape, self.target = block, head, shape, target
         self.front = front
-        self.chain = [*block.inner(), *head]
-        self.output_shape = chains.shapes(self.chain, shape)[-1]
+        self.layers = [*block.inner(), *head]
+        self.output_shape = chain(self.layers).output_shape(shape)
         self.inputs, self.outputs = math.prod(shape), math.prod(self.output_shape)
 
     @functools.cached_property
@@ -190,11 +191,11 @@ class Collapse:
 
     @functools.cached_property
     def miniature(self) -> Miniature:
-        """The small picture on which Q is built."""
+        """The small image on which Q is built."""
         return Miniature(self.form)
 
     def accurate(self) -> "Collapse":
-        """This plan, or one in its place that loses no accuracy to inputs with a large offset."""
+        """This, or one in its place that loses no accuracy to inputs with a large offset."""
         front, rest, growth = split(self.block, self.shape, self.form.terms, self.target.dtype)
         if front is None and growth <= _USUAL_GROWTH:
             return self
@@ -215,7 +216,7 @@ class Collapse:
 
     def build_seconds(self) -> float:
         """The time that building takes."""
-        lines = cost.seconds(self.chain, self.shape, min(self.inputs, self.outputs))
+        lines = cost.seconds(self.layers, self.shape, min(self.inputs, self.outputs))
         small = self.miniature.form
         probes = math.prod(map(len, small.probes))
         return 2 * (lines + cost.seconds(small.kept.inner(), small.shape, probes))
@@ -240,7 +241,7 @@ class Collapse:
         form_bias, constant = bias_terms(self.block, self.shape)
 
         # The block's biases are divided by the denominator; those of the head are not.
-        numerator = dense_matrix(self.chain, self.shape, self.target.device)
+        numerator = dense_matrix(self.layers, self.shape, self.target.device)
         inside = offset([*self.block.inner(), *(each.unbiased() for each in self.head)], self.shape)
         extremes = [0.0] if inside is None else np.abs(inside)
         size = max(numerator.max(), -numerator.min(), np.max(extremes)) or 1.0

@@ -10,14 +10,15 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
 from nplayers.kernels import banded, pointwise
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
-from nplayers.runtime import Block, Primitive, chains
+from nplayers.runtime import Block, Graph
+from nplayers.runtime.graph import chain
 from nplayers.runtime.primitive import Stages
 
 from ..cost import Target
 
-# The share of the tolerance that deep terms may use up. More would build Q sooner, and leave
+# The fraction of the tolerance that deep terms may use up. More would build Q sooner, and leave
 # less for narrowing its band.
-_TAIL_SHARE = 0.1
+_TAIL_FRACTION = 0.1
 # Rows of Q that are computed beforehand, to foresee its size and its band.
 _SAMPLE_ROWS = 6
 # Weights beyond this factor from 1 would take float32 products out of range.
@@ -26,15 +27,13 @@ _FLOAT32_SPAN = 1e20
 Operator: TypeAlias = Callable[[Array], Array]
 
 
-def unbiased(stages: Stages, dtype: Any, device: str) -> list[Primitive]:
+def _unbiased(stages: Stages, dtype: Any, device: str) -> Graph:
     """A linear chain without its biases, in a type and on a device."""
-    return [
-        stage.unbiased().map_arrays(lambda array: to_device(array.astype(dtype), device))
-        for stage in stages
-    ]
+    bare = chain([stage.unbiased() for stage in stages])
+    return bare.map_arrays(lambda array: to_device(array.astype(dtype), device))
 
 
-def for_probes(
+def _for_probes(
     work: Callable[[slice], None], count: int, probe_bytes: int, device: str, title: str
 ) -> None:
     """Call `work` on slices of `count` probes, in parallel. A long wait gets a progress bar."""
@@ -53,8 +52,8 @@ def for_probes(
 
 def dense_matrix(stages: Stages, shape: Shape, device: str) -> Array:
     """A linear chain's matrix in float64, by rows or by columns, whichever are fewer."""
-    chain, shapes = unbiased(stages, np.float64, device), chains.shapes(stages, shape)
-    places = chains.placed(chain, shape)
+    bare = _unbiased(stages, np.float64, device)
+    shapes = bare.shapes(shape)
     matrix = np.empty((math.prod(shapes[-1]), math.prod(shape)))
     by_rows = matrix.shape[0] <= matrix.shape[1]
     lines = matrix if by_rows else matrix.T
@@ -62,18 +61,18 @@ def dense_matrix(stages: Stages, shape: Shape, device: str) -> Array:
     def work(part: slice) -> None:
         units = to_device(np.eye(part.stop - part.start, len(lines), part.start), device)
         if by_rows:
-            found = chains.transpose(places, units.reshape(-1, *shapes[-1]))
+            found = bare.transpose(units.reshape(-1, *shapes[-1]), shape)
         else:
-            found = chains.run(chain, units.reshape(-1, *shape))
+            found = bare.run(units.reshape(-1, *shape))
         lines[part] = to_host(found).reshape(len(units), -1)
 
-    for_probes(work, len(lines), 32 * max(map(math.prod, shapes)), device, "building M")
+    _for_probes(work, len(lines), 32 * max(map(math.prod, shapes)), device, "building M")
     return matrix
 
 
 def offset(stages: Stages, shape: Shape) -> Array | None:
     """What a linear chain makes of 0, flattened; None if that is 0."""
-    found = chains.run(stages, np.zeros((1, *shape))).reshape(-1)
+    found = chain(stages).run(np.zeros((1, *shape))).reshape(-1)
     return found if found.any() else None
 
 
@@ -141,11 +140,11 @@ class Form:
                 found[down, level, across] = response[rows[down], columns[across]]
 
         held = sum(map(math.prod, self.boundaries[: self.terms + 1])) * precision.itemsize
-        for_probes(work, len(points), held, device, "building Q")
+        _for_probes(work, len(points), held, device, "building Q")
         return found
 
     def _truncate(self) -> tuple[int, float]:
-        """Drop the last terms while ‖tail‖∞ ≤ √n · Σ w_l ‖P_l‖₂² stays within its share.
+        """Drop the last terms while ‖tail‖∞ ≤ √n · Σ w_l ‖P_l‖₂² stays within its part.
 
         n counts the entries of a row. Q's largest row sum is at least any entry on the diagonal
         of its first term.
@@ -154,22 +153,22 @@ class Form:
         if count < 2 or not self.target.tolerance:
             return count, 0.0
         impulses = banded.from_grid(self._impulses(self._middle()), self.shape)
-        first = chains.run(unbiased(block.segments[0], np.float64, "cpu"), impulses)
+        first = _unbiased(block.segments[0], np.float64, "cpu").run(impulses)
         least = block.weights[0] * np.square(first).reshape(len(first), -1).sum(axis=1).max()
-        norms = map(chains.norm, block.segments[:count], self.boundaries)
+        norms = map(Graph.norm, block.chains[:count], self.boundaries)
         rows, columns = (2 * each + 1 for each in self._reach(leading(block, count)))
         entries = math.prod(map(min, (rows, self.grid[1], columns), self.grid))
         with np.errstate(over="ignore", invalid="ignore"):
             bounds = np.array(block.weights) * np.cumprod(list(norms)) ** 2
             tails = math.sqrt(entries) * np.append(np.cumsum(bounds[::-1])[::-1], 0)
-        terms = 1 + int(np.argmax(tails[1:] <= _TAIL_SHARE * self.target.tolerance * least))
+        terms = 1 + int(np.argmax(tails[1:] <= _TAIL_FRACTION * self.target.tolerance * least))
         return terms, float(tails[terms])
 
     def _reach(self, block: Block) -> Shape:
         """Two points are coupled only if one output of some P_l reads them both."""
-        reach = []
+        layers, reach = chain(block.inner()), []
         for axis, size in ((1, self.grid[0]), (2, self.grid[2])):
-            field = chains.field(block.inner(), self.shape, axis) if size > 1 else None
+            field = layers.field(self.shape, axis) if size > 1 else None
             reach.append(min(size - 1, math.floor(field.high - field.low) if field else size))
         return tuple(reach)
 
@@ -208,16 +207,16 @@ def operator(
     block: Block, shape: Shape, dtype: Any = np.float64, scale: float = 1.0, device: str = "cpu"
 ) -> Operator:
     """x ↦ Qx / scale = U₁ᵀ(w₁ + U₂ᵀ(w₂ + …)U₂)U₁ x: one pass up, and one down."""
-    segments = [unbiased(each, dtype, device) for each in block.segments[:-1]]
-    places = [chains.placed(*each) for each in zip(segments, block.boundaries(shape), strict=False)]
+    segments = [_unbiased(each, dtype, device) for each in block.segments[:-1]]
+    boundaries = block.boundaries(shape)
 
     def apply(x: Array) -> Array:
-        zs = list(itertools.accumulate(segments, lambda z, s: chains.run(s, z), initial=x))
+        zs = list(itertools.accumulate(segments, lambda z, s: s.run(z), initial=x))
         total = None
         for term in reversed(range(len(segments))):
             own = zs.pop() * (block.weights[term] / scale)
             own = own if total is None else pointwise.add(own, total)
-            total = chains.transpose(places[term], own)
+            total = segments[term].transpose(own, boundaries[term])
         return array_module(x).zeros_like(x) if total is None else total
 
     return apply
@@ -228,14 +227,14 @@ def bias_terms(block: Block, shape: Shape) -> tuple[Array | None, float]:
 
     q = 2 Σ w_l P_lᵀ p_l, and k = Σ w_l ‖p_l‖².
     """
-    segments, boundaries = block.segments[:-1], block.boundaries(shape)
+    segments, boundaries = block.chains[:-1], block.boundaries(shape)
     zero = np.zeros((1, *shape))
-    offsets = list(itertools.accumulate(segments, lambda p, s: chains.run(s, p), initial=zero))
+    offsets = list(itertools.accumulate(segments, lambda p, s: s.run(p), initial=zero))
     constant = sum(w * np.square(p).sum() for w, p in zip(block.weights, offsets[1:], strict=True))
     if not constant:
         return None, 0.0
     total: Array = 0
     for term in reversed(range(len(segments))):
         total = total + 2 * block.weights[term] * offsets[term + 1]
-        total = chains.transpose(chains.placed(segments[term], boundaries[term]), total)
+        total = segments[term].transpose(total, boundaries[term])
     return total.reshape(-1), float(constant)

@@ -18,14 +18,14 @@ from nplayers.runtime import (
     Primitive,
     Reshape,
     ScaleShift,
-    SplitBlock,
-    chains,
+    Skip,
 )
+from nplayers.runtime.graph import chain, cut
 from nplayers.runtime.primitive import Stages
 
 from .. import cost
 from ..cost import Target
-from ..rewriting import rewrite_inner
+from ..rewriting import map_branches
 from .block import Collapse
 from .form import dense_matrix, offset
 
@@ -40,13 +40,23 @@ _BLIND = 1e-7
 _MOST_DRIFT = 32
 
 
-def collapse_stages(
+def collapse(
+    graph: Graph, shape: Shape, target: Target, forced: bool, fired: Counter[str]
+) -> Graph:
+    """Collapse each block if `forced` or if it pays, and each linear run if it pays.
+
+    One matrix can stand only for what lies between two values that are live alone, so this looks
+    at the graph's stages.
+    """
+    return Graph.of(_collapse_stages(cut(graph, shape), shape, target, forced, fired))
+
+
+def _collapse_stages(
     stages: Stages, shape: Shape, target: Target, forced: bool, fired: Counter[str]
 ) -> list[Primitive]:
-    """Collapse each block if `forced` or if it pays, and each linear run if it pays."""
-    inside = functools.partial(collapse_stages, target=target, forced=forced, fired=fired)
+    inside = functools.partial(_collapse_stages, target=target, forced=forced, fired=fired)
     done: list[Primitive] = []
-    shapes, place = chains.shapes(stages, shape), 0
+    shapes, place = chain(stages).shapes(shape), 0
     exact = _must_stay(stages, shape)
 
     def run_from(start: int) -> Stages:
@@ -70,18 +80,22 @@ def collapse_stages(
                 done += taken
         elif isinstance(stage, Block):
             head = run_from(place + 1)
-            plan = Collapse(stage, head, before, target)
-            if _collapses(plan, forced) and _collapses(plan := plan.accurate(), forced):
-                how = "collapsed" if plan.front is None else "split and collapsed"
+            option = Collapse(stage, head, before, target)
+            if _collapses(option, forced) and _collapses(option := option.accurate(), forced):
+                how = "collapsed" if option.front is None else "split and collapsed"
                 fired[f"blocks {how}"] += 1
                 taken = [stage, *head]
-                done.append(plan.build())
+                done.append(option.build())
             else:
                 taken = [stage]
                 done.append(stage)
         else:
             taken = [stage]
-            done.append(rewrite_inner(stage, before, inside))
+            if isinstance(stage, Skip):
+                stage = Skip(inside(stage.stages, before))
+            elif isinstance(stage, Graph):
+                stage = map_branches(stage, before, inside)
+            done.append(stage)
         place += len(taken)
     return done
 
@@ -90,7 +104,7 @@ def _must_stay(stages: Stages, shape: Shape) -> list[bool]:
     """For each stage, whether something cancels in it that would not in a matrix with others."""
     large = iter(large_shifts(Graph.of(stages)))
     found = []
-    for stage, before in chains.placed(stages, shape):
+    for stage, before in chain(stages).placed_inner(shape):
         graph = Graph.of([stage])
         shifts = list(itertools.islice(large, len(graph.nodes)))
         found.append(any(shifts) or (len(shifts) > 1 and _branches_cancel(graph, before)))
@@ -109,29 +123,29 @@ def _branches_cancel(graph: Graph, shape: Shape) -> bool:
 
 def _narrowing(run: Stages, shape: Shape) -> Stages:
     """A linear run, up to the last point at which a sample is smallest."""
-    sizes = [math.prod(each) for each in chains.shapes(run, shape)]
+    sizes = [math.prod(each) for each in chain(run).shapes(shape)]
     return run[: len(run) - sizes[::-1].index(min(sizes))]
 
 
-def _collapses(plan: Collapse, forced: bool) -> bool:
+def _collapses(option: Collapse, forced: bool) -> bool:
     if not forced:
-        return plan.pays() and plan.build_seconds() < PATIENCE_SECONDS
-    if (needed := plan.memory()) > plan.target.max_memory:
+        return option.pays() and option.build_seconds() < PATIENCE_SECONDS
+    if (needed := option.memory()) > option.target.max_memory:
         raise ValueError(
-            f"collapsing the block on {plan.shape} would need at least {_size(needed)}, and "
-            f'max_memory is {_size(plan.target.max_memory)}: raise it, or use strategy "auto"'
+            f"collapsing the block on {option.shape} would need at least {_size(needed)}, and "
+            f'max_memory is {_size(option.target.max_memory)}: raise it, or use strategy "auto"'
         )
     return True
 
 
 def _multiplies_out(run: Stages, shape: Shape, target: Target) -> bool:
     """Whether a linear run is less arithmetic, and quicker, as one dense layer."""
-    inputs, outputs = math.prod(shape), math.prod(chains.shapes(run, shape)[-1])
+    inputs, outputs = math.prod(shape), math.prod(chain(run).output_shape(shape))
     batch, weights = target.batch_size, sum(array.size for array in run[0].arrays())
     if len(run) == 1 and inputs * outputs > max(weights, _SMALL_MATRIX):
         return False
     return (
-        inputs * outputs < chains.multiply_adds(run, shape)
+        inputs * outputs < chain(run).total_multiply_adds(shape)
         and inputs * outputs * (8 + 2 * target.dtype.itemsize) <= target.max_memory
         and cost.matrix_seconds(outputs, inputs, batch) < cost.seconds(run, shape, batch)
     )
@@ -139,7 +153,7 @@ def _multiplies_out(run: Stages, shape: Shape, target: Target) -> bool:
 
 def _as_dense(run: Stages, shape: Shape, target: Target) -> Stages:
     dense = Dense(dense_matrix(run, shape, target.device), offset(run, shape))
-    return [Reshape((math.prod(shape),)), dense, Reshape(chains.shapes(run, shape)[-1])]
+    return [Reshape((math.prod(shape),)), dense, Reshape(chain(run).output_shape(shape))]
 
 
 def _size(count: int) -> str:
@@ -149,27 +163,26 @@ def _size(count: int) -> str:
     return f"{count} bytes"
 
 
-def keep_in_range(stages: Stages, shape: Shape) -> list[Primitive]:
+def keep_in_range(graph: Graph, shape: Shape) -> Graph:
     """The same function, with factors in each deep block that undo its numerator's drift."""
-    done: list[Primitive] = []
-    for stage, before in chains.placed(stages, shape):
-        if isinstance(stage, Block) and len(stage.weights) > RANGE_DEPTH:
-            done.append(_steadied(stage, before))
-        elif isinstance(stage, SplitBlock):  # Its rest expects the front's z as it is.
-            done.append(stage)
-        else:
-            done.append(rewrite_inner(stage, before, keep_in_range))
-    return done
+
+    def steadied(branch: Stages, start: Shape) -> Stages:
+        return [_steadied(*place) for place in chain(branch).placed_inner(start)]
+
+    return map_branches(graph, shape, steadied)
 
 
-def _steadied(block: Block, shape: Shape) -> Block:
+def _steadied(block: Primitive, shape: Shape) -> Primitive:
+    # The front of a split block is left alone: its rest expects z as it is.
+    if not isinstance(block, Block) or len(block.weights) <= RANGE_DEPTH:
+        return block
     placed = enumerate(zip(block.segments, block.boundaries(shape), strict=False))
     # A factor does not pass through a bias, so none goes before the last one.
     first = max((term for term, each in placed if offset(*each) is not None), default=0)
     segments, weights = list(block.segments), list(block.weights)
     z, unit = np.random.default_rng(0).standard_normal((1, *shape)), 1.0
     for term, segment in enumerate(block.segments[:-1]):
-        z = chains.run(segment, z)
+        z = block.chains[term].run(z)
         drift = int(np.frexp(np.abs(z).max())[1])
         if term >= first and abs(drift) > _MOST_DRIFT:
             segments[term] = (*segment, ScaleShift(np.array([2.0**-drift])))

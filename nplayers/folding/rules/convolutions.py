@@ -1,7 +1,7 @@
 """The algebra of convolutions: the one kernel that is the sum, or the composition, of two.
 
 So branches and over-wide stacks, which help training, cost nothing at inference. The first is the
-re-parameterisation of RepVGG (Ding et al., 2021).
+re-parameterization of RepVGG (Ding et al., 2021).
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from nplayers.runtime import (
     Primitive,
     ScaleShift,
     ShapeError,
-    chains,
 )
+from nplayers.runtime.graph import chain
 from nplayers.runtime.primitive import Stages
 
 from .. import cost
@@ -31,7 +31,7 @@ from ..rewriting import Value, apply
 
 # A sum of more terms than this is not searched as a whole, which keeps a long one cheap to fold.
 _MOST_TERMS = 32
-# Times are compared at one middling batch, so that a model merges alike whatever it is planned for.
+# Times are compared at one middling batch, so that a model merges alike whatever it is tuned for.
 _BATCH = 8
 
 
@@ -68,8 +68,8 @@ class Taps(NamedTuple):
                 bias = same.bias + (0 if bias is None else bias)
                 return same._replace(weight=(same.weight.T * scale).T, bias=bias)
             case AveragePool(ceil_mode=False) if stage.count_include_pad or not any(stage.padding):
-                share = np.float64(1 / math.prod(stage.kernel_size))
-                weight = np.broadcast_to(share, (shape[0], 1, *stage.kernel_size))
+                mean = np.float64(1 / math.prod(stage.kernel_size))
+                weight = np.broadcast_to(mean, (shape[0], 1, *stage.kernel_size))
                 same = cls.identity(shape)
                 return same._replace(weight=weight, stride=stage.stride, padding=stage.padding)
         return None
@@ -239,7 +239,7 @@ def _improves(outline: Taps, parts: Sequence[Stages], shape: Shape, after: Shape
     except ShapeError:
         return False
     seconds = sum(cost.seconds(part, shape, _BATCH) for part in parts)
-    multiply_adds = sum(chains.multiply_adds(part, shape) for part in parts)
+    multiply_adds = sum(chain(part).total_multiply_adds(shape) for part in parts)
     return layer.multiply_adds(shape) <= multiply_adds and (
         cost.seconds([layer], shape, _BATCH) <= seconds
     )
