@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().with_name("benchmarks")))
+
 from benchmarking.gpu_jobs import install_stand_in
 from benchmarking.report import Report, make_parser
 
@@ -20,7 +22,8 @@ from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.models import PRESETS
 
-SCRIPTS = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[1]
+BENCHMARKS = ROOT / "scripts" / "benchmarks"
 # One job that hangs must leave time for the others, and the timings must leave some for the tests.
 JOB_SECONDS, TESTS_SHARE = 75.0, 0.45
 TRAINED = "cnn-fast"
@@ -74,7 +77,7 @@ class Check:
         command = ["-m", "pytest", "-q", "-rf", "-m", "gpu", *self.args.tests]
         command += [] if self.args.stand_in else ["--gpu"]
         try:
-            outcome = self._run("tests", command, self.end - time.monotonic(), SCRIPTS.parent)
+            outcome = self._run("tests", command, self.end - time.monotonic(), ROOT)
             self.report.row({"Passed": "all", "pytest's summary": outcome})
         except JobError as error:
             self._fail("tests", error)
@@ -84,7 +87,7 @@ class Check:
         """Whether PyTorch is installed, and sees the GPU."""
         try:
             if importlib.util.find_spec("torch") and not self.args.stand_in:
-                self._run("PyTorch", ["-c", PYTORCH_HAS_A_GPU], self._allowance(), SCRIPTS)
+                self._run("PyTorch", ["-c", PYTORCH_HAS_A_GPU], self._allowance(), BENCHMARKS)
                 return True
         except JobError:
             pass
@@ -95,7 +98,7 @@ class Check:
         command = ["-m", "benchmarking.gpu_jobs", job, json.dumps(keywords)]
         command += ["--stand-in"] if self.args.stand_in else []
         try:
-            return dict(json.loads(self._run(label, command, self._allowance(), SCRIPTS)))
+            return dict(json.loads(self._run(label, command, self._allowance(), BENCHMARKS)))
         except (JobError, ValueError) as error:
             self._fail(label, error)
             return {}

@@ -14,7 +14,8 @@ from nplayers.cli.errors import exit_status
 from tests.support.tiny import write_npz
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
-PROGRAMS = [path for path in sorted(SCRIPTS.glob("*.py")) if b"__main__" in path.read_bytes()]
+PROGRAMS = [path for path in sorted(SCRIPTS.rglob("*.py")) if b"__main__" in path.read_bytes()]
+PROGRAMS = [path for path in PROGRAMS if path.parent.name != "benchmarking"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and sh")
 SMALL_DISK = """
 import resource, signal, sys

@@ -6,25 +6,25 @@ import subprocess
 import sys
 from pathlib import Path
 
-import benchmark_depth
-import benchmark_latency
+import depth
+import latency
 import numpy as np
 import pytest
 from benchmarking.energy import EnergyMeter
 
 import nplayers as nl
 
-SCRIPTS = Path(benchmark_depth.__file__).parent
+SCRIPTS = Path(depth.__file__).parent
 BRIEFLY = ["--rounds", "2", "--seconds", "0.01"]
 
 
 def run(name, folder, *arguments):
-    script = SCRIPTS / f"benchmark_{name}.py"
+    script = SCRIPTS / f"{name}.py"
     subprocess.run([sys.executable, script, *arguments, "--out", folder], check=True)
     return json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))["tables"]
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in SCRIPTS.glob("benchmark_*.py")))
+@pytest.mark.parametrize("script", sorted(path.name for path in SCRIPTS.glob("*.py")))
 def test_help_prints_in_a_windows_code_page(script):
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     command = [sys.executable, SCRIPTS / script, "--help"]
@@ -116,7 +116,7 @@ def test_latency_sets_each_run_beside_each_peer(compiler, tmp_path):
 
 
 def test_a_peer_is_compared_only_with_models_that_are_as_accurate():
-    point, verdict = benchmark_latency.Point, benchmark_latency.verdict
+    point, verdict = latency.Point, latency.verdict
     ours = [point("quick", "", 80, 1), point("good", "", 90, 2), point("best", "", 95, 9)]
     assert verdict(point("peer", "", 90, 5), ours).startswith(
         "good is as accurate as peer, at 2.50"
@@ -138,8 +138,8 @@ def test_folding_checks_what_it_folded(tmp_path):
 def test_folding_wins_only_from_the_depth_where_it_keeps_winning():
     low, high, overlapping = [1.0, 1.1, 0.9], [5.0, 5.1, 4.9], [0.5, 3.0, 1.2]
     pairs = {1: (low, high), 2: (high, low), 3: (low, overlapping), 4: (low, high), 8: (low, high)}
-    assert benchmark_depth.winning_depth(pairs) == 4
-    assert benchmark_depth.winning_depth(pairs | {16: (high, low)}) is None
+    assert depth.winning_depth(pairs) == 4
+    assert depth.winning_depth(pairs | {16: (high, low)}) is None
 
 
 def test_energy_is_metered_offline_whatever_the_configuration(tmp_path, monkeypatch):

@@ -3,13 +3,13 @@
 import json
 import sys
 
+import adversarial
+import corruptions
+import efficiency
 import numpy as np
 import pytest
-import reproduce_adversarial
-import reproduce_corruptions
-import reproduce_efficiency
-import reproduce_seeds
 import reproduction
+import seeds
 
 import nplayers as nl
 
@@ -40,13 +40,13 @@ def run(tmp_path, rng, monkeypatch):
 
 
 def test_corruptions_are_scored_beside_the_papers_and_resume(run, monkeypatch):
-    monkeypatch.setattr(reproduce_corruptions, "CORRUPTIONS", ("fog", "contrast"))
-    out = run(reproduce_corruptions, "--only", "lenet")
+    monkeypatch.setattr(corruptions, "CORRUPTIONS", ("fog", "contrast"))
+    out = run(corruptions, "--only", "lenet")
     assert [path.name for path in out.iterdir()] == ["lenet"]
-    run(reproduce_corruptions)
+    run(corruptions)
     report = (out / "corruptions.json").read_bytes()
     for baseline, measured in json.loads(report)["measured"].items():
-        assert list(measured["models"]) == list(reproduce_corruptions.NETWORKS)
+        assert list(measured["models"]) == list(corruptions.NETWORKS)
         assert measured["models"][baseline]["scores"][0]["mce"] == 1
     rates = {name: run["settings"]["lr"] for name, run in json.loads(report)["runs"].items()}
     assert (rates["lenet-cl"], rates["lenet-cl-rescale"]) == (0.01, 0.001)
@@ -56,14 +56,14 @@ def test_corruptions_are_scored_beside_the_papers_and_resume(run, monkeypatch):
     (out / "scores" / "contrast.json").unlink()
     kept = (out / "scores" / "fog.json").stat().st_mtime_ns
     monkeypatch.delattr(reproduction, "run_experiment")
-    run(reproduce_corruptions)
+    run(corruptions)
     assert (out / "corruptions.json").read_bytes() == report
     assert (out / "scores" / "fog.json").stat().st_mtime_ns == kept
 
 
 def test_adversarial_has_every_attack_on_every_network(run, monkeypatch):
-    monkeypatch.setattr(reproduce_adversarial, "EPSILONS", [0, 0.3])
-    out = run(reproduce_adversarial, "--pgd-limit", "2", "--steps", "2")
+    monkeypatch.setattr(adversarial, "EPSILONS", [0, 0.3])
+    out = run(adversarial, "--pgd-limit", "2", "--steps", "2")
     report = json.loads((out / "adversarial.json").read_bytes())
     assert [len(curves) for curves in report["curves"].values()] == [5, 5, 4, 4]
     for name, curve in report["curves"]["FGSM, white-box"].items():
@@ -73,16 +73,16 @@ def test_adversarial_has_every_attack_on_every_network(run, monkeypatch):
 
 
 def test_adversarial_runs_on_each_device(run, device, monkeypatch):
-    monkeypatch.setattr(reproduce_adversarial, "NETWORKS", {"a": ("tcnn-mnist", {"width": 0.2})})
-    monkeypatch.setattr(reproduce_adversarial, "ATTACKS", [("pgd", None)])
-    out = run(reproduce_adversarial, "--limit", "2", "--steps", "1", "--device", device)
+    monkeypatch.setattr(adversarial, "NETWORKS", {"a": ("tcnn-mnist", {"width": 0.2})})
+    monkeypatch.setattr(adversarial, "ATTACKS", [("pgd", None)])
+    out = run(adversarial, "--limit", "2", "--steps", "1", "--device", device)
     assert json.loads((out / "adversarial.json").read_bytes())["runs"]["a"]["device"] == device
 
 
 def test_efficiency_keeps_published_and_measured_points_apart(run, tmp_path):
     metrics = {"model": "tcnn0", "dataset": "cifar10", "parameters": 1000, "test_accuracy": 0.5}
     (tmp_path / "metrics.json").write_text(json.dumps(metrics))
-    out = run(reproduce_efficiency, "--metrics", str(tmp_path / "metrics.json"))
+    out = run(efficiency, "--metrics", str(tmp_path / "metrics.json"))
     report = json.loads((out / "efficiency.json").read_bytes())
     tcnn0 = {p["source"]: p["accuracy"] for p in report["points"] if p["model"] == "tcnn0"}
     assert tcnn0 == {"measured": 50, "published": 75.1}
@@ -92,8 +92,8 @@ def test_efficiency_keeps_published_and_measured_points_apart(run, tmp_path):
 
 def test_seeds_give_a_mean_and_a_deviation_and_resume(run, monkeypatch):
     chosen = ["--only", "lenet", "cnn-7k"]
-    run(reproduce_seeds, *chosen, "--seed", "1", "--seeds", "1")
-    out = run(reproduce_seeds, *chosen, "--seeds", "2")
+    run(seeds, *chosen, "--seed", "1", "--seeds", "1")
+    out = run(seeds, *chosen, "--seeds", "2")
     lines = (out / "seeds.md").read_text(encoding="utf-8").splitlines()[2:]
     report = json.loads((out / "seeds.json").read_bytes())
     for line, runs, data in zip(lines, report.values(), ["cifar10", "mnist"], strict=True):
@@ -105,7 +105,7 @@ def test_seeds_give_a_mean_and_a_deviation_and_resume(run, monkeypatch):
         shown = [float(cell) for cell in line.split("|")[4:6]]
         assert shown == pytest.approx([np.mean(scores), np.std(scores, ddof=1)], abs=0.006)
     monkeypatch.delattr(reproduction, "run_experiment")
-    run(reproduce_seeds, *chosen, "--seeds", "2")
+    run(seeds, *chosen, "--seeds", "2")
 
 
 def assert_trained_alike(runs, crop):

@@ -1,4 +1,4 @@
-"""What the reproduce_ scripts share: their flags, and work that is kept across stops."""
+"""What the experiments share: their flags, and work that is kept across stops."""
 
 import argparse
 import bisect

@@ -22,13 +22,15 @@ from benchmarking.report import Report, make_parser
 from benchmarking.timing import Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference
 
-from nplayers import datasets, runtime
+from nplayers import datasets
+from nplayers.artifact import load
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
 from nplayers.folding import STRATEGIES, fold
 from nplayers.layers import Module
+from nplayers.runtime.primitive import as_floats
 from nplayers.training import load_checkpoint, read_checkpoint
 
 PARTS = ["onnx", "strategies", "bare"]
@@ -132,10 +134,10 @@ def score(
     if test is None or not subject.trained:
         return {"Accuracy": None, "Same as unfolded": None}
     images, labels = test.images[:count], test.labels[:count]
-    folded = runtime.load(subject.artifact("auto", batch_size))(images).argmax(1)
+    folded = load(subject.artifact("auto", batch_size))(images).argmax(1)
     batches = (images[start : start + 100] for start in range(0, len(images), 100))
     with no_grad():
-        logits = [subject.model(runtime.as_floats(x, np.float32)).numpy() for x in batches]
+        logits = [subject.model(as_floats(x, np.float32)).numpy() for x in batches]
     same = np.count_nonzero(folded == np.concatenate(logits).argmax(1))
     return {
         "Accuracy": f"{np.mean(folded == labels):.1%}",
@@ -158,7 +160,9 @@ def cold_starts(subjects: list[Subject], python: Path, report: Report) -> None:
     report.table("A cold start at batch 1, in a bare environment")
     # The interpreter takes nplayers and the probe from this checkout.
     scripts = Path(__file__).resolve().parent
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (scripts, scripts.parent)))}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, (scripts, scripts.parents[1])))
+    }
     packages = set()
     for subject in subjects:
         path = subject.artifact("auto", 1)

@@ -50,7 +50,7 @@ def training(model: str, data: str) -> dict[str, Any]:
 
 def install_stand_in() -> None:
     """Let the tests' stand-in be CuPy."""
-    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+    sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
     from tests.support import standin
 
     sys.modules.update(standin.MODULES)

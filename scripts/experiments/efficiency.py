@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import reproduction
-from labelling import name_points
 
-from nplayers.plotting import figure, optional_plots
+from nplayers.plotting import figure, name_points, optional_plots
 from nplayers.reports import publish, table
 
 NETWORKS = reproduction.mnist_networks(

@@ -1,4 +1,4 @@
-"""One network's training step on each side. To profile one, with `scripts/` on the path:
+"""One network's training step on each side. To profile one, with `scripts/benchmarks` on the path:
 
 step = step_workloads("pooled-cnn:width=2")["c"].prepare()
 """

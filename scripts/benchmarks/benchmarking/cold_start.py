@@ -21,7 +21,7 @@ def main() -> None:
     import nplayers
 
     imported = time.perf_counter()
-    program = nplayers.runtime.load(sys.argv[1])
+    program = nplayers.load(sys.argv[1])
     loaded = time.perf_counter()
     image = np.random.default_rng(0).integers(256, size=(1, *program.input_shape), dtype=np.uint8)
     times = timeit.repeat(lambda: program(image), number=1, repeat=200)

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nplayers import kernels, runtime
+from nplayers import kernels
+from nplayers.artifact import load
 from nplayers.autograd.backend import Array, resolve_device, to_device, to_host
 from nplayers.autograd.optim import Adam
 from nplayers.layers import cross_entropy, from_config, training_step
@@ -82,7 +83,7 @@ class ArtifactInference(_Nplayers):
 
     def prepare(self) -> Call:
         kernels.set_num_threads(self.threads or kernels.get_num_threads())
-        program = runtime.load(self.path, device=self.device)
+        program = load(self.path, device=self.device)
         program = program.compile() if self.compiled else program
         inputs = to_device(self.inputs, self.device)
         return lambda: self._finished(program(inputs))

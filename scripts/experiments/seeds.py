@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-import reproduce_efficiency
+import efficiency
 import reproduction
 
 from nplayers.cli.arguments import positive
@@ -18,7 +18,7 @@ from nplayers.reports import percent, publish, table
 PRESETS = "base-respro base-relu lenet-cl lenet lenet-binary lenet-masked tcnn-mini"
 GROUPS: list[tuple[reproduction.Networks, dict[str, Any]]] = [
     ({name: (name, {}) for name in PRESETS.split()}, {}),
-    (reproduce_efficiency.NETWORKS, reproduction.mnist_recipe()),
+    (efficiency.NETWORKS, reproduction.mnist_recipe()),
 ]
 NETWORKS = {name: network for networks, _ in GROUPS for name, network in networks.items()}
 

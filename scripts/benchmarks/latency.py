@@ -13,11 +13,10 @@ from benchmarking.presets import random_images
 from benchmarking.report import Report, make_parser
 from benchmarking.timing import Sides, add_timing_arguments
 from benchmarking.workloads import ArtifactInference, OnnxInference, Workload
-from labelling import name_points
 
 import nplayers as nl
 from nplayers.cli.errors import exit_status
-from nplayers.plotting import figure
+from nplayers.plotting import figure, name_points
 
 OURS, PEER = "nplayers, compiled", "ONNX Runtime"
 
