@@ -13,7 +13,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files an
 SAVE_TOO_MUCH = """
 import resource, signal, sys
 import numpy as np
-from nplayers import files, storage
+from nplayers.artifact import hdf5
 
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[3]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

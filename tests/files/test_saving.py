@@ -24,7 +24,7 @@ nl.fold(nl.Linear(2, 2), (2,)).save(sys.argv[1])
 
 DIE_IN_A_DRAFT = """
 import os, sys
-from nplayers.datasets.cache import cached
+from nplayers.datasets.archives import cached
 from nplayers.native.building import load
 
 if sys.argv[1] == "native":
