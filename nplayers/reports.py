@@ -59,6 +59,25 @@ def plain_table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
+def name_files(paths: Iterable[Path]) -> dict[str, Path]:
+    """Short names for model files: the run's folder, or the file's stem, or else the whole path."""
+    files = list({path.resolve(): path for path in paths}.values())
+    names = [
+        path.absolute().parent.name if path.stem in ("model", "checkpoint") else path.stem
+        for path in files
+    ]
+    wholes = [relative(path) if path.is_relative_to(Path.cwd()) else str(path) for path in files]
+    return {
+        name if names.count(name) == 1 else whole: path
+        for name, whole, path in zip(names, wholes, files, strict=True)
+    }
+
+
+def name_outputs(classes: list[str], outputs: int) -> list[str]:
+    """`classes`, then numbers: the data may know of fewer classes than a model has outputs."""
+    return classes + [str(number) for number in range(len(classes), outputs)]
+
+
 def save_text(path: Path, text: str, kind: FileKind = "text") -> None:
     """Write `text` and a last newline as UTF-8, atomically."""
     with writing(path, kind) as temporary:

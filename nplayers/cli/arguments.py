@@ -11,6 +11,7 @@ from nplayers.kernels.engine import ENGINES, get_engine
 from nplayers.models.recipe import Kind, Option
 from nplayers.training.objective import LOSSES
 from nplayers.training.optimizers import OPTIMIZERS, SCHEDULES
+from nplayers.training.scoring import Source
 from nplayers.training.settings import DATA_OPTIONS, OPTIONS
 
 # The options whose values are the names in a table.
@@ -52,11 +53,6 @@ def load_program(path: Path, args: argparse.Namespace) -> Program:
     program = load(path, device=args.device)
     compiled = (args.engine or get_engine()) == "c" and program.device == "cpu"
     return program.compile() if compiled else program
-
-
-def name_outputs(classes: list[str], outputs: int) -> list[str]:
-    """`classes`, then numbers: the data may know of fewer classes than a model has outputs."""
-    return classes + [str(number) for number in range(len(classes), outputs)]
 
 
 def positive(text: str) -> int:
@@ -134,6 +130,22 @@ def given_options(args: argparse.Namespace, options: Mapping[str, Option]) -> di
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     """Add --dataset, --data and the readers' options."""
     add_options(parser, {name: OPTIONS[name] for name in ("dataset", "data")} | DATA_OPTIONS)
+
+
+def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:
+    """Add the flags for the data and the report, whose folder is `out` by default."""
+    parser.add_argument("--out", type=Path, default=out, metavar="DIR", help=f"(default: {out})")
+    parser.add_argument("--split", metavar="NAME", help="(default: test, or else val)")
+    parser.add_argument("--limit", type=positive, metavar="N", help="use only N of the images")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
+    parser.add_argument("--batch-size", type=positive, default=128, metavar="N")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    add_data_arguments(parser)
+
+
+def given_source(args: argparse.Namespace) -> Source:
+    """The data to score on, as the command line names it."""
+    return Source(args.dataset, args.data, args.split, given_options(args, DATA_OPTIONS))
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:

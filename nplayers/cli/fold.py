@@ -12,35 +12,29 @@ examples:
 """
 
 import argparse
-import importlib.util
-import math
 import re
-import warnings
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from nplayers.artifact import Program
-from nplayers.artifact.info import ModelInfo
-from nplayers.autograd.backend import Shape
 from nplayers.datasets import TASKS
-from nplayers.datasets.images.preprocessing import describe_preprocessing, is_picture
-from nplayers.datasets.paths import read_lines
-from nplayers.files import check_replaceable, printable
-from nplayers.folding import STRATEGIES, fold
-from nplayers.layers import Flatten, Sequential
-from nplayers.onnx import Imported, from_onnx
-from nplayers.onnx.checking import RuntimeRefusal, compare_with_runtime
-from nplayers.onnx.network import PictureInput
-from nplayers.training import read_checkpoint
-from nplayers.training.checkpoint import load_model
+from nplayers.files import printable
+from nplayers.folding import STRATEGIES
+from nplayers.onnx.converting import convert_onnx
+from nplayers.training.run import fold_checkpoint
 
-from .arguments import check_suffix, name_outputs, positive
+from .arguments import check_suffix, positive
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 
-_PICTURE_FLAGS = ("pixels", "mean", "std", "channels_last")
-_BGR = ("image.bitmappixelformat", "bgr8")
+_ONNX_OPTIONS = (
+    "pixels",
+    "mean",
+    "std",
+    "channels_last",
+    "classes",
+    "task",
+    "output",
+    "per_sample",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="one sample's sizes, in the file's own order, where it leaves some free",
     )
-    add_onnx_arguments(parser)
+    _add_onnx_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -79,31 +73,21 @@ def run(args: argparse.Namespace) -> None:
         "fold writes an artifact (.h5), which export turns into ONNX or C",
     )
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    program = convert(args, options) if is_onnx else _fold_checkpoint(args, options)
-    program.save(args.out)
+    for_onnx = {name: value for name in _ONNX_OPTIONS if (value := getattr(args, name))}
+    if is_onnx:
+        if args.model:
+            raise ValueError("--model is for a checkpoint: an ONNX file describes its own network")
+        options |= for_onnx | {"check": not args.no_check}
+        program = convert_onnx(args.checkpoint, args.out, args.input_shape, **options)
+    elif for_onnx or args.no_check:
+        flag = next(iter(for_onnx), "no_check").replace("_", "-")
+        raise ValueError(f"--{flag} is for an .onnx file, and {args.checkpoint} is none")
+    else:
+        program = fold_checkpoint(
+            args.checkpoint, args.out, args.input_shape, args.model, **options
+        )
     print(program.summary())
     print(f"saved {printable(args.out)} ({args.out.stat().st_size:,} bytes)")
-
-
-def _fold_checkpoint(args: argparse.Namespace, options: dict[str, Any]) -> Program:
-    if flags := given_onnx_flags(args):
-        raise ValueError(f"{flags[0]} is for an .onnx file, and {args.checkpoint} is none")
-    checkpoint = read_checkpoint(args.checkpoint)
-    check_replaceable(args.out, "artifact")
-    shape = checkpoint.input_shape or tuple(args.input_shape or ())
-    if not shape:
-        raise ValueError(f"{args.checkpoint} does not say what it takes: give --input-shape")
-    if args.input_shape and tuple(args.input_shape) != shape:
-        raise ValueError(f"{args.checkpoint} was trained on {shape}, so it takes no --input-shape")
-    model = load_model(args.checkpoint, args.model)
-    try:
-        outputs = model.output_shape(shape)
-        is_named = checkpoint.classes and len(outputs) <= 1
-        classes = name_outputs(checkpoint.classes, math.prod(outputs)) if is_named else None
-        preprocessing = checkpoint.preprocessing
-        return fold(model, shape, classes=classes, preprocessing=preprocessing, **options)
-    except TypeError as error:  # A forward that cannot be traced.
-        raise ValueError(f"cannot fold {args.checkpoint}: {error}") from error
 
 
 def _bytes(text: str) -> int:
@@ -112,7 +96,7 @@ def _bytes(text: str) -> int:
     return int(float(size[1]) * (1024 if size[3] else 1000) ** ["", *"KMGT"].index(size[2]))
 
 
-def add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that only an ONNX file takes."""
     add = parser.add_argument_group("for an ONNX file").add_argument
     add(
@@ -144,72 +128,3 @@ def add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
         help="take a free batch size to be 1, for a file that moves its batch axis",
     )
     add("--no-check", action="store_true", help="do not compare with ONNX Runtime")
-
-
-def given_onnx_flags(args: argparse.Namespace) -> list[str]:
-    """Those of the flags that the command line has."""
-    names = (*_PICTURE_FLAGS, "classes", "task", "output", "per_sample", "no_check")
-    return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name)]
-
-
-def convert(args: argparse.Namespace, options: dict[str, Any]) -> Program:
-    """The program for the ONNX file that `args` name. `options` go to `fold`."""
-    if args.model:
-        raise ValueError("--model is for a checkpoint: an ONNX file describes its own network")
-    check_replaceable(args.out, "artifact")
-    model = from_onnx(
-        args.checkpoint, args.input_shape, output=args.output, per_sample=args.per_sample
-    )
-    given = {name: value for name in _PICTURE_FLAGS if (value := getattr(args, name))}
-    has_bgr = any((key.lower(), value.lower()) == _BGR for key, value in model.metadata.items())
-    front = PictureInput(model.input_shape, **given, bgr=has_bgr and bool(args.pixels))
-    shape, outputs = front.input_shape, model.output_shape(model.input_shape)
-    if args.pixels and front.hint:
-        raise ValueError(f"--pixels is for images, and these have the shape {shape}{front.hint}")
-    is_vector = len(outputs) > 1 and math.prod(outputs) in outputs
-    flatten = [Flatten()] if (args.pixels or args.classes) and is_vector else []
-    whole = Sequential(front.to(dtype=model.dtype), model, *flatten)
-    whole.trained_on = info = _described(model, shape, math.prod(outputs), args)
-    program = fold(whole, shape, classes=info.classes or None, **options)
-    if info.guessed_scale and (front.hint or is_picture(shape)):
-        last = " and --channels-last" if front.hint else ""
-        print(f"It takes floats as the file does. For pictures, add --pixels BLACK WHITE{last}.")
-    if not args.no_check:
-        _check(program, front, args)
-    return program
-
-
-def _described(model: Imported, shape: Shape, outputs: int, args: argparse.Namespace) -> ModelInfo:
-    """What the file says of itself, with what the flags say."""
-    info = ModelInfo.of(model)
-    classes, task = (
-        read_lines(args.classes) if args.classes else info.classes,
-        args.task or info.task,
-    )
-    if outputs == 1 and args.task == "classification":
-        classes = classes or ["0", "1"]
-    described = ModelInfo(task, classes, guessed_scale=not args.pixels)
-    if args.pixels:
-        resize = (info.preprocessing or {}).get("resize", "crop")
-        steps = describe_preprocessing(shape, resize) if is_picture(shape) else None
-        return replace(described, preprocessing=steps, low=0.0, high=1.0)
-    is_unchanged = not any(getattr(args, name) for name in _PICTURE_FLAGS)
-    return replace(info, task=task, classes=classes) if is_unchanged else described
-
-
-def _check(program: Program, front: PictureInput, args: argparse.Namespace) -> None:
-    path = args.checkpoint
-    if importlib.util.find_spec("onnxruntime") is None:
-        print("not checked against ONNX Runtime: pip install onnxruntime for that")
-        return
-    try:
-        difference = compare_with_runtime(program, path, front, args.output, args.per_sample)
-    except RuntimeRefusal as error:
-        warnings.warn(f"not checked, since ONNX Runtime cannot run {path}: {error}", stacklevel=2)
-        return
-    if not difference.acceptable:
-        raise ValueError(
-            f"the converted model differs from ONNX Runtime by {difference}, so it was not saved; "
-            "--no-check saves it anyway"
-        )
-    print(f"largest difference from ONNX Runtime on random inputs: {difference}")

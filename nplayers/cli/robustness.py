@@ -12,14 +12,11 @@ examples:
 import argparse
 from pathlib import Path
 
-from nplayers.datasets import CIFAR10C, CORRUPTIONS
-from nplayers.plotting import optional_plots
-from nplayers.reports import Report, relative
-from nplayers.robustness import corruption_errors
-from nplayers.robustness import corruption_report as report
+from nplayers.datasets import CORRUPTIONS
+from nplayers.reports import name_files
+from nplayers.robustness.corruption_report import report_corruptions
 
-from .arguments import add_device_argument, load_program
-from .scoring import add_comparison_arguments, load_shared_data, name_files
+from .arguments import add_comparison_arguments, add_device_argument, given_source, load_program
 
 _GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}
 
@@ -63,37 +60,18 @@ def run(args: argparse.Namespace) -> None:
     files = name_files(([args.baseline] if args.baseline else []) + args.artifacts)
     baseline = next(iter(files)) if args.baseline or len(files) > 1 else None
     programs = {name: load_program(path, args) for name, path in files.items()}
-    saved = Report(args.out, "robustness", ["robustness"], list(files.values()))
-    saved.paths()
-    official = None
-    if args.official is not None:
-        official, args.dataset = CIFAR10C(args.official), args.dataset or "cifar10"
-    data = load_shared_data(args, programs, files)
     corruptions = args.corruptions and [c for g in args.corruptions for c in _GROUPS.get(g, [g])]
-    args.out.mkdir(parents=True, exist_ok=True)
-
-    results = corruption_errors(
+    report_corruptions(
         programs,
-        data,
-        corruptions,
-        official=official,
+        files,
+        given_source(args),
+        args.out,
+        baseline=baseline,
+        corruptions=corruptions,
+        official=args.official,
+        frost=args.frost,
+        limit=args.limit,
         seed=args.seed,
-        frost_photographs=args.frost,
         batch_size=args.batch_size,
         progress=not args.quiet,
     )
-    facts = {
-        "dataset": args.dataset,
-        "split": args.split,
-        "seed": args.seed,
-        "frost_photographs": list(map(relative, args.frost)),
-        "files": {name: relative(path) for name, path in files.items()},
-    }
-    paragraphs = [
-        f"{args.dataset}, {args.split} split. {report.provenance(results)}",
-        *report.corruption_table(results, baseline),
-        *report.score_tables(results, baseline),
-    ]
-    facts |= report.summary(results, baseline)
-    with saved.publishing(paragraphs, facts) as (plot,), optional_plots():
-        report.plot_errors(plot, results)

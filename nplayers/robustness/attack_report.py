@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nplayers.artifact.info import as_logits
-from nplayers.autograd.backend import Array, to_host
+from nplayers.autograd.backend import Array, resolve_device, to_host
 from nplayers.datasets import Data, Dataset
 from nplayers.layers import Module
-from nplayers.plotting import figure, label
-from nplayers.reports import markdown, percent, table
+from nplayers.plotting import figure, label, optional_plots
+from nplayers.reports import Report, markdown, name_files, percent, relative, table
+from nplayers.training.checkpoint import Checkpoint, load_model, read_checkpoint
 from nplayers.training.evaluation import numbered_for, output_kind, outputs_of
+from nplayers.training.scoring import Source, load_shared_data
 
-from .attacks import Attack, describe_zero_gradient
+from .attacks import Attack, MaskedGradientError, describe_zero_gradient
 
 
 @dataclass
@@ -179,3 +182,101 @@ def plot_examples(
                 axes.set(xticks=[], yticks=[])
             row[0].set_ylabel(f"ε {strength.epsilon:.3g}")
         fig.suptitle(label(heading), fontsize="medium")
+
+
+def report_attacks(
+    paths: Sequence[Path],
+    scored: Source,
+    out: Path,
+    *,
+    epsilons: Sequence[float],
+    attacks: Sequence[str] = ("fgsm", "pgd"),
+    steps: int = 20,
+    surrogate: Path | None = None,
+    builders: Sequence[str] = (),
+    limit: int | None = None,
+    seed: int = 0,
+    batch_size: int = 128,
+    device: str = "cpu",
+    progress: bool = False,
+) -> None:
+    """Attack the checkpoints in `paths`, and report on them as `nplayers attack` does.
+
+    `surrogate` is a checkpoint whose adversarial images are also shown to the others. `builders`
+    are the "file.py:function" of models with layers of your own.
+    """
+    device = resolve_device(device)
+    files = name_files(list(paths) + ([surrogate] if surrogate else []))
+    checkpoints = {name: read_checkpoint(path) for name, path in files.items()}
+    models = {
+        name: _load(path, checkpoints[name], builders).to(device) for name, path in files.items()
+    }
+    targets = {n: models[n] for n in files if any(map(files[n].samefile, paths))}
+    sources = [name for name in files if surrogate and files[name].samefile(surrogate)]
+    if sources == list(targets):
+        raise ValueError("--source is the only model: give another to transfer the attack to")
+    saved = Report(out, "attack", ["attack", "examples"], list(files.values()))
+    saved.paths()
+    scored, data = load_shared_data(scored, checkpoints, files, limit)
+    epsilons = sorted(set(epsilons))
+    out.mkdir(parents=True, exist_ok=True)
+
+    results: dict[str, dict[str, AttackCurve]] = {}
+    records, masked = [], []
+    # A model's own gradients are no black-box attack on it.
+    rounds = [(None, [name]) for name in targets]
+    transfers = [(source, [name for name in targets if name != source]) for source in sources]
+    for group in (rounds, transfers):
+        for attack, (source, names) in product(dict.fromkeys(attacks), group):
+            try:
+                curves = attack_curves(
+                    {name: targets[name] for name in names},
+                    data,
+                    epsilons,
+                    attack,
+                    source=None if source is None else models[source],
+                    steps=steps,
+                    seed=seed,
+                    batch_size=batch_size,
+                    progress=progress,
+                )
+            except MaskedGradientError as error:
+                if source is not None or not sources:
+                    raise ValueError(f"{source or names[0]}: {error}") from error
+                masked += names
+                continue
+            results.setdefault(title(attack, steps, source), {}).update(curves)
+            facts = {"attack": attack, "source": source}
+            records += [{"model": name} | facts | asdict(c) for name, c in curves.items()]
+    settings: dict[str, Any] = {
+        "dataset": scored.dataset,
+        "split": scored.split,
+        "seed": seed,
+        "steps": steps,
+    }
+    settings["files"] = {name: relative(path) for name, path in files.items()}
+    paragraphs = [f"{scored.dataset}, {scored.split} split.", *accuracy_tables(results)]
+    paragraphs += [
+        markdown(f"{name} hides its gradient, so a white-box attack on it has no score.")
+        for name in dict.fromkeys(masked)
+    ]
+    with saved.publishing(paragraphs, settings | {"curves": records}) as plots, optional_plots():
+        plot_curves(plots[0], results)
+        name, attack = next((n for n in targets if n not in masked), None), attacks[0]
+        if name is not None and len(data.sample_shape) == 3:
+            strengths = [Attack.named(attack, e, steps, seed) for e in epsilons]
+            heading = f"{name}: {title(attack, steps, None)}"
+            plot_examples(plots[1], heading, targets[name], data, strengths)
+
+
+def _load(path: Path, checkpoint: Checkpoint, given: Sequence[str]) -> Module:
+    """A checkpoint's model. The file only chooses among the --model code that the user named."""
+    trained_with = str(checkpoint.settings.get("model"))
+    if trained_with in given:
+        return load_model(path, trained_with)
+    try:
+        return load_model(path)
+    except ValueError:  # It has the user's own layers.
+        if len(given) != 1:
+            raise
+        return load_model(path, given[0])

@@ -1,19 +1,21 @@
 """Corruption errors as tables, JSON and a plot."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nplayers.datasets import CORRUPTIONS
-from nplayers.plotting import figure, label
-from nplayers.reports import markdown, percent, table
+from nplayers.artifact import Program
+from nplayers.datasets import CIFAR10C, CORRUPTIONS
+from nplayers.plotting import figure, label, optional_plots
+from nplayers.reports import Report, markdown, percent, relative, table
+from nplayers.training.scoring import Source, load_shared_data
 
-from .corruption import CorruptionErrors
+from .corruption import CorruptionErrors, corruption_errors
 
 Results: TypeAlias = Mapping[str, CorruptionErrors]
 
@@ -148,6 +150,60 @@ def plot_errors(path: Path, *panels: Results) -> None:
             axes.grid(False, axis="x")
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         fig.suptitle(provenance(panels[0]), fontsize="medium")
+
+
+def report_corruptions(
+    programs: Mapping[str, Program],
+    files: Mapping[str, Path],
+    source: Source,
+    out: Path,
+    *,
+    baseline: str | None = None,
+    corruptions: Sequence[str] | None = None,
+    official: str | None = None,
+    frost: Sequence[str] = (),
+    limit: int | None = None,
+    seed: int = 0,
+    batch_size: int = 128,
+    progress: bool = False,
+) -> None:
+    """Score the artifacts that `files` hold, and report on them as `nplayers robustness` does.
+
+    `baseline` is one of their names, and `official` the path of CIFAR-10-C.
+    """
+    saved = Report(out, "robustness", ["robustness"], list(files.values()))
+    saved.paths()
+    published = None
+    if official is not None:
+        published, source = CIFAR10C(official), replace(source, dataset=source.dataset or "cifar10")
+    source, data = load_shared_data(source, programs, files, limit)
+    out.mkdir(parents=True, exist_ok=True)
+
+    results = corruption_errors(
+        programs,
+        data,
+        corruptions,
+        official=published,
+        seed=seed,
+        frost_photographs=frost,
+        batch_size=batch_size,
+        progress=progress,
+    )
+    facts = {
+        "dataset": source.dataset,
+        "split": source.split,
+        "seed": seed,
+        "frost_photographs": list(map(relative, frost)),
+        "files": {name: relative(path) for name, path in files.items()},
+    }
+    paragraphs = [
+        f"{source.dataset}, {source.split} split. {provenance(results)}",
+        *corruption_table(results, baseline),
+        *score_tables(results, baseline),
+    ]
+    facts |= summary(results, baseline)
+    with saved.publishing(paragraphs, facts) as (plot,), optional_plots():
+        plot_errors(plot, results)
 
 
 def _groups(errors: CorruptionErrors) -> list[list[str]]:

@@ -6,7 +6,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
-from nplayers.cli.scoring import name_files
+from nplayers.reports import name_files
 from nplayers.training import evaluate, fit
 
 OWN_LAYER = """
