@@ -10,8 +10,8 @@ from typing import Any
 from nplayers.extras import require
 from nplayers.files import PLOT_MARK, printable, writing
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+# Okabe and Ito's palette, which stays distinct under color blindness.
+_COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 _STYLE = {
     "axes.grid": True,
     "axes.axisbelow": True,
@@ -39,8 +39,8 @@ def figure(path: str | os.PathLike[str], **options: Any) -> Iterator[tuple[Any, 
     """
     matplotlib = require("matplotlib", "plot")
     canvas = require("matplotlib.figure", "plot").Figure
-    colours = {"axes.prop_cycle": matplotlib.cycler(color=_COLOURS)}
-    with matplotlib.rc_context(_STYLE | colours):
+    colors = {"axes.prop_cycle": matplotlib.cycler(color=_COLORS)}
+    with matplotlib.rc_context(_STYLE | colors):
         fig = canvas(figsize=options.pop("figsize", (7, 4.2)), layout="constrained")
         yield fig, fig.subplots(**options)
         form = Path(path).suffix[1:].lower() or "png"

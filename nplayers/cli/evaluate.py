@@ -1,4 +1,4 @@
-"""Score an artifact on labelled data, as a whole and for each class or target.
+"""Score an artifact on labeled data, as a whole and for each class or target.
 
 Prints the scores, and writes evaluation.md, evaluation.json and, for a classifier, confusion.png
 into --out; a second model there gets evaluation-2.md and so on. Data is prepared and divided as in

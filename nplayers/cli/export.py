@@ -2,7 +2,7 @@
 
 MODEL.onnx maps "input" to "output", both float32 with a free batch axis, and its metadata says how
 to feed it. NAME.c comes with NAME.h, which says the same, and needs only libc's headers and libm.
-Divide pixels by 255 first; any normalisation is inside the model.
+Divide pixels by 255 first; any normalization is inside the model.
 
 examples:
   nplayers export run/model.h5 model.onnx

@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=STRATEGIES,
         help="how ReSPro blocks run; auto (default) takes the cheaper way for each",
     )
-    add("--tolerance", type=float, metavar="X", help="share of Q to drop at most (default: 1e-4)")
+    add(
+        "--tolerance", type=float, metavar="X", help="fraction of Q to drop at most (default: 1e-4)"
+    )
     add("--batch-size", type=positive, metavar="N", help="what auto plans for (default: 64)")
     add("--max-memory", type=_bytes, metavar="SIZE", help="for folding, such as 500M or 8G")
     add("--model", metavar="FILE.py:FUNCTION", help="what built it, if it has layers of your own")
@@ -105,14 +107,14 @@ def _add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=2,
         metavar=("BLACK", "WHITE"),
         help="the values that the file expects for black and white, such as 0 255 or -1 1; the "
-        "artifact then takes pictures, uint8, or floats from 0 to 1",
+        "artifact then takes images, uint8, or floats from 0 to 1",
     )
     add("--mean", type=float, nargs="+", metavar="X", help="to subtract then, from each channel")
     add("--std", type=float, nargs="+", metavar="X", help="to divide each channel by after that")
     add(
         "--channels-last",
         action="store_true",
-        help="the file takes (H, W, C); the artifact takes (C, H, W), as pictures are read",
+        help="the file takes (H, W, C); the artifact takes (C, H, W), as images are read",
     )
     add("--classes", type=Path, metavar="FILE", help="the outputs' names, one on each line")
     add(

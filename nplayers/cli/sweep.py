@@ -1,4 +1,4 @@
-"""Search for the best optimiser, learning rate and batch size.
+"""Search for the best optimizer, learning rate and batch size.
 
 A Bayesian search with Hyperband stopping, judged on the validation set. Run the same command again
 to resume it, or several times at once to share the work. It ends by printing the best run's

@@ -60,7 +60,7 @@ def convert_onnx(
     program = fold(whole, shape, classes=info.classes or None, **options)
     if info.guessed_scale and (front.hint or is_picture(shape)):
         last = " and --channels-last" if front.hint else ""
-        print(f"It takes floats as the file does. For pictures, add --pixels BLACK WHITE{last}.")
+        print(f"It takes floats as the file does. For images, add --pixels BLACK WHITE{last}.")
     if check:
         _check(program, path, front, output, per_sample)
     program.save(out)

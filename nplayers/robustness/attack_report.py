@@ -28,9 +28,9 @@ class AttackCurve:
 
     Attributes:
         images: The number of images attacked.
-        accuracy: The share that the model still classifies correctly.
-        zero_gradient: The share whose loss had a zero gradient, in the model that was attacked.
-        stuck: The part of that share around which the model's outputs are constant, at every
+        accuracy: The fraction that the model still classifies correctly.
+        zero_gradient: The fraction whose loss had a zero gradient, in the model that was attacked.
+        stuck: The part of that fraction around which the model's outputs are constant, at every
             point tried, so that the attack has no direction.
     """
 
@@ -137,7 +137,7 @@ def accuracy_tables(results: Results) -> list[str]:
 
 
 def plot_curves(path: Path, results: Results) -> None:
-    """Accuracy against ε, with a panel for each attack. A model has one colour throughout."""
+    """Accuracy against ε, with a panel for each attack. A model has one color throughout."""
     names = list(dict.fromkeys(name for curves in results.values() for name in curves))
     columns = min(len(results), 2)
     rows = math.ceil(len(results) / columns)
@@ -146,9 +146,9 @@ def plot_curves(path: Path, results: Results) -> None:
         lines = {}
         for axes, (attack, curves) in zip(grid.flat, results.items(), strict=False):
             for name, curve in curves.items():
-                accuracy = [100 * share for share in curve.accuracy]
-                colour = f"C{names.index(name)}"
-                (lines[name],) = axes.plot(curve.epsilons, accuracy, "o-", color=colour)
+                accuracy = [100 * fraction for fraction in curve.accuracy]
+                color = f"C{names.index(name)}"
+                (lines[name],) = axes.plot(curve.epsilons, accuracy, "o-", color=color)
             images = next(iter(curves.values())).images
             axes.set(
                 title=label(attack),
@@ -177,8 +177,8 @@ def plot_examples(
                 pixels = image.transpose(1, 2, 0) if len(image) == 3 else image.mean(axis=0)
                 axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
                 text = data.classes[guess] if guess < len(data.classes) else str(guess)
-                colour = "black" if guess == truth else "red"
-                axes.set_title(label(text, 14), fontsize=9, color=colour)
+                color = "black" if guess == truth else "red"
+                axes.set_title(label(text, 14), fontsize=9, color=color)
                 axes.set(xticks=[], yticks=[])
             row[0].set_ylabel(f"ε {strength.epsilon:.3g}")
         fig.suptitle(label(heading), fontsize="medium")

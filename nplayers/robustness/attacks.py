@@ -121,7 +121,7 @@ class Attack:
             if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
                 raise ValueError(
                     f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
-                    "train on samples in that range, and normalise inside the model"
+                    "train on samples in that range, and normalize inside the model"
                 )
             x = model_inputs(model, batch.inputs)
             xp = array_module(x)
@@ -249,12 +249,13 @@ def _attack_all(
     return result
 
 
-def describe_zero_gradient(share: float, stuck: float) -> str:
-    """What to tell a user about the shares that `Attacked` marks."""
-    text = f"the loss gradient is zero for {100 * share:.3g}% of the images"
-    if share > stuck:
+def describe_zero_gradient(fraction: float, stuck: float) -> str:
+    """What to tell a user about the fractions that `Attacked` marks."""
+    text = f"the loss gradient is zero for {100 * fraction:.3g}% of the images"
+    if fraction > stuck:
         text += (
-            f"; {100 * (share - stuck):.3g}% were attacked all the same, through the gap between "
+            f"; {100 * (fraction - stuck):.3g}% were attacked all the same, through the gap "
+            "between "
             "the logits or the gradient nearby"
         )
     if stuck:

@@ -114,7 +114,7 @@ def corruption_errors(
         raise ValueError("there are no images or no corruptions to score")
     if clean.dtype != np.uint8 or len(clean.sample_shape) != 3:
         raise ValueError(
-            f"corruptions are for uint8 pictures, and the samples of {clean.name} are "
+            f"corruptions are for uint8 images, and the samples of {clean.name} are "
             f"{clean.dtype} of shape {clean.sample_shape}"
         )
     if official:

@@ -24,8 +24,8 @@ from nplayers.layers import Module
 
 from .parallel import Group
 
-# A set may take this share of the GPU's free memory. The rest is for the model's activations.
-_SHARE = 0.25
+# A set may take this fraction of the GPU's free memory. The rest is for the model's activations.
+_MEMORY_FRACTION = 0.25
 # The set goes up in parts, so that a memory-mapped one is never whole in the host's memory.
 _UPLOAD_BYTES = 64 << 20
 
@@ -54,7 +54,7 @@ class Resident:
         has_kernel = can_launch(_library(data)) and kernels.suits(
             (largest_batch, *data.sample_shape)
         )
-        return has_kernel and len(data) * _sample_bytes(data) <= _SHARE * free_bytes()
+        return has_kernel and len(data) * _sample_bytes(data) <= _MEMORY_FRACTION * free_bytes()
 
     def batches(self, batch_size: int, **options: Any) -> Generator[Batch, None, None]:
         """The batches that `datasets.batches` makes, with their inputs on the GPU."""
@@ -165,7 +165,7 @@ def _side(side: int, scale: float) -> int:
 
 @device_cache(16)
 def _area_means(before: int, after: int, dtype: Any, xp: Any) -> Array:
-    """Row i has the share of each old pixel in the area that the new pixel i covers."""
+    """Row i has the fraction of each old pixel in the area that the new pixel i covers."""
     edges = np.linspace(0, before, after + 1)[:, None]
-    shares = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
-    return xp.asarray(shares.astype(dtype))
+    areas = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
+    return xp.asarray(areas.astype(dtype))

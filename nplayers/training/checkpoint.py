@@ -177,7 +177,7 @@ def load_checkpoint(
 
     The library's layers are rebuilt from their `config()`, on the CPU. A model with your own
     layers must be passed in: it takes the weights, and keeps its device and dtype. An `optimizer`
-    and a `schedule` of that model take their saved state too. Another network, kind of optimiser
+    and a `schedule` of that model take their saved state too. Another network, kind of optimizer
     or schedule than the saved one is refused.
     """
     checkpoint = read_checkpoint(path, limits)
@@ -227,7 +227,7 @@ def model_of_run(
 ) -> Module:
     """Build `name` as a run's stored `settings` say. `weights` are the pretrained ones to read.
 
-    A regression's model ends with a layer that gives its outputs the targets' mean and deviation.
+    A regression's model ends with a layer that undoes the standardization of its targets.
     """
     if settings.get("pretrained"):
         unfreeze = bool(settings.get("unfreeze"))
@@ -237,8 +237,8 @@ def model_of_run(
         model = _build_model(name, input_shape, outputs, statistics, options)
     if settings.get("target_statistics") is None:
         return model
-    mean, deviation = np.array(settings["target_statistics"])
-    return Sequential(model, Normalize(-mean / deviation, 1 / deviation))
+    mean, std = np.array(settings["target_statistics"])
+    return Sequential(model, Normalize(-mean / std, 1 / std))
 
 
 def _build_model(
@@ -278,7 +278,7 @@ def _import_function(name: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(f"nplayers_model_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise FileNotFoundError(f"there is no Python file {file}; a model is file.py:function")
-    # As when the file is run as a script, it may import its neighbours.
+    # As when the file is run as a script, it may import its neighbors.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

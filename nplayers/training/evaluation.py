@@ -226,5 +226,5 @@ def _likely_cause(model: Module, train: Dataset) -> str:
         return "The targets vary by little more than float32's rounding: subtract their mean"
     return (
         "The signal probably vanishes on its way through the layers, or every unit of one has "
-        "died: use fewer layers, add BatchNorm, normalise the inputs, or lower the learning rate"
+        "died: use fewer layers, add BatchNorm, normalize the inputs, or lower the learning rate"
     )

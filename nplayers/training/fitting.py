@@ -40,7 +40,7 @@ from .settings import FIT_OPTIONS, OPTIONS, StrPath
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32
 
-# How many input values to look at: about 500 pictures of 32×32, or the least number of large ones.
+# How many input values to look at: about 500 images of 32×32, or the least number of large ones.
 _VALUES, _LEAST_SAMPLES = 1_500_000, 64
 
 
@@ -99,16 +99,16 @@ def fit(
             "plateau"; or a schedule of `optimizer`, stepped after each batch (a plateau: after
             each epoch).
         clip_grad_norm: Scale each step's gradients down to this norm at most.
-        crop: Shift each training image at random, by up to this many pixels each way. The gap is
-            filled with zeros, or with `reflect`, with the image's mirror image.
-        flip: Mirror half of the training images: at random, or with `alternate`, each image in
-            every other epoch.
+        crop: Random crop: shift each training image by up to this many pixels each way. It is
+            padded with zeros, or with `reflect`, by reflection.
+        flip: Flip half of the training images horizontally: at random, or with `alternate`, each
+            image in every other epoch.
         augment: A function from a batch of inputs and a NumPy generator to the batch to train on.
         scales: Factors for the images' sides in equal parts of the run, such as (0.75, 1).
         patience: Stop after this many epochs without a new lowest validation loss, and keep the
             weights of the lowest. Without it, the last weights are kept.
         max_steps: Stop at this step, even within an epoch. The schedule still spans `epochs`.
-        keep: For a model with masked layers: train, keep this share of each one's weights (those
+        keep: For a model with masked layers: train, keep this fraction of each one's weights (those
             that ended largest), rewind, and train again. The history is the second round's.
         seed: Decides the split, the order, the augmentation and dropout. By default it is drawn
             from the generator that `manual_seed` sets.

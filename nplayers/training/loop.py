@@ -80,7 +80,7 @@ class Trainer:
             raise ValueError("patience needs a validation set to watch")
         if self.keep is not None and not (0 < self.keep <= 1 and _masked_prefixes(self.model)):
             raise ValueError(
-                "keep needs a model with masked layers, and a share above 0, at most 1"
+                "keep needs a model with masked layers, and a fraction above 0, at most 1"
             )
         if self.resizing is not None:
             self.resizing.check(self.model, self.train.sample_shape)
@@ -356,7 +356,7 @@ def _masked_prefixes(model: Module) -> list[str]:
 
 
 def _prune(model: Module, trained: Mapping[str, Array], keep: float) -> None:
-    """Mask each layer to the share `keep` of its weights that are largest in `trained`.
+    """Mask each layer to the fraction `keep` of its weights that are largest in `trained`.
 
     This is the "large final" criterion of Zhou et al. (2019). A layer keeps one weight at least.
     """

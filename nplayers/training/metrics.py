@@ -42,7 +42,7 @@ class Evaluation:
 
     @property
     def accuracy(self) -> float:
-        """The share of samples whose largest logit is their label's."""
+        """The fraction of samples whose largest logit is their label's."""
         return float(self.class_hits.sum() / self.class_counts.sum())
 
     @property
@@ -73,7 +73,7 @@ class Evaluation:
 class MultilabelEvaluation:
     """Scores where a label is given if its logit is above 0.
 
-    `accuracy` is the share of samples with every label right. `hits`, `given` and `class_counts`
+    `accuracy` is the fraction of samples with every label right. `hits`, `given` and `class_counts`
     count for each label the samples that rightly got it, that got it, and that have it.
     """
 
@@ -128,7 +128,7 @@ class RegressionEvaluation:
 
     @property
     def r2(self) -> float:
-        """The share of a target's variance that the model explains, as a mean over the targets."""
+        """The fraction of a target's variance that the model explains, averaged over targets."""
         return float(self.target_r2.mean())
 
     @property

@@ -1,4 +1,4 @@
-"""What training minimises: the tasks, their losses, and a loss of the user's own."""
+"""What training minimizes: the tasks, their losses, and a loss of the user's own."""
 
 import math
 from collections.abc import Callable, Sequence

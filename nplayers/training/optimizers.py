@@ -22,8 +22,8 @@ from nplayers.layers import BatchNorm, Module, TensorConv2d
 from nplayers.layers.linear import Weighted
 from nplayers.models.presets import fine_tuning_adam
 
-# Without a BatchNorm behind it a weight's scale matters, and the full rate would swamp it.
-_UNNORMALISED_SHARE = 0.2
+# Without a BatchNorm after it a weight's scale matters, and the full learning rate would swamp it.
+_UNNORMALIZED_FACTOR = 0.2
 _SGD = {"orthogonalize": False, "momentum": 0.85}
 
 Schedule = LRScheduler | ReduceLROnPlateau
@@ -49,10 +49,10 @@ def muon_for(
     groups: list[dict[str, Any]] = []
     remaining = {id(each): each for each in model.parameters()}
 
-    def add(parameters: list[Any], share: float, **options: Any) -> None:
+    def add(parameters: list[Any], factor: float, **options: Any) -> None:
         # A weight that two layers share goes with the first.
         if own := [remaining.pop(id(each)) for each in parameters if id(each) in remaining]:
-            rates = {"lr": lr * share, "weight_decay": weight_decay / share}
+            rates = {"lr": lr * factor, "weight_decay": weight_decay / factor}
             groups.append({"params": own, **rates, **options})
 
     layers = [each for each in model.modules() if isinstance(each, Weighted | BatchNorm)]
@@ -60,8 +60,8 @@ def muon_for(
     for layer, following in itertools.pairwise(layers):
         if isinstance(layer, Weighted) and layer is not head:
             held = isinstance(following, BatchNorm) and not following.statistics_frozen
-            share = 1.0 if held else _UNNORMALISED_SHARE
-            add([layer.weight], share, hold_norm=held, row_axes=_row_axes(layer))
+            factor = 1.0 if held else _UNNORMALIZED_FACTOR
+            add([layer.weight], factor, hold_norm=held, row_axes=_row_axes(layer))
     if head is not None:
         shape = head.weight.shape
         inputs = math.prod(shape) / math.prod(shape[axis] for axis in _row_axes(head))
@@ -84,7 +84,7 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "muon": muon_for,
     "adam-tune": fine_tuning_adam,
 }
-# Each takes the optimiser and the number of steps in the whole run.
+# Each takes the optimizer and the number of steps in the whole run.
 SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
     "constant": lambda optimizer, steps: None,
     "linear": lambda optimizer, steps: LinearLR(optimizer, 1.0, 0.0, steps),
@@ -97,7 +97,7 @@ SCHEDULES: dict[str, Callable[[Optimizer, int], Schedule | None]] = {
 
 @dataclass(frozen=True)
 class Update:
-    """From gradients to new weights: clipping, the optimiser, and its schedule."""
+    """From gradients to new weights: clipping, the optimizer, and its schedule."""
 
     optimizer: Optimizer
     schedule: Schedule | None = None
@@ -136,7 +136,7 @@ class Update:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimiser's state and the schedule's."""
+        """The optimizer's state and the schedule's."""
         schedule = None if self.schedule is None else self.schedule.state_dict()
         return {"optimizer": self.optimizer.state_dict(), "schedule": schedule}
 
@@ -153,14 +153,14 @@ def initial_rates(optimizer: Optimizer) -> list[float]:
 
 
 def make_optimizer(optimizer: str | Optimizer, model: Module, /, **options: Any) -> Optimizer:
-    """The named optimiser of the model's parameters, with the options that are not None."""
+    """The named optimizer of the model's parameters, with the options that are not None."""
     given = {key: value for key, value in options.items() if value is not None}
     if isinstance(optimizer, Optimizer):
         if given:
-            raise ValueError(f"give {' and '.join(given)} to the optimiser itself, not to fit")
+            raise ValueError(f"give {' and '.join(given)} to the optimizer itself, not to fit")
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
         if held.isdisjoint(map(id, model.parameters())):
-            raise ValueError("the optimiser has none of this model's parameters: make a new one")
+            raise ValueError("the optimizer has none of this model's parameters: make a new one")
         return optimizer
     if optimizer not in OPTIMIZERS:
         raise ValueError(f"unknown optimizer {optimizer!r}: choose from {', '.join(OPTIMIZERS)}")
@@ -179,10 +179,10 @@ def make_optimizer(optimizer: str | Optimizer, model: Module, /, **options: Any)
 
 
 def make_schedule(schedule: str | Schedule, optimizer: Optimizer, steps: int) -> Schedule | None:
-    """The named schedule over `steps` steps, whose highest rate is the optimiser's."""
+    """The named schedule over `steps` steps, whose highest rate is the optimizer's."""
     if not isinstance(schedule, str):
         if schedule.optimizer is not optimizer:
-            raise ValueError("the schedule belongs to another optimiser: pass that as optimizer")
+            raise ValueError("the schedule belongs to another optimizer: pass that as optimizer")
         if isinstance(schedule, ReduceLROnPlateau) and schedule.mode != "min":
             raise ValueError('fit shows a plateau schedule the loss, so it needs mode="min"')
         return schedule

@@ -93,7 +93,7 @@ class History:
         return math.inf if loss is None else loss
 
     def plot(self, path: str | os.PathLike[str], held_out: str = "validation") -> None:
-        """Save the learning curves as a picture. `held_out` names the validation set in it."""
+        """Save the learning curves as a image. `held_out` names the validation set in it."""
         validated = [epoch for epoch in self.epochs if epoch.validation_loss is not None]
         scored = {epoch.epoch: epoch.metric for epoch in self.epochs if epoch.metric}
         columns = 2 if scored else 1
@@ -119,7 +119,7 @@ class History:
             for panel in axes[0]:
                 panel.locator_params(axis="x", integer=True)
                 if self.best_epoch is not None:
-                    panel.axvline(self.best_epoch, color="grey", ls=":", label="weights kept")
+                    panel.axvline(self.best_epoch, color="gray", ls=":", label="weights kept")
             losses.legend()
 
     def state_dict(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from .optimizers import Update, initial_rates
 from .parallel import Group
 from .settings import FREE_ON_RESUME, StrPath, differences
 
-# The share of the largest output by which another device or engine may differ, with room to spare.
+# The fraction of the largest output by which another device or engine may differ, with a margin.
 _ROUNDING = 0.01
 _DATA = (
     *("training data", "validation data", "classes"),

@@ -267,6 +267,6 @@ def _plot(confusion: Array, classes: list[str], title: str, path: Path) -> None:
             axes.set_yticks(range(count), names, size=size)
         if count <= _MAX_COUNTED:
             for true, predicted in np.argwhere(confusion):
-                colour = "white" if percentages[true, predicted] > 55 else "black"
+                color = "white" if percentages[true, predicted] > 55 else "black"
                 cell = confusion[true, predicted]
-                axes.text(predicted, true, cell, ha="center", va="center", color=colour, size=8)
+                axes.text(predicted, true, cell, ha="center", va="center", color=color, size=8)

@@ -20,7 +20,7 @@ StrPath = str | os.PathLike[str]
 DEFAULT_MODEL = "lenet-cl"
 PRETRAINED_MODEL = "resnet18"
 PHOTOGRAPHS = ("cifar10", "cifar100", "tiny-imagenet")
-"""The sets in which a mirror image is known to keep its class."""
+"""The sets in which a horizontal flip is known to keep an image's class."""
 
 # Convolutions, pools and random crops need a side of this many pixels or steps.
 _MIN_SIDE = 4
@@ -208,9 +208,9 @@ class Settings(Recipe):
         if self.unfreeze and not self.pretrained:
             raise ValueError("unfreeze is for a pretrained network: add --pretrained")
         if self.pretrained and (self.options or not self.normalize):
-            raise ValueError("pretrained weights fix the network's options and its normalisation")
+            raise ValueError("pretrained weights fix the network's options and its normalization")
         if self.pretrained and self.dataset == "table":
-            raise ValueError("a pretrained network takes pictures: for a table, use mlp or cnn-1d")
+            raise ValueError("a pretrained network takes images: for a table, use mlp or cnn-1d")
 
     @classmethod
     def from_recipe(cls, model: str | None = None, **changes: Any) -> Self:

@@ -78,7 +78,7 @@ def run_sweep(
     threads: int | None = None,
     progress: bool = True,
 ) -> BestTrial:
-    """Search the optimiser, learning rate and batch size of `settings`, by the validation score.
+    """Search the optimizer, learning rate and batch size of `settings`, by the validation score.
 
     That is the accuracy, or for the other tasks, the F1 score or the RMSE.
     Each trial is a run of up to `settings.epochs` in a folder under `out`; none sees the test set.
@@ -153,7 +153,7 @@ class _Sweep:
         return replace(settings, data_options=implied | settings.data_options)
 
     def run_trial(self, trial: Any) -> float:
-        """Train with the parameters that `trial` draws, and give the score to maximise."""
+        """Train with the parameters that `trial` draws, and give the score to maximize."""
         pruned = require("optuna", "sweep").TrialPruned
         trial.study.set_user_attr("fingerprints", self._fingerprints)
         chosen = self._draw(trial)
@@ -240,7 +240,7 @@ def _upgrade(stored: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]
 
 
 def _signed(key: str, value: float) -> float:
-    """A metric as the study maximises it, and back."""
+    """A metric as the study maximizes it, and back."""
     return -value if key == "rmse" else value
 
 
@@ -256,7 +256,7 @@ def _sqlite_url(path: Path) -> str:
 
 @contextmanager
 def _open_study(url: str, name: str, pruner: Any, grace_seconds: int) -> Iterator[Any]:
-    """The study `name`, which maximises. Within the block, Optuna logs only errors.
+    """The study `name`, which maximizes. Within the block, Optuna logs only errors.
 
     A trial whose worker has been silent for `grace_seconds` is tried again.
     """

@@ -33,12 +33,12 @@ PLACES = {"c": "--engine c", "numpy": "--engine numpy", "gpu": "--device cuda"}
 PAIRS = [
     ("fast", "c", "is regression", "is regression"),
     ("tensor", "gpu", "is multilabel", "is multilabel"),
-    ("respro", "gpu", "for uint8 pictures", None),
+    ("respro", "gpu", "for uint8 images", None),
     ("masked", "numpy", "is regression", "is regression"),
     ("binary", "c", None, None),
     ("sheet", "c", "is multilabel", "is multilabel"),
-    ("windows", "gpu", "for uint8 pictures", None),
-    ("signals", "numpy", "for uint8 pictures", "floats in 0 to 1"),
+    ("windows", "gpu", "for uint8 images", None),
+    ("signals", "numpy", "for uint8 images", "floats in 0 to 1"),
     ("imported", "gpu", None, None),
 ]
 SHORT = "--epochs 2 --batch-size 12"
@@ -156,7 +156,7 @@ def test_two_ranks_give_the_losses_of_one(command, files):
         (f"mlp {NPZ}quantities.npz {REGRESSION} --label-smoothing 0.1", "for classification"),
         (f"mlp {NPZ}quantities.npz {REGRESSION} --class-weights balanced", "no classes"),
         (f"mlp --data data/sheet.csv --target p q {LABELS} --flip", "an axis after the channels"),
-        ("resnet18 --pretrained --dataset table --data data/sheet.csv", "takes pictures"),
+        ("resnet18 --pretrained --dataset table --data data/sheet.csv", "takes images"),
     ],
 )
 def test_a_pair_that_cannot_work_is_refused_before_a_step(line, message, command):

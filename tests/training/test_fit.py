@@ -179,7 +179,7 @@ def test_mistakes_are_named(options, message):
 
 def test_a_rate_is_not_silently_ignored():
     model = network()
-    with pytest.raises(ValueError, match="give lr to the optimiser"):
+    with pytest.raises(ValueError, match="give lr to the optimizer"):
         fit(model, images(), optimizer=Adam(model.parameters()), lr=0.1)
 
 
