@@ -255,8 +255,7 @@ def describe_zero_gradient(fraction: float, stuck: float) -> str:
     if fraction > stuck:
         text += (
             f"; {100 * (fraction - stuck):.3g}% were attacked all the same, through the gap "
-            "between "
-            "the logits or the gradient nearby"
+            "between the logits or the gradient nearby"
         )
     if stuck:
         text += (
