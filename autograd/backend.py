@@ -2,8 +2,8 @@
 
 The devices are "cpu" (NumPy) and "cuda" (CuPy). CuPy is imported only when "cuda" is asked for.
 
-Each is complete as it stands, and is the reference for its replacements in `kernels/compiled/`
-and `kernels/cuda/`. Those here are the arithmetic of tensors and of the tape.
+A function that is marked `replaceable` is complete as it stands, and is the reference for its
+replacements in `kernels/compiled/` and `kernels/cuda/`.
 """
 
 import contextlib
@@ -116,9 +116,9 @@ def device_cache(size: int) -> Callable[[_Function], _Function]:
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            cupy = sys.modules.get("cupy") or np
-            xp = cupy if any(each is cupy for each in arguments) else np
-            return cached(current_gpu(xp), *arguments)
+            cupy = sys.modules.get("cupy")
+            on_gpu = cupy is not None and any(each is cupy for each in arguments)
+            return cached(current_gpu(cupy) if on_gpu else None, *arguments)
 
         vars(call)["cache_clear"] = cached.cache_clear
         return cast(_Function, call)
@@ -192,10 +192,10 @@ def _try_kernels(cupy: Any) -> None:
 
 def _unusable(error: Exception) -> DeviceError:
     cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-    cure = f"for CUDA's libraries, {_INSTALL}"
+    fix = f"for CUDA's libraries, {_INSTALL}"
     if isinstance(error, MemoryError):
-        cure = "free some of the GPU's memory"
-    return DeviceError(f"device cuda cannot run a kernel ({cause}): {cure}{_OR_THE_CPU}")
+        fix = "free some of the GPU's memory"
+    return DeviceError(f"device cuda cannot run a kernel ({cause}): {fix}{_OR_THE_CPU}")
 
 
 def replaceable(function: _Function) -> _Function:

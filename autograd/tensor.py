@@ -616,7 +616,11 @@ def record(output: Array, inputs: Sequence[Any], backward: Backward) -> Tensor:
     """
     result = Tensor(output)
     if recording.get():
-        parents = [each._source() if _tracked(each) else None for each in inputs]
+        # This is `_tracked`, spelt out: every op comes through here.
+        parents = [
+            each._source() if isinstance(each, Tensor) and each.requires_grad else None
+            for each in inputs
+        ]
         if any(parents):
             result._node, result.requires_grad = Node(result.data, parents, backward), True
     return result

@@ -13,6 +13,9 @@ from nplayers.native.sources import training_source
 ENGINES = ("auto", "c", "numpy")
 
 _chosen: str | None = None
+# False once `NPLAYERS_ENGINE` was found not to be "c". Every kernel asks for the library, and
+# reading the environment each time would cost inference on NumPy several percent.
+_may_ask_for_c = True
 _required: ctypes.CDLL | None = None
 _offered: ContextVar[ctypes.CDLL | None] = ContextVar("offered", default=None)
 
@@ -31,7 +34,12 @@ def set_engine(name: str) -> None:
 
 def get_engine() -> str:
     """The choice of `set_engine`, or else of `NPLAYERS_ENGINE`, or else "auto"."""
-    return _chosen or _checked(os.environ.get("NPLAYERS_ENGINE") or "auto", "NPLAYERS_ENGINE")
+    global _may_ask_for_c
+    if _chosen:
+        return _chosen
+    name = _checked(os.environ.get("NPLAYERS_ENGINE") or "auto", "NPLAYERS_ENGINE")
+    _may_ask_for_c = name == "c"
+    return name
 
 
 def library() -> ctypes.CDLL | None:
@@ -41,7 +49,7 @@ def library() -> ctypes.CDLL | None:
         return _required
     if _chosen != "numpy" and (offered := _offered.get()):
         return offered
-    if get_engine() != "c":
+    if not _may_ask_for_c or get_engine() != "c":
         return None
     _required = _required or _load()
     return _required

@@ -67,6 +67,12 @@ class _Container(Module):
             yield from layer._parts(shape)
             shape = chain(lower(layer, shape)).output_shape(shape)
 
+    def _weights(self) -> Tensor | None:
+        for layer in self.layers:  # Every call asks, and this is quicker than a search of the state.
+            if (found := layer._weights()) is not None:
+                return found
+        return super()._weights()
+
     def _members(self) -> Iterator[tuple[str, Any]]:
         return ((name.removeprefix("layers."), each) for name, each in super()._members())
 
