@@ -6,23 +6,29 @@ pending keeps the weights of its forward pass. The optimiser's own state is upda
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import updates
-from .aliasing import refresh_views
 from .backend import Array, array_module, device_of, to_device, to_host
 from .tensor import Tensor
+from .views import refresh_views
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop"]
+__all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop"]
 
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
 # The averages of a weight without gradient (behind a dead ReLU) decay into denormal numbers and
 # stick there, which slows many CPUs severalfold. Flushing more often costs more than it saves.
 _FLUSH_EVERY = 32
+
+# Muon's factor of the learning rate for a matrix of so many rows and columns.
+_MUON_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
 
 
 class Optimizer:
@@ -259,6 +265,112 @@ class RMSprop(Optimizer):
         return updates.add_scaled(weight, direction, -group["lr"])
 
 
+class Muon(Optimizer):
+    """Step along the momentum, with all its singular values brought near to 1.
+
+    By Keller Jordan and others (2024), it orthogonalizes by Newton-Schulz iteration.
+
+    A weight counts as a matrix with a row for each index of `row_axes`: so a bank of filters has a
+    row for each filter. Each step first scales the weight by 1 − lr·weight_decay, or with
+    `hold_norm`, to the norm √rows. That suits a layer before a BatchNorm, whose scale is free:
+    `lr` is then the fraction of the weight that a step changes.
+
+    Vectors, and groups with `orthogonalize=False`, follow `SGD` with the same momentum and decay.
+    The other arguments are those of PyTorch's Muon, which takes only matrices.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        hold_norm: bool = False,
+        row_axes: Sequence[int] = (0,),
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "hold_norm": hold_norm,
+            "row_axes": row_axes,
+            "orthogonalize": True,
+        }
+        super().__init__(params, defaults)
+        for group in self.param_groups:
+            _check_muon(group)
+
+    def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("momentum_buffer",)
+
+    def update(
+        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    ) -> Array:
+        rate, momentum, velocity = float(group["lr"]), group["momentum"], state["momentum_buffer"]
+        kept = 1 - rate * group["weight_decay"]
+        if weight.ndim < 2 or not group["orthogonalize"]:
+            mix = (rate, rate * momentum) if group["nesterov"] else (0.0, rate)
+            return updates.sgd(weight * kept, grad, velocity, momentum, 1.0, *mix)
+
+        added = grad * (1 - momentum)
+        velocity *= momentum
+        velocity += added
+        direction = updates.add_scaled(added, velocity, momentum) if group["nesterov"] else velocity
+
+        leading = [axis % weight.ndim for axis in group["row_axes"]]
+        order = [*leading, *(axis for axis in range(weight.ndim) if axis not in leading)]
+        moved, rows = direction.transpose(order), math.prod(weight.shape[i] for i in leading)
+        step = _orthogonalized(moved.reshape(rows, -1), group)
+        rate *= _MUON_ADJUSTMENTS[group["adjust_lr_fn"] or "original"](*step.shape)
+        step = step.reshape(moved.shape).transpose(np.argsort(order).tolist())
+        if group["hold_norm"]:
+            kept = math.sqrt(rows) / _norm(weight, group["eps"])
+        return updates.add_scaled(weight * kept, step, -rate)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scale the gradients down so that their norm, as one vector, is at most `max_norm`.
+
+    Returns the norm that they had. As in PyTorch, the factor is max_norm / (norm + 1e-6).
+    """
+    power = float(norm_type)
+    if not (max_norm >= 0 and power > 0):
+        raise ValueError(f"max_norm must be 0 or more, norm_type above 0; got {max_norm}, {power}")
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    pairs = [(each, each.grad) for each in listed if each.grad is not None and each.size]
+    if not pairs:
+        return Tensor(np.float32(0))
+    xp = array_module(pairs[0][1])
+    # In float64, since the squares of an exploding gradient overflow float32.
+    sizes = (xp.abs(grad, dtype=np.float64) for _, grad in pairs)
+    if power == math.inf:
+        norm = xp.stack([size.max() for size in sizes]).max()
+    else:
+        norm = xp.stack([(size**power).sum() for size in sizes]).sum() ** (1 / power)
+    if error_if_nonfinite and not math.isfinite(norm.item()):
+        raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
+    factor = xp.minimum(max_norm / (norm + 1e-6), 1.0)  # No `if`: a GPU is not waited for.
+    for parameter, grad in pairs:
+        parameter.grad = xp.asarray(grad * factor.astype(grad.dtype))
+    return Tensor(norm.astype(pairs[0][1].dtype))
+
+
 def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """A group's parameters as a list. Anything but a leaf would never be updated."""
     listed = [params] if isinstance(params, Tensor) else list(params)
@@ -310,33 +422,35 @@ def _check_state(state: Mapping[str, Any], names: tuple[str, ...], shape: tuple[
             raise ValueError(f"the state's {name} has shape {found}, but its parameter {shape}")
 
 
-def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor],
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-) -> Tensor:
-    """Scale the gradients down so that their norm, as one vector, is at most `max_norm`.
+def _orthogonalized(matrix: Array, group: Mapping[str, Any]) -> Array:
+    """Scale to norm 1, and map each singular value s to a·s + b·s³ + c·s⁵, `ns_steps` times."""
+    a, b, c = group["ns_coefficients"]
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix / _norm(matrix, group["eps"])
+    diagonal = a * array_module(x).eye(min(x.shape), dtype=x.dtype)
+    for _ in range(group["ns_steps"]):
+        gram = x.T @ x if tall else x @ x.T  # The smaller of the two.
+        polynomial = diagonal + b * gram + c * (gram @ gram)
+        x = x @ polynomial if tall else polynomial @ x
+    return x
 
-    Returns the norm that they had. As in PyTorch, the factor is max_norm / (norm + 1e-6).
-    """
-    power = float(norm_type)
-    if not (max_norm >= 0 and power > 0):
-        raise ValueError(f"max_norm must be 0 or more, norm_type above 0; got {max_norm}, {power}")
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    pairs = [(each, each.grad) for each in listed if each.grad is not None and each.size]
-    if not pairs:
-        return Tensor(np.float32(0))
-    xp = array_module(pairs[0][1])
-    # In float64, since the squares of an exploding gradient overflow float32.
-    sizes = (xp.abs(grad, dtype=np.float64) for _, grad in pairs)
-    if power == math.inf:
-        norm = xp.stack([size.max() for size in sizes]).max()
-    else:
-        norm = xp.stack([(size**power).sum() for size in sizes]).sum() ** (1 / power)
-    if error_if_nonfinite and not math.isfinite(norm.item()):
-        raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
-    factor = xp.minimum(max_norm / (norm + 1e-6), 1.0)  # No `if`: a GPU is not waited for.
-    for parameter, grad in pairs:
-        parameter.grad = xp.asarray(grad * factor.astype(grad.dtype))
-    return Tensor(norm.astype(pairs[0][1].dtype))
+
+def _norm(array: Array, least: float) -> Array:
+    """The Frobenius norm, left on the device: reading it would make the host wait for a GPU."""
+    xp, flat = array_module(array), array.reshape(-1)
+    return xp.maximum(xp.sqrt(flat @ flat), least)
+
+
+def _check_muon(group: Mapping[str, Any]) -> None:
+    if (name := group["adjust_lr_fn"]) not in (None, *_MUON_ADJUSTMENTS):
+        raise ValueError(f"adjust_lr_fn must be {' or '.join(_MUON_ADJUSTMENTS)}; got {name!r}")
+    if len(group["ns_coefficients"]) != 3:
+        raise ValueError(f"ns_coefficients must be three numbers; got {group['ns_coefficients']}")
+    if not (isinstance(steps := group["ns_steps"], int | np.integer) and steps > 0):
+        raise ValueError(f"ns_steps must be a whole number, 1 or more; got {steps!r}")
+    if group["momentum"] >= 1:
+        raise ValueError(f"Muon's momentum must be below 1; got {group['momentum']}")
+    axes = group["row_axes"]
+    for rank in {parameter.ndim for parameter in group["params"] if parameter.ndim > 1}:
+        if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
+            raise ValueError(f"row_axes {axes} are not distinct axes of a weight with {rank}")

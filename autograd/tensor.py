@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from .aliasing import View, assign, is_contiguous, link_detached
 from .backend import (
     Array,
     DeviceError,
@@ -26,8 +25,19 @@ from .backend import (
     total,
 )
 from .elementwise import FUNCTIONS
-from .shaping import Index, Shaping, as_axes, as_axis, either, split_index
 from .tape import Backward, Node, no_grad, recording, walk_back
+from .views import (
+    Index,
+    Shaping,
+    View,
+    as_axes,
+    as_axis,
+    assign,
+    either,
+    is_contiguous,
+    link_detached,
+    split_index,
+)
 
 Axes: TypeAlias = int | Sequence[int] | None
 

@@ -31,8 +31,7 @@ from nplayers.autograd import (
     manual_seed,
     no_grad,
 )
-from nplayers.autograd.muon import Muon
-from nplayers.autograd.optim import SGD, Adam, AdamW, RMSprop, clip_grad_norm_
+from nplayers.autograd.optim import SGD, Adam, AdamW, Muon, RMSprop, clip_grad_norm_
 from nplayers.autograd.schedules import CosineAnnealingLR, LinearLR, OneCycleLR, ReduceLROnPlateau
 from nplayers.folding import fold
 from nplayers.kernels import get_engine, get_num_threads, set_engine, set_num_threads

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.aliasing import assign
 from nplayers.autograd.backend import Array
 from nplayers.autograd.elementwise import function_named
-from nplayers.autograd.shaping import as_axis, either
+from nplayers.autograd.views import as_axis, assign, either
 from nplayers.kernels import channels, pointwise
 from nplayers.kernels import softmax as softmax_kernels
 from nplayers.kernels.channels import Limits

@@ -68,7 +68,7 @@ class _Container(Module):
             shape = chain(lower(layer, shape)).output_shape(shape)
 
     def _weights(self) -> Tensor | None:
-        for layer in self.layers:  # Every call asks, and this is quicker than a search of the state.
+        for layer in self.layers:  # Every call asks, and this is quicker than searching the state.
             if (found := layer._weights()) is not None:
                 return found
         return super()._weights()

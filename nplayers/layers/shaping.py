@@ -9,10 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nplayers.autograd import DeviceError, Tensor, record
-from nplayers.autograd.aliasing import link_view
 from nplayers.autograd.backend import Array, Shape, array_module
-from nplayers.autograd.shaping import as_axis, either
 from nplayers.autograd.tensor import as_tensor, symbol_among, unshared
+from nplayers.autograd.views import as_axis, either, link_view
 from nplayers.kernels import moving, pointwise
 from nplayers.runtime import Pad, Reshape, ShapeError, Take, Where
 from nplayers.tracing import traced_as

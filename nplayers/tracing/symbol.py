@@ -12,8 +12,8 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, Shape
-from nplayers.autograd.shaping import Index, as_axis
 from nplayers.autograd.tensor import Extremes
+from nplayers.autograd.views import Index, as_axis
 from nplayers.runtime import (
     Add,
     Affine,
@@ -28,13 +28,14 @@ from nplayers.runtime import (
     Reduce,
     Reshape,
     ScaleShift,
+    Slice,
     Take,
     Transpose,
     Where,
 )
 from nplayers.runtime.graph import chain
 
-from . import batch_size, indexing
+from . import batch_size
 from .recording import Recording, TraceError, mixing, refusal
 
 # Each comparison, as a function of the difference of its sides, and that difference's sign.
@@ -217,7 +218,7 @@ class Symbol(Tensor):
         return y if matrix.ndim == 1 else y.swapaxes(-1, -2)
 
     def _index(self, parts: Index) -> Symbol:
-        stages, shape = indexing.lower(parts, self.shape, self.batch_axis)
+        stages, shape = _indexing(parts, self.shape, self.batch_axis)
         y = self.map(*stages)
         return y if y.shape == shape else y._reshape(shape)
 
@@ -235,7 +236,7 @@ class Symbol(Tensor):
         # Each element is then picked from the old ones followed by the new ones.
         sources = np.arange(size := math.prod(self.sample_shape))
         each = np.expand_dims(sources.reshape(self.sample_shape), self.batch_axis)
-        places = np.broadcast_to(each, self.shape)[indexing.plain(parts)].take(0, old.batch_axis)
+        places = np.broadcast_to(each, self.shape)[_plain_index(parts)].take(0, old.batch_axis)
         sources[places.flatten()] = size + np.arange(places.size)
         flat = self.map(Reshape((size,))).value, new.map(Reshape((places.size,))).value
         both = self._at(self.recording.join(Concat(0), flat), (size + places.size,))
@@ -390,3 +391,60 @@ def _power(x: Tensor, p: Tensor) -> Tensor:
     magnitude = (p * (x.abs() + is_zero).log()).exp()
     sign = 1 + (x < 0) * ((p * math.pi)._elementwise("cos") - 1)
     return magnitude * sign * (1.0 - is_zero * (p != 0))
+
+
+def _indexing(index: Index, shape: Shape, batch_axis: int) -> tuple[list[Primitive], Shape]:
+    """The stages that pick what `index` picks from a batch, and the shape that it gives them."""
+    parts = list(_plain_index(index))
+    lists = [part for part in parts if isinstance(part, np.ndarray)]
+    if lists and (lists[0].ndim != 1 or sum(isinstance(p, int | np.ndarray) for p in parts) > 1):
+        raise refusal("indexes several axes at once by a list: index one axis at a time")
+    # Asking NumPy checks the index, in its words; this array takes no memory.
+    after = np.broadcast_to(False, shape)[tuple(parts)].shape
+    if 0 in after:
+        raise refusal("takes an empty slice")
+
+    parts = _for_each_axis(parts, len(shape))
+    if not _is_whole(parts.pop(batch_axis), shape[batch_axis]):
+        raise mixing("indexes the batch axis")
+    sizes = (*shape[:batch_axis], *shape[batch_axis + 1 :])
+    spans, takes = [range(size) for size in sizes], list[Primitive]()
+    for axis, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+        if isinstance(part, int):
+            spans[axis] = range(part % size, part % size + 1)
+        elif isinstance(part, slice) and range(size)[part].step > 0:
+            spans[axis] = range(size)[part]
+        else:
+            takes.append(Take(axis, tuple(np.arange(size)[part].tolist())))
+    if tuple(map(len, spans)) == sizes:
+        return takes, after
+    start, stop, step = zip(*((each.start, each.stop, each.step) for each in spans), strict=True)
+    return [Slice(start, stop, step), *takes], after
+
+
+def _plain_index(index: Index) -> Index:
+    """An index without tensors."""
+    return tuple(map(_plain_part, index))
+
+
+def _plain_part(part: Any) -> Any:
+    """A part of an index as None, an ellipsis, a slice, an integer or a NumPy array."""
+    if part is None or part is ... or isinstance(part, slice):
+        return part
+    array = Tensor(part).numpy()
+    return operator.index(array) if array.ndim == 0 and array.dtype != bool else array
+
+
+def _for_each_axis(parts: list[Any], ndim: int) -> list[Any]:
+    """Without the new axes, and with a whole slice for each axis that was left out."""
+    given = [part for part in parts if part is not None]
+    place = next((place for place, part in enumerate(given) if part is ...), len(given))
+    named = [part for part in given if part is not ...]
+    return [*named[:place], *[slice(None)] * (ndim - len(named)), *named[place:]]
+
+
+def _is_whole(part: Any, size: int) -> bool:
+    """Whether `part` keeps all of an axis, and would also if the axis were longer."""
+    if not isinstance(part, slice):
+        return False
+    return part.start in (None, 0) and part.stop in (None, size) and part.step in (None, 1)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from nplayers.autograd.muon import Muon
-from nplayers.autograd.optim import SGD, Adam, AdamW, Optimizer, RMSprop, clip_grad_norm_
+from nplayers.autograd.optim import SGD, Adam, AdamW, Muon, Optimizer, RMSprop, clip_grad_norm_
 from nplayers.autograd.schedules import (
     CosineAnnealingLR,
     LinearLR,
