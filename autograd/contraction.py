@@ -45,9 +45,9 @@ def _run_contraction(subscripts: str, *tensors: Tensor) -> Tensor:
         result = ""
         for symbol, size in zip(terms[place], arrays[place].shape, strict=True):
             if symbol in result:  # A diagonal was read, so only a diagonal has a gradient.
-                twin = next(unused)
-                factors.append((symbol + twin, xp.eye(size, dtype=g.dtype)))
-                symbol = twin
+                second = next(unused)
+                factors.append((symbol + second, xp.eye(size, dtype=g.dtype)))
+                symbol = second
             elif not any(s == symbol and n == size for s, n in _axes(factors)):
                 factors.append((symbol, xp.ones(size, g.dtype)))  # It was summed on its own.
             result += symbol

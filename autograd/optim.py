@@ -1,7 +1,7 @@
 """Optimizers and gradient clipping, with PyTorch's names, arguments, defaults and results.
 
 A step rebinds each parameter's array and never writes into it, so a backward pass that is still
-pending keeps the weights of its forward pass. The optimiser's own state is updated in place.
+pending keeps the weights of its forward pass. The optimizer's own state is updated in place.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ _MUON_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
 
 
 class Optimizer:
-    """The base of the optimisers: a subclass gives `buffers` and `update`.
+    """The base of the optimizers: a subclass gives `buffers` and `update`.
 
     `params` holds parameters, or groups of them such as `{"params": [...], "lr": 0.1}` whose keys
     override `defaults`. The groups are in `param_groups`, where their options may be changed.
@@ -154,9 +154,9 @@ class SGD(Optimizer):
         rate, momentum = float(group["lr"]), group["momentum"]
         if not momentum:
             return updates.add_scaled(weight, grad, -rate)
-        share = 1.0 if state["step"] == 1 else 1 - group["dampening"]
+        fraction = 1.0 if state["step"] == 1 else 1 - group["dampening"]
         mix = (rate, rate * momentum) if group["nesterov"] else (0.0, rate)
-        return updates.sgd(weight, grad, state["momentum_buffer"], momentum, share, *mix)
+        return updates.sgd(weight, grad, state["momentum_buffer"], momentum, fraction, *mix)
 
 
 class Adam(Optimizer):

@@ -1,7 +1,7 @@
 """Learning-rate schedules with PyTorch's names, arguments, defaults and results.
 
-Make one after its optimiser, and call its `step()` after the optimiser's. To resume, load the
-optimiser's state and then the schedule's.
+Make one after its optimizer, and call its `step()` after the optimizer's. To resume, load the
+optimizer's state and then the schedule's.
 """
 
 import math
@@ -22,7 +22,7 @@ class LRScheduler:
         self._go_to(0)
 
     def options(self, index: int) -> dict[str, Any]:
-        """What to set in the optimiser's group `index` at `last_epoch`: "lr", at least."""
+        """What to set in the optimizer's group `index` at `last_epoch`: "lr", at least."""
         raise NotImplementedError
 
     def step(self) -> None:
@@ -146,7 +146,7 @@ class CosineAnnealingLR(_Chained):
 class OneCycleLR(LRScheduler):
     """Rise from max_lr / div_factor to max_lr, then fall to the start / final_div_factor.
 
-    The rise takes the share `pct_start` of `total_steps` (or of epochs × steps_per_epoch). With
+    The rise takes the fraction `pct_start` of `total_steps` (or of epochs × steps_per_epoch). With
     `cycle_momentum`, the momentum (Adam's β₁) falls to `base_momentum` and rises again.
     """
 
@@ -208,7 +208,7 @@ class OneCycleLR(LRScheduler):
 class ReduceLROnPlateau:
     """Multiply the learning rate by `factor` after more than `patience` epochs without progress.
 
-    Progress is a metric better than the best so far by `threshold`, a share of it ("rel") or an
+    Progress is a metric better than the best so far by `threshold`, a fraction of it ("rel") or an
     amount ("abs"). After a cut, `cooldown` epochs do not count. A cut under `eps` is not made.
     """
 
@@ -257,7 +257,7 @@ class ReduceLROnPlateau:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """The best metric and the counters. The rates themselves are the optimiser's state."""
+        """The best metric and the counters. The rates themselves are the optimizer's state."""
         return {key: getattr(self, key) for key in ("best", "num_bad_epochs", "cooldown_counter")}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -277,9 +277,9 @@ def _note_initial_rates(optimizer: Optimizer) -> None:
         group.setdefault("initial_lr", group["lr"])
 
 
-def _cosine(start: float, end: float, share: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+def _cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
 
 
-def _linear(start: float, end: float, share: float) -> float:
-    return start + (end - start) * share
+def _linear(start: float, end: float, fraction: float) -> float:
+    return start + (end - start) * fraction

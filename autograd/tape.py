@@ -67,21 +67,21 @@ def walk_back(root: Node, gradient: Array, retain: bool) -> Iterator[tuple[Node,
                 "this graph was freed by an earlier backward pass: "
                 "run the forward pass again, or pass retain_graph=True to the earlier one"
             )
-        shares = node.backward(gradient)
+        gradients = node.backward(gradient)
         if not retain:
             node.backward = None
-        if len(shares) != len(node.parents):
+        if len(gradients) != len(node.parents):
             raise ValueError(
-                f"an op with {len(node.parents)} inputs returned {len(shares)} gradients"
+                f"an op with {len(node.parents)} inputs returned {len(gradients)} gradients"
             )
-        for parent, share in zip(node.parents, shares, strict=True):
-            if parent is None or share is None:
+        for parent, part in zip(node.parents, gradients, strict=True):
+            if parent is None or part is None:
                 continue
-            share = _conform(share, parent)
+            part = _conform(part, parent)
             if parent in pending:
-                pending[parent] = add(pending[parent], share)
+                pending[parent] = add(pending[parent], part)
             else:
-                pending[parent] = share
+                pending[parent] = part
                 heapq.heappush(queue, (-parent.time, parent))
 
 

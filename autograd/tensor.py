@@ -414,8 +414,8 @@ class Tensor(Shaping["Tensor"]):
             return self.var(None, dim, keepdim or keepdims, correction=correction, axis=axis)
         axes, lost = self._axes(axis, dim), 1 if correction is None else correction
         freedom = math.prod(self.shape[each] for each in axes) - (lost if unbiased else 0)
-        centred = self - self._reduce("mean", axes, True)
-        squares = (centred * centred)._reduce("sum", axes, keepdims or keepdim)
+        centered = self - self._reduce("mean", axes, True)
+        squares = (centered * centered)._reduce("sum", axes, keepdims or keepdim)
         return squares / (freedom if freedom > 0 else 0)
 
     def argmax(
@@ -583,12 +583,12 @@ class Tensor(Shaping["Tensor"]):
         def spread(g: Array) -> list[Array]:
             return [xp.broadcast_to(g.reshape(kept.shape), shape)]
 
-        def share(g: Array) -> list[Array]:
+        def split(g: Array) -> list[Array]:
             winners = (x == kept).astype(x.dtype)
             return [winners * (g.reshape(kept.shape) / winners.sum(axis=axes, keepdims=True))]
 
         y = kept if keepdims else kept.squeeze(axes)
-        return record(y, [self], spread if is_sum else share)
+        return record(y, [self], spread if is_sum else split)
 
     def _operand(self, other: Any) -> Any:
         """The other side of an operator, in a form that does not widen float32 by accident."""

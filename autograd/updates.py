@@ -1,4 +1,4 @@
-"""The optimisers' arithmetic on arrays.
+"""The optimizers' arithmetic on arrays.
 
 `sgd`, `adam` and `rmsprop` are each one kernel, which changes the state and returns the weight.
 Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
@@ -48,13 +48,13 @@ def sgd(
     grad: Array,
     velocity: Array,
     momentum: float,
-    share: float,
+    fraction: float,
     from_grad: float,
     from_velocity: float,
 ) -> Array:
     """A step along a mix of the gradient and its running sum."""
     velocity *= momentum
-    velocity += grad * share
+    velocity += grad * fraction
     return weight - (grad * from_grad + velocity * from_velocity)
 
 
@@ -83,11 +83,17 @@ def adam(
 @replaceable
 @fused
 def rmsprop(
-    weight: Array, grad: Array, square: Array, alpha: float, share: float, rate: float, eps: float
+    weight: Array,
+    grad: Array,
+    square: Array,
+    alpha: float,
+    fraction: float,
+    rate: float,
+    eps: float,
 ) -> Array:
     """A step along the gradient, over the root of its running square."""
     square *= alpha
-    square += grad * grad * share
+    square += grad * grad * fraction
     return weight - grad / (ufuncs(weight).sqrt(square) + eps) * rate
 
 
@@ -99,17 +105,17 @@ def add_scaled(base: Array, other: Array, scale: float) -> Array:
 
 
 @fused
-def blend(average: Array, value: Array, decay: float, share: float) -> None:
-    """average = decay·average + share·value, in place."""
+def blend(average: Array, value: Array, decay: float, fraction: float) -> None:
+    """average = decay·average + fraction·value, in place."""
     average *= decay
-    average += value * share
+    average += value * fraction
 
 
 @fused
-def blend_square(average: Array, value: Array, decay: float, share: float) -> None:
-    """average = decay·average + share·value², in place."""
+def blend_square(average: Array, value: Array, decay: float, fraction: float) -> None:
+    """average = decay·average + fraction·value², in place."""
     average *= decay
-    average += value * value * share
+    average += value * value * fraction
 
 
 @fused

@@ -1,4 +1,4 @@
-"""Batch normalisation of (N, C, ...), with the activation that may follow it.
+"""Batch normalization of (N, C, ...), with the activation that may follow it.
 
 The arithmetic on per-channel numbers is fused too: on a GPU each operation would cost a launch.
 """
@@ -39,20 +39,20 @@ def statistics(x: Array, size: int, sum_each: SumEach) -> tuple[Array, Array]:
 def moments(x: Array) -> tuple[Array, Array]:
     """Each channel's sum and its sum of squares, in float64.
 
-    Values are centred on the first tile's mean, so that a large mean costs float32 no digits.
+    Values are centered on the first tile's mean, so that a large mean costs float32 no digits.
     """
     view = Channels(x, x.shape[1])
     first = view.x[view.tiles[0]] if view.tiles else view.x
     pivot = view.sums(first) / max(first.size // view.count, 1)
-    centre = view.spread(pivot)
+    center = view.spread(pivot)
 
     def work(part: slice) -> list[Array]:
         rows = view.x[part]
-        centred = view.xp.subtract(rows, centre, out=scratch("centred", rows.shape, x))
-        return [view.sums(centred), view.dots(centred, centred)]
+        centered = view.xp.subtract(rows, center, out=scratch("centered", rows.shape, x))
+        return [view.sums(centered), view.dots(centered, centered)]
 
     total, squares = view.totals(work)
-    return _uncentre(pivot.astype(np.float64), total, squares, float(x.size // view.count))
+    return _uncenter(pivot.astype(np.float64), total, squares, float(x.size // view.count))
 
 
 def norm(mean: Array, variance: Array, eps: float, weight: Array, bias: Array) -> Norm:
@@ -71,23 +71,23 @@ def gradients(
     """
     view = Channels(x, x.shape[1])
     g, out = view.of(g), empty(view.x.shape, x)
-    centre, gain = view.spread(by.mean), view.spread(by.scale)
+    center, gain = view.spread(by.mean), view.spread(by.scale)
     shift = None if activation is None else view.spread(by.shift)
     slope = None if isinstance(activation, Limits | None) else view.spread(activation)
 
     def sums(part: slice) -> list[Array]:
         rows, upstream, to_slope = view.x[part], g[part], []
-        centred = scratch("centred", rows.shape, x)
+        centered = scratch("centered", rows.shape, x)
         if activation is None:
-            view.xp.subtract(rows, centre, out=centred)
+            view.xp.subtract(rows, center, out=centered)
         else:
             normal, upstream = scratch("normal", rows.shape, x), out[part]
-            _normalise(rows, centre, gain, shift, centred, normal)
+            _normalize(rows, center, gain, shift, centered, normal)
             if isinstance(activation, Limits):
                 where_between(normal, g[part], *activation, upstream)
             else:
                 to_slope = [prelu_rows_gradient(view, normal, g[part], slope, upstream)]
-        return [view.sums(upstream), view.dots(upstream, centred), *to_slope]
+        return [view.sums(upstream), view.dots(upstream, centered), *to_slope]
 
     to_bias, along, *to_slope = view.totals(sums)
     from_x, constant = statistics_terms(by, to_bias, along, size, sum_each)
@@ -116,17 +116,17 @@ def statistics_terms(
 
 @fused
 def blend(
-    means: Array, variances: Array, mean: Array, variance: Array, unbias: float, share: float
+    means: Array, variances: Array, mean: Array, variance: Array, unbias: float, momentum: float
 ) -> tuple[Array, Array]:
-    """The running averages, moved by `share` of the way to `mean` and to variance·unbias."""
+    """The running averages, moved by `momentum` of the way to `mean` and to variance·unbias."""
     return (
-        (means + (mean - means) * share).astype(means.dtype),
-        (variances + (variance * unbias - variances) * share).astype(variances.dtype),
+        (means + (mean - means) * momentum).astype(means.dtype),
+        (variances + (variance * unbias - variances) * momentum).astype(variances.dtype),
     )
 
 
 @fused
-def _uncentre(pivot: Array, total: Array, squares: Array, count: float) -> tuple[Array, Array]:
+def _uncenter(pivot: Array, total: Array, squares: Array, count: float) -> tuple[Array, Array]:
     """From Σ(x − pivot) and Σ(x − pivot)² to Σx and Σx²."""
     whole = pivot * count + total
     return whole, pivot * (whole + total) + squares
@@ -149,8 +149,10 @@ def _norm(
 
 
 @fused
-def _normalise(x: Array, mean: Array, scale: Array, shift: Array, centred: Array, y: Array) -> None:
-    ufuncs(x).subtract(x, mean, centred)
+def _normalize(
+    x: Array, mean: Array, scale: Array, shift: Array, centered: Array, y: Array
+) -> None:
+    ufuncs(x).subtract(x, mean, centered)
     ufuncs(x).multiply(x, scale, y)
     y += shift
 

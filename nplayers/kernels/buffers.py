@@ -78,7 +78,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def empty(shape: Shape, like: Array) -> Array:
-    """An uninitialised array with the type and device of `like`."""
+    """An uninitialized array with the type and device of `like`."""
     dtype = like.dtype
     if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
         return xp.empty(shape, dtype)
@@ -88,10 +88,9 @@ def empty(shape: Shape, like: Array) -> Array:
 
 def scratch(name: str, shape: Shape, like: Array) -> Array:
     """As `empty`, but valid only until this thread asks for `name` again."""
-    xp, size = array_module(like), math.prod(shape) * like.dtype.itemsize
-    if xp is not np:
+    if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
         return xp.empty(shape, like.dtype)
-    block = _local.__dict__.get(name)
+    block, size = _local.__dict__.get(name), math.prod(shape) * like.dtype.itemsize
     if block is None or block.size < size:
         block = _local.__dict__[name] = aligned(size)
     return np.ndarray(shape, like.dtype, block)

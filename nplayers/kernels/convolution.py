@@ -92,7 +92,7 @@ def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int =
     xp = array_module(x)
     if not len(x):
         return xp.zeros_like(weight)
-    method = _plan(axes, x.shape[1], len(weight), groups, xp is np)
+    method = _method_for(axes, x.shape[1], len(weight), groups, xp is np)
     return as_weight(method.kernel_gradient(channels_last(x), channels_last(g)))
 
 
@@ -102,7 +102,7 @@ def gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) ->
     if len(x) and winograd.suits(axes, as_kernel(weight), groups):
         # ⟨g, convolve(x)⟩ = ⟨x, transpose(g)⟩, so the transpose can give both.
         ((_, taps, back),) = phases(axes)
-        method, x = winograd.plan(back), channels_last(x)
+        method, x = winograd.method_for(back), channels_last(x)
         matrices = method.prepare(as_kernel(weight)[taps].swapaxes(-1, -2))
         out = empty(x.shape, x)
         flipped = method.run_with_gradient(channels_last(g), matrices, out, x)
@@ -132,17 +132,21 @@ def _method(
     axes: Axes, kernel: Array, groups: int, scattered: bool = False
 ) -> piecewise.Method | winograd.Winograd:
     if not scattered and winograd.suits(axes, kernel, groups):
-        return winograd.plan(axes)
+        return winograd.method_for(axes)
     channels, outputs = kernel.shape[-2:]
     on_host = array_module(kernel) is np
-    return _plan(axes, channels * groups, outputs, groups, on_host)
+    return _method_for(axes, channels * groups, outputs, groups, on_host)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(axes: Axes, channels: int, outputs: int, groups: int, on_host: bool) -> piecewise.Method:
+def _method_for(
+    axes: Axes, channels: int, outputs: int, groups: int, on_host: bool
+) -> piecewise.Method:
     def whole(axes: Axes) -> piecewise.Method:
-        plan = grouped.plan if grouped.suits(axes, channels, groups) else im2col.plan
-        return plan(axes, channels, outputs, groups, on_host)
+        method_for = (
+            grouped.method_for if grouped.suits(axes, channels, groups) else im2col.method_for
+        )
+        return method_for(axes, channels, outputs, groups, on_host)
 
     length = piecewise.piece_length(axes, channels, on_host)
     return whole(axes) if length >= axes[0].count else piecewise.Piecewise(axes, length, whole)

@@ -9,7 +9,7 @@ from nplayers.autograd.backend import Array, array_module, replaceable
 def factors(x: Array, p: float, first: int, keys: list[int]) -> Array:
     """For each number of `x`, counted from `first`: 0 with probability `p`, else 1 / (1 − p).
 
-    Each of the two `keys` makes a round, which is the finaliser of MurmurHash3.
+    Each of the two `keys` makes a round, which is the finalizer of MurmurHash3.
     """
     words = array_module(x).arange(x.size, dtype=np.uint32) + np.uint32(first)
     for key in keys:

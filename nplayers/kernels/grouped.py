@@ -168,7 +168,7 @@ class GroupMajor:
 
 
 @functools.lru_cache(maxsize=256)
-def plan(
+def method_for(
     axes: Axes, channels: int, outputs: int, groups: int, on_host: bool
 ) -> Depthwise | GroupMajor:
     """The layout for one geometry, worked out once."""

@@ -27,7 +27,7 @@ class Im2col:
     """A convolution's windows, laid out as the rows of a matrix.
 
     With few channels that matrix is large for the work it holds. So one row is *widened* to serve
-    several neighbouring outputs, against a kernel repeated as a small dense Toeplitz block.
+    several neighboring outputs, against a kernel repeated as a small dense Toeplitz block.
     """
 
     def __init__(self, axes: Axes, channels: int, outputs: int, groups: int, widen: bool) -> None:
@@ -166,7 +166,7 @@ class Strips(Im2col):
 
 
 @functools.lru_cache(maxsize=256)
-def plan(axes: Axes, channels: int, outputs: int, groups: int, on_host: bool) -> Im2col:
+def method_for(axes: Axes, channels: int, outputs: int, groups: int, on_host: bool) -> Im2col:
     """The layout for one geometry, worked out once."""
     method = Im2col(axes, channels, outputs, groups, widen=on_host)
     tall = len(axes) == 2 and axes[0].taps > 3 and axes[0].stride == axes[0].dilation == 1

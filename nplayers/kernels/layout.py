@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def assign(target: Array, source: Array) -> None:
 
 def strided(x: Array, shape: Shape, steps: Shape) -> Array:
     """A view into the contiguous `x`, with strides counted in elements. It may overlap itself."""
-    xp, strides = array_module(x), tuple(step * x.dtype.itemsize for step in steps)
+    xp, strides = array_module(x), tuple([step * x.itemsize for step in steps])
     if xp is np:
         return np.ndarray(shape, x.dtype, x, 0, strides)  # Quicker, and it checks the bounds.
     return xp.lib.stride_tricks.as_strided(x, shape, strides)
@@ -77,7 +78,7 @@ def gather(x: Array, steps: Shape, out: Array) -> None:
     """
     run, itemsize = out.shape[-1], x.dtype.itemsize
     if array_module(x) is np:
-        whole = np.dtype((np.void, run * itemsize))
+        whole = _opaque(run * itemsize)
         source = np.ndarray(out.shape[:-1], whole, x, 0, [s * itemsize for s in steps[:-1]])
         np.ndarray(out.shape[:-1], whole, out)[...] = source
     else:
@@ -122,8 +123,14 @@ def _whole_runs(x: Array, out: Array) -> tuple[Array, Array]:
         axis, run = axis - 1, run * x.shape[axis - 1]
     if run == 1 or array_module(x) is not np:
         return x, out
-    whole, shape = np.dtype((np.void, run * x.itemsize)), (*x.shape[:axis], run)
+    whole, shape = _opaque(run * x.itemsize), (*x.shape[:axis], run)
     return x.reshape(shape).view(whole)[..., 0], out.reshape(shape).view(whole)[..., 0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _opaque(size: int) -> Any:
+    """The type of an element of so many bytes."""
+    return np.dtype((np.void, size))
 
 
 def _packs(x: Array) -> bool:

@@ -41,16 +41,18 @@ class _Piece(NamedTuple):
 
 
 class Piecewise:
-    """`length` outputs of the first axis at a time, each piece by the method that `plan` gives."""
+    """`length` outputs of the first axis at a time, each piece by the method for its axes."""
 
-    def __init__(self, axes: Axes, length: int, plan: Callable[[Axes], Method]) -> None:
+    def __init__(self, axes: Axes, length: int, method_for: Callable[[Axes], Method]) -> None:
         whole, self.pieces = axes[0], []
         for first in range(0, whole.count, length):
             count = min(length, whole.count - first)
             axis = whole._replace(count=count, start=whole.start + first * whole.stride)
             inputs, _ = axis.overlap
             axis = axis._replace(size=inputs.stop - inputs.start, start=axis.start - inputs.start)
-            self.pieces.append(_Piece(inputs, slice(first, first + count), plan((axis, *axes[1:]))))
+            self.pieces.append(
+                _Piece(inputs, slice(first, first + count), method_for((axis, *axes[1:])))
+            )
 
     def prepare(self, kernel: Array) -> dict[int, Array]:
         """The kernel for each length of piece: its form does not depend on the padding."""

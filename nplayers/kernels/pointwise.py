@@ -36,7 +36,7 @@ def relu(x: Array) -> Array:
     xp = array_module(x)
 
     def work(part: Array, out: Array) -> None:
-        # NumPy vectorises `maximum` of two arrays, but not of an array and a number.
+        # NumPy vectorizes `maximum` of two arrays, but not of an array and a number.
         xp.maximum(part, constant(0, len(part), x) if xp is np else 0, out=out)
 
     return _map(work, x)
@@ -74,7 +74,7 @@ def sign(x: Array) -> Array:
 @replaceable
 def pass_between(x: Array, g: Array, low: float, high: float) -> Array:
     """g where low < x < high, and 0 elsewhere."""
-    return _map(lambda part, share, out: where_between(part, share, low, high, out), x, g)
+    return _map(lambda part, gradient, out: where_between(part, gradient, low, high, out), x, g)
 
 
 def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:

@@ -94,9 +94,9 @@ def maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
         taps = [((slice(None), *to), (slice(None), *at)) for to, at in tap_slices(axes)]
 
         def claim(written: Any, read: Any, wins: Array) -> None:
-            share = unclaimed[written] * wins
-            out[read] += share.view(gradient.dtype)
-            unclaimed[written] -= share
+            claimed = unclaimed[written] * wins
+            out[read] += claimed.view(gradient.dtype)
+            unclaimed[written] -= claimed
 
         for written, read in taps:
             claim(written, read, part[read] == best[written])

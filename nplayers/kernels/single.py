@@ -15,10 +15,10 @@ from nplayers.autograd.backend import Array
 
 from .window import Axes, counts
 
-Step: TypeAlias = Callable[..., Array]
+Kernel: TypeAlias = Callable[..., Array]
 
 
-def convolver(weight: Array, bias: Array | None, axes: Axes) -> Step:
+def convolver(weight: Array, bias: Array | None, axes: Axes) -> Kernel:
     """A convolution of one group, as a copy of all its windows and one matrix product.
 
     The copy costs by the run, so the channels go first or last, whichever makes the runs longer.
@@ -59,7 +59,7 @@ def convolver(weight: Array, bias: Array | None, axes: Axes) -> Step:
     return run
 
 
-def pooler(combine: np.ufunc, axes: Axes, factor: float = 1.0) -> Step:
+def pooler(combine: np.ufunc, axes: Axes, factor: float = 1.0) -> Kernel:
     """`factor` times a pooling of a few taps that all lie inside, along one axis after another."""
     reads = [
         [(slice(None),) * place + (axis.reads(tap)[1],) for tap in range(axis.taps)]
@@ -74,14 +74,14 @@ def pooler(combine: np.ufunc, axes: Axes, factor: float = 1.0) -> Step:
     return run
 
 
-def multiplier(weight: Array, bias: Array | None) -> Step:
+def multiplier(weight: Array, bias: Array | None) -> Kernel:
     """x @ weight.T + bias."""
     matrix = weight.T
     return (lambda x: x @ matrix) if bias is None else (lambda x: x @ matrix + bias)
 
 
 def relu(x: Array) -> Array:
-    """max(x, 0). NumPy vectorises `maximum` of two arrays, but not of an array and a number."""
+    """max(x, 0). NumPy vectorizes `maximum` of two arrays, but not of an array and a number."""
     out = np.empty_like(x)
     out.fill(0)
     return np.maximum(x, out, out=out)

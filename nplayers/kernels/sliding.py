@@ -1,6 +1,6 @@
 """Sums and maxima of long windows along one axis, in a few whole-array steps.
 
-Neighbouring taps are combined in pairs, those in pairs again, and so on: log₂(taps) steps, which
+Neighboring taps are combined in pairs, those in pairs again, and so on: log₂(taps) steps, which
 overlapping windows share. Unlike a difference of running totals, this loses no digits, and a NaN
 or an infinity stays in the windows that hold it.
 """

@@ -59,7 +59,7 @@ def free_threads() -> int:
 
 def tiles(count: int, item_bytes: int, like: Array, tile_bytes: int = 0) -> list[slice]:
     """Cut `count` items into near-equal slices of about a tile each, for the device of `like`."""
-    on_host = array_module(like) is np
+    on_host = type(like) is np.ndarray or array_module(like) is np
     target = (tile_bytes or TILE_BYTES) if on_host else max(tile_bytes, GPU_TILE_BYTES)
     parts = -(-count * max(item_bytes, 1) // target)
     if parts == 1:
@@ -78,13 +78,13 @@ def map_tiles(
         helpers = 0 if len(items) < 2 else min(get_num_threads(), len(items)) - 1
         if helpers < 1 or blas.settings() is None:
             return [work(item) for item in items]
-        return _share(work, items, helpers)
+        return _run_together(work, items, helpers)
 
 
 def map_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """`map_tiles` for work that uses no BLAS, and so runs in parallel without threadpoolctl."""
     helpers = min(free_threads(), len(items)) - 1
-    return _share(work, items, helpers) if helpers > 0 else [work(item) for item in items]
+    return _run_together(work, items, helpers) if helpers > 0 else [work(item) for item in items]
 
 
 def stream_tiles(
@@ -106,7 +106,9 @@ def sum_tiles(work: Callable[[_Item], Array], items: Sequence[_Item], like: Arra
     return functools.reduce(operator.iadd, partial) if partial else 0
 
 
-def _share(work: Callable[[_Item], _Result], items: Sequence[_Item], helpers: int) -> list[_Result]:
+def _run_together(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], helpers: int
+) -> list[_Result]:
     """The caller and its helpers each take the next item until none is left."""
     results: list[Any] = [None] * len(items)
     waiting = list(enumerate(items))[::-1]

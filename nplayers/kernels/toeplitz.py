@@ -80,8 +80,8 @@ def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
 
 def average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     """As `pooling.average_transpose`."""
-    shares = g / divisors(axes, count_include_pad, array_module(g), g.dtype)
-    return transpose(shares, _ones(axes, g.shape[1], g), axes, groups=g.shape[1])
+    scaled = g / divisors(axes, count_include_pad, array_module(g), g.dtype)
+    return transpose(scaled, _ones(axes, g.shape[1], g), axes, groups=g.shape[1])
 
 
 def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:

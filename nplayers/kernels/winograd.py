@@ -144,7 +144,7 @@ class Winograd:
 
 
 @functools.lru_cache(maxsize=256)
-def plan(axes: Axes) -> Winograd:
+def method_for(axes: Axes) -> Winograd:
     """The bands and transforms for one geometry, worked out once."""
     return Winograd(axes)
 

@@ -1,4 +1,4 @@
-"""Layers with binarised or masked weights: the first paper's two compressed baselines."""
+"""Layers with binarized or masked weights: the ConformalLayers paper's two compressed baselines."""
 
 import numpy as np
 

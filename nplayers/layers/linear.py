@@ -29,7 +29,7 @@ class Weighted(Module):
     bias: Parameter | None
 
     def effective_weight(self) -> Tensor:
-        """The weight that the layer applies; a subclass may binarise or mask it."""
+        """The weight that the layer applies; a subclass may binarize or mask it."""
         return self.weight
 
     def gain(self) -> Tensor:

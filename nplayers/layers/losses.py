@@ -24,7 +24,7 @@ def cross_entropy(
     """−log softmax(logits)[label], for logits (N, classes) and whole-number labels (N,).
 
     `weight` has a factor for each class, and the mean then divides by the labels' total weight.
-    `label_smoothing` is the share of each label that is spread evenly over all classes.
+    `label_smoothing` is the fraction of each label that is spread evenly over all classes.
     Labels are checked on the host, so pass them from there.
     """
     logits = as_tensor(logits)
@@ -42,8 +42,8 @@ def cross_entropy(
         own = _like(logits, own * weight[labels])
     losses, whole = own * losses, own
     if label_smoothing:
-        shares = (np.ones(classes) if weight is None else weight) * label_smoothing / classes
-        spread, whole = _like(logits, shares), own + float(shares.sum())
+        fractions = (np.ones(classes) if weight is None else weight) * label_smoothing / classes
+        spread, whole = _like(logits, fractions), own + float(fractions.sum())
         losses = losses - (log_odds * spread).sum(axis=1)
 
     def backward(g: Array) -> list[Array]:
@@ -217,9 +217,9 @@ def _like(tensor: Tensor, array: Array) -> Array:
     return to_device(array.astype(tensor.dtype), tensor.device)
 
 
-def _check_smoothing(share: float) -> None:
-    if not 0 <= share <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, not {share}")
+def _check_smoothing(fraction: float) -> None:
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {fraction}")
 
 
 def _check_reduction(reduction: str) -> None:

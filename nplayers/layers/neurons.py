@@ -58,8 +58,8 @@ class TensorConv2d(Weighted):
         self._window = Window(self.kernel_size, self.stride, self.padding, (1, 1))
 
         summed = (in_channels, *self.kernel_size, *reversed(self.contract))
-        deviation = math.sqrt(2 / math.prod(summed))
-        weight = generator().normal(0, deviation, reserve((out_channels, *summed, *self.produce)))
+        std = math.sqrt(2 / math.prod(summed))
+        weight = generator().normal(0, std, reserve((out_channels, *summed, *self.produce)))
         self.weight = Parameter(weight.astype(np.float32))
         self.bias = Parameter(np.zeros(out_channels, np.float32)) if bias else None
 

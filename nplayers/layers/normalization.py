@@ -32,12 +32,12 @@ class Normalize(Module):
     """
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
-        means, deviations = (np.ravel(np.asarray(each, np.float64)) for each in (mean, std))
-        if 1 not in (len(means), len(deviations)) and len(means) != len(deviations):
-            raise ValueError(f"Normalize got {len(means)} means and {len(deviations)} deviations")
-        if not (np.isfinite([*means, *deviations]).all() and (deviations > 0).all()):
+        means, stds = (np.ravel(np.asarray(each, np.float64)) for each in (mean, std))
+        if 1 not in (len(means), len(stds)) and len(means) != len(stds):
+            raise ValueError(f"Normalize got {len(means)} means and {len(stds)} deviations")
+        if not (np.isfinite([*means, *stds]).all() and (stds > 0).all()):
             raise ValueError(f"Normalize needs a finite mean and a positive std, not {mean}, {std}")
-        self.mean, self.std = (tuple(a.tolist()) for a in np.broadcast_arrays(means, deviations))
+        self.mean, self.std = (tuple(a.tolist()) for a in np.broadcast_arrays(means, stds))
 
     def forward(self, x: Tensor) -> Tensor:
         return apply_linear(x, _standardizer(self.mean, self.std, module_for_constants(x)))

@@ -74,7 +74,7 @@ class Stateful:
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
             if not requires_grad:
-                parameter.grad = None  # An optimiser would go on stepping along a stale one.
+                parameter.grad = None  # An optimizer would go on stepping along a stale one.
         return self
 
     def zero_grad(self) -> None:

@@ -17,7 +17,7 @@ from nplayers.kernels.threads import serial_blas
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """See `training_step`. The default is a batch on its own, outside any training loop."""
 
     key: tuple[int, int] | None = None
@@ -48,11 +48,11 @@ class Step:
         return [int(word) for word in words]
 
 
-_ON_ITS_OWN = Step()
+_ON_ITS_OWN = TrainingStep()
 _step = ContextVar("step", default=_ON_ITS_OWN)
 
 
-def current_step() -> Step:
+def current_step() -> TrainingStep:
     """The step that `training_step` has begun, or the default."""
     return _step.get()
 
@@ -71,7 +71,7 @@ def training_step(
     sums a float64 array over all processes. Dropout draws from the seed, the index and each
     sample's place; BatchNorm and Rescale use the whole batch's statistics.
     """
-    token = _step.set(Step((seed, index), offset, total, all_reduce))
+    token = _step.set(TrainingStep((seed, index), offset, total, all_reduce))
     try:
         with serial_blas:  # Once for the step is quicker than once for each kernel.
             yield

@@ -32,7 +32,7 @@ def lenet(shape: Shape, classes: int) -> list[Module]:
 
 
 def lenet_binary(shape: Shape, classes: int) -> list[Module]:
-    """LeNet with binarised weights and activations."""
+    """LeNet with binarized weights and activations."""
     return _lenet(shape, classes, BinaryConv2d, BinaryLinear, lambda: [Hardtanh(), Sign()])
 
 

@@ -1,4 +1,4 @@
-"""A small network of MobileNetV3's blocks (Howard et al., 2019), for pictures of about 32×32."""
+"""A small network of MobileNetV3's blocks (Howard et al., 2019), for images of about 32×32."""
 
 from nplayers import functional as F
 from nplayers.autograd import Tensor
@@ -50,7 +50,7 @@ class InvertedResidual(Module):
 
 
 def mobilenet_tiny(shape: Shape, classes: int) -> list[Module]:
-    """Five inverted residual blocks, of which two halve the picture, and a pooled head."""
+    """Five inverted residual blocks, of which two halve the image, and a pooled head."""
     return [
         *(*_convolution(shape[0], 16, 3), ReLU()),
         InvertedResidual(16, 32, 32, stride=2),

@@ -192,7 +192,7 @@ def for_fine_tuning(
     weights: Pretrained = True,
     unfreeze: bool = False,
 ) -> Module:
-    """The preset `name` with pretrained weights, their normalisation, and a new head.
+    """The preset `name` with pretrained weights, their normalization, and a new head.
 
     It takes pixels from 0 to 1. All but the head is frozen, BatchNorm's statistics too, unless
     `unfreeze`. With `weights=False` nothing is read: the model is then for a checkpoint to fill.
@@ -211,13 +211,13 @@ def for_fine_tuning(
 
 
 def fine_tuning_adam(
-    model: Module, lr: float = 0.01, weight_decay: float = 0.0, body_share: float = 0.01
+    model: Module, lr: float = 0.01, weight_decay: float = 0.0, body_fraction: float = 0.01
 ) -> Adam:
-    """Adam at `lr` on the last layer with parameters, and at `body_share` of that on the rest.
+    """Adam at `lr` on the last layer with parameters, and at `body_fraction` of that on the rest.
 
     A rate at which a new head learns in a few dozen steps would undo what the body has learnt.
     """
     head = next(each for each in reversed(model.modules()) if each.parameters()).parameters()
     body = [each for each in model.parameters() if not any(each is own for own in head)]
-    groups: list[dict[str, Any]] = [{"params": head}, {"params": body, "lr": lr * body_share}]
+    groups: list[dict[str, Any]] = [{"params": head}, {"params": body, "lr": lr * body_fraction}]
     return Adam([group for group in groups if group["params"]], lr=lr, weight_decay=weight_decay)

@@ -94,7 +94,7 @@ class ResNet(Module):
         return self.fc(x.mean((2, 3)))
 
     def normalizing(self, normalize: Sequence[Any] | None) -> Self:
-        """Start by standardising each channel with `(mean, std)`, or not at all."""
+        """Start by standardizing each channel with `(mean, std)`, or not at all."""
         self.prepare = Identity() if normalize is None else Normalize(*normalize)
         self.normalize = normalize
         return self

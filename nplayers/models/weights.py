@@ -28,7 +28,7 @@ class Weights:
         recipe: For training a new head alone.
         unfrozen_recipe: For training the whole network.
         normalize: The mean and the standard deviation that they expect, of pixels from 0 to 1.
-        data_options: The pictures that they expect, as options of `datasets.load`.
+        data_options: The images that they expect, as options of `datasets.load`.
     """
 
     repository: str

@@ -32,7 +32,7 @@ _CURE = "install GCC or Clang (for example, apt install gcc), or set CC to one"
 
 
 class BuildError(RuntimeError):
-    """C could not be built or loaded. The first line has the cause and the cure."""
+    """C could not be built or loaded. The first line has the cause and the fix."""
 
 
 def settings() -> tuple[str | None, ...]:

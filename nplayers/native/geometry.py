@@ -82,7 +82,7 @@ class Geometry(NamedTuple):
         )
 
     def widening(self, lanes: int) -> int:
-        """How many neighbouring pixels to compute as one, so that few outputs fill a vector.
+        """How many neighboring pixels to compute as one, so that few outputs fill a vector.
 
         Their windows together are wider than one's, which costs back some of the gain.
         """

@@ -1,4 +1,4 @@
-"""The filters of a `Geometry.widened`, which computes neighbouring pixels as the channels of one.
+"""The filters of a `Geometry.widened`, which computes neighboring pixels as the channels of one.
 
 Filters are (outputs, channels, *taps), and `stride` is the last axis's before widening.
 """

@@ -1,8 +1,8 @@
-"""Steps, recorded as a file's nodes are converted, and the bookkeeping of the batch axis.
+"""Operations, recorded as a file's nodes are converted, and the bookkeeping of the batch axis.
 
-A file is read as a function of one sample: a `Value` has the shape that the file would give it at
-a batch of 1, and our own batch axis stands before that. So a file that fixes its batch at 1 may do
-anything to its first axis. In any other, that axis holds several samples, which must stay apart.
+A file is read as a function of one sample: a `Computed` has the shape that the file would give it
+at a batch of 1, and our own batch axis stands before that. So a file that fixes its batch at 1 may
+do anything to its first axis. In any other, that axis holds several samples, which must stay apart.
 """
 
 import math
@@ -16,7 +16,7 @@ from nplayers.autograd import Parameter, Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape
 from nplayers.layers import Buffer, Module
 
-from .network import Slot, Step
+from .network import Operation, Slot
 from .reading import Budget
 
 _Layer = TypeVar("_Layer", bound=Module)
@@ -25,10 +25,10 @@ MIXES_SAMPLES = f"it works across the first axis, the batch, and so mixes sample
 
 
 @dataclass(frozen=True)
-class Value:
+class Computed:
     """Something computed from the input: its shape in the file, and its tensor's after the batch.
 
-    The two may differ in any way, so a reshape costs no step until an operator needs one.
+    The two may differ in any way, so a reshape costs no operation until an operator needs one.
     """
 
     slot: int
@@ -40,21 +40,21 @@ class Value:
         """The rank in the file."""
         return len(self.shape)
 
-    def reshape(self, shape: Sequence[int]) -> "Value":
+    def reshape(self, shape: Sequence[int]) -> "Computed":
         """The same numbers in another shape."""
         if min(shape, default=1) < 1 or math.prod(shape) != math.prod(self.shape):
             raise ValueError(f"a sample of shape {self.shape} cannot take the shape {tuple(shape)}")
         return replace(self, shape=tuple(map(int, shape)))
 
 
-Operand: TypeAlias = Value | Array
+Operand: TypeAlias = Computed | Array
 
 
 class Builder:
-    """What an operator's converter adds its steps to.
+    """What an operator's converter adds its operations to.
 
     Attributes:
-        batch: The file's batch size, or a stand-in if that is free.
+        batch: The file's batch size, or a placeholder if that is free.
         opset: The file's version of ONNX's operators.
         outputs: How many outputs the current node has.
     """
@@ -62,15 +62,15 @@ class Builder:
     def __init__(self, sample: Shape, batch: int, opset: int, dtype: Any, budget: Budget) -> None:
         self.batch, self.opset, self.dtype, self.budget = batch, opset, dtype, budget
         self.outputs = 1
-        self.input = Value(0, (1, *sample), sample)
-        self.steps: list[Step] = []
+        self.input = Computed(0, (1, *sample), sample)
+        self.operations: list[Operation] = []
 
-    def apply(self, function: Callable[..., Tensor], *arguments: Any) -> Value:
-        """Add a step. Its result has the rank of its first value, which `along` has arranged."""
-        first = next(each for each in arguments if isinstance(each, Value))
+    def apply(self, function: Callable[..., Tensor], *arguments: Any) -> Computed:
+        """Add an operation. Its result has the rank of its first value, as `along` arranged it."""
+        first = next(each for each in arguments if isinstance(each, Computed))
         # An empty batch gives the shape, and shows any fault, at no cost.
         empty = [
-            Tensor(np.empty((0, *each.held), self.dtype)) if isinstance(each, Value) else each
+            Tensor(np.empty((0, *each.held), self.dtype)) if isinstance(each, Computed) else each
             for each in arguments
         ]
         with no_grad():
@@ -78,9 +78,9 @@ class Builder:
         if 0 in held:
             raise ValueError("its result is empty")
         self.budget.check_sample(held)
-        slots = (Slot(each.slot) if isinstance(each, Value) else each for each in arguments)
-        self.steps.append(Step(function, tuple(slots)))
-        return Value(len(self.steps), (1,) * (first.ndim - len(first.held)) + held, held)
+        slots = (Slot(each.slot) if isinstance(each, Computed) else each for each in arguments)
+        self.operations.append(Operation(function, tuple(slots)))
+        return Computed(len(self.operations), (1,) * (first.ndim - len(first.held)) + held, held)
 
     def layer(self, layer: _Layer, **weights: Array | None) -> _Layer:
         """`layer` in evaluation mode, with the file's weights."""
@@ -94,13 +94,13 @@ class Builder:
         self.budget.spend(array.shape)
         return np.array(array, self.dtype)
 
-    def hold(self, x: Value, held: Shape) -> Value:
+    def hold(self, x: Computed, held: Shape) -> Computed:
         """`x`, with a tensor whose samples have the shape `held`."""
         if x.held == held:
             return x
-        return Value(self.apply(_reshape, x, held).slot, x.shape, held)
+        return Computed(self.apply(_reshape, x, held).slot, x.shape, held)
 
-    def along(self, x: Value, axes: Sequence[int] = ()) -> tuple[Value, list[int]]:
+    def along(self, x: Computed, axes: Sequence[int] = ()) -> tuple[Computed, list[int]]:
         """`x`, arranged for work along some of the file's axes, and those axes of its tensor."""
         axes = self.axes(axes, x.ndim)
         if 0 in axes and self.batch > 1:
@@ -109,16 +109,16 @@ class Builder:
             return self.hold(x, x.shape[1:]), axes
         return self.hold(x, x.shape or (1,)), [axis + 1 for axis in axes]
 
-    def samples(self, x: Value) -> Value:
+    def samples(self, x: Computed) -> Computed:
         """`x`, arranged for a layer that takes (N, C, ...)."""
         if x.ndim < 2 or x.shape[0] != 1:
             raise ValueError(f"its input's first axis is not the batch: one sample is {x.shape}")
         return self.hold(x, x.shape[1:])
 
-    def broadcast(self, function: Callable[..., Tensor], *operands: Operand) -> Value:
+    def broadcast(self, function: Callable[..., Tensor], *operands: Operand) -> Computed:
         """Apply an element-wise function to values and constants whose shapes broadcast."""
         rank = max(each.ndim for each in operands)
-        if self.batch > 1 and any(type(x) is Value and x.ndim < rank for x in operands):
+        if self.batch > 1 and any(type(x) is Computed and x.ndim < rank for x in operands):
             raise ValueError(MIXES_SAMPLES)
         operands = tuple(self.of_one_sample(each, rank) for each in operands)
         shape = np.broadcast_shapes(*(each.shape for each in operands))
@@ -126,7 +126,7 @@ class Builder:
 
         def argument(x: Operand) -> Any:
             held = ((1,) * (rank - x.ndim) + x.shape)[skipped:] or (1,)
-            if isinstance(x, Value):
+            if isinstance(x, Computed):
                 return self.hold(x, held)
             if x.size == 1:
                 return float(x.item())
@@ -134,18 +134,18 @@ class Builder:
             return (Parameter if is_weight else Buffer)(self.floats(x).reshape(held))
 
         y = self.apply(function, *map(argument, operands))
-        return Value(y.slot, shape, y.held)
+        return Computed(y.slot, shape, y.held)
 
     def of_one_sample(self, x: Operand, rank: int) -> Operand:
         """A constant that spans the batch, cut down to what each sample gets."""
-        if isinstance(x, Value) or self.batch == 1 or x.ndim < rank or len(x) == 1:
+        if isinstance(x, Computed) or self.batch == 1 or x.ndim < rank or len(x) == 1:
             return x
-        shares = x.reshape(self.batch, -1, *x.shape[1:]) if len(x) % self.batch == 0 else None
-        if shares is None or (shares != shares[0]).any():
+        parts = x.reshape(self.batch, -1, *x.shape[1:]) if len(x) % self.batch == 0 else None
+        if parts is None or (parts != parts[0]).any():
             raise ValueError("it has a constant that differs along the first axis, the batch")
-        return shares[0]
+        return parts[0]
 
-    def file_shape(self, x: Value) -> Shape:
+    def file_shape(self, x: Computed) -> Shape:
         """The shape that the file's own operators see."""
         return (x.shape[0] * self.batch, *x.shape[1:]) if x.shape else ()
 
@@ -157,10 +157,10 @@ class Builder:
             raise ValueError(MIXES_SAMPLES)
         return (shape[0] // self.batch, *shape[1:])
 
-    def finish(self, y: Value) -> list[Step]:
-        """The steps up to `y`, which becomes (N, ...) even if the file drops its batch axis."""
+    def finish(self, y: Computed) -> list[Operation]:
+        """All up to `y`, which becomes (N, ...) even if the file drops its batch axis."""
         y, _ = self.along(y)
-        return self.steps[: y.slot]
+        return self.operations[: y.slot]
 
     @staticmethod
     def axes(axes: Sequence[int], rank: int) -> list[int]:

@@ -18,7 +18,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 
 
 class Difference(NamedTuple):
-    """The largest difference between two outputs, the largest output, and the share allowed."""
+    """The largest difference between two outputs, the largest output, and the fraction allowed."""
 
     largest: float
     scale: float
@@ -51,7 +51,7 @@ def compare_with_runtime(
     runtime, onnx = require("onnxruntime", "bench"), require("onnx", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
-    # Higher levels are less exact: they quantise the inputs of a product with int8 weights.
+    # Higher levels are less exact: they quantize the inputs of a product with int8 weights.
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
         model = onnx.load(path, format="protobuf")

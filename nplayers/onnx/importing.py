@@ -17,7 +17,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.datasets import TASKS
 
 from . import reading
-from .builder import Builder, Operand, Value
+from .builder import Builder, Computed, Operand
 from .network import Imported
 from .operators.table import OPERATORS
 from .reading import CONSTANT_ONLY, OWN_DOMAINS, Budget, Source, branches, input_sizes, prefixed
@@ -25,8 +25,8 @@ from .reading import CONSTANT_ONLY, OWN_DOMAINS, Budget, Source, branches, input
 FIRST_OPSET, LAST_OPSET = 7, 29
 """The versions whose changes to the operators are heeded."""
 
-# Stand-ins for a free batch size: primes that no layer's width is likely to be taken for.
-_STAND_IN_BATCHES = (13, 17)
+# Placeholders for a free batch size: primes that no layer's width is likely to be taken for.
+_PLACEHOLDER_BATCHES = (13, 17)
 
 
 def needed_nodes(graph: Any, outputs: Sequence[str]) -> list[Any]:
@@ -121,13 +121,13 @@ class Walk:
         if operator == "If":
             branch = self.source.attributes(node)["then_branch" if inputs[0] else "else_branch"]
             return self.run(branch, [each.name for each in branch.output])
-        if operator in ("Shape", "Size") and isinstance(inputs[0], Value):
+        if operator in ("Shape", "Size") and isinstance(inputs[0], Computed):
             return [
                 _measure(operator, builder.file_shape(inputs[0]), **self.source.attributes(node))
             ]
-        if operator == "CastLike" and isinstance(inputs[1], Value):
+        if operator == "CastLike" and isinstance(inputs[1], Computed):
             inputs[1] = np.zeros((), self.file_type)
-        if not any(isinstance(each, Value) for each in inputs):
+        if not any(isinstance(each, Computed) for each in inputs):
             return reading.evaluate(self.source, builder.budget, node, inputs)
         converter, attributes = OPERATORS[operator], self.source.attributes(node)
         _check_arguments(converter, inputs, attributes)
@@ -145,9 +145,9 @@ def _check_arguments(converter: Any, inputs: Sequence[Any], attributes: dict[str
     for parameter, given in zip(parameters, inputs, strict=False):
         if parameter.kind is parameter.VAR_POSITIONAL:
             break
-        if isinstance(given, Value) and parameter.annotation not in (Value, Operand):
+        if isinstance(given, Computed) and parameter.annotation not in (Computed, Operand):
             raise ValueError(f"its {parameter.name} must be a constant, but depends on the input")
-        if not isinstance(given, Value) and parameter.annotation is Value:
+        if not isinstance(given, Computed) and parameter.annotation is Computed:
             raise ValueError(f"its {parameter.name} must depend on the input")
 
 
@@ -202,7 +202,7 @@ def from_onnx(
             builder.budget.check_sample(sample)
             walk = Walk(source, builder, entry)
             (y,) = walk.run(source.graph, [output])
-            if not isinstance(y, Value):
+            if not isinstance(y, Computed):
                 raise ValueError(
                     f"{_makers(nodes, [output])} does not depend on the input's values"
                 )
@@ -213,9 +213,9 @@ def from_onnx(
         if per_sample and batch not in (None, 1):
             raise ValueError(f"it fixes its batch at {batch}, so it cannot take each sample alone")
         batch = 1 if per_sample else batch
-        model = convert(batch or _STAND_IN_BATCHES[0])
+        model = convert(batch or _PLACEHOLDER_BATCHES[0])
         if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
-            _check_same(model, convert(_STAND_IN_BATCHES[1]))
+            _check_same(model, convert(_PLACEHOLDER_BATCHES[1]))
         return model
 
 

@@ -17,13 +17,13 @@ from nplayers.layers import Buffer, Linear, Module
 
 @dataclass(frozen=True)
 class Slot:
-    """An argument that is computed: 0 is the input, and i + 1 the result of step i."""
+    """An argument that is computed: 0 is the input, and i + 1 the result of operation i."""
 
     index: int
 
 
 @dataclass(frozen=True)
-class Step:
+class Operation:
     """A call of a layer or a function. Arguments that are no `Slot` are passed as they are."""
 
     function: Callable[..., Tensor]
@@ -43,7 +43,7 @@ class Imported(Module, buildable=False):
 
     Attributes:
         input_shape: The shape of one sample, in the file's own axis order.
-        layers: The convolutions, normalisations and so on, in order. The last is usually the head.
+        layers: The convolutions, normalizations and so on, in order. The last is usually the head.
             Each may be replaced.
         constants: The arrays in its arithmetic, such as a bias that is added by itself.
         probabilities: Whether it ends in a softmax.
@@ -52,7 +52,7 @@ class Imported(Module, buildable=False):
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        operations: Sequence[Operation],
         input_shape: Shape,
         probabilities: bool,
         metadata: Mapping[str, str],
@@ -61,15 +61,18 @@ class Imported(Module, buildable=False):
         self.metadata = dict(metadata)
         self.layers: list[Module] = []
         self.constants: list[Tensor] = []
-        self._calls = [tuple(map(self._hold, (step.function, *step.arguments))) for step in steps]
-        for place, (before, step) in enumerate(itertools.pairwise(steps), 1):
-            if _adds_bias(step, before, place):
+        self._calls = [
+            tuple(map(self._hold, (operation.function, *operation.arguments)))
+            for operation in operations
+        ]
+        for place, (before, operation) in enumerate(itertools.pairwise(operations), 1):
+            if _adds_bias(operation, before, place):
                 self._calls[place] = (_add_bias, self._calls[place - 1][0], *self._calls[place][1:])
         self._counts = len(self.layers), len(self.constants)
         self._last_use = {
             each.index: place
-            for place, step in enumerate(steps)
-            for each in step.arguments
+            for place, operation in enumerate(operations)
+            for each in operation.arguments
             if isinstance(each, Slot)
         }
 
@@ -87,7 +90,7 @@ class Imported(Module, buildable=False):
         def fetch(part: Any) -> Any:
             if type(part) is _Held:
                 return getattr(self, part.among)[part.index]
-            # A layer that was put in may work in place, and other steps may need its input.
+            # A layer that was put in may work in place, and other operations may need its input.
             return unshared(live[part.index]) if type(part) is Slot else part
 
         for place, (function, *arguments) in enumerate(self._calls):
@@ -107,13 +110,13 @@ class Imported(Module, buildable=False):
         return _Held(among, len(getattr(self, among)) - 1)
 
 
-def _adds_bias(step: Step, before: Step, place: int) -> bool:
-    """Whether `step`, at `place`, is the bias of a dense layer that the file wrote without one."""
+def _adds_bias(add: Operation, before: Operation, place: int) -> bool:
+    """Whether `add`, at `place`, is the bias of a dense layer that the file wrote without one."""
     layer = before.function
-    if step.function is not operator.add or not isinstance(layer, Linear) or layer.bias is not None:
+    if add.function is not operator.add or not isinstance(layer, Linear) or layer.bias is not None:
         return False
-    slots = [each for each in step.arguments if type(each) is Slot]
-    sizes = [(each.size, each.shape[-1]) for each in step.arguments if isinstance(each, Parameter)]
+    slots = [each for each in add.arguments if type(each) is Slot]
+    sizes = [(each.size, each.shape[-1]) for each in add.arguments if isinstance(each, Parameter)]
     return slots == [Slot(place)] and sizes == [(layer.out_features,) * 2]
 
 
@@ -156,9 +159,9 @@ class PictureInput(Module, buildable=False):
                 "--pixels needs two numbers that differ, --std positive ones, all finite"
             )
         by_channel = (-1, *(1,) * (len(file_shape) - 1))
-        means, deviations = (np.reshape(each, by_channel) for each in (mean, std))
-        self.scale = Buffer(((white - black) / deviations).astype(np.float32))
-        self.shift = Buffer(((black - means) / deviations).astype(np.float32))
+        means, stds = (np.reshape(each, by_channel) for each in (mean, std))
+        self.scale = Buffer(((white - black) / stds).astype(np.float32))
+        self.shift = Buffer(((black - means) / stds).astype(np.float32))
         self._rescales = bool((self.scale.data != 1).any() or self.shift.data.any())
 
     @property

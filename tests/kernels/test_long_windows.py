@@ -149,9 +149,9 @@ def pieces(request, monkeypatch):
     if request.param == "in pieces":
         monkeypatch.setattr(piecewise, "_HOST_NUMBERS", 500)
         monkeypatch.setattr(piecewise, "_GPU_NUMBERS", 500)
-    convolution._plan.cache_clear()
+    convolution._method_for.cache_clear()
     yield
-    convolution._plan.cache_clear()
+    convolution._method_for.cache_clear()
 
 
 @pytest.mark.parametrize("rank", [1, 2])

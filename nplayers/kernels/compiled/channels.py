@@ -127,6 +127,6 @@ def _batch_norm_gradients(
     given = layout.of(g), layout.affine(by.scale, by.shift, activation)
     to_bias, along, to_slope = layout.total("gradient_sums", *given, layout.numbers(by.mean))
     terms = batch_norm.statistics_terms(by, to_bias, along, size, sum_each)
-    shares = [layout.write("input_gradient", *given, *map(layout.numbers, terms))]
-    shares += [along * by.inverse_std, to_bias]
-    return shares if isinstance(activation, Limits | None) else [*shares, to_slope]
+    gradients = [layout.write("input_gradient", *given, *map(layout.numbers, terms))]
+    gradients += [along * by.inverse_std, to_bias]
+    return gradients if isinstance(activation, Limits | None) else [*gradients, to_slope]

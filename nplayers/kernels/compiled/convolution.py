@@ -31,7 +31,7 @@ class _Call:
     """One convolution's kernel, its window, and the shapes of its arrays.
 
     Filters are views (groups, outputs, channels, *taps), and images are channels-last. Where
-    outputs are few, the kernel is widened to compute several neighbouring `pixels` as one.
+    outputs are few, the kernel is widened to compute several neighboring `pixels` as one.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ from .calling import FLOAT, NoKernel, pointer, replaces, require, run
 _MOST_READS, _MOST_TAPS = 32, 4096
 
 
-class _Plan(NamedTuple):
+class _Call(NamedTuple):
     """A pooling's `window` struct, and the shapes of its channels-last arrays."""
 
     window: Any
@@ -60,30 +60,30 @@ def _total(x: Array, axes: Shape) -> Array:
 
 
 def _pool(x: Array, axes: Axes, factors: Pointer | None) -> Array:
-    if not (plan := _plan(axes, *x.shape[:2])):
+    if not (call := _call_for(axes, *x.shape[:2])):
         raise NoKernel
-    inputs, out = pointer(channels_last(x), plan.input), empty(plan.output, x)
-    run("pool", plan.window, inputs, factors, pointer(out, plan.output))
+    inputs, out = pointer(channels_last(x), call.input), empty(call.output, x)
+    run("pool", call.window, inputs, factors, pointer(out, call.output))
     return channels_first(out)
 
 
 def _spread(g: Array, axes: Axes, x: Array | None, factors: Pointer | None) -> Array:
-    if not (plan := _plan(axes, *g.shape[:2])):
+    if not (call := _call_for(axes, *g.shape[:2])):
         raise NoKernel
-    inputs = None if x is None else pointer(channels_last(x), plan.input)
-    outputs, out = pointer(channels_last(g), plan.output), empty(plan.input, g)
-    run("pool_gradient", plan.window, inputs, outputs, factors, pointer(out, plan.input))
+    inputs = None if x is None else pointer(channels_last(x), call.input)
+    outputs, out = pointer(channels_last(g), call.output), empty(call.input, g)
+    run("pool_gradient", call.window, inputs, outputs, factors, pointer(out, call.input))
     return channels_first(out)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(axes: Axes, images: int, channels: int) -> _Plan | None:
+def _call_for(axes: Axes, images: int, channels: int) -> _Call | None:
     taps = math.prod(axis.taps for axis in axes)
     reads = taps * math.prod(counts(axes)) / math.prod(sizes(axes))
     if len(axes) > 2 or reads > _MOST_READS or taps > _MOST_TAPS:
         return None
     window = ctypes.byref(geometry.plain(geometry.Geometry.over(axes, images, channels, channels)))
-    return _Plan(window, (images, *sizes(axes), channels), (images, *counts(axes), channels))
+    return _Call(window, (images, *sizes(axes), channels), (images, *counts(axes), channels))
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,4 +1,4 @@
-"""The optimisers' updates in C."""
+"""The optimizers' updates in C."""
 
 import ctypes
 from collections.abc import Sequence

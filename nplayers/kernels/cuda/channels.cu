@@ -1,7 +1,7 @@
 // Kernels with one number for each channel of a contiguous array (outer, count, inner).
 //
 // Thread t takes elements t, t + threads, and so on. `threads` is a multiple of count * inner, so
-// they are all of one channel, and neighbouring threads read neighbouring elements.
+// they are all of one channel, and neighboring threads read neighboring elements.
 struct Channels { int size, count, inner, threads; };
 
 // What follows a scale and a shift: a PReLU if it has slopes, else perhaps a clip.
@@ -84,13 +84,13 @@ extern "C" __global__ void norm_sums(Channels c, const real *x, const real *g, c
                                      const real *slopes, double *parts) {
     int t = thread_number(), channel = channel_of(c, t);
     if (t >= c.threads) return;
-    real centre = mean[channel], gain = scale[channel], offset = shift[channel];
+    real center = mean[channel], gain = scale[channel], offset = shift[channel];
     Rectifier r = rectifier(a, slopes, channel);
     double total = 0, along = 0, to_slope = 0;
     for (int i = t; i < c.size; i += c.threads) {
         real y = x[i] * gain + offset, u = rectified_gradient(r, y, g[i]);
         total += u;
-        along += u * (x[i] - centre);
+        along += u * (x[i] - center);
         if (r.leaks && y <= 0) to_slope += g[i] * y;
     }
     store_part(c, parts, 0, total);
@@ -114,13 +114,13 @@ extern "C" __global__ void norm_gradients(Channels c, const real *x, const real 
         to_parameters[c.count + t] = sums[t];
         to_parameters[2 * c.count + t] = sums[2 * c.count + t];
     }
-    real centre = mean[channel], gain = scale[channel], offset = shift[channel];
+    real center = mean[channel], gain = scale[channel], offset = shift[channel];
     double inverse = inverse_std[channel];
     real from_mean = total ? total[channel] / size : 0;
     real from_variance = along ? along[channel] / size * inverse * inverse : 0;
     Rectifier r = rectifier(a, slopes, channel);
     for (int i = t; i < c.size; i += c.threads) {
         real u = rectified_gradient(r, x[i] * gain + offset, g[i]);
-        to_x[i] = gain * (u - from_mean - (x[i] - centre) * from_variance);
+        to_x[i] = gain * (u - from_mean - (x[i] - center) * from_variance);
     }
 }

@@ -11,9 +11,9 @@ from ..layout import channels_first, channels_last, contiguous
 from ..window import Axes, counts, sizes
 from .launching import launch, replaces, window
 
-# Windows are kept for a backward pass while they take at most this share of what is still free.
+# Windows are kept for a backward pass while they take at most this fraction of what is still free.
 # A larger one spares more copies, and leaves less for the layers that follow.
-_KEPT_SHARE = 0.25
+_KEPT_FRACTION = 0.25
 
 # For the id of each held input, the windows of its tiles, by their first image.
 _kept: dict[int, dict[int, Array]] = {}
@@ -121,7 +121,7 @@ def _gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -
 
 def _can_keep(size: int) -> bool:
     held = sum(rows.nbytes for tiles in [*_kept.values()] for rows in [*tiles.values()])
-    return bool(held + size <= _KEPT_SHARE * free_bytes())
+    return bool(held + size <= _KEPT_FRACTION * free_bytes())
 
 
 def _matrix(weight: Array) -> Array:

@@ -1,6 +1,6 @@
 // Dropout's mask.
 
-// The finaliser of MurmurHash3.
+// The finalizer of MurmurHash3.
 __device__ unsigned scramble(unsigned word) {
     word = (word ^ word >> 16) * 0x85EBCA6Bu;
     word = (word ^ word >> 13) * 0xC2B2AE35u;

@@ -1,4 +1,4 @@
-// The optimisers' updates.
+// The optimizers' updates.
 
 // One launch updates many parameters. Each takes the blocks from its `first_block` on.
 struct Parameter {
@@ -23,10 +23,10 @@ __device__ void for_element(const Parameters &all, int count, Update update) {
     if (i < p.size) update(p, i);
 }
 
-extern "C" __global__ void sgd(Parameters all, int count, real momentum, real share, real from_grad,
+extern "C" __global__ void sgd(Parameters all, int count, real momentum, real fraction, real from_grad,
                                real from_velocity) {
     for_element(all, count, [&](const Parameter &p, int i) {
-        real g = p.grad[i], velocity = p.state[i] = p.state[i] * momentum + g * share;
+        real g = p.grad[i], velocity = p.state[i] = p.state[i] * momentum + g * fraction;
         p.updated[i] = p.weight[i] - (g * from_grad + velocity * from_velocity);
     });
 }
@@ -40,10 +40,10 @@ extern "C" __global__ void adam(Parameters all, int count, real beta1, real shar
     });
 }
 
-extern "C" __global__ void rmsprop(Parameters all, int count, real alpha, real share, real rate,
+extern "C" __global__ void rmsprop(Parameters all, int count, real alpha, real fraction, real rate,
                                    real eps) {
     for_element(all, count, [&](const Parameter &p, int i) {
-        real g = p.grad[i], square = p.state[i] = p.state[i] * alpha + g * g * share;
+        real g = p.grad[i], square = p.state[i] = p.state[i] * alpha + g * g * fraction;
         p.updated[i] = p.weight[i] - g / ((real)sqrt(square) + eps) * rate;
     });
 }

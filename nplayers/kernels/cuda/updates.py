@@ -1,4 +1,4 @@
-"""The optimisers' updates, many parameters in a launch."""
+"""The optimizers' updates, many parameters in a launch."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ _PARAMETER, _PARAMETER_FIELDS, _MOST_PARAMETERS = "5P2i", 7, 80
 
 
 def _update(kernel: str, states: int, weight: Array, grad: Array, *rest: Any) -> Array:
-    """An optimiser's update, which takes `states` arrays to change and then its numbers."""
+    """An optimizer's update, which takes `states` arrays to change and then its numbers."""
     arrays, numbers = [weight, grad, *rest[:states]], rest[states:]
     alike = all((each.shape, each.dtype) == (weight.shape, weight.dtype) for each in arrays)
     if not alike or not all(each.flags.c_contiguous for each in arrays):

@@ -1,7 +1,7 @@
 """Arithmetic and activations.
 
 A converter's positional parameters are a node's inputs, and its keywords the attributes that it
-honours, with ONNX's defaults. An input that is no `Value` or `Operand` must be a constant.
+honours, with ONNX's defaults. An input that is no `Computed` or `Operand` must be a constant.
 """
 
 import functools
@@ -18,16 +18,16 @@ from nplayers.autograd.backend import Array
 from nplayers.layers import Dropout, PReLU
 from nplayers.layers.shaping import where
 
-from ..builder import Builder, Operand, Value
+from ..builder import Builder, Computed, Operand
 
-Converter = Callable[..., Value | list[Value]]
+Converter = Callable[..., Computed | list[Computed]]
 _FLOAT, _FLOAT16, _DOUBLE, _BFLOAT16 = 1, 10, 11, 16
 
 
 def unary(function: Callable[[Tensor], Tensor]) -> Converter:
     """The converter of an operator with one input and no attributes."""
 
-    def convert(b: Builder, x: Value, /) -> Value:
+    def convert(b: Builder, x: Computed, /) -> Computed:
         return b.broadcast(function, x)
 
     return convert
@@ -36,7 +36,7 @@ def unary(function: Callable[[Tensor], Tensor]) -> Converter:
 def binary(function: Callable[[Any, Any], Any]) -> Converter:
     """The converter of an operator with two inputs that broadcast."""
 
-    def convert(b: Builder, x: Operand, y: Operand, /) -> Value:
+    def convert(b: Builder, x: Operand, y: Operand, /) -> Computed:
         return b.broadcast(function, x, y)
 
     return convert
@@ -45,9 +45,9 @@ def binary(function: Callable[[Any, Any], Any]) -> Converter:
 def variadic(function: Callable[[Any, Any], Any]) -> Converter:
     """The converter of an operator that combines any number of inputs, in any order."""
 
-    def convert(b: Builder, /, *operands: Operand) -> Value:
-        first, *rest = sorted(operands, key=lambda each: not isinstance(each, Value))
-        total: Value = functools.reduce(lambda x, y: b.broadcast(function, x, y), rest, first)
+    def convert(b: Builder, /, *operands: Operand) -> Computed:
+        first, *rest = sorted(operands, key=lambda each: not isinstance(each, Computed))
+        total: Computed = functools.reduce(lambda x, y: b.broadcast(function, x, y), rest, first)
         return total
 
     return convert
@@ -58,29 +58,29 @@ def comparison(function: Callable[[Any, Any], Any]) -> Converter:
     return binary(functools.partial(_truth, function))
 
 
-def mean(b: Builder, /, *operands: Operand) -> Value:
+def mean(b: Builder, /, *operands: Operand) -> Computed:
     """The mean of several inputs."""
     total = variadic(operator.add)(b, *operands)
     return b.broadcast(operator.truediv, total, np.array(len(operands)))
 
 
-def power(b: Builder, x: Operand, exponent: Operand, /) -> Value:
+def power(b: Builder, x: Operand, exponent: Operand, /) -> Computed:
     """x to a power that is one number, or a positive number to the power of a value."""
-    if not isinstance(exponent, Value) and (exponent == exponent.flat[0]).all():
+    if not isinstance(exponent, Computed) and (exponent == exponent.flat[0]).all():
         ones = np.ones(exponent.shape, np.int64)
         x = b.broadcast(operator.mul, x, ones) if ones.size > 1 or ones.ndim > x.ndim else x
         return b.broadcast(operator.pow, x, np.array(exponent.flat[0]))
-    if not isinstance(x, Value) and (x > 0).all():
+    if not isinstance(x, Computed) and (x > 0).all():
         return b.broadcast(_exponential, exponent, np.log(b.floats(x)))
     raise ValueError("its exponent must be one number, or its base a positive constant")
 
 
-def choose(b: Builder, condition: Operand, x: Operand, y: Operand, /) -> Value:
+def choose(b: Builder, condition: Operand, x: Operand, y: Operand, /) -> Computed:
     """x where the condition holds, and y elsewhere."""
     return b.broadcast(_where, condition, x, y)
 
 
-def clip(b: Builder, x: Value, /, min: Array = None, max: Array = None) -> Value:
+def clip(b: Builder, x: Computed, /, min: Array = None, max: Array = None) -> Computed:
     """x between two bounds: attributes up to opset 10, and inputs since."""
     low = -math.inf if min is None else float(np.asarray(min).item())
     high = math.inf if max is None else float(np.asarray(max).item())
@@ -89,12 +89,12 @@ def clip(b: Builder, x: Value, /, min: Array = None, max: Array = None) -> Value
     return b.broadcast(operator.methodcaller("clip", low, high), x)
 
 
-def leaky_relu(b: Builder, x: Value, /, *, alpha: float = 0.01) -> Value:
+def leaky_relu(b: Builder, x: Computed, /, *, alpha: float = 0.01) -> Computed:
     """x, or alpha·x below 0."""
     return b.broadcast(F.leaky_relu, x, np.array(alpha))
 
 
-def prelu(b: Builder, x: Value, slope: Array, /) -> Value:
+def prelu(b: Builder, x: Computed, slope: Array, /) -> Computed:
     """x, or slope·x below 0. A slope for each channel becomes a `PReLU`."""
     sizes = (1,) * (x.ndim - slope.ndim) + slope.shape
     if x.ndim > 1 and x.shape[0] == 1 and len(sizes) == x.ndim and sizes[1] == slope.size:
@@ -102,44 +102,48 @@ def prelu(b: Builder, x: Value, slope: Array, /) -> Value:
     return b.broadcast(_prelu, x, slope)
 
 
-def hard_sigmoid(b: Builder, x: Value, /, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+def hard_sigmoid(b: Builder, x: Computed, /, *, alpha: float = 0.2, beta: float = 0.5) -> Computed:
     """alpha·x + beta, between 0 and 1."""
     if math.isclose(alpha, 1 / 6, rel_tol=1e-7) and beta == 0.5:
         return b.broadcast(F.hardsigmoid, x)
     return b.broadcast(_hard_sigmoid, x, np.array(alpha), np.array(beta))
 
 
-def elu(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
+def elu(b: Builder, x: Computed, /, *, alpha: float = 1.0) -> Computed:
     """x, or alpha·(eˣ − 1) below 0."""
     return b.broadcast(F.elu, x, np.array(alpha))
 
 
-def selu(b: Builder, x: Value, /, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
+def selu(
+    b: Builder, x: Computed, /, *, alpha: float = 1.6732632, gamma: float = 1.050701
+) -> Computed:
     """gamma times an ELU."""
     return b.broadcast(operator.mul, elu(b, x, alpha=alpha), np.array(gamma))
 
 
-def swish(b: Builder, x: Value, /, *, alpha: float = 1.0) -> Value:
+def swish(b: Builder, x: Computed, /, *, alpha: float = 1.0) -> Computed:
     """x·sigmoid(alpha·x)."""
     return b.broadcast(F.silu, x) if alpha == 1 else b.broadcast(_swish, x, np.array(alpha))
 
 
-def gelu(b: Builder, x: Value, /, *, approximate: str = "none") -> Value:
+def gelu(b: Builder, x: Computed, /, *, approximate: str = "none") -> Computed:
     """x·Φ(x), or its approximation by tanh."""
     return b.broadcast(functools.partial(F.gelu, approximate=approximate), x)
 
 
-def reciprocal(b: Builder, x: Value, /) -> Value:
+def reciprocal(b: Builder, x: Computed, /) -> Computed:
     """1 / x."""
     return b.broadcast(operator.pow, x, np.array(-1))
 
 
-def identity(b: Builder, x: Value, /) -> Value:
+def identity(b: Builder, x: Computed, /) -> Computed:
     """x itself."""
     return x
 
 
-def cast(b: Builder, x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(
+    b: Builder, x: Computed, /, *, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Computed:
     """x itself, since all floats are computed in one type. The options concern only float8."""
     if to not in (_FLOAT, _FLOAT16, _DOUBLE, _BFLOAT16):
         raise ValueError(
@@ -149,15 +153,15 @@ def cast(b: Builder, x: Value, /, *, to: int, saturate: int = 1, round_mode: str
 
 
 def cast_like(
-    b: Builder, x: Value, like: Array, /, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
+    b: Builder, x: Computed, like: Array, /, *, saturate: int = 1, round_mode: str = "up"
+) -> Computed:
     """As `cast`, to the type of another input."""
     return cast(b, x, to=_FLOAT if like.dtype in (np.float16, np.float32, np.float64) else 0)
 
 
 def dropout(
-    b: Builder, x: Value, /, ratio: Array = None, training_mode: Array = None, *, seed: int = 0
-) -> Value:
+    b: Builder, x: Computed, /, ratio: Array = None, training_mode: Array = None, *, seed: int = 0
+) -> Computed:
     """A `Dropout`, which acts only when the model is trained, and then on that run's seed."""
     if training_mode:
         raise ValueError("its training_mode is set: export the model in evaluation mode")

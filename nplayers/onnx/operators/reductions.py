@@ -11,14 +11,16 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
 from nplayers.layers import BatchNorm, GroupNorm, LayerNorm, Linear
 
-from ..builder import MIXES_SAMPLES, Builder, Operand, Value
+from ..builder import MIXES_SAMPLES, Builder, Computed, Operand
 from .elementwise import Converter, clip, variadic
 from .shaping import flatten, pad_axes, take, transpose
 
 Function = Callable[[Tensor], Tensor]
 
 
-def reduce(b: Builder, x: Value, method: str, axes: Sequence[int], keepdims: bool = True) -> Value:
+def reduce(
+    b: Builder, x: Computed, method: str, axes: Sequence[int], keepdims: bool = True
+) -> Computed:
     """The "sum", "mean", "max" or "min" over some axes."""
     axes = b.axes(axes, x.ndim)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
@@ -30,18 +32,18 @@ def reduce(b: Builder, x: Value, method: str, axes: Sequence[int], keepdims: boo
 
 def reduction(
     method: str, first: Function | None = None, last: Function | None = None
-) -> Callable[..., Value]:
+) -> Callable[..., Computed]:
     """The converter of a reduction, with element-wise functions before and after it."""
 
     def convert(
         b: Builder,
-        x: Value,
+        x: Computed,
         /,
         axes: Array = None,
         *,
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
-    ) -> Value:
+    ) -> Computed:
         if axes is None or np.size(axes) == 0:
             axes = [] if noop_with_empty_axes else range(x.ndim)
         x = x if first is None else b.broadcast(first, x)
@@ -52,8 +54,14 @@ def reduction(
 
 
 def log_sum_exp(
-    b: Builder, x: Value, /, axes: Array = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-) -> Value:
+    b: Builder,
+    x: Computed,
+    /,
+    axes: Array = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Computed:
     """log Σ eˣ, with the largest x taken out first so that nothing overflows."""
     over = {"axes": axes, "noop_with_empty_axes": noop_with_empty_axes}
     top = reduction("max")(b, x, **over)
@@ -65,7 +73,7 @@ def log_sum_exp(
 def global_pool(method: str) -> Converter:
     """The converter of a pool over all the axes after the channels."""
 
-    def convert(b: Builder, x: Value, /) -> Value:
+    def convert(b: Builder, x: Computed, /) -> Computed:
         return reduce(b, x, method, range(2, x.ndim))
 
     return convert
@@ -74,7 +82,7 @@ def global_pool(method: str) -> Converter:
 def softmax(log: bool) -> Converter:
     """The converter of a softmax. Up to opset 12, that runs over all the axes from `axis` on."""
 
-    def convert(b: Builder, x: Value, /, *, axis: int | None = None) -> Value:
+    def convert(b: Builder, x: Computed, /, *, axis: int | None = None) -> Computed:
         shape, last = x.shape, -1 if axis is None else axis
         if b.opset < 13:
             x, last = flatten(b, x, axis=1 if axis is None else axis), -1
@@ -101,41 +109,41 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Value:
+) -> Computed:
     """alpha·x·weight + beta·bias, as one `Linear` in the usual case."""
     x = _swapped(b, x) if transA and x.ndim > 1 else x
     weight = _swapped(b, weight) if transB else weight
     bias = None if bias is None or beta == 0 else _scaled(b, bias, beta)
-    if isinstance(x, Value) and not isinstance(weight, Value):
+    if isinstance(x, Computed) and not isinstance(weight, Computed):
         weight = _scaled(b, weight, alpha)
         if isinstance(bias, np.ndarray) and bias.shape in (weight.shape[1:], (1, weight.shape[1])):
             return _dense(b, x, weight, bias.ravel())
         y = _dense(b, x, weight)
-    elif isinstance(weight, Value):
+    elif isinstance(weight, Computed):
         y = _scaled(b, matmul(b, x, weight), alpha)
     else:
         y = alpha * b.floats(x) @ b.floats(weight)
     return y if bias is None else b.broadcast(operator.add, y, bias)
 
 
-def matmul(b: Builder, x: Operand, y: Operand, /) -> Value:
+def matmul(b: Builder, x: Operand, y: Operand, /) -> Computed:
     """NumPy's `x @ y`. A constant matrix on either side becomes a `Linear`."""
     if y.ndim == 1:
-        if isinstance(y, Value) and b.batch > 1:
+        if isinstance(y, Computed) and b.batch > 1:
             raise ValueError(MIXES_SAMPLES)
         column = matmul(b, x, y.reshape((*y.shape, 1)))
         return column.reshape(column.shape[:-1])
-    if not isinstance(y, Value) and y.ndim == 2:
+    if not isinstance(y, Computed) and y.ndim == 2:
         return _dense(b, x, y)
     if x.ndim == 1:
-        if isinstance(x, Value) and b.batch > 1:
+        if isinstance(x, Computed) and b.batch > 1:
             raise ValueError(MIXES_SAMPLES)
         row = matmul(b, x.reshape((1, *x.shape)), y)
         return row.reshape((*row.shape[:-2], row.shape[-1]))
-    if not isinstance(x, Value) and x.ndim == 2:
-        swapped: Value = _swapped(b, _dense(b, _swapped(b, y), x.T))
+    if not isinstance(x, Computed) and x.ndim == 2:
+        swapped: Computed = _swapped(b, _dense(b, _swapped(b, y), x.T))
         return swapped
-    if b.batch > 1 and isinstance(y, Value) and y.ndim == 2:
+    if b.batch > 1 and isinstance(y, Computed) and y.ndim == 2:
         raise ValueError(MIXES_SAMPLES)
     if x.shape[-1] != y.shape[-2]:
         raise ValueError(f"it cannot multiply the shapes {x.shape} and {y.shape}")
@@ -143,7 +151,7 @@ def matmul(b: Builder, x: Operand, y: Operand, /) -> Value:
     return reduce(b, b.broadcast(operator.mul, rows, columns), "sum", [-2], keepdims=False)
 
 
-def _dense(b: Builder, x: Value, weight: Array, bias: Array = None) -> Value:
+def _dense(b: Builder, x: Computed, weight: Array, bias: Array = None) -> Computed:
     inputs, outputs = weight.shape
     layer = b.layer(Linear(inputs, outputs, bias is not None), weight=weight.T, bias=bias)
     return b.apply(layer, b.along(x, [-1])[0])
@@ -151,20 +159,20 @@ def _dense(b: Builder, x: Value, weight: Array, bias: Array = None) -> Value:
 
 def _swapped(b: Builder, x: Operand) -> Operand:
     order = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
-    return transpose(b, x, perm=order) if isinstance(x, Value) else x.transpose(order)
+    return transpose(b, x, perm=order) if isinstance(x, Computed) else x.transpose(order)
 
 
 def _scaled(b: Builder, x: Operand, factor: float) -> Operand:
     if factor == 1:
         return x
-    if isinstance(x, Value):
+    if isinstance(x, Computed):
         return b.broadcast(operator.mul, x, np.array(factor))
     return np.asarray(factor * b.floats(x))
 
 
 def batch_norm(
     b: Builder,
-    x: Value,
+    x: Computed,
     scale: Array,
     bias: Array,
     mean: Array,
@@ -175,7 +183,7 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
+) -> Computed:
     """A `BatchNorm`. With one statistic for each channel, `spatial` has only one meaning."""
     if training_mode or b.outputs > 1:
         raise ValueError("it is in training_mode: export the model in evaluation mode")
@@ -183,7 +191,7 @@ def batch_norm(
         raise ValueError(
             f"its spatial={spatial} statistics of shape {scale.shape} are not supported"
         )
-    # ONNX's momentum is the share that is kept, and PyTorch's the share that is replaced.
+    # ONNX's momentum is the fraction that is kept, and PyTorch's the fraction that is replaced.
     layer = BatchNorm(len(scale), epsilon, 1 - momentum)
     b.layer(layer, weight=scale, bias=bias, running_mean=mean, running_var=variance)
     return b.apply(layer, b.samples(x))
@@ -191,7 +199,7 @@ def batch_norm(
 
 def layer_norm(
     b: Builder,
-    x: Value,
+    x: Computed,
     scale: Array,
     bias: Array = None,
     /,
@@ -199,7 +207,7 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Value:
+) -> Computed:
     """A `LayerNorm` over the axes from `axis` on. `stash_type` only asks for enough precision."""
     (axis,) = b.axes([axis], x.ndim)
     x, _ = b.along(x, range(axis, x.ndim))
@@ -215,7 +223,7 @@ def layer_norm(
 
 def group_norm(
     b: Builder,
-    x: Value,
+    x: Computed,
     scale: Array,
     bias: Array,
     /,
@@ -223,7 +231,7 @@ def group_norm(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Value:
+) -> Computed:
     """A `GroupNorm`. Up to opset 20, the scale and the bias have one number for each group."""
     layer = GroupNorm(num_groups, x.shape[1], epsilon)
     if len(scale) == num_groups:
@@ -232,23 +240,23 @@ def group_norm(
 
 
 def instance_norm(
-    b: Builder, x: Value, scale: Array, bias: Array, /, *, epsilon: float = 1e-5
-) -> Value:
+    b: Builder, x: Computed, scale: Array, bias: Array, /, *, epsilon: float = 1e-5
+) -> Computed:
     """A `GroupNorm` with a group for each channel."""
     return group_norm(b, x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
 def local_response_norm(
     b: Builder,
-    x: Value,
+    x: Computed,
     /,
     *,
     size: int,
     alpha: float = 1e-4,
     beta: float = 0.75,
     bias: float = 1.0,
-) -> Value:
-    """x / (bias + alpha · the mean square of `size` neighbouring channels)^beta."""
+) -> Computed:
+    """x / (bias + alpha · the mean square of `size` neighboring channels)^beta."""
     channels = x.shape[1]
     before, after = (min(each, channels - 1) for each in ((size - 1) // 2, size // 2))
     squares = pad_axes(b, b.broadcast(square, x), {1: (before, after)}, "constant", 0.0)
@@ -263,7 +271,7 @@ def local_response_norm(
     return b.broadcast(operator.mul, x, y)
 
 
-def lp_norm(b: Builder, x: Value, /, *, axis: int = -1, p: int = 2) -> Value:
+def lp_norm(b: Builder, x: Computed, /, *, axis: int = -1, p: int = 2) -> Computed:
     """x over its norm along an axis, and 0 where that is 0."""
     if p not in (1, 2):
         raise ValueError(f"its p must be 1 or 2, not {p}")

@@ -13,10 +13,10 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
 from nplayers.layers.shaping import cat
 
-from ..builder import MIXES_SAMPLES, PER_SAMPLE, Builder, Operand, Value
+from ..builder import MIXES_SAMPLES, PER_SAMPLE, Builder, Computed, Operand
 
 
-def reshape(b: Builder, x: Value, shape: Array, /, *, allowzero: int = 0) -> Value:
+def reshape(b: Builder, x: Computed, shape: Array, /, *, allowzero: int = 0) -> Computed:
     """A size of 0 is copied from the input, and one of -1 is whatever remains."""
     whole = b.file_shape(x)
     sizes = [whole[i] if size == 0 and not allowzero else int(size) for i, size in enumerate(shape)]
@@ -25,14 +25,14 @@ def reshape(b: Builder, x: Value, shape: Array, /, *, allowzero: int = 0) -> Val
     return x.reshape(b.sample_shape(sizes))
 
 
-def flatten(b: Builder, x: Value, /, *, axis: int = 1) -> Value:
+def flatten(b: Builder, x: Computed, /, *, axis: int = 1) -> Computed:
     """A matrix, whose rows are the axes before `axis`."""
     if not -x.ndim <= axis <= x.ndim:
         raise ValueError(f"its axis {axis} does not fit a rank of {x.ndim}")
     return reshape(b, x, np.array([math.prod(b.file_shape(x)[:axis]), -1]))
 
 
-def squeeze(b: Builder, x: Value, /, axes: Array = None) -> Value:
+def squeeze(b: Builder, x: Computed, /, axes: Array = None) -> Computed:
     """Without some axes of size 1, or all of them."""
     whole = b.file_shape(x)
     ones = [axis for axis, size in enumerate(whole) if size == 1]
@@ -42,7 +42,7 @@ def squeeze(b: Builder, x: Value, /, axes: Array = None) -> Value:
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
-def unsqueeze(b: Builder, x: Value, /, axes: Array) -> Value:
+def unsqueeze(b: Builder, x: Computed, /, axes: Array) -> Computed:
     """With new axes of size 1."""
     sizes = list(b.file_shape(x))
     for axis in sorted(b.axes(np.ravel(axes).tolist(), x.ndim + np.size(axes))):
@@ -50,7 +50,7 @@ def unsqueeze(b: Builder, x: Value, /, axes: Array) -> Value:
     return x.reshape(b.sample_shape(sizes))
 
 
-def transpose(b: Builder, x: Value, /, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(b: Builder, x: Computed, /, *, perm: Sequence[int] | None = None) -> Computed:
     """The axes in another order; reversed by default."""
     order = b.axes(range(x.ndim)[::-1] if perm is None else perm, x.ndim)
     if len(order) != x.ndim:
@@ -66,7 +66,7 @@ def transpose(b: Builder, x: Value, /, *, perm: Sequence[int] | None = None) -> 
     return b.apply(operator.methodcaller("transpose", places), x).reshape(shape)
 
 
-def depth_to_space(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(b: Builder, x: Computed, /, *, blocksize: int, mode: str = "DCR") -> Computed:
     """Channels spread over squares of pixels. `mode` says if a square's lie apart or together."""
     (n, channels, height, width), side = x.shape, blocksize
     depth = channels // side**2
@@ -77,7 +77,7 @@ def depth_to_space(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR"
     return x.reshape((n, depth, height * side, width * side))
 
 
-def space_to_depth(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(b: Builder, x: Computed, /, *, blocksize: int, mode: str = "DCR") -> Computed:
     """The inverse of `depth_to_space`."""
     (n, channels, height, width), side = x.shape, blocksize
     squares = x.reshape((n, channels, height // side, side, width // side, side))
@@ -87,9 +87,9 @@ def space_to_depth(b: Builder, x: Value, /, *, blocksize: int, mode: str = "DCR"
     )
 
 
-def concat(b: Builder, /, *operands: Operand, axis: int) -> Value:
+def concat(b: Builder, /, *operands: Operand, axis: int) -> Computed:
     """Values and constants, joined along an axis."""
-    first = next(each for each in operands if isinstance(each, Value))
+    first = next(each for each in operands if isinstance(each, Computed))
     parts = [each for each in operands if 0 not in each.shape]
     arranged = [b.along(_computed(b, each, first), [axis]) for each in parts]
     if len({(x.ndim, *places) for x, places in arranged}) > 1:
@@ -98,8 +98,8 @@ def concat(b: Builder, /, *operands: Operand, axis: int) -> Value:
 
 
 def slice_axes(
-    b: Builder, x: Value, /, starts: Array, ends: Array, axes: Array = None, steps: Array = None
-) -> Value:
+    b: Builder, x: Computed, /, starts: Array, ends: Array, axes: Array = None, steps: Array = None
+) -> Computed:
     """A slice along some axes. The bounds are attributes up to opset 9, and inputs since."""
     axes = b.axes(range(len(starts)) if axes is None else axes, x.ndim)
     steps = [1] * len(axes) if steps is None else steps
@@ -112,8 +112,14 @@ def slice_axes(
 
 
 def split(
-    b: Builder, x: Value, /, split: Array = None, *, axis: int = 0, num_outputs: int | None = None
-) -> list[Value]:
+    b: Builder,
+    x: Computed,
+    /,
+    split: Array = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[Computed]:
     """Pieces of the given sizes, or of equal ones, of which the last may be smaller."""
     size = b.file_shape(x)[axis]
     if split is None:
@@ -125,7 +131,7 @@ def split(
     return [x] if len(split) == 1 else [take(b, x, axis, range(*each)) for each in bounds]
 
 
-def gather(b: Builder, x: Value, indices: Array, /, *, axis: int = 0) -> Value:
+def gather(b: Builder, x: Computed, indices: Array, /, *, axis: int = 0) -> Computed:
     """The places along an axis that a constant names."""
     (axis,) = b.axes([axis], x.ndim)
     places = range(b.file_shape(x)[axis])
@@ -133,7 +139,7 @@ def gather(b: Builder, x: Value, indices: Array, /, *, axis: int = 0) -> Value:
     return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def gather_nd(b: Builder, x: Value, indices: Array, /, *, batch_dims: int = 0) -> Value:
+def gather_nd(b: Builder, x: Computed, indices: Array, /, *, batch_dims: int = 0) -> Computed:
     """The places that a constant names along the first few axes together."""
     if batch_dims:
         raise ValueError("its batch_dims is not supported")
@@ -145,7 +151,7 @@ def gather_nd(b: Builder, x: Value, indices: Array, /, *, batch_dims: int = 0) -
     return gather(b, x.reshape((math.prod(indexed), *rest)), np.asarray(places))
 
 
-def expand(b: Builder, x: Value, shape: Array, /) -> Value:
+def expand(b: Builder, x: Computed, shape: Array, /) -> Computed:
     """x, broadcast against a shape."""
     whole = np.broadcast_shapes(b.file_shape(x), tuple(shape))
     if b.batch > 1 and len(whole) > x.ndim:
@@ -155,7 +161,7 @@ def expand(b: Builder, x: Value, shape: Array, /) -> Value:
     return tile(b, x, np.array(wanted) // x.shape)
 
 
-def tile(b: Builder, x: Value, repeats: Array, /) -> Value:
+def tile(b: Builder, x: Computed, repeats: Array, /) -> Computed:
     """x, repeated along each axis."""
     b.budget.check_sample([size * int(n) for size, n in zip(x.shape, repeats, strict=True)])
     for axis, count in enumerate(repeats):
@@ -165,7 +171,7 @@ def tile(b: Builder, x: Value, repeats: Array, /) -> Value:
 
 def pad(
     b: Builder,
-    x: Value,
+    x: Computed,
     /,
     pads: Array,
     constant_value: Array = None,
@@ -173,7 +179,7 @@ def pad(
     *,
     mode: str = "constant",
     value: float = 0.0,
-) -> Value:
+) -> Computed:
     """Padding, or cropping where negative. Its sizes are attributes up to opset 10."""
     axes = b.axes(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(axes):
@@ -184,8 +190,8 @@ def pad(
 
 
 def pad_axes(
-    b: Builder, x: Value, ends: Mapping[int, tuple[int, int]], mode: str, value: float
-) -> Value:
+    b: Builder, x: Computed, ends: Mapping[int, tuple[int, int]], mode: str, value: float
+) -> Computed:
     """x with a margin before and after some axes."""
     if mode not in ("constant", "reflect", "edge", "wrap"):
         raise ValueError(f"its mode {mode!r} is not supported")
@@ -208,7 +214,7 @@ def pad_axes(
     return b.apply(F.pad, x, sizes, "constant", value)
 
 
-def take(b: Builder, x: Value, axis: int, places: Sequence[int]) -> Value:
+def take(b: Builder, x: Computed, axis: int, places: Sequence[int]) -> Computed:
     """The given places along one axis."""
     x, (axis,) = b.along(x, [axis])
     if len(places) == 0:
@@ -223,9 +229,9 @@ def take(b: Builder, x: Value, axis: int, places: Sequence[int]) -> Value:
     return b.apply(operator.getitem, x, (*[slice(None)] * axis, index))
 
 
-def _computed(b: Builder, x: Operand, like: Value) -> Value:
+def _computed(b: Builder, x: Operand, like: Computed) -> Computed:
     """A constant as a value, so that each sample of a batch has it."""
-    if isinstance(x, Value):
+    if isinstance(x, Computed):
         return x
     x = b.of_one_sample(x, x.ndim)
     corner = b.apply(operator.getitem, like, (slice(None), *[slice(1)] * len(like.held)))

@@ -22,7 +22,7 @@ OPERATORS: dict[str, Converter] = {
     "AveragePool": windows.average_pool,
     "GlobalMaxPool": global_pool("max"),
     "GlobalAveragePool": global_pool("mean"),
-    # Normalisations
+    # Normalizations
     "BatchNormalization": reductions.batch_norm,
     "LayerNormalization": reductions.layer_norm,
     "GroupNormalization": reductions.group_norm,

@@ -11,7 +11,7 @@ from nplayers import layers
 from nplayers.autograd.backend import Array, Shape
 from nplayers.layers.interpolation import sample_at
 
-from ..builder import Builder, Value
+from ..builder import Builder, Computed
 from .shaping import pad_axes
 
 Sizes = Sequence[int] | None
@@ -38,7 +38,7 @@ class _Geometry(NamedTuple):
     def of(
         cls,
         b: Builder,
-        x: Value,
+        x: Computed,
         kernel: Sequence[int],
         strides: Sizes,
         dilations: Sizes,
@@ -92,7 +92,7 @@ class _Geometry(NamedTuple):
 
 def convolution(
     b: Builder,
-    x: Value,
+    x: Computed,
     weight: Array,
     bias: Array = None,
     /,
@@ -103,7 +103,7 @@ def convolution(
     kernel_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
-) -> Value:
+) -> Computed:
     """A `Conv1d`, `Conv2d` or `Conv3d`."""
     at = _Geometry.of(b, x, _kernel(weight, kernel_shape), strides, dilations, pads)
     at = at.padded_by(auto_pad)
@@ -116,7 +116,7 @@ def convolution(
 
 def transposed_convolution(
     b: Builder,
-    x: Value,
+    x: Computed,
     weight: Array,
     bias: Array = None,
     /,
@@ -129,7 +129,7 @@ def transposed_convolution(
     output_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
-) -> Value:
+) -> Computed:
     """A transposed convolution, whose padding is what is cut from its output."""
     at = _Geometry.of(b, x, _kernel(weight, kernel_shape), strides, dilations, pads)
     whole = (at.size - 1) * at.stride + at.span
@@ -156,7 +156,7 @@ def transposed_convolution(
 
 def max_pool(
     b: Builder,
-    x: Value,
+    x: Computed,
     /,
     *,
     kernel_shape: Sequence[int],
@@ -166,7 +166,7 @@ def max_pool(
     pads: Sizes = None,
     storage_order: int = 0,
     strides: Sizes = None,
-) -> Value:
+) -> Computed:
     """A max pool. `storage_order` concerns only the indices, an output that is refused."""
     at = _Geometry.of(b, x, kernel_shape, strides, dilations, pads).padded_by(auto_pad)
     counts, kind = _pool_counts(at, ceil_mode, auto_pad), _kind("MaxPool", x)
@@ -181,7 +181,7 @@ def max_pool(
 
 def average_pool(
     b: Builder,
-    x: Value,
+    x: Computed,
     /,
     *,
     kernel_shape: Sequence[int],
@@ -191,7 +191,7 @@ def average_pool(
     dilations: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
-) -> Value:
+) -> Computed:
     """An average pool."""
     at = _Geometry.of(b, x, kernel_shape, strides, dilations, pads).padded_by(auto_pad)
     if (at.dilation != 1).any():
@@ -239,7 +239,7 @@ def _overhang(at: _Geometry, counts: Array) -> Array:
     return (counts - 1) * at.stride + at.span - at.size - at.before
 
 
-def _pad(b: Builder, x: Value, before: Array, after: Array, value: float = 0.0) -> Value:
+def _pad(b: Builder, x: Computed, before: Array, after: Array, value: float = 0.0) -> Computed:
     ends = zip(_ints(before), _ints(after), strict=True)
     return pad_axes(b, x, dict(enumerate(ends, 2)), "constant", value)
 
@@ -250,7 +250,7 @@ def _kernel(weight: Array, kernel_shape: Sizes) -> Shape:
     return tuple(weight.shape[2:])
 
 
-def _kind(name: str, x: Value) -> Any:
+def _kind(name: str, x: Computed) -> Any:
     return getattr(layers, f"{name}{x.ndim - 2}d")
 
 
@@ -258,14 +258,14 @@ def _ints(array: Array) -> Shape:
     return tuple(map(int, array))
 
 
-def upsample(b: Builder, x: Value, /, scales: Array, *, mode: str = "nearest") -> Value:
+def upsample(b: Builder, x: Computed, /, scales: Array, *, mode: str = "nearest") -> Computed:
     """A resize of opset 10, whose scales are an attribute up to opset 8."""
     return resize(b, x, np.array(scales, np.float32), mode=mode)
 
 
 def resize(
     b: Builder,
-    x: Value,
+    x: Computed,
     roi: Array = None,
     scales: Array = None,
     sizes: Array = None,
@@ -280,7 +280,7 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> Value:
+) -> Computed:
     """x at other sizes. `roi` and the attributes that go unused concern only the refused modes."""
     if b.opset < 11:
         scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
@@ -320,14 +320,14 @@ def _places(transformation: str, old: Array, new: int, scale: Array) -> Array:
     that follows from sizes is float64, as in ONNX's reference.
     """
     outputs, old = np.arange(new, dtype=scale.dtype), old.astype(scale.dtype)
-    centres = (outputs + 0.5) / scale - 0.5
+    centers = (outputs + 0.5) / scale - 0.5
     match transformation:
         case "half_pixel":
-            return centres
+            return centers
         case "half_pixel_symmetric":
             return old / 2 * (1 - new / (scale * old)) + (outputs + 0.5) / scale - 0.5
         case "pytorch_half_pixel":
-            return centres if new > 1 else outputs
+            return centers if new > 1 else outputs
         case "asymmetric":
             return outputs / scale
         case "align_corners":
