@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ from typing import Any
 from nplayers.extras import require
 from nplayers.files import PLOT_MARK, printable, writing
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+# Okabe and Ito's palette, which stays distinct under color blindness.
+_COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 _STYLE = {
     "axes.grid": True,
     "axes.axisbelow": True,
@@ -39,8 +39,8 @@ def figure(path: str | os.PathLike[str], **options: Any) -> Iterator[tuple[Any, 
     """
     matplotlib = require("matplotlib", "plot")
     canvas = require("matplotlib.figure", "plot").Figure
-    colours = {"axes.prop_cycle": matplotlib.cycler(color=_COLOURS)}
-    with matplotlib.rc_context(_STYLE | colours):
+    colors = {"axes.prop_cycle": matplotlib.cycler(color=_COLORS)}
+    with matplotlib.rc_context(_STYLE | colors):
         fig = canvas(figsize=options.pop("figsize", (7, 4.2)), layout="constrained")
         yield fig, fig.subplots(**options)
         form = Path(path).suffix[1:].lower() or "png"
@@ -70,3 +70,21 @@ def optional_plots() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         warnings.warn(f"no plots were drawn, as {error}", stacklevel=3)
+
+
+def name_points(axes: Any, points: Sequence[tuple[str, float, float]], size: float) -> None:
+    """Write each (name, x, y)'s name on the side of its point where it covers the least."""
+    box = require("matplotlib.transforms", "plot").Bbox.from_bounds
+    axes.figure.draw_without_rendering()
+    dots = axes.transData.transform([place for _, *place in points])
+    taken = [box(x - 4, y - 4, 8, 8) for x, y in dots]
+    for (name, *place), (x, y) in zip(points, dots, strict=True):
+        text = axes.text(*place, name, size=size, va="bottom")
+        width, height = text.get_window_extent().size
+        places = [
+            box(x + across, y + up, width, height)
+            for across in (-width / 2, 7, -7 - width)
+            for up in (5, -5 - height, -height / 2)
+        ]
+        taken.append(min(places, key=lambda place: place.count_overlaps(taken)))
+        text.set_position(axes.transData.inverted().transform(taken[-1].p0))

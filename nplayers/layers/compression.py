@@ -1,4 +1,4 @@
-"""Layers with binarised or masked weights: the first paper's two compressed baselines."""
+"""Layers with binarized or masked weights: the ConformalLayers paper's two compressed baselines."""
 
 import numpy as np
 
@@ -33,8 +33,8 @@ class Masked(Weighted):
     def effective_weight(self) -> Tensor:
         return self.weight * self.mask
 
-    def _initialise(self, shape: Shape, outputs: int, bias: bool) -> None:
-        super()._initialise(shape, outputs, bias)
+    def _initialize(self, shape: Shape, outputs: int, bias: bool) -> None:
+        super()._initialize(shape, outputs, bias)
         self.mask = Buffer(np.ones(shape, np.float32))
 
 

@@ -1,4 +1,4 @@
-"""A small network of MobileNetV3's blocks (Howard et al., 2019), for pictures of about 32×32."""
+"""A small network of MobileNetV3's blocks (Howard et al., 2019), for images of about 32×32."""
 
 from nplayers import functional as F
 from nplayers.autograd import Tensor
@@ -17,7 +17,7 @@ from nplayers.layers import (
 )
 
 
-class SqueezeExcite(Module, buildable=True):
+class SqueezeExcite(Module):
     """Each channel times a gate, which is computed from the means of all channels."""
 
     def __init__(self, channels: int, hidden: int) -> None:
@@ -29,7 +29,7 @@ class SqueezeExcite(Module, buildable=True):
         return x * F.hardsigmoid(self.fc2(F.relu(self.fc1(means))))
 
 
-class InvertedResidual(Module, buildable=True):
+class InvertedResidual(Module):
     """Widen, filter each channel alone, perhaps gate, and narrow; plus x where the shapes allow."""
 
     def __init__(
@@ -50,7 +50,7 @@ class InvertedResidual(Module, buildable=True):
 
 
 def mobilenet_tiny(shape: Shape, classes: int) -> list[Module]:
-    """Five inverted residual blocks, of which two halve the picture, and a pooled head."""
+    """Five inverted residual blocks, of which two halve the image, and a pooled head."""
     return [
         *(*_convolution(shape[0], 16, 3), ReLU()),
         InvertedResidual(16, 32, 32, stride=2),

@@ -18,8 +18,7 @@ from nplayers.datasets import Dataset, batches
 from nplayers.layers import Module, Sequential, Sigmoid, Softmax
 from nplayers.layers.module import evaluation_mode
 from nplayers.layers.shaping import cat
-from nplayers.training.checks import model_inputs, output_kind
-from nplayers.training.evaluation import numbered_for
+from nplayers.training.evaluation import model_inputs, numbered_for, output_kind
 
 # Corners of the ε-box at which an image without a gradient is tried. Each costs a step.
 _PROBES = 8
@@ -122,7 +121,7 @@ class Attack:
             if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
                 raise ValueError(
                     f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
-                    "train on samples in that range, and normalise inside the model"
+                    "train on samples in that range, and normalize inside the model"
                 )
             x = model_inputs(model, batch.inputs)
             xp = array_module(x)
@@ -250,13 +249,13 @@ def _attack_all(
     return result
 
 
-def describe_zero_gradient(share: float, stuck: float) -> str:
-    """What to tell a user about the shares that `Attacked` marks."""
-    text = f"the loss gradient is zero for {100 * share:.3g}% of the images"
-    if share > stuck:
+def describe_zero_gradient(fraction: float, stuck: float) -> str:
+    """What to tell a user about the fractions that `Attacked` marks."""
+    text = f"the loss gradient is zero for {100 * fraction:.3g}% of the images"
+    if fraction > stuck:
         text += (
-            f"; {100 * (share - stuck):.3g}% were attacked all the same, through the gap between "
-            "the logits or the gradient nearby"
+            f"; {100 * (fraction - stuck):.3g}% were attacked all the same, through the gap "
+            "between the logits or the gradient nearby"
         )
     if stuck:
         text += (

@@ -22,11 +22,10 @@ from nplayers.kernels.cuda.launching import can_launch
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
 
-from .fingerprints import arguments_of, function_name
 from .parallel import Group
 
-# A set may take this share of the GPU's free memory. The rest is for the model's activations.
-_SHARE = 0.25
+# A set may take this fraction of the GPU's free memory. The rest is for the model's activations.
+_MEMORY_FRACTION = 0.25
 # The set goes up in parts, so that a memory-mapped one is never whole in the host's memory.
 _UPLOAD_BYTES = 64 << 20
 
@@ -55,7 +54,7 @@ class Resident:
         has_kernel = can_launch(_library(data)) and kernels.suits(
             (largest_batch, *data.sample_shape)
         )
-        return has_kernel and len(data) * _sample_bytes(data) <= _SHARE * free_bytes()
+        return has_kernel and len(data) * _sample_bytes(data) <= _MEMORY_FRACTION * free_bytes()
 
     def batches(self, batch_size: int, **options: Any) -> Generator[Batch, None, None]:
         """The batches that `datasets.batches` makes, with their inputs on the GPU."""
@@ -117,13 +116,6 @@ class Sampling:
             start, stop = (whole.total * n // group.size for n in (group.rank, group.rank + 1))
             yield Batch(inputs[start:stop], whole.labels[start:stop], start, whole.total)
 
-    def plan(self) -> dict[str, Any]:
-        """What a resumed run must share with the saved one."""
-        augment = None if self.augment is None else function_name(self.augment)
-        sizes = {"batch_size": self.batch_size, "full_batches": self.full_batches or None}
-        arguments = arguments_of(self.augment, "augmentation")
-        return sizes | {"seed": self.seed, "augment": augment} | arguments | self.options
-
     @property
     def _min_size(self) -> int:
         """A last batch of one sample, which BatchNorm would refuse, joins the one before."""
@@ -131,7 +123,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Shrinking:
+class ProgressiveResizing:
     """A run of `epochs` in equal parts, each with its factor for the sides of the images."""
 
     scales: Sequence[float]
@@ -173,7 +165,7 @@ def _side(side: int, scale: float) -> int:
 
 @device_cache(16)
 def _area_means(before: int, after: int, dtype: Any, xp: Any) -> Array:
-    """Row i has the share of each old pixel in the area that the new pixel i covers."""
+    """Row i has the fraction of each old pixel in the area that the new pixel i covers."""
     edges = np.linspace(0, before, after + 1)[:, None]
-    shares = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
-    return xp.asarray(shares.astype(dtype))
+    areas = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
+    return xp.asarray(areas.astype(dtype))

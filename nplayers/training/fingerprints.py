@@ -13,13 +13,14 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import chunks, sample_hashes
-from nplayers.layers import Module
-from nplayers.layers.module import LIBRARY, config_of, describe
-from nplayers.runtime import chains
+from nplayers.layers import Conv1d, Conv2d, Conv3d, Module
+from nplayers.layers.config import config_of, describe, library_class
+from nplayers.tracing import is_library
 
-from .checks import traced
+from .evaluation import traced
+from .objective import function_name
 
-# A larger array, such as a picture that an augmentation mixes in, is known by its shape alone.
+# A larger array, such as a image that an augmentation mixes in, is known by its shape alone.
 _MOST_NUMBERS = 4096
 
 # The hashes that a record keeps. Each costs a checkpoint 16 bytes.
@@ -27,17 +28,6 @@ _SKETCH_SIZE = 1 << 16
 # A sketch with fewer hashes than this holds every sample's, whichever release wrote it.
 _SURELY_WHOLE = 128
 _ACTIVATIONS = ("rectifier", "clip", "binarize", "elementwise", "softmax")
-
-
-def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
-    """Each setting in `given` that was saved otherwise, in words; empty if there is none."""
-    changed = [key for key in given if saved.get(key) != given[key]]
-    return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)
-
-
-def function_name(function: object) -> str:
-    """The name of a function, or of a callable object's class."""
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def arguments_of(part: object, role: str) -> dict[str, Any]:
@@ -123,7 +113,7 @@ def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
     """The activations in a `forward` of the user's own, which its layers' arguments do not show."""
     if not shape or is_library_only(model) or (graph := traced(model, shape)) is None:
         return None
-    stages = (stage for stage, _ in chains.walk([graph], tuple(shape)))
+    stages = (stage for stage, _ in graph.walk(tuple(shape)))
     names = {
         getattr(stage, "function", stage.kind) for stage in stages if stage.kind in _ACTIVATIONS
     }
@@ -132,7 +122,7 @@ def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
 
 def is_library_only(model: Module) -> bool:
     """Whether the layers' names and arguments tell all that `model` computes."""
-    return all(type(layer).__module__.startswith("nplayers.") for layer in model.modules())
+    return all(is_library(layer.__module__) for layer in model.modules())
 
 
 def _constructor_call(layer: Module) -> str:
@@ -140,6 +130,8 @@ def _constructor_call(layer: Module) -> str:
         arguments = describe(layer).partition("(")[2].removesuffix(")")
     else:
         config = config_of(layer)
+        if isinstance(layer, Conv1d | Conv2d | Conv3d) and config.get("padding_mode") == "zeros":
+            del config["padding_mode"]  # Checkpoints hold these strings without it.
         plain = [k for k, v in config.items() if k != "type" and isinstance(v, int | float | str)]
         arguments = ", ".join(f"{key}={config[key]!r}" for key in plain)
     return f"{_class_meant(type(layer)).__name__}({arguments})"
@@ -147,9 +139,8 @@ def _constructor_call(layer: Module) -> str:
 
 def _class_meant(own: type[Module]) -> type[Module]:
     """A subclass that keeps a library layer's meaning, to log perhaps, counts as that layer."""
-    parent = next((base for base in own.__mro__ if LIBRARY.get(base.__name__) is base), own)
-    same = own.forward is parent.forward or vars(own).get("lower") is parent.lower
-    return parent if same else own
+    parent = library_class(own)
+    return parent if own.forward is parent.forward else own
 
 
 def _range(data: Dataset) -> tuple[float, float]:
