@@ -30,6 +30,7 @@ ORDER = [
     "export",
     "models",
     "training",
+    "estimators",
     "robustness",
     "cli",
     "__init__",

@@ -76,12 +76,13 @@ def load(
         white: The value of white in image files of more than 8 bits, such as 1023.
         task: "classification", "multilabel" or "regression". By default classification, unless
             a .ts file or the table of `like` says otherwise.
-        like: An artifact or a checkpoint, whose preprocessing and class numbers to follow.
+        like: An artifact, a checkpoint or a data set, whose preprocessing and class numbers to follow.
         options: `labels` ("fine" or "coarse") for cifar100, and "folders" for folder;
             `skip_unreadable` for folder and
             tiny-imagenet; `test_size` for folder, npz and table; `size` and `seed` for shapes;
             `target`, `encoding`, `decimal` and `sheet` for table and for a folder's labels;
-            `ignore`, `window` and `hop` for table.
+            `split_by` for both too; `ignore`, `include`, `categorical`, `window` and `hop` for
+            table.
     """
     options |= {"image_size": image_size, "channels": channels, "resize": resize, "white": white}
     return splits_of(name, root, task=task, like=like, **options)(split)

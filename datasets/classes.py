@@ -3,7 +3,8 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -78,6 +79,20 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
         result.labels[:, table] = data.labels
     result.classes = classes
     return result
+
+
+def check_columns(data: Dataset, preprocessing: Mapping[str, Any] | None) -> None:
+    """Refuse a table whose numbers do not mean what those of a model's training table did."""
+    ours, theirs = ((each or {}).get("table", {}) for each in (data.preprocessing, preprocessing))
+    if not (ours.get("columns") and theirs.get("columns")):
+        return
+    unlisted = [None] * len(theirs["columns"])
+    same = (ours.get("categories") or unlisted) == (theirs.get("categories") or unlisted)
+    if ours["columns"] != theirs["columns"] or not same:
+        raise ValueError(
+            f"{data.name} was read with other columns or categories than the training table: "
+            "load it with like=, which takes the artifact or the training set"
+        )
 
 
 def places_of(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:

@@ -324,6 +324,11 @@ class Dataset:
         return tuple(self._stored.shape[1:])
 
     @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The same, under a model's name for it, so that other data can be loaded `like` this."""
+        return self.sample_shape
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """The type in which the samples are stored."""
         return self._stored.dtype

@@ -16,6 +16,8 @@ from .statistics import chunks, hashes_of, repeats_by_chance
 
 Mask: TypeAlias = NDArray[np.bool_]
 
+_HELD_OUT = " (held-out"
+
 BY_POSITION = "random rows"
 """The `split_by` that draws single samples by their place, whatever they hold.
 
@@ -53,10 +55,15 @@ def plan_split(path: Path, present: Collection[str], split: str, test_size: floa
     if split == "all":
         return Plan(list(present), False, name)
     if list(present) == ["train"] and test_size and split in ("train", "test"):
-        return Plan(["train"], True, name + f" (held-out {test_size:.0%})" * (split == "test"))
+        return Plan(["train"], True, name + f"{_HELD_OUT} {test_size:.0%})" * (split == "test"))
     if split not in present:
         raise MissingSplit(f"{path} has no {split} split, only {' and '.join(present)}")
     return Plan([split], False, name)
+
+
+def is_held_out(data: Dataset) -> bool:
+    """Whether a reader cut this split from the training data, which had no test set of its own."""
+    return _HELD_OUT in data.name
 
 
 def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, Dataset]:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
 
 # In a checkout, autograd/ and datasets/ lie beside this package instead of inside it.
@@ -244,3 +245,10 @@ __all__ = [
     "training",
     "where",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`nplayers.estimators` is imported when it is first used, since it needs scikit-learn."""
+    if name == "estimators":
+        return _import_module(f"{__name__}.estimators")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

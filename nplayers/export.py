@@ -91,10 +91,12 @@ def _name(path: Path) -> str:
 def _header(program: Program, name: str, generated: codegen.CSource) -> str:
     macro = name.upper()
     lists = {"CLASS": program.classes, "COLUMN": program.trained_on.columns}
+    lists |= {f"CATEGORIES_{n}": names for n, names in program.trained_on.categories.items()}
+    categories = f"{macro}_CATEGORIES_<column>_NAMES"
     # Users' names stay out of the comment, which they could end.
     notes = [
         f"The input has shape {program.input_shape}, in C order: the last axis varies fastest. "
-        + " ".join(input_notes(program, f"{macro}_COLUMN_NAMES")),
+        + " ".join(input_notes(program, f"{macro}_COLUMN_NAMES", categories)),
         f"The output has shape {program.output_shape}, in C order. {output_note(program)}",
         f"The weights take {generated.weight_bytes:,} bytes of constant memory. An optimised build "
         f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "

@@ -18,6 +18,7 @@ PACKAGES = {
     "sweep": "optuna",
     "mpi": "mpi4py",
     "onnx": "onnx",
+    "sklearn": "scikit-learn",
     "pretrained": "huggingface-hub safetensors",
 }
 

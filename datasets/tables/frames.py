@@ -1,7 +1,7 @@
 """Data frames of pandas or Polars, read as files are. Neither library is imported."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,6 +20,11 @@ _ABSENT = ("None", "nan", "<NA>", "NaT")
 def is_frame(data: object) -> bool:
     """Whether `data` has named columns, as a frame of pandas or Polars has."""
     return hasattr(data, "columns") and hasattr(data, "to_numpy")
+
+
+def has_frame(data: object) -> TypeGuard[tuple[Any, Any]]:
+    """Whether `data` is a pair of a frame and its targets."""
+    return isinstance(data, tuple | list) and len(data) == 2 and is_frame(data[0])
 
 
 def frame_dataset(

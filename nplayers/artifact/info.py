@@ -35,7 +35,10 @@ _SHIPPED = (
     *("task", "classes", "outputs", "input_shape", "dtype", "preprocessing"),
     *("low", "high", "guessed_scale"),
 )
-_SHIPPED_OF_TABLE = ("columns", "targets", "task", "length", "window", "hop", "decimal", "ranges")
+_SHIPPED_OF_TABLE = (
+    *("columns", "categories", "targets", "task", "length", "window", "hop"),
+    *("decimal", "width", "ranges", "smallest"),
+)
 
 
 def kind_of_outputs(graph: Graph, shape: Shape) -> str:
@@ -124,7 +127,7 @@ class ModelInfo:
         input_shape, dtype, preprocessing: Those of the training samples.
         low, high: The range of the training inputs as the model saw them: 0 and 1 for uint8.
         guessed_scale: Whether nobody said what the model takes black and white to be.
-        dataset, options: The reader and its options, which decide the split.
+        dataset, options, split_by: The reader, its options, and how samples were held out.
         samples, network: Fingerprints of the training set and of the layers.
         sketch: The lowest hashes of single training samples, by which to know them again.
     """
@@ -140,6 +143,7 @@ class ModelInfo:
     guessed_scale: bool = False
     dataset: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    split_by: str | None = None
     samples: str | None = None
     network: str | None = None
     sketch: str = field(default="", repr=False)
@@ -182,6 +186,12 @@ class ModelInfo:
         """The names along a sample's first axis, if it comes from a table with a header."""
         names: list[str] | None = (self.preprocessing or {}).get("table", {}).get("columns")
         return names
+
+    @property
+    def categories(self) -> dict[int, list[str]]:
+        """By column, the names of the categories. A sample holds a name's index, or NaN."""
+        lists = (self.preprocessing or {}).get("table", {}).get("categories") or []
+        return {column: names for column, names in enumerate(lists) if names is not None}
 
     @property
     def takes_pixels(self) -> bool:

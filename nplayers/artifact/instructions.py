@@ -10,6 +10,7 @@ from .program import Program
 _LAYOUTS = {1: "NC", 2: "NCL", 3: "NCHW", 4: "NCDHW"}
 _COLOURS = {1: "grey", 3: "RGB"}
 _FITTINGS = {"crop": "cropped to its middle", "pad": "padded with white", "stretch": "stretched"}
+_CATEGORIES = "the metadata's preprocessing.table.categories"
 
 
 def feeding(program: Program) -> dict[str, Any] | None:
@@ -31,11 +32,13 @@ def instructions(program: Program) -> str:
     shape, columns = program.input_shape, program.trained_on.columns
     sizes = ", ".join(map(str, ("batch", *shape)))
     first = f"Feed float32 of shape ({sizes}){', channels first' if len(shape) > 1 else ''}."
-    return " ".join([first, *input_notes(program, ", ".join(columns or ())), output_note(program)])
+    return " ".join(
+        [first, *input_notes(program, ", ".join(columns or ()), _CATEGORIES), output_note(program)]
+    )
 
 
-def input_notes(program: Program, columns: str) -> Iterator[str]:
-    """Sentences on a sample, of numbers and our own words but for `columns`, which names those."""
+def input_notes(program: Program, columns: str, categories: str) -> Iterator[str]:
+    """Sentences on a sample, of numbers and our own words but for the two that name those lists."""
     shape, info, known = program.input_shape, program.trained_on, feeding(program) or {}
     if "colour" in known:
         yield f"Images are {known['colour']}, one whole plane after another, row by row."
@@ -43,7 +46,12 @@ def input_notes(program: Program, columns: str) -> Iterator[str]:
             yield f"In training, an image of other proportions was {fitting}."
     if "columns" in known:
         yield f"A sample's first axis holds the raw readings of {columns}."
-    if "range" in known:
+    if info.categories:
+        yield (
+            f"Give a category as its index from 0 in {categories}. Give NaN for one that is not "
+            "listed, and for a missing cell."
+        )
+    if "range" in known and "columns" not in known:
         pixels = ": divide 8-bit pixels by 255" if info.takes_pixels else ""
         low, high = known["range"]
         yield f"It was trained on values from {low:g} to {high:g}{pixels}."

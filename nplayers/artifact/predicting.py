@@ -15,6 +15,7 @@ from nplayers.datasets.images.preprocessing import (
     preprocessing_for,
     read_image,
 )
+from nplayers.datasets.tables.frames import frame_rows, is_frame
 from nplayers.datasets.unlabelled import read_samples
 from nplayers.runtime.activations import Elementwise
 from nplayers.runtime.graph import Graph
@@ -192,6 +193,8 @@ def _batches(model: Model, inputs: Any) -> Iterator[Array]:
     """The samples in one input or a list of them, in order."""
     if isinstance(inputs, str | os.PathLike):
         yield from (each.inputs for each in read_samples([os.fspath(inputs)], model, _BATCH))
+    elif is_frame(inputs):
+        yield _as_batch(model, frame_rows(inputs, model.preprocessing))
     elif _is_encoded(inputs):
         yield _picture(model, inputs)
     elif isinstance(inputs, list | tuple) and not (inputs and _is_numbers(inputs[0])):

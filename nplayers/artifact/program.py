@@ -21,6 +21,7 @@ from nplayers.autograd.backend import (
     to_host,
 )
 from nplayers.codegen.compiled import Compiled
+from nplayers.datasets.tables.frames import frame_rows, is_frame
 from nplayers.files import printable
 from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
@@ -104,6 +105,8 @@ class Program:
     def __call__(self, inputs: Any) -> Array:
         """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
         as_it_is = type(inputs) is np.ndarray or array_module(inputs) is not np
+        if not as_it_is and is_frame(inputs) and self._recorded.columns:
+            inputs = frame_rows(inputs, self.preprocessing)
         batch = inputs if as_it_is else np.asarray(inputs)
         if batch.shape[1:] != self.input_shape or not batch.ndim:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
@@ -142,8 +145,9 @@ class Program:
     def predict(self, inputs: Any) -> list[Any]:
         """For each sample a `Prediction`, of names and probabilities; or a regression's value.
 
-        `inputs` is a file or a folder, a PIL image, an image's bytes, an array of one sample or
-        of several, or a list of these. Images and tables are prepared as they were in training.
+        `inputs` is a file or a folder, a PIL image, an image's bytes, a data frame, an array of one
+        sample or of several, or a list of these. Images and tables are prepared as they were in
+        training.
         """
         return predicting.predict(self, inputs)
 

@@ -19,7 +19,9 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.optim import Optimizer
 from nplayers.datasets import Data, Dataset, as_dataset
+from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.dataset import channels_first, check_task
+from nplayers.datasets.splits import BY_POSITION
 from nplayers.layers import Module, Normalize, Sequential, from_config
 from nplayers.layers.config import config_of
 from nplayers.runtime.primitive import as_shape
@@ -143,6 +145,8 @@ def upgrade(old: Checkpoint) -> Checkpoint:
         "probe": None,
         **old.state,
     }
+    # Before the record said how it was split, single samples were drawn by their place.
+    state["trained_on"] = {"split_by": BY_POSITION} | state["trained_on"]
     if "history" in state:  # `fit` wrote it, and had the default for any option that came later.
         later = {key: DEFAULTS[key] for key in FIT_OPTIONS if key not in FREE_ON_RESUME}
         state["plan"] = later | {"full_batches": None} | state["plan"]
@@ -153,11 +157,14 @@ def upgrade(old: Checkpoint) -> Checkpoint:
     new = replace(old, state=state)
     if not new.is_of_run:
         return new
-    settings = DEFAULTS | {"data_path": None, "distinct_validation": False} | old.settings
+    settings = DEFAULTS | {"data_path": None} | old.settings
     # A run goes on reading its data as it began to. Releases differ in a folder's default image
     # size, and the first took an .npz file's arrays as stored, where later ones move an axis.
     is_folder = settings["dataset"] == "folder"
-    settings["implied_options"] = {"image_size": list(old.input_shape[1:])} if is_folder else {}
+    implied: dict[str, Any] = {"image_size": list(old.input_shape[1:])} if is_folder else {}
+    if settings["dataset"] in OWN_DATA and new.trained_on.split_by == BY_POSITION:
+        implied["split_by"] = BY_POSITION
+    settings["implied_options"] = implied
     # A file without a record does not say its type, and uint8 is moved most readily.
     batch = np.empty((0, *old.input_shape), new.trained_on.dtype or np.uint8)
     is_moved = channels_first(batch).shape != batch.shape

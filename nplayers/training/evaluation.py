@@ -12,8 +12,9 @@ from nplayers.artifact.predicting import check_scale, fills_gaps
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, Dataset, batches
-from nplayers.datasets.classes import is_numbered, matched
+from nplayers.datasets.classes import check_columns, is_numbered, matched
 from nplayers.datasets.statistics import chunks
+from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.layers import Module, ReSPro
 from nplayers.layers.module import evaluation_mode, graph_of, preserved
 from nplayers.runtime import Graph
@@ -105,7 +106,10 @@ def _matched_to_model(model: Module | Program, data: Data, objective: Objective)
     # Only training records the samples' type. An imported model's task may be a guess.
     if isinstance(model, Program) and info.dtype and not is_same_task:
         raise ValueError(f"the model is for {info.task}, and the data for {objective.task}")
+    if has_frame(data) and info.columns:
+        data = frame_dataset(*data, task=objective.task, like=info.preprocessing)
     dataset = objective.dataset(data)
+    check_columns(dataset, info.preprocessing)
     if not len(dataset) or not dataset.named:
         return dataset
     if info.classes and (is_same_task or isinstance(model, Program)):

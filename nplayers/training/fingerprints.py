@@ -72,6 +72,7 @@ def record_training(model: Module, train: Dataset, source: Mapping[str, Any]) ->
         high=high,
         dataset=dataset if isinstance(dataset, str) else None,
         options=options if isinstance(options, dict) else {},
+        split_by=train.split_by or "random",
         samples=_digest(hashes, train.labels),
         network=_digest(np.frombuffer(json.dumps(layers_of(model)).encode(), np.uint8)),
         sketch=np.unique(hashes)[:_SKETCH_SIZE].astype(">u8").tobytes().hex(),

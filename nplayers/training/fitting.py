@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from nplayers.artifact.predicting import check_scale
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.parameter import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
-from nplayers.datasets.classes import matched, places_of
+from nplayers.datasets.classes import check_columns, matched, places_of
+from nplayers.datasets.splits import BY_POSITION
+from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import Module, Whitening2d
 
@@ -82,8 +84,9 @@ def fit(
     """Train a model on its own device, and leave it in evaluation mode with its `trained_on` set.
 
     Args:
-        train: A data set, or an `(inputs, targets)` pair. uint8 inputs are divided by 255.
-        validation: The same, or a count or a fraction of `train` to hold out, balanced by class.
+        train: A data set, or an `(inputs, targets)` pair. uint8 inputs are divided by 255. The
+            inputs may be a data frame of pandas or Polars.
+        validation: The same, or a count or a fraction of `train` for `balanced_split` to hold out.
         loss: A loss such as `MSELoss()`, its name, or any function from a batch's outputs and
             targets to their mean loss. By default, the usual one for the task.
         task: For a pair: "classification", "multilabel" or "regression". By default the loss
@@ -140,7 +143,12 @@ def fit(
     with locked_checkpoint(checkpoint, checkpoint, refuse, group) as saved:
         options["seed"] = _choose_seed(seed, saved, str(checkpoint), group)
         objective = Objective.of(train, loss, task)
+        if has_frame(train):
+            train = frame_for_training(*train, objective.task, ModelInfo.of(saved or model), model)
         whole = training_set(objective.dataset(train), model, saved)
+        if saved is not None and saved.trained_on.split_by == BY_POSITION:
+            whole = whole.subset(slice(None))
+            whole.split_by, whole.groups, whole.times = BY_POSITION, None, None
         return train_model(
             model,
             *split_off(whole, validation, options["seed"]),
@@ -233,6 +241,27 @@ def train_model(
     return trainer.history
 
 
+def frame_for_training(
+    frame: Any, targets: Any, task: str, info: ModelInfo, model: Module | None = None
+) -> Dataset:
+    """A data frame as a training set, whose subjects or times then decide any split.
+
+    A trained model keeps its columns and categories. Otherwise every column is an input, unless
+    `model` was built for those that are left when ids and dates are not.
+    """
+    names = [str(name).strip() for name in frame.columns]
+    if info.columns and set(info.columns) <= set(names):
+        return frame_dataset(frame, targets, task=task, like=info.preprocessing)
+    split_by = None
+    with suppress(ValueError):  # What the rule for files leaves open, the caller has settled.
+        by_role = frame_dataset(frame, targets, task=task)
+        takes_all = model is None or traced(model, (len(names),)) is not None
+        if by_role.sample_shape == (len(names),) or not takes_all:
+            return by_role
+        split_by = by_role.split_by
+    return frame_dataset(frame, targets, task=task, include=names, split_by=split_by)
+
+
 def training_set(data: Dataset, model: Module, saved: Checkpoint | None) -> Dataset:
     """`data` with the class numbers that `model` has learnt. Gaps that it leaves are refused."""
     data = _numbered_as_before(data, model, saved)
@@ -250,7 +279,10 @@ def split_off(
         return train, None
     if isinstance(validation, int | float | np.integer):
         return balanced_split(train, validation, seed) if validation else (train, None)
+    if has_frame(validation) and train.columns:
+        validation = frame_dataset(*validation, None, train.task, like=train.preprocessing)
     held_out = as_dataset(validation, train.classes, train.task)
+    check_columns(held_out, train.preprocessing)
     if len(held_out) == 0 or held_out.sample_shape != train.sample_shape:
         raise ValueError(
             f"the validation set needs samples of shape {train.sample_shape}, like the training "

@@ -1,7 +1,8 @@
 """The scores of each task, their baselines, and the accumulators that add up to them."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, TypeAlias
 
@@ -12,17 +13,44 @@ from nplayers.datasets import Dataset
 
 from .parallel import Group
 
-_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "f1": "F1", "macro_f1": "macro F1"}
+_NAMES = {
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "f1": "F1",
+    "macro_f1": "macro F1",
+    "auc": "AUC",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """A classifier's mean loss, and each sample's true and predicted class, of `num_classes`."""
+    """A classifier's mean loss, and each sample's true and predicted class, of `num_classes`.
+
+    For two classes, `margins` has each sample's second logit less its first.
+    """
 
     loss: float
     labels: Array
     predicted: Array
     num_classes: int
+    margins: Array | None = None
+    groups: Array | None = None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A 95% confidence interval of the accuracy, over the groups if there are any."""
+        return _wilson(self.labels == self.predicted, np.ones(len(self.labels)), self.groups)
+
+    @property
+    def auc(self) -> float:
+        """For two classes, the area under the ROC curve; else NaN."""
+        if self.margins is None:
+            return math.nan
+        _, places, ties = np.unique(self.margins, return_inverse=True, return_counts=True)
+        ranks, (absent, present) = np.cumsum(ties) - (ties - 1) / 2, self.class_counts.tolist()
+        wins = ranks[places][self.labels == 1].sum() - present * (present + 1) / 2
+        return float(ratio(wins, np.array(absent * present)))
 
     @cached_property
     def confusion(self) -> Array:
@@ -63,7 +91,8 @@ class Evaluation:
     @property
     def metrics(self) -> dict[str, float]:
         """The figures for the whole set, by name."""
-        return _figures(self, "accuracy", "balanced_accuracy", "majority_share")
+        binary = ["auc"] * (self.margins is not None)
+        return _figures(self, "accuracy", *binary, "balanced_accuracy", "majority_share")
 
     def __repr__(self) -> str:
         return f"Evaluation(accuracy={self.accuracy:.4f}, loss={self.loss:.4f})"
@@ -75,6 +104,7 @@ class MultilabelEvaluation:
 
     `accuracy` is the fraction of samples with every label right. `hits`, `given` and `class_counts`
     count for each label the samples that rightly got it, that got it, and that have it.
+    `sample_counts` has the same three for each sample's labels.
     """
 
     loss: float
@@ -82,6 +112,14 @@ class MultilabelEvaluation:
     hits: Array
     given: Array
     class_counts: Array
+    sample_counts: Array = field(repr=False)
+    groups: Array | None = field(repr=False)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A 95% confidence interval of the F1 score, over the groups if there are any."""
+        hits, given, true = self.sample_counts
+        return _wilson(2 * hits, given + true, self.groups)
 
     @property
     def class_f1(self) -> Array:
@@ -109,12 +147,23 @@ class RegressionEvaluation:
     """For each target, the root mean square error, the mean absolute error, and R².
 
     They are NaN where a loss of your own takes outputs of another shape than the targets'.
+    `sample_squares` has each sample's mean squared error.
     """
 
     loss: float
     target_rmse: Array
     target_mae: Array
     target_r2: Array
+    sample_squares: Array = field(repr=False)
+    groups: Array | None = field(repr=False)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A 95% confidence interval of the RMSE, over the groups if there are any."""
+        squares = self.sample_squares
+        mean, error, t, _ = _ratio_of_sums(squares, np.ones(len(squares)), self.groups)
+        factor = math.exp(t * error / (mean or 1) / 2)  # On a logarithmic scale, to stay above 0.
+        return self.rmse / factor, self.rmse * factor
 
     @property
     def rmse(self) -> float:
@@ -163,6 +212,12 @@ def beside_baseline(key: str, value: float | None, constant: float) -> str:
     return words if beats else f"{words}, which the model does not beat"
 
 
+def worded_interval(key: str, ends: Sequence[float | None]) -> str:
+    """The words after a score for its confidence interval, if it has one."""
+    shown = [worded(key, end).split()[-1] for end in ends if end is not None and math.isfinite(end)]
+    return " (95% interval {} to {})".format(*shown) if len(shown) == 2 else ""
+
+
 def metric_name(key: str) -> str:
     """A metric's name in a sentence."""
     return _NAMES.get(key, key.replace("_", " "))
@@ -170,12 +225,35 @@ def metric_name(key: str) -> str:
 
 def worded(key: str, value: float) -> str:
     """A metric and its value, such as "accuracy 54.20%" or "RMSE 0.8123"."""
-    return f"{metric_name(key)} {value:{'.4g' if key in ('rmse', 'mae', 'r2') else '.2%'}}"
+    return f"{metric_name(key)} {value:{'.4g' if key in ('rmse', 'mae', 'r2', 'auc') else '.2%'}}"
 
 
 def ratio(part: Array, whole: Array) -> Array:
     """`part / whole`, and NaN where `whole` is 0."""
     return part / np.where(whole > 0, whole, np.nan)
+
+
+def _ratio_of_sums(parts: Array, wholes: Array, groups: Array | None) -> tuple[float, ...]:
+    """Σparts / Σwholes, its standard error, Student's t for 95%, and the independent units."""
+    from scipy.special import stdtrit
+
+    if groups is not None:
+        places = np.unique(groups.astype(str), return_inverse=True)[1]
+        parts, wholes = np.bincount(places, parts), np.bincount(places, wholes)
+    count, value = len(parts), float(ratio(parts.sum(), wholes.sum()))
+    if count < 2 or math.isnan(value):
+        return value, math.nan, math.nan, count
+    squares = np.square(parts - value * wholes).sum() * count / (count - 1)
+    return value, math.sqrt(squares) / float(wholes.sum()), float(stdtrit(count - 1, 0.975)), count
+
+
+def _wilson(parts: Array, wholes: Array, groups: Array | None) -> tuple[float, float]:
+    """Wilson's interval of a fraction, for as many independent samples as its error implies."""
+    value, error, t, count = _ratio_of_sums(parts, wholes, groups)
+    size = min(value * (1 - value) / error**2, float(wholes.sum())) if error else count
+    middle = (value + t**2 / (2 * size)) / (1 + t**2 / size)
+    half = t * math.sqrt(value * (1 - value) / size + (t / (2 * size)) ** 2) / (1 + t**2 / size)
+    return float(np.clip(middle - half, 0, value)), float(np.clip(middle + half, value, 1))
 
 
 def _figures(scores: object, *names: str) -> dict[str, float]:
@@ -197,7 +275,8 @@ class ClassAccumulator:
 
     def __init__(self, data: Dataset) -> None:
         self._labels, self._classes = data.labels, len(data.classes)
-        self._predicted = np.zeros(len(data), np.int64)
+        self._predicted, self._margins = np.zeros(len(data), np.int64), np.zeros(len(data))
+        self._groups = data.groups
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
         if outputs.ndim != 2 or targets.max(initial=0) >= outputs.shape[1]:
@@ -207,9 +286,13 @@ class ClassAccumulator:
             )
         self._classes = outputs.shape[1]
         self._predicted[start : start + len(outputs)] = outputs.argmax(axis=1)
+        if self._classes == 2:
+            self._margins[start : start + len(outputs)] = outputs[:, 1] - outputs[:, 0]
 
     def scores(self, loss: float, group: Group) -> Evaluation:
-        return Evaluation(loss, self._labels, group.sum(self._predicted), self._classes)
+        margins = group.sum(self._margins) if self._classes == 2 else None
+        predicted = group.sum(self._predicted)
+        return Evaluation(loss, self._labels, predicted, self._classes, margins, self._groups)
 
 
 class LabelAccumulator:
@@ -218,17 +301,21 @@ class LabelAccumulator:
     def __init__(self, data: Dataset) -> None:
         self._samples, self._exact = len(data), 0
         self._counts = np.zeros((3, data.labels.shape[1]), np.int64)
+        self._by_sample, self._groups = np.zeros((3, len(data)), np.int64), data.groups
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
         if outputs.shape != targets.shape:
             raise ValueError(f"outputs of shape {outputs.shape} are not one logit for each label")
         given, true = outputs > 0, targets >= 0.5
         self._exact += int((given == true).all(axis=tuple(range(1, true.ndim))).sum())
-        self._counts += [_by_target(each) for each in (given & true, given, true)]
+        marks, within = (given & true, given, true), tuple(range(1, true.ndim))
+        self._counts += [_by_target(each) for each in marks]
+        self._by_sample[:, start : start + len(true)] = [each.sum(within) for each in marks]
 
     def scores(self, loss: float, group: Group) -> MultilabelEvaluation:
         accuracy = float(group.sum(np.array(self._exact))) / self._samples
-        return MultilabelEvaluation(loss, accuracy, *group.sum(self._counts))
+        (hits, given, true), by_sample = group.sum(self._counts), group.sum(self._by_sample)
+        return MultilabelEvaluation(loss, accuracy, hits, given, true, by_sample, self._groups)
 
 
 class ErrorAccumulator:
@@ -239,6 +326,7 @@ class ErrorAccumulator:
         self._mean = data.labels.mean(axes, np.float64, keepdims=True)
         self._count = data.labels.size // self._mean.size
         self._sums = np.zeros((3, self._mean.size))
+        self._squares, self._groups = np.zeros(len(data)), data.groups
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
         if outputs.shape != targets.shape:
@@ -247,10 +335,12 @@ class ErrorAccumulator:
         errors = outputs.astype(np.float64) - targets
         terms = errors**2, abs(errors), (targets - self._mean) ** 2
         self._sums += [_by_target(each) for each in terms]
+        self._squares[start : start + len(errors)] = terms[0].mean(tuple(range(1, errors.ndim)))
 
     def scores(self, loss: float, group: Group) -> RegressionEvaluation:
         square, absolute, variance = group.sum(self._sums) / self._count
-        return RegressionEvaluation(loss, np.sqrt(square), absolute, 1 - ratio(square, variance))
+        r2, squares = 1 - ratio(square, variance), group.sum(self._squares)
+        return RegressionEvaluation(loss, np.sqrt(square), absolute, r2, squares, self._groups)
 
 
 def _by_target(values: Array) -> Array:

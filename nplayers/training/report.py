@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shlex
+import statistics
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from nplayers.files import printable
 from nplayers.plotting import figure
 from nplayers.reports import save_text
 
-from .metrics import Scores, beside_baseline, metric_name, worded
+from .metrics import Scores, beside_baseline, metric_name, worded, worded_interval
 from .objective import TASKS
 from .settings import DATA_OPTIONS
 
@@ -200,7 +201,8 @@ def score_metrics(scores: Scores | None, task: str) -> dict[str, Any]:
     figures = dict.fromkeys(["accuracy", TASKS[task].metric, "loss"])
     if scores is not None:
         figures |= scores.metrics | {"loss": scores.loss}
-    return {f"test_{key}": finite(value) for key, value in figures.items()}
+    interval = None if scores is None else list(map(finite, scores.interval))
+    return {f"test_{k}": finite(v) for k, v in figures.items()} | {"test_interval": interval}
 
 
 def training_metrics(history: History, task: str) -> dict[str, Any]:
@@ -253,11 +255,19 @@ def conclusion(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> 
     written = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     times = (_duration(metrics[key]) for key in ("training_seconds", "total_seconds"))
     lines = [
+        *([_folds_line(metrics)] if metrics["cv"] else []),
         _score_line(metrics),
         "saved {} ({}); training took {}, and this whole run {}".format(artifact, written, *times),
         f"next: {shlex.join(['nplayers', *_next_command(metrics, artifact, data)])}",
     ]
     return "\n".join(map(printable, lines))
+
+
+def _folds_line(metrics: Mapping[str, Any]) -> str:
+    key, scores = TASKS[metrics["task"]].metric, [each or 0.0 for each in metrics["cv"]]
+    spread = worded(key, statistics.stdev(scores)).split()[-1]
+    mean = worded(key, statistics.fmean(scores))
+    return f"cross-validation: mean {mean} over {len(scores)} folds, standard deviation {spread}"
 
 
 def _score_line(metrics: Mapping[str, Any]) -> str:
@@ -268,14 +278,16 @@ def _score_line(metrics: Mapping[str, Any]) -> str:
             return line
         beside = beside_baseline(main, validated, metrics["validation_baseline"])
         return f"{line}; validation {worded(main, validated)}; {beside}"
-    keys = [main, "mae", "r2", "macro_f1"]
+    keys = [main, "auc", "mae", "r2", "macro_f1"]
     if is_unbalanced(metrics.get("test_majority_share", 0), metrics["outputs"]):
         keys.append("balanced_accuracy")
     figures = [worded(k, v) for k in keys if (v := metrics.get(f"test_{k}")) is not None]
     kind = "generated samples" if metrics["generated_data"] else "samples"
     caveat = " (optimistic: training watched them)" if metrics["validated_on_test"] else ""
     first, *others = figures or [f"{metric_name(main)} undefined"]
-    line = ", ".join([f"test {first} on {metrics['test_samples']:,} {kind}{caveat}", *others])
+    interval = worded_interval(main, metrics["test_interval"])
+    head = f"test {first} on {metrics['test_samples']:,} {kind}{caveat}{interval}"
+    line = ", ".join([head, *others])
     return f"{line}; {beside_baseline(main, metrics[f'test_{main}'], metrics['baseline'])}"
 
 

@@ -18,6 +18,7 @@ from nplayers.autograd.backend import resolve_device
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA, splits_of
 from nplayers.datasets.classes import matched
+from nplayers.datasets.splits import BY_POSITION, folds, is_held_out
 from nplayers.datasets.statistics import check_learnable, copies_of, warn_of_copies
 from nplayers.files import check_replaceable, printable
 from nplayers.folding import fold
@@ -31,8 +32,8 @@ from . import report
 from .checkpoint import Checkpoint, load_model, model_of_run, read_checkpoint, refusing_inconsistent
 from .evaluation import evaluate, spread_samples
 from .fitting import split_off, train_model, training_set
-from .metrics import baseline
-from .objective import Objective, run_loss
+from .metrics import baseline, worded
+from .objective import TASKS, Objective, run_loss
 from .parallel import Group
 from .report import CURVES, METRICS, Epoch, Progress
 from .resume import locked_checkpoint
@@ -46,7 +47,7 @@ _CHECKED = 128
 
 @dataclass(frozen=True)
 class Prepared:
-    """The parts of a run. `stored` is what its checkpoint keeps as its `settings`."""
+    """The parts of a run. `stored` is its checkpoint's `settings`, and `folds` are for `cv`."""
 
     model: Module
     loss: Loss
@@ -54,6 +55,7 @@ class Prepared:
     validation: Dataset | None
     test: Dataset | None
     stored: dict[str, Any]
+    folds: Sequence[tuple[Dataset, Dataset]] = ()
 
 
 def run_experiment(
@@ -92,7 +94,7 @@ def run_experiment(
         settings = cast(Settings, group.broadcast(settled))
         with group.rank_zero_first():
             run = prepare(settings, test, saved or like, saved is not None)
-        run = _without_copies(run, settings, saved)
+        run = _without_copies(run, settings)
         if group.rank == 0:
             _review_data(run, settings, shown)
         facts = _facts(run, settings) | {"device": device, "ranks": group.size, "threads": threads}
@@ -116,6 +118,12 @@ def run_experiment(
         metrics: dict[str, Any] = {}
         if group.rank == 0:
             metrics = _save_and_test(run, out, device) | facts
+        scores = [
+            _score_fold(settings, f"fold {number}", *fold, device, group, shown)
+            for number, fold in enumerate(run.folds, 1)
+        ]
+        if group.rank == 0:
+            metrics["cv"] = scores or None
             metrics |= report.training_metrics(history, run.train.task)
             metrics["total_seconds"] = round(time.perf_counter() - began, 2)
             stored = settings.to_json(out)
@@ -198,7 +206,18 @@ def prepare(
 
     `like` is an earlier run on the same data. When `resuming`, no pretrained weights are read.
     """
-    train, validation, test_set = _load_splits(settings, test, like)
+    train, validation, test_set, whole = _load_splits(settings, test, like)
+    pairs = list(folds(whole(), settings.cv, settings.seed)) if settings.cv else []
+    return replace(_with_model(settings, train, validation, test_set, resuming), folds=pairs)
+
+
+def _with_model(
+    settings: Settings,
+    train: Dataset,
+    validation: Dataset | None,
+    test_set: Dataset | None,
+    resuming: bool = False,
+) -> Prepared:
     normalize = settings.normalize and not settings.pretrained
     targets = datasets.target_statistics(train) if train.task == "regression" else None
     stored = settings.to_json() | {
@@ -215,11 +234,15 @@ def prepare(
 
 def _load_splits(
     settings: Settings, test: bool, like: Checkpoint | None
-) -> tuple[Dataset, Dataset | None, Dataset | None]:
+) -> tuple[Dataset, Dataset | None, Dataset | None, Callable[[], Dataset]]:
+    """The three splits, and a way to all the samples but those of the data's own test set."""
     options = settings.data_options
     if like is not None and like.is_of_run:
-        axes = {"like": like} if like.settings["channels_last"] else {}
-        options = like.settings["implied_options"] | options | axes
+        options = like.settings["implied_options"] | options
+        # A table of a release keeps its columns, and arrays the order of their axes.
+        is_old_table = settings.dataset == "table" and options.get("split_by") == BY_POSITION
+        if is_old_table or like.settings["channels_last"]:
+            options["like"] = like
     read = splits_of(settings.dataset, settings.data, **options)
     train, test_set = read("train"), None
     held_out: Dataset | float = _VALIDATION_FRACTION
@@ -234,7 +257,56 @@ def _load_splits(
         with suppress(MissingSplit):
             test_set = read("test")
     scored = matched(test_set, train.classes) if test and test_set is not None else None
-    return *split_off(train, held_out, settings.seed), scored
+    is_divided = test_set is not None and is_held_out(test_set)
+    return (
+        *split_off(train, held_out, settings.seed),
+        scored,
+        lambda: read("all") if is_divided else train,
+    )
+
+
+def trained_model(
+    settings: Settings,
+    data: Dataset,
+    test: Dataset | None = None,
+    device: str = "cpu",
+    group: Group | None = None,
+) -> Prepared:
+    """A run on `data` in memory, which prints and saves nothing."""
+    size = _VALIDATION_FRACTION if isinstance(settings.validation, str) else settings.validation
+    run = _with_model(settings, *split_off(data, size, settings.seed), test)
+    run = _without_copies(run, settings)
+    train_model(
+        run.model.to(device),
+        training_set(run.train, run.model, None),
+        run.validation,
+        Objective(run.loss, data.task),
+        settings.fit_arguments(),
+        checkpoint=None,
+        saved=None,
+        settings={},
+        progress=Progress(False),
+        on_epoch=None,
+        group=group or Group(),
+    )
+    return run
+
+
+def _score_fold(
+    settings: Settings,
+    name: str,
+    train: Dataset,
+    test: Dataset,
+    device: str,
+    group: Group,
+    shown: Progress,
+) -> float | None:
+    """The main metric on `test` of a new model, which is trained as the run's was."""
+    run = trained_model(settings, train, test, device, group)
+    key, scored = TASKS[train.task].metric, run.test or test
+    value = evaluate(run.model, scored, loss=run.loss, group=group).metrics[key]
+    shown.say(f"{name}: {worded(key, value)} on {len(scored):,} samples")
+    return report.finite(value)
 
 
 def _check_model(model: Module, train: Dataset) -> None:
@@ -251,7 +323,7 @@ def _check_model(model: Module, train: Dataset) -> None:
         raise ValueError(f"the model's output has shape {shape}, but the data has {has}")
 
 
-def _without_copies(run: Prepared, settings: Settings, resumed: Checkpoint | None) -> Prepared:
+def _without_copies(run: Prepared, settings: Settings) -> Prepared:
     """`run` without the held-out samples that are also training samples, which would flatter it.
 
     A published set stays whole, so that its scores can be compared with other people's.
@@ -270,13 +342,12 @@ def _without_copies(run: Prepared, settings: Settings, resumed: Checkpoint | Non
         rest.notes = [*data.notes, note]
         return rest
 
-    # A run goes on with the validation set that it began with.
-    is_distinct = resumed is None or resumed.settings["distinct_validation"]
+    # A run of a release goes on with the validation set that it began with.
+    is_distinct = run.train.split_by != BY_POSITION
     return replace(
         run,
         test=distinct(run.test, "test"),
         validation=distinct(run.validation, "validation") if is_distinct else run.validation,
-        stored=run.stored | {"distinct_validation": is_distinct},
     )
 
 
@@ -285,6 +356,17 @@ def _review_data(run: Prepared, settings: Settings, shown: Progress) -> None:
     splits = {"train": run.train, "validation": validation, "test": run.test}
     check_learnable(run.train)
     shown.say(datasets.describe(splits))
+    if settings.dataset == "table" and _split_by(run) == "random" and not run.train.split_by:
+        shown.say("  split at random: if rows share a subject, name its column with --split-by")
+
+
+def _split_by(run: Prepared) -> str | None:
+    """What kept the test set apart: a column, "random", "time", or "given" by the data itself."""
+    if run.test is not None and not is_held_out(run.test):
+        return "given"
+    if run.train.groups is None and run.train.spans is not None:
+        return "time"
+    return "random" if run.train.split_by in (None, BY_POSITION) else run.train.split_by
 
 
 def _facts(run: Prepared, settings: Settings) -> dict[str, Any]:
@@ -295,6 +377,7 @@ def _facts(run: Prepared, settings: Settings) -> dict[str, Any]:
         "generated_data": run.train.generated,
         "parameters": sum(parameter.data.size for parameter in run.model.parameters()),
         "outputs": len(run.train.classes),
+        "split_by": _split_by(run),
         "train_samples": len(run.train),
         "validation_samples": 0 if run.validation is None else len(run.validation),
         "validation_baseline": None if run.validation is None else baseline(run.validation),

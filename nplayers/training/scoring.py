@@ -1,5 +1,6 @@
 """Scoring saved models on data files: the choice of held-out samples, and the report."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.dataset import Trained
 from nplayers.datasets.paths import SPLIT_NAMES
+from nplayers.datasets.splits import BY_POSITION, is_held_out
 from nplayers.datasets.statistics import repeats_by_chance, sample_hashes, warn_of_copies
 from nplayers.files import printable
 from nplayers.plotting import figure, label, optional_plots
@@ -32,6 +34,7 @@ from .metrics import (
     beside_baseline,
     metric_name,
     worded,
+    worded_interval,
 )
 from .report import finite, is_unbalanced
 from .run import CHECKPOINT
@@ -79,6 +82,12 @@ def load_split(
     options = {key: inherited[key] for key in _INHERITED if key in inherited}
     if record.dataset == "folder" and "target" in inherited:  # A table's schema has its own.
         options["target"] = inherited["target"]
+    # A record that has hashes, or no type, and does not say how it was split is of a release.
+    is_old = record.split_by is None and (record.sketch or record.dtype is None)
+    if dataset in OWN_DATA and (is_old or record.split_by == BY_POSITION):
+        options["split_by"] = BY_POSITION
+    elif source.split == "all":  # A new file need not have the column.
+        options.pop("split_by", None)
     if task not in (None, "classification"):
         options["task"] = task
     split, data = _find_split(dataset, source, options | {"like": like})
@@ -92,10 +101,10 @@ def load_split(
             data = _unseen(data, theirs)
     if record.sketch:
         return found, _unseen(data, record)
-    if record.dtype is not None and "test_size" not in source.options and "(held-out" in data.name:
+    if record.dtype is not None and "test_size" not in source.options and is_held_out(data):
         notify(
             f"{printable(path.name)} is not in its run's folder, so the default fifth is scored: "
-            "give the run's --test-size if it had one, or --split all for new data"
+            "give the run's --test-size and --split-by if it had any, or --split all for new data"
         )
     return found, data
 
@@ -191,7 +200,8 @@ def report_evaluation(
     if isinstance(scores, Evaluation):
         present = np.count_nonzero(scores.class_counts)
         unbalanced = is_unbalanced(scores.majority_share, int(present))
-        others = [pair for pair in others if unbalanced and pair[0] != "majority_share"]
+        shown = ["auc", *["balanced_accuracy"] * unbalanced]
+        others = [pair for pair in others if pair[0] in shown and math.isfinite(pair[1])]
     figures = ", ".join([f"loss {scores.loss:.4f}", *(worded(*pair) for pair in others)])
     records, listing = _listing(classes, counts, columns)
     report: dict[str, Any] = {
@@ -203,6 +213,7 @@ def report_evaluation(
         "samples": len(data),
         "skipped": list(map(relative, data.skipped)),
         **{name: finite(figure) for name, figure in scores.metrics.items()},
+        "interval": list(map(finite, scores.interval)),
         "baseline": finite(constant),
         "loss": finite(scores.loss),
         "targets" if counts is None else "classes": records,
@@ -211,8 +222,9 @@ def report_evaluation(
     if isinstance(scores, Evaluation):
         confusion = scores.confusion if len(scores.class_counts) <= _MAX_CONFUSED else None
         report["confusion"] = None if confusion is None else confusion.tolist()
+    interval = worded_interval(key, scores.interval)
     paragraphs = [
-        markdown(f"{headline}; {figures}; {beside_baseline(key, value, constant)}."),
+        markdown(f"{headline}{interval}; {figures}; {beside_baseline(key, value, constant)}."),
         markdown(f"Model: {report['model']}"),
         listing,
     ]

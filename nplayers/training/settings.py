@@ -72,6 +72,15 @@ DATA_OPTIONS = {
     ),
     "target": Option("columns", "the columns to predict", group="tables"),
     "ignore": Option("columns", "the columns that are not inputs", group="tables"),
+    "include": Option("columns", "columns that are inputs, whatever their names", group="tables"),
+    "categorical": Option("columns", "columns whose numbers are categories", group="tables"),
+    "split_by": Option(
+        "text",
+        "the column of subjects, which stay whole, or of times; or random (default: by the names)",
+        "COLUMN",
+        group="tables",
+        inherited=True,
+    ),
     "window": Option(
         "count", "cut a recording into samples of this length", "STEPS", group="tables"
     ),
@@ -150,6 +159,17 @@ class Settings(Recipe):
             for_fit=False,
         ),
     ] = "auto"
+    cv: Annotated[
+        int | None,
+        Option(
+            "count",
+            "also cross-validate: train K more models, each without one fold, and score each on it",
+            "K",
+            for_fit=False,
+            free=True,
+            in_sweep=False,
+        ),
+    ] = None
     pretrained: Annotated[
         bool | str | None,
         Option(
