@@ -17,7 +17,7 @@ from nplayers.onnx.exporting import to_onnx
 __all__ = ["to_c", "to_onnx"]
 
 STACK_BYTES = 8192
-"""More than the stack that an optimised build uses, on any target that has been tried."""
+"""More than the stack that an optimized build uses, on any target that has been tried."""
 
 # The source includes these, and a header of the same name beside it could be found first.
 _STANDARD_HEADERS = ("math", "stddef", "stdint", "string")

@@ -39,15 +39,15 @@ _SHIPPED_OF_TABLE = ("columns", "targets", "task", "length", "window", "hop", "d
 
 
 def kind_of_outputs(graph: Graph, shape: Shape) -> str:
-    """One of `OUTPUTS`, from what follows the last learnt layers.
+    """One of `OUTPUTS`, from what follows the last learned layers.
 
     Those layers are replaced by noise, so neither their weights nor the data have a say, and it
-    does not matter how the softmax or the sigmoid is spelt.
+    does not matter how the softmax or the sigmoid is spelled.
     """
     shapes, rng = graph.shapes(shape), np.random.default_rng(0)
     wanted, tail = {len(graph.nodes)}, set()
     for made, (primitive, inputs) in reversed(list(enumerate(graph.nodes, 1))):
-        if made in wanted and not _is_learnt(primitive):
+        if made in wanted and not _is_learned(primitive):
             tail.add(made)
             wanted.update(inputs)
     if not tail:
@@ -101,7 +101,7 @@ def as_logits(
     return outputs
 
 
-def _is_learnt(primitive: Primitive) -> bool:
+def _is_learned(primitive: Primitive) -> bool:
     """Whether this mixes its inputs by trained weights. Those of (1 - p, p) are only signs."""
     if not isinstance(primitive, _WEIGHTED):
         return bool(primitive.inner()) or hasattr(primitive, "numerator")

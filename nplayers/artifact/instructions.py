@@ -8,15 +8,15 @@ from .info import LOGITS, PROBABILITIES
 from .program import Program
 
 _LAYOUTS = {1: "NC", 2: "NCL", 3: "NCHW", 4: "NCDHW"}
-_COLOURS = {1: "grey", 3: "RGB"}
+_COLORS = {1: "grey", 3: "RGB"}
 _FITTINGS = {"crop": "cropped to its middle", "pad": "padded with white", "stretch": "stretched"}
 
 
 def feeding(program: Program) -> dict[str, Any] | None:
     """What is known of the input, as plain data; None for a bare vector, which explains itself."""
     shape, info, known = program.input_shape, program.trained_on.shipped(), dict[str, Any]()
-    if "shape" in (info.preprocessing or {}) and shape[0] in _COLOURS:
-        known["colour"] = _COLOURS[shape[0]]
+    if "shape" in (info.preprocessing or {}) and shape[0] in _COLORS:
+        known["colour"] = _COLORS[shape[0]]
     if info.range is not None:
         known["range"] = [float(end) for end in info.range]
     if info.columns:
@@ -50,9 +50,9 @@ def input_notes(program: Program, columns: str) -> Iterator[str]:
     elif info.guessed_scale:
         yield "Scale and normalise it as for the file that it was converted from."
         return
-    elif len(shape) == 3 and shape[0] in _COLOURS:
+    elif len(shape) == 3 and shape[0] in _COLORS:
         yield (
-            f"If it was trained on images that nplayers read, they are {_COLOURS[shape[0]]}, "
+            f"If it was trained on images that nplayers read, they are {_COLORS[shape[0]]}, "
             "from 0 to 1: divide 8-bit pixels by 255."
         )
     yield "Any normalisation is inside the model."

@@ -115,8 +115,8 @@ class Prediction(NamedTuple):
     probabilities: dict[str, float]
 
 
-class Model(Trained, Protocol):
-    """What is needed of a program."""
+class _Program(Trained, Protocol):
+    """A `Program`, whose own module imports this one."""
 
     output_shape: Shape
 
@@ -128,14 +128,14 @@ class Model(Trained, Protocol):
 
 
 class Predictor:
-    """A program's outputs as named figures, for `Program.predict` and for the command.
+    """A program's outputs as named scores, for `Program.predict` and for the command.
 
     Attributes:
-        task: What the figures are: probabilities of classes or of labels, or a regression's values.
-        names: The name of each figure. Classes or labels that share a name count as one.
+        task: What the scores are: probabilities of classes or of labels, or a regression's values.
+        names: The name of each score. Classes or labels that share a name count as one.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: _Program) -> None:
         info, shape = model.trained_on, model.output_shape
         self._model, self.task = model, info.task_for(shape)
         if self.task != "regression" and len(shape) > 1:
@@ -147,7 +147,7 @@ class Predictor:
         self._places = [places[name] for name in names]
 
     def __call__(self, batch: Array, origin: Callable[[int], str]) -> Array:
-        """A row of figures for each sample. `origin` names the one at a place, for an error."""
+        """A row of scores for each sample. `origin` names the one at a place, for an error."""
         outputs = to_host(self._model(batch))
         for place, (sample, row) in enumerate(zip(batch, outputs, strict=True)):
             if not np.isfinite(sample).all() and not fills_gaps(self._model.graph, sample[None]):
@@ -175,7 +175,7 @@ class Predictor:
         return [(self.names[place], float(probabilities[place])) for place in order]
 
 
-def predict(model: Model, inputs: Any) -> list[Any]:
+def predict(model: _Program, inputs: Any) -> list[Any]:
     """See `Program.predict`."""
     predictor, rows = Predictor(model), list[Array]()
     for batch in filter(len, _batches(model, inputs)):
@@ -188,12 +188,12 @@ def predict(model: Model, inputs: Any) -> list[Any]:
     return [Prediction(next(iter(each)), each) for each in found]
 
 
-def _batches(model: Model, inputs: Any) -> Iterator[Array]:
+def _batches(model: _Program, inputs: Any) -> Iterator[Array]:
     """The samples in one input or a list of them, in order."""
     if isinstance(inputs, str | os.PathLike):
         yield from (each.inputs for each in read_samples([os.fspath(inputs)], model, _BATCH))
     elif _is_encoded(inputs):
-        yield _picture(model, inputs)
+        yield _image(model, inputs)
     elif isinstance(inputs, list | tuple) and not (inputs and _is_numbers(inputs[0])):
         for each in inputs:
             yield from _batches(model, each)
@@ -202,7 +202,7 @@ def _batches(model: Model, inputs: Any) -> Iterator[Array]:
 
 
 def _is_encoded(value: Any) -> bool:
-    """Whether this is a picture's bytes, an open file or a PIL image."""
+    """Whether this is an image's bytes, an open file or a PIL image."""
     return isinstance(value, bytes) or hasattr(value, "read") or hasattr(value, "getbands")
 
 
@@ -210,13 +210,13 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, int | float | list | tuple | np.generic)
 
 
-def _picture(model: Model, source: Any) -> Array:
+def _image(model: _Program, source: Any) -> Array:
     if not is_picture(model.input_shape):
-        raise ValueError(f"the model takes arrays of shape {model.input_shape}, not pictures")
+        raise ValueError(f"the model takes arrays of shape {model.input_shape}, not images")
     return on_scale_of(model.preprocessing, read_image(source, preprocessing_for(model))[None])
 
 
-def _as_batch(model: Model, array: Array) -> Array:
+def _as_batch(model: _Program, array: Array) -> Array:
     """One sample or several, channels first or last. uint8 pixels may have any size."""
     if found := as_batch(array, model.input_shape):
         batch, _ = found
@@ -225,7 +225,7 @@ def _as_batch(model: Model, array: Array) -> Array:
     if array.dtype == np.uint8 and is_photograph and is_picture(model.input_shape):
         import PIL.Image
 
-        return _picture(model, PIL.Image.fromarray(array))
+        return _image(model, PIL.Image.fromarray(array))
     raise ValueError(
         f"the array has shape {array.shape}, and the model takes {model.input_shape} or a batch"
     )

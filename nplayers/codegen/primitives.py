@@ -47,64 +47,25 @@ _REDUCING = "inference/reducing.h"
 _REDUCTIONS = {"sum": "TOTAL", "mean": "TOTAL", "max": "LARGEST", "min": "SMALLEST"}
 
 
-def combine(schedule: Schedule, operation: str, *operands: View) -> View:
-    """One of combining.h's operations, on values of one rank that broadcast."""
-    inputs = [schedule.viewed(each) for each in operands]
-    shape = tuple(map(max, zip(*(each.shape for each in inputs), strict=True)))
-    order = max(inputs, key=lambda each: (each.size, each.buffer.content is None)).order
-    inputs = [schedule.arranged(each, order) for each in inputs]
-    inputs += inputs[:1] * (3 - len(inputs))
-    axes: list[Any] = []
-    for axis in reversed(order):
-        steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in inputs]
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
-            axes[-1][0] *= shape[axis]
-        elif shape[axis] > 1:
-            axes.append([shape[axis], steps])
-    if len(axes) > _MOST_AXES:
-        raise ValueError(f"C cannot broadcast to shape {shape}: it has too many axes")
-    out, then, axes = schedule.new(shape, order), no_activation(), axes or [[1, [0, 0, 0]]]
-    how = Struct("combination", [Word(operation), then, len(axes), axes])
-    schedule.call(
-        "inference/combining.h", "combine", how, *inputs, out, result=out, activation=then
-    )
-    return out
-
-
-def clip(schedule: Schedule, x: View, low: float, high: float) -> View:
-    """x between two limits: by the kernel that makes it, if that can still be asked."""
-    call = schedule.open_call(x)
-    if not (call and call.activation):
-        x = combine(schedule, "FIRST", x)
-        call = schedule.calls[-1]
-    assert call.activation
-    rectifies = (low, high) == (0, math.inf)
-    call.activation[:] = (Word("RECTIFY"), 0.0, 0.0) if rectifies else (Word("CLIP"), low, high)
-    call.activation = None
-    return x
-
-
-def apply(schedule: Schedule, x: View, name: str, expression: str, parameter: float) -> View:
-    """A C expression of `x` and `a`, which must come from this library and not from a file."""
-    name = f"apply_{name}"
-    schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorisable(expression))
-    x = schedule.arranged(x)
-    out = schedule.new(x.shape, x.order)
-    schedule.call("exponential.h", name, x.size, float(parameter), x, out)
-    return out
-
-
-def along(
-    schedule: Schedule, x: View, axes: Sequence[int], shape: Shape
-) -> tuple[View, View, tuple[int, int, int]]:
-    """`x` with `axes` together in memory, room for a result, and reducing.h's three sizes."""
-    x = schedule.viewed(x)
-    first = x.order.index(max(axes, key=x.sizes.__getitem__))
-    outer = [axis for axis in x.order[:first] if axis not in axes]
-    inner = [axis for axis in x.order[first:] if axis not in axes]
-    order = [*outer, *(axis for axis in x.order if axis in axes), *inner]
-    a, b, c = (math.prod(x.sizes[axis] for axis in part) for part in (outer, axes, inner))
-    return schedule.arranged(x, order), schedule.new(shape, order), (a, b, c)
+def emit_graph(graph: Graph, schedule: Schedule, x: View) -> View:
+    """Add the calls of a flat graph, and give its output."""
+    nodes, values = _transposes_before_pads(graph.nodes), [x]
+    readers = collections.defaultdict(list)
+    for primitive, inputs in nodes:
+        for value in inputs:
+            readers[value].append(primitive)
+    margins: dict[int, Pad] = {}
+    for made, (primitive, inputs) in enumerate(nodes, 1):
+        values[-1].buffer.shared |= len(readers[made - 1]) > 1
+        given = [values[each] for each in inputs]
+        if isinstance(primitive, Pad) and _only_pads_windows(primitive, readers[made]):
+            margins[made] = primitive
+            values.append(given[0])
+        elif isinstance(primitive, Convolution) and inputs[0] in margins:
+            values.append(_convolution(primitive, schedule, given[0], margins[inputs[0]]))
+        else:
+            values.append(emit(primitive, schedule, *given))
+    return values[-1]
 
 
 @functools.singledispatch
@@ -114,7 +75,7 @@ def emit(stage: Primitive, schedule: Schedule, /, *inputs: View) -> View:
 
 
 @emit.register
-def convolution(stage: Convolution, schedule: Schedule, x: View, pad: Pad | None = None) -> View:
+def _convolution(stage: Convolution, schedule: Schedule, x: View, pad: Pad | None = None) -> View:
     """The convolution of `x`, which its kernel first pads with the zeros of `pad`."""
     pad = pad or Pad((0,) * len(x.shape), (0,) * len(x.shape))
     placed = zip(stage.axes(pad.output_shape(x.shape)), x.shape[1:], pad.before[1:], strict=True)
@@ -196,24 +157,24 @@ def _constant(stage: Constant, schedule: Schedule, x: View) -> View:
 def _rectifier(stage: Rectifier, schedule: Schedule, x: View) -> View:
     slope = None if stage.slope is None else schedule.weights(_by_channel(stage.slope, x))
     if slope is None:
-        return clip(schedule, x, 0.0, math.inf)
+        return _clamp(schedule, x, 0.0, math.inf)
     return combine(schedule, "LEAKY", x, slope)
 
 
 @emit.register
 def _clip(stage: Clip, schedule: Schedule, x: View) -> View:
-    return clip(schedule, x, stage.low, stage.high)
+    return _clamp(schedule, x, stage.low, stage.high)
 
 
 @emit.register
 def _binarize(stage: Binarize, schedule: Schedule, x: View) -> View:
-    return apply(schedule, x, "sign", "x >= 0.0f ? 1.0f : -1.0f", 0)
+    return _apply(schedule, x, "sign", "x >= 0.0f ? 1.0f : -1.0f", 0)
 
 
 @emit.register
 def _elementwise(stage: Elementwise, schedule: Schedule, x: View) -> View:
     expression = FUNCTIONS[stage.function].c
-    return apply(schedule, x, stage.function, expression, stage.parameter)
+    return _apply(schedule, x, stage.function, expression, stage.parameter)
 
 
 @emit.register
@@ -272,7 +233,7 @@ def _pad(stage: Pad, schedule: Schedule, x: View) -> View:
 
 @emit.register
 def _take(stage: Take, schedule: Schedule, x: View) -> View:
-    x, out, sizes = along(schedule, x, [stage.axis], stage.output_shape(x.shape))
+    x, out, sizes = _along(schedule, x, [stage.axis], stage.output_shape(x.shape))
     indices = schedule.weights(np.array(stage.indices), np.int32)
     schedule.call(_REDUCING, "take", indices, len(stage.indices), *sizes, x, out)
     return out
@@ -280,7 +241,7 @@ def _take(stage: Take, schedule: Schedule, x: View) -> View:
 
 @emit.register
 def _reduce(stage: Reduce, schedule: Schedule, x: View) -> View:
-    x, out, sizes = along(schedule, x, stage.axes, stage.output_shape(x.shape))
+    x, out, sizes = _along(schedule, x, stage.axes, stage.output_shape(x.shape))
     factor = 1 / sizes[1] if stage.operation == "mean" else 1.0
     schedule.call(_REDUCING, "reduce", Word(_REDUCTIONS[stage.operation]), *sizes, factor, x, out)
     return out
@@ -288,9 +249,69 @@ def _reduce(stage: Reduce, schedule: Schedule, x: View) -> View:
 
 @emit.register
 def _softmax(stage: Softmax, schedule: Schedule, x: View) -> View:
-    x, out, sizes = along(schedule, x, [stage.axis], x.shape)
+    x, out, sizes = _along(schedule, x, [stage.axis], x.shape)
     schedule.call(_REDUCING, "softmax", int(stage.log), *sizes, x, out)
     return out
+
+
+def combine(schedule: Schedule, operation: str, *operands: View) -> View:
+    """One of combining.h's operations, on values of one rank that broadcast."""
+    inputs = [schedule.viewed(each) for each in operands]
+    shape = tuple(map(max, zip(*(each.shape for each in inputs), strict=True)))
+    order = max(inputs, key=lambda each: (each.size, each.buffer.content is None)).order
+    inputs = [schedule.arranged(each, order) for each in inputs]
+    inputs += inputs[:1] * (3 - len(inputs))
+    axes: list[Any] = []
+    for axis in reversed(order):
+        steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in inputs]
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
+            axes[-1][0] *= shape[axis]
+        elif shape[axis] > 1:
+            axes.append([shape[axis], steps])
+    if len(axes) > _MOST_AXES:
+        raise ValueError(f"C cannot broadcast to shape {shape}: it has too many axes")
+    out, then, axes = schedule.new(shape, order), no_activation(), axes or [[1, [0, 0, 0]]]
+    how = Struct("combination", [Word(operation), then, len(axes), axes])
+    schedule.call(
+        "inference/combining.h", "combine", how, *inputs, out, result=out, activation=then
+    )
+    return out
+
+
+def _clamp(schedule: Schedule, x: View, low: float, high: float) -> View:
+    """x between two limits: by the kernel that makes it, if that can still be asked."""
+    call = schedule.open_call(x)
+    if not (call and call.activation):
+        x = combine(schedule, "FIRST", x)
+        call = schedule.calls[-1]
+    assert call.activation
+    rectifies = (low, high) == (0, math.inf)
+    call.activation[:] = (Word("RECTIFY"), 0.0, 0.0) if rectifies else (Word("CLIP"), low, high)
+    call.activation = None
+    return x
+
+
+def _apply(schedule: Schedule, x: View, name: str, expression: str, parameter: float) -> View:
+    """A C expression of `x` and `a`, which must come from this library and not from a file."""
+    name = f"apply_{name}"
+    schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorisable(expression))
+    x = schedule.arranged(x)
+    out = schedule.new(x.shape, x.order)
+    schedule.call("exponential.h", name, x.size, float(parameter), x, out)
+    return out
+
+
+def _along(
+    schedule: Schedule, x: View, axes: Sequence[int], shape: Shape
+) -> tuple[View, View, tuple[int, int, int]]:
+    """`x` with `axes` together in memory, room for a result, and reducing.h's three sizes."""
+    x = schedule.viewed(x)
+    first = x.order.index(max(axes, key=x.sizes.__getitem__))
+    outer = [axis for axis in x.order[:first] if axis not in axes]
+    inner = [axis for axis in x.order[first:] if axis not in axes]
+    order = [*outer, *(axis for axis in x.order if axis in axes), *inner]
+    a, b, c = (math.prod(x.sizes[axis] for axis in part) for part in (outer, axes, inner))
+    return schedule.arranged(x, order), schedule.new(shape, order), (a, b, c)
 
 
 def _as_image(schedule: Schedule, x: View) -> View:
@@ -310,27 +331,6 @@ def _by_channel(numbers: Array, x: View) -> Array:
 
 def _reach(axis: Axis) -> int:
     return (axis.taps - 1) * axis.dilation
-
-
-def emit_graph(graph: Graph, schedule: Schedule, x: View) -> View:
-    """Add the calls of a flat graph, and give its output."""
-    nodes, values = _transposes_before_pads(graph.nodes), [x]
-    readers = collections.defaultdict(list)
-    for primitive, inputs in nodes:
-        for value in inputs:
-            readers[value].append(primitive)
-    margins: dict[int, Pad] = {}
-    for made, (primitive, inputs) in enumerate(nodes, 1):
-        values[-1].buffer.shared |= len(readers[made - 1]) > 1
-        given = [values[each] for each in inputs]
-        if isinstance(primitive, Pad) and _only_pads_windows(primitive, readers[made]):
-            margins[made] = primitive
-            values.append(given[0])
-        elif isinstance(primitive, Convolution) and inputs[0] in margins:
-            values.append(convolution(primitive, schedule, given[0], margins[inputs[0]]))
-        else:
-            values.append(emit(primitive, schedule, *given))
-    return values[-1]
 
 
 def _transposes_before_pads(nodes: Sequence[Node]) -> list[Node]:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,18 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.native import sources
 from nplayers.runtime import Graph, Primitive
+from nplayers.version import __version__
 
 from . import respro
 from .primitives import emit_graph
 from .schedule import Buffer, Call, Double, Schedule, Struct, View, Word, buffers_of, place_buffers
 
+_PACKAGE = Path(__file__).parents[1]
+
 _WORDS_A_LINE, _LINES_A_PIECE = 9, 1 << 16
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
-ARRAY_MACROS = """\
+_ARRAY_MACROS = """\
 /* Each number is one wide character of a string, which holds its 32 bits. Compilers read that
  * many times sooner than a list of numbers, and in a fraction of the memory. */
 #pragma GCC diagnostic ignored "-Woverlength-strings"
@@ -67,48 +71,6 @@ _EACH_SAMPLE = """\
         float *const output = outputs + n * {outputs}, *const memory = workspace + n * {pitch};
 {body}    }}
 """
-
-
-def literal(value: Any) -> str:
-    """A number, a word, or a nested list of them as an initialiser. None is NULL."""
-    if value is None:
-        return "NULL"
-    if isinstance(value, Word):
-        return value
-    if isinstance(value, list | tuple):
-        return f"{{{', '.join(map(literal, value))}}}"
-    if isinstance(value, Double):
-        return float.__repr__(value)
-    if isinstance(value, float):
-        with np.errstate(over="ignore"):
-            single = np.float32(value)
-        return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(
-            str(single), f"{single!s}f"
-        )
-    return str(int(value))
-
-
-def array_definition(name: str, content: Array) -> Iterator[str]:
-    """A constant array, in pieces. Its numbers are `name.at`, and it needs `ARRAY_MACROS`."""
-    kind = "float" if content.dtype.kind == "f" else "int32_t"
-    yield f"\nNUMBERS({kind}, {content.size}) {name} = {{BITS\n"
-    words = content.reshape(-1).view(np.uint32)
-    whole = len(words) - len(words) % _WORDS_A_LINE
-    for start in range(0, whole, _WORDS_A_LINE * _LINES_A_PIECE):
-        end = min(start + _WORDS_A_LINE * _LINES_A_PIECE, whole)
-        yield _lines(words[start:end].reshape(-1, _WORDS_A_LINE))
-    yield (_lines(words[None, whole:]) if whole < len(words) else "") + "};\n"
-
-
-def _lines(words: Array) -> str:
-    """Each row as a line that holds one string of escapes."""
-    escapes = np.empty((*words.shape, 10), np.uint8)
-    escapes[..., :2] = np.frombuffer(b"\\x", np.uint8)
-    for place in range(8):
-        escapes[..., 2 + place] = _DIGITS[(words >> (28 - 4 * place)) & 15]
-    lines = np.full((len(words), escapes[0].size + 3), ord('"'), np.uint8)
-    lines[:, 1:-2], lines[:, -1] = escapes.reshape(len(words), -1), ord("\n")
-    return lines.tobytes().decode("ascii")
 
 
 class CSource:
@@ -173,11 +135,11 @@ class CSource:
         yield sources.amalgamate(self._schedule.headers)
         yield from (f"\n{text}" for text in self._schedule.functions.values())
         if self._weights:
-            yield f"\n{ARRAY_MACROS}"
+            yield f"\n{_ARRAY_MACROS}"
         for buffer, name in self._weights.items():
-            yield from array_definition(name, buffer.content)
+            yield from _array_definition(name, buffer.content)
         for struct, name in self._structs.items():
-            yield f"\nstatic const {struct.type} {name} = {literal(struct.fields)};"
+            yield f"\nstatic const {struct.type} {name} = {_literal(struct.fields)};"
         yield "\n\n"
 
     def _statements(self, calls: Iterable[Call], **names: str) -> list[str]:
@@ -189,7 +151,7 @@ class CSource:
         if isinstance(argument, Struct):
             return f"&{self._structs[argument]}"
         if not isinstance(argument, View):
-            return literal(argument)
+            return _literal(argument)
         buffer = argument.buffer
         base = f"{self._weights[buffer]}.at" if buffer in self._weights else buffer.name or "memory"
         offset = self._offsets.get(buffer, 0) + argument.offset
@@ -219,11 +181,12 @@ def generate(graph: Graph, input_shape: Shape, compact: bool = False) -> CSource
 
 
 def fingerprint(graph: Graph, input_shape: Shape) -> str:
-    """A name for the text that `generate` would give, found in a fraction of its time."""
-    digest = hashlib.sha256(repr([input_shape, [each.c for each in FUNCTIONS.values()]]).encode())
-    for folder in (sources.FOLDER, sources.FOLDER / "inference", Path(__file__).parent):
-        for path in sorted(folder.glob("*.*")):
-            digest.update(path.read_bytes())
+    """A name for the text that `generate` would give, found in a fraction of its time.
+
+    It covers every file of the package, so it does not matter which of them the generator uses.
+    """
+    generator = __version__, sorted(_stamps(_PACKAGE)), [each.c for each in FUNCTIONS.values()]
+    digest = hashlib.sha256(repr([input_shape, generator]).encode())
 
     def add(value: Any) -> None:
         if isinstance(value, Primitive):
@@ -240,6 +203,58 @@ def fingerprint(graph: Graph, input_shape: Shape) -> str:
 
     add(graph)
     return digest.hexdigest()
+
+
+def _literal(value: Any) -> str:
+    """A number, a word, or a nested list of them as an initializer. None is NULL."""
+    if value is None:
+        return "NULL"
+    if isinstance(value, Word):
+        return value
+    if isinstance(value, list | tuple):
+        return f"{{{', '.join(map(_literal, value))}}}"
+    if isinstance(value, Double):
+        return float.__repr__(value)
+    if isinstance(value, float):
+        with np.errstate(over="ignore"):
+            single = np.float32(value)
+        return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(
+            str(single), f"{single!s}f"
+        )
+    return str(int(value))
+
+
+def _array_definition(name: str, content: Array) -> Iterator[str]:
+    """A constant array, in pieces. Its numbers are `name.at`, and it needs `_ARRAY_MACROS`."""
+    kind = "float" if content.dtype.kind == "f" else "int32_t"
+    yield f"\nNUMBERS({kind}, {content.size}) {name} = {{BITS\n"
+    words = content.reshape(-1).view(np.uint32)
+    whole = len(words) - len(words) % _WORDS_A_LINE
+    for start in range(0, whole, _WORDS_A_LINE * _LINES_A_PIECE):
+        end = min(start + _WORDS_A_LINE * _LINES_A_PIECE, whole)
+        yield _lines(words[start:end].reshape(-1, _WORDS_A_LINE))
+    yield (_lines(words[None, whole:]) if whole < len(words) else "") + "};\n"
+
+
+def _lines(words: Array) -> str:
+    """Each row as a line that holds one string of escapes."""
+    escapes = np.empty((*words.shape, 10), np.uint8)
+    escapes[..., :2] = np.frombuffer(b"\\x", np.uint8)
+    for place in range(8):
+        escapes[..., 2 + place] = _DIGITS[(words >> (28 - 4 * place)) & 15]
+    lines = np.full((len(words), escapes[0].size + 3), ord('"'), np.uint8)
+    lines[:, 1:-2], lines[:, -1] = escapes.reshape(len(words), -1), ord("\n")
+    return lines.tobytes().decode("ascii")
+
+
+def _stamps(folder: str | Path) -> Iterator[tuple[str, int, int]]:
+    """Each file's name, size and time, by which Python too tells that a source has changed."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_file():
+                yield entry.name, entry.stat().st_size, entry.stat().st_mtime_ns
+            elif entry.is_dir() and entry.name != "__pycache__":
+                yield from _stamps(entry.path)
 
 
 def _indented(lines: Iterable[str], levels: int) -> str:

@@ -29,51 +29,6 @@ _WEIGHT_COST, _TRANSFORM_COST = 6, 8
 _BAND_FLOATS = 1 << 14
 
 
-def winograd_planes(weight: Array, side: int) -> Array:
-    """G k Gᵀ, packed as winograd.h takes it."""
-    points = np.array([0, 1, -1] if side == 2 else [0, 0.625, -0.625, 1.5, -1.5])
-    distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
-    if side == 2:
-        distances = np.abs(distances)  # There the sign is in Bᵀ.
-    g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
-    planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
-    for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
-        first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
-        planes = (first + second + third).swapaxes(0, 1)
-    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
-    return np.pad(panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
-
-
-def panels(matrices: Array) -> Array:
-    """(count, depth, columns) as (count, panels, depth, PANEL)."""
-    count, depth, columns = matrices.shape
-    return whole_panels(matrices).reshape(count, depth, parts(columns, PANEL), PANEL).swapaxes(1, 2)
-
-
-def whole_panels(array: Array) -> Array:
-    """With zeros after each row, up to a multiple of PANEL."""
-    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % PANEL)])
-
-
-def pieces(blocks: Array, own: Array) -> tuple[Array, Array]:
-    """The table (blocks, pieces, columns) and the weights of banded.h.
-
-    `blocks` is (count, rows, window), and `own` has the place in a window of each row's number.
-    """
-    spare = -len(own) % _PIECE_ROWS
-    rows = whole_panels(np.pad(blocks, [(0, 0), (0, spare), (0, 0)]))
-    split = rows.reshape(len(blocks), -1, _PIECE_ROWS, rows.shape[-1] // PANEL, PANEL)
-    used = split.any(axis=(2, 4))
-    kept = (used.cumsum(axis=-1) > 0) & (used[..., ::-1].cumsum(axis=-1)[..., ::-1] > 0)
-    kept[0, 0, 0] |= not kept.any()  # C has no empty arrays.
-    first, count = kept.argmax(axis=-1), kept.sum(axis=-1)
-    table = np.empty((*count.shape, 3 + _PIECE_ROWS), np.int32)
-    table[..., 0] = _PIECE_ROWS * (count.cumsum().reshape(count.shape) - count)
-    table[..., 1], table[..., 2] = first * PANEL, (first + count) * PANEL
-    table[..., 3:] = np.pad(own, (0, spare)).reshape(-1, _PIECE_ROWS)
-    return table, split.swapaxes(2, 3)[kept]
-
-
 class Filters(NamedTuple):
     """A convolution: its weight (outputs, channels / groups, *taps), its bias and its window."""
 
@@ -112,21 +67,17 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     if not schedule.compact and (pixels := sizes.widening(PANEL)) > 1:
         weight, sizes = widened_filters(weight, pixels, sizes.x[3]), sizes.widened(pixels)
         bias, outputs = None if bias is None else np.tile(to_host(bias), pixels), len(weight)
-    if side := 0 if schedule.compact else _winograd_side(sizes):
-        header, kernel = "winograd.h", f"winograd_{side}_block"
-        packed = winograd_planes(weight, side)
-        window = geometry.blocks(sizes, side, tasks=1)
-    elif sizes.depthwise:
-        header, kernel = "depthwise.h", "depthwise_patch"
-        packed = whole_panels(weight.reshape(outputs, -1).T)
-        window = geometry.patches(sizes, tasks=1)
+    side = 0 if schedule.compact else _winograd_side(sizes)
+    method, window = geometry.choose_kernel(sizes, side, tasks=1)
+    if method == "winograd":
+        kernel, packed = f"winograd_{side}_block", _winograd_planes(weight, side)
+    elif method == "depthwise":
+        kernel, packed = "depthwise_patch", _whole_panels(weight.reshape(outputs, -1).T)
     else:
-        header, kernel = "direct.h", "direct_patch"
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
-        packed = panels(by_group.reshape(groups, -1, outputs // groups))
-        window = geometry.patches(sizes, tasks=1)
+        kernel, packed = "direct_patch", _panels(by_group.reshape(groups, -1, outputs // groups))
         window.scratch *= sizes.padded  # Without padding, inputs are read in place.
-    schedule.headers[header] = None
+    schedule.headers[f"{method}.h"] = None
     x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
     added = None if bias is None else np.pad(to_host(bias), (0, PANEL))
     arguments = _Arguments(
@@ -162,7 +113,7 @@ def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> Vie
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
     out, then = schedule.new((len(matrix),)), no_activation()
-    arrays = x, schedule.weights(whole_panels(matrix)), schedule.weights(bias), out
+    arrays = x, schedule.weights(_whole_panels(matrix)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])
     schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
     return out
@@ -187,6 +138,25 @@ def pool(schedule: Schedule, x: View, axes: Axes, count_include_pad: bool | None
     if not _pool_in_convolution(schedule, x, window, factors, out):
         schedule.call(_HEADER, "pool", Struct("window", _fields(window)), x, factors, out)
     return out
+
+
+def pieces(blocks: Array, own: Array) -> tuple[Array, Array]:
+    """The table (blocks, pieces, columns) and the weights of banded.h.
+
+    `blocks` is (count, rows, window), and `own` has the place in a window of each row's number.
+    """
+    spare = -len(own) % _PIECE_ROWS
+    rows = _whole_panels(np.pad(blocks, [(0, 0), (0, spare), (0, 0)]))
+    split = rows.reshape(len(blocks), -1, _PIECE_ROWS, rows.shape[-1] // PANEL, PANEL)
+    used = split.any(axis=(2, 4))
+    kept = (used.cumsum(axis=-1) > 0) & (used[..., ::-1].cumsum(axis=-1)[..., ::-1] > 0)
+    kept[0, 0, 0] |= not kept.any()  # C has no empty arrays.
+    first, count = kept.argmax(axis=-1), kept.sum(axis=-1)
+    table = np.empty((*count.shape, 3 + _PIECE_ROWS), np.int32)
+    table[..., 0] = _PIECE_ROWS * (count.cumsum().reshape(count.shape) - count)
+    table[..., 1], table[..., 2] = first * PANEL, (first + count) * PANEL
+    table[..., 3:] = np.pad(own, (0, spare)).reshape(-1, _PIECE_ROWS)
+    return table, split.swapaxes(2, 3)[kept]
 
 
 def _pool_in_convolution(
@@ -241,6 +211,34 @@ def _winograd_side(sizes: Geometry) -> int:
         each_plane = pairs * (tiles + _WEIGHT_COST) + tiles * widths * _TRANSFORM_COST
         costs[side] = (side + 2) ** 2 * each_plane
     return min(costs, key=costs.__getitem__)
+
+
+def _winograd_planes(weight: Array, side: int) -> Array:
+    """G k Gᵀ, packed as winograd.h takes it."""
+    points = np.array([0, 1, -1] if side == 2 else [0, 0.625, -0.625, 1.5, -1.5])
+    distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
+    if side == 2:
+        distances = np.abs(distances)  # There the sign is in Bᵀ.
+    g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
+    planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
+    for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
+        first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
+        planes = (first + second + third).swapaxes(0, 1)
+    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
+    return np.pad(_panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
+
+
+def _panels(matrices: Array) -> Array:
+    """(count, depth, columns) as (count, panels, depth, PANEL)."""
+    count, depth, columns = matrices.shape
+    return (
+        _whole_panels(matrices).reshape(count, depth, parts(columns, PANEL), PANEL).swapaxes(1, 2)
+    )
+
+
+def _whole_panels(array: Array) -> Array:
+    """With zeros after each row, up to a multiple of PANEL."""
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % PANEL)])
 
 
 def _fields(struct: Any) -> list[Any]:

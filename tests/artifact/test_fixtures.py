@@ -11,6 +11,7 @@ import nplayers as nl
 from nplayers.artifact import hdf5
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.runtime import KINDS
+from tests.support.primitives import EXAMPLES
 from tests.support.tampering import FIXTURES, description, places
 
 SPECIFICATION = (FIXTURES.parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
@@ -60,6 +61,7 @@ def test_the_fixtures_hold_every_kind():
     trees = [description(path) for path in FIXTURES.parent.glob("v*/model.h5")]
     kinds = {node[key] for tree in trees for node, key in places(tree) if key == "kind"}
     assert kinds == {name for name, kind in KINDS.items() if kind.version <= RELEASED}
+    assert kinds | set(EXAMPLES) == set(KINDS)
     assert hdf5.FORMAT_VERSION - RELEASED in (0, 1)
 
 
@@ -76,3 +78,10 @@ def test_the_specifications_reader_runs_the_fixtures_collapsed_stage(rng):
     (stage,) = (s for s in nl.load(path).stages if s.kind == "collapsed")
     x = rng.standard_normal((1, 2, 4, 5, 2), np.float32)
     np.testing.assert_allclose(manual["run"]([described], x[0]), stage.run(x)[0], 1e-4, 1e-5)
+
+
+def test_a_file_without_a_record_says_in_its_report_what_its_outputs_are(tmp_path):
+    tree = hdf5.read(FIXTURES / "model.h5", "artifact", hdf5.Limits())
+    assert nl.load(FIXTURES / "model.h5").trained_on.outputs == "logits"
+    hdf5.write(tmp_path / "model.h5", "artifact", tree | {"report": {"outputs": "probabilities"}})
+    assert nl.load(tmp_path / "model.h5").trained_on.outputs == "probabilities"

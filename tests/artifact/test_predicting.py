@@ -68,7 +68,7 @@ def test_a_regression_gives_its_values():
 
 @pytest.mark.parametrize(
     ("inputs", "cause"),
-    [(np.ones(4), r"shape \(4,\)"), ([np.nan, 1.0], "NaN"), (b"\x89PNG", "not pictures")],
+    [(np.ones(4), r"shape \(4,\)"), ([np.nan, 1.0], "NaN"), (b"\x89PNG", "not images")],
 )
 def test_a_mistake_is_named(inputs, cause):
     with pytest.raises(ValueError, match=cause):

@@ -21,6 +21,7 @@ from nplayers.export import STACK_BYTES
 from nplayers.native import BuildError
 from nplayers.runtime import Node
 from tests.support.c_programs import SANITIZED, STRICT, assert_close, check, need, shell, write
+from tests.support.primitives import all_examples, side_by_side
 
 rng = np.random.default_rng(0)
 # Large enough to split a block, and small enough that NumPy's float32 is still a reference.
@@ -42,15 +43,6 @@ def same(inputs, outputs, **options):
 
 def graph(*nodes):
     return rt.Graph([Node(primitive, tuple(inputs)) for primitive, *inputs in nodes])
-
-
-def side_by_side(shape, chains):
-    """One program with the outputs of all the chains, so that one build tries them all."""
-    nodes, ends = [], []
-    for chain in chains:
-        size = int(np.prod(rt.Graph.of(chain).output_shape(shape)))
-        ends.append(rt.graph.splice(nodes, [*chain, rt.Reshape((size,))], 0))
-    return Program([rt.Graph([*nodes, Node(rt.Concat(0), tuple(ends))])], shape)
 
 
 def pictures():
@@ -138,7 +130,7 @@ def samples(program, count=2):
 
 @pytest.fixture(scope="module")
 def cases():
-    found = [(program, samples(program)) for program in (pictures(), other_ranks())]
+    found = [(program, samples(program)) for program in (pictures(), other_ranks(), all_examples())]
     scales = np.float32([1, 0, 1e-24, 1e6]).reshape(-1, 1, 1, 1)
     for block in (respro("layers", False), respro("collapse", False), respro("collapse", True)):
         found.append((block, samples(block, 4) * scales))
@@ -359,6 +351,18 @@ def test_programs_that_differ_in_one_number_are_built_apart():
     other = np.where(np.arange(4) == 3, np.float32(0), weight)
     chains = [[rt.Dense(weight)], [rt.Dense(other)], [rt.Clip(0, 1)], [rt.Clip(0, 1.0000001)], []]
     assert len({codegen.fingerprint(rt.Graph.of(chain), (4,)) for chain in chains}) == len(chains)
+
+
+def test_a_change_to_any_file_of_the_package_is_built_apart(monkeypatch, tmp_path):
+    monkeypatch.setattr(codegen.source, "_PACKAGE", tmp_path)
+    (tmp_path / "new").mkdir()
+    names = [codegen.fingerprint(rt.Graph([]), (4,))]
+    for time, text in enumerate(["a = 1", "a = 2"]):
+        (path := tmp_path / "new" / "topic.py").write_text(text)
+        os.utime(path, (time, time))
+        names.append(codegen.fingerprint(rt.Graph([]), (4,)))
+    assert len(set(names)) == 3
+    assert codegen.fingerprint(rt.Graph([]), (4,)) == names[-1]
 
 
 def test_without_a_compiler_the_error_says_what_to_install(monkeypatch, tmp_path):

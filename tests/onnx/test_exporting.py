@@ -11,6 +11,7 @@ from nplayers.export import to_onnx
 from nplayers.kernels import banded
 from nplayers.runtime import KINDS
 from nplayers.runtime.graph import chain
+from tests.support.primitives import all_examples
 from tests.support.tampering import FIXTURES
 
 onnx = pytest.importorskip("onnx")
@@ -49,6 +50,10 @@ def agrees(exported, rng):
             np.testing.assert_allclose(run(batch), expected, 0, tolerance, strict=True)
 
     return check
+
+
+def test_the_examples_of_the_primitives(agrees):
+    agrees(all_examples())
 
 
 def test_every_kind_of_stage_in_one_model(exported):

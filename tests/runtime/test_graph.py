@@ -1,5 +1,6 @@
 """Graphs of primitives: running, cutting, and what a linear one says of itself."""
 
+import pickle
 import tracemalloc
 
 import h5py
@@ -136,6 +137,35 @@ def test_the_lowest_version_is_written(stage, version, tmp_path):
     nl.Program([rt.Skip([stage])], SHAPE).save(tmp_path / "model.h5")
     with h5py.File(tmp_path / "model.h5") as file:
         assert file.attrs["format_version"] == version
+
+
+def test_a_skip_must_keep_its_shape_although_a_sum_would_broadcast():
+    with pytest.raises(ValueError, match="keep that shape"):
+        nl.Program([rt.Skip([rt.Reduce("mean", (1,))])], SHAPE)
+
+
+def test_what_is_used_twice_stays_one_array(rng, tmp_path):
+    weight = rng.standard_normal((4, 4))
+    tied = [rt.Dense(weight), rt.Skip([rt.Binarize(), rt.Dense(weight, np.ones(4))])]
+    program = nl.Program(tied, (4,))
+    for each in (program, program.to("cpu"), pickle.loads(pickle.dumps(program))):
+        first, second = (s.weight for s in each.graph.inner() if isinstance(s, rt.Dense))
+        assert first is second and first.dtype == np.float32
+    program.save(tmp_path / "model.h5")
+    x = rng.standard_normal((2, 4))
+    np.testing.assert_array_equal(nl.load(tmp_path / "model.h5")(x), program(x))
+
+
+@pytest.mark.parametrize("inputs", [(0, 1), (1, 0)])
+def test_a_residual_exports_alike_before_and_after_saving(inputs, tmp_path):
+    program = nl.Program(rt.Graph([(rt.Binarize(), [0]), (rt.Add(), inputs)]), SHAPE)
+    assert [stage.kind for stage in program.stages] == ["skip"]
+    program.save(tmp_path / "model.h5")
+    texts = set()
+    for each in (program, nl.load(tmp_path / "model.h5")):
+        nl.export.to_c(each, tmp_path / "net.c")
+        texts.add((tmp_path / "net.c").read_text())
+    assert len(texts) == 1
 
 
 def test_the_summary_shows_the_wiring(rng):

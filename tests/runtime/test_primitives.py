@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.layers import lower
-from nplayers.runtime.graph import chain
-from tests.support import random_layers
+from nplayers.runtime.graph import Graph, chain
+from tests.support import primitives, random_layers
 from tests.support.checks import assert_close, shaken
 from tests.support.random_layers import sample_shape, seeded
 
@@ -36,3 +37,13 @@ def test_matrix_and_norm(axes):
     for stage, shape, matrix in linear_primitives(axes):
         assert_close(stage.matrix(shape).toarray(), matrix)
         assert np.linalg.norm(matrix, 2) <= stage.norm(shape) * (1 + 1e-12)
+
+
+@pytest.mark.parametrize("kind", primitives.EXAMPLES)
+def test_an_example_gives_its_formula_also_from_a_file(kind, rng, tmp_path):
+    stage, formula = primitives.EXAMPLES[kind]
+    assert kind in [stage.kind, *(node.primitive.kind for node in Graph.of([stage]).nodes)]
+    x = rng.standard_normal((3, *primitives.SHAPE))
+    nl.Program([stage], primitives.SHAPE, np.float64).save(tmp_path / "model.h5")
+    for run in (stage.run, nl.load(tmp_path / "model.h5")):
+        np.testing.assert_allclose(run(x), formula(x), 1e-12, 1e-12, strict=True)
