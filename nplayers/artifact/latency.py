@@ -1,6 +1,5 @@
 """A program's way through a single sample on the CPU, worked out once."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -38,7 +37,7 @@ def for_one_sample(graph: Graph, shape: Shape) -> _Kernel:
         size = max(map(math.prod, (after, *before, *(each.shape for each in primitive.arrays()))))
         make = _KERNELS.get(type(primitive)) if size <= _SMALL else None
         kernels.append((make and make(primitive, *before)) or primitive.run)
-    return functools.partial(graph.evaluate, kernels)
+    return graph.with_functions(kernels)
 
 
 def _convolution(stage: Convolution, shape: Shape) -> _Kernel | None:

@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,10 @@ from .joins import Add
 from .primitive import Field, Join, Place, Primitive, ShapeError, Stages, as_shape, cached
 
 _T = TypeVar("_T")
+
+# A node's function, with the numbers of the newest value, of its inputs and of those that die
+# there. Most nodes need none of that, as they alone read the newest value; so they run sooner.
+_Call: TypeAlias = tuple[Callable[..., Any], tuple[int, Sequence[int], Sequence[int]] | None]
 
 # Skips within skips are walked by recursion, so those deeper than this stay a flat graph.
 _DEEPEST_SKIP = 24
@@ -93,17 +97,11 @@ class Graph(Primitive):
         return self.shapes(shape)[-1]
 
     def run(self, x: Array) -> Array:
-        return self.evaluate(self._runs, x)
+        return _evaluate(self._calls, x)
 
-    def evaluate(self, functions: Iterable[Callable[..., _T]], x: _T) -> _T:
-        """The output, with a function for each node. Each value is dropped after its last use."""
-        values: list[Any] = [x]
-        read = values.__getitem__
-        for function, (_, inputs), dead in zip(functions, self.nodes, self.last_uses, strict=True):
-            values.append(function(*map(read, inputs)))
-            for value in dead:
-                values[value] = None
-        return values[-1]  # type: ignore[no-any-return]
+    def with_functions(self, functions: Iterable[Callable[..., _T]]) -> Callable[[_T], _T]:
+        """What `run` would be with these functions, one for each node, in place of theirs."""
+        return functools.partial(_evaluate, self._paired(functions))
 
     def multiply_adds(self, shape: Shape) -> int:
         shapes = self.shapes(shape)
@@ -199,11 +197,18 @@ class Graph(Primitive):
             paths = zip(inputs, terms, before, strict=True)
             return functools.reduce(add, (extend(x, t, at) if t else x for x, t, at in paths))
 
-        return self.evaluate([functools.partial(through, node) for node in self.nodes], start)
+        return self.with_functions(functools.partial(through, node) for node in self.nodes)(start)
+
+    def _paired(self, functions: Iterable[Callable[..., Any]]) -> list[_Call]:
+        rows = enumerate(zip(functions, self.nodes, self.last_uses, strict=True))
+        return [
+            (function, None if inputs == (place,) and dead else (place, inputs, dead))
+            for place, (function, (_, inputs), dead) in rows
+        ]
 
     @cached
-    def _runs(self) -> list[Callable[..., Array]]:
-        return [node.primitive.run for node in self.nodes]
+    def _calls(self) -> list[_Call]:
+        return self._paired(node.primitive.run for node in self.nodes)
 
     @cached
     def _shapes(self) -> dict[Shape, Sequence[Shape]]:
@@ -315,6 +320,21 @@ def as_stored(graph: Graph, shape: Shape) -> Graph:
     for start, stop in _skips(graph, shape):
         nodes[stop - 1] = nodes[stop - 1]._replace(inputs=(stop - 1, start))
     return graph if tuple(nodes) == graph.nodes else _wired(nodes)
+
+
+def _evaluate(calls: Sequence[_Call], x: _T) -> _T:
+    """The last value, with each of the others dropped after its last use."""
+    values: dict[int, _T] = {}
+    for function, wiring in calls:
+        if wiring is None:
+            x = function(x)
+        else:
+            newest, inputs, dead = wiring
+            values[newest] = x
+            x = function(*map(values.__getitem__, inputs))
+            for value in dead:
+                del values[value]
+    return x
 
 
 def _spans(nodes: Sequence[Node], first: int, last: int) -> Iterator[tuple[int, int]]:
