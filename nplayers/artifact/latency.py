@@ -3,12 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Shape
 from nplayers.kernels import single
+from nplayers.kernels.single import Kernel
 from nplayers.runtime import (
     Add,
     AveragePool,
@@ -21,15 +21,13 @@ from nplayers.runtime import (
     Reshape,
 )
 
-_Kernel: TypeAlias = Callable[..., Array]
-
 # Past this many numbers in a node's arrays, the usual kernels' tiles, threads and Winograd pay.
 _SMALL = 1 << 18
 # Each tap of a pooling costs a call.
 _FEW_TAPS = 3
 
 
-def for_one_sample(graph: Graph, shape: Shape) -> _Kernel:
+def for_one_sample(graph: Graph, shape: Shape) -> Kernel:
     """A function that does what `graph.run` does for a batch of one, with far fewer calls."""
     shapes, kernels = graph.shapes(shape), []
     for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
@@ -40,13 +38,13 @@ def for_one_sample(graph: Graph, shape: Shape) -> _Kernel:
     return graph.with_functions(kernels)
 
 
-def _convolution(stage: Convolution, shape: Shape) -> _Kernel | None:
+def _convolution(stage: Convolution, shape: Shape) -> Kernel | None:
     if stage.groups > 1 or stage.workspace(shape) > _SMALL:
         return None
     return single.convolver(stage.weight, stage.bias, stage.axes(shape))
 
 
-def _pool(stage: AveragePool | MaxPool, shape: Shape) -> _Kernel | None:
+def _pool(stage: AveragePool | MaxPool, shape: Shape) -> Kernel | None:
     axes = stage.axes(shape)
     if any(axis.start or axis.extent > axis.size or axis.taps > _FEW_TAPS for axis in axes):
         return None
@@ -55,11 +53,11 @@ def _pool(stage: AveragePool | MaxPool, shape: Shape) -> _Kernel | None:
     return single.pooler(np.add, axes, 1 / math.prod(stage.kernel_size))
 
 
-def _rectifier(stage: Rectifier, shape: Shape) -> _Kernel | None:
+def _rectifier(stage: Rectifier, shape: Shape) -> Kernel | None:
     return single.relu if stage.slope is None else None
 
 
-_KERNELS: dict[type, Callable[..., _Kernel | None]] = {
+_KERNELS: dict[type, Callable[..., Kernel | None]] = {
     Convolution: _convolution,
     AveragePool: _pool,
     MaxPool: _pool,

@@ -14,6 +14,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 
 _T = TypeVar("_T")
+_INTEGER = int | np.integer
 
 
 class cached(Generic[_T]):
@@ -48,11 +49,11 @@ class ShapeError(ValueError):
 def as_shape(values: Any, name: str, least: int = 1) -> Shape:
     """`values` as a tuple of Python integers, none below `least`."""
     shape = tuple(values)
-    if any(isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least for n in shape):
+    if any(isinstance(n, bool) or not isinstance(n, _INTEGER) or n < least for n in shape):
         raise ValueError(f"{name} must be whole numbers of at least {least}, not {shape}")
     if max(shape, default=0) >= 2**31:
         raise ValueError(f"{name} must be below 2**31, not {shape}")
-    return tuple(int(n) for n in shape)
+    return tuple(map(int, shape))
 
 
 def as_number(value: Any, name: str, finite: bool = True) -> float:
