@@ -76,7 +76,7 @@ def load(
         white: The value of white in image files of more than 8 bits, such as 1023.
         task: "classification", "multilabel" or "regression". By default classification, unless
             a .ts file or the table of `like` says otherwise.
-        like: An artifact, a checkpoint or a data set, whose preprocessing and class numbers to follow.
+        like: An artifact, a checkpoint or a data set, whose preprocessing and classes to follow.
         options: `labels` ("fine" or "coarse") for cifar100, and "folders" for folder;
             `skip_unreadable` for folder and
             tiny-imagenet; `test_size` for folder, npz and table; `size` and `seed` for shapes;
