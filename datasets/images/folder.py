@@ -1,9 +1,11 @@
 """Pictures in one folder a class or with a table of labels, with or without splits."""
 
 import contextlib
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,9 @@ from ..archives import unpack
 from ..dataset import Dataset, MissingSplit, Targets
 from ..paths import SPLITS, as_names, find_files, image_files, read_lines
 from ..published.download import Root, existing
-from ..splits import Plan, held_out_by_name, plan_split
+from ..splits import BY_POSITION, Plan, balanced_split, held_out_by_name, plan_split
+from ..statistics import hashes_of
+from ..tables.columns import Choices, Division
 from ..tables.rows import Dialect
 from .decoding import Listing, decoded_dataset
 from .labels import Labelled, find_tables, labels_from_tables
@@ -46,6 +50,7 @@ class _Selection(NamedTuple):
     listing: Listing
     targets: Targets
     plan: Plan
+    division: Division
     examples: list[str]
     notes: list[str]
 
@@ -58,6 +63,7 @@ def folder_splits(
     target: str | Sequence[str] = (),
     labels: str | None = None,
     test_size: float = 0.2,
+    split_by: str | None = None,
     skip_unreadable: bool = False,
     encoding: str | None = None,
     decimal: str | None = None,
@@ -79,11 +85,15 @@ def folder_splits(
     has_classes = len({folder.name for folders in layout.values() for folder in folders}) > 1
     dialect = Dialect(encoding, decimal, sheet)
     tables_in = [] if labels else nested
-    if labelled := labels_from_tables(tables_in, has_classes, as_names(target), task, dialect):
-        select = functools.partial(_select_rows, given, labelled)
+    choices = Choices(split_by=split_by)
+    labelled = labels_from_tables(tables_in, has_classes, as_names(target), task, dialect, choices)
+    if labelled:
+        select = functools.partial(_select_rows, given, labelled, split_by)
+    elif choices.split_column:
+        raise ValueError(f"--split-by names a column of a table of labels, and {given} has none")
     elif layout and not target and not _is_meant_for_table(top, layout):
         check_layout(top, layout, is_confirmed=bool(labels or class_list(top)))
-        select = functools.partial(_select_folders, given, top, layout)
+        select = functools.partial(_select_folders, given, top, layout, split_by)
     else:
         raise ValueError(_why_unlabelled(given, top, bool(target)))
 
@@ -92,17 +102,42 @@ def folder_splits(
         everything = select("all", test_size)
         return _natural_size(everything.examples, (path for path, _ in everything.listing()))
 
-    def read(split: str) -> Dataset:
-        listing, targets, plan, _, notes = select(split, test_size)
+    @functools.cache
+    def decode(parts: tuple[str, ...], split: str) -> Dataset:
+        listing, targets, plan, division, _, notes = select(split, test_size)
         if not any(listing()):
-            raise MissingSplit(f"{given} has too few pictures for a {split} split")
+            raise MissingSplit(f"{given} has too few images for a {split} split")
         size = natural_size() if framing.image_size is None else ()
         preprocessing = framing.preprocessing((3, *size))
-        subject = f"{top} {split} {test_size}"
         dataset = decoded_dataset(
-            listing, subject, targets, plan.name, preprocessing, skip_unreadable
+            listing, f"{top} {parts}", targets, plan.name, preprocessing, skip_unreadable
         )
-        dataset.notes = notes
+        skipped = set(dataset.skipped)
+        # Files are drawn by their names, so that the split does not depend on the image size.
+        names = (path.removeprefix(str(top)) for path, _ in listing() if path not in skipped)
+        dataset.keys = hashes_of(os.fsencode(name.replace(os.sep, "/")) for name in names)
+        rows = np.fromiter((row for path, row in listing() if path not in skipped), np.intp)
+        dataset.groups, dataset.times = (None if v is None else v[rows] for v in division[1:])
+        dataset.split_by, dataset.notes = division.split_by, notes
+        return dataset
+
+    @functools.cache
+    def divide(dataset: Dataset) -> tuple[Dataset, Dataset]:
+        kept = len(np.unique(dataset.labels)) if dataset.task == "classification" else 1
+        return balanced_split(dataset, test_size if len(dataset) > kept else 0)
+
+    def read(split: str) -> Dataset:
+        plan = select(split, test_size).plan
+        if not plan.is_divided:
+            dataset = decode(tuple(plan.parts), split)
+        elif split_by == BY_POSITION:
+            dataset = decode((split, str(test_size)), split)
+        else:
+            dataset = divide(decode(tuple(plan.parts), "train"))[split == "test"]
+        if not len(dataset):
+            raise MissingSplit(f"{given} has too few images for a {split} split")
+        dataset = copy.copy(dataset)
+        dataset.name = plan.name
         return dataset
 
     return read
@@ -131,41 +166,54 @@ def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
     return f"{given} has no class folders with pictures, such as cats/1.jpg, and {table}"
 
 
-def _select_rows(given: Path, labelled: Labelled, split: str, test_size: float) -> _Selection:
-    top, paths, splits, targets, notes = labelled
+def _plan(
+    given: Path, present: Collection[str], split_by: str | None, split: str, test_size: float
+) -> Plan:
+    """With `split_by`, the stored splits count as one."""
+    if split_by in (None, BY_POSITION) or len(present) == 1:
+        return plan_split(given, present, split, test_size)
+    return plan_split(given, ["train"], split, test_size)._replace(parts=list(present))
+
+
+def _select_rows(
+    given: Path, labelled: Labelled, split_by: str | None, split: str, test_size: float
+) -> _Selection:
+    top, paths, splits, targets, division, notes = labelled
     listed = read_lines(path) if (path := class_list(top)) else []
     if targets.task == "classification" and sorted(listed) == sorted(targets.names):
         numbers = np.array([listed.index(name) for name in targets.names], np.int64)
         targets = Targets(numbers[targets.labels], listed, targets.task)
     present = [part for part in SPLITS if part in splits]
-    plan = plan_split(given, present, split, test_size)
+    plan = _plan(given, present, split_by, split, test_size)
     groups: dict[int, list[int]] = {}
     for row in range(len(paths)):
         group = int(targets.labels[row]) if targets.task == "classification" else 0
         groups.setdefault(group, []).append(row)
     rows = [row for row, part in enumerate(splits) if part in plan.parts]
-    if plan.is_divided:
+    if plan.is_divided and split_by == BY_POSITION:
         rows = []
         for members in groups.values():
             is_held_out = held_out_by_name((paths[row] for row in members), top, test_size)
             rows += [row for row in members if is_held_out(paths[row]) == (split == "test")]
         rows.sort()
     examples = [paths[row] for members in groups.values() for row in members[:_MEASURED_PER_CLASS]]
-    return _Selection(lambda: ((paths[row], row) for row in rows), targets, plan, examples, notes)
+    return _Selection(
+        lambda: ((paths[row], row) for row in rows), targets, plan, division, examples, notes
+    )
 
 
 def _select_folders(
-    given: Path, top: Path, layout: Layout, split: str, test_size: float
+    given: Path, top: Path, layout: Layout, split_by: str | None, split: str, test_size: float
 ) -> _Selection:
     names = classes_by_folder(layout)
     classes = ordered_classes(top, set(names.values()))
     numbers = {name: number for number, name in enumerate(classes)}
-    plan = plan_split(given, layout, split, test_size)
+    plan = _plan(given, layout, split_by, split, test_size)
 
     def listing() -> Iterator[tuple[str, int]]:
         for folder, home in (pair for part in plan.parts for pair in layout[part].items()):
             files = image_files(home)
-            if plan.is_divided:
+            if plan.is_divided and split_by == BY_POSITION:
                 is_held_out = held_out_by_name(image_files(home), home, test_size)
                 files = (filter if split == "test" else itertools.filterfalse)(is_held_out, files)
             yield from ((path, numbers[names[folder.name]]) for path in files)
@@ -177,7 +225,7 @@ def _select_folders(
     targets = Targets(np.arange(len(classes)), classes, "classification")
     numbered = all(name.isdecimal() for name in classes)
     notes = ["each number is a class: --task regression would predict it as a quantity"] * numbered
-    return _Selection(listing, targets, plan, examples, notes)
+    return _Selection(listing, targets, plan, Division(split_by), examples, notes)
 
 
 def in_proportion(size: Sequence[int], shorter: int, longest: int) -> tuple[int, int]:

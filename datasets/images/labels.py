@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,17 @@ from ..paths import (
     subfolders,
     words,
 )
-from ..tables.columns import choose_targets, split_column, stated_splits
+from ..tables.cells import Column
+from ..tables.columns import (
+    Choices,
+    Division,
+    choose_roles,
+    choose_targets,
+    division,
+    joined_division,
+    split_column,
+    stated_splits,
+)
 from ..tables.labels import TargetReader, is_mark
 from ..tables.rows import Dialect
 from ..tables.sheet import TARGET_NAMES, Sheet, open_sheet
@@ -41,7 +51,8 @@ class PictureIndex:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._by_name: dict[str, list[str]] = {}
+        self._by_ending: dict[tuple[str, ...], list[str]] = {}
+        self._exact: dict[str, list[str]] = {}
         self._folders: set[str] = set()
         for path in image_files(folder):
             *above, name = _parts(path.removeprefix(str(folder.parent)))
@@ -49,32 +60,45 @@ class PictureIndex:
             stem = name.rpartition(".")[0]
             # A spreadsheet drops the zeros in front of a number.
             for key in {name, stem, stem.lstrip("0") or "0" if stem.isdecimal() else stem}:
-                self._by_name.setdefault(key, []).append(path)
+                for start in range(len(above) + 1):
+                    self._by_ending.setdefault((*above[start:], key), []).append(path)
+            inside = path.removeprefix(f"{folder}{os.sep}").replace(os.sep, "/")
+            for key in (inside, inside.rpartition(".")[0]):
+                self._exact.setdefault(key, []).append(path)
 
-    def matches(self, cell: str) -> list[str]:
-        """The pictures that agree with most of the path in `cell`."""
+    def matches(self, cell: str, listed: Collection[str] = ()) -> list[str]:
+        """The images that agree with most of the path in `cell`.
+
+        A folder of that path that is not here was renamed, unless the image's own is among those
+        that the table has `listed` too.
+        """
         parts = _parts(cell)
-        found = self._by_name.get(parts[-1], []) if parts else []
-        for depth in range(2, len(parts) + 1):
-            closer = [path for path in found if _parts(path)[-depth:-1] == parts[-depth:-1]]
-            # A folder that is not here was renamed. One that is here lacks this picture.
-            if not closer and (depth > 2 or parts[-2] not in self._folders):
-                break
-            found = closer
-        if len(found) > 1:
-            exact = (self.folder / cell.strip()).as_posix()
-            found = [path for path in found if exact in _with_and_without_suffix(path)] or found
-        return found
-
-    def find(self, cell: str, place: str) -> str | None:
-        """The one picture that `cell` names, if it is there."""
-        found = self.matches(cell)
-        if len(found) > 1:
-            raise ValueError(
-                f"{place}: {cell.strip()!r} may be {found[0]} or {found[1]}: give its folder and "
-                "suffix"
+        endings = (tuple(parts[start:]) for start in range(len(parts)))
+        if (ending := next(filter(self._by_ending.__contains__, endings), None)) is None:
+            return []
+        found = self._by_ending[ending]
+        if unmatched := parts[: -len(ending)]:
+            own = _parts(found[0].removeprefix(str(self.folder)))[: -len(ending)][-1:]
+            is_elsewhere = any(
+                name not in unmatched and (name in listed or self._folders.intersection(unmatched))
+                for name in own
             )
-        return found[0] if found else None
+            if is_elsewhere or unmatched[-1] in self._folders:
+                return []
+        return self._exact.get(cell.strip(), found) if len(found) > 1 else found
+
+    def find_all(self, column: Column) -> list[str | None]:
+        """The one image that each row names, if it is there."""
+        cells, codes = column.coded()
+        listed = {folder for cell in cells for folder in _parts(cell)[:-1]}
+        found = [self.matches(cell, listed) for cell in cells]
+        for code, paths in enumerate(found):
+            if len(paths) > 1:
+                raise ValueError(
+                    f"{column.row((codes == code).argmax())}: {cells[code]!r} may be {paths[0]} or "
+                    f"{paths[1]}: give its folder and suffix"
+                )
+        return [next(iter(found[code]), None) for code in codes.tolist()]
 
     def folders_of(self, cell: str) -> set[str]:
         """The spellings of the folders that the pictures named by `cell` are in."""
@@ -119,10 +143,6 @@ def _parts(path: str) -> list[str]:
     return [part for part in re.split(r"[\\/]", text) if part not in ("", ".", "..")]
 
 
-def _with_and_without_suffix(path: str) -> tuple[str, str]:
-    return Path(path).as_posix(), Path(path).with_suffix("").as_posix()
-
-
 class Labelled(NamedTuple):
     """The pictures under `top` in the order of their paths, each with its split and its target."""
 
@@ -130,6 +150,7 @@ class Labelled(NamedTuple):
     paths: list[str]
     splits: list[str]
     targets: Targets
+    division: Division
     notes: list[str]
 
 
@@ -150,7 +171,12 @@ def find_tables(top: Path) -> list[Path]:
 
 
 def labels_from_tables(
-    nested: list[Path], has_classes: bool, target: Sequence[str], task: str | None, dialect: Dialect
+    nested: list[Path],
+    has_classes: bool,
+    target: Sequence[str],
+    task: str | None,
+    dialect: Dialect,
+    choices: Choices,
 ) -> Labelled | None:
     """The labels in the tables of the first of the `nested` folders that has any.
 
@@ -159,14 +185,14 @@ def labels_from_tables(
     """
     for top in nested:
         tables = find_tables(top)
-        if has_classes and not target:
+        if has_classes and not (target or choices.split_column):
             tables = [table for table in tables if _contradicts_folders(table, top, dialect)]
             if tables and not any(map(_is_called_labels, tables)):
                 raise ValueError(
                     f"{tables[0]} lists the pictures, but not with their folders' names: take the "
                     "labels from it with --target COLUMN, or from the folders with --labels folders"
                 )
-        if labelled := _read_labels(top, tables, target, task, dialect):
+        if labelled := _read_labels(top, tables, target, task, dialect, choices):
             return labelled
     return None
 
@@ -206,14 +232,19 @@ def _contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
 
 
 def _read_labels(
-    top: Path, tables: list[Path], target: Sequence[str], task: str | None, dialect: Dialect
+    top: Path,
+    tables: list[Path],
+    target: Sequence[str],
+    task: str | None,
+    dialect: Dialect,
+    choices: Choices,
 ) -> Labelled | None:
     """The pictures that `tables` label, or None if they name no picture."""
     # The splits may be a level down, as in images/train/.
     found = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
     folders, reader = next(filter(None, found), {}), TargetReader(task)
     paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
-    other_columns: set[str] = set()
+    other_columns, divisions = set[str](), list[Division]()
     for table, split in _with_splits(tables, folders):
         pictures = PictureIndex(folders.get(split or "", top))
         with open_sheet(table, dialect, target or TARGET_NAMES, pictures.is_in_row) as sheet:
@@ -226,21 +257,25 @@ def _read_labels(
                 warnings.warn(f"{table} has no labels, so it is left out", stacklevel=2)
                 continue
             stated = split_column(sheet)
-            chosen = _label_columns(sheet, target, taken=(name_column, stated))
+            asked = sheet.matches(choices.split_column or "")
+            chosen = _label_columns(sheet, target, taken=(name_column, stated, *asked))
             other_columns |= {spelling(n) for i, n in enumerate(sheet.names) if i not in chosen}
             shown = ", ".join(sheet.names[column] for column in chosen[:20])
             notes.append(f"labels from {table.relative_to(top)}: {shown}")
             sheet.read()
         sheet.settle_decimal(chosen * (task == "regression"))
         reader.add([sheet.columns[column] for column in chosen])
-        names, codes = sheet.columns[name_column].coded()
-        given = [""] * len(codes) if stated is None else stated_splits(sheet.columns[stated])
-        for row, code in enumerate(codes.tolist()):
-            place = sheet.columns[name_column].where(row).rpartition(", column")[0]
-            if (path := pictures.find(names[code], place)) is None:
-                absent.append(f"{names[code]!r} in {place}")
-            paths.append(path)
-            splits.append(str(given[row]) or _split_of(path, split, folders))
+        found, column = pictures.find_all(sheet.columns[name_column]), sheet.columns[name_column]
+        cells, codes = column.coded()
+        absent += [f"{cells[codes[i]]!r} in {column.row(i)}" for i, p in enumerate(found) if not p]
+        given = [""] * len(found) if stated is None else stated_splits(sheet.columns[stated])
+        splits += [
+            str(s) or _split_of(p, split, folders) for p, s in zip(found, given, strict=True)
+        ]
+        paths += found
+        roles = choose_roles(sheet, chosen, (name_column, stated), choices, inputs=())
+        divisions.append(division(sheet, roles, choices))
+        notes += roles.notes
     if not paths:
         return None
     _warn_of_unmatched(top, paths, absent)
@@ -250,7 +285,11 @@ def _read_labels(
     paths = [
         path if is_labelled else None for path, is_labelled in zip(paths, present, strict=True)
     ]
-    return Labelled(top, *_by_picture(paths, splits, targets), notes)
+    rows, targets = _by_picture(paths, splits, targets)
+    split_by, *columns = joined_division(divisions)
+    groups, times = (None if values is None else values[rows] for values in columns)
+    kept = [str(paths[row]) for row in rows], [splits[row] for row in rows]
+    return Labelled(top, *kept, targets, Division(split_by, groups, times), notes)
 
 
 def _with_splits(tables: list[Path], folders: dict[str, Path]) -> list[tuple[Path, str | None]]:
@@ -301,8 +340,8 @@ def _label_columns(sheet: Sheet, target: Sequence[str], taken: Sequence[int | No
 
 def _by_picture(
     paths: list[str | None], splits: list[str], targets: Targets
-) -> tuple[list[str], list[str], Targets]:
-    """One row for each picture. Its other rows must agree with it, or add labels."""
+) -> tuple[list[int], Targets]:
+    """One row for each image, and its targets. Its other rows must agree with it, or add labels."""
     first: dict[tuple[str, str], int] = {}
     labels = targets.labels
     for row, (path, split) in enumerate(zip(paths, splits, strict=True)):
@@ -315,10 +354,9 @@ def _by_picture(
                 f"{path} is on several rows with different labels: keep one, or for several labels "
                 "a picture, add --task multilabel"
             )
-    order = sorted(first)
-    labels, names = labels[[first[key] for key in order]], targets.names
+    rows = [first[key] for key in sorted(first)]
+    labels, names = labels[rows], targets.names
     if targets.task == "classification":  # a class may be only on rows that name no picture
         present, labels = np.unique(labels, return_inverse=True)
         names = [names[number] for number in present]
-    targets = Targets(labels, names, targets.task)
-    return [path for path, _ in order], [split for _, split in order], targets
+    return rows, Targets(labels, names, targets.task)

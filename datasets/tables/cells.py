@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -45,6 +46,7 @@ _EITHER = f"(?:{_numeral('.', ',')}|{_numeral(',', '.')})"
 _NUMERAL = re.compile(_EITHER)
 # A word after a bare point is no unit, but a file's suffix: 6.png.
 _AMOUNT = re.compile(rf"(?!\d+\.[A-Za-z])[-(<>~]?\s?{_EITHER}\s?[^\d\s]{{0,6}}")
+_WITH_UNIT = re.compile(rf"{_EITHER}\s?(?P<unit>(?:[^\W\d]|°)[^\d\s]{{0,5}})")
 
 _MOMENT = re.compile(
     r"(?P<day>.{5,30}?)(?:(?:T|,? +)(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))?"
@@ -142,7 +144,7 @@ class Numerals:
         return np.array([known[cell] for cell in cells], np.float64)
 
     def _value(self, cell: str) -> float:
-        mark = self.decimal or "."
+        mark, cell = self.decimal or ".", cell.replace("．", ".")
         if not _NUMERALS[mark].fullmatch(cell):
             return np.nan if cell in MISSING else TRUTHS.get(cell.lower(), np.inf)
         plain = re.sub(rf"[^-+\deE{mark}]", "", cell.replace("−", "-")).replace(",", ".")
@@ -190,6 +192,7 @@ class Column:
         content: Text, a block of `packed` cells at a time, or the numbers of a frame.
         place: Names the cell of a row, from 0, in an error.
         rows: The rows that are data.
+        unit: What may follow each number, such as "mm".
     """
 
     name: str
@@ -197,14 +200,27 @@ class Column:
     numerals: Numerals
     place: Callable[[int], str]
     rows: slice = field(default_factory=lambda: slice(0, None))
+    unit: str = ""
 
     def blocks(self) -> Iterator[list[str]]:
         """The cells that are text, a few at a time."""
-        return (text.split("\0") for text in self.content if isinstance(self.content, list))
+        for text in self.content if isinstance(self.content, list) else ():
+            cells = text.split("\0")
+            yield [cell.strip().removesuffix(self.unit) for cell in cells] if self.unit else cells
+
+    def usual_unit(self) -> str:
+        """The unit that follows most of the first numbers, if one does."""
+        cells = (cell.strip() for cell in next(self.blocks(), [])[:_SAMPLED_CELLS])
+        units = [_WITH_UNIT.fullmatch(cell) for cell in cells if cell not in MISSING]
+        return statistics.mode(found["unit"] if found else "" for found in units or [None])
 
     def where(self, row: Any) -> str:
         """The file, row and column of a cell."""
         return f"{self.numerals.source}, {self.place(int(row) + self.rows.start)}"
+
+    def row(self, row: Any) -> str:
+        """The file and row of a cell."""
+        return self.where(row).rpartition(", column")[0]
 
     def values(self) -> NDArray[np.float64]:
         """Each row's number: NaN where it is missing, and infinity where it is something else."""

@@ -130,7 +130,7 @@ def stated_splits(column: Column) -> NDArray[np.str_]:
     splits = [SPLIT_NAMES.get(name.lower(), "") for name in names]
     for code, name in enumerate(names):
         if name and not splits[code]:
-            where = column.where((codes == code).argmax()).rpartition(", column")[0]
+            where = column.row((codes == code).argmax())
             raise ValueError(f"{where}: the split is train, val or test, not {name!r}")
     return np.array(splits)[codes]
 
@@ -147,63 +147,76 @@ def choose_roles(
 
     Where the `inputs` are settled, as a trained model's are, only the split is chosen.
     """
-    ignored, wanted = (
-        set(table.find_all(choices.ignore if inputs is None else ())),
-        set(inputs or ()),
-    )
-    named = set(table.find_all(choices.categorical if inputs is None else ()))
-    wanted |= named | set(table.find_all(choices.include if inputs is None else ()))
+    if inputs is None:
+        ignored, named = (set(table.find_all(n)) for n in (choices.ignore, choices.categorical))
+        wanted = named | set(table.find_all(choices.include))
+    else:
+        ignored, named, wanted = set(), set(), set(inputs)
     if both := sorted(wanted & {*targets, *ignored}):
-        other = "--target" if both[0] in targets else "--ignore"
+        flag = "--target" if both[0] in targets else "--ignore"
         raise ValueError(
-            f"{table.names[both[0]]!r} is one of the model's inputs, so it is no {other}"
+            f"{table.names[both[0]]!r} is one of the model's inputs, so it is no {flag}"
         )
     asked = None if choices.split_column is None else table.find(choices.split_column)
     if asked in targets:
         raise ValueError(f"{choices.split_by!r} is the target, so it cannot be --split-by")
     roles, left_out, candidates = Roles(), {}, []
     for index, column in enumerate(table.columns):
-        name = words(column.name) if index not in table.unnamed else None
-        is_settled = inputs is not None and index in inputs and name != ["year"]
-        if index in targets or ((index in taken or is_settled) and index != asked):
+        name = [] if index in table.unnamed and table.has_header else words(column.name)
+        is_settled = index in taken or (index in (inputs or ()) and name != ["year"])
+        if index in targets or (is_settled and index != asked):
             continue
         content = _content(column)
-        role = _role(name or ([] if table.has_header else ["column"]), content, is_recording)
-        if index == asked:
-            role = _Role(role.name if role.name == "year" else _asked_role(name or [], content))
-        is_text = content.kind in ("text", "dates") and role.name != "time"
-        if index in wanted or (role.name in ("input", "year") and index not in ignored):
-            is_category = is_text or index in named or index in table.categorical
-            if is_category and is_recording and index not in wanted:
-                left_out[index] = "text, in a recording"
-                continue
-            roles.inputs.append(index)
-            roles.categorical |= {index} if is_category else set()
-        elif role.name == "counter" and index not in ignored and inputs is None:
-            raise ValueError(
-                f"{table.source}: {column.name!r} counts up from {content.first:g}, as a row "
-                "number does. If it is a measurement, add --include "
-                f"{_flag(table, index)}, and otherwise --ignore {_flag(table, index)}"
-            )
-        elif content.filled or index not in table.unnamed:
-            left_out[index] = "--ignore" if index in ignored else role.reason
+        role = _role(name, content, is_recording)
+        if index == asked and role.name != "year":
+            role = _Role(_asked_role(name, content))
         splits = role.name == "year" or (role.name in ("group", "time") and index not in wanted)
         if index == asked or (splits and choices.split_by is None):
             candidates.append((role.rank, column.name, index, role.name == "group"))
-        may_leak = content.kind == "whole" and role.name in ("input", "group") and inputs is None
-        if may_leak and index not in wanted | ignored and _spells_target(table, index, targets):
-            raise ValueError(
-                f"{table.source}: {column.name!r} has one value for each of "
-                f"{table.names[targets[0]]!r}, so it gives the answer away: leave it out with "
-                f"--ignore {_flag(table, index)}, or keep it with --include {_flag(table, index)}"
-            )
+        if inputs is not None or not (content.filled or name):
+            continue
+        if index not in wanted | ignored and index != asked:
+            _refuse_doubtful(table, index, role, content, targets)
+        is_text = content.kind in ("text", "dates") and role.name != "time"
+        is_category = is_text or index in named | table.categorical
+        if index in ignored:
+            left_out[index] = "--ignore"
+        elif index not in wanted and role.name not in ("input", "year"):
+            left_out[index] = role.reason
+        elif index not in wanted and is_category and is_recording:
+            left_out[index] = "text, in a recording"
+        else:
+            roles.inputs.append(index)
+            roles.categorical |= {index} if is_category else set()
     for _, _, index, is_group in sorted(candidates):
+        # Holding out groups that are the classes would leave classes unlearnt.
         if index == asked or not (is_group and _spells_target(table, index, targets)):
             roles.group, roles.time = (index, None) if is_group else (None, index)
             left_out.pop(index, None)
             break
-    roles.notes = _notes(table, roles, left_out if inputs is None else {})
+    roles.notes = _notes(table, roles, left_out)
     return roles
+
+
+def _refuse_doubtful(
+    table: Table, index: int, role: _Role, content: _Content, targets: Sequence[int]
+) -> None:
+    """Stop at a column that may be a measurement, and may as well give the answer away."""
+    may_leak = content.kind == "whole" and role.name in ("input", "group")
+    if role.name == "counter":
+        doubt = f"counts up from {content.first:g}, as a row number does"
+    elif may_leak and _spells_target(table, index, targets):
+        doubt = (
+            f"has one value for each of {table.names[targets[0]]!r}, so it gives the answer away"
+        )
+    else:
+        return
+    name = table.names[index] if table.has_header else str(index + 1)
+    name = f'"{name}"' if " " in name else name
+    raise ValueError(
+        f"{table.source}: {table.names[index]!r} {doubt}. Leave it out with --ignore {name}, or if "
+        f"it is a measurement, add --include {name}"
+    )
 
 
 def division(table: Table, roles: Roles, choices: Choices) -> Division:
@@ -218,6 +231,14 @@ def division(table: Table, roles: Roles, choices: Choices) -> Division:
     if np.isinf(times).any() and (days := column.days(only_order=True)) is not None:
         return Division(column.name, times=days)
     return Division(column.name, times=column.numbers(gaps=True))
+
+
+def joined_division(parts: Sequence[Division]) -> Division:
+    """That of the rows of several tables, if one column splits them all."""
+    split_by, *columns = zip(*parts, strict=True)
+    if len(set(split_by)) > 1:
+        return Division()
+    return Division(split_by[0], *(None if c[0] is None else np.concatenate(c) for c in columns))
 
 
 def _content(column: Column) -> _Content:
@@ -286,7 +307,7 @@ def _role(name: list[str], content: _Content, is_recording: bool) -> _Role:
         return _Role("left out", "row numbers")
     if first is not None:
         return _Role("counter")
-    if kind in ("text", "dates") and 2 * distinct > rows:
+    if kind in ("text", "dates") and (2 * distinct > rows or distinct == filled):
         return _Role("left out", f"text with {distinct:,} values")
     return _Role("input")
 
@@ -317,12 +338,6 @@ def _are_paired(*columns: Any) -> bool:
     pairs = {(a.strip().lower(), b.strip().lower()) for a, b in set(zip(*columns, strict=True))}
     pairs = {(a, b) for a, b in pairs if a not in MISSING and b not in MISSING}
     return len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
-
-
-def _flag(table: Table, column: int) -> str:
-    """A column as it is typed after a flag."""
-    name = table.names[column] if table.has_header else str(column + 1)
-    return f'"{name}"' if " " in name else name
 
 
 def _notes(table: Table, roles: Roles, left_out: dict[int, str]) -> list[str]:

@@ -57,11 +57,12 @@ def table_splits(
     if schema.columns is not None and schema.categories is None:
         split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
     choices = Choices(ignore, include, categorical, split_by)
+    dialect = Dialect(encoding, decimal, sheet)
     known = like.classes if like and like.classes else None
 
     @functools.cache
     def parse(*files: tuple[str, Path]) -> dict[str, Dataset]:
-        reader = _Reader(replace(schema), Dialect(encoding, decimal, sheet), choices, known)
+        reader = _Reader(replace(schema), dialect, choices, known, schema.columns is not None)
         parts = reader.read(dict(files))
         is_split_anew = len(parts) > 1 and split_by not in (None, BY_POSITION)
         return {"train": _joined(list(parts.values()))} if is_split_anew else parts
@@ -147,6 +148,7 @@ class _Reader:
     dialect: Dialect
     choices: Choices
     classes: Sequence[str] | None
+    is_trained: bool
     notes: list[str] = field(default_factory=list)
 
     def read(self, files: dict[str, Path]) -> dict[str, Dataset]:
@@ -208,6 +210,9 @@ class _Reader:
 
     def _table(self, sheet: Sheet, chosen: list[int], targets: TargetReader) -> _Content:
         schema, choices, is_new = self.schema, self.choices, self.schema.columns is None
+        asked = choices.split_column
+        if self.is_trained and asked and sheet.has_header and not sheet.matches(asked):
+            choices = replace(choices, split_by="random")  # new rows need not name their groups
         is_by_position = choices.split_by == BY_POSITION
         schema.targets = [sheet.names[column] for column in chosen]
         if is_new:

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -56,6 +56,7 @@ class Schema:
         width: Its number of columns, if it has no header.
         decimal: Its decimal mark.
         ranges: Each column's least and greatest value in it.
+        units: For each column, the text that followed its numbers, if any did.
         smallest: For each column, a size that nearly all values but zero exceed.
     """
 
@@ -70,6 +71,7 @@ class Schema:
     width: int | None = None
     decimal: str | None = None
     ranges: list[list[float]] | None = None
+    units: list[str] | None = None
     smallest: list[float] | None = None
 
     @classmethod
@@ -80,7 +82,7 @@ class Schema:
 
     def preprocessing(self) -> dict[str, Any]:
         """As JSON-ready data, for a data set and its artifact."""
-        unused = ("categories", "width", "smallest") if self.categories is None else ()
+        unused = ("categories", "width", "units", "smallest") if self.categories is None else ()
         return {"table": {key: value for key, value in asdict(self).items() if key not in unused}}
 
     def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:
@@ -116,6 +118,10 @@ class Schema:
         self.columns = [table.names[index] for index in roles.inputs]
         self.categories = [[] if index in roles.categorical else None for index in roles.inputs]
         self.width = None if table.has_header else len(table.names)
+        units = [
+            "" if i in roles.categorical else table.columns[i].usual_unit() for i in roles.inputs
+        ]
+        self.units = units if any(units) else None
         inputs = self.read(table, [table.find(name) for name in self.columns])
         self.ranges, self.smallest = [], []
         for values, names in zip(inputs.values.T, inputs.categories, strict=True):
@@ -143,6 +149,9 @@ class Schema:
     def _numbers(self, column: Column, place: int) -> NDArray[np.float64]:
         gaps, is_training = self.categories is not None and not self.window, self.ranges is None
         advice = ". Correct it, or give the column to --categorical or --ignore" * is_training
+        if self.units and self.units[place]:
+            column = replace(column, unit=self.units[place])
+            column.numerals.observe([column.blocks()])
         try:
             values = column.numbers(gaps, advice * gaps)
         except ValueError:

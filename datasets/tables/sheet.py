@@ -192,7 +192,9 @@ class Sheet(Table):
         for row, last in reversed(rows[-_MAX_CLOSING_ROWS:]):
             column, word = next((i, cell.strip()) for i, cell in enumerate(last) if cell.strip())
             others = _present([cells for number, cells in self.head if number != row], column)
-            is_remark = _filled(last) == 1 and len(self.names) > 2 and " " in word
+            is_remark = (
+                _filled(last) == 1 and len(self.names) > 2 and (" " in word or word == "```")
+            )
             is_closing = is_remark or _TOTALS.fullmatch(spelling(word))
             if row == self.head[0][0] or word in others or not is_closing:
                 break

@@ -26,3 +26,15 @@ def samples(path, data):
     found = list(read_samples([str(path)], trained_on(data), 2))
     origins = [row for batch in found for _, row in batch.origins]
     return np.concatenate([batch.inputs for batch in found]), origins
+
+
+def decoded(data):
+    """The rows with names for categories, and None for gaps."""
+    lists = data.preprocessing["table"]["categories"]
+    return [
+        [
+            None if value != value else value if names is None else names[int(value)]
+            for value, names in zip(row, lists, strict=True)
+        ]
+        for row in data.images.tolist()
+    ]

@@ -4,11 +4,13 @@ import os
 import shutil
 import zipfile
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from nplayers.datasets import check_classes, check_splits, describe, detect, load
+from nplayers.datasets.images import labels
 from tests.support.folders import fill, levels, model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -305,3 +307,50 @@ def test_a_model_that_knows_nothing_of_its_data(tmp_path):
     fill(tmp_path, "cat/a.png", "dog/b.png")
     like = SimpleNamespace(input_shape=(), classes=[], preprocessing=None)
     assert read(tmp_path, like=like) == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize("folders", [("part_1", "part_2"), ("images", "masks")])
+def test_folders_that_a_table_contradicts_are_no_classes(folders, tmp_path):
+    fill(tmp_path, f"{folders[0]}/a.png", f"{folders[0]}/b.png", f"{folders[1]}/c.png")
+    (tmp_path / "metadata.csv").write_text("file,label\na.png,cat\nb.png,dog\nc.png,cat\n")
+    with pytest.raises(ValueError, match="--target"):
+        read(tmp_path)
+    assert read(tmp_path, target="label") == {0: "cat", 1: "dog", 2: "cat"}
+
+
+@pytest.mark.parametrize("above", ["images/", ""])
+def test_a_row_for_a_missing_folder_labels_no_other_image(above, tmp_path):
+    fill(tmp_path, *(f"{above}a/{number}.png" for number in (1, 2, 4)))
+    rows = f"{above}a/1.png,cat\n{above}a/2.png,dog\n{above}b/4.png,dog\n"
+    (tmp_path / "labels.csv").write_text("file,label\n" + rows)
+    with pytest.warns(UserWarning, match="1 of 3 rows name no|have no row"):
+        assert read(tmp_path) == {0: "cat", 1: "dog"}
+
+
+def test_images_of_one_name_take_work_in_proportion_to_their_number(tmp_path, monkeypatch):
+    fill(tmp_path, *(f"p{number:03}/scan.png" for number in range(120)))
+    rows = "".join(f"p{number:03}/scan.png,{'ab'[number % 2]}\n" for number in range(120))
+    (tmp_path / "labels.csv").write_text("file,label\n" + rows)
+    monkeypatch.setattr(labels, "_parts", parts := mock.Mock(wraps=labels._parts))
+    assert read(tmp_path) == {number: "ab"[number % 2] for number in range(120)}
+    assert parts.call_count < 30 * 120
+
+
+def test_the_subjects_in_a_table_of_labels_stay_whole(tmp_path):
+    fill(tmp_path, *(f"{number:02}.png" for number in range(41)))
+    rows = "".join(f"{n:02}.png,p{n // 4},s{n % 5},{'ab'[n % 2]}\n" for n in range(40))
+    (tmp_path / "labels.csv").write_text(f"file,patient,site,label\n{rows}40.png,p0,s0,\n")
+    for column, group in [(None, lambda n: n // 4), ("site", lambda n: n % 5)]:
+        train, test = (read(tmp_path, split, split_by=column) for split in ("train", "test"))
+        assert (len(train), len(test)) == (32, 8)
+        assert not set(map(group, train)) & set(map(group, test))
+    assert load("folder", tmp_path).split_by == "patient"
+    assert load("folder", tmp_path, split_by="random").groups is None
+
+
+def test_copies_of_an_image_stay_on_one_side(tmp_path):
+    fill(tmp_path, *(f"{name}/{number}.png" for name in "ab" for number in range(10)))
+    for path in list(tmp_path.glob("*/*.png")):
+        shutil.copy(path, path.with_stem(f"copy of {path.stem}"))
+    train, test = read(tmp_path, "train"), read(tmp_path, "test")
+    assert (len(train), len(test)) == (16, 4)
