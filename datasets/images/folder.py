@@ -37,7 +37,7 @@ from .preprocessing import Framing, UnreadableImage, upright_size
 # Pictures of one size up to the first keep it. Others get the presets' usual shorter side.
 _MAX_KEPT_SIDE = 128
 _DEFAULT_SIDE = 32
-# Sizes that were rounded to whole pixels still share their proportions.
+# Sizes that were cropped a little still share their proportions.
 _PROPORTION_TOLERANCE = 1.02
 # Pictures of each class whose size is looked at first.
 _MEASURED_PER_CLASS = 8
@@ -242,10 +242,17 @@ def _natural_size(examples: list[str], paths: Iterable[str]) -> tuple[int, int]:
     if len(sizes) == 1 and max(largest) <= _MAX_KEPT_SIDE:
         return largest
     size = in_proportion(largest, _DEFAULT_SIDE, max(*largest, _MAX_KEPT_SIDE))
-    ratios = (height * largest[1] / (width * largest[0]) for height, width in _sizes(paths))
-    if size == square or any(max(r, 1 / r) > _PROPORTION_TOLERANCE for r in ratios):
+    if size == square or not all(_share_proportions(largest, other) for other in _sizes(paths)):
         return square
     return size
+
+
+def _share_proportions(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether two sizes may be one shape, with each side rounded by up to a pixel."""
+    return all(
+        (a[0] - 1) * (b[1] - 1) <= a[1] * b[0] or a[0] * b[1] <= _PROPORTION_TOLERANCE * a[1] * b[0]
+        for a, b in ((one, other), (other, one))
+    )
 
 
 def _sizes(paths: Iterable[str]) -> Iterator[tuple[int, int]]:

@@ -241,8 +241,8 @@ def _read_labels(
 ) -> Labelled | None:
     """The pictures that `tables` label, or None if they name no picture."""
     # The splits may be a level down, as in images/train/.
-    found = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
-    folders, reader = next(filter(None, found), {}), TargetReader(task)
+    layouts = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
+    folders, reader = next(filter(None, layouts), {}), TargetReader(task)
     paths, splits, notes, absent = list[str | None](), list[str](), list[str](), list[str]()
     other_columns, divisions = set[str](), list[Division]()
     for table, split in _with_splits(tables, folders):

@@ -37,7 +37,7 @@ _SHIPPED = (
 )
 _SHIPPED_OF_TABLE = (
     *("columns", "categories", "targets", "task", "length", "window", "hop"),
-    *("decimal", "width", "ranges", "smallest"),
+    *("decimal", "width", "units", "ranges", "smallest"),
 )
 
 
