@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from .dataset import Data, as_dataset
+from .dataset import Data, Dataset, as_dataset
 
 # Batches are prepared this many bytes at a time. Each NumPy call of the background thread takes
 # the interpreter's lock from the training loop, so calls are few and large; more costs memory.
@@ -91,6 +91,8 @@ def batches(
         raise ValueError(f"rank {rank} is not one of {ranks} ranks")
     if (crop or flip) and len(shape) < 2:
         raise ValueError(f"crop and flip need an axis after the channels, and samples are {shape}")
+    if crop or flip:
+        _refuse_spatial_targets(data)
     if crop and not 0 < crop < min(shape[1:]):
         raise ValueError(f"crop must be from 0 to {min(shape[1:]) - 1} for {shape}, not {crop}")
 
@@ -135,6 +137,15 @@ def batches(
 
     step = max(1, _GROUP_BYTES // max(1, batch_size * math.prod(shape) * data.dtype.itemsize))
     return _prefetch(prepare, [edges[i : i + step + 1] for i in range(0, len(edges) - 1, step)])
+
+
+def _refuse_spatial_targets(data: Dataset) -> None:
+    shape, targets = data.sample_shape, data.labels.shape[1:]
+    if len(targets) > 1 or (targets and targets[0] in (math.prod(shape), math.prod(shape[1:]))):
+        raise ValueError(
+            f"crop and flip would move the inputs but not their targets, whose shape is {targets}: "
+            "leave them out (--crop 0 --no-flip), or add moved copies of both to the data"
+        )
 
 
 def _prefetch(

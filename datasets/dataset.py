@@ -160,12 +160,12 @@ def as_targets(
 def pixel_targets(targets: ArrayLike, samples: NDArray[Any]) -> ArrayLike:
     """A regression's targets, on the scale of the uint8 samples if they are images like those."""
     array = np.asarray(targets)
-    are_like_samples = array.shape == samples.shape and samples.dtype == np.uint8
-    if array.dtype != np.uint8 or array.max(initial=0) <= 1:  # Zeros and ones are a mask.
+    if array.dtype != np.uint8 or (largest := array.max(initial=0)) <= 1:  # These are a mask.
         return targets
-    if are_like_samples:
+    are_alike = array.shape == samples.shape and samples.dtype == np.uint8
+    if are_alike and ((array.ndim > 2 and largest > 127) or np.array_equal(array, samples)):
         return array.astype(np.float32) / 255
-    if array.ndim > 2 or (samples.ndim > 2 and array.size == samples.size):
+    if are_alike or array.ndim > 2 or (samples.ndim > 2 and array.size == samples.size):
         raise ValueError(
             f"the targets are uint8 of shape {array.shape}, which may be pixels or plain values: "
             'give targets / 255 or targets.astype("float32")'

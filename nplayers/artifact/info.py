@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -33,12 +34,17 @@ _WEIGHTED = (Dense, Convolution, TransposedConvolution, TensorConvolution)
 # is not named here stays in the checkpoint.
 _SHIPPED = (
     *("task", "classes", "outputs", "input_shape", "dtype", "preprocessing"),
-    *("low", "high", "guessed_scale"),
+    *("low", "high", "guessed_scale", "signature"),
 )
 _SHIPPED_OF_TABLE = (
     *("columns", "categories", "targets", "task", "length", "window", "hop"),
     *("decimal", "width", "units", "ranges", "smallest"),
 )
+
+
+def signature_of(weight: Array) -> str:
+    """A short hash of one trained array."""
+    return hashlib.sha256(to_host(weight).tobytes()).hexdigest()[:16]
 
 
 def kind_of_outputs(graph: Graph, shape: Shape) -> str:
@@ -105,15 +111,18 @@ def as_logits(
 
 
 def _is_learned(primitive: Primitive) -> bool:
-    """Whether this mixes its inputs by trained weights. Those of (1 - p, p) are only signs."""
+    """Whether this mixes its inputs by trained weights. Signs only pick or merge them."""
     if not isinstance(primitive, _WEIGHTED):
         return bool(primitive.inner()) or hasattr(primitive, "numerator")
     weight = primitive.weight
-    return not isinstance(primitive, Dense) or weight.shape[1] > 1 or not _are_signs(weight)
+    return not isinstance(primitive, Dense) or not _are_signs(weight)
 
 
 def _are_signs(weight: Array) -> bool:
-    return bool((np.abs(to_host(weight)) == 1).all())
+    def check(values: Array) -> bool:
+        return bool(np.isin(to_host(values), (-1, 0, 1)).all())
+
+    return check(weight[0]) and check(weight) and bool(weight.any())
 
 
 @dataclass(frozen=True)
@@ -127,6 +136,7 @@ class ModelInfo:
         input_shape, dtype, preprocessing: Those of the training samples.
         low, high: The range of the training inputs as the model saw them: 0 and 1 for uint8.
         guessed_scale: Whether nobody said what the model takes black and white to be.
+        signature: In a run's artifact, a hash of the last weight, by which to know its checkpoint.
         dataset, options, split_by: The reader, its options, and how samples were held out.
         samples, network: Fingerprints of the training set and of the layers.
         sketch: The lowest hashes of single training samples, by which to know them again.
@@ -141,6 +151,7 @@ class ModelInfo:
     low: float | None = None
     high: float | None = None
     guessed_scale: bool = False
+    signature: str | None = None
     dataset: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     split_by: str | None = None

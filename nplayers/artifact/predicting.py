@@ -29,6 +29,10 @@ from .info import ModelInfo, as_logits
 _OTHER_UNIT = 16
 # The samples of a batch that are looked at. A batch has one unit, so more would only cost time.
 _INSPECTED = 16
+# Added noise takes a few pixels past 0 and 1. Normalized images have many further out than this.
+_NOISE, _OUTSIDE_FRACTION = 0.4, 0.1
+# A row of this many numbers up to 255 is taken for a flattened image.
+_FLAT_IMAGE = 64
 
 # The files that are read before the program runs on them. More only hold more memory.
 _BATCH = 128
@@ -39,7 +43,8 @@ def check_scale(batch: Array, info: ModelInfo) -> None:
     if not isinstance(batch, np.ndarray) or not batch.size or batch.dtype.kind not in "iuf":
         return
     if (known := info.range) is not None:
-        if (problem := _mismatch(batch[:_INSPECTED], info, *known)) is not None:
+        some = batch if len(batch) <= _INSPECTED else batch[:: len(batch) // _INSPECTED]
+        if (problem := _mismatch(some, info, *known)) is not None:
             raise ValueError(
                 f"{problem}, and the model was trained on {known[0]:.4g} to {known[1]:.4g}: give "
                 "floats on that scale. Only images and uint8 are divided by 255"
@@ -73,21 +78,26 @@ def _keeps_gaps(primitive: Primitive) -> bool:
     return primitive.linear or isinstance(primitive, Where | Multiply | Elementwise)
 
 
-def _mismatch(head: Array, info: ModelInfo, low: float, high: float) -> str | None:
+def _mismatch(some: Array, info: ModelInfo, low: float, high: float) -> str | None:
     # argmax starts up faster than max, which counts where a whole call takes microseconds.
-    peak, seen = max(head.item(head.argmax()), -head.item(head.argmin())), max(-low, high)
-    if head.dtype == np.uint8:
+    least, most = some.item(some.argmin()), some.item(some.argmax())
+    peak, seen = max(most, -least), max(-low, high)
+    if some.dtype == np.uint8:
         if low < -0.25 or high > 2:
             return "images and uint8 become 0 to 1"
         if peak == 1 and high >= 1 and info.dtype is not None and not info.takes_pixels:
             return "zeros and ones in uint8 become 0 and 1/255"
-    elif peak > seen > 0:
-        if info.takes_pixels and (peak > _OTHER_UNIT or _are_whole(head)):
-            return f"the inputs reach {peak:g}"
-        if peak > _OTHER_UNIT * seen and _mostly_exceed(head, seen):
+    elif (most > high or least < -_NOISE) and info.takes_pixels:
+        outside = (some < -_NOISE) | (some > high + _NOISE)
+        if peak > _OTHER_UNIT or _are_whole(some) or outside.mean() > _OUTSIDE_FRACTION:
+            return f"the inputs reach {max(least, most, key=abs):g}"
+    elif peak > _OTHER_UNIT * seen > 0:
+        if _mostly_exceed(some, seen):
             return f"the inputs are far too large, up to {peak:g}"
-    elif peak <= 1 and head.ndim == 4 and low >= 0 and 127 < high <= 255 and not _are_whole(head):
-        return "the inputs go no higher than 1"
+    elif peak <= 1 and low >= 0 and 127 < high <= 255 and not info.columns:
+        are_images = some.ndim == 4 or some[0].size >= _FLAT_IMAGE
+        if are_images and not _are_whole(some):
+            return "the inputs go no higher than 1"
     return None
 
 
@@ -100,7 +110,7 @@ def _mostly_exceed(batch: Array, seen: float) -> bool:
     sizes = np.abs(batch.reshape(len(batch), -1), dtype=np.float64)
     if len(batch) > 1:
         return bool((sizes.max(axis=1) > _OTHER_UNIT * seen).mean() > 0.5)
-    return bool((sizes[sizes > 0] > seen).mean() > 0.5)
+    return bool((sizes > seen).sum() > max(1, np.count_nonzero(sizes) / 2))
 
 
 class Prediction(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nplayers.artifact import Program
-from nplayers.artifact.info import ModelInfo, kind_of_outputs
+from nplayers.artifact.info import ModelInfo, kind_of_outputs, signature_of
 from nplayers.artifact.precision import float32_agrees
 from nplayers.autograd.backend import Shape
 from nplayers.kernels import release_buffers
@@ -157,6 +157,8 @@ def _describe(
         preprocessing=info.preprocessing if preprocessing is None else preprocessing,
         outputs=kind_of_outputs(lowered, shape),
     )
+    if info.dataset and (parameters := model.parameters()):
+        info = replace(info, signature=signature_of(parameters[-1].data))
     return info.shipped()
 
 

@@ -1,6 +1,7 @@
 """Running a model in evaluation mode: `evaluate`, and the checks that it shares with `fit`."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from nplayers.datasets.classes import check_columns, is_numbered, matched
 from nplayers.datasets.statistics import chunks
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.layers import Module, ReSPro
-from nplayers.layers.module import evaluation_mode, graph_of, preserved
+from nplayers.layers.module import evaluation_mode, graph_of, is_stock, preserved
 from nplayers.runtime import Graph
 from nplayers.runtime.primitive import as_floats
 
@@ -155,21 +156,37 @@ def output_kind(model: Module | Program, data: Dataset) -> str:
         return model.trained_on.outputs or LOGITS
     if (graph := traced(model, data.sample_shape)) is not None:
         return kind_of_outputs(graph, data.sample_shape)
-    # Without a graph, logits give themselves away once the weights are shaken.
-    samples, rng = spread_samples(data, _BATCH), np.random.default_rng(0)
+    return _kind_when_shaken(model, data, training=False)
+
+
+def training_output_kind(model: Module, data: Dataset, in_evaluation: str) -> str:
+    """The same in training mode, where a `forward` of the user's may leave its softmax out."""
+    if in_evaluation == LOGITS or all(map(is_stock, model.modules())):
+        return in_evaluation
+    return LOGITS if _kind_when_shaken(model, data, training=True) == LOGITS else in_evaluation
+
+
+def _kind_when_shaken(model: Module, data: Dataset, training: bool) -> str:
+    """Without a graph, logits give themselves away once the weights are shaken.
+
+    With `training`, only the user's own layers are in that mode, so that no statistic moves.
+    """
+    x, rng = model_inputs(model, spread_samples(data, _BATCH)), np.random.default_rng(0)
     batches, parameters = list[Array](), [(each, each.data) for each in model.parameters()]
     try:
-        with preserved(model):
-            batches.append(outputs_of(model, samples).numpy())
-        while len(batches) < _SHAKES and kind_of_values(np.concatenate(batches)) != LOGITS:
-            for each, data_before in parameters:
+        for _ in range(_SHAKES):
+            with np.errstate(all="ignore"), preserved(model), evaluation_mode(model), no_grad():
+                for layer in itertools.filterfalse(is_stock, model.modules()):
+                    layer.training = training
+                batches.append(model(x).numpy())
+            if kind_of_values(np.concatenate(batches)) == LOGITS:
+                break
+            for each, before in parameters:
                 noise = rng.standard_normal(each.shape).astype(each.dtype)
-                each.data = data_before + to_device(noise, each.device)
-            with np.errstate(all="ignore"), preserved(model):
-                batches.append(outputs_of(model, samples).numpy())
+                each.data = before + to_device(noise, each.device)
     finally:
-        for each, data_before in parameters:
-            each.data = data_before
+        for each, before in parameters:
+            each.data = before
     return kind_of_values(np.concatenate(batches))
 
 

@@ -116,7 +116,10 @@ def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
         return None
     stages = (stage for stage, _ in graph.walk(tuple(shape)))
     names = {
-        getattr(stage, "function", stage.kind) for stage in stages if stage.kind in _ACTIVATIONS
+        "leaky " * (getattr(stage, "slope", None) is not None)
+        + getattr(stage, "function", stage.kind)
+        for stage in stages
+        if stage.kind in _ACTIVATIONS
     }
     return sorted(names - {"power"})  # How a norm is spelt may change between releases.
 

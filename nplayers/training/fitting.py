@@ -16,6 +16,7 @@ from nplayers.autograd.parameter import generator
 from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
 from nplayers.datasets.classes import check_columns, matched, places_of
 from nplayers.datasets.splits import BY_POSITION
+from nplayers.datasets.statistics import listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import Module, Whitening2d
@@ -29,6 +30,7 @@ from .evaluation import (
     outputs_of,
     spread_samples,
     traced,
+    training_output_kind,
 )
 from .fingerprints import record_training
 from .loop import Stopping, Trainer
@@ -193,8 +195,6 @@ def train_model(
         check_scale(spread_samples(validation, _KEPT_SAMPLES), record)
     if group.rank == 0:
         check_classes(train)
-    if options["crop"] or options["flip"]:
-        _refuse_spatial_targets(train)
 
     crops = {name: options[name] for name in ("crop", "flip", "reflect", "alternate")}
     sampling = Sampling(
@@ -229,6 +229,7 @@ def train_model(
     if saver is not None and saved is not None:
         saver.resume(saved)
     objective.outputs = output_kind(model, train)
+    objective.training_outputs = training_output_kind(model, train, objective.outputs)
     model.trained_on = replace(record, outputs=objective.outputs)
     model.sample_inputs = spread_samples(train, _KEPT_SAMPLES)
     with ExitStack() as cleanup:
@@ -316,20 +317,19 @@ def _numbered_as_before(train: Dataset, model: Module, saved: Checkpoint | None)
     info = ModelInfo.of(saved or model)
     if not (train.named and info.task == train.task and info.classes != train.classes):
         return train
-    if len(places_of(train.classes, info.classes)) < len(train.classes):
-        return train  # Another problem, whose classes take the outputs over.
-    graph = traced(model, train.sample_shape)
-    has_new_head = graph is not None and not info.names_fit(graph.output_shape(train.sample_shape))
-    return train if has_new_head else matched(train, info.classes)
-
-
-def _refuse_spatial_targets(train: Dataset) -> None:
-    shape, targets = train.sample_shape, train.labels.shape[1:]
-    if len(targets) > 1 or (targets and targets[0] in (math.prod(shape), math.prod(shape[1:]))):
+    places = places_of(train.classes, info.classes)
+    graph = traced(model, train.sample_shape) if places else None
+    if not places or (graph and not info.names_fit(graph.output_shape(train.sample_shape))):
+        return train  # Another problem, whose classes take the outputs over, or a new head.
+    if len(places) == len(train.classes):
+        return matched(train, info.classes)
+    if moved := [name for name, place in places.items() if place != train.classes.index(name)]:
         raise ValueError(
-            f"crop and flip would move the inputs but not their targets, whose shape is {targets}: "
-            "leave them out (--crop 0 --no-flip), or add moved copies of both to the data"
+            f"the data has new classes, and would move {moved[0]!r} to another of the model's "
+            f"outputs, which are {listed(info.classes)}: list its classes in that order, as "
+            "Dataset(inputs, labels, classes), or to number them anew, set model.trained_on = None"
         )
+    return train
 
 
 def _make_update(model: Module, options: Mapping[str, Any], steps: int) -> Update:

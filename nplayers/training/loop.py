@@ -32,7 +32,7 @@ LOG_EVERY = 25
 SAVE_EVERY_SECONDS = 300.0
 # Short epochs are printed and saved this often at most: a save can take longer than they do.
 _REPORT_EVERY_SECONDS = 1.0
-_CUT_OFF = "numpy(), data, detach() or Tensor(...) in forward or in the loss cuts off all before it"
+_CUT_OFF = "numpy(), data, detach(), no_grad() or Tensor(...) cuts off all that comes before it"
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,8 @@ class Trainer:
         # The state to rewind to, for as long as the round before pruning lasts.
         self.start = None if self.keep is None else self.state_dict()
         self._parameters = self.model.parameters()
-        self._unreached = [pair for pair in self.model.named_parameters() if pair[1].requires_grad]
+        stepped = {id(p) for group in self.update.optimizer.param_groups for p in group["params"]}
+        self._unreached = [pair for pair in self.model.named_parameters() if id(pair[1]) in stepped]
         self._unread_losses: list[Array] = []
         self._saved_at = self._clock = time.perf_counter()
 

@@ -56,14 +56,15 @@ class Objective:
 
     A data set keeps N single numbers as (N, 1). With `flat`, they were given as (N,): a loss of
     the user's own gets them so, and any loss does if the model's outputs are (N,).
-    `outputs` says what the model gives. The library's losses get logits, and the user's own the
-    outputs as they are.
+    `outputs` says what the model gives, and `training_outputs` what it gives in a step. The
+    library's losses get logits, and the user's own the outputs as they are.
     """
 
     loss: LossFunction
     task: str
     flat: bool = False
     outputs: str = LOGITS
+    training_outputs: str = LOGITS
 
     @staticmethod
     def of(
@@ -136,7 +137,8 @@ class Objective:
 
     def logits(self, outputs: Tensor) -> Tensor:
         """The outputs as a logit for each class or label, with any softmax or sigmoid undone."""
-        result: Tensor = as_logits(outputs, self.outputs, self.task, Tensor.log, cat)
+        kind = self.training_outputs if outputs.requires_grad else self.outputs
+        result: Tensor = as_logits(outputs, kind, self.task, Tensor.log, cat)
         return result
 
     def check(self, outputs: Tensor, targets: Array) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from nplayers import datasets
 from nplayers.artifact import Program
 from nplayers.artifact.hdf5 import ArtifactError
-from nplayers.artifact.info import ModelInfo
+from nplayers.artifact.info import ModelInfo, signature_of
 from nplayers.autograd.backend import Array, notify
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA
@@ -132,14 +132,14 @@ def load_shared_data(
 
 
 def _run_of(model: Program, path: Path) -> Checkpoint | None:
-    """The checkpoint beside an artifact, if it describes the same training."""
+    """The checkpoint beside an artifact, if that was folded from it."""
+    if (signature := model.trained_on.signature) is None:
+        return None
     try:
         run = read_checkpoint(path.resolve().with_name(CHECKPOINT))
     except (OSError, ArtifactError):
         return None
-    ours, theirs = model.trained_on.shipped(), run.trained_on.shipped()
-    same = ("task", "names", "input_shape", "dtype", "preprocessing", "range")
-    return run if all(getattr(ours, key) == getattr(theirs, key) for key in same) else None
+    return run if signature in map(signature_of, reversed(run.weights.values())) else None
 
 
 def _unseen(data: Dataset, record: ModelInfo) -> Dataset:

@@ -202,3 +202,21 @@ def test_the_baseline_is_the_best_constant_answer(rng):
     answers = [np.array(bits, bool) for bits in np.ndindex(2, 2, 2)]
     best = max(2 * (labels & a).sum() / (labels.sum() + 64 * a.sum()) for a in answers)
     assert baseline(nl.datasets.Dataset(X, labels, task="multilabel")) == pytest.approx(best)
+
+
+@pytest.mark.parametrize(
+    ("ending", "targets", "task"),
+    [(F.sigmoid, X > 0, "multilabel"), (nl.Softmax(1), X[:, 0] > 0, "classification")],
+)
+def test_a_forward_that_gives_probabilities_only_in_evaluation(ending, targets, task):
+    plain, expected = trained(2, nl.Identity(), targets, task=task)
+    model = Ending(2, lambda z: z if model.training else ending(z))
+    options = {"epochs": 20, "lr": 0.05, "seed": 0, "task": task, "progress": False}
+    assert nl.fit(model, (X, targets), **options).step_losses == pytest.approx(expected, 1e-5)
+    losses = [nl.evaluate(each, (X, targets)).loss for each in (model, plain)]
+    assert losses[0] == pytest.approx(losses[1], 1e-4)
+
+
+def test_classes_that_a_matrix_merges_after_the_softmax_are_probabilities():
+    model = Ending(3, lambda z: F.softmax(z, 1) @ np.float32([[1, 0], [1, 0], [0, 1]]))
+    np.testing.assert_allclose(shares(model, "01"), model(X).numpy(), atol=1e-6)

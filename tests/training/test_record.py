@@ -63,6 +63,8 @@ def test_targets_are_matched_by_name():
         (np.uint8, lambda pixels: pixels / 255 + 0.3, None),
         (np.uint8, np.float32, "reach 2.., and the model was trained on 0 to 1"),
         (np.uint8, lambda pixels: pixels // 32 * 1.0, "reach 7"),
+        (np.uint8, lambda pixels: pixels / 127.5 - 1, "reach -1"),
+        (np.uint8, lambda pixels: (pixels / 255 - 0.13) / 0.3, "reach 2"),
         (np.int64, np.float32, None),
         (np.int64, np.uint8, "uint8 become 0 to 1, and the model was trained on 0 to 2"),
         (np.int64, lambda pixels: pixels / 255, "no higher than 1"),
@@ -96,6 +98,27 @@ def test_an_outlier_is_not_another_unit(rng):
         np.testing.assert_allclose(nl.fold(model, (5,))(batch), model(batch).numpy(), 1e-4, 1e-5)
 
 
+def test_one_reading_may_be_an_outlier_and_a_late_sample_is_looked_at():
+    line, x = nl.Linear(1, 1), np.arange(8.0)[:, None]
+    nl.fit(line, (x, x), loss="mse", epochs=1)
+    assert nl.fold(line, (1,))([[150.0]]) == pytest.approx(line(x[:1] + 150).numpy())
+    program = nl.Program([], (1, 2, 2), preprocessing={"shape": [1, 2, 2]})
+    with pytest.raises(ValueError, match="reach 255"):
+        program(np.repeat([0.0, 255], 80).reshape(40, 1, 2, 2))
+
+
+def test_a_part_that_the_optimizer_does_not_hold_may_be_cut_off():
+    class Probe(Own):
+        def forward(self, x):
+            with nl.no_grad():
+                features = self.body(x.flatten(1))
+            return self.head(features)
+
+    model = Probe(None)
+    losses = nl.fit(model, images(), epochs=9, optimizer=nl.Adam(model.head.parameters(), 0.1))
+    assert losses.step_losses[-1] < losses.step_losses[0]
+
+
 def test_other_names_are_not_matched_by_place():
     program, german = nl.fold(perfect(), (3,), classes=NAMES), ["Ameise", "Biene", "Kuh"]
     for data in (Dataset(np.eye(3), german), (np.eye(3), german)):
@@ -116,6 +139,9 @@ def test_a_second_fit_keeps_the_models_class_numbers(pair):
 def test_a_new_head_or_other_classes_are_numbered_anew():
     model = nl.Sequential(perfect())
     nl.fit(model, one_hot([0, 1, 2]), epochs=1)
+    with pytest.raises(ValueError, match="would move 'bee' to another"):
+        nl.fit(model, (np.eye(3), ["bee", "cow", "dog"]), epochs=1)
+    model.trained_on = None
     nl.fit(model, (np.eye(3), ["bee", "cow", "dog"]), epochs=1)
     assert model.trained_on.classes == ["bee", "cow", "dog"]
     smaller = nl.Sequential(model, nl.Linear(3, 2))
@@ -138,6 +164,8 @@ def test_an_autoencoders_uint8_targets_are_scaled_as_its_inputs():
     assert nl.evaluate(nl.Identity(), (pixels, pixels), loss="mse").rmse == 0
     with pytest.raises(ValueError, match="targets / 255"):
         nl.evaluate(nl.Identity(), (pixels / 255, pixels), loss="mse")
+    with pytest.raises(ValueError, match="pixels or plain values"):
+        nl.evaluate(nl.Identity(), (pixels, pixels // 64), loss="mse")
 
 
 @pytest.mark.parametrize("moves", [{"flip": True}, {"crop": 1}])
@@ -146,6 +174,8 @@ def test_inputs_are_not_moved_without_their_masks(moves, shape):
     masks = np.ones((60, *shape))
     with pytest.raises(ValueError, match="not their targets"):
         nl.fit(nl.Conv2d(2, 2, 1), (images()[0], masks), loss="bce", **moves)
+    with pytest.raises(ValueError, match="not their targets"):
+        nl.datasets.batches(Dataset(images()[0], masks, task="regression"), 8, **moves)
 
 
 class Filling(nl.Module):
@@ -273,7 +303,11 @@ class Own(nl.Module):
 @pytest.mark.parametrize("by_fit", [True, False])
 @pytest.mark.parametrize(
     ("make", "ours", "other"),
-    [(small, nl.ReLU, nl.Tanh), (Own, nl.functional.relu, nl.functional.tanh)],
+    [
+        (small, nl.ReLU, nl.Tanh),
+        (Own, nl.functional.relu, nl.functional.tanh),
+        (Own, nl.functional.relu, nl.functional.leaky_relu),
+    ],
 )
 def test_weights_do_not_load_into_another_activation(make, ours, other, by_fit, tmp_path):
     model, path = make(ours), tmp_path / "checkpoint.h5"
