@@ -288,7 +288,10 @@ def _score_line(metrics: Mapping[str, Any]) -> str:
     interval = worded_interval(main, metrics["test_interval"])
     head = f"test {first} on {metrics['test_samples']:,} {kind}{caveat}{interval}"
     line = ", ".join([head, *others])
-    return f"{line}; {beside_baseline(main, metrics[f'test_{main}'], metrics['baseline'])}"
+    line += f"; {beside_baseline(main, metrics[f'test_{main}'], metrics['baseline'])}"
+    if (flattered := metrics.get("test_with_copies")) is None:
+        return line
+    return f"{line}; with the copies of training samples, {worded(main, flattered).split()[-1]}"
 
 
 def _next_command(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> list[str]:

@@ -56,6 +56,7 @@ class Prepared:
     test: Dataset | None
     stored: dict[str, Any]
     folds: Sequence[tuple[Dataset, Dataset]] = ()
+    test_with_copies: Dataset | None = None
 
 
 def run_experiment(
@@ -344,9 +345,11 @@ def _without_copies(run: Prepared, settings: Settings) -> Prepared:
 
     # A run of a release goes on with the validation set that it began with.
     is_distinct = run.train.split_by != BY_POSITION
+    test = distinct(run.test, "test")
     return replace(
         run,
-        test=distinct(run.test, "test"),
+        test=test,
+        test_with_copies=None if test is run.test else run.test,
         validation=distinct(run.validation, "validation") if is_distinct else run.validation,
     )
 
@@ -391,7 +394,11 @@ def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
         (out / name).unlink(missing_ok=True)
     program = _save_artifact(run.model, run.train, out / ARTIFACT, device)
     scores = None if run.test is None else evaluate(program, run.test, loss=run.loss)
-    return report.score_metrics(scores, run.train.task) | {
+    figures = report.score_metrics(scores, run.train.task)
+    if run.test_with_copies is not None:  # Other people's figures for this set include them.
+        whole = evaluate(program, run.test_with_copies, loss=run.loss)
+        figures["test_with_copies"] = report.finite(whole.metrics[TASKS[run.train.task].metric])
+    return figures | {
         "baseline": None if run.test is None else baseline(run.test),
         "test_samples": 0 if run.test is None else len(run.test),
         "strategy": program.report.get("strategy"),

@@ -53,7 +53,7 @@ def read(path="run/metrics.json"):
 
 def test_the_last_lines_sum_up_and_give_a_command_that_runs(run):
     score, saved, following = run(TRAIN).out.splitlines()[-3:]
-    assert score.startswith(f"test accuracy {read()['test_accuracy']:.2%} on 30 samples; baseline")
+    assert score.startswith(f"test accuracy {read()['test_accuracy']:.2%} on 30 samples (95%")
     assert f"({Path('run/model.h5').stat().st_size / 1000:.0f} kB); training took" in saved
     run(following.removeprefix("next: nplayers "))
     assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
