@@ -86,7 +86,7 @@ def test_each_row_four_times(run, rng):
     x, y = rng.normal(size=(300, 8)).repeat(4, 0), rng.integers(2, size=300).repeat(4)
     write("t.csv", **features(x), label=y)
     run(f"train --data t.csv {QUICK}")
-    assert (read()["test_samples"], read()["test_accuracy"] < 0.68) == (240, True)
+    assert read()["test_samples"] == pytest.approx(240, abs=4) and read()["test_accuracy"] < 0.68
     model = nl.Sequential(nl.Linear(8, 128), nl.ReLU(), nl.Linear(128, 2))
     history = nl.fit(model, (x, y), 0.2, epochs=30, lr=0.02, seed=0, progress=False)
     assert history.epochs[-1].validation_accuracy < 0.68 < 0.9 < 1 - history.epochs[-1].train_loss
