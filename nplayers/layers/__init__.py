@@ -74,6 +74,7 @@ from .shaping import (
 )
 from .state import Buffer
 from .step import training_step
+from .tables import DenseEnsemble, TableEncoder
 
 __all__ = [
     "GELU",
@@ -103,6 +104,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "CrossEntropyLoss",
+    "DenseEnsemble",
     "Dropout",
     "Flatten",
     "GroupNorm",
@@ -136,6 +138,7 @@ __all__ = [
     "Sigmoid",
     "Sign",
     "Softmax",
+    "TableEncoder",
     "Tanh",
     "TensorConv2d",
     "TensorMaxPool2d",

@@ -10,7 +10,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.optim import Adam
-from nplayers.layers import Module, Normalize, Sequential
+from nplayers.layers import Module, Normalize, Sequential, TableEncoder
 from nplayers.layers.arguments import count
 from nplayers.runtime.primitive import as_shape
 
@@ -122,7 +122,8 @@ def build(
 ) -> Module:
     """The preset `name` with fresh weights, sized for samples of `input_shape`, (C, H, W).
 
-    Classes and shape default to its paper's. `normalize=(mean, std)` puts a `Normalize` first.
+    Classes and shape default to its paper's. `normalize=(mean, std)` puts a `Normalize` first,
+    except in `mlp`, which scales its own inputs.
     `PRESETS[name].options` lists the other options. The result is a `Sequential`, or for resnet18
     and resnet50 a `ResNet`.
 
@@ -163,6 +164,8 @@ def build(
             f"{name} needs images of at least {side}×{side}, not {shape[1]}×{shape[2]}: "
             f"--image-size {max(side, preset.input_shape[1])} would do"
         ) from error
+    if any(isinstance(layer, TableEncoder) for layer in body):
+        normalize = None  # It scales the numbers itself, and needs the categories as they are.
     return Sequential(*([] if normalize is None else [Normalize(*normalize)]), *body)
 
 

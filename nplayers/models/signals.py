@@ -1,7 +1,6 @@
 """Networks for signals and for rows of numbers."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,11 +9,13 @@ from nplayers.layers import (
     AvgPool1d,
     BatchNorm1d,
     Conv1d,
+    DenseEnsemble,
     Flatten,
     Linear,
     MaxPool1d,
     Module,
     ReLU,
+    TableEncoder,
     Unflatten,
 )
 from nplayers.layers.arguments import count
@@ -29,7 +30,19 @@ CNN_1D = Recipe(
     weight_decay=0.05,
     schedule="one-cycle",
 )
-MLP = replace(CNN_1D, epochs=20, weight_decay=0.2)
+MLP = Recipe(
+    epochs=40,
+    min_steps=300,
+    batch_size=64,
+    optimizer="adamw",
+    lr=0.01,
+    weight_decay=0.1,
+    schedule="one-cycle",
+    normalize=False,
+)
+
+# The most for one column, and for all together, so that a wide sample costs about its own size.
+_FEATURES, _BINS = (4, 512), (32, 4096)
 
 # A signal's value, its slope and its curvature.
 _DIFFERENCES = np.array([[0, 1, 0], [0, -1, 1], [1, -2, 1]], np.float32)
@@ -65,8 +78,21 @@ def cnn_1d(shape: Shape, classes: int, width: int = 16) -> list[Module]:
     return [*layers, AvgPool1d(stretch, ceil_mode=True), Flatten(), Linear(features, classes)]
 
 
-def mlp(shape: Shape, classes: int, width: int = 128, depth: int = 2) -> list[Module]:
-    """`depth` hidden layers over all the numbers of a sample."""
+def mlp(
+    shape: Shape, classes: int, width: int = 64, depth: int = 2, members: int = 4
+) -> list[Module]:
+    """An encoding of each number of a sample, then `members` networks of `depth` hidden layers."""
+    columns = math.prod(shape)
+    features, bins = (max(1, min(most, total // columns)) for most, total in (_FEATURES, _BINS))
+    return [
+        *([Flatten()] if len(shape) > 1 else []),
+        TableEncoder(columns, features, bins),
+        DenseEnsemble(columns * features, classes, width, depth, members),
+    ]
+
+
+def plain_mlp(shape: Shape, classes: int, width: int = 128, depth: int = 2) -> list[Module]:
+    """What `mlp` was in earlier releases, whose stopped runs and sweeps go on with it."""
     features = math.prod(shape)
     # Normalize gives a whole channel one scale, and a table with no header is one channel.
     layers: list[Module] = [Flatten(), _standardiser(features)] if len(shape) > 1 else []

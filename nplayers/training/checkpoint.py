@@ -24,6 +24,7 @@ from nplayers.datasets.dataset import channels_first, check_task
 from nplayers.datasets.splits import BY_POSITION
 from nplayers.layers import Module, Normalize, Sequential, from_config
 from nplayers.layers.config import config_of
+from nplayers.models.signals import plain_mlp
 from nplayers.runtime.primitive import as_shape
 
 from .fingerprints import (
@@ -34,7 +35,7 @@ from .fingerprints import (
     record_training,
 )
 from .optimizers import Schedule, Update
-from .settings import DEFAULTS, FIT_OPTIONS, FREE_ON_RESUME, StrPath, differences
+from .settings import DEFAULTS, FIT_OPTIONS, FREE_ON_RESUME, StrPath, differences, upgrade_settings
 
 _SYMPTOMS = (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, RecursionError)
 
@@ -157,7 +158,7 @@ def upgrade(old: Checkpoint) -> Checkpoint:
     new = replace(old, state=state)
     if not new.is_of_run:
         return new
-    settings = DEFAULTS | {"data_path": None} | old.settings
+    settings = {"data_path": None} | upgrade_settings(old.settings)
     # A run goes on reading its data as it began to. Releases differ in a folder's default image
     # size, and the first took an .npz file's arrays as stored, where later ones move an axis.
     is_folder = settings["dataset"] == "folder"
@@ -241,7 +242,11 @@ def model_of_run(
         model = models.for_fine_tuning(name, outputs, input_shape, weights, unfreeze)
     else:
         statistics, options = settings.get("statistics"), settings.get("options")
-        model = _build_model(name, input_shape, outputs, statistics, options)
+        if name == "mlp" and settings.get("plain_mlp"):
+            first = [] if statistics is None else [Normalize(*statistics)]
+            model = Sequential(*first, *plain_mlp(input_shape, outputs, **options or {}))
+        else:
+            model = _build_model(name, input_shape, outputs, statistics, options)
     if settings.get("target_statistics") is None:
         return model
     mean, std = np.array(settings["target_statistics"])

@@ -40,6 +40,7 @@ from .parallel import Group
 from .report import Epoch, History, Progress
 from .resume import Saver, locked_checkpoint
 from .settings import FIT_OPTIONS, OPTIONS, StrPath
+from .tables import adapt_to_table, with_mlp_recipe
 
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32
@@ -48,6 +49,7 @@ _KEPT_SAMPLES = 32
 _VALUES, _LEAST_SAMPLES = 1_500_000, 64
 
 
+@with_mlp_recipe
 def fit(
     model: Module,
     train: Data,
@@ -84,6 +86,8 @@ def fit(
     group: Group | None = None,
 ) -> History:
     """Train a model on its own device, and leave it in evaluation mode with its `trained_on` set.
+
+    For the preset `mlp`, the defaults of the epochs, batches and optimizer are its recipe's.
 
     Args:
         train: A data set, or an `(inputs, targets)` pair. uint8 inputs are divided by 255. The
@@ -207,6 +211,7 @@ def train_model(
     )
     update = _make_update(model, options, epochs * per_epoch)
     fit_whitening(model, train)
+    adapt_to_table(model, train, objective)
     if group.size > 1:
         model.load_state_dict(group.broadcast(model.state_dict()))
     scales = options["scales"]

@@ -167,7 +167,7 @@ class Objective:
             )
 
 
-class _Standardized(Loss):
+class Standardized(Loss):
     """A regression's loss in units of each target's standard deviation, so that all weigh alike."""
 
     task = "regression"
@@ -202,7 +202,7 @@ def run_loss(settings: Settings, train: Dataset, deviations: Sequence[float] | N
         key = "weight" if train.task == "classification" else "pos_weight"
         options[key] = _class_weights(settings.class_weights, train)
     loss = LOSSES[name](**options)
-    return loss if deviations is None else _Standardized(loss, deviations)
+    return loss if deviations is None else Standardized(loss, deviations)
 
 
 def _class_weights(text: str, train: Dataset) -> np.ndarray:

@@ -101,7 +101,7 @@ class Settings(Recipe):
 
     `model` is a preset's name or "file.py:function", and is built with `options`. `dataset`, `data`
     and `data_options` go to `datasets.load`. `chosen` names the fields that `from_recipe` took from
-    the data, and is not stored.
+    the data, and is not stored. `plain_mlp` marks an `mlp` run that an earlier release began.
     """
 
     model: Annotated[
@@ -218,6 +218,7 @@ class Settings(Recipe):
         ),
     ] = None
     seed: Annotated[int, Option("int", "(default: 0)", "N")] = 0
+    plain_mlp: bool = False
     chosen: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -276,6 +277,10 @@ class Settings(Recipe):
         # A file that could choose the code to run would be as unsafe as a pickle.
         if saved.get("model") not in PRESETS:
             keys &= {"flip"}
+        elif saved["plain_mlp"] and self.model == "mlp":
+            # What is left to the recipe is left to the one that the run began with.
+            usual = asdict(PRESETS["mlp"].recipe)
+            keys |= {"plain_mlp", *(key for key in usual if getattr(self, key) == usual[key])}
         kept = {key: saved[key] for key in keys}
         if "image_size" in self.chosen and (size := saved["data_options"].get("image_size")):
             kept["data_options"] = self.data_options | {"image_size": size}
@@ -308,7 +313,7 @@ class Settings(Recipe):
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], run: Path) -> Self:
         """The settings that the checkpoint in the folder `run` holds, less `max_steps`."""
-        saved = cls(**{key: stored[key] for key in (*OPTIONS, "data_options")})
+        saved = cls(**{key: stored[key] for key in (*OPTIONS, "data_options", "plain_mlp")})
         data = saved.data
         if place := stored["data_path"]:
             data = _found_again(data, run, place)
@@ -339,6 +344,7 @@ class Settings(Recipe):
         """The flags of `nplayers train` that give these settings."""
         values, options = self.to_json(), OPTIONS | DATA_OPTIONS
         values |= values.pop("data_options")
+        del values["plain_mlp"]
         if missing := sorted(values.keys() - options.keys()):
             raise ValueError(f"the reader's option {missing[0]} has no flag")
         return [word for name, value in values.items() for word in options[name].words(name, value)]
@@ -373,6 +379,11 @@ DEFAULTS = {
     for each in fields(Settings)
     if each.name in OPTIONS and each.default is not MISSING
 }
+
+
+def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's or a sweep's stored settings, with those that its release did not have."""
+    return DEFAULTS | {"plain_mlp": stored.get("model") == "mlp"} | dict(stored)
 
 
 def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:

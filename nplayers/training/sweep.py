@@ -20,7 +20,7 @@ from .metrics import worded
 from .objective import TASKS
 from .report import Epoch, Progress
 from .run import CHECKPOINT, prepare, run_experiment
-from .settings import DEFAULTS, Settings, StrPath, differences
+from .settings import Settings, StrPath, differences, upgrade_settings
 
 _HEARTBEAT_SECONDS = 5
 
@@ -234,7 +234,7 @@ def _upgrade(stored: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]
     A study without settings is taken to have `settings`. Its checkpoints have their own `upgrade`.
     """
     return {
-        "settings": DEFAULTS | stored.get("settings", settings),
+        "settings": upgrade_settings(stored.get("settings", settings)),
         "fingerprints": stored.get("fingerprints"),
     }
 

@@ -1,0 +1,348 @@
+"""Layers for tables: the encoding of a raw row, and an ensemble of dense networks."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain, pairwise, repeat
+
+import numpy as np
+
+from nplayers.autograd import Parameter, Tensor, record
+from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
+from nplayers.autograd.parameter import generator
+from nplayers.kernels import pointwise
+from nplayers.runtime import ShapeError
+from nplayers.tracing import traced_as
+
+from .activations import relu
+from .arguments import count
+from .config import reserve
+from .linear import linear
+from .module import Module
+from .screening import screen
+from .shaping import cat, where
+from .state import Buffer, snapshot
+from .step import current_step
+
+# A number counts up to this many standard deviations from the mean. More would extrapolate
+# further, and let an outlier do more harm.
+_REACH = 6.0
+# The gain of a bin at which no tree splits. More fits finer detail, and more noise.
+_LEAST_BIN_GAIN = 0.02
+# The noise on the vectors in training, if the targets are pure noise or there are none to tell.
+_FULL_NOISE, _USUAL_NOISE = 0.7, 0.1
+# Wider samples are images or signals, whose numbers each say too little for trees to rank them.
+_MOST_SCREENED = 256
+# An edge of a bin is a mean of at least this many values, so that no file gives a sample away.
+_LEAST_AVERAGED = 3
+# A category with fewer rows counts as unseen: its vector could only memorize them.
+_LEAST_ROWS = 2
+# The rows from which a layer sets itself in a training loop other than `fit`.
+_FIRST_ROWS = 4096
+# A key is a column's number times this, plus a category's index. float32 counts exactly this far.
+_KEY_BASE = 1 << 24
+_NO_KEY = np.iinfo(np.int64).max
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the layer, with its input."""
+
+
+class TableEncoder(Module):
+    """A learnt vector for each cell of a raw row: from (N, columns) to (N, columns · features).
+
+    A number is standardized and clipped, and also spread over `bins` quantile bins, piecewise
+    linearly (Gorishniy et al., arXiv 2203.05556). A category is given as its index, and the
+    `categories` most frequent ones of all columns have vectors of their own. NaN and any other
+    index are gaps, for which each column has one more vector. Training adds noise to the vectors.
+
+    `fit`, or `adapt`, sets the layer from the training set. In another training loop it sets itself
+    from its first 4,096 rows, and takes every column for a number.
+    """
+
+    _intercepting = False
+
+    def __init__(
+        self, columns: int, features: int = 4, bins: int = 32, categories: int = 4096
+    ) -> None:
+        self.columns, self.features = count(columns, "columns"), count(features, "features")
+        self.bins, self.categories = count(bins, "bins"), count(categories, "categories")
+        # Each column has a ramp over its whole range, a ramp over each bin, and a flag for a gap.
+        weight = np.zeros(reserve((columns, bins + 2, features)), np.float32)
+        weight[:, 0] = generator().normal(0, features**-0.5, (columns, features))
+        vectors = generator().normal(0, 0.1, reserve((categories, features)))
+        self.weight, self.vectors = Parameter(weight), Parameter(vectors.astype(np.float32))
+        self.gains = Buffer(_plain_gains(columns, bins))
+        self.fill = Buffer(np.zeros(columns, np.float32))
+        self.centers = Buffer(np.zeros((columns, bins + 1), np.float32))
+        self.slopes = Buffer(np.zeros((columns, bins + 1), np.float32))
+        self.slopes.data[:, 0] = 1 / _REACH
+        self.keys = Buffer(np.full(categories, _NO_KEY))
+        self.noise = Buffer(np.full((), _USUAL_NOISE, np.float32))
+        self.fitted = Buffer(np.zeros((), np.int64))
+        self._first_rows: Array = np.empty((0, columns), np.float32)
+
+    def adapt(
+        self, rows: Array, targets: Array | None = None, categorical: Sequence[int] = ()
+    ) -> None:
+        """Set the layer from (N, columns) training rows. `categorical` numbers columns from 0.
+
+        With `targets`, which are N class numbers as integers or else floats, the columns and bins
+        that predict them get larger gains, and the noise suits what is left unexplained.
+        """
+        rows = to_host(Tensor(rows).data)
+        self._check(rows.shape[1:])
+        fill, (centers, slopes) = np.zeros(self.columns), np.zeros((2, *self.centers.shape))
+        codes = np.zeros(rows.shape, np.int32)
+        for place, column in enumerate(rows.T):
+            values = column[np.isfinite(column)].astype(np.float64)
+            if place in categorical:
+                codes[:, place] = np.where(_are_indices(column), column, -1)
+                continue
+            if len(values) and np.ptp(values):
+                edges = _edges(values, self.bins).astype(self.dtype)
+                fill[place], edges = edges[len(edges) // 2], np.unique(edges).astype(np.float64)
+                middles = (edges[1:] + edges[:-1]) / 2
+                centers[place, : len(edges)] = values.mean(), *middles
+                slopes[place, : len(edges)] = 1 / (_REACH * values.std()), *2 / np.diff(edges)
+                codes[:, place] = middles.searchsorted(column)
+            codes[np.isnan(column), place] = self.bins + 1
+        gains, noise = _plain_gains(self.columns, self.bins), _USUAL_NOISE
+        if targets is not None and self.columns <= _MOST_SCREENED:
+            found = screen(codes, self.bins + 2, categorical, to_host(Tensor(targets).data))
+            gains[:, 1:-1] += found.cuts[:, : self.bins]
+            gains, noise = gains * found.columns[:, None], _FULL_NOISE * found.noise
+        keys = _frequent_keys(codes, categorical, self.categories)
+        slopes = slopes.clip(max=np.finfo(self.dtype).max)
+        _assign(self, fill=fill, centers=centers, slopes=slopes, keys=keys)
+        _assign(self, gains=gains, noise=noise, fitted=1)
+
+    def input_within(self, forward: Callable[[], object]) -> Array | None:
+        """What reaches this layer during `forward`, which is cut short there."""
+        self._intercepting = True
+        try:
+            forward()
+        except _Reached as reached:
+            return to_host(reached.args[0])
+        finally:
+            self._intercepting = False
+        return None
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._check(x.shape[1:])
+        if self._intercepting:
+            raise _Reached(x.data)
+        return self._run(x)
+
+    @traced_as(lambda self, x: self._traced(x), inputs=2)
+    def _run(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return self._encoded(x)
+        if not (self.statistics_frozen or self.fitted.item()):
+            self._adapt_to_batch(x.numpy())
+        step, y = current_step(), self._encoded(x)
+        shape = step.offset + len(x), y.shape[1]
+        noise = np.random.default_rng(step.draw()).standard_normal(shape, np.float32)
+        return y + Tensor(to_device(noise[step.offset :], x.device) * self.noise.data)
+
+    def _encoded(self, x: Tensor) -> Tensor:
+        """One op, with the samples along the last axis, where NumPy's loops are long."""
+        xp, cells, keys = array_module(x.data), x.data.T, self.keys.data
+        gains, slopes = self.gains.data[..., None], self.slopes.data[..., None]
+        gaps, basis = xp.isnan(cells), xp.empty((*self.gains.shape, len(x)), x.dtype)
+        ramps, filled = basis[:, :-1], xp.where(gaps, self.fill.data[:, None], cells)
+        with np.errstate(over="ignore"):  # Infinity is clipped like any other outlier.
+            xp.subtract(filled[:, None], self.centers.data[..., None], out=ramps)
+            xp.clip(xp.multiply(ramps, slopes, out=ramps), -1, 1, out=ramps)
+
+        firsts = xp.searchsorted(keys, xp.arange(self.columns + 1) * _KEY_BASE)
+        places = xp.flatnonzero(firsts[1:] > firsts[:-1])
+        indices = xp.where(_are_indices(cells[places]), cells[places], _KEY_BASE - 1)
+        wanted = places[:, None] * _KEY_BASE + indices.astype(np.int64)
+        slots = xp.minimum(xp.searchsorted(keys, wanted), len(keys) - 1)
+        gaps[places] = keys[slots] != wanted
+        basis[:, -1], factors = gaps, ~gaps[places, None] * gains[places, -1:]
+
+        weight, to_inputs = self.weight.data * gains, x.requires_grad
+        y = weight.swapaxes(1, 2) @ basis
+        y[places] += self.vectors.data.take(slots, axis=0).swapaxes(1, 2) * factors
+
+        def backward(g: Array) -> list[Array | None]:
+            g, back = g.T.reshape(y.shape), None
+            if to_inputs:
+                back = ((weight[:, :-1] @ g * slopes * (abs(ramps) < 1)).sum(axis=1) * ~gaps).T
+            to_vectors = xp.zeros(self.vectors.shape, g.dtype)
+            xp.add.at(to_vectors, slots, (g[places] * factors).swapaxes(1, 2))
+            return [back, basis @ g.swapaxes(1, 2) * gains, to_vectors]
+
+        rows = y.reshape(self.columns * self.features, len(x)).T
+        return record(rows, [x, self.weight, self.vectors], backward)
+
+    def _traced(self, x: Tensor) -> Tensor:
+        """The same without a lookup, which no primitive has, and without the unused weights."""
+        keys, gains = snapshot(self.keys), snapshot(self.gains)
+        weight, vectors = snapshot(self.weight) * gains[..., None], snapshot(self.vectors)
+        owners = keys // _KEY_BASE
+        categorical = np.unique(owners[keys != _NO_KEY]).tolist()
+        parts = []
+        if numeric := sorted(set(range(self.columns)) - set(categorical)):
+            fill, centers, slopes = (
+                snapshot(each)[numeric] for each in (self.fill, self.centers, self.slopes)
+            )
+            used = max(1, np.count_nonzero(slopes, axis=1).max())
+            numbers = x[:, numeric] if categorical else x
+            known = numbers.abs() >= 0
+            offsets = where(known, numbers, fill).unsqueeze(2) - centers[:, :used]
+            ramps = (offsets * slopes[:, :used]).clip(-1, 1)
+            cells = (ramps.unsqueeze(3) * weight[numeric, :used]).sum(2)
+            parts.append(cells + (1 - known).unsqueeze(2) * weight[numeric, -1])
+        for place in categorical:
+            own, gap = owners == place, weight[place, -1]
+            one_hot = (x[:, place : place + 1] == keys[own] % _KEY_BASE).to(dtype=x.dtype)
+            table = vectors[own] * gains[place, -1] - gap
+            parts.append(linear(one_hot, table.T, gap).unsqueeze(1))
+        y = cat(parts, 1)[:, np.argsort(numeric + categorical)] if categorical else parts[0]
+        return y.flatten(1)
+
+    def _adapt_to_batch(self, rows: Array) -> None:
+        """Follow the rows seen so far, those of other processes too, each time that they double."""
+        step, before = current_step(), len(self._first_rows)
+        batch = np.zeros((step.samples(len(rows)), self.columns))
+        batch[step.offset : step.offset + len(rows)] = rows
+        seen = np.concatenate([self._first_rows, step.sum(batch).astype(rows.dtype)])
+        if len(seen).bit_length() > before.bit_length():
+            self.adapt(np.unique(seen, axis=0))
+            _assign(self, fitted=len(seen) >= _FIRST_ROWS)
+        self._first_rows = seen[:0].copy() if self.fitted.item() else seen
+
+    def _check(self, shape: Shape) -> None:
+        if shape != (self.columns,):
+            raise ShapeError("TableEncoder", shape, f"(N, {self.columns})")
+
+
+class DenseEnsemble(Module):
+    """The mean of `members` networks, each with `depth` hidden layers of `width` and ReLU.
+
+    In training each sample goes through one member only, so the members learn independently, and
+    a step costs no more arithmetic than one network's. As a regression's last layer, `fit` gives
+    its outputs the targets' mean and standard deviation.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, width: int = 64, depth: int = 2, members: int = 4
+    ) -> None:
+        self.in_features = count(in_features, "in_features")
+        self.out_features = count(out_features, "out_features")
+        self.width, self.depth = count(width, "width"), count(depth, "depth")
+        self.members = count(members, "members")
+        self.weights: list[Parameter] = []
+        self.biases: list[Parameter] = []
+        for inputs, outputs in pairwise(chain([in_features], repeat(width, depth), [out_features])):
+            self.weights.append(_uniform((members, inputs, outputs), inputs))
+            self.biases.append(_uniform((members, 1, outputs), inputs))
+        self.mean = Buffer(np.zeros(out_features, np.float32))
+        self.std = Buffer(np.ones(out_features, np.float32))
+
+    def scale_outputs(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """Multiply the outputs by `std`, and add `mean`."""
+        _assign(self, mean=mean, std=std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1:] != (self.in_features,):
+            raise ShapeError("DenseEnsemble", x.shape[1:], f"(N, {self.in_features})")
+        return self._run(x) * self.std + self.mean
+
+    @traced_as(lambda self, x: self._traced(x), inputs=2)
+    def _run(self, x: Tensor) -> Tensor:
+        return self._dealt(x) if self.training else self._side_by_side(x.unsqueeze(0)).mean(0)
+
+    def _traced(self, x: Tensor) -> Tensor:
+        first, *others = (self._member(x, member) for member in range(self.members))
+        return sum(others, first) / self.members
+
+    def _member(self, x: Tensor, member: int) -> Tensor:
+        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = linear(relu(x) if number else x, weight[member].T, bias[member, 0])
+        return x
+
+    def _dealt(self, x: Tensor) -> Tensor:
+        """Deal the global batch to the members in turn, from a random one on."""
+        step, xp, size = current_step(), array_module(x.data), len(x)
+        turns = (step.draw()[0] + step.offset) % self.members + xp.arange(size)
+        places = turns % self.members, xp.arange(size) // self.members
+        hands = xp.zeros((self.members, math.ceil(size / self.members), x.shape[1]), x.dtype)
+        hands[places] = x.data
+        y = self._side_by_side(record(hands, [x], lambda g: [g[places]]))
+
+        def backward(g: Array) -> list[Array]:
+            spread = xp.zeros(y.shape, g.dtype)
+            spread[places] = g
+            return [spread]
+
+        return record(y.data[places], [y], backward)
+
+    def _side_by_side(self, x: Tensor) -> Tensor:
+        """From (members or 1, N, in_features) to (members, N, out_features)."""
+        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = _grouped_linear(x, weight, bias, rectify=number < self.depth)
+        return x
+
+
+def _edges(values: Array, bins: int) -> Array:
+    """The edges of quantile bins, as the means of runs of the sorted values.
+
+    A repeated value counts by the root of its rows, so that a column of mostly zeros keeps its
+    bins for the rest.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    spread = distinct.repeat(np.ceil(np.sqrt(counts)).astype(int))
+    runs = max(1, min(bins + 1, len(spread) // _LEAST_AVERAGED))
+    starts = np.arange(runs + 1) * len(spread) // runs
+    return np.add.reduceat(spread, starts[:-1]) / np.diff(starts)
+
+
+def _plain_gains(columns: int, bins: int) -> Array:
+    return np.tile(np.array([_REACH, *[_LEAST_BIN_GAIN] * bins, 1], np.float32), (columns, 1))
+
+
+def _are_indices(x: Array) -> Array:
+    return (x >= 0) & (x < _KEY_BASE - 1) & (array_module(x).floor(x) == x)
+
+
+def _frequent_keys(codes: Array, categorical: Sequence[int], most: int) -> Array:
+    """The sorted keys of the `most` frequent categories, padded to that length."""
+    places = np.array(categorical, np.int64)
+    indices = codes[:, places]
+    keys, counts = np.unique((places * _KEY_BASE + indices)[indices >= 0], return_counts=True)
+    order = np.argsort(-counts, kind="stable")[:most]
+    kept = np.sort(keys[order[counts[order] >= _LEAST_ROWS]])
+    return np.concatenate([kept, np.full(most - len(kept), _NO_KEY)])
+
+
+def _grouped_linear(x: Tensor, weight: Tensor, bias: Tensor, rectify: bool) -> Tensor:
+    """(G or 1, N, in) @ (G, in, out) + (G, 1, out), and perhaps a ReLU, as one op."""
+    inputs, w = x.data, weight.data
+    y = inputs @ w
+    y += bias.data
+    if rectify:
+        y = pointwise.relu(y)
+
+    def backward(g: Array) -> list[Array]:
+        g = pointwise.relu_gradient(y, g) if rectify else g
+        back = g @ w.swapaxes(1, 2)
+        back = back if len(inputs) == len(w) else back.sum(axis=0, keepdims=True)
+        return [back, inputs.swapaxes(1, 2) @ g, g.sum(axis=1, keepdims=True)]
+
+    return record(y, [x, weight, bias], backward)
+
+
+def _uniform(shape: Shape, fan_in: int) -> Parameter:
+    bound = 1 / math.sqrt(fan_in)
+    return Parameter(generator().uniform(-bound, bound, reserve(shape)).astype(np.float32))
+
+
+def _assign(layer: Module, **values: object) -> None:
+    """Set buffers, which keep their shape, type and device."""
+    for name, value in values.items():
+        buffer = getattr(layer, name)
+        array = np.asarray(value, buffer.dtype).reshape(buffer.shape)
+        buffer.data = to_device(array, buffer.device)
