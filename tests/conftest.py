@@ -49,6 +49,7 @@ def own_engine(monkeypatch):
     """A test's choice of engine ends with it."""
     monkeypatch.setattr(engine, "_chosen", None)
     monkeypatch.setattr(engine, "_required", None)
+    monkeypatch.setattr(engine, "_may_ask_for_c", True)
 
 
 @pytest.fixture(scope="session")

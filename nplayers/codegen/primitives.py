@@ -11,7 +11,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels.window import Axis, counts
-from nplayers.native.sources import vectorisable
+from nplayers.native.building import vectorisable
 from nplayers.runtime.activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from nplayers.runtime.affine import Affine, Constant, Dense, ScaleShift
 from nplayers.runtime.convolution import (

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
-from nplayers.native import copying
+from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, round_up
 
 
@@ -183,8 +183,8 @@ class Schedule:
 
     def copy(self, source: View, target: View) -> None:
         """Copy between two views of the same sizes."""
-        axes = copying.copy_axes(source.sizes, source.steps, target.steps)
-        if len(axes) > copying.MOST_AXES:
+        axes = geometry.copy_axes(source.sizes, source.steps, target.steps)
+        if len(axes) > geometry.MOST_AXES:
             raise ValueError(f"C cannot move a value of shape {source.sizes}: it has too many axes")
         how, sheets = Struct("copy_plan", [len(axes), axes]), math.prod(a[0] for a in axes[2:])
         self.call("copying.h", "copy_sheets", how, 0, sheets, source, target)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
-from nplayers.native import sources
+from nplayers.native import building
 from nplayers.runtime import Graph, Primitive
 from nplayers.version import __version__
 
@@ -132,7 +132,7 @@ class CSource:
 
     def _definitions(self) -> Iterator[str]:
         """The kernels, the weights and the constants that the calls name."""
-        yield sources.amalgamate(self._schedule.headers)
+        yield building.amalgamate(self._schedule.headers)
         yield from (f"\n{text}" for text in self._schedule.functions.values())
         if self._weights:
             yield f"\n{_ARRAY_MACROS}"

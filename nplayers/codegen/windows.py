@@ -13,8 +13,7 @@ from nplayers.autograd.backend import Array, to_host
 from nplayers.kernels.pooling import divisors
 from nplayers.kernels.window import Axes, Axis, counts
 from nplayers.native import geometry
-from nplayers.native.geometry import PANEL, Geometry, parts, round_up
-from nplayers.native.widening import widened_filters
+from nplayers.native.geometry import PANEL, Geometry, parts, round_up, widened_filters
 
 from .schedule import Schedule, Struct, View, Word, no_activation
 

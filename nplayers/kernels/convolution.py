@@ -8,16 +8,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module, replaceable, try_replacement
+from nplayers.autograd.backend import Array, Shape, array_module, replaceable, try_replacement
 
 from . import grouped, im2col, piecewise, winograd
 from .buffers import empty
 from .layout import channels_first, channels_last, contiguous, strided
-from .phases import Phase, count_phases, phases
-from .window import Axes, Axis, counts, sizes
+from .window import Axes, Axis, Phase, count_phases, counts, phases, sizes
 
 # Up to this many phases of a transpose run one by one, which spares interleaving them afterwards.
 _FEW_PHASES = 9
@@ -108,6 +108,39 @@ def gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) ->
         flipped = method.run_with_gradient(channels_last(g), matrices, out, x)
         return [channels_first(out), as_weight(flipped[taps].swapaxes(-1, -2))]
     return [transpose(g, weight, axes, groups), weight_gradient(x, g, weight, axes, groups)]
+
+
+def to_images(x: Array, modes: int) -> Array:
+    """(N, C, H, W, *kept, *tail) as (N·Π kept, C·Π tail, H, W), where the tail has `modes` axes.
+
+    A tensor convolution is an ordinary one over these images, one for each kept index.
+    """
+    split = x.ndim - modes
+    moved = contiguous(x.transpose(0, *range(4, split), 2, 3, 1, *range(split, x.ndim)))
+    images, channels = len(x) * math.prod(x.shape[4:split]), math.prod(moved.shape[split - 1 :])
+    return channels_first(moved.reshape(images, *x.shape[2:4], channels))
+
+
+def from_images(y: Array, shape: Shape, modes: int) -> Array:
+    """The inverse of `to_images` for a result of `shape`, and so also its transpose."""
+    split = len(shape) - modes
+    moved = channels_last(y).reshape(
+        shape[0], *shape[4:split], *shape[2:4], shape[1], *shape[split:]
+    )
+    kept = range(1, split - 3)
+    return moved.transpose(0, split - 1, split - 3, split - 2, *kept, *range(split, len(shape)))
+
+
+def image_weight(weight: Any, modes: int) -> Any:
+    """(O, C, kh, kw, *reversed(contract), *produce) as (O·Π produce, C·Π contract, kh, kw).
+
+    `modes` is the length of `contract`. The weight may be an array or a Tensor.
+    """
+    split = 4 + modes
+    # The one copy goes straight to the order in which a matrix product takes the weight.
+    moved = weight.transpose(2, 3, 1, *reversed(range(4, split)), 0, *range(split, weight.ndim))
+    outputs = weight.shape[0] * math.prod(weight.shape[split:])
+    return moved.reshape(*weight.shape[2:4], -1, outputs).transpose(3, 2, 0, 1)
 
 
 def _prepared(

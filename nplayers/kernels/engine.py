@@ -8,7 +8,6 @@ from contextvars import ContextVar
 
 from nplayers.autograd.backend import notify
 from nplayers.native import BuildError, building
-from nplayers.native.sources import training_source
 
 ENGINES = ("auto", "c", "numpy")
 
@@ -84,7 +83,7 @@ _built: dict[object, ctypes.CDLL] = {}
 def _load(quiet: bool = False) -> ctypes.CDLL:
     key = building.settings()
     if key not in _built:
-        text = training_source()
+        text = building.training_source()
 
         def source() -> list[str]:
             if not quiet:

@@ -1,7 +1,8 @@
-"""The geometry of a window that slides over any number of axes."""
+"""The geometry of a window that slides over any number of axes, and of its transpose."""
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -111,6 +112,30 @@ class Window:
         return self.kernel_size, self.stride, self.padding, self.dilation
 
 
+class Phase(NamedTuple):
+    """Some inputs, the taps that reach them in reverse, and those taps' window over the outputs.
+
+    The inputs that are equal modulo the stride meet the same taps. So the transpose of a strided
+    convolution is a convolution of stride 1 for each such phase.
+    """
+
+    places: tuple[slice, ...]
+    taps: tuple[slice, ...]
+    axes: Axes
+
+
+@functools.lru_cache(maxsize=256)
+def phases(axes: Axes) -> tuple[Phase, ...]:
+    """Each phase that a tap reaches."""
+    combinations = itertools.product(*map(_phases_along, axes))
+    return tuple(Phase(*zip(*each, strict=True)) for each in combinations)
+
+
+def count_phases(axis: Axis) -> int:
+    """The most phases that the taps of one axis can reach."""
+    return min(axis.stride // math.gcd(axis.stride, axis.dilation), axis.taps)
+
+
 @functools.lru_cache(maxsize=1024)
 def _place(columns: tuple[Shape, Shape, Shape, Shape], ceil_mode: bool, size: Shape) -> Axes:
     axes, least = [], []
@@ -142,3 +167,16 @@ def tap_slices(axes: Axes) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...
     for reads in itertools.product(*([a.reads(tap) for tap in range(a.taps)] for a in axes)):
         outputs, inputs = zip(*reads, strict=True)
         yield outputs, inputs
+
+
+def _phases_along(axis: Axis) -> Iterator[tuple[slice, slice, Axis]]:
+    step = axis.stride // math.gcd(axis.stride, axis.dilation)
+    for first in range(min(step, axis.taps)):
+        taps = range(first, axis.taps, step)
+        shift, phase = divmod(axis.start + taps[-1] * axis.dilation, axis.stride)
+        count = len(range(phase, axis.size, axis.stride))
+        if count:
+            back = Axis(
+                axis.count, count, len(taps), 1, step * axis.dilation // axis.stride, -shift
+            )
+            yield slice(phase, None, axis.stride), slice(taps[-1], None, -step), back

@@ -4,7 +4,7 @@ import math
 from typing import Any, NoReturn
 
 from nplayers.autograd import Tensor
-from nplayers.kernels.dropout import factors
+from nplayers.kernels.pointwise import dropout_factors
 from nplayers.tracing import traced_as
 from nplayers.tracing.recording import refusal
 
@@ -29,7 +29,7 @@ def _drop(x: Tensor, p: float) -> Tensor:
         return x * 0
     step = current_step()
     first = step.offset * math.prod(x.shape[1:]) % 2**32
-    return x * Tensor(factors(x.data, p, first, step.draw()))
+    return x * Tensor(dropout_factors(x.data, p, first, step.draw()))
 
 
 class Dropout(InPlaceLayer):

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.autograd.parameter import generator
-from nplayers.kernels.neurons import image_weight
+from nplayers.kernels.convolution import image_weight
 from nplayers.runtime.primitive import check_image
 
 from .arguments import Size, count, per_axis

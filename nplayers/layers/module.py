@@ -272,11 +272,9 @@ def graph_of(model: Module, input_shape: Sequence[int]) -> Graph:
 def lower(model: Module, input_shape: Sequence[int]) -> list[Primitive]:
     """`model.lower`, checked against the shape, with errors that name the layer."""
     shape = primitive.as_shape(input_shape, "input_shape")
-    return (
-        list(_meaning(model, shape))
-        if model._has_own_lower()
-        else cut(graph_of(model, shape), shape)
-    )
+    if model._has_own_lower():
+        return list(_meaning(model, shape))
+    return cut(graph_of(model, shape), shape)
 
 
 def _meaning(model: Module, shape: Shape) -> Stages:

@@ -8,7 +8,7 @@ import numpy as np
 from nplayers.autograd import Parameter, Tensor, record
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.parameter import generator
-from nplayers.kernels import neurons
+from nplayers.kernels import convolution
 from nplayers.kernels.window import Window
 from nplayers.runtime import ShapeError, TensorConvolution
 from nplayers.runtime.convolution import kept_axes, neuron_axes
@@ -82,13 +82,13 @@ def _tensor_convolve(x: Tensor, layer: TensorConv2d) -> Tensor:
         copies = math.prod(layer.produce)
         bias = record(bias.data.repeat(copies), [bias], lambda g: [g.reshape(-1, copies).sum(1)])
 
-    images = neurons.to_images(x.data, taken)
-    x = record(images, [x], lambda g: [neurons.from_images(g, before, taken)])
-    weight = neurons.image_weight(layer.effective_weight(), taken)
+    images = convolution.to_images(x.data, taken)
+    x = record(images, [x], lambda g: [convolution.from_images(g, before, taken)])
+    weight = convolution.image_weight(layer.effective_weight(), taken)
     y = convolve_placed(x, weight, bias, axes, 1, layer.algorithm)
     after = (before[0], layer.out_channels, *y.shape[2:], *kept, *layer.produce)
-    output = neurons.from_images(y.data, after, made)
-    return record(output, [y], lambda g: [neurons.to_images(g, made)])
+    output = convolution.from_images(y.data, after, made)
+    return record(output, [y], lambda g: [convolution.to_images(g, made)])
 
 
 class ToNeurons(Module):
@@ -128,7 +128,9 @@ def _tensor_max_pool(x: Tensor, window: Shape) -> Tensor:
     before, neuron = x.shape, x.shape[4:]
     # The modes that lie beside the channels in memory pool as channels, and need no copy.
     modes = sum(step < x.data.strides[3] for step in x.data.strides[4:])
-    images = neurons.to_images(x.data, modes)
-    y = MaxPool2d(window)(record(images, [x], lambda g: [neurons.from_images(g, before, modes)]))
-    output = neurons.from_images(y.data, (*before[:2], *y.shape[2:], *neuron), modes)
-    return record(output, [y], lambda g: [neurons.to_images(g, modes)])
+    images = convolution.to_images(x.data, modes)
+    y = MaxPool2d(window)(
+        record(images, [x], lambda g: [convolution.from_images(g, before, modes)])
+    )
+    output = convolution.from_images(y.data, (*before[:2], *y.shape[2:], *neuron), modes)
+    return record(output, [y], lambda g: [convolution.to_images(g, modes)])

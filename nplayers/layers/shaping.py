@@ -12,7 +12,7 @@ from nplayers.autograd import DeviceError, Tensor, record
 from nplayers.autograd.backend import Array, Shape, array_module
 from nplayers.autograd.tensor import as_tensor, symbol_among, unshared
 from nplayers.autograd.views import as_axis, either, link_view
-from nplayers.kernels import moving, pointwise
+from nplayers.kernels import layout, pointwise
 from nplayers.runtime import Pad, Reshape, ShapeError, Take, Where
 from nplayers.tracing import traced_as
 
@@ -98,7 +98,7 @@ def _cat(along: int, *parts: Tensor) -> Tensor:
     def backward(g: Array) -> list[Array]:
         return [g[(*[slice(None)] * along, slice(*part))] for part in itertools.pairwise(ends)]
 
-    return record(moving.concatenate(_arrays(parts), along), parts, backward)
+    return record(layout.concatenate(_arrays(parts), along), parts, backward)
 
 
 def stack(tensors: Iterable[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""From C source to a loaded library, through a cache.
+"""From the C files to one text, and from that to a loaded library, through a cache.
 
 A library's file is named for all that decides its code, and then for its own checksum. So it
 appears whole or not at all, processes may build it at once, and a damaged one is never loaded.
@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
 
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.files import cache_folder, clear_drafts, draft
 
 # No flag here changes what a value means: NaN, infinity and the order of sums are kept.
@@ -29,6 +31,13 @@ _FLAGS = (
 # A compiled model holds its weights, so without a limit the cache would grow with each one.
 _CACHE_BYTES = 1 << 30
 _CURE = "install GCC or Clang (for example, apt install gcc), or set CC to one"
+
+FOLDER = Path(__file__).resolve().parent
+
+FUNCTION_KERNELS = {row: f"function_{name}" for name, row in FUNCTIONS.items() if row.c_slope}
+"""The rows of the element-wise table that the training engine has, and their kernels."""
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
 class BuildError(RuntimeError):
@@ -67,6 +76,37 @@ def load(name: str, identity: str, source: Callable[[], Iterable[str]]) -> ctype
             f"the cache {cache_folder()} cannot hold a library ({error.strerror or error}): "
             "set NPLAYERS_CACHE to a folder that can be written, and whose files may be run"
         ) from error
+
+
+def amalgamate(names: Iterable[str]) -> str:
+    """These files, each after the ones that it includes, and every file once."""
+    texts: dict[Path, str] = {}
+
+    def add(path: Path) -> None:
+        if path not in texts:
+            text = path.read_text(encoding="utf-8")
+            for name in _INCLUDE.findall(text):
+                add((path.parent / name).resolve())
+            texts[path] = _INCLUDE.sub("", text).replace("\n\n\n", "\n\n")
+
+    for name in names:
+        add(FOLDER / name)
+    return "\n".join(texts.values())
+
+
+def vectorisable(expression: str) -> str:
+    """A C expression with the functions of exponential.h in place of libm's."""
+    return re.sub(r"\b(exp|tanh|erfc)f\(", r"inline_\1(", expression)
+
+
+def training_source() -> str:
+    """The library of the training engine."""
+    files = amalgamate(sorted(f"training/{path.name}" for path in FOLDER.glob("training/*.c")))
+    rows = (
+        f"FUNCTION({kernel}, {vectorisable(row.c)}, {vectorisable(row.c_slope or '')})\n"
+        for row, kernel in FUNCTION_KERNELS.items()
+    )
+    return "".join([files, *rows])
 
 
 def _find(stem: Path) -> Path | None:

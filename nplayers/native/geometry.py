@@ -1,8 +1,12 @@
-"""The `window` of window.h: which kernel runs, and on how much at a time."""
+"""How the C kernels cut their work: the `window` of window.h, and the `copy_plan` of copying.h."""
 
 import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from nplayers.autograd.backend import Array
 
 PANEL = 16
 """As in vector.h."""
@@ -39,6 +43,8 @@ Window = struct(
     **dict.fromkeys(("steps", "patch"), Size * 3),
     **dict.fromkeys(("tiles", "scratch"), Size),
 )
+MOST_AXES = 8
+CopyPlan = struct("copy_plan", rank=Size, axes=(Size * 3) * MOST_AXES)
 
 
 class Geometry(NamedTuple):
@@ -158,9 +164,54 @@ def round_up(count: int, size: int) -> int:
     return parts(count, size) * size
 
 
+def widened_filters(filters: Array, pixels: int, stride: int) -> Array:
+    """The filters of a `Geometry.widened`: a copy for each pixel, each one stride further along.
+
+    Filters are (outputs, channels, *taps), and `stride` is the last axis's before widening.
+    """
+    outputs, *middle, taps = filters.shape
+    wide = np.zeros((pixels * outputs, *middle, taps + (pixels - 1) * stride), filters.dtype)
+    for copy in _copies(outputs, taps, pixels, stride):
+        wide[copy] = filters
+    return wide
+
+
+def narrowed_gradient(wide: Array, pixels: int, stride: int) -> Array:
+    """The transpose of `widened_filters`: the sum over the copies."""
+    outputs, taps = len(wide) // pixels, wide.shape[-1] - (pixels - 1) * stride
+    return sum(wide[copy] for copy in _copies(outputs, taps, pixels, stride))
+
+
+def copy_axes(
+    shape: Sequence[int], source: Sequence[int], target: Sequence[int]
+) -> list[tuple[int, int, int]]:
+    """The size and both steps of as few axes as do the copy, in the order that suits the cache."""
+    axes: list[tuple[int, int, int]] = []
+    for count, read, write in sorted(zip(shape, source, target, strict=True), key=lambda a: a[2]):
+        if axes and (read, write) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
+            axes[-1] = (axes[-1][0] * count, *axes[-1][1:])
+        elif count > 1:
+            axes.append((count, read, write))
+    if len(axes) > 2 and axes[0][1] != 1:  # A sheet is read along its rows.
+        axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda i: abs(axes[i][1]))))
+    return [*axes, (1, 1, 1), (1, 0, 0)][: max(len(axes), 2)]
+
+
+def copy_plan(axes: Sequence[tuple[int, int, int]]) -> Any:
+    """The struct of at most MOST_AXES `copy_axes`."""
+    return CopyPlan(len(axes), tuple(axes))
+
+
 def _even_part(count: int, most: int) -> int:
     return parts(count, parts(count, max(most, 1)))
 
 
 def _span(axis: Axis, count: int) -> int:
     return (count - 1) * axis[3] + (axis[2] - 1) * axis[4] + 1
+
+
+def _copies(outputs: int, taps: int, pixels: int, stride: int) -> list[Any]:
+    return [
+        np.s_[n * outputs : (n + 1) * outputs, ..., n * stride : n * stride + taps]
+        for n in range(pixels)
+    ]

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
-from nplayers.kernels import channels, convolution, neurons, pooling, toeplitz
+from nplayers.kernels import channels, convolution, pooling, toeplitz
 from nplayers.kernels.window import Axes, Axis, Window, counts, sizes
 
 from .affine import scale_bias, scale_rows
@@ -225,7 +225,7 @@ class TensorConvolution(LinearPrimitive):
     def plain(self) -> Convolution:
         """The ordinary convolution that does the work, on one image for each kept index."""
         bias = None if self.bias is None else self.bias.repeat(math.prod(self.produce))
-        weight = neurons.image_weight(self.weight, self.modes)
+        weight = convolution.image_weight(self.weight, self.modes)
         return Convolution(weight, bias, self.stride, self.padding)
 
     def kept(self, shape: Shape) -> Shape:
@@ -241,8 +241,10 @@ class TensorConvolution(LinearPrimitive):
         return (len(self.weight), *size, *kept, *self.produce)
 
     def run(self, x: Array) -> Array:
-        y = self.plain.run(neurons.to_images(x, self.modes))
-        return neurons.from_images(y, (len(x), *self.output_shape(x.shape[1:])), len(self.produce))
+        y = self.plain.run(convolution.to_images(x, self.modes))
+        return convolution.from_images(
+            y, (len(x), *self.output_shape(x.shape[1:])), len(self.produce)
+        )
 
     def multiply_adds(self, shape: Shape) -> int:
         return math.prod(self.kept(shape)) * self.plain.multiply_adds(self.image_shape(shape))
@@ -251,15 +253,17 @@ class TensorConvolution(LinearPrimitive):
         return math.prod(self.kept(shape)) * self.plain.workspace(self.image_shape(shape))
 
     def transpose(self, g: Array, shape: Shape) -> Array:
-        x = self.plain.transpose(neurons.to_images(g, len(self.produce)), self.image_shape(shape))
-        return neurons.from_images(x, (len(g), *shape), self.modes)
+        x = self.plain.transpose(
+            convolution.to_images(g, len(self.produce)), self.image_shape(shape)
+        )
+        return convolution.from_images(x, (len(g), *shape), self.modes)
 
     def matrix(self, shape: Shape) -> Any:
         from scipy import sparse
 
         def places(sample: Shape, modes: int) -> Array:
             numbered = np.arange(math.prod(sample)).reshape(1, *sample)
-            return neurons.to_images(numbered, modes).reshape(-1)
+            return convolution.to_images(numbered, modes).reshape(-1)
 
         copies = [self.plain.matrix(self.image_shape(shape))] * math.prod(self.kept(shape))
         entries = sparse.block_diag(copies, "coo")

@@ -11,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module
-from nplayers.kernels import moving, pointwise
+from nplayers.kernels import layout, pointwise
 
 from .affine import Affine
 from .primitive import Join, Primitive, as_shape, broadcast
@@ -96,7 +96,7 @@ class Concat(Join):
         return (*shape[:axis], sum(each[axis] for each in shapes), *shape[axis + 1 :])
 
     def run(self, x: Array, *others: Array) -> Array:
-        return moving.concatenate([x, *others], self.axis + 1)
+        return layout.concatenate([x, *others], self.axis + 1)
 
     def terms(self, shapes: Sequence[Shape]) -> list[Primitive | None]:
         def margin(size: int) -> Shape:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, current_gpu
-from nplayers.kernels import layout, moving
+from nplayers.kernels import layout
 
 from .primitive import (
     Field,
@@ -125,7 +125,7 @@ class Slice(Selection):
         return x[(slice(None), *self.region)]
 
     def transpose(self, g: Array, shape: Shape) -> Array:
-        return moving.embed(g, shape, self.region)
+        return layout.embed(g, shape, self.region)
 
     def field(self, shape: Shape, axis: int) -> Field:
         start = Fraction(self.start[axis])
@@ -160,7 +160,7 @@ class Pad(Primitive):
 
     def run(self, x: Array) -> Array:
         shape = x.shape[1:]
-        return moving.embed(x, self.output_shape(shape), self._crop(shape).region, self.value)
+        return layout.embed(x, self.output_shape(shape), self._crop(shape).region, self.value)
 
     def transpose(self, g: Array, shape: Shape) -> Array:
         return self._crop(shape).run(g)
@@ -205,10 +205,10 @@ class Take(Selection):
         return (*shape[: self.axis], len(self.indices), *shape[self.axis + 1 :])
 
     def run(self, x: Array) -> Array:
-        return moving.take(x, self._on(array_module(x)), self.axis + 1)
+        return layout.take(x, self._on(array_module(x)), self.axis + 1)
 
     def transpose(self, g: Array, shape: Shape) -> Array:
-        return moving.take_transpose(g, self._on(array_module(g)), self.axis + 1, shape[self.axis])
+        return layout.take_transpose(g, self._on(array_module(g)), self.axis + 1, shape[self.axis])
 
     def norm(self, shape: Shape) -> float:
         return math.sqrt(np.bincount(self.indices).max())

@@ -13,7 +13,7 @@ from nplayers.kernels import (
     batch_norm,
     channels,
     convolution,
-    dropout,
+    pointwise,
     pooling,
     samples,
     softmax,
@@ -136,8 +136,8 @@ def test_samples(scale, rng, launched):
 @each_type
 def test_dropout_draws_the_same_bits(dtype, launched):
     x, draws = np.ones((30, 17), dtype), (0.3, 2**32 - 100, [2**32 - 1, 12345])
-    found = dropout.factors(to_device(x, "cuda"), *draws)
-    np.testing.assert_array_equal(to_host(found), dropout.factors(x, *draws), strict=True)
+    found = pointwise.dropout_factors(to_device(x, "cuda"), *draws)
+    np.testing.assert_array_equal(to_host(found), pointwise.dropout_factors(x, *draws), strict=True)
     assert launched == {"dropout_factors"}
 
 

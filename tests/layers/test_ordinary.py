@@ -11,6 +11,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.autograd.elementwise import FUNCTIONS
+from nplayers.training.fingerprints import layers_of
 from tests.support.checks import assert_close, assert_matches_pytorch, shaken
 
 IMAGE, SIGNAL, VOLUME = (3, 4, 5, 7), (3, 4, 10), (2, 2, 4, 5, 3)
@@ -150,6 +151,13 @@ def test_parallel_and_a_shortcut_are_sums(rng):
 def test_a_mistake_is_named(layer, cause):
     with pytest.raises(ValueError, match=cause):
         layer()(np.zeros(IMAGE))
+
+
+def test_a_convolution_with_a_child_keeps_its_stored_fingerprint():
+    layer = nl.Conv2d(1, 1, 1)
+    layer.after = nl.ReLU()
+    stored = "Conv2d(in_channels=1, out_channels=1, groups=1, bias=True, algorithm='auto')"
+    assert layers_of(layer)[""] == stored
 
 
 def test_descriptions_leave_out_defaults_and_configs_leave_out_inplace():

@@ -65,6 +65,19 @@ def test_the_choice_is_the_call_then_the_variable_then_auto(monkeypatch):
         nl.kernels.set_engine("C")
 
 
+def test_kernels_do_not_keep_reading_the_variable(monkeypatch, batch):
+    monkeypatch.delenv("NPLAYERS_ENGINE", raising=False)
+    reads, read = [], engine.get_engine
+    monkeypatch.setattr(engine, "get_engine", lambda: reads.append(None) or read())
+    network()(batch[:2])
+    assert len(reads) == 1
+
+
+def test_the_variable_alone_chooses_c(compiler, monkeypatch):
+    monkeypatch.setenv("NPLAYERS_ENGINE", "c")
+    assert engine.library() is not None
+
+
 def test_auto_uses_c_only_while_training(compiler):
     nl.kernels.set_engine("auto")
     assert engine.library() is None

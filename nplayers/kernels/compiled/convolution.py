@@ -10,15 +10,20 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
-from nplayers.native.geometry import PANEL, Geometry, Size, struct
+from nplayers.native.geometry import (
+    PANEL,
+    Geometry,
+    Size,
+    narrowed_gradient,
+    struct,
+    widened_filters,
+)
 from nplayers.native.pointers import Pointer
-from nplayers.native.widening import narrowed_gradient, widened_filters
 
 from .. import convolution
 from ..buffers import empty
 from ..layout import channels_first, channels_last
-from ..phases import Phase, phases
-from ..window import Axes, counts, sizes
+from ..window import Axes, Phase, counts, phases, sizes
 from .calling import FLOAT, pointer, replaces, require, run, steps, strided_pointer, vector_lanes
 
 # The floats in a window beyond which a few dozen of them would not stay in the cache.

@@ -1,20 +1,33 @@
-"""The element-wise kernels in C."""
+"""The element-wise kernels in C: arithmetic, activations, copies and the optimizers' updates."""
 
 import ctypes
+import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from nplayers.autograd import backend, updates
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.elementwise import Function
+from nplayers.native import geometry
+from nplayers.native.building import FUNCTION_KERNELS
 from nplayers.native.geometry import Size
-from nplayers.native.sources import FUNCTION_KERNELS
 
-from .. import pointwise
+from .. import layout, pointwise
 from ..buffers import empty
 from ..layout import channels_first, channels_last, contiguous
-from .calling import in_one_order, pointer, replaces, require, run, upper_limit
+from .calling import (
+    in_one_order,
+    pointer,
+    replaces,
+    require,
+    run,
+    steps,
+    strided_pointer,
+    upper_limit,
+)
 
 
 @replaces(backend.add)
@@ -84,3 +97,44 @@ def _gate(x: Array, gates: Array) -> Array:
     out = empty(x.shape, x)
     run("gate", Size(count), Size(x[0].size // width), Size(width), *arrays, pointer(out, x.shape))
     return channels_first(out)
+
+
+@replaces(layout.copy)
+def _copy(x: Array) -> Array:
+    source, out = strided_pointer(x, x.shape), empty(x.shape, x)
+    require(described := _described(x.shape, steps(x), steps(out)))
+    run("copy", described, source, pointer(out, x.shape))
+    return out
+
+
+@functools.lru_cache(maxsize=512)
+def _described(shape: Shape, source: Shape, target: Shape) -> Any:
+    """The `copy_plan`, or None if it would have too many axes."""
+    axes = geometry.copy_axes(shape, source, target)
+    return ctypes.byref(geometry.copy_plan(axes)) if len(axes) <= geometry.MOST_AXES else None
+
+
+@replaces(updates.sgd)
+def _sgd(weight: Array, grad: Array, velocity: Array, *numbers: float) -> Array:
+    return _update("sgd", weight, grad, [velocity], numbers)
+
+
+@replaces(updates.adam)
+def _adam(weight: Array, grad: Array, mean: Array, square: Array, *numbers: float) -> Array:
+    return _update("adam", weight, grad, [mean, square], numbers)
+
+
+@replaces(updates.rmsprop)
+def _rmsprop(weight: Array, grad: Array, square: Array, *numbers: float) -> Array:
+    return _update("rmsprop", weight, grad, [square], numbers)
+
+
+def _update(
+    kernel: str, weight: Array, grad: Array, state: list[Array], numbers: Sequence[float]
+) -> Array:
+    require(state[0].flags.writeable and state[-1].flags.writeable)
+    shape, out = weight.shape, empty(weight.shape, weight)
+    arrays = [pointer(array, shape) for array in (weight, grad, *state)]
+    given = *[*arrays, None][:4], (ctypes.c_float * len(numbers))(*numbers)
+    run(kernel, Size(weight.size), *given, pointer(out, shape))
+    return out

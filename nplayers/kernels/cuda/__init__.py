@@ -4,6 +4,6 @@ CuPy compiles the `.cu` files on first use, and caches the result. No kernel's t
 sums have a fixed order, and the tests can run the same source on a CPU.
 """
 
-from . import channels, convolution, dropout, losses, pooling, samples, updates
+from . import channels, convolution, losses, pointwise, pooling, samples
 
-__all__ = ["channels", "convolution", "dropout", "losses", "pooling", "samples", "updates"]
+__all__ = ["channels", "convolution", "losses", "pointwise", "pooling", "samples"]

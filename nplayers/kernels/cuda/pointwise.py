@@ -1,16 +1,26 @@
-"""The optimizers' updates, many parameters in a launch."""
+"""Dropout's mask in one launch, and the optimizers' updates with many parameters in a launch."""
 
 import functools
 from typing import Any
 
+import numpy as np
+
 from nplayers.autograd import updates
 from nplayers.autograd.backend import Array
 
+from .. import pointwise
 from ..buffers import empty
 from .launching import BLOCK, launch, replaces, structure
 
 # `Parameter` and `Parameters` of updates.cu.
 _PARAMETER, _PARAMETER_FIELDS, _MOST_PARAMETERS = "5P2i", 7, 80
+
+
+@replaces(pointwise.dropout_factors)
+def _dropout_factors(x: Array, p: float, first: int, keys: list[int]) -> Array:
+    out, words = empty(x.shape, x), map(np.uint32, (first, *keys, p * 2**32))
+    launch("dropout_factors", x.size, x, x.size, *words, 1.0 - p, out)
+    return out
 
 
 def _update(kernel: str, states: int, weight: Array, grad: Array, *rest: Any) -> Array:
