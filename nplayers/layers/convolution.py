@@ -79,6 +79,10 @@ class Geometry:
         return pad(x, self.border, "constant" if self.mode == "zeros" else self.mode)
 
 
+geometry_of = functools.lru_cache(maxsize=1024)(Geometry)
+"""The geometry of a layer's fields, which are checked already. The layer keeps no copy of them."""
+
+
 def _trace_convolution(
     x: Symbol, weight: Tensor, bias: Tensor | None, geometry: Geometry, algorithm: str
 ) -> Tensor:
@@ -219,7 +223,7 @@ class _Filter(Weighted):
         self.in_channels = count(inputs, "in_channels")
         self.out_channels = count(outputs, "out_channels")
         self.kernel_size = per_axis(kernel_size, self.rank, "kernel_size")
-        self._geometry = geometry = Geometry(self.kernel_size, *window)
+        geometry = Geometry(self.kernel_size, *window)
         self.stride, self.dilation = geometry.stride, geometry.dilation
         self.groups, self.padding = geometry.groups, geometry.padding
         self.algorithm = algorithm_name(algorithm)
@@ -228,6 +232,10 @@ class _Filter(Weighted):
             raise ValueError(
                 f"groups={self.groups} must divide in_channels={inputs} and out_channels={outputs}"
             )
+
+    def _geometry(self, padding_mode: str = "zeros") -> Geometry:
+        window = self.stride, self.padding, self.dilation, self.groups
+        return geometry_of(self.kernel_size, *window, padding_mode)
 
     def _applied_weight(self) -> Tensor:
         """The weight to apply. One that was assigned later may not suit the window."""
@@ -266,7 +274,8 @@ class _Conv(_Filter):
         self._initialize(shape, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(x, self._applied_weight(), self.bias, self._geometry, self.algorithm)
+        geometry = self._geometry(self.padding_mode)
+        return convolve(x, self._applied_weight(), self.bias, geometry, self.algorithm)
 
 
 class _ConvTranspose(_Filter):
@@ -288,14 +297,14 @@ class _ConvTranspose(_Filter):
     ) -> None:
         window = stride, padding, dilation, groups
         self._configure(in_channels, out_channels, kernel_size, window, algorithm)
-        self.output_padding = self._geometry.output_padding(output_padding)
+        self.output_padding = self._geometry().output_padding(output_padding)
         shape = (in_channels, out_channels // groups, *self.kernel_size)
         self._initialize(shape, out_channels, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         weights = self._applied_weight(), self.bias
         return _convolve_transposed(
-            x, *weights, self._geometry, self.output_padding, self.algorithm
+            x, *weights, self._geometry(), self.output_padding, self.algorithm
         )
 
 

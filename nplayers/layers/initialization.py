@@ -16,7 +16,7 @@ from nplayers.runtime.primitive import check_image
 
 from .arguments import Size, count, per_axis
 from .config import reserve
-from .convolution import Conv1d, Conv2d, Conv3d, Geometry, convolve
+from .convolution import Conv1d, Conv2d, Conv3d, Geometry, convolve, geometry_of
 from .module import Module
 from .neurons import TensorConv2d
 from .state import Buffer, snapshot
@@ -76,7 +76,7 @@ class Whitening2d(Module):
     ) -> None:
         self.in_channels = count(in_channels, "in_channels")
         self.kernel_size = per_axis(kernel_size, 2, "kernel_size")
-        self._geometry = geometry = Geometry(self.kernel_size, stride, padding, 1, 1, "replicate")
+        geometry = Geometry(self.kernel_size, stride, padding, 1, 1, "replicate")
         self.stride, self.padding = geometry.stride, geometry.padding
         size = in_channels * math.prod(self.kernel_size)
         self.components = size if components is None else count(components, "components")
@@ -94,7 +94,8 @@ class Whitening2d(Module):
         if self._fitting:
             self.whiten(x.data)
             raise _Reached
-        return convolve(x, self.weight, self.bias, self._geometry, "auto")
+        geometry = geometry_of(self.kernel_size, self.stride, self.padding, 1, 1, "replicate")
+        return convolve(x, self.weight, self.bias, geometry, "auto")
 
     def whiten(self, images: Array) -> None:
         """Set the filters from (N, C, H, W) floats, as they reach this layer."""

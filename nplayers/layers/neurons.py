@@ -1,5 +1,6 @@
 """Convolutions and pooling whose neurons are small tensors (Chen and Crandall)."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ from .linear import Weighted
 from .module import Module
 from .pooling import MaxPool2d, MaxPool3d
 from .state import snapshot
+
+_window = functools.lru_cache(maxsize=256)(Window)
 
 
 class TensorConv2d(Weighted):
@@ -55,7 +58,6 @@ class TensorConv2d(Weighted):
         self.stride = per_axis(stride, 2, "stride")
         self.padding = per_axis(padding, 2, "padding", 0)
         self.algorithm = algorithm_name(algorithm)
-        self._window = Window(self.kernel_size, self.stride, self.padding, (1, 1))
 
         summed = (in_channels, *self.kernel_size, *reversed(self.contract))
         std = math.sqrt(2 / math.prod(summed))
@@ -76,7 +78,8 @@ def _trace_tensor_convolution(x: Symbol, layer: TensorConv2d) -> Tensor:
 def _tensor_convolve(x: Tensor, layer: TensorConv2d) -> Tensor:
     before, taken, made = x.shape, len(layer.contract), len(layer.produce)
     kept = kept_axes("TensorConv2d", before[1:], layer.in_channels, layer.contract)
-    axes = neuron_axes("TensorConv2d", before[1:], layer._window)
+    window = _window(layer.kernel_size, layer.stride, layer.padding, (1, 1))
+    axes = neuron_axes("TensorConv2d", before[1:], window)
     bias: Tensor | None = layer.bias
     if bias is not None:
         copies = math.prod(layer.produce)

@@ -28,6 +28,9 @@ from .module import Module
 OutputSize: TypeAlias = int | Sequence[int | None]
 """One size for all spatial axes, or one for each. None keeps an axis as it is."""
 
+_average_pool = functools.lru_cache(maxsize=256)(AveragePool)
+_maximum_pool = functools.lru_cache(maxsize=256)(MaxPool)
+
 
 @traced_as(lambda x, pool: x.then(pool))
 def _toeplitz_average(x: Tensor, pool: AveragePool) -> Tensor:
@@ -44,16 +47,18 @@ def _maximum(x: Tensor, pool: MaxPool) -> Tensor:
 
 
 class _Pool(Module):
-    """A pooling has no weights, so it keeps the primitive that it is."""
+    """A pooling has no weights, so its fields are those of a primitive."""
 
     rank: ClassVar[int]
 
     def _configure(
         self, kernel_size: Size, stride: Size | None, padding: Size, ceil_mode: bool
-    ) -> tuple[Shape, Shape, Shape, bool]:
+    ) -> None:
         self.kernel_size = per_axis(kernel_size, self.rank, "kernel_size")
         self.stride = per_axis(kernel_size if stride is None else stride, self.rank, "stride")
         self.padding, self.ceil_mode = per_axis(padding, self.rank, "padding", 0), bool(ceil_mode)
+
+    def _window(self) -> tuple[Shape, Shape, Shape, bool]:
         return self.kernel_size, self.stride, self.padding, self.ceil_mode
 
 
@@ -70,13 +75,16 @@ class _AvgPool(_Pool):
         *,
         algorithm: str = "auto",
     ) -> None:
-        geometry = self._configure(kernel_size, stride, padding, ceil_mode)
+        self._configure(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad, self.algorithm = bool(count_include_pad), algorithm_name(algorithm)
-        self._primitive = AveragePool(*geometry, self.count_include_pad)
+        self._primitive()  # It checks the fields against each other.
+
+    def _primitive(self) -> AveragePool:
+        return _average_pool(*self._window(), self.count_include_pad)
 
     def forward(self, x: Tensor) -> Tensor:
         average = apply_linear if self.algorithm == "auto" else _toeplitz_average
-        return average(x, self._primitive)
+        return average(x, self._primitive())
 
 
 class _MaxPool(_Pool):
@@ -89,12 +97,15 @@ class _MaxPool(_Pool):
         *,
         ceil_mode: bool = False,
     ) -> None:
-        geometry = self._configure(kernel_size, stride, padding, ceil_mode)
+        self._configure(kernel_size, stride, padding, ceil_mode)
         self.dilation = per_axis(dilation, self.rank, "dilation")
-        self._primitive = MaxPool(*geometry, self.dilation)
+        self._primitive()  # It checks the fields against each other.
+
+    def _primitive(self) -> MaxPool:
+        return _maximum_pool(*self._window(), self.dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _maximum(x, self._primitive)
+        return _maximum(x, self._primitive())
 
 
 class AvgPool1d(_AvgPool):
@@ -190,8 +201,9 @@ def _adaptive_pool(rank: int, average: bool, x: Any, output_size: OutputSize) ->
         if average and (weights != 1).any():
             factors = _weights_on(module_for_constants(x), x.dtype, axis, size, wanted or size)
             x = x * Tensor(factors.reshape(-1, *(1,) * (rank - axis)))
-    pool = _pool(average, tuple(kernel))
-    return apply_linear(x, pool) if isinstance(pool, AveragePool) else _maximum(x, pool)
+    if average:
+        return apply_linear(x, _average_pool(tuple(kernel)))
+    return _maximum(x, _maximum_pool(tuple(kernel)))
 
 
 @device_cache(64)  # So that they go to a GPU once.
@@ -207,11 +219,6 @@ def _uneven_windows(axis: int, size: int, outputs: int) -> tuple[Take, Array]:
     sources = start + np.arange((stop - start).max())
     weights = (sources < stop) * sources.shape[1] / (stop - start)
     return Take(axis, tuple(np.minimum(sources, stop - 1).ravel().tolist())), weights.ravel()
-
-
-@functools.lru_cache(maxsize=64)
-def _pool(average: bool, kernel: Shape) -> AveragePool | MaxPool:
-    return AveragePool(kernel) if average else MaxPool(kernel)
 
 
 def _output_size(value: Any, rank: int) -> tuple[int | None, ...]:
