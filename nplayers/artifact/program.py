@@ -37,6 +37,8 @@ from .predicting import check_scale
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
 _SHARED_SAMPLES, _SHARED_WORK = 64, 1 << 24
+# Two arrays are compared in full only if this many of their numbers agree.
+_COMPARED_FIRST = 64
 
 
 class Program:
@@ -72,7 +74,8 @@ class Program:
         given = stages if isinstance(stages, Graph) else chain(as_stages(stages))
         self.input_shape = as_shape(input_shape, "input_shape")
         self.output_shape = given.output_shape(self.input_shape)
-        self.graph = as_stored(Graph.of([given]).map_arrays(self._adopt), self.input_shape)
+        flat = _adopted(Graph.of([given]), self.dtype, self.device)
+        self.graph = as_stored(flat, self.input_shape)
         report = dict(report or {})
         self._recorded = _record(report, classes, preprocessing, self.output_shape)
         self.report = _report_with(report, self._recorded, self.output_shape)
@@ -232,12 +235,6 @@ class Program:
             size = min(size, -(-count // 2) * self._sample_bytes)
         return tiles(count, self._sample_bytes, like, size)
 
-    def _adopt(self, array: Array) -> Array:
-        """An array in this program's type and place, without denormals, which are slow."""
-        array = np.ascontiguousarray(to_host(array), self.dtype)
-        denormal = (np.abs(array) < np.finfo(self.dtype).tiny) & (array != 0)
-        return to_device(array * ~denormal if denormal.any() else array, self.device)
-
 
 def load(
     path: str | os.PathLike[str], device: str = "cpu", limits: hdf5.Limits | None = None
@@ -278,6 +275,26 @@ def check_float32(program: Program) -> None:
             "any large offset from the inputs beforehand, and fold model.to(dtype='float32'). "
             "Program(program.stages, program.input_shape) rounds this one as it is"
         )
+
+
+def _adopted(graph: Graph, dtype: np.dtype[Any], device: str) -> Graph:
+    """`graph` in a type and on a device, without denormals, which are slow.
+
+    A trace and a file hold a copy of a weight for each use of it. Here they become one array.
+    """
+    seen: dict[tuple[Shape, bytes], tuple[Array, Array]] = {}
+
+    def adopt(array: Array) -> Array:
+        array = np.ascontiguousarray(to_host(array), dtype)
+        denormal = (np.abs(array) < np.finfo(dtype).tiny) & (array != 0)
+        array = array * ~denormal if denormal.any() else array
+        bits = array.reshape(-1).view(f"u{dtype.itemsize}")
+        key = array.shape, bits[:: bits.size // _COMPARED_FIRST + 1].tobytes()
+        if key not in seen or (seen[key][0] != bits).any():
+            seen[key] = bits, to_device(array, device)
+        return seen[key][1]
+
+    return graph.map_arrays(adopt)
 
 
 def _record(

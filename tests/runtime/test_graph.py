@@ -144,16 +144,22 @@ def test_a_skip_must_keep_its_shape_although_a_sum_would_broadcast():
         nl.Program([rt.Skip([rt.Reduce("mean", (1,))])], SHAPE)
 
 
-def test_what_is_used_twice_stays_one_array(rng, tmp_path):
-    weight = rng.standard_normal((4, 4))
-    tied = [rt.Dense(weight), rt.Skip([rt.Binarize(), rt.Dense(weight, np.ones(4))])]
-    program = nl.Program(tied, (4,))
-    for each in (program, program.to("cpu"), pickle.loads(pickle.dumps(program))):
-        first, second = (s.weight for s in each.graph.inner() if isinstance(s, rt.Dense))
-        assert first is second and first.dtype == np.float32
+def test_a_weight_that_is_used_twice_stays_one_array(tmp_path):
+    layer = nl.Linear(40, 40)
+    program = nl.fold(nl.Sequential(layer, nl.Tanh(), nl.Residual(layer, nl.Tanh())), (40,))
     program.save(tmp_path / "model.h5")
-    x = rng.standard_normal((2, 4))
-    np.testing.assert_array_equal(nl.load(tmp_path / "model.h5")(x), program(x))
+    for each in (program, nl.load(tmp_path / "model.h5"), pickle.loads(pickle.dumps(program))):
+        for graph in (each.graph, each.graph.map_arrays(np.float64)):
+            first, second = (s.weight for s in graph.inner() if isinstance(s, rt.Dense))
+            assert first is second
+
+
+def test_weights_that_differ_in_one_number_stay_apart(rng):
+    weight, x = rng.standard_normal((40, 40)), rng.standard_normal((2, 40))
+    other = weight.copy()
+    other[0, 1] += 1
+    program = nl.Program([rt.Dense(weight), rt.Dense(other)], (40,), np.float64)
+    assert_close(program(x), x @ weight.T @ other.T)
 
 
 @pytest.mark.parametrize("inputs", [(0, 1), (1, 0)])
