@@ -216,6 +216,13 @@ class ModelInfo:
             return self.task in (None, "classification")
         return shape[0] == count and (len(shape) == 1 or self.task in ("multilabel", "regression"))
 
+    def check_names(self, output_shape: Shape) -> None:
+        """Refuse class names that do not fit the outputs."""
+        if self.classes and not self.names_fit(output_shape):
+            raise ValueError(
+                f"{len(self.classes)} class names do not fit outputs of shape {output_shape}"
+            )
+
     def shipped(self) -> ModelInfo:
         """Only what inference needs, with every range rounded outwards.
 

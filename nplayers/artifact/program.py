@@ -138,7 +138,11 @@ class Program:
         """
         check_float32(self)
         compiled = Compiled(self.graph, self.input_shape)
-        program = self._like(self.graph, dtype=np.float32, device="cpu")
+        if self.dtype == np.float32 and self.device == "cpu":  # Its arrays serve as they are.
+            program = object.__new__(Program)
+            vars(program).update(vars(self), report=dict(self.report))
+        else:
+            program = self._like(self.graph, dtype=np.float32, device="cpu")
         program._compiled = compiled
         return program
 
@@ -313,10 +317,7 @@ def _record(
         classes=known if classes is None else [str(name) for name in classes],
         preprocessing=stored.preprocessing if preprocessing is None else dict(preprocessing),
     )
-    if info.classes and not info.names_fit(output_shape):
-        raise ValueError(
-            f"{len(info.classes)} class names do not fit outputs of shape {output_shape}"
-        )
+    info.check_names(output_shape)
     return info
 
 

@@ -78,14 +78,9 @@ def fold(
         "multiply_adds": lowered.total_multiply_adds(shape),
     }
     info = _describe(model, lowered, shape, classes, preprocessing)
-
-    def program_of(graph: Graph, device: str) -> Program:
-        recorded = report | {"trained_on": info.to_json()}
-        return Program(graph, shape, target.dtype, info.classes or None, None, recorded, device)
-
     try:
         _check_weights(lowered, shape)
-        program_of(lowered, "cpu")  # Refuses bad class names early.
+        info.check_names(lowered.output_shape(shape))  # Before a collapse, which may take minutes.
         attempts = _attempts(lowered, shape, target, strategy)
         first = next(attempts)  # A collapse that cannot fit is refused before any sample is run.
         work = report["multiply_adds"]
@@ -93,7 +88,8 @@ def fold(
         report["checked_on"] = None if reference is None else f"{reference.kind} samples"
         for name, graph, fired in itertools.chain([first], attempts):
             report |= {"strategy": name, "rules": dict(fired)}
-            program = program_of(graph, target.device)
+            names, recorded = info.classes or None, report | {"trained_on": info.to_json()}
+            program = Program(graph, shape, target.dtype, names, None, recorded, target.device)
             if reference is None:
                 return program
             if fault := reference.fault(program):
