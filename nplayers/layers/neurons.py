@@ -1,5 +1,6 @@
 """Convolutions and pooling whose neurons are small tensors (Chen and Crandall)."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from nplayers.autograd import Parameter, Tensor, record
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.parameter import generator
-from nplayers.kernels import neurons
+from nplayers.kernels import convolution
 from nplayers.kernels.window import Window
 from nplayers.runtime import ShapeError, TensorConvolution
 from nplayers.runtime.convolution import kept_axes, neuron_axes
@@ -22,6 +23,8 @@ from .linear import Weighted
 from .module import Module
 from .pooling import MaxPool2d, MaxPool3d
 from .state import snapshot
+
+_window = functools.lru_cache(maxsize=256)(Window)
 
 
 class TensorConv2d(Weighted):
@@ -55,7 +58,6 @@ class TensorConv2d(Weighted):
         self.stride = per_axis(stride, 2, "stride")
         self.padding = per_axis(padding, 2, "padding", 0)
         self.algorithm = algorithm_name(algorithm)
-        self._window = Window(self.kernel_size, self.stride, self.padding, (1, 1))
 
         summed = (in_channels, *self.kernel_size, *reversed(self.contract))
         std = math.sqrt(2 / math.prod(summed))
@@ -76,19 +78,20 @@ def _trace_tensor_convolution(x: Symbol, layer: TensorConv2d) -> Tensor:
 def _tensor_convolve(x: Tensor, layer: TensorConv2d) -> Tensor:
     before, taken, made = x.shape, len(layer.contract), len(layer.produce)
     kept = kept_axes("TensorConv2d", before[1:], layer.in_channels, layer.contract)
-    axes = neuron_axes("TensorConv2d", before[1:], layer._window)
+    window = _window(layer.kernel_size, layer.stride, layer.padding, (1, 1))
+    axes = neuron_axes("TensorConv2d", before[1:], window)
     bias: Tensor | None = layer.bias
     if bias is not None:
         copies = math.prod(layer.produce)
         bias = record(bias.data.repeat(copies), [bias], lambda g: [g.reshape(-1, copies).sum(1)])
 
-    images = neurons.to_images(x.data, taken)
-    x = record(images, [x], lambda g: [neurons.from_images(g, before, taken)])
-    weight = neurons.image_weight(layer.effective_weight(), taken)
+    images = convolution.to_images(x.data, taken)
+    x = record(images, [x], lambda g: [convolution.from_images(g, before, taken)])
+    weight = convolution.image_weight(layer.effective_weight(), taken)
     y = convolve_placed(x, weight, bias, axes, 1, layer.algorithm)
     after = (before[0], layer.out_channels, *y.shape[2:], *kept, *layer.produce)
-    output = neurons.from_images(y.data, after, made)
-    return record(output, [y], lambda g: [neurons.to_images(g, made)])
+    output = convolution.from_images(y.data, after, made)
+    return record(output, [y], lambda g: [convolution.to_images(g, made)])
 
 
 class ToNeurons(Module):
@@ -128,7 +131,9 @@ def _tensor_max_pool(x: Tensor, window: Shape) -> Tensor:
     before, neuron = x.shape, x.shape[4:]
     # The modes that lie beside the channels in memory pool as channels, and need no copy.
     modes = sum(step < x.data.strides[3] for step in x.data.strides[4:])
-    images = neurons.to_images(x.data, modes)
-    y = MaxPool2d(window)(record(images, [x], lambda g: [neurons.from_images(g, before, modes)]))
-    output = neurons.from_images(y.data, (*before[:2], *y.shape[2:], *neuron), modes)
-    return record(output, [y], lambda g: [neurons.to_images(g, modes)])
+    images = convolution.to_images(x.data, modes)
+    y = MaxPool2d(window)(
+        record(images, [x], lambda g: [convolution.from_images(g, before, modes)])
+    )
+    output = convolution.from_images(y.data, (*before[:2], *y.shape[2:], *neuron), modes)
+    return record(output, [y], lambda g: [convolution.to_images(g, modes)])
