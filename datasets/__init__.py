@@ -6,26 +6,22 @@ model, by the same `images` and `tables`.
 """
 
 from .batching import Batch, batches, count_batches
-from .catalogue import NAMES, detect, load
-from .corruptions import CORRUPTIONS, SEVERITIES, corrupt
-from .dataset import TASKS, Data, Dataset, MissingSplit, as_dataset, pad_signals
+from .catalogue import detect, load
+from .corruptions import CORRUPTIONS, corrupt
+from .dataset import Data, Dataset, MissingSplit, pad_signals
 from .images.preprocessing import UnreadableImage, read_image
 from .published.cifar10c import CIFAR10C
 from .splits import balanced_split
-from .statistics import channel_statistics, check_classes, check_splits, describe, target_statistics
+from .statistics import channel_statistics, check_classes, check_splits, describe
 
 __all__ = [
     "CIFAR10C",
     "CORRUPTIONS",
-    "NAMES",
-    "SEVERITIES",
-    "TASKS",
     "Batch",
     "Data",
     "Dataset",
     "MissingSplit",
     "UnreadableImage",
-    "as_dataset",
     "balanced_split",
     "batches",
     "channel_statistics",
@@ -38,5 +34,4 @@ __all__ = [
     "load",
     "pad_signals",
     "read_image",
-    "target_statistics",
 ]

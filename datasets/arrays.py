@@ -18,8 +18,7 @@ from .dataset import (
     number_labels,
 )
 from .images.preprocessing import describe_preprocessing, is_picture
-from .paths import SPLIT_NAMES, SPLITS, find_files, read_npy
-from .published.download import Root, existing
+from .paths import SPLIT_NAMES, SPLITS, Root, existing, find_files, read_npy
 from .splits import BY_POSITION, balanced_split, plan_split
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")

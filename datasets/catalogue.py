@@ -16,9 +16,17 @@ from .images.folder import folder_splits
 from .images.labels import lists_pictures
 from .images.layout import class_folders, nested_folders
 from .images.preprocessing import Framing, on_scale_of, resized
-from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files, image_files, subfolders
+from .paths import (
+    IMAGE_SUFFIXES,
+    TABLE_SUFFIXES,
+    Root,
+    existing,
+    find_files,
+    image_files,
+    subfolders,
+)
 from .published.cifar import CIFAR10, CIFAR100, read_cifar10, read_cifar100
-from .published.download import Root, existing, is_vacant, lies_under
+from .published.download import is_vacant, lies_under
 from .published.mnist import FASHION_MNIST, MNIST, name_of_set, read_fashion_mnist, read_mnist
 from .published.shapes import read_shapes
 from .published.tiny_imagenet import TINY_IMAGENET, read_tiny_imagenet

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,8 @@ _WORD = re.compile(
     r"(?i:(?:train|valid|val|test)(?=set|data|images|labels))|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+"
     r"|[^\W\d_A-Za-z]+"
 )
+
+Root: TypeAlias = str | os.PathLike[str] | None
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -144,3 +146,13 @@ def read_npy(path: Path) -> NDArray[Any]:
             f"{path.name} is not a whole .npy file of numbers or text ({error})"
         ) from error
     return array
+
+
+def existing(root: Root, expected: str) -> Path:
+    """The path of a user's own data, which no download can stand in for."""
+    if root is None:
+        raise ValueError(f"say where the data is (root, or --data): {expected}")
+    path = Path(root).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    return path

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from .dataset import Trained, as_batch
 from .images.decoding import read_images, warn_of_skipped
 from .images.preprocessing import is_picture, on_scale_of, preprocessing_for
-from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files, read_npy
-from .published.download import existing
+from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, existing, find_files, read_npy
 from .tables.rows import Dialect
 from .tables.schema import table_samples
 

@@ -18,13 +18,14 @@ import PIL.Image
 
 from nplayers import cli, datasets
 from nplayers.cli.errors import exit_status
+from nplayers.datasets.catalogue import NAMES
 
 
 def main() -> None:
     """Compare pixels, labels and accuracies, and fail at a difference."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL.h5", help="an artifact trained on the set")
-    parser.add_argument("--dataset", default="cifar10", choices=datasets.NAMES)
+    parser.add_argument("--dataset", default="cifar10", choices=NAMES)
     parser.add_argument("--data", metavar="PATH")
     args = parser.parse_args()
     official = {split: datasets.load(args.dataset, args.data, split) for split in ("train", "test")}

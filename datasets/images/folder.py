@@ -13,8 +13,7 @@ import numpy as np
 
 from ..archives import unpack
 from ..dataset import Dataset, MissingSplit, Targets
-from ..paths import SPLITS, as_names, find_files, image_files, read_lines
-from ..published.download import Root, existing
+from ..paths import SPLITS, Root, as_names, existing, find_files, image_files, read_lines
 from ..splits import BY_POSITION, Plan, balanced_split, held_out_by_name, plan_split
 from ..statistics import hashes_of
 from ..tables.columns import Choices, Division

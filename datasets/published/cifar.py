@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
-from ..paths import read_lines
+from ..paths import Root, read_lines
 from ..splits import check_split
-from .download import Remote, Root, Source, locate
+from .download import Remote, Source, locate
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3072

@@ -7,9 +7,9 @@ import numpy as np
 from ..corruptions import CORRUPTIONS, SEVERITIES, check_corruption
 from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
-from ..paths import read_npy
+from ..paths import Root, read_npy
 from .cifar import CIFAR10_CLASSES
-from .download import Remote, Root, Source, locate
+from .download import Remote, Source, locate
 
 SOURCE = Source(
     "cifar10-c",

@@ -7,19 +7,16 @@ import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 from nplayers.files import cache_folder, replace
 
 from ..archives import DamagedArchive, filling, unpack
-from ..paths import find_files, subfolders
+from ..paths import Root, find_files, subfolders
 
 _BLOCK = 1 << 16
 _TIMEOUT_SECONDS = 30
 # Connections to one address, for as long as each gets further than the last.
 _ATTEMPTS = 5
-
-Root: TypeAlias = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -202,16 +199,6 @@ def lies_under(source: Source, root: Path) -> Path | None:
     """The set's folder or archive, if `root` is that folder or the parent of either."""
     archives = (root / remote.name for remote in source.archives)
     return _in_folder(source, root) or next(filter(Path.is_file, archives), None)
-
-
-def existing(root: Root, expected: str) -> Path:
-    """The path of a user's own data, which no download can stand in for."""
-    if root is None:
-        raise ValueError(f"say where the data is (root, or --data): {expected}")
-    path = Path(root).expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
-    return path
 
 
 def _from_cache(source: Source) -> Path:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from .. import archives
 from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
+from ..paths import Root
 from ..splits import check_split
-from .download import Remote, Root, Source, locate
+from .download import Remote, Source, locate
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _FILES = [

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
+from ..paths import Root
 from ..splits import check_split
-from .download import Root, is_vacant
+from .download import is_vacant
 
 _SIDE = 32
 _SIZES = {"train": 5000, "test": 1000}

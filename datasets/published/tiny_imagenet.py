@@ -12,9 +12,9 @@ import numpy as np
 from ..dataset import Dataset, MissingSplit, Targets
 from ..images.decoding import decoded_dataset
 from ..images.preprocessing import Framing
-from ..paths import image_files, read_lines
+from ..paths import Root, image_files, read_lines
 from ..splits import check_split
-from .download import Remote, Root, Source, locate
+from .download import Remote, Source, locate
 
 TINY_IMAGENET = Source(
     "tiny-imagenet",

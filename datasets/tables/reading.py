@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from ..archives import unpack
 from ..dataset import Dataset, MissingSplit, Targets, Trained
-from ..paths import SPLITS, TABLE_SUFFIXES, as_names, find_files, split_in_name
-from ..published.download import Root, existing
+from ..paths import SPLITS, TABLE_SUFFIXES, Root, as_names, existing, find_files, split_in_name
 from ..splits import BY_POSITION, balanced_split, plan_split
 from .columns import (
     Choices,

@@ -15,9 +15,9 @@ import argparse
 import re
 from pathlib import Path
 
-from nplayers.datasets import TASKS
+from nplayers.datasets.dataset import TASKS
 from nplayers.files import printable
-from nplayers.folding import STRATEGIES
+from nplayers.folding.pipeline import STRATEGIES
 from nplayers.onnx.converting import convert_onnx
 from nplayers.training.run import fold_checkpoint
 

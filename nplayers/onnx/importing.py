@@ -14,7 +14,7 @@ from nplayers.artifact.hdf5 import Limits
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array, Shape
-from nplayers.datasets import TASKS
+from nplayers.datasets.dataset import TASKS
 
 from . import reading
 from .builder import Builder, Computed, Operand

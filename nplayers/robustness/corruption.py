@@ -10,7 +10,8 @@ from typing import Self
 import numpy as np
 
 from nplayers.artifact import Program
-from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, Data, Dataset, corrupt
+from nplayers.datasets import CIFAR10C, CORRUPTIONS, Data, Dataset, corrupt
+from nplayers.datasets.corruptions import SEVERITIES
 from nplayers.layers import Module
 from nplayers.training.evaluation import evaluate, numbered_for
 

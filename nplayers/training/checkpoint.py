@@ -18,9 +18,9 @@ from nplayers.artifact.hdf5 import ArtifactError, Limits
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.optim import Optimizer
-from nplayers.datasets import Data, Dataset, as_dataset
+from nplayers.datasets import Data, Dataset
 from nplayers.datasets.catalogue import OWN_DATA
-from nplayers.datasets.dataset import channels_first, check_task
+from nplayers.datasets.dataset import as_dataset, channels_first, check_task
 from nplayers.datasets.splits import BY_POSITION
 from nplayers.layers import Module, Normalize, Sequential, from_config
 from nplayers.layers.config import config_of

@@ -13,8 +13,9 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.artifact.predicting import check_scale
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.parameter import generator
-from nplayers.datasets import Data, Dataset, as_dataset, balanced_split, check_classes
+from nplayers.datasets import Data, Dataset, balanced_split, check_classes
 from nplayers.datasets.classes import check_columns, matched, places_of
+from nplayers.datasets.dataset import as_dataset
 from nplayers.datasets.splits import BY_POSITION
 from nplayers.datasets.statistics import listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame

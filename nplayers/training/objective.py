@@ -10,7 +10,8 @@ import numpy as np
 from nplayers.artifact.info import LOGITS, as_logits
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape, to_device
-from nplayers.datasets import Data, Dataset, as_dataset
+from nplayers.datasets import Data, Dataset
+from nplayers.datasets.dataset import as_dataset
 from nplayers.datasets.statistics import class_counts
 from nplayers.layers import losses
 from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, Loss, MSELoss

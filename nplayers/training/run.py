@@ -19,7 +19,12 @@ from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA, splits_of
 from nplayers.datasets.classes import matched
 from nplayers.datasets.splits import BY_POSITION, folds, is_held_out
-from nplayers.datasets.statistics import check_learnable, copies_of, warn_of_copies
+from nplayers.datasets.statistics import (
+    check_learnable,
+    copies_of,
+    target_statistics,
+    warn_of_copies,
+)
 from nplayers.files import check_replaceable, printable
 from nplayers.folding import fold
 from nplayers.folding.checking import checked_lower
@@ -220,7 +225,7 @@ def _with_model(
     resuming: bool = False,
 ) -> Prepared:
     normalize = settings.normalize and not settings.pretrained
-    targets = datasets.target_statistics(train) if train.task == "regression" else None
+    targets = target_statistics(train) if train.task == "regression" else None
     stored = settings.to_json() | {
         "statistics": datasets.channel_statistics(train) if normalize else None,
         "target_statistics": targets,

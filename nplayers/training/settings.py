@@ -10,7 +10,8 @@ from typing import Annotated, Any, Self
 
 from nplayers import datasets, models
 from nplayers.autograd.backend import Shape
-from nplayers.datasets.catalogue import OWN_DATA
+from nplayers.datasets.catalogue import NAMES, OWN_DATA
+from nplayers.datasets.dataset import TASKS
 from nplayers.datasets.images.folder import in_proportion
 from nplayers.models import PRESETS, Recipe
 from nplayers.models.recipe import Option, options_of
@@ -67,7 +68,7 @@ DATA_OPTIONS = {
     "task": Option(
         "text",
         "one class per sample, several labels, or numbers (default: what the data says)",
-        choices=tuple(datasets.TASKS),
+        choices=tuple(TASKS),
         group="data",
     ),
     "target": Option("columns", "the columns to predict", group="tables"),
@@ -119,9 +120,9 @@ class Settings(Recipe):
         str,
         Option(
             "text",
-            f"{', '.join(datasets.NAMES)} (default: what --data holds); shapes is generated",
+            f"{', '.join(NAMES)} (default: what --data holds); shapes is generated",
             "NAME",
-            choices=tuple(datasets.NAMES),
+            choices=tuple(NAMES),
             group="data",
             for_fit=False,
         ),

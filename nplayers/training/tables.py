@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from nplayers.artifact.info import ModelInfo
-from nplayers.datasets import Dataset, target_statistics
+from nplayers.datasets import Dataset
+from nplayers.datasets.statistics import target_statistics
 from nplayers.layers import DenseEnsemble, L1Loss, Module, MSELoss, TableEncoder
 from nplayers.layers.containers import spliced
 from nplayers.models.signals import MLP

@@ -28,7 +28,8 @@ from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
-from nplayers.folding import STRATEGIES, fold
+from nplayers.folding import fold
+from nplayers.folding.pipeline import STRATEGIES
 from nplayers.layers import Module
 from nplayers.runtime.primitive import as_floats
 from nplayers.training import load_checkpoint, read_checkpoint

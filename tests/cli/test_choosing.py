@@ -11,6 +11,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
+from nplayers.datasets.catalogue import NAMES
 from nplayers.training import Settings, read_checkpoint, run_experiment
 from tests.support.layouts import save_picture, write_cifar10
 
@@ -144,7 +145,7 @@ def test_no_preset_is_guessed_for_arrays_whose_channels_may_be_last(run, rng):
 
 @pytest.mark.parametrize("model", ["cnn-fast", "tcnn-fast", "resnet20", "resnet18"])
 def test_only_published_photographs_are_flipped_unasked(model):
-    flipped = {n for n in nl.datasets.NAMES if Settings.from_recipe(model, dataset=n).flip}
+    flipped = {n for n in NAMES if Settings.from_recipe(model, dataset=n).flip}
     assert flipped == {"cifar10", "cifar100", "tiny-imagenet"}
     assert Settings.from_recipe(model, dataset="folder", flip=True).flip
 

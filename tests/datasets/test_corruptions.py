@@ -7,7 +7,8 @@ from PIL import Image
 from scipy import ndimage, stats
 
 from nplayers import datasets
-from nplayers.datasets import CORRUPTIONS, SEVERITIES, corrupt
+from nplayers.datasets import CORRUPTIONS, corrupt
+from nplayers.datasets.corruptions import SEVERITIES
 from nplayers.datasets.corruptions.filters import resample, smear
 from nplayers.datasets.corruptions.weather import diamond_square
 

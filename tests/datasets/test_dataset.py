@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from nplayers.datasets import Dataset, as_dataset, balanced_split, channel_statistics, load
+from nplayers.datasets import Dataset, balanced_split, channel_statistics, load
+from nplayers.datasets.dataset import as_dataset
 from tests.support.layouts import pictures
 
 

@@ -1,15 +1,8 @@
 import numpy as np
 import pytest
 
-from nplayers.datasets import (
-    Dataset,
-    balanced_split,
-    batches,
-    check_classes,
-    load,
-    pad_signals,
-    target_statistics,
-)
+from nplayers.datasets import Dataset, balanced_split, batches, check_classes, load, pad_signals
+from nplayers.datasets.statistics import target_statistics
 
 
 def test_regression_targets_follow_their_samples(rng):

@@ -5,7 +5,7 @@ import pytest
 
 import nplayers as nl
 import nplayers.functional as F
-from nplayers.folding import STRATEGIES
+from nplayers.folding.pipeline import STRATEGIES
 from tests.support.onnx_runtime import in_onnx_runtime
 from tests.support.random_layers import seeded
 

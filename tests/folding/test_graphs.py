@@ -8,7 +8,7 @@ import pytest
 import nplayers as nl
 from nplayers.autograd.backend import to_device
 from nplayers.export import to_onnx
-from nplayers.folding import STRATEGIES
+from nplayers.folding.pipeline import STRATEGIES
 from tests.support import random_graphs
 from tests.support.checks import assert_close, assert_matches_pytorch, shaken
 from tests.support.onnx_runtime import in_onnx_runtime

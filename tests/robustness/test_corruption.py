@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.datasets import CIFAR10C, CORRUPTIONS, SEVERITIES, corrupt
+from nplayers.datasets import CIFAR10C, CORRUPTIONS, corrupt
+from nplayers.datasets.corruptions import SEVERITIES
 from nplayers.robustness import corruption, corruption_errors
 
 
