@@ -6,7 +6,9 @@ import dataclasses
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -71,11 +73,30 @@ class TraceError(TypeError, ValueError):
     """A `forward` is not one fixed function of each sample, so no program can stand for it."""
 
 
+_refusals: ContextVar[list[TraceError] | None] = ContextVar("refusals", default=None)
+
+
 def refusal(reason: str, origin: Origin | None = None) -> TraceError:
     """The error for a `forward` that does what `reason` says, at `origin` or else right now."""
     origin = origin or Origin.here()
     where = f" ({origin})" if origin.file else ""
-    return TraceError(f"{origin.module} cannot be folded: its forward {reason}{where}")
+    return _noted(TraceError(f"{origin.module} cannot be folded: its forward {reason}{where}"))
+
+
+@contextmanager
+def noting_refusals() -> Iterator[list[TraceError]]:
+    """Gather the refusals in the block, since a `forward` may catch one and go on without it."""
+    token = _refusals.set(refusals := list[TraceError]())
+    try:
+        yield refusals
+    finally:
+        _refusals.reset(token)
+
+
+def _noted(error: TraceError) -> TraceError:
+    if (refusals := _refusals.get()) is not None:
+        refusals.append(error)
+    return error
 
 
 def mixing(how: str) -> TraceError:
@@ -118,7 +139,13 @@ class Recording:
         """`lower(module, shape)`, once: it may trace too, and each level would double the runs."""
         key = id(module), shape
         if key not in self.lowered:
-            self.lowered[key] = module, lower(module, shape)  # Holding it keeps its id its own.
+            try:
+                with noting_refusals():  # A `lower` may catch one, and give other primitives.
+                    stages = lower(module, shape)
+            except TraceError as error:
+                _noted(error)
+                raise
+            self.lowered[key] = module, stages  # Holding it keeps its id its own.
         return self.lowered[key][1]
 
     def _note_origin(self) -> None:

@@ -20,7 +20,7 @@ from nplayers.runtime.graph import needed
 from nplayers.runtime.primitive import host_float64, is_array
 
 from . import batch_size
-from .recording import Origin, Recording, TraceError, is_users, refusal
+from .recording import Origin, Recording, TraceError, is_users, noting_refusals, refusal
 from .symbol import Symbol
 
 # How many times as far as it has come a counter is moved on: past any warm-up.
@@ -172,7 +172,10 @@ def trace(
 
     def run(batch: int) -> Trace:
         recording = Recording(batch, device, lowered)
-        y = forward(Symbol(recording, 0, shape, dtype))
+        with noting_refusals() as caught:
+            y = forward(Symbol(recording, 0, shape, dtype))
+        if caught:
+            raise caught[0]
         if not isinstance(y, Symbol) or y.recording is not recording:
             kind = type(y).__name__
             raise refusal(f"returns a {kind}, not one tensor computed from its input", whole)

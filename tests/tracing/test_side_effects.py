@@ -85,3 +85,44 @@ def test_a_number_that_is_set_once_is_no_counter():
             return x / self.width
 
     assert_close(nl.fold(Lazy(), (4,))(np.ones((1, 4), np.float32)), np.full((1, 4), 0.25), 1e-6)
+
+
+class Peeking(nl.Module):
+    def forward(self, x):
+        return x / 255 if x.max() > 20 else x
+
+
+class LoweredPeeking(Peeking):
+    def lower(self, input_shape):
+        return super().lower(input_shape)
+
+
+@pytest.mark.parametrize("inner", [Peeking, LoweredPeeking])
+def test_a_refusal_that_forward_catches_still_counts(inner):
+    class Forgiving(nl.Module):
+        def __init__(self):
+            self.inner = inner()
+
+        def forward(self, x):
+            try:
+                return self.inner(x)
+            except Exception:
+                return x
+
+    with pytest.raises(nl.TraceError, match="mixes the samples"):
+        nl.fold(Forgiving(), (3,))
+
+
+def test_a_lower_may_catch_a_refusal(rng):
+    class OnArrays(nl.Module):
+        def forward(self, x):
+            return nl.Tensor(np.maximum(x.data, 0))
+
+        def lower(self, input_shape):
+            try:
+                return Peeking().lower(input_shape)
+            except nl.TraceError:
+                return nl.ReLU().lower(input_shape)
+
+    x = rng.standard_normal((4, 3), np.float32)
+    assert_close(nl.fold(nl.Sequential(OnArrays()), (3,))(x), np.maximum(x, 0), 1e-6)
