@@ -4,29 +4,46 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self, overload
+from typing import Any, ClassVar, Self, overload
 
+from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.tensor import unshared
 from nplayers.kernels.threads import serial_blas
 from nplayers.runtime import Block, ShapeError, primitive
 from nplayers.runtime.graph import chain, check_kept
-from nplayers.tracing import traced_as
+from nplayers.tracing import is_library, traced_as
 
 from .config import config_of
-from .module import Module, acts_as, hook, is_linear, is_patched, lower
+from .module import Module, acts_as, hook, is_linear, is_patched, is_stock, lower
 from .respro import Rescale, ReSPro, ReSProBlock, total_gain
 from .shaping import add
+
+_INPUT_FACTS = ("input_shape", "dtype", "preprocessing", "low", "high", "guessed_scale")
 
 
 class _Container(Module):
     """Layers in order, named by their indices."""
 
     _watches_arguments = False  # `forward` and `config` read the layers afresh.
+    _named_layers: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *layers: Module) -> None:
         self.layers = [self._checked(layer, place) for place, layer in enumerate(layers)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A layer that is assigned takes the place of that number, or else would never run."""
+        if name.isdecimal():
+            self.layers[int(name)] = self._checked(value, name)
+            return
+        is_stray = isinstance(value, Module) and name not in self._named_layers
+        if is_stray and is_library(type(self).forward.__module__) and not is_patched(self):
+            raise AttributeError(
+                f"a {type(self).__name__} runs only its numbered layers, so {name} would be "
+                "ignored: add it to its .layers, or write a forward of your own"
+            )
+        super().__setattr__(name, value)
 
     @overload
     def __getitem__(self, index: int) -> Module: ...
@@ -44,12 +61,6 @@ class _Container(Module):
     def config(self) -> dict[str, Any]:
         layers = list(map(config_of, self.layers))
         return {"type": self._type_name(), "layers": layers} | self._sharing()
-
-    def _replace(self, name: str, member: Any) -> None:
-        if name.isdecimal():
-            self.layers[int(name)] = member
-        else:
-            super()._replace(name, member)
 
     def _checked(self, layer: Module, place: int | str) -> Module:
         if not isinstance(layer, Module):
@@ -89,6 +100,16 @@ class Sequential(_Container):
     def linear(self) -> bool:
         return all(map(is_linear, self.layers))
 
+    @property
+    def trained_on(self) -> ModelInfo | None:
+        """Its own record; or else what still holds of its layers', as after adding a Softmax."""
+        own: ModelInfo | None = vars(self).get("trained_on")
+        return own or (_inherited_record(self.layers) if acts_as(self, Sequential) else None)
+
+    @trained_on.setter
+    def trained_on(self, record: ModelInfo | None) -> None:
+        vars(self)["trained_on"] = record
+
     def gain(self) -> Tensor | float:
         return total_gain(self.layers)
 
@@ -108,6 +129,7 @@ class Residual(_Container):
     """
 
     shortcut: Module | None = None
+    _named_layers = ("shortcut",)
 
     def __init__(self, *layers: Module, shortcut: Module | None = None) -> None:
         super().__init__(*layers)
@@ -223,6 +245,20 @@ def find_blocks(layers: Iterable[Module]) -> list[Module | ReSProBlock]:
         parts += [ReSProBlock(run[:end]), *run[end:]] if end else run
         run = []
     return parts
+
+
+def _inherited_record(layers: Sequence[Module]) -> ModelInfo | None:
+    """The first layer's inputs, and the outputs of the last one that may give them a meaning."""
+    facts: dict[str, Any] = {}
+    if layers and (first := layers[0].trained_on):
+        facts = {name: getattr(first, name) for name in _INPUT_FACTS}
+    for layer in reversed(layers):
+        if last := layer.trained_on:
+            facts |= {"task": last.task, "classes": last.classes}
+            break
+        if layer.parameters() or not all(map(is_stock, layer.modules())):
+            break
+    return ModelInfo(**facts) if facts else None
 
 
 def _associative(layer: Module) -> bool:

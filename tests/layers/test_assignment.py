@@ -260,3 +260,40 @@ def test_sample_inputs_are_copied_but_never_stored():
     np.testing.assert_array_equal(copy.deepcopy(model).sample_inputs, samples)
     stored = pickle.dumps(model)
     assert samples.tobytes() not in stored and pickle.loads(stored).sample_inputs is None
+
+
+@pytest.mark.parametrize("kind", [nl.Sequential, nl.Residual, nl.Parallel, nl.ConformalLayers])
+def test_a_container_runs_an_assigned_layer_or_refuses_it(kind, rng):
+    model, new = kind(nl.Linear(3, 3)), nl.Linear(3, 3)
+    x = rng.standard_normal((2, 3), np.float32)
+    with pytest.raises(AttributeError, match="head would be ignored"):
+        model.head = new
+    setattr(model, "0", new)
+    assert_close(model(x).numpy(), kind(new)(x).numpy(), 0)
+    assert list(model.state_dict()) == ["0.weight", "0.bias"]
+
+
+def test_a_container_with_its_own_forward_may_name_layers():
+    class Headed(nl.Sequential):
+        def forward(self, x):
+            return self.head(super().forward(x))
+
+    model = Headed(nl.Linear(3, 3))
+    model.head = nl.Linear(3, 2)
+    assert model.output_shape((3,)) == (2,)
+
+
+def test_a_wrapped_model_keeps_its_class_names_and_its_input_scale(rng):
+    x, labels = rng.integers(0, 256, (12, 3), np.uint8), np.arange(12) % 3
+    model = nl.Linear(3, 3)
+    nl.fit(model, nl.datasets.Dataset(x, labels, ["z", "a", "m"]), epochs=1, progress=False)
+    program = nl.fold(nl.Sequential(nl.Sequential(model), nl.Softmax(1)), (3,))
+    assert list(program.classes) == ["z", "a", "m"]
+    with pytest.raises(ValueError, match="was trained on 0 to 1"):
+        program(x.astype(np.float32))
+
+    new_head = nl.Sequential(model, nl.Linear(3, 3)).trained_on
+    assert (new_head.dtype, new_head.classes) == ("uint8", [])
+    new_front = nl.Sequential(nl.Normalize(0, 255), model).trained_on
+    assert (new_front.range, new_front.classes) == (None, ["z", "a", "m"])
+    assert nl.Sequential(nl.ReLU()).trained_on is None
