@@ -102,6 +102,7 @@ def vectorisable(expression: str) -> str:
 def training_source() -> str:
     """The library of the training engine."""
     files = amalgamate(sorted(f"training/{path.name}" for path in FOLDER.glob("training/*.c")))
+    files = f"#define NEEDS_VECTORS /* If only in software. */\n{files}"
     rows = (
         f"FUNCTION({kernel}, {vectorisable(row.c)}, {vectorisable(row.c_slope or '')})\n"
         for row, kernel in FUNCTION_KERNELS.items()

@@ -6,14 +6,14 @@
 #include "vector.h"
 
 /* Six rows of this many vectors fill the registers, beside one row of b and one number of a. */
-#if LANES == 16 || defined(__aarch64__)
+#if LANES == 16 || LANES == 1 || defined(__aarch64__)
 #define WIDEST 4
 #else
 #define WIDEST 2
 #endif
 /* The rows of a tile. One vector gets eight, since fewer sums would wait for each other's
- * multiply-adds. */
-#define HEIGHT(width) ((width) == 1 ? 8 : (width) <= WIDEST ? 6 : 4)
+ * multiply-adds. A processor with no vectors has too few registers for more than four pointers. */
+#define HEIGHT(width) (LANES == 1 ? 4 : (width) == 1 ? 8 : (width) <= WIDEST ? 6 : 4)
 /* The most rows and vectors of a tile, on any target. */
 #define TALLEST 8
 #define BROADEST 4
@@ -96,7 +96,19 @@ KERNEL void merge_loops(loop *nest)
 INLINE void add_products(floats sums[][BROADEST], const float **a, isize i, const float *row,
                          loop depth, isize panel, const int height, const int width)
 {
-    ROLLED for (isize k = depth.count; k; k--, i += depth.a, row += depth.b) {
+    isize k = depth.count;
+#if LANES == 1
+    /* Four steps at constant offsets, since stepping the pointers costs as much as the loads. */
+    if (depth.a == 1 && depth.b == PANEL) {
+        ROLLED for (; k >= 4; k -= 4, i += 4, row += 4 * PANEL) {
+            UNROLLED for (int step = 0; step < 4; step++) {
+                EACH_SUM(sums[r][v] += a[r][i + step] * row[step * PANEL + v])
+                __asm__("" ::: "memory"); /* Or GCC loads for all steps first, and spills. */
+            }
+        }
+    }
+#endif
+    ROLLED for (; k; k--, i += depth.a, row += depth.b) {
         floats weights[BROADEST];
         /* Hides how `i` changes, or each row would get a pointer of its own to step. */
         __asm__("" : "+r"(i));
@@ -168,7 +180,7 @@ INLINE void multiply_strip(const product *p, isize column, const int width)
     const int height = HEIGHT(width);
     isize rows = p->rows[0].count * p->rows[1].count * p->rows[2].count;
     isize rest = rows % height;
-    if (rest > 4) rest = 0;
+    if (rest > 4 || LANES == 1) rest = 0;
     else if (height == 6 && rest && rest <= 2 && rows > height) rest += height;
     cursor at = {0, 0, 0, 0};
     multiply_tiles(p, &at, rows - rest, column, height, width);
@@ -187,7 +199,7 @@ KERNEL void multiply_4(const product *p, isize column) { multiply_strip(p, colum
 INLINE isize strip_width(const product *p, isize column)
 {
     const isize left = parts_of(p->columns - column, LANES);
-    return left <= (column % PANEL ? 2 : 3) ? left : WIDEST;
+    return left <= (LANES > 1 && column % PANEL ? 2 : 3) ? left : WIDEST;
 }
 
 INLINE void multiply(const product *p)

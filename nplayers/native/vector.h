@@ -11,8 +11,12 @@
 #define LANES 16
 #elif defined(__AVX__)
 #define LANES 8
-#else
+#elif defined(__SSE__) || defined(__ARM_NEON) || defined(__wasm_simd128__) \
+    || defined(__ARM_FEATURE_MVE) || defined(__riscv_vector) || defined(__ALTIVEC__) \
+    || defined(__VX__) || defined(__mips_msa) || defined(__loongarch_sx) || defined(NEEDS_VECTORS)
 #define LANES 4
+#else
+#define LANES 1
 #endif
 #endif
 
@@ -38,10 +42,18 @@
 #endif
 
 typedef ptrdiff_t isize;
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+#if LANES == 1
+/* Plain numbers, since GCC keeps in memory a vector for which the processor has no register. */
+typedef float floats, unaligned_floats;
+typedef int truths;
+#define LANE(value, index) (value)
+#else
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t truths __attribute__((vector_size(4 * LANES)));
+#define LANE(value, index) (value)[index]
+#endif
 
 INLINE isize least(isize a, isize b) { return a < b ? a : b; }
 INLINE isize most(isize a, isize b) { return a > b ? a : b; }
@@ -90,16 +102,17 @@ INLINE void store_some(float *to, floats value, isize room)
     }
 }
 
+#if LANES == 1
+INLINE floats choose(truths first, floats a, floats b) { return first ? a : b; }
+INLINE floats rectified(floats value) { return value < 0 ? 0 : value; }
+INLINE float sum_of_lanes(floats value) { return value; }
+#else
 INLINE floats choose(truths first, floats a, floats b)
 {
     return (floats)(((truths)a & first) | ((truths)b & ~first));
 }
 
-/* These let NaN through, as NumPy's `maximum` and `clip` do. */
-INLINE floats larger(floats a, floats b) { return choose((b > a) | (b != b), b, a); }
-INLINE floats at_least(floats value, floats low) { return choose(value < low, low, value); }
 INLINE floats rectified(floats value) { return (floats)((truths)value & ~(value < splat(0))); }
-INLINE floats at_most(floats value, floats high) { return choose(value > high, high, value); }
 
 INLINE float sum_of_lanes(floats value)
 {
@@ -108,6 +121,12 @@ INLINE float sum_of_lanes(floats value)
     UNROLLED for (int i = 0; i < LANES / 4; i++) total += quads[i];
     return (total[0] + total[2]) + (total[1] + total[3]);
 }
+#endif
+
+/* These and `rectified` let NaN through, as NumPy's `maximum` and `clip` do. */
+INLINE floats larger(floats a, floats b) { return choose((b > a) | (b != b), b, a); }
+INLINE floats at_least(floats value, floats low) { return choose(value < low, low, value); }
+INLINE floats at_most(floats value, floats high) { return choose(value > high, high, value); }
 
 typedef struct {
     enum { KEEP, RECTIFY, CLIP } kind;

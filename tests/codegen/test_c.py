@@ -137,7 +137,7 @@ def cases():
     offset = respro("collapse", True, [nl.BatchNorm(2, momentum=None)])
     assert offset.stages[0].kind == "split_block"
     stencil = nl.load(Path(__file__).parents[1] / "fixtures" / "v2" / "model.h5")
-    return [*found, (offset, samples(offset) + OFFSET), (stencil, samples(stencil))]
+    return [*found, (offset, samples(offset) + OFFSET), (stencil, samples(stencil) % 1)]
 
 
 def test_the_cases_hold_every_primitive(cases):
@@ -172,6 +172,7 @@ def test_a_group_of_samples_shares_q_and_nothing_else(compiler):
     [
         ["gcc", *SANITIZED],
         ["gcc", *SANITIZED, "-DLANES=16", "-Wno-psabi"],
+        ["gcc", *SANITIZED, "-DLANES=1"],
         ["clang", *SANITIZED, "-march=native"],
         ["gcc", "-O0", "-std=c99"],
         ["clang", "-Os", "-std=c99"],

@@ -13,7 +13,7 @@ INLINE void dot_rows(const float *matrix, isize inputs, const float *x, const fl
         UNROLLED for (int r = 0; r < height; r++) sums[r] += load(matrix + r * pitch + k) * value;
     }
     UNROLLED for (int r = 0; r < height; r++)
-        out[r] = activate(then, splat(sum_of_lanes(sums[r]) + (bias ? bias[r] : 0)))[0];
+        out[r] = LANE(activate(then, splat(sum_of_lanes(sums[r]) + (bias ? bias[r] : 0))), 0);
 }
 
 typedef struct { isize outputs, inputs; activation then; } dense_layer;

@@ -36,12 +36,12 @@ KERNEL void reduce(reduction kind, isize outer, isize count, isize inner, float 
             continue;
         }
         const floats lanes = reduce_vectors(kind, x, count / LANES, LANES, LANES);
-        floats value = splat(lanes[0]);
+        floats value = splat(LANE(lanes, 0));
         for (int lane = 1; lane < LANES; lane++)
-            value = reduce_pair(kind, value, splat(lanes[lane]));
+            value = reduce_pair(kind, value, splat(LANE(lanes, lane)));
         for (isize i = count / LANES * LANES; i < count; i++)
             value = reduce_pair(kind, value, splat(x[i]));
-        *out = factor * value[0];
+        *out = factor * LANE(value, 0);
     }
 }
 

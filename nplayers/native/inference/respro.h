@@ -8,7 +8,7 @@ KERNEL double dot(const float *a, const float *b, isize count)
     double total = 0;
     for (isize first = 0; first < count; first += 1024) {
         const isize end = least(first + 1024, count);
-        floats sums[4] = {{0}};
+        floats sums[4] = {splat(0), splat(0), splat(0), splat(0)};
         isize i = first;
         for (; i + 4 * LANES <= end; i += 4 * LANES)
             UNROLLED for (int j = 0; j < 4; j++)
