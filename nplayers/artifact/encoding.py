@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nplayers.runtime import KINDS, Primitive
+import numpy as np
+
+from nplayers.runtime import KINDS, Int8Weights, Primitive
+from nplayers.runtime.quantized import scaled_rows, weight_names
 
 from .hdf5 import Limits
 
@@ -28,7 +31,10 @@ def encode(value: Any) -> Any:
                 f"{type(value).__name__} cannot be saved, as a file holds no code: "
                 "lower to the primitives of nplayers.runtime"
             )
-        return {"kind": value.kind, **{name: encode(v) for name, v in value.values().items()}}
+        fields = {name: encode(each) for name, each in value.values().items()}
+        if isinstance(value, Int8Weights):
+            fields["layer"] |= value.integers
+        return {"kind": value.kind, **fields}
     return [encode(each) for each in value] if isinstance(value, list | tuple) else value
 
 
@@ -36,6 +42,8 @@ def decode(value: Any) -> Any:
     """The inverse of `encode`. Each primitive checks its own fields."""
     if isinstance(value, dict):
         kind = _kind(value)
+        if kind is Int8Weights:
+            value = value | {"layer": _with_float_weights(dict(value["layer"]), value["scales"])}
         return kind(**{name: decode(each) for name, each in value.items() if name != "kind"})
     return [decode(each) for each in value] if isinstance(value, list) else value
 
@@ -51,6 +59,17 @@ def check_size(encoded: Any, limits: Limits) -> None:
     if any(kind.version > 1 for kind, _ in census):  # Version 1 has no such limits.
         limits.check("max_nodes", len(census), "nodes")
         limits.check("max_nesting", max(depth for _, depth in census), "levels of nesting")
+
+
+def _with_float_weights(layer: dict[str, Any], scales: list[Any]) -> dict[str, Any]:
+    for name, scale in zip(weight_names(_kind(layer)), scales, strict=True):
+        if (
+            getattr(layer[name], "dtype", None) != "int8"
+            or np.shape(scale) != layer[name].shape[:1]
+        ):
+            raise ValueError(f"{name} must be an array of int8, with a scale for each of its rows")
+        layer[name] = scaled_rows(layer[name], scale)
+    return layer
 
 
 def _census(encoded: Any) -> Iterator[tuple[type[Primitive], int]]:

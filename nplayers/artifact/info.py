@@ -16,6 +16,7 @@ from nplayers.runtime.affine import Dense
 from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.primitive import Primitive, host_float64
+from nplayers.runtime.quantized import Dequantize
 
 OUTPUTS = LOGITS, PROBABILITIES, LABEL_PROBABILITIES = (
     "logits",
@@ -112,6 +113,8 @@ def as_logits(
 
 def _is_learned(primitive: Primitive) -> bool:
     """Whether this mixes its inputs by trained weights. Signs only pick or merge them."""
+    if isinstance(primitive, Dequantize):  # What lies before it cannot take noise in floats.
+        return True
     if not isinstance(primitive, _WEIGHTED):
         return bool(primitive.inner()) or hasattr(primitive, "numerator")
     weight = primitive.weight

@@ -28,6 +28,7 @@ from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 from nplayers.reports import plain_table
 from nplayers.runtime.graph import Graph, Skip, as_stages, as_stored, chain, cut
 from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
+from nplayers.runtime.quantized import Int8Weights, integer_values, is_quantized
 
 from . import hdf5, latency, predicting
 from .encoding import check_size, decode, encode, format_version, upgrade
@@ -75,7 +76,16 @@ class Program:
         given = stages if isinstance(stages, Graph) else chain(as_stages(stages))
         self.input_shape = as_shape(input_shape, "input_shape")
         self.output_shape = given.output_shape(self.input_shape)
-        flat = _adopted(Graph.of([given]), self.dtype, self.device)
+        flat = Graph.of([given])
+        integer_values(flat)
+        if (self.dtype, self.device) != (np.float32, "cpu") and is_quantized(
+            flat, self.input_shape
+        ):
+            raise ValueError(
+                "a quantized program runs on the CPU, and takes and gives float32: for a GPU or "
+                "for float64, use the program that it was made from"
+            )
+        flat = _adopted(flat, self.dtype, self.device)
         self.graph = as_stored(flat, self.input_shape)
         report = dict(report or {})
         self._recorded = _record(report, classes, preprocessing, self.output_shape)
@@ -293,6 +303,8 @@ def _adopted(graph: Graph, dtype: np.dtype[Any], device: str) -> Graph:
     seen: dict[tuple[Shape, bytes], tuple[Array, Array]] = {}
 
     def adopt(array: Array) -> Array:
+        if array.dtype.kind != "f":
+            return np.ascontiguousarray(array)
         array = np.ascontiguousarray(to_host(array), dtype)
         denormal = (np.abs(array) < np.finfo(dtype).tiny) & (array != 0)
         array = array * ~denormal if denormal.any() else array
@@ -338,6 +350,12 @@ def _rows(places: Sequence[Place], indent: str = "") -> Iterator[tuple[str, ...]
     """Each primitive's output, size and arithmetic. Those inside another are indented."""
     for stage, before in places:
         size = sum(array.nbytes for array in stage.arrays())
+        if isinstance(stage, Int8Weights):
+            ((kind, output, _, work),) = _rows([(stage.layer, before)], indent)
+            size = sum(array.nbytes for array in (*stage.layer.arrays(), *stage.scales))
+            size -= 3 * sum(array.size for array in stage.integers.values())
+            yield f"{kind}, int8 weights", output, f"{size:,}", work
+            continue
         cost = stage.multiply_adds(before)
         yield indent + stage.kind, str(stage.output_shape(before)), f"{size:,}", f"{cost:,}"
         if isinstance(stage, Graph) and not isinstance(stage, Skip):
@@ -350,7 +368,8 @@ def _node_rows(graph: Graph, shape: Shape, indent: str) -> Iterator[tuple[str, .
     """Each node as `value = kind(inputs)`. The joins' cost stands in the graph's own row."""
     shapes = graph.shapes(shape)
     for value, (primitive, inputs) in enumerate(graph.nodes, 1):
-        rows: list[tuple[str, ...]] = [("", str(shapes[value]), "", "")]
+        size = sum(array.nbytes for array in primitive.arrays())
+        rows: list[tuple[str, ...]] = [("", str(shapes[value]), f"{size:,}" if size else "", "")]
         if not isinstance(primitive, Join):
             rows = list(_rows([(primitive, shapes[inputs[0]])], indent))
         yield f"{indent}{value} = {primitive.kind}({', '.join(map(str, inputs))})", *rows[0][1:]

@@ -6,6 +6,18 @@ from .convolution import AveragePool, Convolution, MaxPool, TensorConvolution, T
 from .graph import Graph, Node, Skip
 from .joins import Add, Concat, Multiply, Where
 from .primitive import Join, Primitive, ShapeError
+from .quantized import (
+    Dequantize,
+    Int8Weights,
+    IntegerAdd,
+    IntegerAveragePool,
+    IntegerConvolution,
+    IntegerDense,
+    IntegerMultiply,
+    Lookup,
+    Quantize,
+    ResidualConvolution,
+)
 from .respro import Block, Collapsed, SplitBlock, Stencil
 from .shaping import Pad, Reshape, Slice, Take, Transpose
 
@@ -21,17 +33,27 @@ __all__ = [
     "Constant",
     "Convolution",
     "Dense",
+    "Dequantize",
     "Elementwise",
     "Graph",
+    "Int8Weights",
+    "IntegerAdd",
+    "IntegerAveragePool",
+    "IntegerConvolution",
+    "IntegerDense",
+    "IntegerMultiply",
     "Join",
+    "Lookup",
     "MaxPool",
     "Multiply",
     "Node",
     "Pad",
     "Primitive",
+    "Quantize",
     "Rectifier",
     "Reduce",
     "Reshape",
+    "ResidualConvolution",
     "ScaleShift",
     "ShapeError",
     "Skip",

@@ -383,4 +383,6 @@ class MaxPool(_Pool):
         self._set(dilation=self.window.dilation)
 
     def run(self, x: Array) -> Array:
+        if x.dtype == np.uint8:  # A window that holds only padding gives 0.
+            return self.run(x.astype(np.float32)).clip(0).astype(np.uint8)
         return pooling.maximum(x, self.axes(x.shape[1:]))

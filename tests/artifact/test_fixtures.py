@@ -61,7 +61,8 @@ def test_the_fixtures_hold_every_kind():
     trees = [description(path) for path in FIXTURES.parent.glob("v*/model.h5")]
     kinds = {node[key] for tree in trees for node, key in places(tree) if key == "kind"}
     assert kinds == {name for name, kind in KINDS.items() if kind.version <= RELEASED}
-    assert kinds | set(EXAMPLES) == set(KINDS)
+    int8 = {name for name, kind in KINDS.items() if kind.version == 3}  # See test_quantized.py.
+    assert kinds | set(EXAMPLES) | int8 == set(KINDS)
     assert hdf5.FORMAT_VERSION - RELEASED in (0, 1)
 
 
