@@ -26,6 +26,7 @@ from .collapse.strategy import collapse, keep_in_range
 from .cost import Target, default_memory
 from .rewriting import rewrite
 from .rules import RULES
+from .rules.channels import drop_dead_channels
 
 STRATEGIES = ("auto", "collapse", "layers")
 
@@ -51,6 +52,7 @@ def fold(
             "layers" runs blocks layer by layer. "auto" takes for each block whichever it
             estimates to be faster. All three merge constants, branches and stacks first.
         tolerance: A bound on what is dropped from Q: its largest absolute row sum, over Q's.
+            It also bounds what dead channels may carry. With 0 only exactly dead ones are dropped.
         batch_size: The batch that the program is tuned for. It runs any.
         classes, preprocessing: Stored in the artifact, for `nplayers predict`. By default they
             are those that the model was trained with.
@@ -116,6 +118,7 @@ def _attempts(
     """Each strategy with its graph and the rules that fired, from that asked for to the safest."""
     with serial_blas:
         merged = rewrite(lowered, shape, RULES, merges := Counter[str]())
+        merged = drop_dead_channels(merged, shape, target.tolerance, merges)
     for name in dict.fromkeys([strategy, "layers"]):
         graph, fired = merged, merges.copy()
         with serial_blas:

@@ -1,4 +1,7 @@
-"""The rewrites that every strategy applies, by name. Each keeps the function exactly."""
+"""The rewrites that every strategy applies, by name. Each keeps the function exactly.
+
+`channels` is no row here: it takes a tolerance, and judges its result on the whole graph.
+"""
 
 from ..rewriting import Rule
 from . import constants, convolutions, moves
