@@ -34,14 +34,14 @@ _HEADER = """\
 #define {macro}_INPUT_SIZE {inputs} /* floats in one sample */
 #define {macro}_OUTPUT_SIZE {outputs}
 #define {macro}_WORKSPACE_BYTES {workspace} /* aligned to 64 bytes, with any content */
-{names}
+{raw_macros}{names}
 #ifdef __cplusplus
 extern "C" {{
 #endif
 
 /* The three may not overlap. Any number of threads may call it, each with its own workspace. */
 void {name}_run(const float *input, float *output, void *workspace);
-
+{raw_function}
 #ifdef __cplusplus
 }}
 #endif
@@ -49,13 +49,24 @@ void {name}_run(const float *input, float *output, void *workspace);
 #endif
 """
 
+_RAW_MACROS = """\
+#define {macro}_RAW_OFFSET {} /* where in the workspace {name}_run_raw finds its sample */
+#define {macro}_RAW_BYTES {}
+"""
+_RAW_FUNCTION = """
+/* The same, for a sample that you have put at byte {macro}_RAW_OFFSET of the workspace, which the
+ * call may overwrite. It is {sample}. */
+void {name}_run_raw(float *output, void *workspace);
+"""
+
 
 def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) -> None:
     """Write a program from `fold` or `load` as `path`, which is NAME.c, and as NAME.h beside it.
 
-    The function `NAME_run` computes one sample in float32, with no heap, thread or writable global.
-    The same program always gives the same bytes. `compact` leaves out Winograd's method, whose
-    weights are up to four times as large: it is for a microcontroller's flash.
+    The function `NAME_run` computes one sample, with no heap, thread or writable global. A
+    quantized program also gets `NAME_run_raw`, which takes the sample as a device has it. The same
+    program always gives the same bytes. `compact` is for a microcontroller: it keeps the weights
+    and the workspace small, and lays integer layers out for a Cortex-M.
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
@@ -63,13 +74,30 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     header = source.with_suffix(".h")
     for file in (source, header):
         check_replaceable(file, "c")
-    generated = codegen.generate(program.graph, program.input_shape, compact)
+    generated = _generate(program, compact)
     check_float32(program)
     with writing(header, "c") as new_header, writing(source, "c") as new_source:
         new_header.write_text(_header(program, name, generated), encoding="ascii", newline="\n")
         with new_source.open("w", encoding="utf-8", newline="\n") as stream:
             stream.write(f'{C_MARK} {name}.h says how to use it. */\n\n#include "{name}.h"\n\n')
             stream.writelines(generated.text(f"{name}_run"))
+
+
+def c_memory(program: Program, compact: bool = True) -> tuple[int, int]:
+    """The bytes of flash that its C takes for weights, and of RAM for the workspace and the ends.
+
+    Code and stack come on top. Too large a program raises ValueError.
+    """
+    generated = _generate(program, compact)
+    floats = math.prod(program.output_shape) + (
+        0 if generated.raw else math.prod(program.input_shape)
+    )
+    return generated.weight_bytes, generated.workspace_bytes + 4 * floats
+
+
+def _generate(program: Program, compact: bool) -> codegen.CSource:
+    raw: codegen.Raw = "pixels" if program.trained_on.takes_pixels else "floats"
+    return codegen.generate(program.graph, program.input_shape, compact, raw)
 
 
 def _name(path: Path) -> str:
@@ -104,7 +132,13 @@ def _header(program: Program, name: str, generated: codegen.CSource) -> str:
     ]
     # A flag that was broken at a hyphen could not be copied.
     comment = textwrap.TextWrapper(99, " * ", " * ", break_on_hyphens=False)
+    sample = f"floats, as {name}_run takes them"
+    if program.trained_on.takes_pixels:
+        sample = "an image's bytes from 0 to 255: row by row, a pixel's channels together"
+    raw, words = generated.raw, {"name": name, "macro": macro, "sample": sample}
     return _HEADER.format(
+        raw_macros=_RAW_MACROS.format(*raw, **words) if raw else "",
+        raw_function=_RAW_FUNCTION.format(**words) if raw else "",
         mark=C_MARK,
         name=name,
         macro=macro,

@@ -7,6 +7,7 @@ Divide pixels by 255 first; any normalization is inside the model.
 examples:
   nplayers export run/model.h5 model.onnx
   nplayers export run/model.h5 model.c
+  nplayers export small.h5 net.c --compact
 """
 
 import argparse
@@ -16,7 +17,7 @@ import h5py
 
 from nplayers.artifact import load
 from nplayers.artifact.instructions import instructions
-from nplayers.export import to_c, to_onnx
+from nplayers.export import c_memory, to_c, to_onnx
 from nplayers.files import printable
 
 from .arguments import check_suffix
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compact",
         action="store_true",
-        help="for C on a microcontroller: keep the weights small, at some cost in speed",
+        help="for C on a microcontroller: the least flash and RAM, and the Cortex-M's int8 kernels",
     )
 
 
@@ -43,6 +44,9 @@ def run(args: argparse.Namespace) -> None:
         to_c(program, args.out, args.compact)
         header = printable(args.out.with_suffix(".h"))
         print(f"saved {out} ({args.out.stat().st_size:,} bytes) and {header}")
+        flash, ram = c_memory(program, args.compact)
+        print(f"flash: {flash:,} bytes of weights, besides the code")
+        print(f"RAM: {ram:,} bytes for the workspace, the sample and the output, besides the stack")
         print(f"Call {args.out.stem}_run(input, output, workspace); the header says how.")
         return
     check_suffix(args.out, [".onnx"], "the formats are ONNX (.onnx) and C (.c)")

@@ -11,8 +11,8 @@ example:
 import argparse
 from pathlib import Path
 
-from nplayers import codegen
 from nplayers.artifact import Program, load
+from nplayers.export import c_memory
 from nplayers.files import printable
 
 
@@ -35,12 +35,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _memory_in_c(program: Program) -> str:
     try:
-        fast, compact = (
-            codegen.generate(program.graph, program.input_shape, each) for each in (False, True)
-        )
+        fast, compact = (c_memory(program, each) for each in (False, True))
     except ValueError as error:
         return f"in C: {error}"
-    line = f"in C: {fast.weight_bytes:,} bytes of weights, {fast.workspace_bytes:,} of workspace"
-    if compact.weight_bytes == fast.weight_bytes:
-        return line
-    return f"{line}; with --compact, {compact.weight_bytes:,} and {compact.workspace_bytes:,}"
+    line = "in C: {:,} bytes of weights in flash, {:,} of RAM".format(*fast)
+    return line if compact == fast else "{}; with --compact, {:,} and {:,}".format(line, *compact)

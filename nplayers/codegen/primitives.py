@@ -26,8 +26,8 @@ from nplayers.runtime.joins import Add, Concat, Multiply, Where
 from nplayers.runtime.primitive import Primitive, Stages
 from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 
-from . import windows
-from .schedule import Schedule, Struct, View, Word, no_activation
+from . import integer_layers, windows
+from .schedule import BYTES, Schedule, Struct, View, Word, no_activation
 from .windows import Filters
 
 _MOST_AXES = 8
@@ -125,6 +125,8 @@ def _dense(stage: Dense, schedule: Schedule, x: View) -> View:
 @emit.register
 def _pool(stage: AveragePool | MaxPool, schedule: Schedule, x: View) -> View:
     axes = stage.axes(x.shape)
+    if x.dtype == np.uint8:
+        return _from_image(integer_layers.max_pool(schedule, _as_image(schedule, x), axes))
     padded = stage.count_include_pad if isinstance(stage, AveragePool) else None
     if all(a.count == a.dilation == 1 and (a.taps, a.start) == (a.size, 0) for a in axes):
         whole = Reduce("max" if padded is None else "mean", tuple(range(1, len(x.shape))))
@@ -202,7 +204,8 @@ def _where(stage: Where, schedule: Schedule, *inputs: View) -> View:
 def _concat(stage: Concat, schedule: Schedule, *inputs: View) -> View:
     parts = [schedule.viewed(each) for each in inputs]
     shape = stage.output_shape(*(each.shape for each in parts))
-    whole, start = schedule.new(shape, max(parts, key=lambda each: each.size).order), 0
+    largest = max(parts, key=lambda each: each.size)
+    whole, start = schedule.new(shape, largest.order, largest.dtype), 0
     for part in parts:
         region = [slice(None)] * len(shape)
         region[stage.axis] = slice(start, start := start + part.shape[stage.axis])
@@ -235,7 +238,8 @@ def _pad(stage: Pad, schedule: Schedule, x: View) -> View:
 def _take(stage: Take, schedule: Schedule, x: View) -> View:
     x, out, sizes = _along(schedule, x, [stage.axis], stage.output_shape(x.shape))
     indices = schedule.weights(np.array(stage.indices), np.int32)
-    schedule.call(_REDUCING, "take", indices, len(stage.indices), *sizes, x, out)
+    header, kernel = (BYTES, "take_bytes") if x.dtype == np.uint8 else (_REDUCING, "take")
+    schedule.call(header, kernel, indices, len(stage.indices), *sizes, x, out)
     return out
 
 
@@ -311,7 +315,7 @@ def _along(
     inner = [axis for axis in x.order[first:] if axis not in axes]
     order = [*outer, *(axis for axis in x.order if axis in axes), *inner]
     a, b, c = (math.prod(x.sizes[axis] for axis in part) for part in (outer, axes, inner))
-    return schedule.arranged(x, order), schedule.new(shape, order), (a, b, c)
+    return schedule.arranged(x, order), schedule.new(shape, order, x.dtype), (a, b, c)
 
 
 def _as_image(schedule: Schedule, x: View) -> View:

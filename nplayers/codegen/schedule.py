@@ -13,10 +13,15 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, round_up
 
+BYTES = "inference/bytes.h"
+# Starting a row costs more than a shorter one gains by being contiguous.
+_SHORTEST_ROW = 8
+_ALIGNMENT = 4 * PANEL
+
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """`size` floats: of the workspace, or else `name`d, as the input and the weights are.
+    """`size` numbers: of the workspace, or else `name`d, as the input and the weights are.
 
     A `shared` buffer has several readers, so none may have its writer do more to it.
     """
@@ -25,11 +30,22 @@ class Buffer:
     name: str | None = None
     content: Array | None = None
     shared: bool = False
+    dtype: Any = np.float32
+
+    @property
+    def bytes(self) -> int:
+        """The memory that it takes."""
+        return self.size * int(np.dtype(self.dtype).itemsize)
+
+    @property
+    def working(self) -> bool:
+        """Whether it lies in the workspace."""
+        return self.name is None and self.content is None
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """The floats at `offset` + Σ index·step of a buffer, for each index in `sizes`.
+    """The numbers at `offset` + Σ index·step of a buffer, for each index in `sizes`.
 
     Read in C order, they form `shape`. That differs from `sizes` only after a reshape that no
     steps can express, which the next kernel may yet take as it is.
@@ -57,8 +73,13 @@ class View:
 
     @property
     def size(self) -> int:
-        """The number of floats."""
+        """How many numbers it has."""
         return math.prod(self.sizes)
+
+    @property
+    def dtype(self) -> Any:
+        """Their type."""
+        return self.buffer.dtype
 
     @property
     def order(self) -> Shape:
@@ -66,7 +87,7 @@ class View:
         return tuple(sorted(range(len(self.sizes)), key=lambda axis: -self.steps[axis]))
 
     def lies_in(self, order: Sequence[int]) -> bool:
-        """Whether the floats are contiguous, with the axes of `sizes` in this order."""
+        """Whether the numbers are contiguous, with the axes of `sizes` in this order."""
         wanted = View.of(self.buffer, self.sizes, order).steps
         return all(n == 1 or a == b for n, a, b in zip(self.sizes, self.steps, wanted, strict=True))
 
@@ -83,7 +104,7 @@ class View:
         return View(self.buffer, tuple(map(len, kept)), steps, self.offset + offset)
 
     def reshaped(self, shape: Shape) -> View:
-        """The same floats in C order in another shape."""
+        """The same numbers in C order in another shape."""
         runs: list[tuple[int, int]] = []
         for size, step in zip(self.sizes, self.steps, strict=True):
             if runs and runs[-1][1] == size * step:
@@ -125,6 +146,8 @@ class Call:
         result: What it makes, if a later step may be fused into it.
         activation: Its activation's fields, for as long as they can still be filled in.
         grouped: Whether it serves several samples at once, where there are several.
+        overwrites: An input at whose very place the result may lie, if nothing reads it later.
+        trails: Such an input that the result may overlap, if it starts this many bytes before it.
     """
 
     template: str
@@ -132,6 +155,8 @@ class Call:
     result: View | None = None
     activation: list[Any] | None = None
     grouped: bool = False
+    overwrites: View | None = None
+    trails: tuple[View, int] | None = None
 
 
 def no_activation() -> list[Any]:
@@ -143,13 +168,15 @@ class Schedule:
     """Calls in order, with the headers and the helper functions that they need.
 
     A `compact` one keeps the weights as small as they are, where larger ones would be quicker.
+    While `int8_weights` is set, a float layer's weights are whole numbers, to be stored as bytes.
     """
 
     def __init__(self, compact: bool) -> None:
-        self.compact = compact
+        self.compact, self.int8_weights = compact, False
         self.calls: list[Call] = []
         self.headers: dict[str, None] = {"vector.h": None}
         self.functions: dict[str, str] = {}
+        self.specialized: dict[tuple[str, str], tuple[Word, Struct]] = {}
 
     def call(self, header: str, kernel: str, *arguments: Any, **facts: Any) -> Call:
         """Add a call of a kernel."""
@@ -162,6 +189,11 @@ class Schedule:
         self.calls.append(Call(template, arguments, **facts))
         return self.calls[-1]
 
+    def specialize(self, macro: str, constants: Struct) -> Word:
+        """The function that a header's macro makes for these constants. Equal layers share one."""
+        name = Word(f"{macro.lower()}_{len(self.specialized)}")
+        return self.specialized.setdefault((macro, repr(constants.fields)), (name, constants))[0]
+
     def open_call(self, x: View) -> Call | None:
         """The call that made `x`, if it is the last so far and nothing else reads its result."""
         last = self.calls[-1] if self.calls else None
@@ -169,9 +201,11 @@ class Schedule:
             return last
         return None
 
-    def new(self, shape: Shape, order: Sequence[int] | None = None) -> View:
+    def new(
+        self, shape: Shape, order: Sequence[int] | None = None, dtype: Any = np.float32
+    ) -> View:
         """Room in the workspace."""
-        return View.of(Buffer(math.prod(shape)), shape, order)
+        return View.of(Buffer(math.prod(shape), dtype=dtype), shape, order)
 
     def weights(self, array: Array | None, dtype: Any = np.float32) -> View | None:
         """A constant array; None for None."""
@@ -179,21 +213,40 @@ class Schedule:
             return None
         with np.errstate(over="raise"):
             content = np.array(to_host(array), dtype, order="C")
-        return View.of(Buffer(content.size, content=content), content.shape)
+        return View.of(Buffer(content.size, content=content, dtype=dtype), content.shape)
 
     def copy(self, source: View, target: View) -> None:
         """Copy between two views of the same sizes."""
+        if source.dtype == np.uint8:
+            self.each("copy_bytes", [source], target)
+            return
         axes = geometry.copy_axes(source.sizes, source.steps, target.steps)
         if len(axes) > geometry.MOST_AXES:
             raise ValueError(f"C cannot move a value of shape {source.sizes}: it has too many axes")
         how, sheets = Struct("copy_plan", [len(axes), axes]), math.prod(a[0] for a in axes[2:])
         self.call("copying.h", "copy_sheets", how, 0, sheets, source, target)
 
+    def each(self, kernel: str, inputs: Sequence[View], out: View, *constants: Any) -> Call:
+        """Add one of bytes.h's element-wise kernels, on one or two inputs that broadcast."""
+        views, axes = [inputs[0], inputs[-1], out], list[Any]()
+        for axis in reversed(out.order):
+            steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in views]
+            if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
+                axes[-1][0] *= out.sizes[axis]
+            elif out.sizes[axis] > 1:
+                axes.append([out.sizes[axis], steps])
+        if len(axes) > geometry.MOST_AXES:
+            raise ValueError(f"C cannot move a value of shape {out.sizes}: it has too many axes")
+        if axes and axes[0][0] < _SHORTEST_ROW:
+            axes.sort(key=lambda axis: -axis[0])
+        how = Struct("walk", [len(axes) or 1, axes or [[1, [0, 0, 0]]]])
+        return self.call(BYTES, kernel, how, *inputs, out, *constants)
+
     def viewed(self, x: View) -> View:
         """`x` with one step for each axis of its shape."""
         if x.reshaped_to is None:
             return x
-        target = self.new(x.sizes)
+        target = self.new(x.sizes, dtype=x.dtype)
         self.copy(x, target)
         return target.reshaped(x.shape)
 
@@ -203,15 +256,18 @@ class Schedule:
         order = x.order if order is None else order
         if x.lies_in(order):
             return dataclasses.replace(View.of(x.buffer, x.sizes, order), offset=x.offset)
-        target = self.new(x.sizes, order)
+        target = self.new(x.sizes, order, x.dtype)
         self.copy(x, target)
         return target
 
     def embedded(self, x: View, shape: Shape, region: Sequence[slice], value: float = 0.0) -> View:
         """`x` in a region of a larger array, which holds `value` elsewhere."""
         x = self.viewed(x)
-        whole = self.new(shape, x.order)
-        self.call("inference/combining.h", "fill", whole, whole.size, float(value))
+        whole = self.new(shape, x.order, x.dtype)
+        if x.dtype == np.uint8:
+            self.call(BYTES, "memset", whole, int(value), whole.size)
+        else:
+            self.call("inference/combining.h", "fill", whole, whole.size, float(value))
         self.copy(x, whole.sliced(region))
         return whole
 
@@ -221,25 +277,63 @@ def buffers_of(call: Call) -> Iterator[Buffer]:
     return (argument.buffer for argument in call.arguments if isinstance(argument, View))
 
 
-def place_buffers(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
-    """Each working buffer's offset, and the size of the whole, in floats.
+@dataclasses.dataclass(eq=False)
+class _Room:
+    """The bytes that a buffer, and those that overwrite it, hold from one call to another."""
 
-    The largest goes first, and each into the lowest gap that it fits.
+    size: int
+    born: int
+    dead: int
+
+
+def place_buffers(
+    calls: Sequence[Call], given: Buffer | None = None
+) -> tuple[dict[Buffer, int], int]:
+    """Each working buffer's offset, and the size of the whole, in bytes.
+
+    `given` is one that the caller fills. The largest goes first, and each into the lowest gap that
+    it fits. Where results trail their inputs, it may be better to start from the last.
     """
-    lives: dict[Buffer, tuple[int, int]] = {}
+    rooms = {given: _Room(given.bytes, -1, -1)} if given else {}
     for time, call in enumerate(calls):
         for buffer in buffers_of(call):
-            if buffer.name is None and buffer.content is None:
-                lives[buffer] = lives.get(buffer, (time,))[0], time
-    offsets, placed = {}, np.zeros((len(lives), 4), np.int64)
-    for count, buffer in enumerate(sorted(lives, key=lambda each: -each.size)):
-        (born, dead), size, offset = lives[buffer], round_up(buffer.size, PANEL), 0
-        others = placed[:count]
-        for start, end in sorted(
-            others[(others[:, 2] <= dead) & (others[:, 3] >= born), :2].tolist()
-        ):
-            if start - offset >= size:
+            if buffer.working:
+                rooms.setdefault(buffer, _Room(buffer.bytes, time, time)).dead = time
+
+    leads: dict[tuple[_Room, _Room], int] = {}
+    for time, call in enumerate(calls):
+        if not (call.result and (made := rooms.get(call.result.buffer))):
+            continue
+        old = call.overwrites and not call.overwrites.offset and rooms.get(call.overwrites.buffer)
+        if old and old.dead == time:
+            old.size, old.dead = max(old.size, made.size), made.dead
+            rooms[call.result.buffer] = old
+        elif call.trails and (read := rooms.get(call.trails[0].buffer)) and read.dead == time:
+            leads[read, made] = round_up(call.trails[1], _ALIGNMENT)
+
+    distinct = list(dict.fromkeys(rooms.values()))
+    orders = [sorted(distinct, key=lambda room: -room.size)]
+    if leads:
+        orders.append(sorted(distinct, key=lambda room: (room.born == room.dead, -room.dead)))
+    starts, size = min((_place(order, leads) for order in orders), key=lambda found: found[1])
+    return {buffer: starts[room] for buffer, room in rooms.items()}, size
+
+
+def _place(
+    rooms: Sequence[_Room], leads: dict[tuple[_Room, _Room], int]
+) -> tuple[dict[_Room, int], int]:
+    """Each in turn at its lowest start. `leads[a, b]` lets a overlap b, from that far into it."""
+    starts, placed = {}, np.zeros((len(rooms), 4), np.int64)
+    for count, room in enumerate(rooms):
+        size, start, others = round_up(room.size, _ALIGNMENT), 0, placed[:count]
+        barred = []
+        for at in np.flatnonzero((others[:, 2] <= room.dead) & (others[:, 3] >= room.born)):
+            other, (first, end) = rooms[int(at)], others[at, :2].tolist()
+            below = min(leads.get((other, room), size), size)
+            barred.append((first - below, min(first + leads.get((room, other), end), end)))
+        for low, high in sorted(barred):
+            if low >= start:
                 break
-            offset = max(offset, end)
-        offsets[buffer], placed[count] = offset, (offset, offset + size, born, dead)
-    return offsets, int(placed[:, 1].max(initial=PANEL))
+            start = max(start, high)
+        starts[room], placed[count] = start, (start, start + size, room.born, room.dead)
+    return starts, int(placed[:, 1].max(initial=_ALIGNMENT))

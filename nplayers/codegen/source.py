@@ -4,9 +4,9 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,15 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.native import building
 from nplayers.runtime import Graph, Primitive
+from nplayers.runtime.quantized import is_quantized
 from nplayers.version import __version__
 
 from . import respro
+from .integer import Image
 from .primitives import emit_graph
 from .schedule import Buffer, Call, Double, Schedule, Struct, View, Word, buffers_of, place_buffers
+
+Raw = Literal["pixels", "floats"]
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -73,23 +77,42 @@ _EACH_SAMPLE = """\
 """
 
 
+class Entry(NamedTuple):
+    """A function's calls, and the buffer of the workspace in which it finds its sample, if any."""
+
+    calls: list[Call]
+    sample: Buffer | None = None
+
+
 class CSource:
     """The calls of a program for one sample, with their places in memory.
 
     Attributes:
         weight_bytes, workspace_bytes: The constant and the working memory that it needs.
+        raw: The offset and the size in bytes of `run_raw`'s sample, if there is that function.
     """
 
-    def __init__(self, schedule: Schedule, inputs: int, outputs: int) -> None:
+    def __init__(self, schedule: Schedule, entries: list[Entry], inputs: int, outputs: int) -> None:
         self._schedule, self._sizes = schedule, {"inputs": inputs, "outputs": outputs}
-        self._offsets, floats = place_buffers(schedule.calls)
-        used = (buffer for call in schedule.calls for buffer in buffers_of(call))
-        constant = dict.fromkeys(buffer for buffer in used if buffer.content is not None)
-        self._weights = {buffer: f"weights_{number}" for number, buffer in enumerate(constant)}
-        structs = (a for call in schedule.calls for a in call.arguments if isinstance(a, Struct))
+        self._entries, self._offsets, self.workspace_bytes = entries, dict[Buffer, int](), 0
+        self.raw: tuple[int, int] | None = None
+        for calls, sample in entries:
+            offsets, size = place_buffers(calls, sample)
+            self._offsets, self.workspace_bytes = (
+                self._offsets | offsets,
+                max(self.workspace_bytes, size),
+            )
+            self.raw = (offsets[sample], sample.bytes) if sample else None
+        calls = [call for entry in entries for call in entry.calls]
+        self._weights, self._arrays = dict[Buffer, str](), dict[Hashable, tuple[str, Buffer]]()
+        for buffer in (buffer for call in calls for buffer in buffers_of(call)):
+            if buffer.content is not None:  # Both functions have their own buffer for a weight.
+                key = (buffer.dtype, buffer.content.tobytes()) if self.raw else buffer
+                new = f"weights_{len(self._arrays)}", buffer
+                self._weights[buffer] = self._arrays.setdefault(key, new)[0]
+        structs = (a for call in calls for a in call.arguments if isinstance(a, Struct))
         self._structs = {struct: f"step_{number}" for number, struct in enumerate(structs)}
-        self.weight_bytes = 4 * sum(buffer.size for buffer in constant)
-        self.workspace_bytes = 4 * floats
+        self.weight_bytes = sum(buffer.bytes for _, buffer in self._arrays.values())
         if self.workspace_bytes > _MOST_WORKSPACE_BYTES:
             raise ValueError(
                 f"this model needs a workspace of {self.workspace_bytes:,} bytes in C, over the "
@@ -97,17 +120,19 @@ class CSource:
             )
 
     def text(self, function: str) -> Iterator[str]:
-        """The source of `void function(input, output, workspace)`, in pieces."""
-        calls = self._schedule.calls
+        """The source of `void function(input, output, workspace)` and its `_raw`, in pieces."""
         yield from self._definitions()
-        body = self._statements(calls, denominator="denominator", group="&denominator, 1, 0")
-        if respro.HEADER in self._schedule.headers:
-            body.insert(0, "double denominator;")
-        body.insert(0, "float *const memory = workspace;" if self._offsets else "(void)workspace;")
-        if not any(b.name == "input" for call in calls for b in buffers_of(call)):
-            body.insert(0, "(void)input;")
-        yield f"void {function}(const float *input, float *output, void *workspace)\n{{\n"
-        yield _indented(body, 1) + "}\n"
+        for calls, sample in self._entries:
+            used = [buffer for call in calls for buffer in buffers_of(call)]
+            body = self._statements(calls, denominator="denominator", group="&denominator, 1, 0")
+            if respro.HEADER in self._schedule.headers:
+                body.insert(0, "double denominator;")
+            works = any(buffer.working for buffer in used)
+            body.insert(0, "float *const memory = workspace;" if works else "(void)workspace;")
+            if not sample and not any(buffer.name == "input" for buffer in used):
+                body.insert(0, "(void)input;")
+            start = f"\nvoid {function}_raw(" if sample else f"void {function}(const float *input, "
+            yield f"{start}float *output, void *workspace)\n{{\n{_indented(body, 1)}}}\n"
 
     def batch_text(self) -> Iterator[str]:
         """The same calls as `void run_batch(count, inputs, outputs, workspace)`, in pieces.
@@ -115,7 +140,7 @@ class CSource:
         Its constants `group_samples` and `workspace_bytes` tell how many samples it takes at a
         time, and the memory for those.
         """
-        calls, pitch, body = self._schedule.calls, self.workspace_bytes // 4, ""
+        calls, pitch, body = self._entries[0].calls, self.workspace_bytes // 4, ""
         names = {"denominator": "denominators[n]", "group": f"denominators, samples, {pitch}"}
         for grouped, run in itertools.groupby(calls, lambda call: call.grouped):
             lines = self._statements(run, **names)
@@ -134,9 +159,12 @@ class CSource:
         """The kernels, the weights and the constants that the calls name."""
         yield building.amalgamate(self._schedule.headers)
         yield from (f"\n{text}" for text in self._schedule.functions.values())
+        for (macro, _), (function, constants) in self._schedule.specialized.items():
+            yield f"\nstatic const {constants.type} of_{function} = {_literal(constants.fields)};"
+            yield f"\n{macro}({function}, &of_{function})\n"
         if self._weights:
             yield f"\n{_ARRAY_MACROS}"
-        for buffer, name in self._weights.items():
+        for name, buffer in self._arrays.values():
             yield from _array_definition(name, buffer.content)
         for struct, name in self._structs.items():
             yield f"\nstatic const {struct.type} {name} = {_literal(struct.fields)};"
@@ -154,30 +182,58 @@ class CSource:
             return _literal(argument)
         buffer = argument.buffer
         base = f"{self._weights[buffer]}.at" if buffer in self._weights else buffer.name or "memory"
-        offset = self._offsets.get(buffer, 0) + argument.offset
+        offset, dtype = self._offsets.get(buffer, 0) // 4, np.dtype(buffer.dtype)
+        if dtype != np.float32 and (buffer.working or dtype != np.int32):
+            kind = f"{'const ' * (not buffer.working)}{dtype.name}_t"
+            base, offset = f"({kind} *)({base} + {offset})" if offset else f"({kind} *){base}", 0
+        offset += argument.offset
         return f"{base} + {offset}" if offset else base
 
 
-def generate(graph: Graph, input_shape: Shape, compact: bool = False) -> CSource:
-    """The C of a flat graph. Too large a one raises ValueError, at once."""
+def generate(
+    graph: Graph, input_shape: Shape, compact: bool = False, raw: Raw | None = None
+) -> CSource:
+    """The C of a flat graph. Too large a one raises ValueError, at once.
+
+    With `raw`, a quantized one also gets `run_raw`, which takes that kind of sample.
+    """
     count = sum(a.size for stage, _ in graph.walk(input_shape) for a in stage.arrays())
     if count > MOST_WEIGHTS:
         raise ValueError(
             f"this model has {count:,} weights, over the limit of {MOST_WEIGHTS:,} for C: "
             "run the artifact as it is, or export it to ONNX"
         )
-    schedule = Schedule(compact)
-    x = View.of(Buffer(math.prod(input_shape), "input"), input_shape)
+    schedule, inputs = Schedule(compact), math.prod(input_shape)
+    x, quantized = View.of(Buffer(inputs, "input"), input_shape), is_quantized(graph, input_shape)
+    image = Image.of(graph, input_shape) if quantized and raw == "pixels" else None
+    if image and compact:
+        entries = [Entry(_finish(image.rest, schedule, image.from_floats(schedule, x)))]
+    else:
+        entries = [Entry(_finish(graph, schedule, x))]
+    if image:
+        x = image.pixels(schedule)
+        entries.append(
+            Entry(_finish(image.rest, schedule, image.from_pixels(schedule, x)), x.buffer)
+        )
+    elif quantized and raw:
+        x = schedule.new(input_shape)
+        entries.append(Entry(_finish(graph, schedule, x), x.buffer))
+    return CSource(schedule, entries, inputs, math.prod(graph.output_shape(input_shape)))
+
+
+def _finish(graph: Graph, schedule: Schedule, x: View) -> list[Call]:
+    """Take the schedule's calls, with those that lead from `x` to the output."""
     try:
         y = emit_graph(graph, schedule, x)
     except FloatingPointError:
         raise ValueError("this model has weights beyond float32, which C computes in") from None
-    working = y.buffer.name is None and y.buffer.content is None
-    if working and y.size == y.buffer.size and y.lies_in(range(len(y.sizes))):
+    is_new = y.buffer.working and y.buffer is not x.buffer
+    if is_new and y.size == y.buffer.size and y.lies_in(range(len(y.sizes))):
         y.buffer.name = "output"
     else:
         schedule.copy(y, View.of(Buffer(y.size, "output"), y.sizes))
-    return CSource(schedule, x.size, y.size)
+    calls, schedule.calls = schedule.calls, []
+    return calls
 
 
 def fingerprint(graph: Graph, input_shape: Shape) -> str:
@@ -227,8 +283,9 @@ def _literal(value: Any) -> str:
 def _array_definition(name: str, content: Array) -> Iterator[str]:
     """A constant array, in pieces. Its numbers are `name.at`, and it needs `_ARRAY_MACROS`."""
     kind = "float" if content.dtype.kind == "f" else "int32_t"
-    yield f"\nNUMBERS({kind}, {content.size}) {name} = {{BITS\n"
-    words = content.reshape(-1).view(np.uint32)
+    data = content.reshape(-1).view(np.uint8)
+    words = (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.uint32)
+    yield f"\nNUMBERS({kind}, {len(words)}) {name} = {{BITS\n"
     whole = len(words) - len(words) % _WORDS_A_LINE
     for start in range(0, whole, _WORDS_A_LINE * _LINES_A_PIECE):
         end = min(start + _WORDS_A_LINE * _LINES_A_PIECE, whole)

@@ -15,6 +15,7 @@ from nplayers.kernels.window import Axes, Axis, counts
 from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, Geometry, parts, round_up, widened_filters
 
+from .integer_layers import planar
 from .schedule import Schedule, Struct, View, Word, no_activation
 
 # As in banded.h.
@@ -26,6 +27,9 @@ _HEADER = "inference/convolving.h"
 _WEIGHT_COST, _TRANSFORM_COST = 6, 8
 # The floats of a convolution that wait for its pooling at a time.
 _BAND_FLOATS = 1 << 14
+# As in int8_weights.h.
+_MIXED_TILE = 8
+_POINT = Axis(1, 1, 1, 1, 1, 0)
 
 
 class Filters(NamedTuple):
@@ -57,6 +61,8 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
         return _convolve_slabs(schedule, x, filters._replace(weight=weight))
     images, outputs = x.shape[0], len(weight)
     shape = (images, *counts(axes), outputs)
+    if schedule.int8_weights:
+        return _convolve_mixed(schedule, x, weight, axes, groups).reshaped(shape)
     if images == groups == 1 and all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in axes):
         matrix = np.moveaxis(weight, 1, -1).reshape(outputs, -1)
         return dense(schedule, x, matrix, bias).reshaped(shape)
@@ -111,6 +117,8 @@ def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> Vie
     matrix = to_host(matrix).reshape(len(matrix), *x.sizes)
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
+    if schedule.int8_weights:
+        return _convolve_mixed(schedule, x.reshaped((1, 1, x.size)), matrix, (_POINT,), 1)
     out, then = schedule.new((len(matrix),)), no_activation()
     arrays = x, schedule.weights(_whole_panels(matrix)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])
@@ -178,6 +186,19 @@ def _pool_in_convolution(
     schedule.calls.pop()
     schedule.call(_HEADER, "convolve_and_pool", *convolving, *pooling)
     return True
+
+
+def _convolve_mixed(schedule: Schedule, x: View, weight: Array, axes: Axes, groups: int) -> View:
+    """With weights that are stored as int8, and no bias. The result is flat."""
+    pixels, outputs = x.shape[0] * math.prod(counts(axes)), len(weight)
+    tile = _MIXED_TILE if pixels > 2 else 1
+    sizes = [x.shape[0], groups, weight.shape[1], outputs // groups, tile]
+    x, out = schedule.arranged(x, range(len(x.shape))), schedule.new((pixels * outputs,))
+    step = Struct("mixed_layer", [*planar(axes), *sizes])
+    arrays = x, schedule.weights(np.moveaxis(weight, 1, -1), np.int8), out
+    scratch = schedule.new((tile * weight[0].size,))
+    schedule.call("inference/int8_weights.h", "convolve_mixed", step, *arrays, scratch)
+    return out
 
 
 def _convolve_slabs(schedule: Schedule, x: View, filters: Filters) -> View:

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,26 @@ import nplayers as nl
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 SANITIZED = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+
+# A Cortex-M starts from a table of its stack and its first function, with the FPU off.
+START = """
+extern void _start(void);
+static void reset(void)
+{
+    *(volatile unsigned *)0xe000ed88 |= 0xf << 20;
+    __asm__ volatile("dsb; isb");
+    _start();
+}
+__attribute__((section(".vectors"), used))
+static void *const vectors[] = {(void *)0x20400000, reset};
+"""
+
+WASI = """
+const wasi = new (require("node:wasi").WASI)({version: "preview1"});
+const compiled = new WebAssembly.Module(require("node:fs").readFileSync("all.wasm"));
+wasi.start(new WebAssembly.Instance(compiled, {wasi_snapshot_preview1: wasi.wasiImport}));
+"""
 
 # Each array has exactly its stated size, so that a sanitizer sees any access beyond it.
 _CASE = """
@@ -53,6 +74,38 @@ def shell(folder, *command):
     run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1500)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
     return run.stdout
+
+
+def on_this_machine(folder, files, *flags, compiler="cc"):
+    """What the C files print. So do the next three, for other processors."""
+    need(compiler)
+    shell(folder, compiler, *STRICT, *flags, *files, "-o", "all", "-lm")
+    return shell(folder, "./all")
+
+
+def on_64_bit_arm(folder, files, *flags):
+    need("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    link = ["-static", "-o", "all", "-lm"]
+    shell(folder, "aarch64-linux-gnu-gcc", *STRICT, "-O2", *flags, *files, *link)
+    return shell(folder, "qemu-aarch64", "all")
+
+
+def on_cortex_m(folder, files, *flags, target=CORTEX_M4):
+    need("arm-none-eabi-gcc", "qemu-system-arm")
+    (folder / "start.c").write_text(START)
+    link = ["--specs=rdimon.specs", "-Wl,--section-start=.vectors=0", "-o", "all.elf", "-lm"]
+    shell(folder, "arm-none-eabi-gcc", *STRICT, "-O2", *flags, *target, *files, "start.c", *link)
+    board = ["-machine", "mps2-an386", "-display", "none", "-nic", "none", "-semihosting"]
+    return shell(folder, "qemu-system-arm", *board, "-kernel", "all.elf")
+
+
+def on_webassembly(folder, files, *flags):
+    need("clang", "wasm-ld", "node")
+    if not Path("/usr/include/wasm32-wasi").is_dir():
+        pytest.skip("needs wasi-libc")
+    target = ["--target=wasm32-wasi", "--sysroot=/usr", *flags]
+    shell(folder, "clang", *STRICT, "-O2", *target, *files, "-o", "all.wasm")
+    return shell(folder, "node", "--experimental-wasi-unstable-preview1", "-e", WASI)
 
 
 def check(printed, cases):
