@@ -118,6 +118,7 @@ from nplayers.layers import (
     where,
 )
 from nplayers.onnx import from_onnx
+from nplayers.quantization import quantize
 from nplayers.tracing import TraceError
 from nplayers.training import evaluate, fit, load_checkpoint, save_checkpoint
 from nplayers.version import __version__
@@ -236,6 +237,7 @@ __all__ = [
     "models",
     "mse_loss",
     "no_grad",
+    "quantize",
     "robustness",
     "runtime",
     "save_checkpoint",

@@ -21,6 +21,7 @@ from nplayers.runtime.activations import Elementwise
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.joins import Multiply, Where
 from nplayers.runtime.primitive import Primitive, host_float64
+from nplayers.runtime.quantized import is_quantized
 
 from .info import ModelInfo, as_logits
 
@@ -63,13 +64,15 @@ def fills_gaps(graph: Graph, batch: Array) -> bool:
     """
     if np.isinf(batch).any():
         return False
-    values = {0: batch.astype(np.float64)}
+    is_float = not is_quantized(graph, batch.shape[1:])
+    graph = graph.map_arrays(host_float64) if is_float else graph
+    values = {0: batch.astype(np.float64 if is_float else np.float32)}
     with np.errstate(all="ignore"):
         for made, (primitive, inputs) in enumerate(graph.nodes, 1):
             read = [values[value] for value in inputs]
             if not _keeps_gaps(primitive) and any(np.isnan(each).any() for each in read):
                 return False
-            values[made] = primitive.map_arrays(host_float64).run(*read)
+            values[made] = primitive.run(*read)
     return bool(np.isfinite(values[len(graph.nodes)]).all())
 
 

@@ -1,0 +1,256 @@
+"""`quantize`: calibrate on some samples, measure the loss on others, and back off until small."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nplayers import runtime as rt
+from nplayers.artifact import Program
+from nplayers.artifact.info import LOGITS, PROBABILITIES, ModelInfo, as_logits
+from nplayers.artifact.predicting import check_scale, fills_gaps
+from nplayers.artifact.program import check_float32
+from nplayers.autograd.backend import Array, notify, to_host
+from nplayers.datasets import Dataset
+from nplayers.datasets.tables.frames import frame_rows, is_frame
+from nplayers.runtime import Graph, Node
+from nplayers.runtime.primitive import as_floats
+from nplayers.runtime.quantized import is_quantized, weight_names
+
+from . import calibration
+from .lowering import Grid, starts_integers, to_integers
+
+FEWEST_SAMPLES = 16
+
+MOST_SAMPLES = 600
+"""More would only take longer."""
+
+TOLERANCE = 0.04
+"""The loss on the measured samples. It leaves room for others to stay within about 5%."""
+
+FORMS = INTEGER, WEIGHTS, FLOAT = "int8", "int8 weights", "float"
+"""How a layer with weights can run, from the smallest to the most exact."""
+
+# A margin below this fraction of the usual one is near a tie.
+_NEAR_TIE = 0.2
+# Probabilities nearer than this to 0 or 1 all mean the same.
+_CERTAIN = 1e-6
+# The samples on which layers are ranked by their loss. That takes two passes for each layer.
+_RANKED_ON = 32
+
+
+def quantize(program: Program, samples: Any) -> Program:
+    """A program that computes in int8 wherever that changes its outputs little.
+
+    Two thirds of the samples set the ranges of the activations, and the rest measure the loss. The
+    layers that lose most stay in float, with int8 weights if they can, until the outputs are within
+    about 5% of the largest one and a classifier keeps every answer that is not near a tie.
+    `report["quantization"]` of the result has the figures.
+
+    Args:
+        program: From `fold` or `load`.
+        samples: A batch as the program takes it, or a `Dataset`, of at least 16 training samples.
+            A hundred are enough. Of more than 600, a seeded choice is used.
+    """
+    if not isinstance(program, Program):
+        raise TypeError(
+            f"quantize takes a Program, not {type(program).__name__}: make one with fold or load"
+        )
+    shape, info = program.input_shape, program.trained_on
+    if is_quantized(program.graph, shape):
+        raise ValueError("this program is quantized already: start from the float one")
+    check_float32(program)
+    graph = Program(program.graph, shape).graph
+    x, are_bytes = _checked_samples(program, graph, samples)
+    if are_bytes and info.dtype is None:
+        info = dataclasses.replace(info, dtype="uint8")
+    held_out, x = np.split(x, [len(x) // 3])
+    judge = _Judge(graph, held_out, info)
+    choices = _Choices(graph, x, info.takes_pixels and 0 <= x.min() <= x.max() <= 1)
+    forms, found, loss = _search(choices, judge)
+    if not is_quantized(found, shape):
+        why = "every layer loses too much in int8" if forms else "it has no weights"
+        notify(f"the program stays in float, since {why}")
+    layers = collections.Counter(_forms_in(found, shape))
+    record = {"calibrated_on": len(x), "measured_on": len(held_out), "loss": float(f"{loss:.2g}")}
+    report = program.report | {
+        "quantization": record | {"layers": {form: layers[form] for form in FORMS}},
+        "trained_on": info.to_json(),
+    }
+    return Program(found, shape, np.float32, program.classes, program.preprocessing, report)
+
+
+def _checked_samples(program: Program, graph: Graph, samples: Any) -> tuple[Array, bool]:
+    """Distinct samples as float32 in a seeded order, and whether they were uint8."""
+    if is_frame(samples) and program.trained_on.columns:
+        samples = frame_rows(samples, program.preprocessing)
+    batch = samples.images if isinstance(samples, Dataset) else np.asarray(to_host(samples))
+    if batch.shape[1:] != program.input_shape or not batch.shape:
+        wanted = ", ".join(map(str, ("N", *program.input_shape)))
+        raise ValueError(f"the samples have shape {batch.shape}, but the model takes ({wanted})")
+    advice = f"give at least {FEWEST_SAMPLES} real training samples, and better a hundred"
+    if len(batch) < FEWEST_SAMPLES:
+        raise ValueError(f"{len(batch)} samples are too few to quantize with: {advice}")
+    chosen = np.random.default_rng(0).permutation(len(batch))[:MOST_SAMPLES]
+    batch = np.asarray(batch[chosen])
+    x = as_floats(batch, np.float32)
+    rows = x.reshape(len(x), -1)
+    gaps = x[~np.isfinite(rows).all(axis=1)]
+    if not all(fills_gaps(graph, part) for part in calibration.batches(graph, gaps)):
+        raise ValueError("the samples hold NaN or infinity, which this model does not fill in")
+    # A copy of a calibration sample would flatter the measurement.
+    distinct = list({row.tobytes(): place for place, row in enumerate(rows)}.values())
+    if len(distinct) == 1 or (rows.shape[1] > 2 and (rows == rows[:, :1]).all()):
+        raise ValueError(f"the samples are constant, so they show no range: {advice}")
+    if len(distinct) < FEWEST_SAMPLES:
+        raise ValueError(f"only {len(distinct)} of the samples differ: {advice}")
+    check_scale(batch, program.trained_on)
+    return x[distinct], batch.dtype == np.uint8
+
+
+class _Choices:
+    """A calibrated graph, each of whose layers can take any of the `FORMS`."""
+
+    def __init__(self, graph: Graph, x: Array, are_pixels: bool) -> None:
+        self.shape = shape = x.shape[1:]
+        graph = _in_pairs(graph)
+        seen = calibration.observe(graph, x)
+        if not are_pixels and (even := calibration.standardized(graph, seen)) is not graph:
+            graph, seen = even, calibration.observe(even, x)
+        self.graph = graph = calibration.equalized(graph, shape, seen)
+        seen = calibration.observe(graph, x)
+        self.grids = calibration.choose_grids(graph, shape, seen)
+        if are_pixels:
+            self.grids[0] = Grid(1 / 255, 0)
+            for made, (primitive, inputs) in enumerate(graph.nodes, 1):
+                if inputs == (0,) and isinstance(primitive, rt.Reshape | rt.Transpose):
+                    self.grids[made] = self.grids[0]
+        shapes = graph.shapes(shape)
+        self.layers: dict[int, dict[str, rt.Primitive]] = {}
+        for made, (layer, inputs) in enumerate(graph.nodes, 1):
+            if starts_integers(layer):
+                rounded = calibration.rounded(layer, seen[inputs[0]].mean)
+                self.layers[made] = {INTEGER: rounded, WEIGHTS: rounded}
+            elif not isinstance(layer, rt.Join) and _forms_in(Graph.of([layer]), shapes[inputs[0]]):
+                self.layers[made] = {WEIGHTS: layer}
+
+    def build(self, forms: Mapping[int, str]) -> Graph:
+        """The graph with these forms, by the value that a layer makes. The others are float."""
+        nodes = list(self.graph.nodes)
+        for made, form in forms.items():
+            layer = self.layers[made][form]
+            nodes[made - 1] = Node(layer, nodes[made - 1].inputs)
+        in_float = [made for made in self.layers if forms.get(made) != INTEGER]
+        graph = to_integers(Graph(nodes), self.shape, self.grids, in_float=in_float)
+        small = {id(nodes[made - 1].primitive) for made in forms}
+        return Graph(
+            [
+                Node(calibration.with_int8_weights(layer) if id(layer) in small else layer, inputs)
+                for layer, inputs in graph.nodes
+            ]
+        )
+
+
+class _Judge:
+    """The loss of a graph against the float one, on samples that were not calibrated on."""
+
+    def __init__(self, graph: Graph, x: Array, info: ModelInfo) -> None:
+        self.x, self.kind, shape = x, info.outputs or LOGITS, graph.output_shape(x.shape[1:])
+        self.task = info.task_for(shape)
+        self.is_regression = info.task == "regression" or math.prod(shape) == 1
+        is_known = info.task is not None or bool(info.classes) or self.kind == PROBABILITIES
+        self.is_classifier = is_known and self.task == "classification" and len(shape) == 1
+        self.expected = self._scores(graph, x)
+        if np.isnan(self.expected).any() or not np.isfinite(self.expected).any():
+            raise ValueError("the float model gives NaN or infinity for these samples")
+
+    def loss(self, graph: Graph) -> float:
+        """The largest of the relative errors that matter for the task."""
+        errors = self._errors(graph, len(self.x))
+        expected = np.where(np.isfinite(self.expected), self.expected, 0)
+        losses = [_ratio(np.abs(errors).max(), np.abs(expected).max())]
+        if self.is_classifier:
+            best = np.argsort(self.expected, axis=1)[:, -2:]
+            margins, changes = (np.diff(np.take_along_axis(v, best, 1)) for v in (expected, errors))
+            is_clear = margins[:, 0] > _NEAR_TIE * _rms(margins)
+            if ((self.expected + errors).argmax(axis=1) != best[:, 1])[is_clear].any():
+                return math.inf
+            # The logarithms of small probabilities say nothing of the answer.
+            losses = [_ratio(_rms(changes), _rms(margins)), *losses[: self.kind == LOGITS]]
+        elif self.is_regression:  # A target may be small beside another, or beside its own mean.
+            spreads = zip(_rms(errors, 0), expected.std(axis=0), strict=True)
+            losses += [_ratio(error, spread) for error, spread in spreads if spread]
+        return max(losses)
+
+    def damage(self, graph: Graph) -> float:
+        """A smoother and quicker measure, by which to rank layers."""
+        errors = self._errors(graph, _RANKED_ON)
+        if self.is_regression:
+            spreads = np.nan_to_num(self.expected, posinf=0, neginf=0).std(axis=0)
+            errors /= np.where(spreads > 0, spreads, 1)
+        return float(_rms(errors))
+
+    def _errors(self, graph: Graph, count: int) -> Array:
+        found, expected = self._scores(graph, self.x[:count]), self.expected[:count]
+        with np.errstate(invalid="ignore"):
+            errors = np.where(found == expected, 0, found - expected)
+        return np.nan_to_num(errors, nan=1e100, posinf=1e100, neginf=-1e100)
+
+    def _scores(self, graph: Graph, x: Array) -> Array:
+        """A row for each sample, with logits in place of probabilities."""
+        with np.errstate(all="ignore"):
+            y = np.concatenate([graph.run(batch) for batch in calibration.batches(graph, x)])
+        y = y.astype(np.float64).reshape(len(x), -1)
+        if self.kind != LOGITS and self.task != "regression":
+            y = y.clip(_CERTAIN, 1 - _CERTAIN)
+        return as_logits(y, self.kind, self.task) if y.shape[1] > 1 or self.is_classifier else y
+
+
+def _search(choices: _Choices, judge: _Judge) -> tuple[dict[int, str], Graph, float]:
+    """The smallest forms that lose little, with their graph and its loss."""
+    options = [(made, form) for made, forms in choices.layers.items() for form in forms]
+    ranked = False
+    while True:
+        forms = {made: form for form in (WEIGHTS, INTEGER) for made, f in options if f == form}
+        graph = choices.build(forms)
+        if (loss := judge.loss(graph)) <= TOLERANCE or not options:
+            return forms or dict.fromkeys(choices.layers, FLOAT), graph, loss
+        if not ranked:
+            options.sort(key=lambda option: judge.damage(choices.build(dict([option]))))
+            ranked = True
+        options.pop()
+
+
+def _in_pairs(graph: Graph) -> Graph:
+    """The same graph, where each sum and each product has two inputs."""
+    nodes: list[Node] = []
+    numbers = [0]
+    for primitive, inputs in graph.nodes:
+        reads = [numbers[value] for value in inputs]
+        while isinstance(primitive, rt.Add | rt.Multiply) and len(reads) > 2:
+            nodes.append(Node(primitive, tuple(reads[:2])))
+            reads[:2] = [len(nodes)]
+        nodes.append(Node(primitive, tuple(reads)))
+        numbers.append(len(nodes))
+    return Graph(nodes)
+
+
+def _forms_in(graph: Graph, shape: tuple[int, ...]) -> list[str]:
+    """The form of each layer with weights."""
+    inside = [stage for stage, _ in graph.walk(shape)]
+    small = sum(isinstance(stage, rt.Int8Weights) for stage in inside)
+    floats = sum(bool(weight_names(type(stage))) for stage in inside) - small
+    kinds = rt.IntegerDense | rt.IntegerConvolution
+    integers = sum(isinstance(node.primitive, kinds) for node in graph.nodes)
+    return [INTEGER] * integers + [WEIGHTS] * small + [FLOAT] * floats
+
+
+def _rms(x: Array, axis: int | None = None) -> Any:
+    return np.sqrt(np.mean(x * x, axis=axis))
+
+
+def _ratio(error: float, size: float) -> float:
+    return float(error / size) if size else math.inf if error else 0.0
