@@ -1,7 +1,6 @@
 """What samples tell about a float graph: the grid of each value, and better weights to round."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,8 +15,11 @@ from .lowering import Grid, fusions, is_pointwise, row_scales, sole_readers, sta
 
 # The numbers in a batch's largest value: enough to amortize a call, and few enough for the cache.
 _BATCH_NUMBERS = 1 << 19
-# The ends of a range are powers of 2 ** (1 / this). More would be finer, and tell more of a sample.
-_STEPS_PER_OCTAVE = 4
+# A histogram bins floats by their leading bits, four bins to an octave. More would place the ends
+# of a range more finely, and tell more of a sample.
+_BIN_SHIFT = 21
+# By how many bins a range may stop short of its extreme.
+_CLIPS_TRIED = 12
 # The room that is left above the last layer's largest output, where clipping would be an error.
 _OUTPUT_HEADROOM = 1.25
 # A channel is amplified at most so many times, as it may be quiet only in these samples.
@@ -27,11 +29,12 @@ _UNEVEN = 8
 
 
 class Statistics(NamedTuple):
-    """Of one value: the least and the greatest number in each channel, and the mean sample."""
+    """Of one value: each channel's extremes, the mean sample, and a histogram of all but 0."""
 
     low: Array
     high: Array
     mean: Array
+    counts: Array
 
 
 def observe(graph: Graph, samples: Array) -> list[Statistics]:
@@ -41,9 +44,13 @@ def observe(graph: Graph, samples: Array) -> list[Statistics]:
     def note(value: int, x: Array) -> None:
         rows = x.reshape(len(x), *x.shape[1:2] or (1,), -1)
         low, high = rows.min(axis=0).min(axis=1), rows.max(axis=0).max(axis=1)
-        old = found.get(value, Statistics(low, high, 0.0))
+        old = found.get(value, Statistics(low, high, 0.0, 0))
         mean = old.mean + x.sum(axis=0) / len(samples)
-        found[value] = Statistics(np.minimum(low, old.low), np.maximum(high, old.high), mean)
+        bins = x.astype(np.float32, copy=False).ravel("K").view(np.uint32) >> _BIN_SHIFT
+        counts = old.counts + np.bincount(bins, minlength=1 << 32 - _BIN_SHIFT)
+        counts[:: len(counts) // 2] = 0
+        low, high = np.minimum(low, old.low), np.maximum(high, old.high)
+        found[value] = Statistics(low, high, mean, counts)
 
     def noting(value: int, primitive: Primitive) -> Any:
         def run(*inputs: Array) -> Array:
@@ -76,7 +83,7 @@ def choose_grids(graph: Graph, shape: Shape, seen: list[Statistics]) -> dict[int
         if made in leads_to_weights or starts_integers(primitive):
             leads_to_weights.update(inputs)
     grids = {}
-    for value, (low, high, _) in enumerate(seen):
+    for value, (low, high, _, counts) in enumerate(seen):
         is_late = value not in leads_to_weights
         if value in fused or not np.isfinite([low, high]).all():
             continue
@@ -85,7 +92,8 @@ def choose_grids(graph: Graph, shape: Shape, seen: list[Statistics]) -> dict[int
             if is_pointwise(primitive) and len(inputs) == 1:
                 continue
         room = _OUTPUT_HEADROOM if is_late else 1
-        if grid := _grid(room * float(low.min()), room * float(high.max())):
+        below, above = _ends(counts, may_clip=not is_late)
+        if grid := _grid(room * below, room * above):
             grids[value] = grid
     for value, made in sorted(sole_readers(graph).items(), reverse=True):
         is_joined = isinstance(graph.nodes[made - 1].primitive, rt.Concat)
@@ -94,9 +102,8 @@ def choose_grids(graph: Graph, shape: Shape, seen: list[Statistics]) -> dict[int
     return grids
 
 
-def _grid(low: float, high: float) -> Grid | None:
-    """The grid that spans a range and 0. An end is some sample's own number, so it is rounded."""
-    below, above = _rounded_up(-low), _rounded_up(high)
+def _grid(below: float, above: float) -> Grid | None:
+    """The grid from `-below` to `above`."""
     if not 1e-30 < below + above < 1e30:
         return None
     zero = min(max(round(255 * below / (below + above)), below > 0), 255 - (above > 0))
@@ -104,10 +111,26 @@ def _grid(low: float, high: float) -> Grid | None:
     return Grid(float(np.float32(scale)), int(zero))
 
 
-def _rounded_up(size: float) -> float:
-    if size <= 0:
-        return 0.0
-    return float(2 ** (math.ceil(_STEPS_PER_OCTAVE * math.log2(size)) / _STEPS_PER_OCTAVE))
+def _ends(counts: Array, may_clip: bool) -> tuple[float, float]:
+    """How far a grid reaches below 0 and above, for the least squared error or for no clipping.
+
+    Both are edges of the histogram's bins. The true extremes would give away a sample's number.
+    """
+    sides, edges = counts.reshape(2, -1)[::-1], _edges()
+    ends = [edges[np.flatnonzero(side)[-1] + 1] if side.any() else 0.0 for side in sides]
+    for place, side in enumerate(sides if may_clip else ()):
+        if (bins := np.flatnonzero(side)).size:
+            tried = edges[max(bins[-1] + 1 - _CLIPS_TRIED, 1) : bins[-1] + 2]
+            beyond = np.maximum((edges[bins] + edges[bins + 1]) / 2 - tried[:, None], 0)
+            rounding = counts.sum() * ((tried + ends[1 - place]) / 255) ** 2 / 12
+            ends[place] = tried[np.argmin(rounding + beyond**2 @ side[bins])]
+    return float(ends[0]), float(ends[1])
+
+
+def _edges() -> Array:
+    """The least magnitude in each bin, up to infinity."""
+    bits = np.arange((0x7F800000 >> _BIN_SHIFT) + 1, dtype=np.uint32) << _BIN_SHIFT
+    return bits.view(np.float32).astype(np.float64)
 
 
 def standardized(graph: Graph, seen: list[Statistics]) -> Graph:
@@ -120,7 +143,7 @@ def standardized(graph: Graph, seen: list[Statistics]) -> Graph:
     for layer, inputs in graph.nodes:
         reads = tuple(numbers[value] for value in inputs)
         is_raw.append(all(is_raw[value] for value in inputs) and not starts_integers(layer))
-        low, high, mean = seen[inputs[0]]
+        low, high, mean, _ = seen[inputs[0]]
         if is_raw[inputs[0]] and _mixes_channels(layer, mean.shape) and np.isfinite(mean).all():
             if any(getattr(layer, "padding", ())):  # A border of zeros allows no shift.
                 low, high = np.minimum(low, 0), np.maximum(high, 0)

@@ -35,7 +35,10 @@ FORMS = INTEGER, WEIGHTS, FLOAT = "int8", "int8 weights", "float"
 """How a layer with weights can run, from the smallest to the most exact."""
 
 # A margin below this fraction of the usual one is near a tie.
-_NEAR_TIE = 0.2
+_NEAR_TIE = 0.25
+# A classifier's margins may be off by twice the tolerance, as only those near 0 matter. But a
+# margin counts as at most this many logits: those of training samples flatter the model.
+_WIDEST_MARGIN = 8.0
 # Probabilities nearer than this to 0 or 1 all mean the same.
 _CERTAIN = 1e-6
 # The samples on which layers are ranked by their loss. That takes two passes for each layer.
@@ -175,11 +178,12 @@ class _Judge:
         if self.is_classifier:
             best = np.argsort(self.expected, axis=1)[:, -2:]
             margins, changes = (np.diff(np.take_along_axis(v, best, 1)) for v in (expected, errors))
-            is_clear = margins[:, 0] > _NEAR_TIE * _rms(margins)
+            usual = min(_rms(margins), _WIDEST_MARGIN)
+            is_clear = margins[:, 0] > _NEAR_TIE * usual
             if ((self.expected + errors).argmax(axis=1) != best[:, 1])[is_clear].any():
                 return math.inf
             # The logarithms of small probabilities say nothing of the answer.
-            losses = [_ratio(_rms(changes), _rms(margins)), *losses[: self.kind == LOGITS]]
+            losses = [_ratio(_rms(changes), 2 * usual), *losses[: self.kind == LOGITS]]
         elif self.is_regression:  # A target may be small beside another, or beside its own mean.
             spreads = zip(_rms(errors, 0), expected.std(axis=0), strict=True)
             losses += [_ratio(error, spread) for error, spread in spreads if spread]
