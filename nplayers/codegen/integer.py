@@ -25,7 +25,7 @@ from nplayers.runtime.quantized import (
 )
 from nplayers.runtime.shaping import Reshape, Transpose
 
-from . import integer_layers
+from . import integer_layers, integer_simd
 from .integer_layers import Layer, planar
 from .primitives import emit
 from .schedule import Buffer, Schedule, View
@@ -223,7 +223,8 @@ def _by_channel(stage: object, x: View, channels: int) -> Affine | None:
 
 def _convolve(schedule: Schedule, x: View, layer: Layer, addend: View | None) -> View:
     """The one place where a kernel is chosen for a layer with weights."""
-    return integer_layers.convolve(schedule, x, layer, addend)
+    convolve = integer_layers.convolve if schedule.compact else integer_simd.convolve
+    return convolve(schedule, x, layer, addend)
 
 
 def _elementwise(
