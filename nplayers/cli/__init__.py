@@ -21,6 +21,7 @@ _COMMANDS = (
     "predict",
     "evaluate",
     "fold",
+    "quantize",
     "inspect",
     "export",
     "robustness",

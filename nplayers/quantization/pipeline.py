@@ -58,14 +58,8 @@ def quantize(program: Program, samples: Any) -> Program:
         samples: A batch as the program takes it, or a `Dataset`, of at least 16 training samples.
             A hundred are enough. Of more than 600, a seeded choice is used.
     """
-    if not isinstance(program, Program):
-        raise TypeError(
-            f"quantize takes a Program, not {type(program).__name__}: make one with fold or load"
-        )
+    check_float(program)
     shape, info = program.input_shape, program.trained_on
-    if is_quantized(program.graph, shape):
-        raise ValueError("this program is quantized already: start from the float one")
-    check_float32(program)
     graph = Program(program.graph, shape).graph
     x, are_bytes = _checked_samples(program, graph, samples)
     if are_bytes and info.dtype is None:
@@ -84,6 +78,17 @@ def quantize(program: Program, samples: Any) -> Program:
         "trained_on": info.to_json(),
     }
     return Program(found, shape, np.float32, program.classes, program.preprocessing, report)
+
+
+def check_float(program: Program) -> None:
+    """Refuse what is not a program that float32 can run, or is quantized already."""
+    if not isinstance(program, Program):
+        raise TypeError(
+            f"quantize takes a Program, not {type(program).__name__}: make one with fold or load"
+        )
+    if is_quantized(program.graph, program.input_shape):
+        raise ValueError("this model is quantized already: start from the float one")
+    check_float32(program)
 
 
 def _checked_samples(program: Program, graph: Graph, samples: Any) -> tuple[Array, bool]:

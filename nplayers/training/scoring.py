@@ -71,7 +71,7 @@ def load_split(
     """
     task = ModelInfo.of(like).task
     if isinstance(like, Program):
-        task, like = like.trained_on.task_for(like.output_shape), _run_of(like, path) or like
+        task, like = like.trained_on.task_for(like.output_shape), run_of(like, path) or like
     record = ModelInfo.of(like)
     dataset = source.dataset
     if dataset is None and source.data:
@@ -96,7 +96,7 @@ def load_split(
     if source.split in ("train", "all") or is_official:
         return found, data
     for other, file in others:
-        run = _run_of(other, file) if isinstance(other, Program) else other
+        run = run_of(other, file) if isinstance(other, Program) else other
         if (theirs := ModelInfo.of(run or other)).sketch:
             data = _unseen(data, theirs)
     if record.sketch:
@@ -131,7 +131,7 @@ def load_shared_data(
     return source, data.subset(slice(limit))
 
 
-def _run_of(model: Program, path: Path) -> Checkpoint | None:
+def run_of(model: Program, path: Path) -> Checkpoint | None:
     """The checkpoint beside an artifact, if that was folded from it."""
     if (signature := model.trained_on.signature) is None:
         return None
