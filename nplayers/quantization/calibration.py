@@ -20,8 +20,9 @@ _BATCH_NUMBERS = 1 << 19
 _BIN_SHIFT = 21
 # By how many bins a range may stop short of its extreme.
 _CLIPS_TRIED = 12
-# The room that is left above the last layer's largest output, where clipping would be an error.
-_OUTPUT_HEADROOM = 1.25
+# The room left above the extremes of outputs and of vectors of features. Each of their numbers
+# counts, and the samples show too few of them to have met the largest.
+_HEADROOM = 1.5
 # A channel is amplified at most so many times, as it may be quiet only in these samples.
 _MOST_GAIN = 16
 # Inputs are standardized if one grid would leave a channel fewer than 256 / this many levels.
@@ -83,7 +84,7 @@ def choose_grids(graph: Graph, shape: Shape, seen: list[Statistics]) -> dict[int
         if made in leads_to_weights or starts_integers(primitive):
             leads_to_weights.update(inputs)
     grids = {}
-    for value, (low, high, _, counts) in enumerate(seen):
+    for value, (low, high, mean, counts) in enumerate(seen):
         is_late = value not in leads_to_weights
         if value in fused or not np.isfinite([low, high]).all():
             continue
@@ -91,8 +92,8 @@ def choose_grids(graph: Graph, shape: Shape, seen: list[Statistics]) -> dict[int
             primitive, inputs = graph.nodes[value - 1]
             if is_pointwise(primitive) and len(inputs) == 1:
                 continue
-        room = _OUTPUT_HEADROOM if is_late else 1
-        below, above = _ends(counts, may_clip=not is_late)
+        room = _HEADROOM if is_late or mean.ndim == 1 else 1
+        below, above = _ends(counts, may_clip=room == 1)
         if grid := _grid(room * below, room * above):
             grids[value] = grid
     for value, made in sorted(sole_readers(graph).items(), reverse=True):
