@@ -20,10 +20,14 @@ from nplayers.layers.module import evaluation_mode, graph_of, hook, preserved
 from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive
 from nplayers.runtime.graph import as_stages, chain
 from nplayers.runtime.primitive import as_floats, host_float64
+from nplayers.runtime.quantized import is_quantized
 from nplayers.tracing import is_library
 
 # A fold may lose this many times what the model itself loses to rounding.
 _NOISE_MARGIN = 8
+# In a quantized model one rounding that falls the other way changes many later ones. So outputs may
+# differ by a fraction of the largest, or by some times what `jittered` inputs do to the model.
+INT8_AGREEMENT, INT8_MARGIN = 0.02, 3
 # Samples that go through the model at once, which bounds its memory.
 _CHUNK = 64
 
@@ -92,6 +96,9 @@ class Reference:
         error, allowed = difference(found), max(AGREEMENT, 10 * program.report.get("tolerance", 0))
         if error > allowed and np.isfinite(noise := difference(self._in_float64)):
             allowed += _NOISE_MARGIN * noise
+        if error > allowed and is_quantized(program.graph, program.input_shape):
+            noise = difference(model_outputs(self.model, jittered(self.x)))
+            allowed = max(allowed, INT8_AGREEMENT, INT8_MARGIN * noise if np.isfinite(noise) else 0)
         if error <= allowed:
             return None
         return f"the folded model differs from the model by {error:.3g} of its outputs' size"
@@ -126,6 +133,12 @@ def model_outputs(model: Module, x: Array) -> Array:
     chunks = (to_device(chunk.copy(), model.device) for chunk in _chunks(x))
     with preserved(model), evaluation_mode(model), no_grad(), np.errstate(all="ignore"):
         return np.concatenate([model(chunk).numpy() for chunk in chunks])
+
+
+def jittered(x: Array) -> Array:
+    """Samples moved by up to about an int8 step, so that some round the other way."""
+    noise = np.random.default_rng(0).uniform(-1, 1, x.shape)
+    return (x + noise * np.nanstd(x) / 64).astype(x.dtype)
 
 
 def _at_hand(model: Module, shape: Shape, work: int) -> Iterator[tuple[Array, str]]:

@@ -20,13 +20,15 @@ from nplayers.layers.arguments import count
 from nplayers.layers.module import graph_of
 from nplayers.runtime import Affine, Constant, Graph, ScaleShift
 from nplayers.runtime.primitive import as_shape, host_float64
+from nplayers.runtime.quantized import is_quantized
 
 from .checking import FoldError, Reference, checked_lower
 from .collapse.strategy import collapse, keep_in_range
 from .cost import Target, default_memory
 from .rewriting import rewrite
-from .rules import RULES
+from .rules import INT8_RULES, RULES
 from .rules.channels import drop_dead_channels
+from .rules.integers import unrounded, with_integers
 
 STRATEGIES = ("auto", "collapse", "layers")
 
@@ -72,7 +74,11 @@ def fold(
     target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
 
     lowered = graph_of(model, shape) if check is False else checked_lower(model, shape)
-    lowered = lowered.map_arrays(host_float64)
+    lowered = lowered.map_arrays(lambda a: host_float64(a) if a.dtype.kind == "f" else a)
+    if is_quantized(lowered, shape):
+        if target.dtype != np.float32:
+            raise ValueError('a quantized program is float32: fold model.to(dtype="float32")')
+        target = target._replace(device="cpu")
     report: dict[str, Any] = {
         "strategy": strategy,
         "tolerance": target.tolerance,
@@ -116,15 +122,19 @@ def _attempts(
     lowered: Graph, shape: Shape, target: Target, strategy: str
 ) -> Iterator[tuple[str, Graph, Counter[str]]]:
     """Each strategy with its graph and the rules that fired, from that asked for to the safest."""
+    quantized = is_quantized(lowered, shape)
+    rules = INT8_RULES if quantized else RULES
     with serial_blas:
-        merged = rewrite(lowered, shape, RULES, merges := Counter[str]())
+        merged = rewrite(lowered, shape, rules, merges := Counter[str]())
         merged = drop_dead_channels(merged, shape, target.tolerance, merges)
     for name in dict.fromkeys([strategy, "layers"]):
         graph, fired = merged, merges.copy()
         with serial_blas:
             if name != "layers":
                 graph = collapse(graph, shape, target, name == "collapse", fired)
-            graph = rewrite(keep_in_range(graph, shape), shape, RULES, fired)
+            graph = rewrite(keep_in_range(graph, shape), shape, rules, fired)
+            if quantized:
+                graph = with_integers(graph, shape, fired)
         yield name, graph, fired
     yield "unmerged", keep_in_range(lowered, shape), Counter()
 
@@ -154,7 +164,7 @@ def _describe(
     info = replace(
         info,
         preprocessing=info.preprocessing if preprocessing is None else preprocessing,
-        outputs=kind_of_outputs(lowered, shape),
+        outputs=kind_of_outputs(unrounded(lowered), shape),
     )
     if info.dataset and (parameters := model.parameters()):
         info = replace(info, signature=signature_of(parameters[-1].data))

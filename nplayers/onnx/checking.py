@@ -2,19 +2,23 @@
 
 import contextlib
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.autograd import no_grad
 from nplayers.extras import require
+from nplayers.folding.checking import INT8_AGREEMENT, INT8_MARGIN, jittered
+from nplayers.runtime.quantized import is_quantized
 
 from .network import PictureInput
 
 _TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
 # Of the largest output. Rounding stays well below these, and a misread operator well above.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+# Enough to show what rounding does to a quantized model's outputs.
+_INT8_SAMPLES = 16
 
 
 class Difference(NamedTuple):
@@ -51,42 +55,81 @@ def compare_with_runtime(
     runtime, onnx = require("onnxruntime", "bench"), require("onnx", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
-    # Higher levels are less exact: they quantize the inputs of a product with int8 weights.
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    # Higher levels are less exact: they quantize the inputs of a product with int8 weights. Between
+    # quantized values, even the basic level rounds float weights.
+    quantized, levels = (
+        is_quantized(program.graph, program.input_shape),
+        runtime.GraphOptimizationLevel,
+    )
+    options.graph_optimization_level = (
+        levels.ORT_DISABLE_ALL if quantized else levels.ORT_ENABLE_BASIC
+    )
     try:
         model = onnx.load(path, format="protobuf")
+        operators = {node.op_type for node in model.graph.node}
         if output is not None:
             del model.graph.output[:]
             model.graph.output.add().name = output
+        _unsign_weights(onnx, model.graph)
         session = runtime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         entry = session.get_inputs()[0]
         dtype = _TYPES[entry.type.removeprefix("tensor(").removesuffix(")")]
         fixed = entry.shape[0] if entry.shape and isinstance(entry.shape[0], int) else 0
-        shape = (1 if per_sample else fixed if fixed > 0 else 4, *program.input_shape)
+        alone = per_sample or "DynamicQuantizeLinear" in operators
+        size = 1 if alone else fixed if fixed > 0 else 4
+        calls = -(-_INT8_SAMPLES // size) if quantized else 1
+        shape = (calls * size, *program.input_shape)
         x = np.random.default_rng(0).integers(256, size=shape).astype(program.dtype)
         # A file of uint8 needs whole numbers, whether or not `front` scales them up.
         x /= 1 if dtype is np.uint8 and front.scale.data.max() == 1 else 255
-        with no_grad():
-            fed = front(x).numpy()
-        fed = (np.rint(fed) if dtype is np.uint8 else fed).astype(dtype)
-        expected = session.run(None, {entry.name: fed})[0]
+
+        def run(judge: Any, x: np.ndarray) -> np.ndarray:
+            with no_grad():
+                fed = front(x).numpy()
+            fed = (np.rint(fed).clip(0, 255) if dtype is np.uint8 else fed).astype(dtype)
+            return np.stack(
+                [judge.run(None, {entry.name: part})[0] for part in np.split(fed, calls)]
+            )
+
+        expected = run(session, x)
     except Exception as error:  # Its errors have no common base.
         raise RuntimeRefusal(str(error)) from error
     halves = dtype is np.float16 or any(
         each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer
     )
     found, tolerance = program(x), _HALF_TOLERANCE if halves else _TOLERANCE
+    if quantized:
+        noise = _difference(run(session, jittered(x)), expected, 0)
+        tolerance = max(tolerance, INT8_AGREEMENT, INT8_MARGIN * noise.largest / (noise.scale or 1))
     difference = _difference(found, expected, tolerance)
-    if not difference.acceptable and any(node.op_type == "Resize" for node in model.graph.node):
+    if not difference.acceptable and "Resize" in operators:
         # Midway between two pixels ONNX Runtime may take the other one than ONNX's reference.
         with contextlib.suppress(Exception):  # The reference lacks some operators.
             evaluator = require("onnx.reference", "onnx").ReferenceEvaluator(model)
-            second = _difference(found, evaluator.run(None, {entry.name: fed})[0], tolerance)
+            second = _difference(found, run(evaluator, x), tolerance)
             if second.acceptable:
                 return second._replace(judge="ONNX's reference, from which ONNX Runtime differs")
     return difference
+
+
+def _unsign_weights(onnx: Any, graph: Any) -> None:
+    """Give integer products uint8 weights: with int8, ONNX Runtime's sums saturate without VNNI."""
+    signed = {
+        each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.INT8
+    }
+    for place, node in enumerate(graph.node):
+        if node.op_type in ("MatMulInteger", "ConvInteger") and node.input[1] in signed:
+            node.input.extend([""] * (4 - len(node.input)))
+            if node.input[3] not in (*signed, ""):
+                continue
+            for slot in 1, 3:
+                name = node.input[slot]
+                array = onnx.numpy_helper.to_array(signed[name]) if name else np.zeros((), np.int8)
+                node.input[slot] = f"unsigned input {slot} of node {place}"
+                unsigned = np.asarray(array.astype(np.int16) + 128, np.uint8)
+                graph.initializer.append(onnx.numpy_helper.from_array(unsigned, node.input[slot]))
 
 
 def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:

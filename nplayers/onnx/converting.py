@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nplayers.artifact import Program
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Shape
@@ -16,6 +18,8 @@ from nplayers.datasets.paths import read_lines
 from nplayers.files import check_replaceable
 from nplayers.folding import fold
 from nplayers.layers import Flatten, Sequential
+from nplayers.layers.module import graph_of
+from nplayers.runtime.quantized import is_quantized
 
 from .checking import RuntimeRefusal, compare_with_runtime
 from .importing import from_onnx
@@ -57,6 +61,8 @@ def convert_onnx(
     flatten = [Flatten()] if (pixels or classes) and is_vector else []
     whole = Sequential(front.to(dtype=model.dtype), model, *flatten)
     whole.trained_on = info = _described(model, shape, math.prod(outputs), classes, task, given)
+    if model.dtype != np.float32 and is_quantized(graph_of(whole, shape), shape):
+        whole.to(dtype=np.float32)
     program = fold(whole, shape, classes=info.classes or None, **options)
     if info.guessed_scale and (front.hint or is_picture(shape)):
         last = " and --channels-last" if front.hint else ""

@@ -11,9 +11,10 @@ from nplayers.artifact.instructions import feeding, instructions
 from nplayers.artifact.program import check_float32
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
+from nplayers.runtime import Graph
 
 from .nodes import OnnxGraph
-from .primitives import convert
+from .qdq import convert_quantized
 
 # The oldest that will do, so that older runtimes open the file.
 _OPSET, _IR_VERSION = 18, 8
@@ -26,7 +27,8 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
     The model maps "input" to "output", both float32 with a free first axis, "batch": divide uint8
     pixels by 255 first. A float64 program is refused unless samples show that float32 gives its
     results. The model's metadata holds the class names, the task, the preprocessing and the input's
-    layout and scale as JSON, and its doc string says in words how to feed and read it.
+    layout and scale as JSON, and its doc string says in words how to feed and read it. A quantized
+    program is written in QDQ form.
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
@@ -40,7 +42,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         )
     graph = OnnxGraph()
     helper = graph.onnx.helper
-    result = convert(network, graph, "input", program.input_shape)
+    result = convert_quantized(Graph.of([network]), graph, "input", program.input_shape)
 
     def batch(name: str, shape: Shape) -> list[Any]:
         return [
@@ -74,6 +76,8 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
 
 def _float32(array: Array) -> Array:
     """`array` on the host in float32, if that can hold its largest number."""
+    if array.dtype.kind != "f":
+        return array
     array, limits = to_host(array), np.finfo(np.float32)
     largest = float(np.abs(array).max())
     if 0 < largest < float(limits.tiny) or float(limits.max) < largest < np.inf:

@@ -19,6 +19,7 @@ from nplayers.datasets.dataset import TASKS
 from . import reading
 from .builder import Builder, Computed, Operand
 from .network import Imported
+from .operators.quantized import look_up, whole_type
 from .operators.table import OPERATORS
 from .reading import CONSTANT_ONLY, OWN_DOMAINS, Budget, Source, branches, input_sizes, prefixed
 
@@ -27,6 +28,7 @@ FIRST_OPSET, LAST_OPSET = 7, 29
 
 # Placeholders for a free batch size: primes that no layer's width is likely to be taken for.
 _PLACEHOLDER_BATCHES = (13, 17)
+_WIDE, _DYNAMIC = (np.int32, np.int64), "DynamicQuantizeLinear"
 
 
 def needed_nodes(graph: Any, outputs: Sequence[str]) -> list[Any]:
@@ -92,6 +94,7 @@ class Walk:
         self.known: dict[str, Operand | None] = {"": None, entry.name: builder.input}
         self.weights: dict[str, Any] = {}
         self.missing: dict[str, str] = {}
+        self.whole: dict[str, Any] = {}  # The types of the values that are integers in the file.
         # Values are all computed in one type, but `CastLike` gives constants the file's.
         kind = source.dtype(entry.type.tensor_type.elem_type)
         self.file_type = kind if kind.kind == "f" else np.dtype(np.float32)
@@ -130,7 +133,18 @@ class Walk:
         if not any(isinstance(each, Computed) for each in inputs):
             return reading.evaluate(self.source, builder.budget, node, inputs)
         converter, attributes = OPERATORS[operator], self.source.attributes(node)
+        types = [self.whole.get(name) for name in node.input]
+        if operator == "Cast" and types[0] and self.source.dtype(attributes["to"]) in _WIDE:
+            self.whole[node.output[0]] = types[0]
+            return inputs
+        if operator == "Gather" and types == [None, np.uint8] and isinstance(inputs[0], np.ndarray):
+            self.whole[node.output[0]] = np.uint8
+            return [look_up(builder, *inputs)]
+        if operator == "DequantizeLinear" and types[0] and [*inputs, None][2] is None:
+            inputs = [*inputs[:2], np.zeros((), types[0])]
         _check_arguments(converter, inputs, attributes)
+        if kind := whole_type(operator, inputs, types, attributes):
+            self.whole |= dict.fromkeys(node.output[:: 2 if operator == _DYNAMIC else 1], kind)
         builder.outputs = len(node.output)
         results = converter(builder, *inputs, **attributes)
         return results if isinstance(results, list) else [results]
@@ -212,7 +226,9 @@ def from_onnx(
 
         if per_sample and batch not in (None, 1):
             raise ValueError(f"it fixes its batch at {batch}, so it cannot take each sample alone")
-        batch = 1 if per_sample else batch
+        # Such a file takes its scales from the whole batch, and no output may depend on the others.
+        is_dynamic = batch is None and any(node.op_type == _DYNAMIC for node in nodes)
+        batch = 1 if per_sample or is_dynamic else batch
         model = convert(batch or _PLACEHOLDER_BATCHES[0])
         if batch is None and any(node.op_type in ("Shape", "Size") for node in nodes):
             _check_same(model, convert(_PLACEHOLDER_BATCHES[1]))
@@ -269,7 +285,8 @@ def _final_softmax(graph: Any, output: str) -> Any:
         if output in node.output:
             if node.op_type in ("Softmax", "LogSoftmax"):
                 return node
-            if node.op_type not in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
+            idle = "Identity", "Cast", "Reshape", "Flatten", "Squeeze"
+            if node.op_type not in (*idle, "QuantizeLinear", "DequantizeLinear"):
                 break
             output = node.input[0]
     return None
@@ -299,7 +316,8 @@ def _only_moved_until_cast(nodes: Sequence[Any], name: str) -> bool:
     """Whether an input of whole numbers meets no arithmetic, so that floats can stand for it."""
     whole = {name}
     for node in nodes:
-        if not whole.isdisjoint(reads(node)) and node.op_type not in ("Cast", "Shape"):
+        ends = node.op_type in ("Cast", "Shape", "DequantizeLinear", "MatMulInteger", "ConvInteger")
+        if not whole.isdisjoint(reads(node)) and not ends:
             if node.op_type not in ("Identity", "Transpose", "Reshape", "Unsqueeze", "Squeeze"):
                 return False
             whole.update(node.output)

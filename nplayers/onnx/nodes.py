@@ -1,14 +1,16 @@
 """An ONNX graph under construction, and formulas as its nodes."""
 
 import ast
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.extras import require
+from nplayers.folding.rules.integers import int8_rows
 
 
 class OnnxGraph:
@@ -18,6 +20,7 @@ class OnnxGraph:
         self.onnx = require("onnx", "onnx")
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
+        self._in_int8 = False
 
     def add(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
         """Add a node, and return its output. An input is a value's name or a constant array."""
@@ -28,7 +31,7 @@ class OnnxGraph:
         )
         return output
 
-    def cast(self, x: str, dtype: Any) -> str:
+    def cast(self, x: str | Array, dtype: Any) -> str:
         """`x` as a NumPy `dtype`."""
         return self.add("Cast", x, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
@@ -48,7 +51,29 @@ class OnnxGraph:
         """`x + bias`, if there is a bias."""
         return x if bias is None else self.add("Add", x, bias)
 
+    @contextlib.contextmanager
+    def int8_weights(self) -> Iterator[None]:
+        """Meanwhile, store as int8 each matrix that is that times a scale along an outer axis."""
+        self._in_int8 = True
+        try:
+            yield
+        finally:
+            self._in_int8 = False
+
     def _constant(self, array: Array) -> str:
+        if self._in_int8 and array.dtype == np.float32 and array.ndim > 1:
+            for turned in np.asarray, np.transpose:
+                if found := int8_rows(turned(array)):
+                    whole, scales = (
+                        found[0],
+                        np.float32(found[1]).reshape(-1, *[1] * (array.ndim - 1)),
+                    )
+                    # After a DequantizeLinear, ONNX Runtime would quantize the layer's input too.
+                    floats = self.cast(self._stored(turned(whole)), np.float32)
+                    return self.add("Mul", floats, self._stored(turned(scales)))
+        return self._stored(array)
+
+    def _stored(self, array: Array) -> str:
         name = f"constant_{len(self.constants)}"
         self.constants.append(self.onnx.numpy_helper.from_array(np.asarray(array), name))
         return name

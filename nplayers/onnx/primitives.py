@@ -69,7 +69,7 @@ def _average_pool(stage: runtime.AveragePool, graph: OnnxGraph, x: str, shape: S
         x,
         kernel_shape=stage.kernel_size,
         strides=stage.stride,
-        pads=[*stage.padding, *_end_padding(axes)],
+        pads=[*stage.padding, *end_padding(axes)],
         count_include_pad=int(with_padding),
     )
     if with_padding and stage.ceil_mode:  # What a window overhangs does not count as padding.
@@ -81,7 +81,7 @@ def _average_pool(stage: runtime.AveragePool, graph: OnnxGraph, x: str, shape: S
 @convert.register
 def _max_pool(stage: runtime.MaxPool, graph: OnnxGraph, x: str, shape: Shape) -> str:
     # A dilated window may need more padding than ONNX Runtime's MaxPool accepts.
-    pads = [0, 0, *stage.padding, 0, 0, *_end_padding(stage.axes(shape))]
+    pads = [0, 0, *stage.padding, 0, 0, *end_padding(stage.axes(shape))]
     if any(pads):
         x = graph.add("Pad", x, integers(pads), np.float32(-np.inf))
     return graph.add("MaxPool", x, kernel_shape=stage.kernel_size, **_steps(stage.window))
@@ -175,11 +175,24 @@ def _take(stage: runtime.Take, graph: OnnxGraph, x: str, shape: Shape) -> str:
 def _graph(stage: runtime.Graph, graph: OnnxGraph, x: str, shape: Shape) -> str:
     values, shapes = [x], stage.shapes(shape)
     for primitive, inputs in stage.nodes:
-        if isinstance(primitive, runtime.Join):
-            values.append(_join(primitive, graph, [values[each] for each in inputs]))
-        else:
-            values.append(convert(primitive, graph, values[inputs[0]], shapes[inputs[0]]))
+        read = [values[each] for each in inputs]
+        values.append(convert_node(primitive, graph, read, shapes[inputs[0]]))
     return values[-1]
+
+
+@convert.register
+def _int8_weights(stage: runtime.Int8Weights, graph: OnnxGraph, x: str, shape: Shape) -> str:
+    with graph.int8_weights():
+        return convert(stage.layer, graph, x, shape)
+
+
+def convert_node(
+    stage: runtime.Primitive, graph: OnnxGraph, inputs: list[str], shape: Shape
+) -> str:
+    """As `convert`, for a primitive that may be a join. `shape` is that of the first input."""
+    if isinstance(stage, runtime.Join):
+        return _join(stage, graph, inputs)
+    return convert(stage, graph, inputs[0], shape)
 
 
 def _join(join: runtime.Join, graph: OnnxGraph, inputs: list[str]) -> str:
@@ -304,7 +317,7 @@ def _steps(window: Window) -> dict[str, Any]:
     return {"strides": window.stride, "dilations": window.dilation}
 
 
-def _end_padding(axes: Axes) -> list[int]:
+def end_padding(axes: Axes) -> list[int]:
     """What the last window needs. It replaces `ceil_mode`, on which ONNX's runtimes disagree."""
     return [max(0, axis.start + axis.extent - axis.size) for axis in axes]
 

@@ -25,7 +25,7 @@ _MALFORMED_FILE_ERRORS = (
 CONSTANT_ONLY = frozenset(
     """
     Constant ConstantOfShape Range Shape Size If Floor Ceil Round Mod Not And Or Xor
-    ReduceProd CumSum ScatterND ScatterElements GatherElements DequantizeLinear
+    ReduceProd CumSum ScatterND ScatterElements GatherElements
     """.split()  # noqa: SIM905
 )
 # Shapes, axes and bounds are short: inference needs no other array's numbers.

@@ -1,6 +1,6 @@
 """The rewrites that every strategy applies, by name. Each keeps the function exactly.
 
-`channels` is no row here: it takes a tolerance, and judges its result on the whole graph.
+`channels` and `integers` are no rows here: each is a pass of its own, which runs after these.
 """
 
 from ..rewriting import Rule
@@ -21,4 +21,9 @@ RULES: dict[str, Rule] = {
     "stacks into one convolution": convolutions.merge_stack,
 }
 
-__all__ = ["RULES"]
+INT8_RULES = {
+    name: rule for name, rule in RULES.items() if rule.__module__ != convolutions.__name__
+}
+"""For a quantized model: the weights of merged layers would no longer be int8."""
+
+__all__ = ["INT8_RULES", "RULES"]

@@ -108,6 +108,8 @@ def before_transpose(step: Primitive, axes: Shape) -> Primitive | None:
     match step:
         case runtime.Elementwise() | runtime.Clip() | runtime.Binarize():
             return step
+        case runtime.Quantize() | runtime.Dequantize() | runtime.Lookup():
+            return step
         case runtime.Add() | runtime.Multiply() | runtime.Where():
             return step
         case runtime.Rectifier(slope=numbers) | runtime.ScaleShift(scale=numbers):

@@ -6,7 +6,7 @@ from operator import methodcaller
 from nplayers import functional as F
 from nplayers.layers.shaping import maximum, minimum
 
-from . import elementwise, reductions, shaping, windows
+from . import elementwise, quantized, reductions, shaping, windows
 from .elementwise import Converter, binary, comparison, unary, variadic
 from .reductions import global_pool, reduction, square
 
@@ -101,6 +101,12 @@ OPERATORS: dict[str, Converter] = {
     # Resizing
     "Resize": windows.resize,
     "Upsample": windows.upsample,
+    # Quantization
+    "QuantizeLinear": quantized.quantize,
+    "DequantizeLinear": quantized.dequantize,
+    "DynamicQuantizeLinear": quantized.dynamic_quantize,
+    "MatMulInteger": quantized.matmul_integer,
+    "ConvInteger": quantized.convolution_integer,
     # No change in evaluation mode
     "Identity": elementwise.identity,
     "Dropout": elementwise.dropout,
