@@ -23,9 +23,10 @@ from nplayers.runtime.quantized import (
     Lookup,
     Quantize,
 )
-from nplayers.runtime.shaping import Reshape, Transpose
+from nplayers.runtime.respro import Collapsed
+from nplayers.runtime.shaping import Pad, Reshape, Transpose
 
-from . import integer_layers, integer_simd
+from . import integer_layers, integer_simd, respro
 from .integer_layers import Layer, planar
 from .primitives import emit
 from .schedule import Buffer, Schedule, View
@@ -106,18 +107,24 @@ def _average_pool(stage: IntegerAveragePool, schedule: Schedule, x: View) -> Vie
 
 
 @emit.register
-def _int8_weights(stage: Int8Weights, schedule: Schedule, x: View) -> View:
+def _int8_weights(stage: Int8Weights, schedule: Schedule, x: View, *pad: Pad) -> View:
     """Where flash counts, the layer runs on its integers, and its values are scaled instead."""
     layer = stage.layer
+    if schedule.compact and isinstance(layer, Collapsed):
+        return respro.collapse_int8(layer, stage, schedule, x)
     weighted = Dense | Convolution | TransposedConvolution | TensorConvolution
-    if not (schedule.compact and isinstance(layer, weighted)):
-        return emit(layer, schedule, x)
+    # A depthwise layer has few weights, and is several times as fast with its own float kernel.
+    is_depthwise = isinstance(layer, Convolution) and layer.groups == x.shape[0] > 1
+    if not (schedule.compact and isinstance(layer, weighted)) or is_depthwise:
+        return emit(layer, schedule, x, *pad)
     scale, whole = stage.scales[0], stage.integers["weight"].astype(np.float32)
     if isinstance(layer, TransposedConvolution):  # Its weight's first axis is that of the input.
-        x, scale = emit(ScaleShift(scale), schedule, x), np.ones(1, np.float32)
-    schedule.int8_weights = True
-    y = emit(dataclasses.replace(layer, weight=whole, bias=None), schedule, x)
-    schedule.int8_weights = False
+        x, scale = (
+            emit(ScaleShift(scale), schedule, x),
+            np.ones(whole.shape[1] * layer.groups, np.float32),
+        )
+    with schedule.storing_int8():
+        y = emit(dataclasses.replace(layer, weight=whole, bias=None), schedule, x, *pad)
     shape, bias = [1] * len(y.shape), layer.bias
     shape[-1 if isinstance(layer, Dense) else 0] = -1
     y = schedule.arranged(y)

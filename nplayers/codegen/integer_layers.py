@@ -19,7 +19,8 @@ _HEADER = "inference/integer_layers.h"
 # As in that header.
 _TILE, _MOST_TAPS = 4, 128
 # Each step that is unrolled takes about 50 bytes of flash, and a loop takes 7 instructions a round.
-_MOST_UNROLLED = 18
+# A tile of up to the first many steps has no loop, and a loop has up to the second many.
+_MOST_STEPS, _MOST_LOOPED = 18, 12
 # The outputs of a depthwise layer whose sums fit the registers, beside its weights.
 _BLOCK, _WIDEST_BLOCK = 4, 6
 
@@ -100,7 +101,8 @@ def _by_tile(
     joined = across.taps if groups == across.dilation == 1 else 1
     runs = _in_widened_order(np.moveaxis(layer.weight, 1, -1).reshape(outputs, -1, joined * depth))
     narrow, steps = _fits_24_bits(runs), runs.shape[1] // 2
-    unrolled = steps // parts(steps, _MOST_UNROLLED if tile > 1 else _MOST_UNROLLED // 2)
+    rounds = parts(steps, _MOST_LOOPED if tile > 1 else _MOST_LOOPED // 2)
+    unrolled = steps if tile > 1 and steps <= _MOST_STEPS else steps // rounds
 
     ending = [layer.low, layer.high, addend is not None]
     tiling = [tile, pairs, narrow, steps, unrolled, outputs // groups, outputs, ending]

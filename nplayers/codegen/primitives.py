@@ -24,6 +24,7 @@ from nplayers.runtime.convolution import (
 from nplayers.runtime.graph import Graph, Node
 from nplayers.runtime.joins import Add, Concat, Multiply, Where
 from nplayers.runtime.primitive import Primitive, Stages
+from nplayers.runtime.quantized import Int8Weights
 from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 
 from . import integer_layers, windows
@@ -61,15 +62,15 @@ def emit_graph(graph: Graph, schedule: Schedule, x: View) -> View:
         if isinstance(primitive, Pad) and _only_pads_windows(primitive, readers[made]):
             margins[made] = primitive
             values.append(given[0])
-        elif isinstance(primitive, Convolution) and inputs[0] in margins:
-            values.append(_convolution(primitive, schedule, given[0], margins[inputs[0]]))
+        elif inputs[0] in margins:
+            values.append(emit(primitive, schedule, given[0], margins[inputs[0]]))
         else:
             values.append(emit(primitive, schedule, *given))
     return values[-1]
 
 
 @functools.singledispatch
-def emit(stage: Primitive, schedule: Schedule, /, *inputs: View) -> View:
+def emit(stage: Primitive, schedule: Schedule, /, *inputs: Any) -> View:
     """Add the calls of one primitive, and give its output."""
     raise ValueError(f"{type(stage).__name__} is not one of the primitives that C can run")
 
@@ -356,5 +357,6 @@ def _transposes_before_pads(nodes: Sequence[Node]) -> list[Node]:
 
 def _only_pads_windows(pad: Pad, readers: Stages) -> bool:
     """Whether its readers can pad for themselves: the kernels do so unevenly too."""
-    convolved = readers and all(isinstance(each, Convolution) for each in readers)
+    layers = [each.layer if isinstance(each, Int8Weights) else each for each in readers]
+    convolved = layers and all(isinstance(each, Convolution) for each in layers)
     return bool(convolved) and not (pad.value or pad.before[0] or pad.after[0])

@@ -11,7 +11,7 @@ import numpy as np
 from nplayers.autograd.backend import to_host
 from nplayers.kernels import banded
 from nplayers.native.geometry import PANEL, parts
-from nplayers.runtime import Block, Collapsed, Graph, SplitBlock
+from nplayers.runtime import Block, Collapsed, Graph, Int8Weights, ScaleShift, SplitBlock
 
 from . import windows
 from .primitives import combine, emit, emit_graph
@@ -33,6 +33,11 @@ def _collapsed(stage: Collapsed, schedule: Schedule, x: View) -> View:
 @emit.register
 def _split_block(stage: SplitBlock, schedule: Schedule, x: View) -> View:
     return _collapse(stage.rest, schedule, _fraction(stage.front, schedule, x))
+
+
+def collapse_int8(stage: Collapsed, stored: Int8Weights, schedule: Schedule, x: View) -> View:
+    """A collapsed block whose numerator and form stay the int8 of `stored`."""
+    return _collapse(stage, schedule, _start(schedule, x), stored)
 
 
 def _start(schedule: Schedule, x: View) -> View:
@@ -58,30 +63,47 @@ def _divide(schedule: Schedule, z: View, scale: float) -> View:
     return out
 
 
-def _collapse(stage: Collapsed, schedule: Schedule, x: View) -> View:
-    _add_quadratic(stage, schedule, x)
+def _collapse(
+    stage: Collapsed, schedule: Schedule, x: View, stored: Int8Weights | None = None
+) -> View:
+    _add_quadratic(stage, schedule, x, stored)
     if stage.constant:
         schedule.statement(HEADER, "{denominator} += {};", Double(stage.constant))
     if stage.form_bias is not None:
         flat = schedule.arranged(x, range(len(x.shape)))
         arguments = Double(stage.form_scale), flat, schedule.weights(stage.form_bias), x.size
         schedule.statement(HEADER, "{denominator} += {} * dot({}, {}, {});", *arguments)
-    z = windows.dense(schedule, x, stage.numerator, stage.numerator_bias)
+    if stored:
+        with schedule.storing_int8():
+            z = windows.dense(schedule, x, stored.integers["numerator"], None)
+        z = emit(ScaleShift(stored.scales[0], stage.numerator_bias), schedule, z)
+    else:
+        z = windows.dense(schedule, x, stage.numerator, stage.numerator_bias)
     y, bias = _divide(schedule, z, stage.scale), schedule.weights(stage.bias)
     return (y if bias is None else combine(schedule, "SUM", y, bias)).reshaped(stage.shape)
 
 
-def _add_quadratic(stage: Collapsed, schedule: Schedule, x: View) -> None:
+def _add_quadratic(
+    stage: Collapsed, schedule: Schedule, x: View, stored: Int8Weights | None
+) -> None:
     layout = stage.layout(x.shape)
     (tall, wide), beside, (across, down, rows, reach) = layout.tile, layout.band[1], layout.blocks
     strips = _strips(schedule, x, layout)
     places = np.arange(reach).reshape(layout.window[0], -1, layout.window[1])
     own = places[:tall, :, beside : beside + wide].ravel()
-    table, weights = windows.pieces(to_host(stage.form).reshape(-1, rows, reach), own)
+    blocks = stored.integers["form"] if stored else to_host(stage.form)
+    table, weights = windows.pieces(blocks.reshape(-1, rows, reach), own)
     steps = strips.steps[0], tall * strips.steps[1]
     axes = zip((across, down), stage.form.shape[:2], stage.middle, steps, strict=True)
     form = Struct("banded_form", [*axes, table.shape[1], Double(stage.form_scale)])
-    arrays = schedule.weights(table, np.int32), schedule.weights(weights), strips
+    kept = schedule.weights(weights, np.int8 if stored else np.float32)
+    arrays = schedule.weights(table, np.int32), kept, strips
+    if stored:
+        template, scales = "{denominator} += int8_quadratic({}, {}, {}, {}, {});", stored.scales[1]
+        schedule.statement(
+            "inference/int8_form.h", template, form, *arrays, schedule.weights(scales)
+        )
+        return
     template = "add_quadratic({}, {}, {}, {}, {group});"
     schedule.statement("inference/banded.h", template, form, *arrays, grouped=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, round_up
 
 BYTES = "inference/bytes.h"
+# The kernels of that header that have a twin in simd_bytes.h.
+_ON_VECTORS = {"quantize", "dequantize", "look_up", "add_bytes", "multiply_bytes", "copy_bytes"}
 # Starting a row costs more than a shorter one gains by being contiguous.
 _SHORTEST_ROW = 8
 _ALIGNMENT = 4 * PANEL
@@ -168,7 +171,6 @@ class Schedule:
     """Calls in order, with the headers and the helper functions that they need.
 
     A `compact` one keeps the weights as small as they are, where larger ones would be quicker.
-    While `int8_weights` is set, a float layer's weights are whole numbers, to be stored as bytes.
     """
 
     def __init__(self, compact: bool) -> None:
@@ -193,6 +195,13 @@ class Schedule:
         """The function that a header's macro makes for these constants. Equal layers share one."""
         name = Word(f"{macro.lower()}_{len(self.specialized)}")
         return self.specialized.setdefault((macro, repr(constants.fields)), (name, constants))[0]
+
+    @contextlib.contextmanager
+    def storing_int8(self) -> Iterator[None]:
+        """Meanwhile a float layer has no bias, and whole numbers for weights, to keep as bytes."""
+        self.int8_weights = True
+        yield
+        self.int8_weights = False
 
     def open_call(self, x: View) -> Call | None:
         """The call that made `x`, if it is the last so far and nothing else reads its result."""
@@ -240,6 +249,10 @@ class Schedule:
         if axes and axes[0][0] < _SHORTEST_ROW:
             axes.sort(key=lambda axis: -axis[0])
         how = Struct("walk", [len(axes) or 1, axes or [[1, [0, 0, 0]]]])
+        if not self.compact and kernel in _ON_VECTORS:
+            return self.call(
+                "inference/simd_bytes.h", f"simd_{kernel}", how, *inputs, out, *constants
+            )
         return self.call(BYTES, kernel, how, *inputs, out, *constants)
 
     def viewed(self, x: View) -> View:
@@ -278,8 +291,8 @@ def buffers_of(call: Call) -> Iterator[Buffer]:
 
 
 @dataclasses.dataclass(eq=False)
-class _Room:
-    """The bytes that a buffer, and those that overwrite it, hold from one call to another."""
+class _Life:
+    """The bytes that a buffer holds, from one call to another."""
 
     size: int
     born: int
@@ -294,46 +307,51 @@ def place_buffers(
     `given` is one that the caller fills. The largest goes first, and each into the lowest gap that
     it fits. Where results trail their inputs, it may be better to start from the last.
     """
-    rooms = {given: _Room(given.bytes, -1, -1)} if given else {}
+    lives = {given: _Life(given.bytes, -1, -1)} if given else {}
     for time, call in enumerate(calls):
         for buffer in buffers_of(call):
             if buffer.working:
-                rooms.setdefault(buffer, _Room(buffer.bytes, time, time)).dead = time
+                lives.setdefault(buffer, _Life(buffer.bytes, time, time)).dead = time
 
-    leads: dict[tuple[_Room, _Room], int] = {}
+    # Buffers that overwrite one another form a chain, which has one offset.
+    chains, leads = {life: [life] for life in lives.values()}, dict[tuple[_Life, _Life], int]()
     for time, call in enumerate(calls):
-        if not (call.result and (made := rooms.get(call.result.buffer))):
+        if not (call.result and (made := lives.get(call.result.buffer))):
             continue
-        old = call.overwrites and not call.overwrites.offset and rooms.get(call.overwrites.buffer)
+        old = call.overwrites and not call.overwrites.offset and lives.get(call.overwrites.buffer)
         if old and old.dead == time:
-            old.size, old.dead = max(old.size, made.size), made.dead
-            rooms[call.result.buffer] = old
-        elif call.trails and (read := rooms.get(call.trails[0].buffer)) and read.dead == time:
+            chains[made] = chains[old]
+            chains[made].append(made)
+        elif call.trails and (read := lives.get(call.trails[0].buffer)) and read.dead == time:
             leads[read, made] = round_up(call.trails[1], _ALIGNMENT)
 
-    distinct = list(dict.fromkeys(rooms.values()))
-    orders = [sorted(distinct, key=lambda room: -room.size)]
-    if leads:
-        orders.append(sorted(distinct, key=lambda room: (room.born == room.dead, -room.dead)))
+    distinct = [chain for life, chain in chains.items() if chain[0] is life]
+    orders = [sorted(distinct, key=lambda chain: -max(life.size for life in chain))]
+    if leads:  # Scratch memory lives for one call, and can fill the gaps.
+        orders.append(sorted(distinct, key=lambda c: (c[0].born == c[-1].dead, -c[-1].dead)))
     starts, size = min((_place(order, leads) for order in orders), key=lambda found: found[1])
-    return {buffer: starts[room] for buffer, room in rooms.items()}, size
+    return {buffer: starts[life] for buffer, life in lives.items()}, size
 
 
 def _place(
-    rooms: Sequence[_Room], leads: dict[tuple[_Room, _Room], int]
-) -> tuple[dict[_Room, int], int]:
+    chains: Sequence[list[_Life]], leads: dict[tuple[_Life, _Life], int]
+) -> tuple[dict[_Life, int], int]:
     """Each in turn at its lowest start. `leads[a, b]` lets a overlap b, from that far into it."""
-    starts, placed = {}, np.zeros((len(rooms), 4), np.int64)
-    for count, room in enumerate(rooms):
-        size, start, others = round_up(room.size, _ALIGNMENT), 0, placed[:count]
-        barred = []
-        for at in np.flatnonzero((others[:, 2] <= room.dead) & (others[:, 3] >= room.born)):
-            other, (first, end) = rooms[int(at)], others[at, :2].tolist()
-            below = min(leads.get((other, room), size), size)
-            barred.append((first - below, min(first + leads.get((room, other), end), end)))
+    lives = [life for chain in chains for life in chain]
+    starts, placed = dict[_Life, int](), np.zeros((len(lives), 4), np.int64)
+    for chain in chains:
+        start, others, barred = 0, placed[: len(starts)], []
+        for life in chain:
+            size = round_up(life.size, _ALIGNMENT)
+            for at in np.flatnonzero((others[:, 2] <= life.dead) & (others[:, 3] >= life.born)):
+                other, (first, end) = lives[int(at)], others[at, :2].tolist()
+                below = min(leads.get((other, life), size), size)
+                barred.append((first - below, min(first + leads.get((life, other), end), end)))
         for low, high in sorted(barred):
             if low >= start:
                 break
             start = max(start, high)
-        starts[room], placed[count] = start, (start, start + size, room.born, room.dead)
+        for life in chain:
+            end = start + round_up(life.size, _ALIGNMENT)
+            placed[len(starts)], starts[life] = (start, end, life.born, life.dead), start
     return starts, int(placed[:, 1].max(initial=_ALIGNMENT))

@@ -118,7 +118,8 @@ def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> Vie
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
     if schedule.int8_weights:
-        return _convolve_mixed(schedule, x.reshaped((1, 1, x.size)), matrix, (_POINT,), 1)
+        row = x.transposed(x.order).reshaped((1, 1, x.size))
+        return _convolve_mixed(schedule, row, matrix, (_POINT,), 1)
     out, then = schedule.new((len(matrix),)), no_activation()
     arrays = x, schedule.weights(_whole_panels(matrix)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])

@@ -120,7 +120,9 @@ def measure(
     run(COMPILER, *TARGET, "-O2", "main.c", "net.o", *hosted, "-lm", "-o", "whole.elf")
     alone = "-nostartfiles", f"-Wl,--gc-sections,--entry={entry}"
     run(COMPILER, *TARGET, "net.o", *alone, "-lm", "-o", "alone.elf")
-    code, data, zeroed = map(int, run("arm-none-eabi-size", "alone.elf").splitlines()[1].split()[:3])
+    code, data, zeroed = map(
+        int, run("arm-none-eabi-size", "alone.elf").splitlines()[1].split()[:3]
+    )
     symbols = map(str.split, run("arm-none-eabi-nm", "-S", "alone.elf").splitlines())
     sizes = {fields[3]: int(fields[1], 16) for fields in symbols if len(fields) == 4}
 

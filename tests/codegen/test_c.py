@@ -141,6 +141,8 @@ def cases():
 
 
 def test_the_cases_hold_every_primitive(cases):
+    """test_integer_c.py does the same for those of int8 programs."""
+
     def kinds(stages):
         for node in rt.Graph.of(stages).nodes:
             yield type(node.primitive)
@@ -149,7 +151,7 @@ def test_the_cases_hold_every_primitive(cases):
     tried = {kind for program, _ in cases for kind in kinds(program.stages)}
     public = {getattr(rt, name) for name in rt.__all__}
     primitives = {each for each in public if hasattr(each, "kind")} - {rt.Graph, rt.Skip}
-    assert not primitives - tried
+    assert {each for each in primitives - tried if each.version < 3} == set()
 
 
 def test_compiled_programs_give_the_programs_outputs(compiler, cases):

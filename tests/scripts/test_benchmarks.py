@@ -13,6 +13,8 @@ import pytest
 from benchmarking.energy import EnergyMeter
 
 import nplayers as nl
+from nplayers import runtime as rt
+from tests.support.c_programs import need
 
 SCRIPTS = Path(depth.__file__).parent
 BRIEFLY = ["--rounds", "2", "--seconds", "0.01"]
@@ -29,6 +31,21 @@ def test_help_prints_in_a_windows_code_page(script):
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     command = [sys.executable, SCRIPTS / script, "--help"]
     assert subprocess.check_output(command, env=environment).startswith(b"usage:")
+
+
+@pytest.mark.toolchains
+def test_cortex_m4_counts_about_an_instruction_for_each_multiply_add(tmp_path):
+    need("arm-none-eabi-gcc", "qemu-system-arm")
+    weight, ones = np.ones((32, 32, 3, 3), np.int8), np.ones(32, np.int32)
+    layer = rt.IntegerConvolution(weight, ones, ones)
+    program = nl.Program([rt.Quantize(1.0), layer, rt.Dequantize(1.0)], (32, 10, 10))
+    program.save(tmp_path / "model.h5")
+    (row,) = run("cortex_m4", tmp_path, tmp_path / "model.h5")["One inference on a Cortex-M4"]
+    # A tile's step is 14 instructions for 16 multiply-adds.
+    assert 14 / 16 < 1e6 * row["Million instructions"] / program.multiply_adds < 1.2
+    assert 1.1 < row["Million modelled cycles"] / row["Million instructions"] < 1.4
+    assert weight.size < 1e3 * row["Flash kB"] < weight.size + 6000
+    assert 4 * (3200 + 2048) < 1e3 * row["RAM kB"] < 4 * (3200 + 2048) + 4000
 
 
 def test_step_has_a_row_for_each_network_and_engine(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.runtime.primitive import as_floats
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 SANITIZED = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -48,6 +49,21 @@ static void try_{name}(void)
     }}
 }}
 """
+_RAW_CASE = """
+#include "{name}.h"
+static void try_{name}(void)
+{{
+    static const unsigned char samples[][{macro}_RAW_BYTES] = {{{samples}}};
+    static float output[{macro}_OUTPUT_SIZE];
+    static float workspace[{macro}_WORKSPACE_BYTES / 4] __attribute__((aligned(64)));
+    for (unsigned n = 0; n < sizeof samples / sizeof *samples; n++) {{
+        memset(workspace, 0xff, sizeof workspace);
+        memcpy((char *)workspace + {macro}_RAW_OFFSET, samples[n], sizeof *samples);
+        {name}_run_raw(output, workspace);
+        for (unsigned i = 0; i < {macro}_OUTPUT_SIZE; i++) printf("%.9g\\n", (double)output[i]);
+    }}
+}}
+"""
 
 
 def need(*programs):
@@ -56,15 +72,24 @@ def need(*programs):
             pytest.skip(f"needs {program}")
 
 
-def write(folder, cases, **options):
-    """Export each (program, samples), with one `main` that runs them all. Gives the C files."""
+def write(folder, cases, raw=False, **options):
+    """Export each (program, samples), with one `main` that runs them all. Gives the C files.
+
+    With `raw`, it calls `NAME_run_raw` on the samples' bytes; uint8 ones have their channels first.
+    """
     parts, names = ["#include <stdio.h>\n#include <string.h>\n"], []
     for program, samples in cases:
         names.append(name := f"model{len(names)}")
         nl.export.to_c(program, folder / f"{name}.c", **options)
-        rows = (", ".join(f"{float(v).hex()}f" for v in sample.ravel()) for sample in samples)
-        listed = ", ".join(f"{{{row}}}" for row in rows)
-        parts.append(_CASE.format(name=name, macro=name.upper(), samples=listed))
+        if raw:
+            is_planar = samples.dtype == np.uint8 and samples.shape[1] <= 4
+            laid_out = np.moveaxis(samples, 1, -1) if is_planar else samples
+            rows = (", ".join(map(str, sample.tobytes())) for sample in laid_out)
+        else:
+            floats = as_floats(samples, np.float32) if samples.dtype == np.uint8 else samples
+            rows = (", ".join(f"{float(v).hex()}f" for v in sample.ravel()) for sample in floats)
+        listed, case = ", ".join(f"{{{row}}}" for row in rows), _RAW_CASE if raw else _CASE
+        parts.append(case.format(name=name, macro=name.upper(), samples=listed))
     calls = "".join(f"try_{name}(); " for name in names)
     (folder / "main.c").write_text("".join(parts) + f"int main(void) {{ {calls}return 0; }}\n")
     return [f"{name}.c" for name in ("main", *names)]
@@ -108,17 +133,17 @@ def on_webassembly(folder, files, *flags):
     return shell(folder, "node", "--experimental-wasi-unstable-preview1", "-e", WASI)
 
 
-def check(printed, cases):
-    """What `main` printed is what the programs give."""
+def check(printed, cases, tolerance=1e-4):
+    """What `main` printed is what the programs give, to a fraction of the largest output."""
     numbers = np.array(printed.split(), float)
     for program, samples in cases:
         wanted = program(samples)
         found, numbers = numbers[: wanted.size], numbers[wanted.size :]
-        assert_close(found.reshape(wanted.shape), wanted)
+        assert_close(found.astype(np.float32).reshape(wanted.shape), wanted, tolerance)
     assert not numbers.size
 
 
-def assert_close(found, wanted):
+def assert_close(found, wanted, tolerance=1e-4):
     for ours, theirs in zip(found, wanted, strict=True):
         scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * scale)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)

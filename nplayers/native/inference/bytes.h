@@ -6,11 +6,17 @@
 
 /* The Cortex-M4, M7, M33 and their kin have instructions for two int16 or four bytes at once. */
 #if defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_DSP) && !defined(__ARM_BIG_ENDIAN)
-#define DSP
+#define HAS_DSP
+#endif
+
+#if defined(__SSE2__) || defined(__ARM_NEON) || defined(__wasm_simd128__)
+#define HAS_VECTORS 1
+#else
+#define HAS_VECTORS 0
 #endif
 
 /* Keeps the compiler from deriving more pointers from this one than there are registers for. */
-#ifdef DSP
+#ifdef HAS_DSP
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
 #else
 #define OPAQUE(pointer) (void)0
@@ -24,7 +30,7 @@ INLINE int32_t rescaled(int32_t sum, int32_t multiplier, int32_t offset)
 /* From a value with 8 bits of fraction. */
 INLINE uint8_t to_byte(int32_t value, int low, int high)
 {
-#ifdef DSP
+#ifdef HAS_DSP
     __asm__("usat %0, #8, %1, asr #8" : "=r"(value) : "r"(value));
     if (low > 0) value = value < low ? low : value;
     return (uint8_t)(high < 255 && value > high ? high : value);
@@ -37,7 +43,7 @@ INLINE uint8_t to_byte(int32_t value, int low, int high)
 
 INLINE uint32_t four_bytes(const uint8_t *from)
 {
-#ifdef DSP
+#ifdef HAS_DSP
     uint32_t four;
     __builtin_memcpy(&four, from, 4);
     return four;
@@ -99,7 +105,7 @@ INLINE int next_row(const walk *how, isize *place, isize *at)
     isize place[8] = {0}, at[3] = {0}; \
     do { \
         const isize first = at[0], second = at[1], third = at[2]; \
-        if (row.steps[0] == 1 && row.steps[1] == 1 && row.steps[2] == 1) \
+        if (HAS_VECTORS && row.steps[0] == 1 && row.steps[1] == 1 && row.steps[2] == 1) \
             ALONG_ROW(1, 1, 1, statement) \
         else \
             ALONG_ROW(row.steps[0], row.steps[1], row.steps[2], statement) \
@@ -181,13 +187,13 @@ KERNEL void take_bytes(const int32_t *indices, isize taken, isize outer, isize c
 /* Output i reads the inputs `start + i * stride + tap * dilation`. Outside `size` lies padding. */
 typedef struct { isize size, count, taps, stride, dilation, start; } byte_axis;
 
-INLINE isize reach_of(byte_axis a) { return (a.taps - 1) * a.dilation + 1; }
-INLINE isize extent_of(byte_axis a) { return (a.count - 1) * a.stride + reach_of(a); }
+INLINE isize span_of(byte_axis a) { return (a.taps - 1) * a.dilation + 1; }
+INLINE isize extent_of(byte_axis a) { return (a.count - 1) * a.stride + span_of(a); }
 INLINE int has_padding(byte_axis a) { return a.start < 0 || a.start + extent_of(a) > a.size; }
 
 INLINE int lies_inside(byte_axis a, isize first)
 {
-    return !has_padding(a) || (first >= 0 && first + reach_of(a) <= a.size);
+    return !has_padding(a) || (first >= 0 && first + span_of(a) <= a.size);
 }
 
 /* How many taps of output `i` read the input, the first of which is at `*first`. */
@@ -208,7 +214,7 @@ typedef struct {
 } byte_pooling;
 
 /* The channels that are pooled together: those of a vector, or as many as there are registers for. */
-#if defined(__SSE2__) || defined(__ARM_NEON) || defined(__wasm_simd128__)
+#if HAS_VECTORS
 #define POOLED 16
 #define EACH_POOLED ROLLED for (int c = 0; c < width; c++)
 #else
@@ -223,7 +229,7 @@ INLINE void pool_channels(const byte_pooling *p, const uint8_t *x, isize rows, i
     const int32_t border = (int32_t)(p->y.taps * p->x.taps - rows * columns) * p->zero;
     int32_t total[POOLED] = {0};
     uint8_t peak[POOLED] = {0};
-#ifdef DSP
+#ifdef HAS_DSP
     if (!sums && width == 4) {
         uint32_t peaks = 0, excess;
         for (isize i = 0; i < rows; i++)

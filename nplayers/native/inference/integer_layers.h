@@ -7,36 +7,38 @@
 typedef uint32_t twin __attribute__((may_alias));
 typedef uint16_t half_twin __attribute__((may_alias));
 
-#ifdef __clang__
+/* A large processor gains little by unrolling these loops, and its sanitizers would take minutes. */
+#if HAS_VECTORS
+#define WHOLLY
+#elif defined(__clang__)
 #define WHOLLY UNROLLED
 #else
 #define WHOLLY _Pragma("GCC unroll 128")
 #endif
 
-#ifdef DSP
+#ifdef HAS_DSP
 
 /* `volatile` keeps the instructions in the order written. GCC would move the loads up, run out of
  * registers and take a third longer. */
-#define ARM(type, code, ...) \
+#define INSTRUCTION(type, code, ...) \
     __extension__({ type result; __asm__ volatile(code : "=r"(result) : __VA_ARGS__); result; })
 #define IS_ZERO(sum) (__builtin_constant_p(sum) && !(sum))
 
 INLINE twin fetch(const twin *from) { return *(const volatile twin *)from; }
-INLINE twin even_bytes(twin x) { return ARM(twin, "uxtb16 %0, %1", "r"(x)); }
-INLINE twin odd_bytes(twin x) { return ARM(twin, "uxtb16 %0, %1, ror #8", "r"(x)); }
-INLINE twin even_signed(twin x) { return ARM(twin, "sxtb16 %0, %1", "r"(x)); }
-INLINE twin odd_signed(twin x) { return ARM(twin, "sxtb16 %0, %1, ror #8", "r"(x)); }
+INLINE twin even_bytes(twin x) { return INSTRUCTION(twin, "uxtb16 %0, %1", "r"(x)); }
+INLINE twin odd_bytes(twin x) { return INSTRUCTION(twin, "uxtb16 %0, %1, ror #8", "r"(x)); }
+INLINE twin even_signed(twin x) { return INSTRUCTION(twin, "sxtb16 %0, %1", "r"(x)); }
+INLINE twin odd_signed(twin x) { return INSTRUCTION(twin, "sxtb16 %0, %1, ror #8", "r"(x)); }
 
 INLINE uint32_t add_two(uint32_t sum, twin a, twin b)
 {
-    if (IS_ZERO(sum)) return ARM(uint32_t, "smuad %0, %1, %2", "r"(a), "r"(b));
-    __asm__ volatile("smlad %0, %1, %2, %0" : "+r"(sum) : "r"(a), "r"(b));
-    return sum;
+    if (IS_ZERO(sum)) return INSTRUCTION(uint32_t, "smuad %0, %1, %2", "r"(a), "r"(b));
+    return INSTRUCTION(uint32_t, "smlad %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum));
 }
 
 #define ADD_ONE(halves) \
-    (IS_ZERO(sum) ? ARM(uint32_t, "smul" halves " %0, %1, %2", "r"(a), "r"(b)) \
-                  : ARM(uint32_t, "smla" halves " %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum)))
+    (IS_ZERO(sum) ? INSTRUCTION(uint32_t, "smul" halves " %0, %1, %2", "r"(a), "r"(b)) \
+                  : INSTRUCTION(uint32_t, "smla" halves " %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum)))
 
 INLINE uint32_t add_one(uint32_t sum, twin a, int high_a, twin b, int high_b)
 {
@@ -46,12 +48,12 @@ INLINE uint32_t add_one(uint32_t sum, twin a, int high_a, twin b, int high_b)
 
 INLINE int32_t high_product(uint32_t sum, int32_t multiplier, int32_t offset)
 {
-    return ARM(int32_t, "smmla %0, %1, %2, %3", "r"(sum), "r"(multiplier), "r"(offset));
+    return INSTRUCTION(int32_t, "smmla %0, %1, %2, %3", "r"(sum), "r"(multiplier), "r"(offset));
 }
 
 INLINE int32_t add_scaled(int32_t value, int32_t multiplier, int32_t byte)
 {
-    return ARM(int32_t, "smlawb %0, %1, %2, %3", "r"(multiplier), "r"(byte), "r"(value));
+    return INSTRUCTION(int32_t, "smlawb %0, %1, %2, %3", "r"(multiplier), "r"(byte), "r"(value));
 }
 
 #else
