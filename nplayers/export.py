@@ -13,6 +13,7 @@ from nplayers.artifact.instructions import input_notes, output_note
 from nplayers.artifact.program import check_float32
 from nplayers.files import C_MARK, check_replaceable, writing
 from nplayers.onnx.exporting import to_onnx
+from nplayers.runtime.quantized import is_quantized
 
 __all__ = ["to_c", "to_onnx"]
 
@@ -96,7 +97,9 @@ def c_memory(program: Program, compact: bool = True) -> tuple[int, int]:
 
 
 def _generate(program: Program, compact: bool) -> codegen.CSource:
-    raw: codegen.Raw = "pixels" if program.trained_on.takes_pixels else "floats"
+    raw: codegen.Raw | None = None
+    if is_quantized(program.graph, program.input_shape):
+        raw = "pixels" if program.trained_on.takes_pixels else "floats"
     return codegen.generate(program.graph, program.input_shape, compact, raw)
 
 

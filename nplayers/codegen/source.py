@@ -14,7 +14,6 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.native import building
 from nplayers.runtime import Graph, Primitive
-from nplayers.runtime.quantized import is_quantized
 from nplayers.version import __version__
 
 from . import respro
@@ -195,7 +194,7 @@ def generate(
 ) -> CSource:
     """The C of a flat graph. Too large a one raises ValueError, at once.
 
-    With `raw`, a quantized one also gets `run_raw`, which takes that kind of sample.
+    With `raw`, it also gets `run_raw`, which takes that kind of sample.
     """
     count = sum(a.size for stage, _ in graph.walk(input_shape) for a in stage.arrays())
     if count > MOST_WEIGHTS:
@@ -204,8 +203,8 @@ def generate(
             "run the artifact as it is, or export it to ONNX"
         )
     schedule, inputs = Schedule(compact), math.prod(input_shape)
-    x, quantized = View.of(Buffer(inputs, "input"), input_shape), is_quantized(graph, input_shape)
-    image = Image.of(graph, input_shape) if quantized and raw == "pixels" else None
+    x = View.of(Buffer(inputs, "input"), input_shape)
+    image = Image.of(graph, input_shape) if raw == "pixels" else None
     if image and compact:
         entries = [Entry(_finish(image.rest, schedule, image.from_floats(schedule, x)))]
     else:
@@ -215,7 +214,7 @@ def generate(
         entries.append(
             Entry(_finish(image.rest, schedule, image.from_pixels(schedule, x)), x.buffer)
         )
-    elif quantized and raw:
+    elif raw:
         x = schedule.new(input_shape)
         entries.append(Entry(_finish(graph, schedule, x), x.buffer))
     return CSource(schedule, entries, inputs, math.prod(graph.output_shape(input_shape)))
