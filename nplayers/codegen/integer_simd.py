@@ -16,7 +16,7 @@ from .schedule import Schedule, Struct, View
 
 _HEADER = "inference/simd_layers.h"
 # As in that header.
-_PIXELS = 4
+_PIXELS, _DENSE_RUN = 4, 8
 # The staged rows should stay in the first cache, but each band of them reads all the weights again.
 _BAND_BYTES, _BAND_PIXELS = 24 << 10, 256
 # Winograd's tiles are taken a few at a time, or more where the weights outgrow the first cache.
@@ -46,12 +46,12 @@ def convolve(schedule: Schedule, x: View, layer: Layer, addend: View | None) -> 
 
 def _dense(schedule: Schedule, x: View, layer: Layer, out: View) -> None:
     matrix = np.moveaxis(layer.weight, 1, -1).reshape(1, len(layer.weight), -1)
-    matrix = _padded(matrix, 2, 4 * _PIXELS)
+    matrix = _padded(matrix, 2, 4 * _DENSE_RUN)
     one = Axis(1, 1, 1, 1, 1, 0)
     flat = layer._replace(axes=(one, one))
-    step, room = _step(flat, x.size, matrix.shape[2] // 4)
-    arrays = _quads(schedule, matrix), _scales(schedule, layer)
-    schedule.call(_HEADER, "simd_dense", step, x, *arrays, out, _scratch(schedule, room))
+    step, _ = _step(flat, x.size, matrix.shape[2] // 4)
+    arrays = _quads(schedule, matrix), _scales(schedule, layer), out
+    schedule.call(_HEADER, "simd_dense", step, x, *arrays, _scratch(schedule, 2 * matrix.shape[2]))
 
 
 def _depthwise(schedule: Schedule, x: View, layer: Layer, addend: View | None, out: View) -> None:

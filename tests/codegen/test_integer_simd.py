@@ -45,7 +45,7 @@ def weights(rng, *shape, extreme=False):
     weight = rng.choice([-127, 127], shape) if extreme else rng.integers(-127, 128, shape)
     weight[0], weight[-1] = 127, -127
     rows = weight.reshape(len(weight), -1)
-    gain = 0.6 / (np.sqrt((rows**2).sum(1)) + np.abs(rows.sum(1)))
+    gain = rng.choice([0.6, -0.6], len(rows)) / (np.sqrt((rows**2).sum(1)) + np.abs(rows.sum(1)))
     offset = 256 * 128 * (1 - gain * rows.sum(1))
     return weight.astype(np.int8), (gain * 2**32).astype(np.int32), offset.astype(np.int32)
 
@@ -137,7 +137,7 @@ def test_the_case_takes_every_kernel(case, tmp_path):
     calls = [line.strip() for line in body.splitlines()]
     sides = [call[-3] for call in calls if call.startswith("simd_winograd(")]
     assert sides == ["4", "4", "2", "4", "4", "2"]
-    kernels = "direct depthwise dense"
+    kernels = "direct depthwise dense add_bytes multiply_bytes look_up quantize copy_bytes"
     assert {f"simd_{name}" for name in kernels.split()} <= {c.partition("(")[0] for c in calls}
 
 
@@ -148,7 +148,7 @@ def test_the_case_takes_every_kernel(case, tmp_path):
         ["gcc", *SANITIZED, "-march=native"],
         ["clang", "-O2", "-march=native"],
         ["gcc", "-O2", "-std=c99", "-pedantic"],
-        pytest.param(["gcc", "-O1", "-U__SSE2__"], marks=on_x86),
+        pytest.param(["gcc", "-O1", "-U__SSE2__"], marks=on_x86),  # The plain loops.
     ],
     ids=" ".join,
 )

@@ -179,3 +179,14 @@ def test_energy_is_metered_offline_whatever_the_configuration(tmp_path, monkeypa
     assert co2_grams == pytest.approx(joules * 1e-4)
     assert not attempts
     assert not list(tmp_path.iterdir())
+
+
+def test_int8_times_both_types_beside_onnx_runtime(compiler, tmp_path):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    model = nl.Sequential(nl.Linear(8, 16), nl.ReLU(), nl.Linear(16, 4))
+    nl.export.to_onnx(nl.fold(model, (8,)), tmp_path / "a-small-one.onnx")
+    ((row,),) = run("int8", tmp_path, tmp_path, "--networks", "small", *BRIEFLY).values()
+    best = min(row["ONNX Runtime float"], row["ONNX Runtime int8"])
+    assert row["Lead"] == pytest.approx(best / row["C int8"])
+    assert row["LiteRT int8"] is None

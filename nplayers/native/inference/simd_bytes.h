@@ -32,7 +32,8 @@ INLINE void simd_result(uint8_t *to, octets value, isize step, isize count)
             words total[2];                                                           \
             UNROLLED for (int v = 0; v < 2; v++) { __VA_ARGS__; }                     \
             simd_result(out + k, bytes, row.steps[2], left);                          \
-            i += STRIP * row.steps[0], j += STRIP * row.steps[1], k += STRIP * row.steps[2]; \
+            i += STRIP * row.steps[0], j += STRIP * row.steps[1];                     \
+            k += STRIP * row.steps[2];                                                \
         }                                                                             \
         (void)j;                                                                      \
     } while (next_row(how, place, at))
@@ -42,8 +43,8 @@ INLINE void simd_result(uint8_t *to, octets value, isize step, isize count)
 
 INLINE octets simd_bytes(const words *total, int low, int high)
 {
-    return clipped_octets(simd_whole(total[0]), simd_whole(total[1]), (uint8_t)low + (octets){0},
-                          (uint8_t)high + (octets){0});
+    return clipped_octets(without_fraction(total[0]), without_fraction(total[1]),
+                          (uint8_t)low + (octets){0}, (uint8_t)high + (octets){0});
 }
 
 KERNEL void simd_add_bytes(const walk *how, const uint8_t *a, const uint8_t *b, uint8_t *out,
@@ -150,20 +151,21 @@ KERNEL void simd_copy_bytes(const walk *how, const uint8_t *x, uint8_t *out)
     if (how->rank == 2 && row.count >= 16 && row.steps[0] == 1 && row.steps[2] == 3
         && planes.count == 3 && planes.steps[2] == 1) {
         for (isize next = 0; next < row.count; next += 16) {
-            const isize i = least(next, row.count - 16);
+            const isize i = least(next, row.count - 16), plane = planes.steps[0];
 #if defined(__AVX2__)
 #define PICK(j) (char)((16 * part + j) % 3 == c ? (16 * part + j) / 3 : -1)
 #define PICKS(j) PICK(j), PICK(j + 1), PICK(j + 2), PICK(j + 3)
             UNROLLED for (int part = 0; part < 3; part++) {
                 __m128i pixels = _mm_setzero_si128();
-                UNROLLED for (int c = 0; c < 3; c++)
-                    pixels |= _mm_shuffle_epi8((__m128i)load_octets(x + c * planes.steps[0] + i, 16),
-                                               _mm_setr_epi8(PICKS(0), PICKS(4), PICKS(8), PICKS(12)));
+                UNROLLED for (int c = 0; c < 3; c++) {
+                    const __m128i picks = _mm_setr_epi8(PICKS(0), PICKS(4), PICKS(8), PICKS(12));
+                    pixels |= _mm_shuffle_epi8((__m128i)load_octets(x + c * plane + i, 16), picks);
+                }
                 store_octets(out + 3 * i + 16 * part, (octets)pixels, 16);
             }
 #else
             uint8x16x3_t pixels;
-            UNROLLED for (int c = 0; c < 3; c++) pixels.val[c] = vld1q_u8(x + c * planes.steps[0] + i);
+            UNROLLED for (int c = 0; c < 3; c++) pixels.val[c] = vld1q_u8(x + c * plane + i);
             vst3q_u8(out + 3 * i, pixels);
 #endif
         }

@@ -3,7 +3,7 @@
  * A few rows of the input at a time are staged in scratch memory, with their border. A table of
  * `places` then says where each step of a window lies from its corner, whatever its shape.
  *
- * Outputs come in panels of PANEL. Weights are int8, packed as (groups, panels, steps, PANEL, 4). */
+ * The weights are int8, packed as (groups, panels of outputs, steps, PANEL, 4). */
 
 #include "../window.h"
 #include "simd_vectors.h"
@@ -17,7 +17,7 @@ typedef struct {
     isize band;  /* The rows of the output that are computed at a time. */
     isize width; /* The pixels of a staged row. */
     isize steps; /* The length of `places`. */
-    isize span;  /* Neighbouring pixels that a depthwise kernel takes as one; or Winograd's tiles. */
+    isize span;  /* The pixels that a depthwise kernel takes as one, or Winograd's tiles. */
     isize room;  /* The bytes of scratch for the staged rows. What else is needed comes after. */
     uint8_t zero, low, high;
 } simd_layer;
@@ -57,22 +57,60 @@ INLINE words simd_term(words bytes, words multiplier)
     return bytes * (words)((signed_words)multiplier >> 16) + (bytes * (multiplier & 0xffff) >> 16);
 }
 
-INLINE words simd_whole(words total) { return (words)((signed_words)total >> 8); }
+/* Half v of a strip of outputs, not yet clipped, from their sums times 2^extra. */
+INLINE words simd_output(const simd_ending *end, words sums, const int v, const int extra)
+{
+    return scaled_whole(sums, end->multiplier[v], end->offset[v], extra);
+}
 
-/* Stores up to `room` outputs at `place`, from `width` vectors of sums times 2^extra. */
+INLINE words simd_residual_output(const simd_ending *end, words sums, octets addend, const int v,
+                                  const int extra)
+{
+    const words added = simd_term(as_words(addend, v), end->addend_multiplier[v]) + end->offset[v];
+    return without_fraction(shifted_product(sums, end->multiplier[v], 24 + extra) + added);
+}
+
+/* Stores up to `room` outputs at `place`, from `width` vectors of sums. */
 INLINE void simd_finish(const simd_ending *end, const words *sums, isize place, isize room,
                         const int width, const int extra)
 {
-    words total[2];
+    words y[2];
+    const octets added = end->addend ? load_octets(end->addend + place, room) : (octets){0};
     UNROLLED for (int v = 0; v < width; v++)
-        total[v] = shifted_product(sums[v], end->multiplier[v], 24 + extra) + end->offset[v];
-    if (end->addend) {
-        const octets added = load_octets(end->addend + place, room);
-        UNROLLED for (int v = 0; v < width; v++)
-            total[v] += simd_term(as_words(added, v), end->addend_multiplier[v]);
+        y[v] = end->addend ? simd_residual_output(end, sums[v], added, v, extra)
+                           : simd_output(end, sums[v], v, extra);
+    store_octets(end->out + place, clipped_octets(y[0], y[width - 1], end->low, end->high), room);
+}
+
+/* The same for `count` of a tile's `height` pixels, which are `step` apart. Each has `less` room
+ * than the one before it. */
+INLINE void simd_finish_tile(const simd_ending *end, words sums[][2], isize place, isize step,
+                             isize count, isize room, isize less, const int height, const int width,
+                             const int extra)
+{
+    words y[PIXELS][2];
+    if (__builtin_expect(count < height || room - (height - 1) * less < STRIP, 0)) {
+        words edge[PIXELS][2]; /* A copy, since indexing `sums` would put it in memory. */
+        UNROLLED for (int s = 0; s < height * width; s++)
+            edge[s / width][s % width] = sums[s / width][s % width];
+        ROLLED for (isize r = 0; r < least(count, height); r++)
+            simd_finish(end, edge[r], place + r * step, room - r * less, width, extra);
+        return;
     }
-    const words first = simd_whole(total[0]), second = simd_whole(total[width - 1]);
-    store_octets(end->out + place, clipped_octets(first, second, end->low, end->high), room);
+    if (end->addend) {
+        UNROLLED for (int s = 0; s < height * width; s++) {
+            const int r = s % height, v = s / height;
+            const octets added = load_octets(end->addend + place + r * step, STRIP);
+            y[r][1] = y[r][v] = simd_residual_output(end, sums[r][v], added, v, extra);
+        }
+    } else {
+        UNROLLED for (int s = 0; s < height * width; s++) {
+            const int r = s % height, v = s / height;
+            y[r][1] = y[r][v] = simd_output(end, sums[r][v], v, extra);
+        }
+    }
+    UNROLLED for (int r = 0; r < height; r += 2)
+        store_two_clipped(end->out + place + r * step, step, y[r], y[r + 1], end->low, end->high);
 }
 
 /* One strip, as int16 or else as bytes less FLIP. */
@@ -83,14 +121,16 @@ INLINE void simd_put(uint8_t *to, isize i, octets value, const int wide)
 }
 
 /* The inputs of `rows` rows of the output, from `first` on. It writes up to a strip too many. */
-INLINE void simd_stage(const simd_layer *l, const uint8_t *x, isize first, isize rows, uint8_t *to,
-                       const int wide)
+INLINE void simd_stage(const simd_layer *l, const uint8_t *x, isize first, isize rows,
+                       uint8_t *staged, const int wide)
 {
     const isize c = l->channels, pitch = l->width * c, row = l->x.size * c, size = l->y.size * row;
     const isize before = least(-l->x.start * c, pitch), real = least(row, pitch - before);
     const isize top = l->y.start + first * l->y.stride, bottom = top + span(&l->y, rows);
     const octets border = l->zero + (octets){0};
-    for (isize y = top; y < bottom; y++, to += pitch << wide) {
+    const isize down = l->y.taps == 1 ? l->y.stride : 1; /* Rows between those are not read. */
+    for (isize y = top, start = 0; y < bottom; y += down, start += down * pitch << wide) {
+        uint8_t *const to = staged + start;
         isize i = 0;
         if (y >= 0 && y < l->y.size) {
             for (; i < before; i += STRIP) simd_put(to, i, border, wide);
@@ -125,7 +165,8 @@ INLINE void simd_corners(simd_walk *at, const uint8_t *staged, isize left, const
         corners[r] = staged + at->place;
         if (r + 1 >= left) continue;
         at->place += at->across;
-        if (++at->column == at->count) at->column = 0, at->place += at->down - at->count * at->across;
+        if (++at->column == at->count)
+            at->column = 0, at->place += at->down - at->count * at->across;
     }
 }
 
@@ -136,12 +177,13 @@ INLINE void simd_corners(simd_walk *at, const uint8_t *staged, isize left, const
         statement;                                      \
     }
 
-/* Adds the products of two int16 of each pixel, `i` bytes from its corner, with a strip of pairs. */
+/* Adds the products of a strip of pairs with two int16, `i` bytes from each corner. */
 INLINE void simd_add_pairs(words sums[][2], const uint8_t **corners, isize i, const uint8_t *pairs,
                            const int width)
 {
     words weights[2];
-    UNROLLED for (int v = 0; v < width; v++) weights[v] = load_and_keep(pairs + v * sizeof(words));
+    UNROLLED for (int v = 0; v < width; v++)
+        weights[v] = load_and_keep(pairs + v * sizeof(words));
     EACH_PIXEL(sums[r][v] = add_pairs(sums[r][v], repeated_word(corners[r] + i), weights[v]))
 }
 
@@ -158,11 +200,11 @@ INLINE void simd_widen_weights(const uint8_t *quads, isize steps, uint8_t *pairs
     }
 }
 
-/* A strip of outputs for `pixels` pixels. It may write on into the later ones of those, unless
- * `exact` is the number of its outputs. */
+/* A strip of outputs for `pixels` pixels, with `room` and `less` as in `simd_finish_tile`. */
 INLINE void simd_direct_strip(const simd_layer *l, const simd_ending *end, const uint8_t *staged,
                               const int32_t *places, const uint8_t *weights, const int32_t *total,
-                              isize pixels, isize room, isize exact, uint8_t *pairs, const int width)
+                              isize pixels, isize room, isize less, uint8_t *pairs,
+                              const int width)
 {
     const isize steps = l->steps, outputs = l->outputs, pixel = l->channels << !QUADS;
     simd_walk at = {l->x.count, l->x.stride * pixel, l->y.stride * l->width * pixel, 0, 0};
@@ -182,11 +224,8 @@ INLINE void simd_direct_strip(const simd_layer *l, const simd_ending *end, const
                 simd_add_pairs(sums, corners, 2 * i + 4, next + 4 * STRIP, width);
             }
         }
-        UNROLLED for (int r = 0; r < PIXELS; r++) {
-            const isize place = (first + r) * outputs;
-            if (first + r < pixels)
-                simd_finish(end, sums[r], place, exact ? exact : room - place, width, 0);
-        }
+        simd_finish_tile(end, sums, first * outputs, outputs, pixels - first, room - first * less,
+                         less, PIXELS, width, 0);
     }
 }
 
@@ -206,18 +245,19 @@ KERNEL void simd_direct(const simd_layer *l, const uint8_t *x, const int32_t *pl
             for (isize column = (each - 1) / STRIP * STRIP; column >= 0; column -= STRIP) {
                 const isize panel = group * panels + column / PANEL, lane = column % PANEL;
                 const isize place = row * l->x.count * l->outputs + group * each + column;
-                const isize room = pixels * l->outputs - column;
-                const isize exact = l->groups > 1 ? each - column : 0;
+                const isize less = l->groups > 1 ? 0 : each; /* Nothing mends another group. */
+                const isize room = each - column + (pixels - 1) * less;
                 const simd_scales *own = (const simd_scales *)scales + panel;
                 const simd_ending end =
                     simd_ending_at(l, own, lane, addend ? addend + place : NULL, out + place);
-                const uint8_t *quads = (const uint8_t *)weights + 4 * (panel * l->steps * PANEL + lane);
+                const uint8_t *quads =
+                    (const uint8_t *)weights + 4 * (panel * l->steps * PANEL + lane);
                 if (each - column > INTS)
                     simd_direct_strip(l, &end, from, places, quads, own->total + lane, pixels, room,
-                                      exact, staged + l->room, 2);
+                                      less, staged + l->room, 2);
                 else
                     simd_direct_strip(l, &end, from, places, quads, own->total + lane, pixels, room,
-                                      exact, staged + l->room, 1);
+                                      less, staged + l->room, 1);
             }
         }
     }
@@ -254,36 +294,64 @@ KERNEL void simd_depthwise(const simd_layer *l, const uint8_t *x, const int32_t 
                         add_two_taps(sums[r], load_shorts(corners[r] + i), u,
                                      load_shorts(corners[r] + j), v);
                 }
-                UNROLLED for (int r = 0; r < PIXELS; r++) {
-                    const isize place = (first + r) * channels;
-                    sort_strip(sums[r]);
-                    if (first + r < pixels) simd_finish(&end, sums[r], place, room - place, 2, 0);
-                }
+                UNROLLED for (int r = 0; r < PIXELS; r++) sort_strip(sums[r]);
+                simd_finish_tile(&end, sums, first * channels, channels, pixels - first,
+                                 room - first * channels, channels, PIXELS, 2, 0);
             }
         }
     }
 }
 
-/* A matrix times one vector of `channels`. The steps are in order, and PIXELS divides their number:
- * that many are summed apart, so as not to wait for each other. */
+/* The steps of a dense layer come in runs of this many. */
+#define DENSE_RUN 8
+
+/* Adds a run to a strip of sums. Odd steps are summed apart, so as not to wait for the even. */
+INLINE void simd_add_run(words sums[][2], const uint8_t *x, isize size, const uint8_t *quads)
+{
+#ifdef NIBBLES
+    shorts part[2][2] = {{{0}}};
+    UNROLLED for (int s = 0; s < 2 * DENSE_RUN; s++) {
+        const int step = s / 2, v = s % 2;
+        const words weights = load_and_keep(quads + 4 * (step * PANEL + v * INTS));
+        part[0][v] = add_nibbles(part[0][v], repeated_word(x + 4 * step), weights);
+        part[1][v] = add_nibbles(part[1][v], repeated_word(x + size + 4 * step), weights);
+    }
+    UNROLLED for (int v = 0; v < 2; v++) {
+        sums[0][v] = add_pairs(sums[0][v], (words)part[0][v], (words)(1 + (shorts){0}));
+        sums[1][v] = add_pairs(sums[1][v], (words)part[1][v], (words)(16 + (shorts){0}));
+    }
+#else
+    (void)size;
+    UNROLLED for (int s = 0; s < 2 * DENSE_RUN; s++) {
+        const int step = s / 2, v = s % 2;
+        sums[step % 2][v] = add_quads(sums[step % 2][v], repeated_word(x + 4 * step),
+                                      load_words(quads + 4 * (step * PANEL + v * INTS)));
+    }
+#endif
+}
+
+/* A matrix times one vector of `channels`. The steps are in order. */
 KERNEL void simd_dense(const simd_layer *l, const uint8_t *x, const void *weights,
                        const void *scales, uint8_t *out, void *scratch)
 {
-    const isize steps = l->steps;
-    const int width = 2;
+    const isize size = 4 * l->steps;
     uint8_t *const staged = scratch;
     simd_stage(l, x, 0, 1, staged, 0);
+#ifdef NIBBLES
+    for (isize i = 0; i < size; i += sizeof(words)) {
+        const words bytes = load_words(staged + i);
+        store_words(staged + i, bytes & 0x0f0f0f0f);
+        store_words(staged + size + i, bytes >> 4 & 0x0f0f0f0f);
+    }
+#endif
     for (isize column = 0; column < l->outputs; column += STRIP) {
         const isize panel = column / PANEL, lane = column % PANEL;
-        const uint8_t *next = (const uint8_t *)weights + 4 * (panel * steps * PANEL + lane);
+        const uint8_t *quads = (const uint8_t *)weights + panel * size * PANEL + 4 * lane;
         const int32_t *total = ((const simd_scales *)scales)[panel].total + lane;
-        words sums[PIXELS][2];
-        EACH_PIXEL(sums[r][v] = (r ? 0u : FLIP) * load_words(total + v * INTS))
-        ROLLED for (isize step = 0; step < steps; step += PIXELS, next += PIXELS * 4 * PANEL) {
-            EACH_PIXEL(sums[r][v] = add_quads(sums[r][v], repeated_word(staged + 4 * (step + r)),
-                                              load_words(next + 4 * (r * PANEL + v * INTS))))
-        }
-        EACH_PIXEL(if (r) sums[0][v] += sums[r][v])
+        words sums[2][2] = {{FLIP * load_words(total), FLIP * load_words(total + INTS)}, {{0}}};
+        ROLLED for (isize i = 0; i < size; i += 4 * DENSE_RUN)
+            simd_add_run(sums, staged + i, size, quads + i * PANEL);
+        sums[0][0] += sums[1][0], sums[0][1] += sums[1][1];
         const simd_ending end = simd_ending_at(l, scales, column, NULL, out);
         simd_finish(&end, sums[0], column, l->outputs - column, 2, 0);
     }

@@ -118,6 +118,8 @@ INLINE shorts as_shorts(octets value)
     return (shorts)_mm256_cvtepu8_epi16((__m128i)value);
 #elif defined(__ARM_NEON)
     return (shorts)vmovl_u8((uint8x8_t)value);
+#elif defined(__SSE2__)
+    return (shorts)_mm_unpacklo_epi8((__m128i){(long long)value, 0}, _mm_setzero_si128());
 #else
     return __builtin_convertvector(value, shorts);
 #endif
@@ -129,6 +131,12 @@ INLINE words as_words(octets value, const int half)
 #if defined(__AVX2__)
     const __m128i all = (__m128i)value;
     return (words)_mm256_cvtepu8_epi32(half ? _mm_unpackhi_epi64(all, all) : all);
+#elif defined(__SSE2__)
+    const __m128i wide = (__m128i)as_shorts(value), zero = _mm_setzero_si128();
+    return (words)(half ? _mm_unpackhi_epi16(wide, zero) : _mm_unpacklo_epi16(wide, zero));
+#elif defined(__ARM_NEON)
+    const uint16x8_t wide = (uint16x8_t)as_shorts(value);
+    return (words)vmovl_u16(half ? vget_high_u16(wide) : vget_low_u16(wide));
 #else
     const shorts wide = as_shorts(value);
     return (words){wide[4 * half], wide[4 * half + 1], wide[4 * half + 2], wide[4 * half + 3]};
@@ -144,8 +152,17 @@ INLINE octets clipped_octets(words first, words second, octets low, octets high)
     all = _mm_shuffle_epi32(all, 0xd8);
     return (octets)_mm_min_epu8(_mm_max_epu8(all, (__m128i)low), (__m128i)high);
 #elif defined(__ARM_NEON)
-    const int16x8_t both = vcombine_s16(vqmovn_s32((int32x4_t)first), vqmovn_s32((int32x4_t)second));
-    return (octets)vmin_u8(vmax_u8(vqmovun_s16(both), (uint8x8_t)low), (uint8x8_t)high);
+    const int16x4_t a = vqmovn_s32((int32x4_t)first), b = vqmovn_s32((int32x4_t)second);
+    const uint8x8_t all = vqmovun_s16(vcombine_s16(a, b));
+    return (octets)vmin_u8(vmax_u8(all, (uint8x8_t)low), (uint8x8_t)high);
+#elif defined(__SSE2__)
+    __m128i all = _mm_packs_epi32((__m128i)first, (__m128i)second);
+    all = _mm_min_epi16(_mm_max_epi16(all, (__m128i)as_shorts(low)), (__m128i)as_shorts(high));
+    return (octets)_mm_packus_epi16(all, all)[0];
+#elif defined(__wasm_simd128__)
+    v128_t all = wasm_i16x8_narrow_i32x4((v128_t)first, (v128_t)second);
+    all = wasm_i16x8_min(wasm_i16x8_max(all, (v128_t)as_shorts(low)), (v128_t)as_shorts(high));
+    return (octets)wasm_i64x2_extract_lane(wasm_u8x16_narrow_i16x8(all, all), 0);
 #else
     octets all = low;
     UNROLLED for (int i = 0; i < STRIP; i++) {
@@ -156,23 +173,69 @@ INLINE octets clipped_octets(words first, words second, octets low, octets high)
 #endif
 }
 
+/* The same for the strips of two pixels, which are stored. */
+INLINE void store_two_clipped(uint8_t *to, isize step, const words *a, const words *b, octets low,
+                              octets high)
+{
+#if defined(__AVX2__)
+    __m256i all = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a[0], (__m256i)a[1]),
+                                      _mm256_packs_epi32((__m256i)b[0], (__m256i)b[1]));
+    all = _mm256_permutevar8x32_epi32(all, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    all = _mm256_max_epu8(all, _mm256_broadcastsi128_si256((__m128i)low));
+    all = _mm256_min_epu8(all, _mm256_broadcastsi128_si256((__m128i)high));
+    store_octets(to, (octets)_mm256_castsi256_si128(all), STRIP);
+    store_octets(to + step, (octets)_mm256_extracti128_si256(all, 1), STRIP);
+#else
+    store_octets(to, clipped_octets(a[0], a[1], low, high), STRIP);
+    store_octets(to + step, clipped_octets(b[0], b[1], low, high), STRIP);
+#endif
+}
+
+#define ODD(value) _mm256_shuffle_epi32((__m256i)value, 0xf5)
+
 /* Signed (a * b) >> shift, with a product of 64 bits. The shift is at most 32. */
 INLINE words shifted_product(words a, words b, const int shift)
 {
 #if defined(__AVX2__)
     const __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b);
-    const __m256i odd = _mm256_mul_epi32(_mm256_shuffle_epi32((__m256i)a, 0xf5),
-                                         _mm256_shuffle_epi32((__m256i)b, 0xf5));
+    const __m256i odd = _mm256_mul_epi32(ODD(a), ODD(b));
     return (words)_mm256_blend_epi32(_mm256_srli_epi64(even, shift),
                                      _mm256_slli_epi64(odd, 32 - shift), 0xaa);
 #elif defined(__ARM_NEON)
     const int32x4_t x = (int32x4_t)a, y = (int32x4_t)b;
     return (words)vcombine_s32(vmovn_s64(vmull_s32(vget_low_s32(x), vget_low_s32(y)) >> shift),
                                vmovn_s64(vmull_s32(vget_high_s32(x), vget_high_s32(y)) >> shift));
+#elif defined(__SSE2__)
+    /* Its product is unsigned, and so too large by 2^32 times the other for a negative factor. */
+    const __m128i x = (__m128i)a, y = (__m128i)b, even = _mm_srli_epi64(_mm_mul_epu32(x, y), shift);
+    const __m128i odd = _mm_mul_epu32(_mm_srli_epi64(x, 32), _mm_srli_epi64(y, 32));
+    const words excess = ((words)((signed_words)a < 0) & b) + ((words)((signed_words)b < 0) & a);
+    const words evens = {~0u, 0, ~0u, 0}, odds = (words)_mm_slli_epi64(odd, 32 - shift) & ~evens;
+    return (((words)even & evens) | odds) - (excess << (32 - shift));
+#elif defined(__wasm_simd128__)
+    const v128_t low = wasm_i64x2_shr(wasm_i64x2_extmul_low_i32x4((v128_t)a, (v128_t)b), shift);
+    const v128_t high = wasm_i64x2_shr(wasm_i64x2_extmul_high_i32x4((v128_t)a, (v128_t)b), shift);
+    return (words)wasm_i32x4_shuffle(low, high, 0, 2, 4, 6);
 #else
     UNROLLED for (int i = 0; i < INTS; i++)
         a[i] = (uint32_t)((int64_t)(int32_t)a[i] * (int32_t)b[i] >> shift);
     return a;
+#endif
+}
+
+INLINE words without_fraction(words total) { return (words)((signed_words)total >> 8); }
+
+/* (shifted_product(a, b, 24 + extra) + offset) >> 8. That is in the high half of a 64-bit sum. */
+INLINE words scaled_whole(words a, words b, words offset, const int extra)
+{
+#if defined(__AVX2__)
+    const __m256i unit = _mm256_set1_epi32(1 << (24 + extra));
+    const __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b)
+                         + _mm256_mul_epi32((__m256i)offset, unit);
+    const __m256i odd = _mm256_mul_epi32(ODD(a), ODD(b)) + _mm256_mul_epi32(ODD(offset), unit);
+    return (words)((signed_words)_mm256_blend_epi32(ODD(even), odd, 0xaa) >> extra);
+#else
+    return without_fraction(shifted_product(a, b, 24 + extra) + offset);
 #endif
 }
 
@@ -187,7 +250,7 @@ INLINE words add_pairs(words sums, words a, words b)
 #else
     sums += (words)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #endif
-    __asm__("" : "+x"(sums)); /* Or the compiler reorders the additions, and runs out of registers. */
+    __asm__("" : "+x"(sums)); /* Or GCC reorders the additions, and runs out of registers. */
     return sums;
 #elif defined(__ARM_NEON)
     const int32x4_t x = (int32x4_t)a, y = (int32x4_t)b;
@@ -219,6 +282,19 @@ INLINE words add_quads(words sums, words inputs, words weights)
 #endif
 }
 
+/* Where a weight is used once, AVX2 takes longer to widen it than to multiply it. Its product of
+ * bytes needs no widening, but saturates. So it is given inputs of four bits, for which the
+ * products of eight steps still fit int16: 8 * 2 * 15 * 127. */
+#if defined(__AVX2__) && !QUADS
+#define NIBBLES 1
+INLINE shorts add_nibbles(shorts sums, words inputs, words weights)
+{
+    sums += (shorts)_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);
+    __asm__("" : "+x"(sums)); /* As in `add_pairs`. */
+    return sums;
+}
+#endif
+
 /* Adds a * u + b * v to a strip of sums, which are in the target's own order until `sort_strip`. */
 INLINE void add_two_taps(words *sums, shorts a, shorts u, shorts b, shorts v)
 {
@@ -232,8 +308,8 @@ INLINE void add_two_taps(words *sums, shorts a, shorts u, shorts b, shorts v)
 #define PAIRED(half, a, b) (words)PAIRED_##half(a, b)
 #endif
 #if defined(__ARM_NEON)
-#define ADD_HALF(sums, half, a, b) \
-    (words)vmlal_s16((int32x4_t)sums, vget_##half##_s16((int16x8_t)a), vget_##half##_s16((int16x8_t)b))
+#define HALF(half, a) vget_##half##_s16((int16x8_t)a)
+#define ADD_HALF(sums, half, a, b) (words)vmlal_s16((int32x4_t)sums, HALF(half, a), HALF(half, b))
     sums[0] = ADD_HALF(ADD_HALF(sums[0], low, a, u), low, b, v);
     sums[1] = ADD_HALF(ADD_HALF(sums[1], high, a, u), high, b, v);
 #else

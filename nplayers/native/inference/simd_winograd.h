@@ -78,26 +78,31 @@ INLINE void simd_output_tile(const simd_layer *l, const simd_ending *end, words 
             UNROLLED for (int j = 0; j < side; j++)
                 y[j][v] = side == 2 ? line[j] : line[j] * INVERSE_OF_9;
         }
-        UNROLLED for (int j = 0; j < side; j++)
-            if (j < wide) simd_finish(end, y[j], place + j * outputs, room, 2, side == 2 ? 2 : 6);
+        simd_finish_tile(end, y, place, outputs, wide, room, 0, side, 2, side == 2 ? 2 : 6);
     }
 }
 
-/* From (planes, tiles, pitch bytes) to (tiles, planes, strip), for `count` of the tiles. */
+/* From (planes, tiles, pitch bytes) to (tiles, planes, strip), for `count` of the tiles. The
+ * `depth` is in bytes. */
 KERNEL void simd_multiply_planes(const uint8_t *inputs, const uint8_t *weights, words *products,
                                  isize planes, isize tiles, isize count, isize pitch, isize depth)
 {
     const int width = 2;
+    const isize unrolled = depth < 2 * PANEL ? 0 : 2 * PANEL; /* A short loop costs much. */
     for (isize plane = 0; plane < planes; plane++, weights += depth * PANEL) {
         for (isize first = 0; first < count; first += PIXELS) {
-            const uint8_t *corners[PIXELS], *next = weights;
+            const uint8_t *corners[PIXELS];
             words sums[PIXELS][2];
             UNROLLED for (int r = 0; r < PIXELS; r++)
                 corners[r] = inputs + (plane * tiles + first + r) * pitch;
             EACH_PIXEL(sums[r][v] = (words){0})
-            ROLLED for (isize i = 0; i < depth; i += 8, next += 8 * PANEL) {
-                simd_add_pairs(sums, corners, i, next, 2);
-                simd_add_pairs(sums, corners, i + 4, next + 4 * PANEL, 2);
+            if (unrolled) {
+                UNROLLED for (int i = 0; i < 2 * PANEL; i += 4)
+                    simd_add_pairs(sums, corners, i, weights + i * PANEL, 2);
+            }
+            ROLLED for (isize i = unrolled; i < depth; i += 8) {
+                simd_add_pairs(sums, corners, i, weights + i * PANEL, 2);
+                simd_add_pairs(sums, corners, i + 4, weights + (i + 4) * PANEL, 2);
             }
             EACH_PIXEL(products[((first + r) * planes + plane) * 2 + v] = sums[r][v])
         }
