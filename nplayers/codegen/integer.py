@@ -11,7 +11,7 @@ from nplayers.kernels.window import Axis, counts
 from nplayers.runtime.affine import Affine, Dense, ScaleShift
 from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
 from nplayers.runtime.graph import Graph, Node
-from nplayers.runtime.primitive import as_floats
+from nplayers.runtime.primitive import Primitive, as_floats
 from nplayers.runtime.quantized import (
     Dequantize,
     Int8Weights,
@@ -24,7 +24,7 @@ from nplayers.runtime.quantized import (
     Quantize,
 )
 from nplayers.runtime.respro import Collapsed
-from nplayers.runtime.shaping import Pad, Reshape, Transpose
+from nplayers.runtime.shaping import Pad, Reshape, Selection, Transpose
 
 from . import integer_layers, integer_simd, respro
 from .integer_layers import Layer, planar
@@ -139,13 +139,13 @@ class Image(NamedTuple):
 
     Attributes:
         shape, order: The input's, and its axes as a camera has them: rows, columns, channels.
-        moves: The transposes and reshapes before `quantize`.
+        moves: The steps before `quantize` that only pick or pad, as they apply to bytes.
         normalization: What is done to each channel before that, if anything.
     """
 
     shape: Shape
     order: Shape
-    moves: list[Transpose | Reshape]
+    moves: list[Primitive]
     normalization: Affine | None
     quantize: Quantize | None
     rest: Graph
@@ -156,18 +156,23 @@ class Image(NamedTuple):
         channels_first = len(shape) == 3 and (shape[0] <= 4 or shape[-1] > 4)
         order = (1, 2, 0) if channels_first else tuple(range(len(shape)))
         x, channels = View.of(Buffer(0), shape, order), shape[order[-1]] if len(shape) == 3 else 1
-        moves, normalization = list[Transpose | Reshape](), None
+        moves, normalization = list[Primitive](), None
+        is_whole = True  # Whether `x` is still the pixels themselves.
         for place, (stage, _) in enumerate(graph.nodes):
             if tuple(graph.last_uses[place]) != (place,):
                 break
             if isinstance(stage, Quantize):
                 after = graph.nodes[place + 1 :]
                 rest = Graph([Node(p, tuple(i - place - 1 for i in at)) for p, at in after])
+                moves = [_on_bytes(each, stage) for each in moves]
                 return cls(shape, order, moves, normalization, stage, rest)
-            if isinstance(stage, Transpose | Reshape) and x.reshaped_to is None:
+            if isinstance(stage, Selection | Pad):
                 moves.append(stage)
-                x = emit(stage, Schedule(True), x)
-            elif normalization or not (normalization := _by_channel(stage, x, channels)):
+                is_whole &= isinstance(stage, Transpose | Reshape) and x.reshaped_to is None
+                x = emit(stage, Schedule(True), x) if is_whole else x
+            elif is_whole and not normalization and (found := _by_channel(stage, x, channels)):
+                normalization = found
+            else:
                 break
         return cls(shape, order, [], None, None, graph)
 
@@ -213,6 +218,14 @@ class Image(NamedTuple):
         for stage in self.moves:
             x = emit(stage, schedule, x)
         return x
+
+
+def _on_bytes(move: Primitive, quantize: Quantize) -> Primitive:
+    if not isinstance(move, Pad):
+        return move
+    return dataclasses.replace(
+        move, value=float(quantize.run(np.full(1, move.value, np.float32))[0])
+    )
 
 
 def _by_channel(stage: object, x: View, channels: int) -> Affine | None:

@@ -56,9 +56,9 @@ def pool(schedule: Schedule, x: View, axes: Axes, constants: Sequence[int] | Non
     """The windows' rescaled sums, with the `constants` of a `byte_pooling`; or their maxima."""
     channels = x.shape[-1]
     out = schedule.new((*counts(axes), channels), dtype=np.uint8)
-    step = Struct("byte_pooling", [*axes, channels, *(constants or [0] * 5)])
-    kernel = "sum_pool_bytes" if constants else "max_pool_bytes"
-    call = schedule.call(BYTES, kernel, step, x, out, result=out)
+    fields = [*axes, channels, bool(constants), *(constants or [0] * 5)]
+    kernel = schedule.specialize("POOL_BYTES", Struct("byte_pooling", fields))
+    call = schedule.call(BYTES, kernel, x, out, result=out)
     if schedule.compact:  # A pixel is written while its window is still being read.
         call.trails = x, _lead(x, axes, channels, 1) + channels
     return out

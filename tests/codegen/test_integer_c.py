@@ -217,12 +217,15 @@ def test_images_come_as_a_camera_has_them(compiler, tmp_path, raw):
     # These numbers are exact in float32, so a fused multiply-add rounds as NumPy does.
     normalize = rt.ScaleShift(np.float32([2, -4, 1]), np.float32([-1, 2, 0]))
     layer, to_planes = rt.IntegerConvolution(*arrays(5, 3, 3, 3)), rt.Transpose((2, 0, 1))
+    border = rt.Pad((0, 1, 0), (0, 0, 2), 0.5)
     starts = [
         ((3, 6, 7), [rt.Quantize(1 / 255)]),
         ((3, 6, 7), [normalize, rt.Quantize(0.0173, 120)]),
         ((6, 7, 3), [to_planes, normalize, rt.Quantize(0.0173, 120)]),
         ((6, 7, 3), [rt.Quantize(0.01), to_planes]),
         ((3, 6, 7), [rt.Rectifier(), rt.Quantize(1 / 255)]),
+        ((3, 6, 7), [normalize, rt.Take(0, (2, 0, 1)), border, rt.Quantize(0.0173, 120)]),
+        ((3, 6, 7), [border, rt.Take(0, (2, 0, 1)), normalize, rt.Quantize(0.0173, 120)]),
         ((3, 6, 3), [rt.Transpose((2, 1, 0)), normalize, rt.Quantize(0.0173, 120)]),
     ]
     cases = [

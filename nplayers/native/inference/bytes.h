@@ -94,12 +94,13 @@ INLINE int next_row(const walk *how, isize *place, isize *at)
 
 #define ALONG_ROW(step_a, step_b, step_out, statement) \
     for (isize n = 0; n < row.count; n++) { \
-        const isize i = first + n * (step_a), j = second + n * (step_b), k = third + n * (step_out); \
+        const isize i = first + n * (step_a), j = second + n * (step_b); \
+        const isize k = third + n * (step_out); \
         (void)j; \
         statement; \
     }
 
-/* `statement` for each output `k`, whose inputs are `i` and `j`. Contiguous rows can be vectorised. */
+/* `statement` for each output `k`, whose inputs are `i` and `j`. Contiguous rows are vectorized. */
 #define EACH_PLACE(how, statement) \
     const walk_axis row = (how)->axes[0]; \
     isize place[8] = {0}, at[3] = {0}; \
@@ -159,21 +160,34 @@ KERNEL void look_up(const walk *how, const uint8_t *x, uint8_t *out, const uint8
 /* (byte * multiplier) >> 16, with no product of more than 32 bits. */
 INLINE int32_t term_of(int32_t byte, int32_t multiplier)
 {
+#ifdef HAS_DSP
+    __asm__("smulwb %0, %1, %2" : "=r"(byte) : "r"(multiplier), "r"(byte));
+    return byte;
+#else
     return byte * (multiplier >> 16) + (byte * (multiplier & 0xffff) >> 16);
+#endif
 }
 
-KERNEL void add_bytes(const walk *how, const uint8_t *a, const uint8_t *b, uint8_t *out, int32_t of_a,
-                      int32_t of_b, int32_t offset, int low, int high)
+/* Each output from a `value` with 8 bits of fraction. The usual limits take one instruction. */
+#define EACH_BYTE(how, value) \
+    if (!HAS_VECTORS && low == 0 && high == 255) { \
+        EACH_PLACE(how, out[k] = to_byte(value, 0, 255)); \
+    } else { \
+        EACH_PLACE(how, out[k] = to_byte(value, low, high)); \
+    }
+
+KERNEL void add_bytes(const walk *how, const uint8_t *a, const uint8_t *b, uint8_t *out,
+                      int32_t of_a, int32_t of_b, int32_t offset, int low, int high)
 {
-    EACH_PLACE(how, out[k] = to_byte(term_of(a[i], of_a) + term_of(b[j], of_b) + offset, low, high));
+    EACH_BYTE(how, term_of(a[i], of_a) + term_of(b[j], of_b) + offset)
 }
 
 KERNEL void multiply_bytes(const walk *how, const uint8_t *a, const uint8_t *b, uint8_t *out,
                            int zero_a, int zero_b, int32_t multiplier, int32_t offset, int low,
                            int high)
 {
-    EACH_PLACE(how, out[k] = to_byte(rescaled((a[i] - zero_a) * (b[j] - zero_b), multiplier, offset),
-                                     low, high));
+    EACH_BYTE(how, offset + (int32_t)((int64_t)((a[i] - zero_a) * (b[j] - zero_b) * 256) *
+                                      multiplier >> 32))
 }
 
 /* The `taken` entries at `indices`, along the middle axis of a contiguous (outer, count, inner). */
@@ -181,7 +195,8 @@ KERNEL void take_bytes(const int32_t *indices, isize taken, isize outer, isize c
                        const uint8_t *x, uint8_t *out)
 {
     for (; outer; outer--, x += count * inner)
-        for (isize i = 0; i < taken; i++, out += inner) copy_run(out, x + indices[i] * inner, inner);
+        for (isize i = 0; i < taken; i++, out += inner)
+            copy_run(out, x + indices[i] * inner, inner);
 }
 
 /* Output i reads the inputs `start + i * stride + tap * dilation`. Outside `size` lies padding. */
@@ -197,43 +212,48 @@ INLINE int lies_inside(byte_axis a, isize first)
 }
 
 /* How many taps of output `i` read the input, the first of which is at `*first`. */
-INLINE isize taps_inside(const byte_axis *a, isize i, isize *first)
+INLINE isize taps_inside(byte_axis a, isize i, isize *first)
 {
-    isize from = a->start + i * a->stride, taps = a->taps;
-    for (; taps && from < 0; taps--) from += a->dilation;
-    while (taps && from + (taps - 1) * a->dilation >= a->size) taps--;
+    isize from = a.start + i * a.stride, taps = a.taps;
+    if (has_padding(a)) {
+        for (; taps && from < 0; taps--) from += a.dilation;
+        while (taps && from + (taps - 1) * a.dilation >= a.size) taps--;
+    }
     *first = taps ? from : 0;
     return taps;
 }
 
-/* The maximum of each window, or else its rescaled sum, in which padding counts as `zero`. */
+/* The maximum of each window or, with `sums`, its rescaled sum, where padding counts as `zero`. */
 typedef struct {
     byte_axis y, x;
     isize channels;
-    int32_t zero, multiplier, offset, low, high;
+    int32_t sums, zero, multiplier, offset, low, high;
 } byte_pooling;
 
-/* The channels that are pooled together: those of a vector, or as many as there are registers for. */
+/* The channels that are pooled together: a vector's, or as many as there are registers for. */
 #if HAS_VECTORS
 #define POOLED 16
 #define EACH_POOLED ROLLED for (int c = 0; c < width; c++)
+#define FEW_TAPS
 #else
 #define POOLED 4
 #define EACH_POOLED UNROLLED for (int c = 0; c < width; c++)
+#define FEW_TAPS _Pragma("GCC unroll 2")
 #endif
 
 INLINE void pool_channels(const byte_pooling *p, const uint8_t *x, isize rows, isize columns,
-                          uint8_t *out, const int sums, const int width)
+                          uint8_t *out, const int width)
 {
-    const isize across = p->x.dilation * p->channels, down = p->y.dilation * p->x.size * p->channels;
+    const isize across = p->x.dilation * p->channels;
+    const isize down = p->y.dilation * p->x.size * p->channels;
     const int32_t border = (int32_t)(p->y.taps * p->x.taps - rows * columns) * p->zero;
     int32_t total[POOLED] = {0};
     uint8_t peak[POOLED] = {0};
 #ifdef HAS_DSP
-    if (!sums && width == 4) {
+    if (!p->sums && width == 4) {
         uint32_t peaks = 0, excess;
-        for (isize i = 0; i < rows; i++)
-            for (isize j = 0; j < columns; j++, peaks += excess)
+        FEW_TAPS for (isize i = 0; i < rows; i++)
+            FEW_TAPS for (isize j = 0; j < columns; j++, peaks += excess)
                 __asm__("uqsub8 %0, %1, %2"
                         : "=r"(excess)
                         : "r"(four_bytes(x + i * down + j * across)), "r"(peaks));
@@ -241,41 +261,35 @@ INLINE void pool_channels(const byte_pooling *p, const uint8_t *x, isize rows, i
         return;
     }
 #endif
-    for (isize i = 0; i < rows; i++)
-        for (isize j = 0; j < columns; j++) {
+    FEW_TAPS for (isize i = 0; i < rows; i++)
+        FEW_TAPS for (isize j = 0; j < columns; j++) {
             const uint8_t *const from = x + i * down + j * across;
             EACH_POOLED {
-                if (sums) total[c] += from[c];
+                if (p->sums) total[c] += from[c];
                 else peak[c] = from[c] > peak[c] ? from[c] : peak[c];
             }
         }
-    EACH_POOLED out[c] =
-        sums ? to_byte(rescaled(total[c] + border, p->multiplier, p->offset), p->low, p->high)
-             : peak[c];
+    EACH_POOLED {
+        const int32_t value = rescaled(total[c] + border, p->multiplier, p->offset);
+        out[c] = p->sums ? to_byte(value, p->low, p->high) : peak[c];
+    }
 }
 
-INLINE void pool_bytes(const byte_pooling *given, const uint8_t *x, uint8_t *out, const int sums)
+INLINE void pool_bytes(const byte_pooling *p, const uint8_t *x, uint8_t *out)
 {
-    const byte_pooling p = *given;
-    for (isize i = 0, top, left; i < p.y.count; i++) {
-        const isize rows = taps_inside(&p.y, i, &top);
-        for (isize j = 0; j < p.x.count; j++, out += p.channels) {
-            const isize columns = taps_inside(&p.x, j, &left);
-            const uint8_t *const from = x + (top * p.x.size + left) * p.channels;
-            isize c = 0;
-            for (; c + POOLED <= p.channels; c += POOLED)
-                pool_channels(&p, from + c, rows, columns, out + c, sums, POOLED);
-            for (; c < p.channels; c++) pool_channels(&p, from + c, rows, columns, out + c, sums, 1);
+    const int rest = (int)(p->channels % POOLED);
+    ROLLED for (isize i = 0; i < p->y.count; i++) {
+        isize top, left;
+        const isize rows = taps_inside(p->y, i, &top);
+        ROLLED for (isize j = 0; j < p->x.count; j++, out += rest) {
+            const isize columns = taps_inside(p->x, j, &left);
+            const uint8_t *from = x + (top * p->x.size + left) * p->channels;
+            ROLLED for (isize c = 0; c < p->channels / POOLED; c++, from += POOLED, out += POOLED)
+                pool_channels(p, from, rows, columns, out, POOLED);
+            if (rest) pool_channels(p, from, rows, columns, out, rest);
         }
     }
 }
 
-KERNEL void max_pool_bytes(const byte_pooling *p, const uint8_t *x, uint8_t *out)
-{
-    pool_bytes(p, x, out, 0);
-}
-
-KERNEL void sum_pool_bytes(const byte_pooling *p, const uint8_t *x, uint8_t *out)
-{
-    pool_bytes(p, x, out, 1);
-}
+#define POOL_BYTES(name, constants) \
+    KERNEL void name(const uint8_t *x, uint8_t *out) { pool_bytes(constants, x, out); }

@@ -19,7 +19,7 @@ INLINE void gather_floats(const mixed_layer *l, const float *x, isize pixel, flo
         }
 }
 
-/* One output for `count` of the `tile` interleaved windows, which share each weight's conversion. */
+/* One output for `count` of the `tile` interleaved windows, which share a weight's conversion. */
 INLINE void weigh_windows(const int8_t *w, const float *windows, isize length, float *out,
                           isize pitch, isize count, const int tile)
 {

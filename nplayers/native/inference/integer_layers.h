@@ -7,7 +7,7 @@
 typedef uint32_t twin __attribute__((may_alias));
 typedef uint16_t half_twin __attribute__((may_alias));
 
-/* A large processor gains little by unrolling these loops, and its sanitizers would take minutes. */
+/* A large processor gains little by unrolling these loops, and sanitizers would take minutes. */
 #if HAS_VECTORS
 #define WHOLLY
 #elif defined(__clang__)
@@ -38,7 +38,8 @@ INLINE uint32_t add_two(uint32_t sum, twin a, twin b)
 
 #define ADD_ONE(halves) \
     (IS_ZERO(sum) ? INSTRUCTION(uint32_t, "smul" halves " %0, %1, %2", "r"(a), "r"(b)) \
-                  : INSTRUCTION(uint32_t, "smla" halves " %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum)))
+                  : INSTRUCTION(uint32_t, "smla" halves " %0, %1, %2, %3", "r"(a), "r"(b), \
+                                "r"(sum)))
 
 INLINE uint32_t add_one(uint32_t sum, twin a, int high_a, twin b, int high_b)
 {
@@ -110,7 +111,8 @@ typedef struct {
     ending end;
 } tiling;
 
-INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const twin *w, const twin *x, isize count)
+INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const twin *w, const twin *x,
+                      isize count)
 {
     WHOLLY for (isize step = 0; step < count; step++, w += t->pairs, x += t->pixels) {
         if (t->pixels == 1) {
@@ -171,9 +173,9 @@ INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *
             const int32_t factor = t->end.adds ? (int32_t)fetch(w + o * constants + 2) : 0;
             WHOLLY for (int p = 0; p < t->pixels; p++) {
                 const uint32_t *const sum = sums[p + o / 2];
-                const int32_t value =
-                    t->narrow ? high_product(o % 2 ? sum[1] - sum[0] : sum[0] << 8, multiplier, offset)
-                              : rescaled((int32_t)sum[o % 2], multiplier, offset);
+                const uint32_t shifted = o % 2 ? sum[1] - sum[0] : sum[0] << 8;
+                const int32_t value = t->narrow ? high_product(shifted, multiplier, offset)
+                                                : rescaled((int32_t)sum[o % 2], multiplier, offset);
                 out[p * t->pitch + o] = ended(&t->end, value, factor, addend, p * t->pitch + o);
             }
         }
@@ -223,7 +225,8 @@ INLINE void gather_windows(const gathering *g, const uint8_t *image, isize pixel
     ROLLED for (; count; count--, windows++) {
         const isize left = x.start + column * x.stride;
         twin *to = windows;
-        if (lies_inside(y, top) && lies_inside(x, left) && x.taps == g->joined && y.taps * run <= 64) {
+        const int is_small = x.taps == g->joined && y.taps * run <= 64;
+        if (is_small && lies_inside(y, top) && lies_inside(x, left)) {
             const uint8_t *const from = image + (top * x.size + left) * g->channels;
             WHOLLY for (isize i = 0; i < y.taps; i++, to += (run + 1) / 2 * g->pixels)
                 widen(from + i * y.dilation * x.size * g->channels, run, to, (int)g->pixels);
