@@ -1,6 +1,7 @@
 """What samples tell about a float graph: the grid of each value, and better weights to round."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from nplayers import runtime as rt
 from nplayers.autograd.backend import Array, Shape
 from nplayers.runtime import Graph, Node, Primitive
 from nplayers.runtime.quantized import rounded_rows, scaled_rows, weight_names
+from nplayers.runtime.shaping import Selection
 
 from .lowering import Grid, fusions, is_pointwise, row_scales, sole_readers, starts_integers
 
@@ -20,9 +22,11 @@ _BATCH_NUMBERS = 1 << 19
 _BIN_SHIFT = 21
 # By how many bins a range may stop short of its extreme.
 _CLIPS_TRIED = 12
-# The room left above the extremes of outputs and of vectors of features. Each of their numbers
-# counts, and the samples show too few of them to have met the largest.
-_HEADROOM = 1.5
+# The room left above the extremes of outputs, and of values with at most so many numbers. Each of
+# those counts, and the samples show too few of them to have met the largest.
+_HEADROOM, _FEW_NUMBERS = 1.5, 1024
+# On its input's own grid a small window's mean is often a tie, and ties all round one way.
+_OFF_TIES = 1.06
 # A channel is amplified at most so many times, as it may be quiet only in these samples.
 _MOST_GAIN = 16
 # Inputs are standardized if one grid would leave a channel fewer than 256 / this many levels.
@@ -77,30 +81,71 @@ def batches(graph: Graph, samples: Array) -> Iterator[Array]:
 def choose_grids(graph: Graph, shape: Shape, seen: list[Statistics]) -> dict[int, Grid]:
     """A grid for each value that is stored and finite.
 
-    Activations after the last weights get none, so that a final sigmoid stays in float.
+    Activations after the last weights get none, so that a final sigmoid stays in float. Nor do the
+    steps from a layer to a divisor or a logarithm, such as a variance, which must not round to 0.
     """
     fused, leads_to_weights = fusions(graph, shape), set[int]()
+    delicate = _before_poles(graph, fused)
     for made, (primitive, inputs) in reversed(list(enumerate(graph.nodes, 1))):
         if made in leads_to_weights or starts_integers(primitive):
             leads_to_weights.update(inputs)
     grids = {}
     for value, (low, high, mean, counts) in enumerate(seen):
         is_late = value not in leads_to_weights
-        if value in fused or not np.isfinite([low, high]).all():
+        if value in fused or value in delicate or not np.isfinite([low, high]).all():
             continue
         if is_late and value and value not in fused.values():
             primitive, inputs = graph.nodes[value - 1]
             if is_pointwise(primitive) and len(inputs) == 1:
                 continue
-        room = _HEADROOM if is_late or mean.ndim == 1 else 1
+        room = _HEADROOM if is_late or mean.size <= _FEW_NUMBERS else 1
         below, above = _ends(counts, may_clip=room == 1)
         if grid := _grid(room * below, room * above):
             grids[value] = grid
+    for made, (pool, (source, *_)) in enumerate(graph.nodes, 1):
+        if isinstance(pool, rt.AveragePool) and made in grids and source in grids:
+            scale = max(grids[made].scale, 2 * grids[source].scale / math.prod(pool.kernel_size))
+            grids[made] = grids[made]._replace(scale=float(np.float32(_OFF_TIES * scale)))
     for value, made in sorted(sole_readers(graph).items(), reverse=True):
         is_joined = isinstance(graph.nodes[made - 1].primitive, rt.Concat)
         if is_joined and value in grids and made in grids:
             grids[value] = grids[made]  # So that joining them is only a copy.
     return grids
+
+
+def _before_poles(graph: Graph, fused: dict[int, int]) -> set[int]:
+    """The values between the layers and a divisor or a logarithm. A mean counts as no layer."""
+    layers, found = set[int](), set[int]()
+    for made, (step, inputs) in reversed(list(enumerate(graph.nodes, 1))):
+        if starts_integers(step) and np.ptp(step.arrays()[0]):
+            layers.add(made)
+        elif made in found or _has_pole(step):
+            found.update(inputs)
+    found -= {graph.nodes[made - 1].inputs[0] for made in layers}
+    for value in sorted(fused):
+        if value in layers:
+            layers.add(fused[value])
+    return found - layers
+
+
+def _has_pole(step: Primitive) -> bool:
+    if not isinstance(step, rt.Elementwise):
+        return False
+    return step.function == "log" or (step.function == "power" and step.parameter < 1)
+
+
+def pixel_grids(graph: Graph, shape: Shape) -> dict[int, Grid]:
+    """The grids of an image and of what only moves or normalizes it, which black and white span."""
+    extremes = {0: np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)])}
+    for made, (step, inputs) in enumerate(graph.nodes, 1):
+        if inputs[0] in extremes and isinstance(step, Selection | rt.Pad | rt.ScaleShift):
+            extremes[made] = step.run(extremes[inputs[0]])
+    ranges = {v: (min(float(x.min()), 0), max(float(x.max()), 0)) for v, x in extremes.items()}
+    return {
+        value: Grid(float(np.float32((high - low) / 255)), round(255 * low / (low - high)))
+        for value, (low, high) in ranges.items()
+        if 1e-30 < high - low < 1e30
+    }
 
 
 def _grid(below: float, above: float) -> Grid | None:

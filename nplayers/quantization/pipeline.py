@@ -21,7 +21,7 @@ from nplayers.runtime.primitive import as_floats
 from nplayers.runtime.quantized import is_quantized, weight_names
 
 from . import calibration
-from .lowering import Grid, starts_integers, to_integers
+from .lowering import starts_integers, to_integers
 
 FEWEST_SAMPLES = 16
 
@@ -36,7 +36,7 @@ FORMS = INTEGER, WEIGHTS, FLOAT = "int8", "int8 weights", "float"
 
 # A margin below this fraction of the usual one is near a tie.
 _NEAR_TIE = 0.25
-# A classifier's margins may be off by twice the tolerance, as only those near 0 matter. But a
+# A classifier's logits may be off by twice the tolerance, as only margins near 0 matter. But a
 # margin counts as at most this many logits: those of training samples flatter the model.
 _WIDEST_MARGIN = 8.0
 # Probabilities nearer than this to 0 or 1 all mean the same.
@@ -132,10 +132,7 @@ class _Choices:
         seen = calibration.observe(graph, x)
         self.grids = calibration.choose_grids(graph, shape, seen)
         if are_pixels:
-            self.grids[0] = Grid(1 / 255, 0)
-            for made, (primitive, inputs) in enumerate(graph.nodes, 1):
-                if inputs == (0,) and isinstance(primitive, rt.Reshape | rt.Transpose):
-                    self.grids[made] = self.grids[0]
+            self.grids |= calibration.pixel_grids(graph, shape)
         shapes = graph.shapes(shape)
         self.layers: dict[int, dict[str, rt.Primitive]] = {}
         for made, (layer, inputs) in enumerate(graph.nodes, 1):
@@ -188,7 +185,8 @@ class _Judge:
             if ((self.expected + errors).argmax(axis=1) != best[:, 1])[is_clear].any():
                 return math.inf
             # The logarithms of small probabilities say nothing of the answer.
-            losses = [_ratio(_rms(changes), 2 * usual), *losses[: self.kind == LOGITS]]
+            largest = losses[0] if self.kind == LOGITS else 0.0
+            losses = [max(_ratio(_rms(changes), usual), largest) / 2]
         elif self.is_regression:  # A target may be small beside another, or beside its own mean.
             spreads = zip(_rms(errors, 0), expected.std(axis=0), strict=True)
             losses += [_ratio(error, spread) for error, spread in spreads if spread]

@@ -31,6 +31,7 @@ def expected(folder):
 
 
 def test_the_artifact_gives_its_outputs(folder, expected, device):
+    device = "cpu" if folder.name == "v3" else device  # That one is int8.
     program = nl.load(folder / "model.h5", device=device)
     np.testing.assert_allclose(program(expected["inputs"]), expected["artifact"], 1e-4, 1e-5)
     assert program.classes == ["ant", "bee", "cicada"]
@@ -61,8 +62,7 @@ def test_the_fixtures_hold_every_kind():
     trees = [description(path) for path in FIXTURES.parent.glob("v*/model.h5")]
     kinds = {node[key] for tree in trees for node, key in places(tree) if key == "kind"}
     assert kinds == {name for name, kind in KINDS.items() if kind.version <= RELEASED}
-    int8 = {name for name, kind in KINDS.items() if kind.version == 3}  # See test_quantized.py.
-    assert kinds | set(EXAMPLES) | int8 == set(KINDS)
+    assert kinds | set(EXAMPLES) == set(KINDS)
     assert hdf5.FORMAT_VERSION - RELEASED in (0, 1)
 
 

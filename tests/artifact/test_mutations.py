@@ -32,7 +32,10 @@ def mutated(data, rng):
     return data
 
 
-@pytest.fixture(params=[tampering.SAMPLES, tampering.GRAPH_SAMPLES], ids=["chains", "graphs"])
+@pytest.fixture(
+    params=[tampering.SAMPLES, tampering.GRAPH_SAMPLES, tampering.INT8_SAMPLES],
+    ids=["chains", "graphs", "int8"],
+)
 def samples(request):
     return request.param
 

@@ -11,6 +11,7 @@ import numpy as np
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "v1"
 SAMPLES = {"artifact": FIXTURES / "model.h5", "checkpoint": FIXTURES / "checkpoint.h5"}
 GRAPH_SAMPLES = {kind: FIXTURES.with_name("v2") / path.name for kind, path in SAMPLES.items()}
+INT8_SAMPLES = {kind: FIXTURES.with_name("v3") / path.name for kind, path in SAMPLES.items()}
 
 
 def copy_sample(kind, path):

@@ -1,0 +1,61 @@
+"""`nplayers quantize`, from a run or from flags, and the other commands on its result."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nplayers as nl
+from nplayers.cli import main
+from nplayers.training import quantizing
+
+
+@pytest.fixture(autouse=True)
+def run(tmp_path, monkeypatch, rng):
+    """A run on a table with gaps and categories."""
+    monkeypatch.chdir(tmp_path)
+    rows = ["size,weight,color,kind"]
+    for size, weight in rng.normal((5, 900), (1, 200), (300, 2)):
+        color, shown = rng.choice(["red", "green", "blue"]), "" if weight < 700 else f"{weight:.1f}"
+        rows.append(f"{size:.3f},{shown},{color},{'ab'[int(size + (color == 'red') > 5.3)]}")
+    Path("rows.csv").write_text("\n".join(rows))
+    flags = ["--data", "rows.csv", "--target", "kind", "--epochs", "8", "--engine", "numpy"]
+    assert main(["train", "--out", "run", "--quiet", *flags]) == 0
+
+
+def test_a_run_is_quantized_on_its_own_training_rows(capsys, monkeypatch):
+    seen = []
+    monkeypatch.setattr(quantizing, "quantize", lambda p, x: seen.append(x) or nl.quantize(p, x))
+    assert main(["quantize", "run/model.h5", "run/small.h5"]) == 0
+    printed = capsys.readouterr().out
+    assert all(title in printed for title in ("accuracy", "file, bytes", "RAM in C"))
+    program, small = nl.load("run/model.h5"), nl.load("run/small.h5")
+    test = nl.datasets.load("table", "rows.csv", "test", like=program)
+    assert not {row.tobytes() for row in test.images} & {row.tobytes() for row in seen[0].images}
+    assert np.isnan(test.images).any()
+    assert small.report["quantization"]["layers"]["int8"]
+    assert np.abs(small(test.images) - program(test.images)).max() < 0.1
+    assert main(["predict", "run/small.h5", "rows.csv"]) == 0
+    assert main(["evaluate", "run/small.h5", "--data", "rows.csv"]) == 0
+    assert main(["inspect", "run/small.h5"]) == 0
+
+
+def test_samples_without_labels_and_what_is_refused(capsys):
+    shutil.copy("run/model.h5", "alone.h5")
+    np.save("x.npy", nl.datasets.load("table", "rows.csv", like=nl.load("alone.h5")).images)
+    assert main(["quantize", "alone.h5", "small.h5", "--data", "x.npy"]) == 0
+    assert "no score" in capsys.readouterr().err
+    for name in "rows-train.csv", "rows-test.csv":
+        shutil.copy("rows.csv", name)
+    for arguments, message in [
+        ("alone.h5 out.h5", "--data PATH"),
+        ("alone.h5 out.h5 --data rows-test.csv", "is a test set"),
+        ("small.h5 out.h5 --data x.npy", "quantized already"),
+        ("run/model.h5 run/model.h5", "another name"),
+        ("run/model.h5 run/checkpoint.h5", "checkpoint"),
+        ("run/model.h5 out.c", "writes an artifact"),
+    ]:
+        assert main(["quantize", *arguments.split()]) == 1
+        assert message in capsys.readouterr().err
+    assert not Path("out.h5").exists()
