@@ -13,6 +13,7 @@ import numpy as np
 
 from nplayers.autograd.backend import (
     Array,
+    DeviceError,
     Shape,
     array_module,
     device_of,
@@ -78,13 +79,15 @@ class Program:
         self.output_shape = given.output_shape(self.input_shape)
         flat = Graph.of([given])
         integer_values(flat)
-        if (self.dtype, self.device) != (np.float32, "cpu") and is_quantized(
-            flat, self.input_shape
-        ):
-            raise ValueError(
-                "a quantized program runs on the CPU, and takes and gives float32: for a GPU or "
-                "for float64, use the program that it was made from"
-            )
+        is_plain = self.dtype == np.float32 and self.device == "cpu"
+        if not is_plain and is_quantized(flat, self.input_shape):
+            if self.dtype != np.float32:
+                raise ValueError("a quantized program takes and gives float32, not float64")
+            if device != "auto":
+                raise DeviceError(
+                    "a quantized program runs on the CPU: for a GPU, use the float one"
+                )
+            self.device = "cpu"
         flat = _adopted(flat, self.dtype, self.device)
         self.graph = as_stored(flat, self.input_shape)
         report = dict(report or {})
@@ -258,7 +261,8 @@ def load(
     path: str | os.PathLike[str], device: str = "cpu", limits: hdf5.Limits | None = None
 ) -> Program:
     """Read an artifact. One that is damaged, foreign or over `limits` raises ArtifactError."""
-    device, limits = resolve_device(device), limits or hdf5.Limits()
+    resolve_device(device)  # A missing GPU is no fault of the file.
+    limits = limits or hdf5.Limits()
     tree = hdf5.read(path, "artifact", limits)
     try:
         if "stages" not in tree:

@@ -63,6 +63,13 @@ def test_a_float_layer_stores_int8_weights(rng, tmp_path):
     np.testing.assert_allclose(program(x), x @ rounded.T, atol=1e-4)
 
 
+def test_it_runs_on_the_cpu_where_there_is_a_gpu(stand_in, tmp_path):
+    random_program(0).save(tmp_path / "model.h5")
+    assert nl.load(tmp_path / "model.h5", device="auto").device == "cpu"
+    with pytest.raises(nl.DeviceError, match="runs on the CPU"):
+        nl.load(tmp_path / "model.h5", device="cuda")
+
+
 def _dense(weight, multiplier=1, offset=0):
     return rt.IntegerDense(np.int8([weight]), np.int32([multiplier]), np.int32([offset]))
 
