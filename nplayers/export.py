@@ -56,7 +56,8 @@ _RAW_MACROS = """\
 """
 _RAW_FUNCTION = """
 /* The same, for a sample that you have put at byte {macro}_RAW_OFFSET of the workspace, which the
- * call may overwrite. It is {sample}. */
+ * call may overwrite.
+ * It is {sample}. */
 void {name}_run_raw(float *output, void *workspace);
 """
 
@@ -78,7 +79,9 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     generated = _generate(program, compact)
     check_float32(program)
     with writing(header, "c") as new_header, writing(source, "c") as new_source:
-        new_header.write_text(_header(program, name, generated), encoding="ascii", newline="\n")
+        new_header.write_text(
+            _header(program, name, generated, compact), encoding="ascii", newline="\n"
+        )
         with new_source.open("w", encoding="utf-8", newline="\n") as stream:
             stream.write(f'{C_MARK} {name}.h says how to use it. */\n\n#include "{name}.h"\n\n')
             stream.writelines(generated.text(f"{name}_run"))
@@ -90,10 +93,22 @@ def c_memory(program: Program, compact: bool = True) -> tuple[int, int]:
     Code and stack come on top. Too large a program raises ValueError.
     """
     generated = _generate(program, compact)
-    floats = math.prod(program.output_shape) + (
-        0 if generated.raw else math.prod(program.input_shape)
-    )
-    return generated.weight_bytes, generated.workspace_bytes + 4 * floats
+    return generated.weight_bytes, _ram(program, generated)
+
+
+def describe_memory(program: Program, compact: bool) -> str:
+    """The same in words. For a microcontroller, the flash includes an estimate of the code."""
+    generated = _generate(program, compact)
+    flash = f"{generated.weight_bytes:,} bytes of weights"
+    if compact:
+        total = (generated.weight_bytes + generated.code_bytes) / 1000
+        flash = f"about {total:,.0f} kB of flash ({flash}, and the code)"
+    return f"{flash}; {_ram(program, generated):,} bytes of RAM, besides the stack"
+
+
+def _ram(program: Program, generated: codegen.CSource) -> int:
+    inputs = 0 if generated.raw else math.prod(program.input_shape)
+    return generated.workspace_bytes + 4 * (inputs + math.prod(program.output_shape))
 
 
 def _generate(program: Program, compact: bool) -> codegen.CSource:
@@ -119,8 +134,8 @@ def _name(path: Path) -> str:
     return name
 
 
-def _header(program: Program, name: str, generated: codegen.CSource) -> str:
-    macro = name.upper()
+def _header(program: Program, name: str, generated: codegen.CSource, compact: bool) -> str:
+    macro, flags = name.upper(), "-O2, your processor's -mcpu," if compact else "-O3 -march=native"
     lists = {"CLASS": program.classes, "COLUMN": program.trained_on.columns}
     lists |= {f"CATEGORIES_{n}": names for n, names in program.trained_on.categories.items()}
     categories = f"{macro}_CATEGORIES_<column>_NAMES"
@@ -131,7 +146,7 @@ def _header(program: Program, name: str, generated: codegen.CSource) -> str:
         f"The output has shape {program.output_shape}, in C order. {output_note(program)}",
         f"The weights take {generated.weight_bytes:,} bytes of constant memory. An optimised build "
         f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
-        "-O3 -march=native -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
+        f"{flags} -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
     ]
     # A flag that was broken at a hyphen could not be copied.
     comment = textwrap.TextWrapper(99, " * ", " * ", break_on_hyphens=False)

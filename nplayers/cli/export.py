@@ -17,7 +17,7 @@ import h5py
 
 from nplayers.artifact import load
 from nplayers.artifact.instructions import instructions
-from nplayers.export import c_memory, to_c, to_onnx
+from nplayers.export import describe_memory, to_c, to_onnx
 from nplayers.files import printable
 
 from .arguments import check_suffix
@@ -44,9 +44,7 @@ def run(args: argparse.Namespace) -> None:
         to_c(program, args.out, args.compact)
         header = printable(args.out.with_suffix(".h"))
         print(f"saved {out} ({args.out.stat().st_size:,} bytes) and {header}")
-        flash, ram = c_memory(program, args.compact)
-        print(f"flash: {flash:,} bytes of weights, besides the code")
-        print(f"RAM: {ram:,} bytes for the workspace, the sample and the output, besides the stack")
+        print(f"It needs {describe_memory(program, args.compact)}.")
         print(f"Call {args.out.stem}_run(input, output, workspace); the header says how.")
         return
     check_suffix(args.out, [".onnx"], "the formats are ONNX (.onnx) and C (.c)")

@@ -12,7 +12,7 @@ import argparse
 from pathlib import Path
 
 from nplayers.artifact import Program, load
-from nplayers.export import c_memory
+from nplayers.export import describe_memory
 from nplayers.files import printable
 
 
@@ -35,8 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _memory_in_c(program: Program) -> str:
     try:
-        fast, compact = (c_memory(program, each) for each in (False, True))
+        fast, compact = (describe_memory(program, each) for each in (False, True))
     except ValueError as error:
         return f"in C: {error}"
-    line = "in C: {:,} bytes of weights in flash, {:,} of RAM".format(*fast)
-    return line if compact == fast else "{}; with --compact, {:,} and {:,}".format(line, *compact)
+    return f"in C: {fast}\nwith --compact: {compact}"

@@ -47,6 +47,9 @@ typedef __CHAR32_TYPE__ character;
 MOST_WEIGHTS = 1 << 25
 """The numbers in a program beyond which its C would outgrow a compiler's memory."""
 
+# The usual bytes of a specialized function and of a header's kernels, from GCC with -O2.
+_LAYER_CODE, _HEADER_CODE = 650, 1200
+
 # Sizes in C are ptrdiff_t, which has 32 bits on small processors.
 _MOST_WORKSPACE_BYTES = (1 << 31) - 1
 # A group of samples shares one reading of a block's Q, but their workspaces should stay in a cache.
@@ -88,6 +91,7 @@ class CSource:
 
     Attributes:
         weight_bytes, workspace_bytes: The constant and the working memory that it needs.
+        code_bytes: An estimate of its compact code for a Cortex-M4.
         raw: The offset and the size in bytes of `run_raw`'s sample, if there is that function.
     """
 
@@ -112,6 +116,9 @@ class CSource:
         structs = (a for call in calls for a in call.arguments if isinstance(a, Struct))
         self._structs = {struct: f"step_{number}" for number, struct in enumerate(structs)}
         self.weight_bytes = sum(buffer.bytes for _, buffer in self._arrays.values())
+        self.code_bytes = _LAYER_CODE * len(schedule.specialized) + _HEADER_CODE * len(
+            schedule.headers
+        )
         if self.workspace_bytes > _MOST_WORKSPACE_BYTES:
             raise ValueError(
                 f"this model needs a workspace of {self.workspace_bytes:,} bytes in C, over the "

@@ -260,13 +260,14 @@ def test_layers_work_in_place():
 def test_export_and_inspect_print_the_flash_and_the_ram(classifier, tmp_path, capsys):
     classifier[0].save(model := tmp_path / "small.h5")
     main(["export", str(model), str(tmp_path / "net.c"), "--compact"])
-    flash, ram = re.findall(r"^(?:flash|RAM): ([\d,]+) bytes", capsys.readouterr().out, re.M)
+    pattern = r"about (\d+) kB of flash \(([\d,]+) bytes of weights.*; ([\d,]+) bytes of RAM"
+    printed = re.search(pattern, capsys.readouterr().out)
+    flash, weights, ram = (int(each.replace(",", "")) for each in printed.groups())
     header = (tmp_path / "net.h").read_text()
-    workspace = int(re.search(r"NET_WORKSPACE_BYTES (\d+)", header)[1])
-    assert ram == f"{workspace + 4 * 30:,}"
-    assert 288 * 30 < int(flash.replace(",", "")) < 1.3 * 288 * 30
+    assert ram == int(re.search(r"NET_WORKSPACE_BYTES (\d+)", header)[1]) + 4 * 30
+    assert 288 * 30 < weights < min(1.3 * 288 * 30, 1000 * flash)
     main(["inspect", str(model)])
-    assert re.search(f"in C: .*{flash}.* {ram}", capsys.readouterr().out)
+    assert printed[0] in capsys.readouterr().out
 
 
 @pytest.mark.toolchains
