@@ -65,7 +65,10 @@ def quantize(program: Program, samples: Any) -> Program:
     if are_bytes and info.dtype is None:
         info = dataclasses.replace(info, dtype="uint8")
     held_out, x = np.split(x, [len(x) // 3])
-    judge = _Judge(graph, held_out, info)
+    # An imported file does not say that it classifies, but data with a class for each output does.
+    fits = isinstance(samples, Dataset) and (len(samples.classes),) == program.output_shape
+    task = info.task or (samples.task if fits else None)
+    judge = _Judge(graph, held_out, dataclasses.replace(info, task=task))
     choices = _Choices(graph, x, info.takes_pixels and 0 <= x.min() <= x.max() <= 1)
     forms, found, loss = _search(choices, judge)
     if not is_quantized(found, shape):
