@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import statistics
 import unicodedata
@@ -23,6 +24,7 @@ MISSING = frozenset(
 
 # Among text, these are more often a category: a garage of the type None, or a minus beside a plus.
 _NO_NAME = MISSING - {"None", "none", "-", "--", "na"}
+_NO_NUMBER = {*map(str.lower, MISSING), "unknown", "missing"}
 
 TRUTHS = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"), 1),
@@ -31,7 +33,7 @@ TRUTHS = {
 """Truth values, which a spreadsheet saves in its own language."""
 
 _LARGEST = float(np.finfo(np.float32).max)
-# Cells with a point or a comma, in each column, from which the decimal mark is told.
+# The cells of a column from which its decimal mark, its unit or its kind is told.
 _SAMPLED_CELLS = 200
 
 
@@ -49,6 +51,7 @@ _AMOUNT = re.compile(rf"(?!\d+\.[A-Za-z])[-(<>~]?\s?{_EITHER}\s?[^\d\s]{{0,6}}")
 _WITH_UNIT = re.compile(rf"{_EITHER}\s?(?P<unit>(?:[^\W\d]|°)[^\d\s]{{0,5}})")
 
 _MOMENT = re.compile(
+    r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? )?"
     r"(?P<day>.{5,30}?)(?:(?:T|,? +)(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))?"
     r" ?(?P<half>[AaPp][Mm])?(?: ?(?:UTC|GMT|Z))?)?"
 )
@@ -146,7 +149,7 @@ class Numerals:
     def _value(self, cell: str) -> float:
         mark, cell = self.decimal or ".", cell.replace("．", ".")
         if not _NUMERALS[mark].fullmatch(cell):
-            return np.nan if cell in MISSING else TRUTHS.get(cell.lower(), np.inf)
+            return np.nan if cell.lower() in _NO_NUMBER else TRUTHS.get(cell.lower(), np.inf)
         plain = re.sub(rf"[^-+\deE{mark}]", "", cell.replace("−", "-")).replace(",", ".")
         return float(plain) / (100 if cell.endswith("%") else 1)
 
@@ -260,23 +263,31 @@ class Column:
         """Days since 1970, if these are dates. With `only_order`, any that sort as they do."""
         cells, codes = self.coded()
         present = [cell for cell in cells if cell not in MISSING]
-        if not (readings := _readings(present)):
+        if not (readings := _readings(present)) and are_dates(sample_of(present)):
+            present = [cell for cell in present if _readings([cell])]  # the others count as missing
+            readings = _readings(present)
+        if not readings:
             return None
         first, *others = (np.argsort(r, kind="stable") if only_order else r for r in readings)
         if any(not np.array_equal(first, other) for other in others):
             raise ValueError(
                 f"{self.numerals.source}: the dates of {self.name!r}, such as {present[0]}, may "
-                "start with the day or with the month: write them as 2024-12-31, or leave them out "
-                f"with --ignore {self.name} --split-by random"
+                "start with the day or with the month: write them as 2024-12-31, or if the "
+                "order of time does not matter, give --split-by random"
             )
-        days = np.full(len(cells), np.nan)
-        days[[cell not in MISSING for cell in cells]] = readings[0]
-        return days[codes]
+        days = dict(zip(present, readings[0].tolist(), strict=True))
+        return np.array([days.get(cell, np.nan) for cell in cells])[codes]
+
+
+def sample_of(cells: Collection[str]) -> list[str]:
+    """A few of the distinct cells, whatever the order of the rows."""
+    return sorted(cells)[:: len(cells) // _SAMPLED_CELLS + 1]
 
 
 def are_dates(cells: Sequence[str]) -> bool:
-    """Whether all these cells are dates, with or without a time of day."""
-    return bool(_readings(cells))
+    """Whether nine in ten of these cells are dates, with or without a time of day."""
+    others = (cell for cell in cells if not _readings([cell]))
+    return bool(cells) and not any(itertools.islice(others, len(cells) // 10, None))
 
 
 def _readings(cells: Sequence[str]) -> list[NDArray[np.float64]]:
@@ -306,6 +317,9 @@ def _readings(cells: Sequence[str]) -> list[NDArray[np.float64]]:
 
 
 def _seconds_at(form: str, day: str) -> float:
+    if re.fullmatch(r"\d+\.\d+\.\d+", day) and len(day) < len("01.01.24"):
+        raise ValueError("this is a version's number")
+    day = re.sub(r"(?<=\d{4})[- ]?Q([1-4])$", lambda found: f" {3 * int(found[1]) - 2}", day)
     return datetime.strptime(re.sub(r"[-/., ]+", " ", day), form).replace(tzinfo=UTC).timestamp()
 
 

@@ -1,9 +1,10 @@
 """Each column's role: a target, an input, what splits the rows, or nothing."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from ..paths import IMAGE_SUFFIXES, SPLIT_NAMES, as_names, words
 from ..splits import BY_POSITION
 from ..statistics import listed
-from .cells import MISSING, Column, are_dates, holds_numbers, is_amount, is_numeral
+from .cells import MISSING, Column, are_dates, holds_numbers, is_amount, is_numeral, sample_of
 from .sheet import TARGET_NAMES, Sheet, Table
 
 # These match a name's words, in lower case and with nothing between them.
@@ -29,9 +30,11 @@ _PERIOD = re.compile("t|.*(time|timestamp|date|year|quarter|month|week|day|hour|
 _MIN_VALUES = 10
 _MIN_YEARS, _MIN_SUBJECTS, _MIN_IN_RECORDING = 5, 3, 2
 # A column that mixes words with more distinct numbers than this is one of numbers, with faults.
-_MAX_LEVELS, _MAX_FAULTS = 20, 5
+_MAX_LEVELS, _MAX_UNITS = 20, 6
 # With fewer rows for each value, a column may match the target by chance.
 _MIN_ROWS_PER_VALUE = 10
+
+_Kind: TypeAlias = Literal["whole", "fractions", "amounts", "dates", "text"]
 
 
 @dataclass
@@ -48,6 +51,11 @@ class Choices:
             setattr(self, name, as_names(getattr(self, name)))
 
     @property
+    def names_columns(self) -> bool:
+        """Whether any column is named."""
+        return bool(self.ignore or self.include or self.categorical or self.split_column)
+
+    @property
     def split_column(self) -> str | None:
         """The column that `split_by` names, if it names one."""
         return None if self.split_by in (None, "random", BY_POSITION) else str(self.split_by)
@@ -57,11 +65,11 @@ class _Content(NamedTuple):
     """What a column holds.
 
     Attributes:
-        kind: "faulty" is numbers among which some cells are none.
+        kind: "amounts" are numbers with a unit, or with some cells that are no numbers.
         first: Where it starts, if it is a counter: consecutive whole numbers, each once.
     """
 
-    kind: Literal["whole", "fractions", "faulty", "dates", "text"]
+    kind: _Kind
     distinct: int
     filled: int
     rows: int
@@ -119,7 +127,11 @@ def split_column(sheet: Sheet) -> int | None:
         values = {cell.lower() for cell in sheet.first_cells(column)}
         is_called_so = {"split", "set", "subset", "partition"}.intersection(words(name))
         known = values & SPLIT_NAMES.keys()
-        if (known and is_called_so) or (known == values and len(values) > 1):
+        if known and sheet.columns:
+            values = {cell.lower() for cell in sheet.columns[column].coded().names} - MISSING
+            known = values & SPLIT_NAMES.keys()
+        is_stated = known == values or not known.isdisjoint({"train", "training"})
+        if (known and is_called_so and is_stated) or (known == values and len(values) > 1):
             return column
     return None
 
@@ -228,9 +240,14 @@ def division(table: Table, roles: Roles, choices: Choices) -> Division:
         return Division(choices.split_by)
     column = table.columns[roles.time]
     times = column.values()
-    if np.isinf(times).any() and (days := column.days(only_order=True)) is not None:
-        return Division(column.name, times=days)
-    return Division(column.name, times=column.numbers(gaps=True))
+    if not np.isinf(times).any():
+        return Division(column.name, times=times)
+    if (days := column.days(only_order=True)) is None:
+        raise ValueError(
+            f"{table.source}: the dates of {column.name!r} are not all in one known format: write "
+            "them as 2024-12-31, or if the order of time does not matter, give --split-by random"
+        )
+    return Division(column.name, times=days)
 
 
 def joined_division(parts: Sequence[Division]) -> Division:
@@ -243,48 +260,51 @@ def joined_division(parts: Sequence[Division]) -> Division:
 
 def _content(column: Column) -> _Content:
     values = column.values()
-    if np.isinf(values).any():
+    distinct = np.unique(values[values == values])
+    # Text is infinite here. And beyond 2 ** 53, floats do not tell ids apart.
+    if (np.abs(distinct) >= 2**53).any():
         counts = column.coded().counts()
         cells = [cell for cell in counts if cell not in MISSING]
         filled = sum(counts[cell] for cell in cells)
-        kind: Any = "dates" if are_dates(cells) else _text_kind(cells, filled)
-        return _Content(kind, len(cells), filled, len(values))
-    distinct, filled = np.unique(values[values == values]), int((values == values).sum())
-    if not filled or (distinct % 1).any():
-        return _Content("fractions", len(distinct), filled, len(values))
-    if 1900_01_01 <= distinct[0] <= distinct[-1] <= 2100_12_31 and are_dates(
-        [f"{value:.0f}" for value in distinct]
-    ):
-        kind = "dates" if len(distinct) >= _MIN_VALUES else "whole"
-        return _Content(kind, len(distinct), filled, len(values))
-    is_counter = distinct[-1] - distinct[0] + 1 == len(distinct) == filled >= _MIN_VALUES
-    return _Content(
-        "whole", len(distinct), filled, len(values), distinct[0] if is_counter else None
-    )
+        return _Content(_kind_of_text(cells, filled), len(cells), filled, len(values))
+    filled, first = int((values == values).sum()), None
+    kind: _Kind = "fractions" if not filled or (distinct % 1).any() else "whole"
+    if kind == "whole" and len(distinct) >= _MIN_VALUES:
+        is_in_range = 1900_01_01 <= distinct[0] <= distinct[-1] <= 2100_12_31
+        if is_in_range and are_dates(sample_of([f"{value:.0f}" for value in distinct])):
+            kind = "dates"
+        elif distinct[-1] - distinct[0] + 1 == len(distinct) == filled:
+            first = distinct[0]
+    return _Content(kind, len(distinct), filled, len(values), first)
 
 
-def _text_kind(cells: list[str], filled: int) -> str:
-    """Many amounts with few kinds of other text are "faulty". 1 min and 15 min are categories."""
-    is_varied = len(cells) > min(_MAX_LEVELS, filled // 2)
-    amounts = sum(is_amount(cell) and not cell.isalpha() for cell in cells) if is_varied else 0
-    if 2 * amounts < len(cells):
+def _kind_of_text(cells: list[str], filled: int) -> _Kind:
+    """Many amounts with few kinds of other text are meant as numbers. 1 min and 15 min are not."""
+    some = sample_of(cells)
+    if all(map(is_numeral, cells)):
+        return "whole" if all(map(str.isdecimal, some)) else "fractions"
+    if are_dates(some):
+        return "dates"
+    amounts = sum(is_amount(cell) and not cell.isalpha() for cell in some)
+    if len(cells) <= min(_MAX_LEVELS, filled // 2) or 2 * amounts < len(some):
         return "text"
-    faults = {re.sub(r"[-\d.,\s]", "", cell) for cell in cells if not is_numeral(cell)}
-    return "faulty" if len(faults) <= max(_MAX_FAULTS, amounts // 100) else "text"
+    units = Counter(re.sub(r"[-\d.,\s]", "", cell) for cell in some)
+    is_uniform = 4 * max(units.values()) >= 3 * len(some) or 2 * len(cells) > filled
+    return "amounts" if is_uniform and len(units) <= _MAX_UNITS else "text"
 
 
 def _role(name: list[str], content: _Content, is_recording: bool) -> _Role:
     """The role of a column whose name has these words. The first case that fits decides."""
     kind, distinct, filled, rows, first = content
     joined, last = "".join(name), "".join(name[-1:])
-    is_whole, is_label = kind == "whole", kind in ("whole", "text", "faulty")
+    is_whole, is_label = kind == "whole", kind in ("whole", "text", "amounts")
     is_subject, is_id = (
         bool(_SUBJECT.fullmatch(joined)),
         last == "id" or bool(_ID.fullmatch(joined)),
     )
     is_birth = bool(_BIRTH.fullmatch(joined))
     is_stamp = joined.endswith("timestamp") and kind == "fractions"
-    is_date = kind == "dates" or is_stamp or (is_whole and last in ("date", "timestamp"))
+    is_date = kind == "dates" or is_stamp or (is_label and last in ("date", "timestamp"))
     if not filled:
         return _Role("left out", "empty")
     if is_date and is_birth:

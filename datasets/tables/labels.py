@@ -87,6 +87,8 @@ class TargetReader:
         if self.task == "regression":
             values = np.concatenate(self._values)
             present = np.asarray(~np.isnan(values).any(axis=1))
+            if not present.any():
+                raise ValueError(f"no row has a value of {' and '.join(self._names)} to predict")
             return Targets(
                 np.nan_to_num(values), self._names[: values.shape[1]], self.task
             ), present

@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,18 @@ from .labels import TargetReader
 from .rows import Dialect
 from .schema import Inputs, Schema, check_precision, learnable_categories, recoded, with_categories
 from .sheet import Sheet
-from .signals import Signal, is_plainly_ucr, read_ts, read_ucr, stacked, window_targets, windows
+from .signals import (
+    Signal,
+    first_ts_steps,
+    is_plainly_ucr,
+    read_ts,
+    read_ucr,
+    stacked,
+    window_targets,
+    windows,
+)
+
+_FILES = "a .csv, .tsv, .ts, .arff or .xlsx file"
 
 
 def table_splits(
@@ -49,7 +60,7 @@ def table_splits(
     sheet: str | None = None,
 ) -> Callable[[str], Dataset]:
     """Reads each split of a table, of signals, or of a recording that is cut into windows."""
-    given = table_file(existing(root, "a .csv, .tsv, .ts or .xlsx file"))
+    given = table_file(existing(root, _FILES))
     schema = Schema.stored_in(like.preprocessing if like else None)
     schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
     schema.set_window(window, hop)
@@ -85,6 +96,32 @@ def table_splits(
         return with_categories(dataset, schema.categories or learnable_categories(train))
 
     return read
+
+
+def signal_steps(root: Root, options: Mapping[str, Any]) -> int:
+    """About how long the signals are that `table_splits` would give, or 0 if it gives rows.
+
+    Only the first lines are read.
+    """
+    path = table_file(existing(root, _FILES))
+    schema = Schema(targets=as_names(options.get("target") or ()))
+    dialect = Dialect(*map(options.get, ("encoding", "decimal", "sheet")))
+    if options.get("window"):
+        return int(options["window"])
+    if path.suffix.lower() == ".ts":
+        return first_ts_steps(path, dialect.encoding)
+    choices = Choices(*(options.get(key) or () for key in ("ignore", "include", "categorical")))
+    choices.split_by = options.get("split_by")
+    with schema.open(path, dialect) as sheet:
+        return (len(sheet.names) - 1) * _holds_signals(sheet, schema, choices)
+
+
+def _holds_signals(sheet: Sheet, schema: Schema, choices: Choices, is_known: bool = False) -> bool:
+    """Whether each row is a label and then a signal. With `is_known`, another file's were."""
+    if sheet.has_header or schema.columns or schema.window or choices.names_columns:
+        return False
+    named = [sheet.find(name) for name in schema.targets]
+    return named in ([], [0]) and (is_known or is_plainly_ucr(sheet, bool(named)))
 
 
 def table_file(given: Path) -> Path:
@@ -181,10 +218,8 @@ class _Reader:
     def _parse(self, path: Path, targets: TargetReader, is_first: bool) -> _Content | None:
         """A file's content, or None for one without targets. Its own are added to `targets`."""
         schema, choices = self.schema, self.choices
-        names_columns = bool(choices.ignore or choices.include or choices.categorical)
-        names_columns |= bool(schema.window or choices.split_column)
         if path.suffix.lower() == ".ts":
-            if schema.targets or names_columns:
+            if schema.targets or schema.window or choices.names_columns:
                 raise ValueError(
                     f"{path} holds whole signals with their labels: --target, --ignore, --window "
                     "and the like are for tables with columns"
@@ -192,15 +227,10 @@ class _Reader:
             signals = read_ts(path, self.dialect.encoding, targets)
             return _Content(path, signals, Division(choices.split_by))
         with schema.open(path, self.dialect) as sheet:
-            if not (sheet.has_header or schema.columns or names_columns):
-                named = [sheet.find(name) for name in schema.targets]
-                is_known = schema.length is not None or not is_first
-                if named in ([], [0]) and (is_known or is_plainly_ucr(sheet, bool(named))):
-                    note = "no header: column 1 is the target, and the rest of a row a signal"
-                    self.notes += [*sheet.notes, note]
-                    return _Content(
-                        path, read_ucr(sheet, True, targets), Division(choices.split_by)
-                    )
+            if _holds_signals(sheet, schema, choices, schema.length is not None or not is_first):
+                note = "no header: column 1 is the target, and the rest of a row a signal"
+                self.notes += [*sheet.notes, note]
+                return _Content(path, read_ucr(sheet, True, targets), Division(choices.split_by))
             if not is_first and _lacks_targets(sheet, schema):
                 return None
             chosen = choose_targets(sheet, schema.targets, range(len(sheet.names)))

@@ -284,8 +284,8 @@ def _read_unlabelled(
     if inputs is None:
         inputs = _unnamed_inputs(sheet, math.prod(shape))
     sheet.settle_decimal(schema.numeric(inputs))
-    if schema.categories is not None and not schema.window:
-        sheet.leave_out_sums(schema.numeric(inputs), [-1])
+    for row in sheet.unit_rows:
+        warnings.warn(f"{path}: row {row} holds no number, and is taken for units", stacklevel=2)
     return recoded(schema.read(sheet, inputs), schema.categories)
 
 

@@ -123,7 +123,7 @@ class Sheet(Table):
             raise ValueError(f"{path} is empty")
         plain = [cells for _, cells in head if not _is_remark(cells)] or [head[-1][1]]
         self._usual_length = max(statistics.multimode(map(len, plain)))
-        self._starts_with_numbers = holds_numbers(_present(plain, 0))
+        self._starts_with_numbers = holds_numbers([c for c in _present(plain, 0) if c[0] != "#"])
         comments = [row for row in head if self._is_comment(row[1])]
         head = [row for row in head if not self._is_comment(row[1])]
         cells = [cells for _, cells in head]
@@ -138,8 +138,10 @@ class Sheet(Table):
         header = self._header or _commented_header(above, width, expected)
         super().__init__(str(path), self._named(header) if header else [""] * width, bool(header))
         self.categorical = {i for i, kind in enumerate((rows.declared or {}).values()) if kind}
+        self.unit_rows = list[int]()
         while self._header and _holds_units([cells for _, cells in self.head]):
-            self.notes.append(f"{path.name}: row {self.head.pop(0)[0]} is passed over as units")
+            self.unit_rows.append(self.head.pop(0)[0])
+            self.notes.append(f"{path.name}: row {self.unit_rows[-1]} is passed over as units")
         if start:
             self.notes.append(f"{path.name}: the table starts in row {head[start][0]}")
         self._sample = [
@@ -152,7 +154,8 @@ class Sheet(Table):
             return False
         if _is_remark(cells) or len(cells) != self._usual_length or _filled(cells) == 1:
             return True
-        return self._starts_with_numbers and is_numeral(cells[0][1:].strip())
+        is_error = cells[0] in MISSING or cells[0].endswith(("!", "?"))  # as in a spreadsheet
+        return self._starts_with_numbers and not is_error
 
     def _named(self, header: list[str]) -> list[str]:
         """The header, with a cell for the rows' names where R has left that out."""
@@ -176,8 +179,10 @@ class Sheet(Table):
     def rows(self) -> Iterator[Row]:
         """Every row of data, but for closing ones of totals or remarks."""
         waiting = deque[Row]()
+        # Files that were joined repeat their header, but a row may equal one of numbers.
+        header = None if holds_numbers(self._header or ()) else self._header
         for row in itertools.chain(self.head, self._rest):
-            if row[1] != self._header and not self._is_comment(row[1]):
+            if row[1] != header and not self._is_comment(row[1]):
                 waiting.append(row)
                 if len(waiting) > _MAX_CLOSING_ROWS:
                     yield waiting.popleft()
@@ -192,9 +197,8 @@ class Sheet(Table):
         for row, last in reversed(rows[-_MAX_CLOSING_ROWS:]):
             column, word = next((i, cell.strip()) for i, cell in enumerate(last) if cell.strip())
             others = _present([cells for number, cells in self.head if number != row], column)
-            is_remark = (
-                _filled(last) == 1 and len(self.names) > 2 and (" " in word or word == "```")
-            )
+            is_alone = column == 0 and _filled(last) == 1 and len(self.names) > 2
+            is_remark = is_alone and (" " in word or word == "```")
             is_closing = is_remark or _TOTALS.fullmatch(spelling(word))
             if row == self.head[0][0] or word in others or not is_closing:
                 break
@@ -242,10 +246,10 @@ class Sheet(Table):
         numeric = (index for index, cells in first.items() if not cells or holds_numbers(cells))
         self.numerals.observe(self.columns[index].blocks() for index in numeric)
 
-    def leave_out_sums(self, columns: Iterable[int], ends: Iterable[int] = (-1, 0)) -> None:
+    def leave_out_sums(self, columns: Iterable[int]) -> None:
         """Leave out the row at either end if most of its numbers sum or average the others."""
         chosen = [self.columns[index] for index in columns]
-        for end in ends:
+        for end in (-1, 0):
             if any(map(functools.partial(_may_be_sum, end), chosen)) and _is_sum(end, chosen):
                 where = chosen[0].place(end).partition(",")[0]
                 message = f"{self.path}: {where} is the sum of the others, and is left out"
@@ -334,7 +338,7 @@ def _find_start(
     numeric = [i for i in range(max(map(len, body))) if holds_numbers(_present(body, i))]
     # A target given by its number is not a name, though a year is.
     numerals = {name for name in expected if is_number(name)}
-    are_names = len("".join(numerals)) > 3
+    are_names = len("".join(numerals)) > 3 or {"0", "1"} <= numerals
     # A class may be called "target" too.
     names = expected - numerals - {spelling(c) for cells in body[1:] for c in (cells[0], cells[-1])}
 
@@ -354,7 +358,7 @@ def _find_start(
         words = (i for i in numeric if i < len(cells) and not is_amount(cells[i]))
         return (
             any(cells[i] not in MISSING and not recurs(cells, i) for i in words)
-            or (are_names and numerals.issubset(cells))
+            or (are_names and len(numerals.difference(cells)) <= (len(numerals) > 2))
             or (cells is rows[0] and not had_none and _is_axis(cells, rows[1:]))
         )
 
@@ -368,7 +372,11 @@ def _find_start(
         cells for cells in above if 2 * _filled(cells) > usual_width and names_columns(cells)
     ]:
         return above.index(max(wide, key=lambda cells: (has_expected(cells), _filled(cells)))), True
-    titles = itertools.takewhile(lambda cells: _filled(cells) == 1 < usual_width, above)
+
+    def is_title(cells: list[str]) -> bool:
+        return _filled(cells) == 1 < usual_width and not recurs(cells, _width(cells) - 1)
+
+    titles = itertools.takewhile(is_title, above)
     return len(list(titles)), False
 
 
@@ -376,7 +384,7 @@ def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
     """Whether a row numbers the columns, or counts wavelengths beside a word that is no class."""
     counted = cells[cells[0] == "" : _width(cells)]
     if len(counted) > 2 and counted == [*map(str, range(len(counted)))]:  # as pandas does
-        return cells not in below
+        return True
     numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     if len({a < b for a, b in itertools.pairwise(numbers)}) != 1 or len(set(numbers)) < 3:
         return False
@@ -390,9 +398,11 @@ def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
 def _holds_units(rows: list[list[str]]) -> bool:
     """Whether the first row has words above numbers, no number, and nothing that recurs below."""
     first, *below = rows
-    if any(map(is_number, first)):
+    if any(is_amount(cell) and cell.partition("/")[0] != "1" for cell in first):
         return False
-    filled = [(cell, _present(below, i)) for i, cell in enumerate(first) if cell not in MISSING]
+    filled = [
+        (cell, _present(below, i)) for i, cell in enumerate(first) if cell not in {"1", *MISSING}
+    ]
     above_numbers = any(column and all(map(is_number, column)) for _, column in filled)
     return above_numbers and not any(cell in column for cell, column in filled)
 

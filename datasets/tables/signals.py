@@ -1,5 +1,6 @@
 """Signals, one per line as in the UCR archive and .ts files, and windows over a recording."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from .sheet import Sheet
 
 # Numbers in all signals once they are padded: one very long signal lengthens all the others.
 MAX_PADDED = 1 << 29
+_SAMPLED_SIGNALS = 50
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
 # Fewer columns than this, or ones whose spreads differ more, are not plainly the steps of a signal.
 _MIN_STEPS, _MAX_SPREAD_RATIO = 20, 10
@@ -134,6 +136,14 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
             stacklevel=2,
         )
     return signals
+
+
+def first_ts_steps(path: Path, encoding: str | None) -> int:
+    """The greatest length among the first signals of a .ts file."""
+    with open_text(path, encoding) as file:
+        lines = (line for line in map(str.strip, file) if line and line[0] not in "#%@")
+        first = (_STAMPED.sub(r"\1", line) for line in itertools.islice(lines, _SAMPLED_SIGNALS))
+        return max((line.partition(":")[0].count(",") + 1 for line in first), default=0)
 
 
 def stacked(signals: Sequence[Signal], length: int, source: str) -> NDArray[np.float32]:

@@ -13,6 +13,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.datasets.catalogue import NAMES, OWN_DATA
 from nplayers.datasets.dataset import TASKS
 from nplayers.datasets.images.folder import in_proportion
+from nplayers.datasets.tables.reading import signal_steps
 from nplayers.models import PRESETS, Recipe
 from nplayers.models.recipe import Option, options_of
 
@@ -421,6 +422,8 @@ def _choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) ->
     """The preset for the samples: rows, signals or images."""
     if dataset not in OWN_DATA:
         return DEFAULT_MODEL
+    if dataset == "table":
+        return "mlp" if signal_steps(data, options) < _MIN_SIDE else "cnn-1d"
     channels, *sides = _sample_shape(dataset, data, options)
     if dataset == "npz" and sides and channels > max(sides[-1], _MIN_SIDE):
         raise ValueError(

@@ -8,6 +8,7 @@ import pytest
 
 import nplayers as nl
 from nplayers import cli
+from nplayers.datasets.tables.sheet import Sheet
 from tests.support import c_programs
 from tests.support.layouts import save_picture
 
@@ -52,7 +53,7 @@ def test_a_sheet(suffix, tmp_path, rng, capsys):
     save(f"a.{suffix}", [["id", "pressure", "width", "kind"], *rows])
     run(f"train --model mlp --data a.{suffix} --target kind --epochs 15")
     said = "".join(capsys.readouterr())
-    assert all(part in said for part in ("inputs: pressure, width", "high (32/8/10)", "'id'"))
+    assert all(part in said for part in ("inputs: pressure, width", "high (32/8/10)", "id (ids)"))
     save(f"new.{suffix}", [["Width", "note", "Pressure"], [0, "x", 100_005], [0, "y", 100_000]])
     assert [row["class"] for row in predictions(f"new.{suffix}", tmp_path)] == ["high", "low"]
     run(f"evaluate run/model.h5 --dataset table --data a.{suffix}")
@@ -128,3 +129,11 @@ def test_pictures_with_a_table_of_labels(tmp_path, capsys):
     assert [row["class"] for row in rows] == ["dark", "light"]
     run("evaluate run/model.h5 --dataset folder --data .")
     assert "Accuracy 100.00% on 4 samples" in capsys.readouterr().out
+
+
+def test_a_run_parses_its_table_once(rng, monkeypatch):
+    save("a.csv", [["a", "label"], *zip(rng.normal(size=40), "xy" * 20, strict=True)])
+    parsed, read = [], Sheet.read
+    monkeypatch.setattr(Sheet, "read", lambda sheet: parsed.append(read(sheet)))
+    run("train --data a.csv --epochs 1 --max-steps 1")
+    assert len(parsed) == 1

@@ -36,6 +36,11 @@ def role(data, name):
         ("sold", DAYS, "time"),
         ("sold", [f"{day:%Y%m%d}" for day in DAYS], "time"),
         ("TIMESTAMP", [1_700_000_000 + 60 * row for row in ROWS], "time"),
+        ("sold", ["2024-02-30", "soon", *DAYS[2:]], "time"),
+        ("date", [f"{2000 + row // 4}Q{row % 4 + 1}" for row in ROWS], "time"),
+        ("user_id", [10**18 + row // 4 for row in ROWS], "group"),
+        ("seat", [f"{row % 11}{'AB'[row % 2]}" for row in ROWS], "category"),
+        ("set", ["test", "control"] * 30, "category"),
         ("date_of_birth", DAYS, "left out"),
         ("batch", DAYS[:4] * 15, "category"),
         ("t", range(100, 160), "time"),
@@ -116,6 +121,8 @@ def test_time_runs_forwards_however_dates_are_written(form, write):
 def test_dates_that_may_start_with_the_day_or_the_month(write):
     with pytest.raises(ValueError, match=r"day or with the month.*--split-by"):
         read(write(table(sold=[f"{row % 12 + 1}/{row // 12 + 1}/2024" for row in ROWS])))
+    with pytest.raises(ValueError, match=r"known format.*--split-by"):
+        read(write(table(date=[f"week {row % 12} of 2024" for row in ROWS])))
     monthly = [f"1/{row % 12 + 1}/{2020 + row // 12}" for row in ROWS]
     assert (np.diff(read(write(table(sold=monthly))).times) > 0).all()
 

@@ -1,5 +1,7 @@
 """Tables as other programs write them: read for what they say, or refused."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,7 @@ def quoted(row, quote='"'):
 
 FORMS = {
     "many comments above": '# a 5" note, with, three, commas\n' * 2000 + TEXT,
-    "comments inside": TEXT.replace("y\n", 'y\n#checked\n# so, "far\n#1.5,blue,2,x\n'),
+    "comments inside": TEXT.replace("y\n", 'y\n#checked\n# so, "far\n#1.5,blue,2,x\n#a,b,c,d\n'),
     "a commented header": "# made by hand\n# " + TEXT,
     "units": lines([HEADER, ["(kg)", "", "1/m", ""], *ROWS]),
     "the header again": lines([HEADER, *ROWS[:5], HEADER, *ROWS[5:]]),
@@ -39,7 +41,8 @@ def test_a_table_however_written(form, write):
     data = read(path)
     assert (data.columns, decoded(data)) == (HEADER[:3], [row[:3] for row in ROWS])
     assert [data.classes[label] for label in data.labels] == [row[3] for row in ROWS]
-    np.testing.assert_array_equal(samples(path, data)[0], data.images)
+    with pytest.warns(UserWarning, match="row 2") if form == "units" else nullcontext():
+        np.testing.assert_array_equal(samples(path, data)[0], data.images)
 
 
 def test_an_arff_file(write):
@@ -67,7 +70,7 @@ def test_numpys_header(delimiter, tmp_path, rng):
 
 
 def test_pandas_numbers_are_a_header(write, rng):
-    values = rng.integers(3, 9, (20, 4))
+    values = rng.integers(4, size=(900, 4))
     data = read(write(lines([range(4), *values])), target="3", task="regression")
     np.testing.assert_array_equal(np.hstack([data.images, data.labels]), values)
 
