@@ -110,8 +110,8 @@ def signal_steps(root: Root, options: Mapping[str, Any]) -> int:
         return int(options["window"])
     if path.suffix.lower() == ".ts":
         return first_ts_steps(path, dialect.encoding)
-    choices = Choices(*(options.get(key) or () for key in ("ignore", "include", "categorical")))
-    choices.split_by = options.get("split_by")
+    named = {key: options.get(key) for key in ("ignore", "include", "categorical", "split_by")}
+    choices = Choices(**{key: value for key, value in named.items() if value})
     with schema.open(path, dialect) as sheet:
         return (len(sheet.names) - 1) * _holds_signals(sheet, schema, choices)
 
