@@ -89,7 +89,8 @@ def _mismatch(some: Array, info: ModelInfo, low: float, high: float) -> str | No
             return "zeros and ones in uint8 become 0 and 1/255"
     elif (most > high or least < -_NOISE) and info.takes_pixels:
         outside = (some < -_NOISE) | (some > high + _NOISE)
-        if peak > _OTHER_UNIT or _are_whole(some) or outside.mean() > _OUTSIDE_FRACTION:
+        is_normalized = info.low is not None and outside.mean() > _OUTSIDE_FRACTION
+        if peak > _OTHER_UNIT or _are_whole(some) or is_normalized:
             return f"the inputs reach {max(least, most, key=abs):g}"
     elif peak > _OTHER_UNIT * seen > 0:
         if _mostly_exceed(some, seen):
