@@ -351,10 +351,11 @@ def _find_start(
     def names_columns(cells: list[str]) -> bool:
         if is_data is not None or has_expected(cells):
             return True
+        texts = [i for i, cell in enumerate(cells) if cell and i not in numeric]
+        if 2 * sum(recurs(cells, i) for i in texts) > len(texts):
+            return False
         if not numeric:
-            return not had_none and 2 * sum(recurs(cells, i) for i in range(len(cells))) <= len(
-                cells
-            )
+            return not had_none
         words = (i for i in numeric if i < len(cells) and not is_amount(cells[i]))
         return (
             any(cells[i] not in MISSING and not recurs(cells, i) for i in words)

@@ -82,6 +82,11 @@ def test_text_alone_with_no_header(write):
     assert samples(write("t,u\n", "new.csv"), data)[0].tolist() == [[2, 0]]
 
 
+def test_a_faulty_first_row_is_no_header(write):
+    with pytest.raises(ValueError, match="row 1, column 1: 'about 5' is not a number"):
+        read(write(lines([["about 5", "blue", 4, "x"], *ROWS])), target="4")
+
+
 def test_new_rows_with_no_header_are_placed_by_their_width(write):
     rows = [[row % 2, row + 0.5, row % 7 + 0.25, row % 4, row % 5 + 0.75] for row in range(20)]
     data = read(write(lines(rows)), target="1", ignore="4")
