@@ -1,6 +1,6 @@
 """Data sets: readers, downloads, batching, augmentation and corruptions.
 
-`catalogue.load` picks a reader. That finds its files (`paths`, `published`), makes a `Dataset` of them, and
+`catalogue.load` picks a reader. That finds its files (`paths`), makes a `Dataset` of them, and
 takes one split (`splits`), which `batching` then serves. `unlabelled` reads files for a trained
 model, by the same `images` and `tables`.
 """

@@ -99,7 +99,7 @@ def _inputs(path: Path, like: Trained | None) -> NDArray[Any]:
 
 
 def _preprocessing(samples: NDArray[Any]) -> dict[str, Any] | None:
-    """How image files become such samples: pictures that are not uint8 have their own scale."""
+    """How image files become such samples: images that are not uint8 have their own scale."""
     if not (is_picture(samples.shape[1:]) and samples.size):
         return None
     if samples.dtype == np.uint8:

@@ -78,9 +78,9 @@ def load(
             into the cache if this is None, or a folder that is new or empty.
         split: "train", "val" or "test", and for folder, npz and table also "all". One that the
             data lacks raises `MissingSplit`.
-        image_size: Bring pictures to this side, or to this (height, width).
-        channels: Make pictures grey (1) or colour (3).
-        resize: What becomes of pictures of other proportions: "crop", "pad" or "stretch".
+        image_size: Bring images to this side, or to this (height, width).
+        channels: Make images gray (1) or color (3).
+        resize: What becomes of images of other proportions: "crop", "pad" or "stretch".
         white: The value of white in image files of more than 8 bits, such as 1023.
         task: "classification", "multilabel" or "regression". By default classification, unless
             a .ts file or the table of `like` says otherwise.

@@ -14,7 +14,7 @@ _UNEQUAL_LENGTHS = (
 )
 # Numbers checked at a time.
 _CHUNK = 1 << 20
-# Floats with a shorter side than this are not taken for pictures.
+# Floats with a shorter side than this are not taken for images.
 _MIN_PICTURE_SIDE = 8
 
 TASKS = ("classification", "multilabel", "regression")
@@ -37,7 +37,7 @@ def as_samples(inputs: ArrayLike) -> NDArray[Any]:
 
 
 def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
-    """Pictures and volumes as other libraries store them, with their channels on axis 1.
+    """Images and volumes as other libraries store them, with their channels on axis 1.
 
     They are (N, H, W, C) or (N, D, H, W, C), and if uint8 also (N, S, S).
     """
@@ -248,7 +248,7 @@ class Dataset:
     """N samples, each with its target: a class, a set of classes, or numbers.
 
     Args:
-        images: uint8 pictures of shape (N, C, H, W), which stand for 0 to 1, or floats of any
+        images: uint8 images of shape (N, C, H, W), which stand for 0 to 1, or floats of any
             rank, which stand for themselves. Neither is copied. Other numbers become float32.
         labels: For classification, N class numbers from 0, or N class names. For multilabel,
             (N, K) zeros and ones. For regression, N numbers, or N arrays of one shape.

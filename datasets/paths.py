@@ -19,7 +19,7 @@ TABLE_SUFFIXES = (".ts", ".tsv", ".csv", ".xlsx", ".arff", ".txt")
 """What the data set `table` reads, the most telling format first."""
 
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-# A folder with one of these files was written by a command, and its pictures are plots.
+# A folder with one of these files was written by a command, and its images are plots.
 _RUN_FILES = (
     "checkpoint.h5", ".model.h5.lock", "study.db", "evaluation.json", "robustness.json",
     "attack.json",
@@ -53,7 +53,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def image_files(folder: str | os.PathLike[str], recursive: bool = True) -> Iterator[str]:
-    """The paths of the visible pictures under `folder`, in a fixed order."""
+    """The paths of the visible images under `folder`, in a fixed order."""
     return find_files(folder, IMAGE_SUFFIXES, recursive)
 
 

@@ -48,7 +48,7 @@ def check_split(name: str, split: str, *present: str) -> None:
 
 
 def plan_split(path: Path, present: Collection[str], split: str, test_size: float) -> Plan:
-    """Where a split of a user's data comes from. Training data that is alone gives up a share."""
+    """Where a split of a user's data comes from. Training data that is alone gives up a fraction."""
     if not (isinstance(test_size, int | float) and 0 <= test_size < 1):
         raise ValueError(f"test_size must be a share, at least 0 and below 1, not {test_size!r}")
     name = os.fsencode(path.resolve().name).decode(errors="backslashreplace")
@@ -238,7 +238,7 @@ def _latest(dataset: Dataset, times: NDArray[np.float64], size: int) -> Mask:
 
 
 def held_out_by_name(paths: Iterable[str], folder: Path, test_size: float) -> Callable[[str], bool]:
-    """Tells which of a class's pictures are for testing.
+    """Tells which of a class's images are for testing.
 
     Files are ranked by a hash of their names, so the split is the same on every machine, and a new
     file moves at most one other across.

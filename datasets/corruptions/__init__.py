@@ -78,7 +78,7 @@ def corrupt(
     *,
     frost_photographs: Sequence[str | os.PathLike[str]] = (),
 ) -> np.ndarray:
-    """Corrupt uint8 images, N×C×H×W or one C×H×W, grey or RGB, into a new array like them.
+    """Corrupt uint8 images, N×C×H×W or one C×H×W, gray or RGB, into a new array like them.
 
     `name` is one of `CORRUPTIONS`, and `severity` 1 to 5. The same arguments give the same
     result. Lengths, such as a blur's radius, are CIFAR-10-C's in pixels at every image size.

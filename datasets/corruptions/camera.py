@@ -1,4 +1,4 @@
-"""Noise, blur, and changes of colour, geometry and encoding."""
+"""Noise, blur, and changes of color, geometry and encoding."""
 
 import io
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What the corruptions share: colour spaces, filters and resampling. Batches are N×C×H×W."""
+"""What the corruptions share: color spaces, filters and resampling. Batches are N×C×H×W."""
 
 from typing import Any, TypeAlias
 
@@ -15,14 +15,14 @@ def quantise(x: Array) -> Array:
 
 
 def luma(x: Array) -> Array:
-    """The grey levels of RGB or grey images, as one channel."""
+    """The gray levels of RGB or gray images, as one channel."""
     if x.shape[1] == 1:
         return x
     return 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
 
 
 def match_channels(rgb: Array, x: Array) -> Array:
-    """A batch of RGB colours as they appear in the images `x`, which may be grey."""
+    """A batch of RGB colors as they appear in the images `x`, which may be gray."""
     return rgb if x.shape[1] == 3 else luma(rgb)
 
 

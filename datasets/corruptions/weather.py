@@ -42,7 +42,7 @@ def snow(
 
 
 def fog(x: Array, rng: Generator, strength: float, decay: float) -> Array:
-    """Add a grey cloud, and scale so that nothing is brighter than the image's brightest value."""
+    """Add a gray cloud, and scale so that nothing is brighter than the image's brightest value."""
     count, _, height, width = x.shape
     cloud = diamond_square(rng, count, max(height, width), decay)[:, None, :height, :width]
     peak = x.max(axis=(1, 2, 3), keepdims=True)

@@ -1,4 +1,4 @@
-"""Pictures in one folder a class or with a table of labels, with or without splits."""
+"""Images in one folder a class or with a table of labels, with or without splits."""
 
 import contextlib
 import copy
@@ -33,18 +33,18 @@ from .layout import (
 )
 from .preprocessing import Framing, UnreadableImage, upright_size
 
-# Pictures of one size up to the first keep it. Others get the presets' usual shorter side.
+# Images of one size up to the first keep it. Others get the presets' usual shorter side.
 _MAX_KEPT_SIDE = 128
 _DEFAULT_SIDE = 32
 # Sizes that were cropped a little still share their proportions.
 _PROPORTION_TOLERANCE = 1.02
-# Pictures of each class whose size is looked at first.
+# Images of each class whose size is looked at first.
 _MEASURED_PER_CLASS = 8
 _VOLUME_SUFFIXES = (".nii", ".nii.gz", ".dcm", ".mha", ".mhd", ".nrrd")
 
 
 class _Selection(NamedTuple):
-    """The pictures of a split, which `listing` numbers by their place in `targets`."""
+    """The images of a split, which `listing` numbers by their place in `targets`."""
 
     listing: Listing
     targets: Targets

@@ -1,4 +1,4 @@
-"""Pictures whose labels are in a table: a file name and a label on each row, or one-hot columns."""
+"""Images whose labels are in a table: a file name and a label on each row, or one-hot columns."""
 
 import os
 import re
@@ -38,16 +38,16 @@ from ..tables.rows import Dialect
 from ..tables.sheet import TARGET_NAMES, Sheet, open_sheet
 from .layout import is_wrapper, split_folders
 
-# The words of which the name of the pictures' column is usually made.
+# The words of which the name of the images' column is usually made.
 _PICTURE_WORDS = {"file", "filename", "image", "img", "picture", "photo", "path", "name", "id"}
 
 _LABEL_WORDS = {"label", "labels", "classes", "annotations", "truth"}
-# Tables with these words in their names list pictures, but not their true labels.
+# Tables with these words in their names list images, but not their true labels.
 _PREDICTION_WORDS = {"submission", "predictions", "prediction"}
 
 
 class PictureIndex:
-    """Finds the pictures under a folder by name, with or without their folders and suffix."""
+    """Finds the images under a folder by name, with or without their folders and suffix."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -101,22 +101,22 @@ class PictureIndex:
         return [next(iter(found[code]), None) for code in codes.tolist()]
 
     def folders_of(self, cell: str) -> set[str]:
-        """The spellings of the folders that the pictures named by `cell` are in."""
+        """The spellings of the folders that the images named by `cell` are in."""
         paths = (Path(path).relative_to(self.folder) for path in self.matches(cell))
         return {spelling(folder) for path in paths for folder in path.parts[:-1]}
 
     def is_in_row(self, cells: list[str]) -> bool:
-        """Whether a row names a picture, be it missing."""
+        """Whether a row names an image, be it missing."""
         if _is_heading_of_pictures(
             cells[0]
-        ):  # its classes may be numbers, as the pictures' names are
+        ):  # its classes may be numbers, as the images' names are
             return False
         return any(cell.lower().endswith(IMAGE_SUFFIXES) or self.matches(cell) for cell in cells)
 
     def column_in(self, sheet: Sheet) -> int | None:
-        """The column that names the pictures, if any does.
+        """The column that names the images, if any does.
 
-        Where pictures are numbered, so are the rows, and both columns name them all.
+        Where images are numbered, so are the rows, and both columns name them all.
         """
         columns = range(len(sheet.names))
         found = [list(filter(self.matches, set(sheet.first_cells(column)))) for column in columns]
@@ -144,7 +144,7 @@ def _parts(path: str) -> list[str]:
 
 
 class Labelled(NamedTuple):
-    """The pictures under `top` in the order of their paths, each with its split and its target."""
+    """The images under `top` in the order of their paths, each with its split and its target."""
 
     top: Path
     paths: list[str]
@@ -203,13 +203,13 @@ def _is_called_labels(table: Path) -> bool:
 
 
 def lists_pictures(top: Path) -> bool:
-    """Whether a table in `top` names pictures that are there."""
+    """Whether a table in `top` names images that are there."""
     pictures = PictureIndex(top)
     return any(_listing(table, pictures, Dialect(None, None, None)) for table in find_tables(top))
 
 
 def _listing(table: Path, pictures: PictureIndex, dialect: Dialect) -> tuple[Sheet, int] | None:
-    """A table that says something of the pictures, and the column that names them."""
+    """A table that says something of the images, and the column that names them."""
     try:
         with open_sheet(table, dialect, is_data=pictures.is_in_row) as sheet:
             column = pictures.column_in(sheet)
@@ -219,7 +219,7 @@ def _listing(table: Path, pictures: PictureIndex, dialect: Dialect) -> tuple[She
 
 
 def _contradicts_folders(table: Path, top: Path, dialect: Dialect) -> bool:
-    """Whether a table says something of the pictures, and no column has their folders' names."""
+    """Whether a table says something of the images, and no column has their folders' names."""
     pictures = PictureIndex(top)
     if (listing := _listing(table, pictures, dialect)) is None:
         return False
@@ -239,7 +239,7 @@ def _read_labels(
     dialect: Dialect,
     choices: Choices,
 ) -> Labelled | None:
-    """The pictures that `tables` label, or None if they name no picture."""
+    """The images that `tables` label, or None if they name no image."""
     # The splits may be a level down, as in images/train/.
     layouts = (split_folders(folder) for folder in [top, *filter(is_wrapper, subfolders(top))])
     folders, reader = next(filter(None, layouts), {}), TargetReader(task)
@@ -356,7 +356,7 @@ def _by_picture(
             )
     rows = [first[key] for key in sorted(first)]
     labels, names = labels[rows], targets.names
-    if targets.task == "classification":  # a class may be only on rows that name no picture
+    if targets.task == "classification":  # a class may be only on rows that name no image
         present, labels = np.unique(labels, return_inverse=True)
         names = [names[number] for number in present]
     return rows, Targets(labels, names, targets.task)

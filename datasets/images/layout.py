@@ -21,7 +21,7 @@ from ..paths import (
 )
 
 Layout: TypeAlias = dict[str, dict[Path, Path]]
-"""For each split, the folder that names each class, and the one that has its pictures."""
+"""For each split, the folder that names each class, and the one that has its images."""
 
 # Folders of these names only hold others.
 _WRAPPERS = ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset")
@@ -59,7 +59,7 @@ def split_folders(top: Path) -> dict[str, Path]:
 
 
 def class_folders(top: Path) -> Layout:
-    """The folders with pictures in each split, train first. Splits with none are left out.
+    """The folders with images in each split, train first. Splits with none are left out.
 
     The classes are inside the splits, as in train/cats/, or else the splits inside the classes.
     """
@@ -74,12 +74,12 @@ def class_folders(top: Path) -> Layout:
 
 
 def is_wrapper(folder: Path) -> bool:
-    """Whether a folder's name says only that it holds pictures."""
+    """Whether a folder's name says only that it holds images."""
     return folder.name.lower() in _WRAPPERS
 
 
 def check_layout(top: Path, layout: Layout, is_confirmed: bool) -> None:
-    """Refuse class folders that may be something else, and warn of pictures that are in none."""
+    """Refuse class folders that may be something else, and warn of images that are in none."""
     classes = next(iter(layout.values()))
     way_on = "If it is one class as it is, add --labels folders"
     if not is_confirmed and (divided := list(filter(_holds_splits, classes.values()))):
@@ -93,7 +93,7 @@ def check_layout(top: Path, layout: Layout, is_confirmed: bool) -> None:
 
 
 def _outside(folder: Path, homes: set[Path]) -> Iterator[str]:
-    """The pictures under `folder` that are in none of `homes`."""
+    """The images under `folder` that are in none of `homes`."""
     above = {parent for home in homes for parent in home.parents}
     for parent in sorted(above):
         if parent.is_relative_to(folder):

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from ..dataset import Trained
 
 MAX_PIXELS = 80_000_000
-# Pictures whose greatest value lies between this and 255 are on the scale of bytes.
+# Images whose greatest value lies between this and 255 are on the scale of bytes.
 _MIN_BYTE_WHITE = 127
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What a user asks of pictures. None leaves the choice to the data."""
+    """What a user asks of images. None leaves the choice to the data."""
 
     image_size: int | Sequence[int] | None = None
     channels: int | None = None
@@ -43,7 +43,7 @@ class Framing:
         )
 
     def preprocessing(self, shape: Sequence[int]) -> dict[str, Any]:
-        """The recipe for pictures whose own shape is `shape`."""
+        """The recipe for images whose own shape is `shape`."""
         size = np.asarray(shape[1:] if self.image_size is None else self.image_size)
         if size.dtype.kind not in "iu" or size.shape not in ((), (2,)):
             raise ValueError(f"image_size must be a side or (height, width): {self.image_size!r}")
@@ -65,7 +65,7 @@ def is_picture(shape: Sequence[int]) -> bool:
 def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[str, Any]:
     """The JSON-ready recipe by which `read_image` makes samples of `shape`, which is (C, H, W).
 
-    `resize` says what becomes of a picture of other proportions: "crop" keeps its middle, "pad"
+    `resize` says what becomes of an image of other proportions: "crop" keeps its middle, "pad"
     puts white beside it, and "stretch" distorts it.
     """
     if not is_picture(shape):
@@ -78,7 +78,7 @@ def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[s
 
 
 def preprocessing_for(model: Trained, white: float | None = None) -> dict[str, Any]:
-    """The recipe that makes pictures into samples for `model`, which need not have stored one."""
+    """The recipe that makes images into samples for `model`, which need not have stored one."""
     shape = model.input_shape
     return Framing(white=white).following(shape, model.preprocessing).preprocessing(shape)
 
@@ -112,7 +112,7 @@ class UnknownWhite(ValueError):
 
 
 def read_image(path: Source, preprocessing: Mapping[str, Any]) -> NDArray[np.uint8]:
-    """The picture as a uint8 sample (C, H, W): upright, in true colours, on white, and resized.
+    """The image as a uint8 sample (C, H, W): upright, in true colors, on white, and resized.
 
     `path` may also be a file's bytes, a binary file object or a PIL image. `preprocessing` is that
     of a data set or of an artifact.
@@ -279,7 +279,7 @@ def _deep_colour(image: Any) -> NDArray[Any]:
 def _in_eight_bits(values: NDArray[Any], white: float | None, clear: Any, name: str) -> "Image":
     """Scale values (H, W, C) of more than 8 bits, which Pillow's own conversion would clip.
 
-    `clear` is the colour that stands for transparent, if any does.
+    `clear` is the color that stands for transparent, if any does.
     """
     import PIL.Image
 

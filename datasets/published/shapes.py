@@ -33,7 +33,7 @@ _FIGURES: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def read_shapes(root: Root, split: str, *, size: int | None = None, seed: int = 0) -> Dataset:
-    """Ten kinds of bright figure on dark, noisy ground, of random place, size, tilt and colour.
+    """Ten kinds of bright figure on dark, noisy ground, of random place, size, tilt and color.
 
     There are 5,000 for training and 1,000 for testing, or `size`.
     """
