@@ -1,4 +1,4 @@
-"""Which columns and cuts of a table predict its targets, by a few boosted trees.
+"""A table's quantile bins, and which of them predict its targets, by a few boosted trees.
 
 Gradient descent is slow to drop a useless column or to find a threshold, and trees do both at once.
 """
@@ -12,14 +12,53 @@ import numpy as np
 from nplayers.autograd.backend import Array
 
 # More of any of these finds weaker effects, and takes longer before the first step.
-_TREES, _DEPTH, _MOST_ROWS, _MOST_TARGETS = 40, 4, 8192, 32
+_TREES, _DEPTH, _MOST_CELLS, _MOST_TARGETS = 40, 4, 500_000, 32
 _LEARNING_RATE = 0.3
 # Each mean is shrunk as if it also had this many rows of zeros.
 _PRIOR_ROWS = 5
 # What every column is credited with, in units of the residuals' variance. More helps columns whose
 # effects are too weak to be significant, and lets useless ones in.
-_PRIOR_GAIN = 0.01
+_PRIOR_GAIN = 0.3
+# A column's size is this power of its credit. More holds weak columns back harder.
 _POWER = 0.2
+# An edge of a bin is a mean of at least this many values, so that no file gives a sample away.
+_LEAST_AVERAGED = 3
+
+
+def quantile_edges(values: Array, bins: int) -> Array:
+    """The edges of up to `bins` bins, as the means of runs of the sorted finite values.
+
+    A repeated value counts by the root of its rows, so that a column of mostly zeros keeps its
+    bins for the rest.
+    """
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    if not len(distinct):
+        return np.zeros(1)
+    spread = distinct.astype(np.float64).repeat(np.ceil(np.sqrt(counts)).astype(int))
+    runs = max(1, min(bins + 1, len(spread) // _LEAST_AVERAGED))
+    starts = np.arange(runs + 1) * len(spread) // runs
+    edges = np.add.reduceat(spread, starts[:-1]) / np.diff(starts)
+    # Edges that the values' type cannot tell apart are one.
+    return np.unique(edges.astype(np.result_type(values, np.float32))).astype(np.float64)
+
+
+def middles(edges: Array) -> Array:
+    """The center of each bin."""
+    return (edges[1:] + edges[:-1]) / 2
+
+
+def merge_bins(edges: Array, effects: Array, bins: int) -> tuple[Array, Array]:
+    """The edges of up to `bins` wider bins, and the sum of the `effects` in each of that many.
+
+    A third of the edges are spread evenly, and the rest keep the bins with the largest effects.
+    """
+    effects = effects[: len(edges) - 1]
+    worth = np.maximum(np.append(effects, 0), np.append(0, effects))
+    worth[np.linspace(0, len(edges) - 1, bins // 3 + 2).round().astype(int)] = np.inf
+    best = np.argsort(-worth, kind="stable")[: bins + 1]
+    kept = np.sort(best[worth[best] > 0])
+    sums = np.diff(np.append(0, effects.cumsum())[kept])
+    return edges[kept], np.pad(sums, (0, bins - len(sums)))
 
 
 class Screening(NamedTuple):
@@ -27,7 +66,7 @@ class Screening(NamedTuple):
 
     Attributes:
         columns: How much each column matters, beside the best.
-        cuts: For each column, how much of its effect lies between each code and the next.
+        cuts: For each column, the fraction of its effect between each code and the next.
         noise: The standard deviation of what the trees leave unexplained, over the targets'.
     """
 
@@ -41,7 +80,9 @@ def screen(codes: Array, levels: int, categorical: Sequence[int], targets: Array
 
     `targets` are N class numbers as integers, or else floats.
     """
-    rows = np.random.default_rng(0).permutation(len(codes))[:_MOST_ROWS]
+    rows = np.random.default_rng(0).permutation(len(codes))[
+        : _MOST_CELLS // max(codes.shape[1], 2**_DEPTH)
+    ]
     codes, residuals = codes[rows].astype(np.intp), _standardized(targets[rows])
     total = residuals.var(axis=0).sum()
     gains = np.zeros((codes.shape[1], levels))
@@ -53,7 +94,7 @@ def screen(codes: Array, levels: int, categorical: Sequence[int], targets: Array
             each -= _LEARNING_RATE * _means(leaves, each)[leaves]
     left = residuals.var(axis=0)
     credit = gains.sum(axis=1) + _PRIOR_GAIN * (left.max() or 1)
-    cuts = np.sqrt(gains / credit[:, None])
+    cuts = gains / credit[:, None]
     return Screening((credit / credit.max()) ** _POWER, cuts, math.sqrt(left.sum() / (total or 1)))
 
 

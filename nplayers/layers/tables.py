@@ -1,7 +1,7 @@
 """Layers for tables: the encoding of a raw row, and an ensemble of dense networks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, pairwise, repeat
 
 import numpy as np
@@ -18,7 +18,7 @@ from .arguments import count
 from .config import reserve
 from .linear import linear
 from .module import Module
-from .screening import screen
+from .screening import merge_bins, middles, quantile_edges, screen
 from .shaping import cat, where
 from .state import Buffer, snapshot
 from .step import current_step
@@ -26,14 +26,17 @@ from .step import current_step
 # A number counts up to this many standard deviations from the mean. More would extrapolate
 # further, and let an outlier do more harm.
 _REACH = 6.0
-# The gain of a bin at which no tree splits. More fits finer detail, and more noise.
-_LEAST_BIN_GAIN = 0.02
-# The noise on the vectors in training, if the targets are pure noise or there are none to tell.
+# The gain of a bin at which no tree splits, and what a column's whole effect adds to a bin's. More
+# fits finer detail, and more noise.
+_LEAST_BIN_GAIN, _EFFECT_GAIN = 0.03, 2.0
+# The noise on the vectors in training, if the targets are pure noise, and without targets.
 _FULL_NOISE, _USUAL_NOISE = 0.7, 0.1
+# With more rows than this, the least gain grows and the noise shrinks.
+_FEW_ROWS = 1000
+# Trees choose among this many times the bins that are kept.
+_FINER = 4
 # Wider samples are images or signals, whose numbers each say too little for trees to rank them.
 _MOST_SCREENED = 256
-# An edge of a bin is a mean of at least this many values, so that no file gives a sample away.
-_LEAST_AVERAGED = 3
 # A category with fewer rows counts as unseen: its vector could only memorize them.
 _LEAST_ROWS = 2
 # The rows from which a layer sets itself in a training loop other than `fit`.
@@ -50,7 +53,7 @@ class _Reached(Exception):
 class TableEncoder(Module):
     """A learnt vector for each cell of a raw row: from (N, columns) to (N, columns · features).
 
-    A number is standardized and clipped, and also spread over `bins` quantile bins, piecewise
+    A number is standardized and clipped, and also spread over up to `bins` bins, piecewise
     linearly (Gorishniy et al., arXiv 2203.05556). A category is given as its index, and the
     `categories` most frequent ones of all columns have vectors of their own. NaN and any other
     index are gaps, for which each column has one more vector. Training adds noise to the vectors.
@@ -62,7 +65,7 @@ class TableEncoder(Module):
     _intercepting = False
 
     def __init__(
-        self, columns: int, features: int = 4, bins: int = 32, categories: int = 4096
+        self, columns: int, features: int = 8, bins: int = 48, categories: int = 4096
     ) -> None:
         self.columns, self.features = count(columns, "columns"), count(features, "features")
         self.bins, self.categories = count(bins, "bins"), count(categories, "categories")
@@ -76,6 +79,7 @@ class TableEncoder(Module):
         self.centers = Buffer(np.zeros((columns, bins + 1), np.float32))
         self.slopes = Buffer(np.zeros((columns, bins + 1), np.float32))
         self.slopes.data[:, 0] = 1 / _REACH
+        self.means = Buffer(np.zeros((columns, bins + 1), np.float32))
         self.keys = Buffer(np.full(categories, _NO_KEY))
         self.noise = Buffer(np.full((), _USUAL_NOISE, np.float32))
         self.fitted = Buffer(np.zeros((), np.int64))
@@ -91,30 +95,47 @@ class TableEncoder(Module):
         """
         rows = to_host(Tensor(rows).data)
         self._check(rows.shape[1:])
-        fill, (centers, slopes) = np.zeros(self.columns), np.zeros((2, *self.centers.shape))
-        codes = np.zeros(rows.shape, np.int32)
-        for place, column in enumerate(rows.T):
-            values = column[np.isfinite(column)].astype(np.float64)
-            if place in categorical:
-                codes[:, place] = np.where(_are_indices(column), column, -1)
-                continue
-            if len(values) and np.ptp(values):
-                edges = _edges(values, self.bins).astype(self.dtype)
-                fill[place], edges = edges[len(edges) // 2], np.unique(edges).astype(np.float64)
-                middles = (edges[1:] + edges[:-1]) / 2
-                centers[place, : len(edges)] = values.mean(), *middles
-                slopes[place, : len(edges)] = 1 / (_REACH * values.std()), *2 / np.diff(edges)
-                codes[:, place] = middles.searchsorted(column)
-            codes[np.isnan(column), place] = self.bins + 1
-        gains, noise = _plain_gains(self.columns, self.bins), _USUAL_NOISE
-        if targets is not None and self.columns <= _MOST_SCREENED:
-            found = screen(codes, self.bins + 2, categorical, to_host(Tensor(targets).data))
-            gains[:, 1:-1] += found.cuts[:, : self.bins]
-            gains, noise = gains * found.columns[:, None], _FULL_NOISE * found.noise
+        is_screened = targets is not None and self.columns <= _MOST_SCREENED
+        levels = _FINER * self.bins if is_screened else self.bins
+        numeric = [place for place in range(self.columns) if place not in categorical]
+        edges = {place: quantile_edges(rows[:, place], levels) for place in numeric}
+        codes = np.where(_are_indices(rows), rows, -1).astype(np.int32)
+        effects, scales = np.zeros((self.columns, self.bins)), np.ones(self.columns)
+        size, noise = max(1, len(rows) / _FEW_ROWS), _USUAL_NOISE
+        if is_screened:
+            for place in numeric:
+                bins = middles(edges[place]).searchsorted(rows[:, place])
+                codes[:, place] = np.where(np.isnan(rows[:, place]), levels + 1, bins)
+            found = screen(codes, levels + 2, categorical, to_host(Tensor(targets).data))
+            scales, noise = found.columns, _FULL_NOISE * found.noise / size ** (1 / 3)
+            for place in numeric:
+                edges[place], effects[place] = merge_bins(
+                    edges[place], found.cuts[place], self.bins
+                )
+        spreads = self._set_ramps(rows, edges)
+        gains = _plain_gains(self.columns, self.bins)
+        gains[:, 1:-1] *= math.sqrt(size)
+        gains[:, 1:-1] += _EFFECT_GAIN * np.sqrt(effects) / spreads[:, 1:]
         keys = _frequent_keys(codes, categorical, self.categories)
+        _assign(self, gains=gains * scales[:, None], keys=keys, noise=noise, fitted=1)
+
+    def _set_ramps(self, rows: Array, edges: Mapping[int, Array]) -> Array:
+        """Lay the ramps over the columns that have `edges`, and give their standard deviations."""
+        fill, spreads = np.zeros(self.columns), np.ones(self.centers.shape)
+        centers, slopes, means = np.zeros((3, *self.centers.shape))
+        for place, each in edges.items():
+            values = rows[np.isfinite(rows[:, place]), place].astype(np.float64)
+            if not (len(values) and np.ptp(values)):
+                continue
+            fill[place] = np.median(each)
+            centers[place, : len(each)] = values.mean(), *middles(each)
+            slopes[place, : len(each)] = 1 / (_REACH * values.std()), *2 / np.diff(each)
+            for at in ((place, number) for number in range(len(each))):
+                ramp = ((values - centers[at]) * slopes[at]).clip(-1, 1)
+                means[at], spreads[at] = ramp.mean(), ramp.std()
         slopes = slopes.clip(max=np.finfo(self.dtype).max)
-        _assign(self, fill=fill, centers=centers, slopes=slopes, keys=keys)
-        _assign(self, gains=gains, noise=noise, fitted=1)
+        _assign(self, fill=fill, centers=centers, slopes=slopes, means=means)
+        return spreads
 
     def input_within(self, forward: Callable[[], object]) -> Array | None:
         """What reaches this layer during `forward`, which is cut short there."""
@@ -163,7 +184,9 @@ class TableEncoder(Module):
         basis[:, -1], factors = gaps, ~gaps[places, None] * gains[places, -1:]
 
         weight, to_inputs = self.weight.data * gains, x.requires_grad
-        y = weight.swapaxes(1, 2) @ basis
+        # Centered, a ramp that few rows reach learns from those rows alone.
+        means = self.means.data[..., None]
+        y = weight.swapaxes(1, 2) @ basis - (weight[:, :-1] * means).sum(axis=1)[..., None]
         y[places] += self.vectors.data.take(slots, axis=0).swapaxes(1, 2) * factors
 
         def backward(g: Array) -> list[Array | None]:
@@ -172,7 +195,9 @@ class TableEncoder(Module):
                 back = ((weight[:, :-1] @ g * slopes * (abs(ramps) < 1)).sum(axis=1) * ~gaps).T
             to_vectors = xp.zeros(self.vectors.shape, g.dtype)
             xp.add.at(to_vectors, slots, (g[places] * factors).swapaxes(1, 2))
-            return [back, basis @ g.swapaxes(1, 2) * gains, to_vectors]
+            to_weight = basis @ g.swapaxes(1, 2)
+            to_weight[:, :-1] -= means * g.sum(axis=2)[:, None]
+            return [back, to_weight * gains, to_vectors]
 
         rows = y.reshape(self.columns * self.features, len(x)).T
         return record(rows, [x, self.weight, self.vectors], backward)
@@ -193,7 +218,8 @@ class TableEncoder(Module):
             known = numbers.abs() >= 0
             offsets = where(known, numbers, fill).unsqueeze(2) - centers[:, :used]
             ramps = (offsets * slopes[:, :used]).clip(-1, 1)
-            cells = (ramps.unsqueeze(3) * weight[numeric, :used]).sum(2)
+            bias = -(weight[:, :-1] * snapshot(self.means)[..., None]).sum(axis=1)[numeric]
+            cells = (ramps.unsqueeze(3) * weight[numeric, :used]).sum(2) + bias
             parts.append(cells + (1 - known).unsqueeze(2) * weight[numeric, -1])
         for place in categorical:
             own, gap = owners == place, weight[place, -1]
@@ -234,11 +260,10 @@ class DenseEnsemble(Module):
         self.out_features = count(out_features, "out_features")
         self.width, self.depth = count(width, "width"), count(depth, "depth")
         self.members = count(members, "members")
-        self.weights: list[Parameter] = []
-        self.biases: list[Parameter] = []
-        for inputs, outputs in pairwise(chain([in_features], repeat(width, depth), [out_features])):
-            self.weights.append(_uniform((members, inputs, outputs), inputs))
-            self.biases.append(_uniform((members, 1, outputs), inputs))
+        sizes = chain([in_features], repeat(width, depth), [out_features])
+        for number, (inputs, outputs) in enumerate(pairwise(sizes)):
+            setattr(self, f"weight_{number}", _uniform((members, inputs, outputs), inputs))
+            setattr(self, f"bias_{number}", _uniform((members, 1, outputs), inputs))
         self.mean = Buffer(np.zeros(out_features, np.float32))
         self.std = Buffer(np.ones(out_features, np.float32))
 
@@ -259,8 +284,12 @@ class DenseEnsemble(Module):
         first, *others = (self._member(x, member) for member in range(self.members))
         return sum(others, first) / self.members
 
+    def _layers(self) -> list[tuple[Parameter, Parameter]]:
+        own = vars(self)
+        return [(own[f"weight_{n}"], own[f"bias_{n}"]) for n in range(self.depth + 1)]
+
     def _member(self, x: Tensor, member: int) -> Tensor:
-        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+        for number, (weight, bias) in enumerate(self._layers()):
             x = linear(relu(x) if number else x, weight[member].T, bias[member, 0])
         return x
 
@@ -282,22 +311,9 @@ class DenseEnsemble(Module):
 
     def _side_by_side(self, x: Tensor) -> Tensor:
         """From (members or 1, N, in_features) to (members, N, out_features)."""
-        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+        for number, (weight, bias) in enumerate(self._layers()):
             x = _grouped_linear(x, weight, bias, rectify=number < self.depth)
         return x
-
-
-def _edges(values: Array, bins: int) -> Array:
-    """The edges of quantile bins, as the means of runs of the sorted values.
-
-    A repeated value counts by the root of its rows, so that a column of mostly zeros keeps its
-    bins for the rest.
-    """
-    distinct, counts = np.unique(values, return_counts=True)
-    spread = distinct.repeat(np.ceil(np.sqrt(counts)).astype(int))
-    runs = max(1, min(bins + 1, len(spread) // _LEAST_AVERAGED))
-    starts = np.arange(runs + 1) * len(spread) // runs
-    return np.add.reduceat(spread, starts[:-1]) / np.diff(starts)
 
 
 def _plain_gains(columns: int, bins: int) -> Array:

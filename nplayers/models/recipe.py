@@ -78,7 +78,9 @@ class Recipe:
     """The defaults of `nplayers train` for a preset. `fit` describes most of them at length."""
 
     epochs: Annotated[int, Option("count", "in all, also on resuming", "N", free=True)] = 10
-    batch_size: Annotated[int, Option("count", "over all processes", "N", in_sweep=False)] = 64
+    batch_size: Annotated[
+        int | None, Option("count", "over all processes", "N", in_sweep=False)
+    ] = 64
     optimizer: Annotated[str, Option("text", "what updates the weights", in_sweep=False)] = "adam"
     lr: Annotated[
         float, Option("float", "the learning rate, or a schedule's highest", in_sweep=False)

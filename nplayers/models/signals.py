@@ -32,17 +32,17 @@ CNN_1D = Recipe(
 )
 MLP = Recipe(
     epochs=40,
-    min_steps=300,
-    batch_size=64,
+    min_steps=250,
+    batch_size=None,
     optimizer="adamw",
-    lr=0.01,
-    weight_decay=0.1,
+    lr=0.015,
+    weight_decay=0.05,
     schedule="one-cycle",
     normalize=False,
 )
 
 # The most for one column, and for all together, so that a wide sample costs about its own size.
-_FEATURES, _BINS = (4, 512), (32, 4096)
+_FEATURES, _BINS = (8, 320), (48, 4096)
 
 # A signal's value, its slope and its curvature.
 _DIFFERENCES = np.array([[0, 1, 0], [0, -1, 1], [1, -2, 1]], np.float32)

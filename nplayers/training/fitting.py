@@ -41,7 +41,7 @@ from .parallel import Group
 from .report import Epoch, History, Progress
 from .resume import Saver, locked_checkpoint
 from .settings import FIT_OPTIONS, OPTIONS, StrPath
-from .tables import adapt_to_table, with_mlp_recipe
+from .tables import adapt_to_table, batch_size_for, with_mlp_recipe
 
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32
@@ -60,7 +60,7 @@ def fit(
     task: str | None = None,
     epochs: int = 10,
     min_steps: int = 0,
-    batch_size: int = 64,
+    batch_size: int | None = 64,
     full_batches: bool = False,
     optimizer: str | Optimizer = "adam",
     lr: float | None = None,
@@ -101,6 +101,7 @@ def fit(
         epochs: Passes over `train` in all, those before a resume included.
         min_steps: Add epochs until the run has this many steps. It then prints and saves about
             once a second, not after each epoch.
+        batch_size: With None, a tenth of `train`, but from 16 to 128.
         full_batches: An epoch's last batch, if it is short, joins the one before.
         optimizer: An `Optimizer`, or "adam", "adamw", "sgd" (with momentum 0.9), "rmsprop",
             "muon" or "adam-tune" (for fine-tuning: all but the last layer at a hundredth of `lr`),
@@ -203,7 +204,11 @@ def train_model(
 
     crops = {name: options[name] for name in ("crop", "flip", "reflect", "alternate")}
     sampling = Sampling(
-        options["batch_size"], options["seed"], crops, augment, options["full_batches"]
+        options["batch_size"] or batch_size_for(train),
+        options["seed"],
+        crops,
+        augment,
+        options["full_batches"],
     )
     per_epoch = sampling.steps_per_epoch(train)
     epochs = max(options["epochs"], math.ceil(options["min_steps"] / per_epoch))

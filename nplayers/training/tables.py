@@ -20,14 +20,13 @@ from .objective import Objective, Standardized
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# How many input values an encoder is set from, and the least number of large samples.
-_VALUES, _LEAST_SAMPLES = 2_000_000, 256
+# How many input values an encoder is set from, and the least and the most samples.
+_VALUES, _LEAST_SAMPLES, _MOST_SAMPLES = 2_000_000, 256, 65_536
 # Each argument of `fit` that the recipe has, and the one without which it would not make sense.
 _RECIPE = {
     "epochs": "epochs",
     "min_steps": "epochs",
     "batch_size": "batch_size",
-    "full_batches": "batch_size",
     "optimizer": "optimizer",
     "lr": "optimizer",
     "weight_decay": "optimizer",
@@ -47,6 +46,11 @@ def with_mlp_recipe(fit: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
         return fit(*arguments, **given)
 
     return call
+
+
+def batch_size_for(train: Dataset) -> int:
+    """Large batches for speed, but enough steps in an epoch that a few epochs teach a small set."""
+    return min(max(len(train) // 10, 16), 128)
 
 
 def adapt_to_table(model: Module, train: Dataset, objective: Objective) -> None:
@@ -69,7 +73,7 @@ def adapt_to_table(model: Module, train: Dataset, objective: Objective) -> None:
 
 def _adapt(encoder: TableEncoder, model: Module, train: Dataset) -> None:
     wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
-    rows = np.sort(np.random.default_rng(0).permutation(len(train))[:wanted])
+    rows = np.sort(np.random.default_rng(0).permutation(len(train))[: min(wanted, _MOST_SAMPLES)])
     samples = train.take(rows)
     if (inputs := encoder.input_within(lambda: outputs_of(model, samples))) is None:
         return

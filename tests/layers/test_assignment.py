@@ -94,6 +94,7 @@ GIVEN = {
     **{"in_features": 6, "out_features": 3, "num_groups": 2, "num_channels": 4, "hidden": 4},
     **{"normalized_shape": 6, "output_size": 2, "mean": 0.5, "std": 2.0, "function": "elu"},
     **{"contract": (2,), "produce": (2,), "unflattened_size": (2, 2), "dim": 1, "padding": 1},
+    "columns": 6,
 }
 OTHERS = {
     **{"algorithm": "toeplitz", "padding_mode": "reflect", "approximate": "tanh", "dim": -3},
@@ -109,6 +110,8 @@ def arguments_of(name):
 
 
 def sample_shape(name):
+    if name in ("TableEncoder", "DenseEnsemble"):
+        return (6,)
     if name.startswith("Tensor"):
         return 4, 6, 6, 2
     return (4, *(6,) * int(name[-2])) if name[-2].isdigit() else (4, 6, 6)

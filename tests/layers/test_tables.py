@@ -91,9 +91,7 @@ def test_a_share_of_a_batch_trains_as_it_does_in_the_whole(rng):
 
 def test_a_sample_trains_one_member_and_is_scored_by_their_mean(rng):
     ensemble, x = DenseEnsemble(3, 1, width=5, depth=1, members=3), rng.normal(size=(1, 3))
-    (first, second), (inner, outer) = (
-        [each.numpy() for each in part] for part in (ensemble.weights, ensemble.biases)
-    )
+    first, inner, second, outer = (each.numpy() for each in ensemble.parameters())
     each = (np.maximum(x @ first + inner, 0) @ second + outer).ravel()
     dealt = ensemble(x.repeat(3, axis=0)).numpy().ravel()
     np.testing.assert_allclose(np.sort(dealt), np.sort(each), atol=1e-6)
@@ -108,7 +106,7 @@ def test_the_most_frequent_of_thousands_of_categories_are_kept(rng):
     vectors = encoder(np.arange(5000.0)[:, None]).numpy()
     assert np.flatnonzero(vectors.any(axis=1)).tolist() == list(range(4990, 5000))
     stored = sum(a.size for stage in nl.fold(encoder, (1,)).stages for a in stage.arrays())
-    assert stored < 100
+    assert stored < 200
 
 
 @pytest.mark.parametrize("count", [2, 5, 40, 1000])

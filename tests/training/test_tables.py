@@ -1,12 +1,18 @@
 """`mlp` on raw tables: through `fit`, and in a loop of the user's own."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.cli import main
 from nplayers.datasets import Dataset
 from nplayers.models import PRESETS, build
 from nplayers.training import read_checkpoint
+from tests.support.mpi import MPIEXEC, needs_mpi
 
 QUIET = {"progress": False, "seed": 0}
 
@@ -32,7 +38,8 @@ def test_what_fit_is_not_told_comes_from_the_recipe(rng, tmp_path):
     recipe, train = PRESETS["mlp"].recipe, table(rng, 40)
     nl.fit(build("mlp", 2, (5,)), train, max_steps=1, checkpoint=tmp_path / "c.h5", **QUIET)
     state = read_checkpoint(tmp_path / "c.h5").state
-    assert (state["plan"]["lr"], state["epochs"]) == ([recipe.lr], recipe.min_steps)
+    assert state["plan"]["lr"] == [recipe.lr]
+    assert state["epochs"] == -(-recipe.min_steps // 3)  # Batches of 16, 16 and 8.
     model = build("mlp", 2, (5,))
     optimizer = nl.SGD(model.parameters(), lr=0.03)
     history = nl.fit(model, train, epochs=2, optimizer=optimizer, **QUIET)
@@ -106,3 +113,18 @@ def test_thresholds_among_useless_columns_are_learnt_as_trees_learn_them(rng):
     nl.fit(model, (x[:1000], y[:1000]), task="regression", **QUIET)
     theirs = trees.fit(x[:1000], y[:1000]).predict(x[1000:]) - y[1000:]
     assert (model(x[1000:]).numpy()[:, 0] - y[1000:]).std() < 1.05 * theirs.std()
+
+
+@needs_mpi
+def test_the_number_of_ranks_does_not_change_the_result(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [f"{'abc'[n % 3]},{rng.normal() if n % 7 else ''},{1e3 * (n % 3)}" for n in range(90)]
+    Path("a.csv").write_text("\n".join(["kind,size,price", *lines]))
+    train = "train --data a.csv --target price --task regression --epochs 2 --batch-size 15"
+    train += " --optimizer sgd --option width=8 --quiet --out"
+    assert main([*train.split(), "alone"]) == 0
+    command = [MPIEXEC, "-n", "2", sys.executable, "-m", "nplayers", *train.split(), "shared"]
+    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, timeout=120)
+    alone, shared = (read_checkpoint(f"{out}/checkpoint.h5").weights for out in ("alone", "shared"))
+    for key, expected in alone.items():
+        np.testing.assert_allclose(shared[key], expected, rtol=1e-3, atol=2e-5, err_msg=key)
