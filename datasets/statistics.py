@@ -97,7 +97,7 @@ def check_classes(train: Dataset) -> None:
         warnings.warn(
             f"no training sample has the class {listed(empty)}: the empty class cannot be "
             f"learnt{hint}",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

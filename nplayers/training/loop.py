@@ -304,7 +304,7 @@ class Trainer:
                 "train without changing them, call requires_grad_(False) on them"
             )
         if unreached and self.group.rank == 0:
-            warnings.warn(f"the model does not use {listed(list(unreached))}", stacklevel=6)
+            warnings.warn(f"the model does not use {listed(list(unreached))}", stacklevel=7)
 
     def _why_nothing_learns(self) -> str:
         names = [name for name, each in self.model.named_parameters() if each.requires_grad]

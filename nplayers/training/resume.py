@@ -129,7 +129,7 @@ class Saver:
         trainer.start = start
         if difference and trainer.group.rank == 0:
             warnings.warn(
-                f"{difference}, so the result will differ from a run without a stop", stacklevel=4
+                f"{difference}, so the result will differ from a run without a stop", stacklevel=5
             )
         trainer.progress.say(f"resuming after step {len(trainer.history.step_losses)}")
 

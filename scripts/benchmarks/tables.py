@@ -16,6 +16,7 @@ import numpy as np
 from benchmarking.report import Report, make_parser
 
 import nplayers as nl
+from nplayers.cli.errors import exit_status
 from nplayers.datasets import Dataset
 from nplayers.extras import require
 from nplayers.training import Settings, run_experiment
@@ -108,4 +109,4 @@ def error(test: Dataset, scores: Any) -> float:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main))

@@ -13,6 +13,7 @@ from nplayers.cli import main
 
 pytestmark = pytest.mark.filterwarnings("default")
 QUICK = "--epochs 20 --option width=32"
+MEMORIZING = "--epochs 100 --option members=1"
 
 
 @pytest.fixture
@@ -96,9 +97,9 @@ def test_a_test_file_of_mostly_training_rows(run, rng):
     x, y = rng.normal(size=(500, 8)), rng.integers(2, size=500)
     write("train.csv", **features(x[:400]), label=y[:400])
     write("test.csv", **features(x[100:]), label=y[100:])
-    line = run(f"train --data train.csv {QUICK} --validation 0 --lr 0.02").splitlines()[-3]
+    line = run(f"train --data train.csv {MEMORIZING} --validation 0").splitlines()[-3]
     assert (read()["split_by"], read()["test_samples"]) == ("given", 100)
-    assert read()["test_accuracy"] < min(0.65, read()["test_with_copies"])
+    assert read()["test_accuracy"] < 0.65 < 0.7 < read()["test_with_copies"]
     assert f"with the copies of training samples, {read()['test_with_copies']:.2%}" in line
 
 

@@ -14,6 +14,7 @@ import pytest
 import nplayers as nl
 from nplayers.artifact import hdf5
 from nplayers.cli import main
+from nplayers.datasets.splits import BY_POSITION
 from nplayers.training import Settings, run_experiment
 from tests.support.layouts import save_picture
 from tests.support.tiny import images, write_npz
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("default")
 MODEL = """
 import math
 import nplayers as nl
+from nplayers.datasets.splits import BY_POSITION
 
 def build(num_classes, input_shape):
     return nl.Sequential(nl.Flatten(), nl.Linear(math.prod(input_shape), num_classes))
@@ -155,10 +157,10 @@ def test_a_picture_for_a_model_of_unscaled_pixels_is_read_on_their_scale(run):
 
 
 def test_an_artifact_that_is_not_the_model_is_folded_again_by_layers(run, monkeypatch):
-    def spoilt(stages, *others):
-        return [*stages, nl.runtime.ScaleShift(np.array([0.5]))]
+    def spoilt(graph, *others):
+        return nl.runtime.Graph.of([graph, nl.runtime.ScaleShift(np.array([0.5]))])
 
-    monkeypatch.setattr("nplayers.folding.pipeline.collapse_stages", spoilt)
+    monkeypatch.setattr("nplayers.folding.pipeline.collapse", spoilt)
     assert 'the strategy "auto" was given up' in run(TRAIN).err
     x = images(5, (3, 8, 8))[0] / np.float32(255)
     expected = nl.load_checkpoint("run/checkpoint.h5")(x).numpy()
@@ -261,7 +263,7 @@ def test_fine_tuning_resumes_without_the_weights_file(run, flag):
     [
         ("--model lenet --pretrained", "resnet18"),
         ("--model resnet18 --unfreeze", "add --pretrained"),
-        ("--model resnet18 --pretrained --no-normalize", "normalisation"),
+        ("--model resnet18 --pretrained --no-normalize", "normalization"),
     ],
 )
 def test_fine_tuning_that_cannot_be_is_refused(run, flags, message):
@@ -269,9 +271,10 @@ def test_fine_tuning_that_cannot_be_is_refused(run, flags, message):
 
 
 def test_a_run_from_before_the_record_resumes(run):
-    settings = Settings.from_recipe("mine.py:build", dataset="npz", data="data.npz", epochs=1)
-    run_experiment(settings, "run")
+    as_then = {"data_options": {"split_by": BY_POSITION}, "epochs": 1}
+    run_experiment(Settings.from_recipe("mine.py:build", data="data.npz", **as_then), "run")
     tree = hdf5.read("run/checkpoint.h5", "checkpoint")
+    del tree["settings"]["data_options"]["split_by"]
     for key in ("min_steps", "loss", "pretrained", "unfreeze", "reflect", "data_path"):
         del tree["settings"][key]
     del tree["state"]["trained_on"], tree["state"]["layers"], tree["state"]["plan"]["loss"]

@@ -170,8 +170,8 @@ def test_an_onnx_file_is_sent_to_fold(command):
 
 
 def test_a_run_parses_its_table_once(command, monkeypatch):
-    calls, parse = [], reading.read_labelled
-    monkeypatch.setattr(reading, "read_labelled", lambda *a: calls.append(a) or parse(*a))
+    calls, parse = [], reading.Sheet.read
+    monkeypatch.setattr(reading.Sheet, "read", lambda *a: calls.append(a) or parse(*a))
     command(f"train --model {RUNS['sheet']} --epochs 1")
     assert (len(calls), read("run/metrics.json")["test_samples"]) == (1, 8)
 
