@@ -29,6 +29,8 @@ _REACH = 6.0
 # The gain of a bin at which no tree splits, and what a column's whole effect adds to a bin's. More
 # fits finer detail, and more noise.
 _LEAST_BIN_GAIN, _EFFECT_GAIN = 0.03, 2.0
+# With fewer rows than this, much of a bin's effect is chance, and it counts for less.
+_ROWS_FOR_EFFECTS = 3000
 # The noise on the vectors in training, if the targets are pure noise, and without targets.
 _FULL_NOISE, _USUAL_NOISE = 0.7, 0.1
 # With more rows than this, the least gain grows and the noise shrinks.
@@ -115,7 +117,8 @@ class TableEncoder(Module):
         spreads = self._set_ramps(rows, edges)
         gains = _plain_gains(self.columns, self.bins)
         gains[:, 1:-1] *= math.sqrt(size)
-        gains[:, 1:-1] += _EFFECT_GAIN * np.sqrt(effects) / spreads[:, 1:]
+        trust = min(1, len(rows) / _ROWS_FOR_EFFECTS)
+        gains[:, 1:-1] += trust * _EFFECT_GAIN * np.sqrt(effects) / spreads[:, 1:]
         keys = _frequent_keys(codes, categorical, self.categories)
         _assign(self, gains=gains * scales[:, None], keys=keys, noise=noise, fitted=1)
 
