@@ -41,9 +41,11 @@ _BATCH = 128
 
 def check_scale(batch: Array, info: ModelInfo) -> None:
     """Refuse a host batch that is plainly in other units than the model takes."""
+    if (known := info.range) is None and batch.itemsize > 1:
+        return
     if not isinstance(batch, np.ndarray) or not batch.size or batch.dtype.kind not in "iuf":
         return
-    if (known := info.range) is not None:
+    if known is not None:
         some = batch if len(batch) <= _INSPECTED else batch[:: len(batch) // _INSPECTED]
         if (problem := _mismatch(some, info, *known)) is not None:
             raise ValueError(

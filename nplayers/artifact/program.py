@@ -120,10 +120,10 @@ class Program:
 
     def __call__(self, inputs: Any) -> Array:
         """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
-        as_it_is = type(inputs) is np.ndarray or array_module(inputs) is not np
-        if not as_it_is and is_frame(inputs) and self._recorded.columns:
-            inputs = frame_rows(inputs, self.preprocessing)
-        batch = inputs if as_it_is else np.asarray(inputs)
+        batch = inputs
+        if type(batch) is not np.ndarray and array_module(batch) is np:
+            by_name = is_frame(batch) and self._recorded.columns
+            batch = np.asarray(frame_rows(batch, self.preprocessing) if by_name else batch)
         if batch.shape[1:] != self.input_shape or not batch.ndim:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")

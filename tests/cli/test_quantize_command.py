@@ -35,7 +35,10 @@ def test_a_run_is_quantized_on_its_own_training_rows(capsys, monkeypatch):
     assert not {row.tobytes() for row in test.images} & {row.tobytes() for row in seen[0].images}
     assert np.isnan(test.images).any()
     assert small.report["quantization"]["layers"]["int8"]
-    assert np.abs(small(test.images) - program(test.images)).max() < 0.1
+    exact, rounded = program(test.images), small(test.images)
+    assert np.abs(rounded - exact).max() < 0.08 * np.abs(exact).max()  # A classifier's limit.
+    is_clear = np.ptp(exact, axis=1) > 0.5
+    assert is_clear.mean() > 0.8 and (rounded.argmax(1) == exact.argmax(1))[is_clear].all()
     assert main(["predict", "run/small.h5", "rows.csv"]) == 0
     assert main(["evaluate", "run/small.h5", "--data", "rows.csv"]) == 0
     assert main(["inspect", "run/small.h5"]) == 0

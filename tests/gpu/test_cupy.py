@@ -76,7 +76,8 @@ def test_ufuncs():
 def test_members_of_arrays():
     ours = standin.MODULES["cupy"]
     array = addressless((2, 3), "float32")
-    assert set(dir(ours.ndarray)) - set(dir(array)) <= {"_values", "__weakref__"}
+    pythons = {"__weakref__", "__slotnames__"}  # The second comes when any test copies an array.
+    assert set(dir(ours.ndarray)) - set(dir(array)) - pythons <= {"_values"}
     assert public(ours.ones(1).flags) <= public(array.flags)
     assert public(ours.cuda.Device) <= public(cupy.cuda.Device)
     assert public(ours.cuda.get_current_stream()) <= public(cupy.cuda.Stream)
