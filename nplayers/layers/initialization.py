@@ -1,8 +1,6 @@
 """Starting weights: the identity, and whitening of patches (Jordan, arXiv 2404.00498)."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +12,7 @@ from nplayers.autograd.parameter import generator
 from nplayers.kernels.convolution import image_weight
 from nplayers.runtime.primitive import check_image
 
+from .adapting import Intercepting, Reached, assign
 from .arguments import Size, count, per_axis
 from .config import reserve
 from .convolution import Conv1d, Conv2d, Conv3d, Geometry, convolve, geometry_of
@@ -48,11 +47,7 @@ def init_identity(layer: _Convolution) -> _Convolution:
     return layer
 
 
-class _Reached(Exception):
-    """Ends a forward pass at the layer that is being fitted."""
-
-
-class Whitening2d(Module):
+class Whitening2d(Intercepting, Module):
     """The principal components of each patch, scaled to variance 1, and then their negatives.
 
     It gives 2·components channels, so a ReLU after it loses nothing. By default it keeps all
@@ -63,7 +58,6 @@ class Whitening2d(Module):
     """
 
     linear = True
-    _fitting = False
 
     def __init__(
         self,
@@ -91,9 +85,9 @@ class Whitening2d(Module):
         self.fitted = Buffer(np.zeros((), np.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._fitting:
-            self.whiten(x.data)
-            raise _Reached
+        if self._intercepting:
+            check_image("Whitening2d", x.shape[1:], 2, self.in_channels)
+            raise Reached(x.data)
         geometry = geometry_of(self.kernel_size, self.stride, self.padding, 1, 1, "replicate")
         return convolve(x, self.weight, self.bias, geometry, "auto")
 
@@ -111,15 +105,4 @@ class Whitening2d(Module):
         variances, vectors = np.linalg.eigh(centered.T @ centered / len(centered))
         filters = (vectors / np.sqrt(variances.clip(0) + self.eps)).T[::-1][: self.components]
         filters = np.concatenate([filters, -filters])
-        for buffer, value in (self.weight, filters), (self.bias, -filters @ mean), (self.fitted, 1):
-            array = np.asarray(value, buffer.dtype).reshape(buffer.shape)
-            buffer.data = to_device(array, buffer.device)
-
-    def whiten_within(self, forward: Callable[[], object]) -> None:
-        """`whiten` what reaches this layer during `forward`, which is cut short there."""
-        self._fitting = True
-        try:
-            with suppress(_Reached):
-                forward()
-        finally:
-            self._fitting = False
+        assign(self, weight=filters, bias=-filters @ mean, fitted=1)

@@ -49,11 +49,12 @@ class Weighted(Module):
     def _initialize(self, shape: Shape, outputs: int, bias: bool) -> None:
         """PyTorch's default: uniform within ±1/√fan_in."""
         bound = 1 / math.sqrt(math.prod(shape[1:]))
-        self.weight = _uniform(bound, shape)
-        self.bias = _uniform(bound, (outputs,)) if bias else None
+        self.weight = uniform(bound, shape)
+        self.bias = uniform(bound, (outputs,)) if bias else None
 
 
-def _uniform(bound: float, shape: Shape) -> Parameter:
+def uniform(bound: float, shape: Shape) -> Parameter:
+    """A parameter that starts uniform within ±`bound`."""
     return Parameter(generator().uniform(-bound, bound, reserve(shape)).astype(np.float32))
 
 

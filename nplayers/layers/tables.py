@@ -1,7 +1,7 @@
 """Layers for tables: the encoding of a raw row, and an ensemble of dense networks."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise, repeat
 
 import numpy as np
@@ -14,9 +14,10 @@ from nplayers.runtime import ShapeError
 from nplayers.tracing import traced_as
 
 from .activations import relu
+from .adapting import Intercepting, Reached, assign
 from .arguments import count
 from .config import reserve
-from .linear import linear
+from .linear import linear, uniform
 from .module import Module
 from .screening import merge_bins, middles, quantile_edges, screen
 from .shaping import cat, where
@@ -48,11 +49,7 @@ _KEY_BASE = 1 << 24
 _NO_KEY = np.iinfo(np.int64).max
 
 
-class _Reached(Exception):
-    """Ends a forward pass at the layer, with its input."""
-
-
-class TableEncoder(Module):
+class TableEncoder(Intercepting, Module):
     """A learnt vector for each cell of a raw row: from (N, columns) to (N, columns · features).
 
     A number is standardized and clipped, and also spread over up to `bins` bins, piecewise
@@ -63,8 +60,6 @@ class TableEncoder(Module):
     `fit`, or `adapt`, sets the layer from the training set. In another training loop it sets itself
     from its first 4,096 rows, and takes every column for a number.
     """
-
-    _intercepting = False
 
     def __init__(
         self, columns: int, features: int = 8, bins: int = 48, categories: int = 4096
@@ -120,7 +115,7 @@ class TableEncoder(Module):
         trust = min(1, len(rows) / _ROWS_FOR_EFFECTS)
         gains[:, 1:-1] += trust * _EFFECT_GAIN * np.sqrt(effects) / spreads[:, 1:]
         keys = _frequent_keys(codes, categorical, self.categories)
-        _assign(self, gains=gains * scales[:, None], keys=keys, noise=noise, fitted=1)
+        assign(self, gains=gains * scales[:, None], keys=keys, noise=noise, fitted=1)
 
     def _set_ramps(self, rows: Array, edges: Mapping[int, Array]) -> Array:
         """Lay the ramps over the columns that have `edges`, and give their standard deviations."""
@@ -137,24 +132,13 @@ class TableEncoder(Module):
                 ramp = ((values - centers[at]) * slopes[at]).clip(-1, 1)
                 means[at], spreads[at] = ramp.mean(), ramp.std()
         slopes = slopes.clip(max=np.finfo(self.dtype).max)
-        _assign(self, fill=fill, centers=centers, slopes=slopes, means=means)
+        assign(self, fill=fill, centers=centers, slopes=slopes, means=means)
         return spreads
-
-    def input_within(self, forward: Callable[[], object]) -> Array | None:
-        """What reaches this layer during `forward`, which is cut short there."""
-        self._intercepting = True
-        try:
-            forward()
-        except _Reached as reached:
-            return to_host(reached.args[0])
-        finally:
-            self._intercepting = False
-        return None
 
     def forward(self, x: Tensor) -> Tensor:
         self._check(x.shape[1:])
         if self._intercepting:
-            raise _Reached(x.data)
+            raise Reached(x.data)
         return self._run(x)
 
     @traced_as(lambda self, x: self._traced(x), inputs=2)
@@ -240,7 +224,7 @@ class TableEncoder(Module):
         seen = np.concatenate([self._first_rows, step.sum(batch).astype(rows.dtype)])
         if len(seen).bit_length() > before.bit_length():
             self.adapt(np.unique(seen, axis=0))
-            _assign(self, fitted=len(seen) >= _FIRST_ROWS)
+            assign(self, fitted=len(seen) >= _FIRST_ROWS)
         self._first_rows = seen[:0].copy() if self.fitted.item() else seen
 
     def _check(self, shape: Shape) -> None:
@@ -265,14 +249,15 @@ class DenseEnsemble(Module):
         self.members = count(members, "members")
         sizes = chain([in_features], repeat(width, depth), [out_features])
         for number, (inputs, outputs) in enumerate(pairwise(sizes)):
-            setattr(self, f"weight_{number}", _uniform((members, inputs, outputs), inputs))
-            setattr(self, f"bias_{number}", _uniform((members, 1, outputs), inputs))
+            bound = 1 / math.sqrt(inputs)
+            setattr(self, f"weight_{number}", uniform(bound, (members, inputs, outputs)))
+            setattr(self, f"bias_{number}", uniform(bound, (members, 1, outputs)))
         self.mean = Buffer(np.zeros(out_features, np.float32))
         self.std = Buffer(np.ones(out_features, np.float32))
 
     def scale_outputs(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """Multiply the outputs by `std`, and add `mean`."""
-        _assign(self, mean=mean, std=std)
+        assign(self, mean=mean, std=std)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:] != (self.in_features,):
@@ -352,16 +337,3 @@ def _grouped_linear(x: Tensor, weight: Tensor, bias: Tensor, rectify: bool) -> T
         return [back, inputs.swapaxes(1, 2) @ g, g.sum(axis=1, keepdims=True)]
 
     return record(y, [x, weight, bias], backward)
-
-
-def _uniform(shape: Shape, fan_in: int) -> Parameter:
-    bound = 1 / math.sqrt(fan_in)
-    return Parameter(generator().uniform(-bound, bound, reserve(shape)).astype(np.float32))
-
-
-def _assign(layer: Module, **values: object) -> None:
-    """Set buffers, which keep their shape, type and device."""
-    for name, value in values.items():
-        buffer = getattr(layer, name)
-        array = np.asarray(value, buffer.dtype).reshape(buffer.shape)
-        buffer.data = to_device(array, buffer.device)

@@ -320,7 +320,8 @@ def fit_whitening(model: Module, train: Dataset) -> None:
     wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
     samples = spread_samples(train, wanted)
     for layer in layers:
-        layer.whiten_within(lambda: outputs_of(model, samples))
+        if (images := layer.input_within(lambda: outputs_of(model, samples))) is not None:
+            layer.whiten(images)
 
 
 def _numbered_as_before(train: Dataset, model: Module, saved: Checkpoint | None) -> Dataset:

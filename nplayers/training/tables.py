@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from nplayers.artifact.info import ModelInfo
+from nplayers.autograd.backend import to_host
 from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import target_statistics
 from nplayers.layers import DenseEnsemble, L1Loss, Module, MSELoss, TableEncoder
@@ -77,6 +78,7 @@ def _adapt(encoder: TableEncoder, model: Module, train: Dataset) -> None:
     samples = train.take(rows)
     if (inputs := encoder.input_within(lambda: outputs_of(model, samples))) is None:
         return
+    inputs = to_host(inputs)
     categorical = [place for place, names in enumerate(_categories(train)) if names is not None]
     if categorical and not np.array_equal(inputs, samples.astype(inputs.dtype), equal_nan=True):
         raise ValueError(
