@@ -27,7 +27,7 @@ from nplayers.layers.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from nplayers.layers.dropout import dropout
+from nplayers.layers.dropout import dropout, dropout2d
 from nplayers.layers.interpolation import interpolate
 from nplayers.layers.linear import linear
 from nplayers.layers.losses import (
@@ -73,6 +73,7 @@ __all__ = [
     "conv_transpose3d",
     "cross_entropy",
     "dropout",
+    "dropout2d",
     "elementwise",
     "elu",
     "gelu",

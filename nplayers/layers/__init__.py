@@ -20,8 +20,9 @@ from .activations import (
 from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, MaskedLinear
 from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from .dropout import Dropout
+from .dropout import Dropout, Dropout2d
 from .initialization import Whitening2d, init_identity
+from .interpolation import Upsample
 from .linear import Linear
 from .losses import (
     BCEWithLogitsLoss,
@@ -106,6 +107,7 @@ __all__ = [
     "CrossEntropyLoss",
     "DenseEnsemble",
     "Dropout",
+    "Dropout2d",
     "Flatten",
     "GroupNorm",
     "Hardsigmoid",
@@ -144,6 +146,7 @@ __all__ = [
     "TensorMaxPool2d",
     "ToNeurons",
     "Unflatten",
+    "Upsample",
     "Whitening2d",
     "ZeroPad1d",
     "ZeroPad2d",

@@ -12,8 +12,10 @@ from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Take
 
 from .arguments import Size, apply_linear, floats, per_axis, weight_for
+from .module import Module
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+_MODES = '"nearest", and "linear", "bilinear" and "trilinear" for 1, 2 and 3 axes'
 # Up to this height plus width of its output, PyTorch's CPU takes another kernel for "nearest".
 _SMALL_IMAGE = 128
 
@@ -36,8 +38,7 @@ def interpolate(
         raise ValueError("interpolate takes (N, C, ...), and either size or scale_factor")
     if mode != "nearest" and _LINEAR_RANKS.get(mode) != len(before):
         raise ValueError(
-            f"interpolate has no mode {mode!r} for {len(before)} spatial axes: it has "
-            '"nearest", and "linear", "bilinear" and "trilinear" for 1, 2 and 3'
+            f"interpolate has no mode {mode!r} for {len(before)} spatial axes: it has {_MODES}"
         )
     if mode == "nearest" and align_corners is not None:
         raise ValueError('align_corners is for the linear modes, not for "nearest"')
@@ -61,6 +62,29 @@ def interpolate(
             places = (np.arange(new) + 0.5) * step - 0.5
         y = sample_at(y, places, axis)
     return unshared(y)
+
+
+class Upsample(Module):
+    """`interpolate` as a layer: (N, C, ...) at another `size`, or larger by `scale_factor`."""
+
+    linear = True
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+    ) -> None:
+        if (size is None) == (scale_factor is None):
+            raise ValueError("Upsample takes either size or scale_factor")
+        if mode != "nearest" and mode not in _LINEAR_RANKS:
+            raise ValueError(f"Upsample has no mode {mode!r}: it has {_MODES}")
+        self.size, self.scale_factor = size, scale_factor
+        self.mode, self.align_corners = mode, align_corners
+
+    def forward(self, x: Tensor) -> Tensor:
+        return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
 
 
 def sample_at(x: Tensor, places: Array, axis: int) -> Tensor:

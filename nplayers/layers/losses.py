@@ -3,6 +3,8 @@
 Each has a `reduction`: "mean", "sum" or "none". Targets are never broadcast.
 """
 
+import math
+import operator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,48 +14,82 @@ from nplayers.autograd.backend import Array, array_module, to_device
 from nplayers.autograd.tensor import as_tensor
 from nplayers.kernels import softmax
 
+from .activations import log_softmax
+
+IGNORED = -100
+"""The label that counts for nothing, unless `ignore_index` names another."""
+
 
 def cross_entropy(
-    logits: Any,
-    labels: Any,
-    reduction: str = "mean",
-    *,
+    input: Any,
+    target: Any,
     weight: Any = None,
+    *,
+    ignore_index: int = IGNORED,
+    reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """−log softmax(logits)[label], for logits (N, classes) and whole-number labels (N,).
+    """−log softmax(input)[label], for logits (N, classes, ...) and whole-number labels (N, ...).
 
-    `weight` has a factor for each class, and the mean then divides by the labels' total weight.
-    `label_smoothing` is the fraction of each label that is spread evenly over all classes.
-    Labels are checked on the host, so pass them from there.
+    Further axes give each pixel or step a label of its own. A label of `ignore_index` counts for
+    nothing. `weight` has a factor for each class, and the mean then divides by the labels' total
+    weight. `label_smoothing` is the fraction of each label that is spread evenly over all classes.
+    Labels are checked on the host, so pass them from there. A `target` of floats, in the shape of
+    the logits, holds each class's probability.
     """
-    logits = as_tensor(logits)
-    labels, weight = _class_labels(logits, labels), _weights(weight, "weight")
+    logits, target, weight = as_tensor(input), as_tensor(target), _weights(weight, "weight")
+    if logits.ndim < 2:
+        raise ValueError(f"cross_entropy expects logits (N, classes, ...), not {logits.shape}")
     classes = logits.shape[1]
     if weight is not None and weight.shape != (classes,):
         raise ValueError(f"weight has shape {weight.shape}, and there are {classes} classes")
     _check_smoothing(label_smoothing)
+    if target.shape == logits.shape and target.dtype.kind == "f":
+        return _reduce(_soft_losses(logits, target, weight, label_smoothing), reduction)
 
-    chosen = to_device(labels, logits.device)
+    labels, counted = _class_labels(logits, target, ignore_index)
+    if logits.ndim > 2:
+        logits = logits.permute(0, *range(2, logits.ndim), 1).reshape(-1, classes)
+    masses = counted if weight is None else weight[labels] * (1 if counted is None else counted)
+    each = _label_losses(logits, labels, counted, weight, label_smoothing)
+    if masses is not None and reduction == "mean":
+        return each.sum() / float(masses.sum())
+    return _reduce(each.reshape(target.shape) if reduction == "none" else each, reduction)
+
+
+def _label_losses(
+    logits: Tensor, labels: Array, counted: Array | None, weight: Array | None, smoothing: float
+) -> Tensor:
+    """The loss of each row of logits, which is 0 where it is not `counted`."""
+    classes, chosen = logits.shape[1], to_device(labels, logits.device)
     losses, log_odds = softmax.label_losses(logits.data, chosen)
-    # A sample's target is `own` on its label, and `spread` on every class.
-    own: Any = 1 - float(label_smoothing)
+    # A row's target is `own` on its label, and `spread` on every class.
+    own: Any = 1 - float(smoothing)
     if weight is not None:
         own = _like(logits, own * weight[labels])
     losses, whole = own * losses, own
-    if label_smoothing:
-        fractions = (np.ones(classes) if weight is None else weight) * label_smoothing / classes
+    if smoothing:
+        fractions = (np.ones(classes) if weight is None else weight) * smoothing / classes
         spread, whole = _like(logits, fractions), own + float(fractions.sum())
         losses = losses - (log_odds * spread).sum(axis=1)
+    if counted is not None:
+        counted = to_device(counted, logits.device)
+        losses = array_module(losses).where(counted, losses, 0)
 
     def backward(g: Array) -> list[Array]:
+        g = g if counted is None else g * counted
         gradient = softmax.label_gradient(log_odds, chosen, g * whole, g * own)
-        return [gradient - g[:, None] * spread if label_smoothing else gradient]
+        return [gradient - g[:, None] * spread if smoothing else gradient]
 
-    each = record(losses, [logits], backward)
-    if weight is not None and reduction == "mean":
-        return each.sum() / float(weight[labels].sum())
-    return _reduce(each, reduction)
+    return record(losses, [logits], backward)
+
+
+def _soft_losses(logits: Tensor, target: Tensor, weight: Array | None, smoothing: float) -> Tensor:
+    """The loss against a probability for each class."""
+    target = target.to(logits.device, logits.dtype) * (1 - smoothing) + smoothing / logits.shape[1]
+    if weight is not None:
+        target = target * _like(logits, weight.reshape(-1, *[1] * (logits.ndim - 2)))
+    return -(log_softmax(logits, 1) * target).sum(1)
 
 
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Tensor:
@@ -69,7 +105,7 @@ def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Tensor:
 
 
 def binary_cross_entropy_with_logits(
-    input: Any, target: Any, reduction: str = "mean", *, weight: Any = None, pos_weight: Any = None
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
     """−weight · (pos_weight · target · log σ(input) + (1 − target) · log(1 − σ(input)))."""
     input, target = _pair("binary_cross_entropy_with_logits", input, target)
@@ -100,31 +136,45 @@ class Loss:
 
     def __repr__(self) -> str:
         options = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in vars(self).items()}
-        shown = [f"{k}={v!r}" for k, v in options.items() if v not in (None, 0, "mean")]
+        usual = {"reduction": "mean", "label_smoothing": 0, "ignore_index": IGNORED}
+        shown = [f"{k}={v!r}" for k, v in options.items() if v != usual.get(k)]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
 class CrossEntropyLoss(Loss):
-    """`cross_entropy`, for one class a sample."""
+    """`cross_entropy`, for one class per sample, pixel or step."""
 
     task = "classification"
 
     def __init__(
-        self, weight: Any = None, *, reduction: str = "mean", label_smoothing: float = 0.0
+        self,
+        weight: Any = None,
+        *,
+        ignore_index: int = IGNORED,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(reduction=reduction)
         _check_smoothing(label_smoothing)
         self.weight, self.label_smoothing = _weights(weight, "weight"), float(label_smoothing)
+        self.ignore_index = operator.index(ignore_index)
 
     def __call__(self, input: Any, target: Any) -> Tensor:
         return cross_entropy(
-            input, target, self.reduction, weight=self.weight, label_smoothing=self.label_smoothing
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
         )
 
     def mass(self, target: Array) -> float:
+        counted, places = target != self.ignore_index, math.prod(target.shape[1:])
         if self.weight is None:
-            return len(target)
-        return float(self.weight.take(target, mode="clip").sum())  # The call names a bad label.
+            return int(np.count_nonzero(counted)) / places
+        # The call names a bad label.
+        return float(self.weight.take(target[counted], mode="clip").sum()) / places
 
 
 class MSELoss(Loss):
@@ -157,7 +207,7 @@ class BCEWithLogitsLoss(Loss):
 
     def __call__(self, input: Any, target: Any) -> Tensor:
         return binary_cross_entropy_with_logits(
-            input, target, self.reduction, weight=self.weight, pos_weight=self.pos_weight
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
         )
 
 
@@ -168,19 +218,25 @@ def _softplus(x: Tensor) -> Tensor:
     return record(y, [x], lambda g: [g * xp.exp(data - y)])
 
 
-def _class_labels(logits: Tensor, given: Any) -> Array:
-    labels = Tensor(given).numpy()
-    if logits.ndim != 2 or labels.shape != logits.shape[:1]:
+def _class_labels(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Array, Array | None]:
+    """The labels in one row, with 0 for an ignored one; and which are not, or None if none is."""
+    (count, classes, *places), labels = logits.shape, target.numpy().ravel()
+    if target.shape != (count, *places):
         raise ValueError(
-            "cross_entropy expects logits (N, classes) and labels (N,), "
-            f"not {logits.shape} and {labels.shape}"
+            f"cross_entropy expects labels of shape {(count, *places)} for logits of "
+            f"{logits.shape}, whose axis 1 has the classes, not {target.shape}"
         )
     if labels.size and labels.dtype.kind not in "iu":
         raise TypeError(f"labels must be whole numbers, not {labels.dtype}")
-    classes = logits.shape[1]
-    if (wrong := (labels < 0) | (labels >= classes)).any():
-        raise ValueError(f"label {labels[wrong][0]} is not among the classes 0 to {classes - 1}")
-    return labels.astype(np.intp, copy=False)
+    labels, counted = labels.astype(np.intp, copy=False), None
+    if (ignored := labels == ignore_index).any():
+        labels, counted = np.where(ignored, 0, labels), ~ignored
+    if (wrong := labels.view(np.uintp) >= classes).any():  # A negative one becomes huge.
+        raise ValueError(
+            f"label {labels[wrong][0]} is not among the classes 0 to {classes - 1}, and is not "
+            f"the loss's ignore_index, {ignore_index}"
+        )
+    return labels, counted
 
 
 def _pair(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -197,6 +253,8 @@ def _pair(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor]:
 def _weights(given: Any, name: str) -> Array | None:
     if given is None:
         return None
+    if isinstance(given, str):
+        raise TypeError(f"{name} takes numbers: for a reduction, write reduction={given!r}")
     if isinstance(given, Tensor) and given.requires_grad:
         raise TypeError(f"{name} gets no gradient: detach() it, or multiply the unreduced loss")
     weights = Tensor(given).numpy().astype(np.float64)

@@ -106,7 +106,9 @@ class Objective:
     @property
     def weighs_classes(self) -> bool:
         """Whether a batch's `mass` is other than its size."""
-        return isinstance(self.loss, CrossEntropyLoss) and self.loss.weight is not None
+        if not isinstance(self.loss, CrossEntropyLoss):
+            return False
+        return self.loss.weight is not None or self.loss.ignore_index != losses.IGNORED
 
     @property
     def is_sum(self) -> bool:

@@ -100,7 +100,7 @@ OTHERS = {
     **{"algorithm": "toeplitz", "padding_mode": "reflect", "approximate": "tanh", "dim": -3},
     **{"function": "tanh", "contract": (1, 2), "produce": (3,), "unflattened_size": (4, 1)},
     **{"groups": 2, "num_groups": 4, "padding": 0, "end_dim": 2, "components": 2, "axis": 2},
-    **{"kernel_size": 2, "alpha": 3.0, "stride": 2},
+    **{"kernel_size": 2, "alpha": 3.0, "stride": 2, "mode": "bilinear"},
 }
 COMPOSITE = ("Sequential", "Residual", "Parallel", "ConformalLayers", "ResNet")
 
@@ -128,6 +128,9 @@ def test_an_argument_that_is_set_later_acts_or_is_refused(name, argument, rng):
         given["stride"] = 3
     if "output_padding" in declared and argument != "stride":
         given["stride"] = 2
+    if name == "Upsample":
+        given = {"size": 4} if argument == "size" else {"scale_factor": 3.0}
+        given |= {"mode": "bilinear", "align_corners": False} if argument == "align_corners" else {}
     if argument == "axis":
         del given["dim"]
     old = given.get(argument, declared[argument].default)

@@ -1,5 +1,7 @@
 """The losses against PyTorch, and at the ends of their range."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -70,3 +72,37 @@ def test_the_sum_over_no_samples_is_zero(device):
 def test_mse_does_not_round_its_target_to_whole_number_inputs():
     with pytest.raises(TypeError, match="floats"):
         nl.mse_loss(np.array([1, 2]), np.array([1.5, 2.5]))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("places", [(), (6,), (3, 5), (2, 1, 3)])
+def test_cross_entropy_per_pixel_or_step_against_pytorch(places, reduction, rng, device):
+    torch = pytest.importorskip("torch")
+    for weighted, smoothing, ignored in itertools.product([False, True], [0, 0.2], [-100, 0, 255]):
+        count, classes = rng.integers(4, 9), rng.integers(2, 7)
+        scores = 3 * rng.standard_normal((count, classes, *places))
+        labels = rng.integers(classes, size=(count, *places))
+        labels[rng.random(labels.shape) < 0.3], labels[0] = ignored, 1
+        weight = rng.uniform(0.1, 2, classes) if weighted else None
+        options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+        x = nl.Tensor(to_device(scores, device), requires_grad=True)
+        twin = torch.tensor(scores, requires_grad=True)
+        loss = nl.cross_entropy(x, labels, weight, **options)
+        expected = torch.nn.functional.cross_entropy(
+            twin, torch.tensor(labels), torch.tensor(weight) if weighted else None, **options
+        )
+        upstream = np.array(rng.standard_normal(loss.shape))
+        loss.backward(to_device(upstream, device))
+        expected.backward(torch.tensor(upstream))
+        assert_close(loss.data, expected.detach().numpy())
+        assert_close(x.grad, twin.grad.numpy())
+
+
+def test_an_ignored_label_counts_for_nothing_whatever_its_logits():
+    logits = np.array([[-np.inf, 0], [0, 0]])
+    assert nl.cross_entropy(logits, np.uint8([255, 1]), ignore_index=255).item() == np.log(2)
+
+
+def test_a_reduction_in_the_place_of_the_weights_is_named():
+    with pytest.raises(TypeError, match="reduction='sum'"):
+        nl.cross_entropy(np.zeros((1, 2)), [0], "sum")

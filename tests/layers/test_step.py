@@ -38,7 +38,7 @@ def test_shares_add_up_to_the_whole(cuts, rng, device):
     def gradients(model, share, all_reduce=all_reduce):
         start, stop = share
         with training_step(seed=1, index=2, offset=start, total=7, all_reduce=all_reduce):
-            nl.cross_entropy(model(x[start:stop]), labels[start:stop], "sum").backward()
+            nl.cross_entropy(model(x[start:stop]), labels[start:stop], reduction="sum").backward()
         return joined(parameter.grad for parameter in model.parameters())
 
     whole, *parts = (network(device) for _ in cuts)
