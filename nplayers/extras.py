@@ -20,6 +20,7 @@ PACKAGES = {
     "onnx": "onnx",
     "sklearn": "scikit-learn",
     "pretrained": "huggingface-hub safetensors",
+    "compiler": "ziglang",
 }
 
 
@@ -28,6 +29,11 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        anywhere = f"run pip install {PACKAGES[extra]}, or " if extra in PACKAGES else ""
-        cure = f'{anywhere}in a clone of nplayers, pip install ".[{extra}]"'
-        raise ModuleNotFoundError(f"this needs {error.name}: {cure}", name=error.name) from error
+        message = f"this needs {error.name}: {how_to_install(extra)}"
+        raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def how_to_install(extra: str) -> str:
+    """The commands that install an extra, in words."""
+    anywhere = f"run pip install {PACKAGES[extra]}, or " if extra in PACKAGES else ""
+    return f'{anywhere}in a clone of nplayers, pip install ".[{extra}]"'

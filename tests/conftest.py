@@ -9,7 +9,7 @@ import pytest
 
 from nplayers.autograd.backend import resolve_device
 from nplayers.kernels import engine
-from nplayers.native import BuildError, building
+from nplayers.native import BuildError, compilers
 from tests.support import standin
 
 
@@ -56,9 +56,17 @@ def own_engine(monkeypatch):
 def compiler():
     """The C compiler's command. A test that takes this skips where there is none."""
     try:
-        return building.compiler()
+        return compilers.compiler()
     except BuildError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def no_compiler(tmp_path, monkeypatch):
+    """A machine with no compiler of its own, and without the extra."""
+    monkeypatch.setenv("PATH", str(tmp_path / "no programs"))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
 
 
 @pytest.fixture

@@ -3,6 +3,6 @@
 The headers here serve training and exported models alike. `training/` runs them over batches.
 """
 
-from .building import BuildError
+from .compilers import BuildError
 
 __all__ = ["BuildError"]

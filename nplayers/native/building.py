@@ -11,9 +11,6 @@ import itertools
 import os
 import platform
 import re
-import shlex
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -23,6 +20,9 @@ from numpy._core._multiarray_umath import __cpu_features__
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.files import cache_folder, clear_drafts, draft
 
+from . import compilers
+from .compilers import BuildError, compiler, run_compiler, words_of
+
 # No flag here changes what a value means: NaN, infinity and the order of sums are kept.
 _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast"),
@@ -30,7 +30,6 @@ _FLAGS = (
 )
 # A compiled model holds its weights, so without a limit the cache would grow with each one.
 _CACHE_BYTES = 1 << 30
-_CURE = "install GCC or Clang (for example, apt install gcc), or set CC to one"
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -40,41 +39,31 @@ FUNCTION_KERNELS = {row: f"function_{name}" for name, row in FUNCTIONS.items() i
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
-class BuildError(RuntimeError):
-    """C could not be built or loaded. The first line has the cause and the fix."""
-
-
 def settings() -> tuple[str | None, ...]:
     """The variables of the environment that decide what `load` gives."""
     names = ("CC", "PATH", "NPLAYERS_CFLAGS", "NPLAYERS_CACHE", "XDG_CACHE_HOME")
     return tuple(map(os.environ.get, names))
 
 
-def compiler() -> list[str]:
-    """The command that `CC` gives, or else the system's compiler."""
-    chosen = _words("CC")
-    for name in chosen[:1] or ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return [path, *chosen[1:]]
-    if chosen:
-        raise BuildError(f"CC names {chosen[0]!r}, which was not found: {_CURE}")
-    raise BuildError(f"no C compiler was found: {_CURE}")
-
-
 def load(name: str, identity: str, source: Callable[[], Iterable[str]]) -> ctypes.CDLL:
     """A library for this machine. `identity` stands for its source, which only a build asks for."""
     command = [*compiler(), *_flags()]
-    program = Path(command[0]).stat()
-    recipe = repr([identity, command, program.st_size, program.st_mtime_ns, _processor()])
+    recipe = repr([identity, compilers.identity(command), _processor()])
     stem = cache_folder() / "native" / f"{name}-{_digest(recipe.encode())}"
     try:
         clear_drafts(stem.parent, "draft-*")
         path = _find(stem) or _build(source, command, stem)
-        return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(
             f"the cache {cache_folder()} cannot hold a library ({error.strerror or error}): "
-            "set NPLAYERS_CACHE to a folder that can be written, and whose files may be run"
+            "set NPLAYERS_CACHE to a folder that can be written"
+        ) from error
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"the library that {command[0]} built cannot be loaded ({error}): set CC to a compiler "
+            "for this machine and this Python, or NPLAYERS_CACHE to a folder whose files may be run"
         ) from error
 
 
@@ -123,20 +112,7 @@ def _build(source: Callable[[], Iterable[str]], command: Sequence[str], stem: Pa
         with Path(folder, "library.c").open("w", encoding="utf-8") as file:
             file.writelines(source())
         built = Path(folder, "library.so")
-        try:
-            run = subprocess.run(
-                [*command, "library.c", "-o", built.name, "-lm"],
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            raise BuildError(f"{command[0]} cannot be run ({error.strerror}): {_CURE}") from error
-        if run.returncode or not built.is_file():
-            raise BuildError(f"the compiler {command[0]} failed: {_CURE}\n{run.stdout}".rstrip())
+        run_compiler([*command, "library.c", "-lm"], built)
         _make_room(stem.parent)
         return built.replace(_named(stem, built.read_bytes()))
 
@@ -152,18 +128,12 @@ def _make_room(folder: Path) -> None:
 
 
 def _flags() -> list[str]:
-    extra = _words("NPLAYERS_CFLAGS")
+    # MinGW's threads are in a library of their own, and ctypes does not look for it on PATH.
+    extra = ["-static"] * (sys.platform == "win32") + words_of("NPLAYERS_CFLAGS")
     if any(flag.startswith(("-march=", "-mcpu=")) for flag in extra):
         return [*_FLAGS, *extra]
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return [*_FLAGS, "-march=native" if on_x86 else "-mcpu=native", *extra]
-
-
-def _words(variable: str) -> list[str]:
-    try:
-        return shlex.split(os.environ.get(variable, ""), posix=sys.platform != "win32")
-    except ValueError as error:
-        raise BuildError(f"{variable} cannot be read as a command line: {error}") from None
 
 
 def _processor() -> list[str]:

@@ -368,8 +368,6 @@ def test_a_change_to_any_file_of_the_package_is_built_apart(monkeypatch, tmp_pat
     assert codegen.fingerprint(rt.Graph([]), (4,)) == names[-1]
 
 
-def test_without_a_compiler_the_error_says_what_to_install(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", os.fspath(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    with pytest.raises(BuildError, match="install GCC or Clang"):
+def test_without_a_compiler_the_error_says_what_to_install(no_compiler):
+    with pytest.raises(BuildError, match=r"pip install ziglang.*\[compiler\]"):
         Program([], (2,)).compile()

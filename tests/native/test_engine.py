@@ -90,11 +90,13 @@ def test_auto_uses_c_only_while_training(compiler):
 
 @posix
 @pytest.mark.parametrize("fault", ["none", "missing", "fails", "silent", "quotes", "cache"])
-def test_a_failure_is_one_line_on_auto_and_an_error_on_c(fault, cache, monkeypatch, capsys):
+def test_a_failure_is_one_line_on_auto_and_an_error_on_c(
+    fault, cache, monkeypatch, capsys, request
+):
     cure, cause = "set CC", ""
     if fault == "none":
-        monkeypatch.setenv("PATH", str(cache))
-        monkeypatch.delenv("CC", raising=False)
+        request.getfixturevalue("no_compiler")
+        cure = "pip install ziglang"
     elif fault == "missing":
         monkeypatch.setenv("CC", cause := "no-such-compiler")
     elif fault == "quotes":
