@@ -63,10 +63,13 @@ class Optimizer:
         """The new weight. `state` has the buffers and "step", which counts from 1."""
         raise NotImplementedError
 
-    def zero_grad(self) -> None:
-        """Forget the parameters' gradients."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the parameters' gradients, or without `set_to_none`, make them zeros."""
         for parameter in self._parameters:
-            parameter.grad = None
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = array_module(parameter.grad).zeros_like(parameter.grad)
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""

@@ -15,6 +15,9 @@ Backward: TypeAlias = Callable[[Array], Sequence[Array | None]]
 recording: ContextVar[bool] = ContextVar("recording", default=True)
 _clock = itertools.count()
 
+BEFORE_BACKWARD: list[Callable[[Array], None]] = []
+"""Each is shown the gradient from which a backward pass is about to start."""
+
 
 @contextmanager
 def no_grad() -> Iterator[None]:
@@ -54,6 +57,8 @@ def walk_back(root: Node, gradient: Array, retain: bool) -> Iterator[tuple[Node,
 
     A node is younger than its parents, so youngest first is a topological order.
     """
+    for listener in BEFORE_BACKWARD:
+        listener(gradient)
     pending = {root: gradient}
     queue = [(-root.time, root)]
     while queue:

@@ -46,8 +46,10 @@ def offline(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_engine(monkeypatch):
-    """A test's choice of engine ends with it."""
+    """A test's choice of engine ends with it, and its backward passes stay on the reference."""
     monkeypatch.setattr(engine, "_chosen", None)
+    monkeypatch.setattr(engine, "_loaded", None)
+    monkeypatch.setattr(engine, "_has_seen_backward", True)
     monkeypatch.setattr(engine, "_required", None)
     monkeypatch.setattr(engine, "_may_ask_for_c", True)
 

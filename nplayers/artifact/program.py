@@ -120,6 +120,9 @@ class Program:
 
     def __call__(self, inputs: Any) -> Array:
         """The outputs for a batch of uint8 pixels or other numbers, on the batch's own device."""
+        if engine.follows_backward():  # A program's numbers do not depend on what ran before it.
+            with engine.not_training():
+                return self(inputs)
         batch = inputs
         if type(batch) is not np.ndarray and array_module(batch) is np:
             by_name = is_frame(batch) and self._recorded.columns

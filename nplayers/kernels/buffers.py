@@ -77,13 +77,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_pool)
 
 
-def empty(shape: Shape, like: Array) -> Array:
-    """An uninitialized array with the type and device of `like`."""
-    dtype = like.dtype
+def empty(shape: Shape, like: Array, dtype: Any = None) -> Array:
+    """An uninitialized array on the device of `like`, and by default of its type."""
+    dtype = like.dtype if dtype is None else np.dtype(dtype)
     if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
         return xp.empty(shape, dtype)
     size = math.prod(shape) * dtype.itemsize
     return np.empty(shape, dtype) if size < POOLED_BYTES else _pool.take(size, dtype).reshape(shape)
+
+
+def zeros(shape: Shape, like: Array, dtype: Any = None) -> Array:
+    """As `empty`, filled with zeros."""
+    out = empty(shape, like, dtype)
+    out[...] = 0
+    return out
 
 
 def scratch(name: str, shape: Shape, like: Array) -> Array:

@@ -6,7 +6,10 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from nplayers.autograd.backend import notify
+import numpy as np
+
+from nplayers.autograd import tape
+from nplayers.autograd.backend import Array, notify
 from nplayers.native import BuildError, building
 
 ENGINES = ("auto", "c", "numpy")
@@ -16,14 +19,19 @@ _chosen: str | None = None
 # reading the environment each time would cost inference on NumPy several percent.
 _may_ask_for_c = True
 _required: ctypes.CDLL | None = None
-_offered: ContextVar[ctypes.CDLL | None] = ContextVar("offered", default=None)
+# What "auto" uses: within `training` and `not_training` their offer, and elsewhere what the first
+# backward pass has loaded.
+_offered: ContextVar[ctypes.CDLL | None] = ContextVar("offered")
+_loaded: ctypes.CDLL | None = None
+_has_seen_backward = False
 
 
 def set_engine(name: str) -> None:
     """Choose "numpy", "c" or "auto", in place of `NPLAYERS_ENGINE`.
 
     "numpy" never uses C. "c" uses it wherever there is a kernel, and raises BuildError now if it
-    cannot be built. "auto", the default, uses it in `fit` if it can be built, and nowhere else.
+    cannot be built. "auto", the default, uses it if it can be built: in `fit`, and from the first
+    backward pass on, for all but folded programs.
     """
     global _chosen, _required
     if _checked(name, "the engine") == "c":
@@ -46,7 +54,7 @@ def library() -> ctypes.CDLL | None:
     global _required
     if _chosen == "c" and _required:
         return _required
-    if _chosen != "numpy" and (offered := _offered.get()):
+    if _chosen != "numpy" and (offered := _offered.get(_loaded)):
         return offered
     if not _may_ask_for_c or get_engine() != "c":
         return None
@@ -61,21 +69,53 @@ def training(has_kernels: bool = True, quiet: bool = False) -> Iterator[str]:
     Without `has_kernels`, as for float64 or a GPU, nothing is built. `quiet` is for all processes
     of a group but one.
     """
-    found = None
-    if has_kernels and get_engine() != "numpy":
-        try:
-            found = _load(quiet)
-        except BuildError as error:
-            if get_engine() == "c":
-                raise
-            if not quiet:
-                notify(f"training on NumPy, which is slower, since {str(error).splitlines()[0]}")
+    found = _for_training(quiet) if has_kernels else None
+    with _offering(found):
+        yield "numpy" if found is None else "c"
+
+
+def follows_backward() -> bool:
+    """Whether "auto" uses C here only because a backward pass has run earlier."""
+    return _loaded is not None and _offered.get(False) is False
+
+
+def not_training() -> contextlib.AbstractContextManager[None]:
+    """Hold "auto" to NumPy while the block runs."""
+    return _offering(None)
+
+
+@contextlib.contextmanager
+def _offering(found: ctypes.CDLL | None) -> Iterator[None]:
     token = _offered.set(found)
     try:
-        yield "numpy" if found is None else "c"
+        yield
     finally:
         _offered.reset(token)
 
+
+def _for_training(quiet: bool = False) -> ctypes.CDLL | None:
+    if get_engine() == "numpy":
+        return None
+    try:
+        return _load(quiet)
+    except BuildError as error:
+        if get_engine() == "c":
+            raise
+        if not quiet:
+            notify(f"training on NumPy, which is slower, since {str(error).splitlines()[0]}")
+        return None
+
+
+def _load_for_backward(gradient: Array) -> None:
+    """A backward pass outside `fit` is the sign of a training loop."""
+    global _loaded, _has_seen_backward
+    if _has_seen_backward or _offered.get(False) is not False or get_engine() != "auto":
+        return
+    if type(gradient) is np.ndarray and gradient.dtype == np.float32:
+        _loaded, _has_seen_backward = _for_training(), True
+
+
+tape.BEFORE_BACKWARD.append(_load_for_backward)
 
 _built: dict[object, ctypes.CDLL] = {}
 

@@ -40,12 +40,11 @@ class TrainingStep:
             return arrays
         return list(self.all_reduce(array_module(arrays[0]).stack(arrays).astype(np.float64)))
 
-    def draw(self) -> list[int]:
-        """Two new random 32-bit words, the same in every process."""
+    def draw(self) -> Array:
+        """Two new random uint32 words on the host, the same in every process."""
         if self.key is None:
-            return [int(word) for word in generator().integers(0, 2**32, 2)]
-        words = np.random.SeedSequence([*self.key, next(self.draws)]).generate_state(2)
-        return [int(word) for word in words]
+            return generator().integers(0, 2**32, 2).astype(np.uint32)
+        return np.random.SeedSequence([*self.key, next(self.draws)]).generate_state(2)
 
 
 _ON_ITS_OWN = TrainingStep()

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,12 +35,15 @@ class NoKernel(Exception):
     """C has no kernel for these arguments, so NumPy takes them."""
 
 
-def replaces(function: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
-    """Offer a kernel for `function`, where that is given float32 on the CPU and C is in use."""
+def replaces(function: Callable[..., Any], dtype: Any = FLOAT) -> Callable[[_Kernel], _Kernel]:
+    """Offer a kernel for `function`, where C is in use and the first argument is on the CPU.
+
+    That argument is an array of `dtype`, or with None of any type, and is not empty.
+    """
 
     def offer(kernel: _Kernel) -> _Kernel:
         def attempt(x: Array, *arguments: Any, **options: Any) -> Any:
-            if type(x) is np.ndarray and x.dtype == FLOAT and x.size and engine.library():
+            if is_array(x) and (dtype is None or x.dtype == dtype) and x.size and engine.library():
                 try:
                     return kernel(x, *arguments, **options)
                 except NoKernel:
@@ -51,6 +54,11 @@ def replaces(function: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
         return kernel
 
     return offer
+
+
+def is_array(value: Any) -> bool:
+    """Whether C can be given its address."""
+    return type(value) is np.ndarray
 
 
 def require(condition: object) -> None:
@@ -73,6 +81,11 @@ def pointer(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     if not (fits and array.flags.num & ALIGNED_IN_C_ORDER == ALIGNED_IN_C_ORDER and array.size):
         raise NoKernel
     return pointer_to(array)
+
+
+def numbers(values: Sequence[float], dtype: Any = FLOAT) -> Any:
+    """The address of a few Python numbers, as float32 or float64. C takes none by value."""
+    return ((ctypes.c_float if dtype == FLOAT else ctypes.c_double) * len(values))(*values)
 
 
 def in_one_order(*arrays: Array) -> tuple[Rows, list[Pointer]]:
