@@ -73,6 +73,7 @@ from .shaping import (
     stack,
     where,
 )
+from .sound import LogMel, Spectrogram
 from .state import Buffer
 from .step import training_step
 from .tables import DenseEnsemble, TableEncoder
@@ -118,6 +119,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LogMel",
     "LogSoftmax",
     "MSELoss",
     "Masked",
@@ -140,6 +142,7 @@ __all__ = [
     "Sigmoid",
     "Sign",
     "Softmax",
+    "Spectrogram",
     "TableEncoder",
     "Tanh",
     "TensorConv2d",

@@ -20,6 +20,7 @@ from .quantized import (
 )
 from .respro import Block, Collapsed, SplitBlock, Stencil
 from .shaping import Pad, Reshape, Slice, Take, Transpose
+from .spectra import LogMel, Spectrogram
 
 __all__ = [
     "Add",
@@ -43,6 +44,7 @@ __all__ = [
     "IntegerDense",
     "IntegerMultiply",
     "Join",
+    "LogMel",
     "Lookup",
     "MaxPool",
     "Multiply",
@@ -59,6 +61,7 @@ __all__ = [
     "Skip",
     "Slice",
     "Softmax",
+    "Spectrogram",
     "SplitBlock",
     "Stencil",
     "Take",

@@ -100,6 +100,7 @@ OTHERS = {
     **{"algorithm": "toeplitz", "padding_mode": "reflect", "approximate": "tanh", "dim": -3},
     **{"function": "tanh", "contract": (1, 2), "produce": (3,), "unflattened_size": (4, 1)},
     **{"groups": 2, "num_groups": 4, "padding": 0, "end_dim": 2, "components": 2, "axis": 2},
+    **{"n_fft": 8, "power": 1, "pad_mode": "constant", "norm": "slaney", "mel_scale": "slaney"},
     **{"kernel_size": 2, "alpha": 3.0, "stride": 2, "mode": "bilinear"},
 }
 COMPOSITE = ("Sequential", "Residual", "Parallel", "ConformalLayers", "ResNet")
@@ -112,6 +113,8 @@ def arguments_of(name):
 def sample_shape(name):
     if name in ("TableEncoder", "DenseEnsemble"):
         return (6,)
+    if name in ("Spectrogram", "LogMel"):
+        return 1, 500
     if name.startswith("Tensor"):
         return 4, 6, 6, 2
     return (4, *(6,) * int(name[-2])) if name[-2].isdigit() else (4, 6, 6)

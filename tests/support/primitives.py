@@ -21,6 +21,12 @@ def _joined(join, *inputs):
     return rt.Graph([(rt.Rectifier(), [0]), (join, inputs)])
 
 
+def _powers(x):
+    """Of the two frames of 4 steps that 5 steps hold."""
+    frames = np.stack([x[..., :4], x[..., 1:]], -1) * np.array([[0], [0.5], [1], [0.5]])
+    return np.abs(np.exp(-0.5j * np.pi * np.outer(range(3), range(4))) @ frames) ** 2
+
+
 EXAMPLES = {
     "add": (_joined(rt.Add(), 0, 1, 0), lambda x: 2 * x + x.clip(0)),
     "affine": (rt.Affine(_ROWS, -_ROWS), lambda x: (x - 1) * _ROWS),
@@ -30,6 +36,10 @@ EXAMPLES = {
     "constant": (rt.Constant((3,), _CHANNELS), lambda x: np.tile(_CHANNELS, (len(x), 1))),
     "dense": (rt.Dense(_MATRIX), lambda x: x @ _MATRIX.T),
     "elementwise": (rt.Elementwise("tanh"), np.tanh),
+    "log_mel": (  # One band from 0 to 2 Hz, whose peak is the middle bin.
+        rt.LogMel(4, 4, 1, 2, False, "reflect", 4, 1, 0, 2, False, "slaney", 0.5),
+        lambda x: np.log(_powers(x)[..., 1:2, :] + 0.5),
+    ),
     "multiply": (_joined(rt.Multiply(), 0, 1), lambda x: x * x.clip(0)),
     "pad": (rt.Pad((0, 1, 0), (0, 0, 2)), lambda x: np.pad(x, [(0, 0), (0, 0), (1, 0), (0, 2)])),
     "rectifier": (rt.Rectifier(np.array([0.25])), lambda x: np.maximum(x, x / 4)),
@@ -39,6 +49,7 @@ EXAMPLES = {
     "skip": (rt.Skip([rt.Binarize()]), lambda x: x + np.sign(x)),
     "slice": (rt.Slice((1, 0, 1), (3, 4, 5), (1, 2, 3)), lambda x: x[:, 1:, ::2, 1::3]),
     "softmax": (rt.Softmax(1), lambda x: scipy.special.softmax(x, 2)),
+    "spectrogram": (rt.Spectrogram(4, 4, 1, 2, False, "reflect"), _powers),
     "take": (rt.Take(2, (4, 0, 0)), lambda x: x[..., [4, 0, 0]]),
     "transpose": (rt.Transpose((2, 0, 1)), lambda x: np.moveaxis(x, 3, 1)),
     "where": (_joined(rt.Where(), 1, 0, 1), lambda x: x.clip(0)),

@@ -51,6 +51,8 @@ FUNCTIONS = {
     "empty_like": "dtype order shape",
     "expand_dims": "axis",
     "eye": "M k dtype",
+    "fft.irfft": "n axis",
+    "fft.rfft": "n axis",
     "flatnonzero": "",
     "flip": "axis",
     "full": "fill_value dtype order",

@@ -1,0 +1,100 @@
+"""Layers for sound and vibration: spectrograms and log-mel features."""
+
+from nplayers import runtime
+from nplayers.autograd import Tensor, record
+from nplayers.autograd.backend import Shape
+from nplayers.kernels.spectra import spectrogram_gradient
+from nplayers.runtime.primitive import as_number
+from nplayers.runtime.spectra import one_of
+from nplayers.tracing import traced_as
+
+from .arguments import count
+from .module import Module
+
+
+@traced_as(lambda x, transform: x.then(transform))
+def _apply(x: Tensor, transform: runtime.Spectrogram) -> Tensor:
+    transform.output_shape(x.shape[1:])
+    signals, how = x.data, (transform.frames, transform.bands)
+    return record(transform.run(signals), [x], lambda g: [spectrogram_gradient(signals, g, *how)])
+
+
+class Spectrogram(Module):
+    """Signals (N, ..., steps) as (N, ..., n_fft // 2 + 1, frames), as torchaudio computes it.
+
+    Args:
+        n_fft: The steps in a frame. Any number will do, and one with small factors is quickest.
+        win_length: The length of the Hann window, in the middle of the frame; by default `n_fft`.
+        hop_length: The steps from one frame to the next; by default half of `win_length`.
+        power: 2 for the power of each frequency, or 1 for its magnitude.
+        center: Pad each end by `n_fft // 2`, so that frame i has its center at i·`hop_length`.
+        pad_mode: That padding is the signal's mirror image, "reflect", or zeros, "constant".
+    """
+
+    def __init__(
+        self,
+        n_fft: int = 400,
+        win_length: int | None = None,
+        hop_length: int | None = None,
+        *,
+        power: float = 2.0,
+        center: bool = True,
+        pad_mode: str = "reflect",
+    ) -> None:
+        self.n_fft, self.win_length, self.hop_length = n_fft, win_length, hop_length
+        self.power, self.center, self.pad_mode = power, center, pad_mode
+        window = count(n_fft, "n_fft") if win_length is None else count(win_length, "win_length")
+        hop = window // 2 if hop_length is None else hop_length
+        self._transform = runtime.Spectrogram(n_fft, window, hop, power, center, pad_mode)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _apply(x, self._transform)
+
+    def lower(self, input_shape: Shape) -> list[runtime.Primitive]:
+        return [self._transform]
+
+
+class LogMel(Spectrogram):
+    """Signals (N, ..., steps) as (N, ..., n_mels, frames): log(mel spectrogram + `eps`).
+
+    The mel spectrogram is torchaudio's `MelSpectrogram`, and the logarithm is the natural one.
+    `Spectrogram` describes the arguments for the frames.
+
+    Args:
+        sample_rate: The steps per second.
+        f_min, f_max: The span of the bands in Hz; by default up to half of `sample_rate`.
+        n_mels: The number of triangular bands, evenly spaced on the mel scale.
+        norm: None for triangles of height 1, or "slaney" for an area of 1.
+        mel_scale: "htk", or "slaney" as in librosa.
+    """
+
+    def __init__(
+        self,
+        sample_rate: float = 16000,
+        n_fft: int = 400,
+        win_length: int | None = None,
+        hop_length: int | None = None,
+        f_min: float = 0.0,
+        f_max: float | None = None,
+        *,
+        n_mels: int = 64,
+        power: float = 2.0,
+        center: bool = True,
+        pad_mode: str = "reflect",
+        norm: str | None = None,
+        mel_scale: str = "htk",
+        eps: float = 1e-6,
+    ) -> None:
+        frames = Spectrogram(
+            n_fft, win_length, hop_length, power=power, center=center, pad_mode=pad_mode
+        )._transform.frames
+        self.sample_rate, self.n_fft, self.n_mels = sample_rate, n_fft, n_mels
+        self.win_length, self.hop_length = win_length, hop_length
+        self.power, self.center, self.pad_mode = power, center, pad_mode
+        self.f_min, self.f_max = f_min, f_max
+        self.norm, self.mel_scale, self.eps = norm, mel_scale, eps
+        top = as_number(sample_rate, "sample_rate") / 2 if f_max is None else f_max
+        unit_area = one_of(norm, "norm", None, "slaney") is not None
+        self._transform = runtime.LogMel(
+            *frames, sample_rate, n_mels, f_min, top, unit_area, mel_scale, eps
+        )
