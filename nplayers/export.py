@@ -35,7 +35,7 @@ _HEADER = """\
 #define {macro}_INPUT_SIZE {inputs} /* floats in one sample */
 #define {macro}_OUTPUT_SIZE {outputs}
 #define {macro}_WORKSPACE_BYTES {workspace} /* aligned to 64 bytes, with any content */
-{raw_macros}{names}
+{raw_macros}{threshold}{names}
 #ifdef __cplusplus
 extern "C" {{
 #endif
@@ -54,6 +54,7 @@ _RAW_MACROS = """\
 #define {macro}_RAW_OFFSET {} /* where in the workspace {name}_run_raw finds its sample */
 #define {macro}_RAW_BYTES {}
 """
+_THRESHOLD = "#define {}_THRESHOLD {!r}f /* a larger output is an anomaly */\n"
 _RAW_FUNCTION = """
 /* The same, for a sample that you have put at byte {macro}_RAW_OFFSET of the workspace, which the
  * call may overwrite.
@@ -154,7 +155,9 @@ def _header(program: Program, name: str, generated: codegen.CSource, compact: bo
     if program.trained_on.takes_pixels:
         sample = "an image's bytes from 0 to 255: row by row, a pixel's channels together"
     raw, words = generated.raw, {"name": name, "macro": macro, "sample": sample}
+    threshold = program.trained_on.threshold
     return _HEADER.format(
+        threshold="" if threshold is None else _THRESHOLD.format(macro, float(threshold)),
         raw_macros=_RAW_MACROS.format(*raw, **words) if raw else "",
         raw_function=_RAW_FUNCTION.format(**words) if raw else "",
         mark=C_MARK,

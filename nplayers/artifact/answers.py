@@ -29,7 +29,8 @@ _NOT_TEXT = re.compile(
 class Answer(NamedTuple):
     """One sample's answer. `row` is its place, if its file holds several.
 
-    `figures` has, by name, the likeliest classes' probabilities, every label's, or the values.
+    `figures` has, by name, the likeliest classes' probabilities, every label's, the values, or a
+    detector's score and threshold.
     """
 
     file: str
@@ -42,8 +43,16 @@ class Answer(NamedTuple):
         """The labels that are more likely than not, the likeliest first."""
         return sorted((pair for pair in self.figures if pair[1] > 0.5), key=lambda pair: -pair[1])
 
+    @property
+    def verdict(self) -> str:
+        """What a detector takes the sample for."""
+        (_, score), (_, threshold) = self.figures
+        return "anomaly" if score > threshold else "normal"
+
     def words(self) -> list[str]:
         """The answer on a terminal."""
+        if self.task == "anomaly":
+            return [self.verdict.ljust(7), *(f"{name} {value:.4g}" for name, value in self.figures)]
         if self.task == "regression":
             return [f"{printable(name)} {value:.7g}" for name, value in self.figures]
         shown = self.likely if self.task == "multilabel" else self.figures
@@ -53,6 +62,8 @@ class Answer(NamedTuple):
 
     def members(self) -> dict[str, Any]:
         """The answer in JSON."""
+        if self.task == "anomaly":
+            return {"anomaly": self.verdict == "anomaly", **dict(self.figures)}
         if self.task == "regression":
             return {"values": dict(self.figures)}
         labels = {"labels": [name for name, _ in self.likely]} if self.task == "multilabel" else {}
@@ -61,6 +72,8 @@ class Answer(NamedTuple):
 
     def cells(self) -> list[tuple[str, object]]:
         """The answer in CSV, with each column's title."""
+        if self.task == "anomaly":
+            return [("anomaly", int(self.verdict == "anomaly")), *self.figures]
         if self.task == "regression":
             return [(_as_text(name), value) for name, value in self.figures]
         if self.task == "multilabel":
@@ -148,7 +161,10 @@ def _answers(predictor: Predictor, samples: Samples, top: int | None) -> Iterato
     rows = predictor(samples.inputs, lambda place: _origin(*samples.origins[place]))
     for (path, row), values in zip(samples.origins, rows, strict=True):
         file = os.fsencode(path).decode(errors="backslashreplace")
-        if task == "regression" or (task == "multilabel" and top is None):
+        if task == "anomaly":
+            score = ("score", float(str(values[0])))
+            yield Answer(file, row, task, [score, ("threshold", predictor.threshold)])
+        elif task == "regression" or (task == "multilabel" and top is None):
             # By way of text, so that a float32 does not gain digits that it never had.
             figures = [float(str(value)) for value in values.ravel()]
             yield Answer(file, row, task, list(zip(names, figures, strict=True)))

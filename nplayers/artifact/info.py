@@ -35,7 +35,7 @@ _WEIGHTED = (Dense, Convolution, TransposedConvolution, TensorConvolution)
 # is not named here stays in the checkpoint.
 _SHIPPED = (
     *("task", "classes", "outputs", "input_shape", "dtype", "preprocessing"),
-    *("low", "high", "guessed_scale", "signature"),
+    *("low", "high", "guessed_scale", "signature", "threshold", "false_alarms", "normal"),
 )
 _SHIPPED_OF_TABLE = (
     *("columns", "categories", "targets", "task", "length", "window", "hop"),
@@ -96,9 +96,9 @@ def as_logits(
 ) -> Any:
     """A batch's outputs as the losses and the scores take them: a logit for each class or label.
 
-    A regression's are left as they are. For a `Tensor`, pass its own `log` and `join`.
+    Values and scores stay as they are. For a `Tensor`, pass its own `log` and `join`.
     """
-    if task == "regression":
+    if task in ("regression", "anomaly"):
         return outputs
     if kind in (PROBABILITIES, LABEL_PROBABILITIES):
         tiny = float(np.finfo(outputs.dtype).tiny)
@@ -133,13 +133,16 @@ class ModelInfo:
     """The record that a model, its checkpoint and its artifact share, as their `trained_on`.
 
     Attributes:
-        task: "classification", "multilabel" or "regression". None until something tells.
+        task: "classification", "multilabel", "regression" or "anomaly". None until something tells.
         classes: The name of each output; or two classes for one output, which scores the second.
         outputs: "logits", "probabilities" that sum to 1, or "label probabilities", each on its own.
         input_shape, dtype, preprocessing: Those of the training samples.
         low, high: The range of the training inputs as the model saw them: 0 and 1 for uint8.
         guessed_scale: Whether nobody said what the model takes black and white to be.
         signature: In a run's artifact, a hash of the last weight, by which to know its checkpoint.
+        threshold, false_alarms: A detector's one output is a score, and one above `threshold` is an
+            anomaly. That was set so that about the fraction `false_alarms` of normal samples are.
+        normal: The classes that a detector learnt from; none if its data had no labels.
         dataset, options, split_by: The reader, its options, and how samples were held out.
         samples, network: Fingerprints of the training set and of the layers.
         sketch: The lowest hashes of single training samples, by which to know them again.
@@ -155,6 +158,9 @@ class ModelInfo:
     high: float | None = None
     guessed_scale: bool = False
     signature: str | None = None
+    threshold: float | None = None
+    false_alarms: float | None = None
+    normal: list[str] = field(default_factory=list)
     dataset: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     split_by: str | None = None
@@ -164,10 +170,11 @@ class ModelInfo:
 
     def __post_init__(self) -> None:
         kinds: dict[Any, tuple[Any, ...]] = {
-            str: (self.task or "", self.sketch, *self.classes),
-            list: (self.classes, self.input_shape),
+            str: (self.task or "", self.sketch, *self.classes, *self.normal),
+            list: (self.classes, self.input_shape, self.normal),
             dict: (self.options, self.preprocessing or {}),
             int | float | None: (self.low, self.high),
+            int | float: (self.threshold, self.false_alarms) * (self.task == "anomaly"),
         }
         typed = all(isinstance(value, kind) for kind, values in kinds.items() for value in values)
         if not typed or self.outputs not in (None, *OUTPUTS):
@@ -223,7 +230,7 @@ class ModelInfo:
     def task_for(self, output_shape: Sequence[int]) -> str:
         """The task; where none is recorded, the one that outputs of this shape and kind suggest."""
         is_single = math.prod(output_shape) == 1
-        if is_single and len(self.classes) < 2 and self.task != "multilabel":
+        if is_single and len(self.classes) < 2 and self.task not in ("multilabel", "anomaly"):
             return "regression"  # A softmax of one number would always give 100%.
         is_labels = self.outputs == LABEL_PROBABILITIES and not is_single
         return self.task or ("multilabel" if is_labels else "classification")
@@ -266,9 +273,19 @@ class ModelInfo:
             info = replace(info, low=low, high=high)
         return replace(info, preprocessing=steps)
 
+    def alarm_rule(self) -> str:
+        """How to read a detector's output, in words."""
+        return (
+            f"a score above {self.threshold:g} is an anomaly, and that threshold is set for "
+            f"{100 * (self.false_alarms or 0):.3g}% false alarms"
+        )
+
     def summary(self, output_shape: Sequence[int]) -> str:
         """The record in a line."""
         task = self.task_for(output_shape)
+        if task == "anomaly":
+            normal = f"; normal: {', '.join(self.normal)}" * bool(self.normal)
+            return f"for anomalies: {self.alarm_rule()}{normal}"
         line = f"for {task}" + f", with {self.outputs or LOGITS} as outputs" * (
             task != "regression"
         )

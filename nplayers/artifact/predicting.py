@@ -132,6 +132,13 @@ class Prediction(NamedTuple):
     probabilities: dict[str, float]
 
 
+class Detection(NamedTuple):
+    """A detector's answer for one sample: whether its score is above the threshold, and that."""
+
+    anomaly: bool
+    score: float
+
+
 class _Program(Trained, Protocol):
     """A `Program`, whose own module imports this one."""
 
@@ -148,13 +155,15 @@ class Predictor:
     """A program's outputs as named scores, for `Program.predict` and for the command.
 
     Attributes:
-        task: What the scores are: probabilities of classes or of labels, or a regression's values.
+        task: What the scores are: probabilities of classes or of labels, a regression's values, or
+            a detector's score, which has a `threshold`.
         names: The name of each score. Classes or labels that share a name count as one.
     """
 
     def __init__(self, model: _Program) -> None:
         info, shape = model.trained_on, model.output_shape
         self._model, self.task = model, info.task_for(shape)
+        self.threshold = info.threshold or 0.0
         if self.task != "regression" and len(shape) > 1:
             raise ValueError(f"this is no classifier: it outputs {shape}, so call it")
         # A class that no training sample had is known only by its number.
@@ -174,7 +183,7 @@ class Predictor:
             # A mask may rule a class out with a logit of minus infinity.
             if not np.isfinite(row.max() if self.task == "classification" else row).all():
                 raise ValueError(f"the model's output for {origin(place)} is NaN or infinite")
-        if self.task == "regression":
+        if self.task in ("regression", "anomaly"):
             return outputs
         rows = outputs.reshape(len(batch), -1).astype(np.float64)
         logits = as_logits(rows, self._model.trained_on.outputs, self.task)
@@ -197,6 +206,8 @@ def predict(model: _Program, inputs: Any) -> list[Any]:
     predictor, rows = Predictor(model), list[Array]()
     for batch in filter(len, _batches(model, inputs)):
         rows.extend(predictor(batch, lambda place: f"sample {len(rows) + place}"))
+    if predictor.task == "anomaly":
+        return [Detection(row.item() > predictor.threshold, row.item()) for row in rows]
     if predictor.task == "regression":
         return [row.item() if row.size == 1 else row for row in rows]
     found = [dict(predictor.ranked(row)) for row in rows]

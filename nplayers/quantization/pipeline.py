@@ -51,7 +51,8 @@ def quantize(program: Program, samples: Any) -> Program:
     Two thirds of the samples set the ranges of the activations, and the rest measure the loss. The
     layers that lose most stay in float, with int8 weights if they can, until the outputs are within
     about 5% of the largest one and a classifier keeps every answer that is not near a tie.
-    `report["quantization"]` of the result has the figures.
+    `report["quantization"]` of the result has the figures. A detector of anomalies gets only int8
+    weights, and only where its scores stay so close that its threshold still holds.
 
     Args:
         program: From `fold` or `load`.
@@ -70,6 +71,8 @@ def quantize(program: Program, samples: Any) -> Program:
     task = info.task or (samples.task if fits else None)
     judge = _Judge(graph, held_out, dataclasses.replace(info, task=task))
     choices = _Choices(graph, x, info.takes_pixels and 0 <= x.min() <= x.max() <= 1)
+    if task == "anomaly":  # Anomalies lie outside the ranges that normal samples would give.
+        choices.layers = {made: {WEIGHTS: each[WEIGHTS]} for made, each in choices.layers.items()}
     forms, found, loss = _search(choices, judge)
     if not is_quantized(found, shape):
         why = "every layer loses too much in int8" if forms else "it has no weights"
@@ -179,6 +182,9 @@ class _Judge:
         """The largest of the relative errors that matter for the task."""
         errors = self._errors(graph, len(self.x))
         expected = np.where(np.isfinite(self.expected), self.expected, 0)
+        if self.task == "anomaly":  # By quantiles, since a few outliers would dwarf the others.
+            low, high, top = np.quantile(expected, [0.25, 0.75, 0.95])
+            return _ratio(_rms(errors[expected <= top]), high - low)
         losses = [_ratio(np.abs(errors).max(), np.abs(expected).max())]
         if self.is_classifier:
             best = np.argsort(self.expected, axis=1)[:, -2:]
