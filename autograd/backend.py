@@ -9,11 +9,16 @@ replacements in `kernels/compiled/` and `kernels/cuda/`.
 import contextlib
 import functools
 import importlib
+import itertools
+import operator
 import sys
+import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 Array: TypeAlias = Any
 """A NumPy or a CuPy array."""
@@ -27,12 +32,26 @@ _INSTALL = (
     'or in a clone of nplayers, pip install ".[cuda12]"'
 )
 _OR_THE_CPU = ", or use device cpu"
+# A kernel's usual first arguments, which need no look at their device.
+_ON_HOST = (np.ndarray, types.FunctionType, types.BuiltinFunctionType)
 
 
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """Each takes the arguments of the function that it replaces, and may return NotImplemented."""
 DEVICE_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """The same, for a first argument that is on a GPU."""
+RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)
+"""The `Recorder` of `kernels/replay/`, while a step is recorded."""
+
+
+class Deferred:
+    """The base of `Placeholder`, which stands for an array on the host while a step is recorded."""
+
+    __slots__ = ()
+
+    def as_array(self) -> Array:
+        """Itself, or for a NumPy scalar, an array without axes."""
+        raise NotImplementedError
 
 
 class DeviceError(RuntimeError):
@@ -46,6 +65,15 @@ def array_module(array: Array) -> Any:
         if cupy is not None and isinstance(array, cupy.ndarray):
             return cupy
     return np
+
+
+def as_array(value: Any) -> Array:
+    """`value` as an array of its own device: itself, if it is one."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, Deferred):
+        return value.as_array()
+    return np.asarray(value) if array_module(value) is np else value
 
 
 def sparse_module(array: Array) -> Any:
@@ -81,13 +109,13 @@ def resolve_device(device: str) -> str:
 
 def to_host(array: Array) -> Array:
     """`array` as a NumPy array. From a GPU this is a copy, and waits for the device."""
-    return np.asarray(array) if array_module(array) is np else array.get()
+    return as_array(array) if array_module(array) is np else array.get()
 
 
 def to_device(array: Array, device: str) -> Array:
     """`array` on `device`: itself if it is there already, else a copy."""
     if device == device_of(array):
-        return np.asarray(array) if device == "cpu" else array
+        return as_array(array)
     # An upload must not wait for the device, as trying a kernel would.
     if device != "cuda" and resolve_device(device) == "cpu":
         return to_host(array)
@@ -127,7 +155,7 @@ def device_cache(size: int) -> Callable[[_Function], _Function]:
 
 
 def fused(function: _Function) -> _Function:
-    """Mark an element-wise function, which then runs as one kernel on a GPU.
+    """Mark an element-wise function, which then runs as one kernel in C and on a GPU.
 
     Its first argument is an array, and the others are arrays or Python numbers. It takes its
     ufuncs from `ufuncs(first_argument)`, and does not branch on values.
@@ -138,7 +166,7 @@ def fused(function: _Function) -> _Function:
     def call(*arguments: Any) -> Any:
         xp = array_module(arguments[0])
         if xp is np:
-            return function(*arguments)
+            return compute(function, *arguments)
         if xp not in compiled:
             # Without the prefix, a name such as norm would clash with a function of CUDA's.
             name = f"nplayers_{function.__name__.lstrip('_')}"
@@ -150,7 +178,8 @@ def fused(function: _Function) -> _Function:
 
 def ufuncs(array: Array) -> Any:
     """The array module inside a `fused` function, where CuPy passes tracers for its arrays."""
-    return np if isinstance(array, np.ndarray | np.generic) else sys.modules["cupy"]
+    on_host = isinstance(array, np.ndarray | np.generic | NDArrayOperatorsMixin)
+    return np if on_host else sys.modules["cupy"]
 
 
 def notify(line: str) -> None:
@@ -204,7 +233,9 @@ def replaceable(function: _Function) -> _Function:
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         replacement = REPLACEMENTS.get(call)
-        if replacement and arguments and type(arguments[0]) is np.ndarray:
+        if recorder := RECORDER.get():
+            return recorder.kernel(call, replacement, arguments, options)
+        if replacement and arguments and type(arguments[0]) in _ON_HOST:
             result = replacement(*arguments, **options)  # The usual case is spared two calls.
         else:
             result = try_replacement(call, *arguments, **options)
@@ -221,18 +252,85 @@ def try_replacement(function: Callable[..., Any], /, *arguments: Any, **options:
 
 
 @replaceable
+def compute(function: Callable[..., Any], *arguments: Any) -> Any:
+    """An element-wise `function` of arrays and Python numbers, which C runs as one kernel.
+
+    C traces it once and finds it again by identity, so it must not be a new closure at each call.
+    It returns arrays of the arguments' broadcast shape, or writes into arguments of that shape.
+    """
+    return function(*arguments)
+
+
 def add(a: Array, b: Any) -> Array:
-    """a + b. Every sum of two tensors or of two gradients is made here."""
-    return a + b
+    """a + b."""
+    return compute(operator.add, a, b)
 
 
-@replaceable
 def multiply(a: Array, b: Any) -> Array:
-    """a · b, likewise."""
-    return a * b
+    """a · b."""
+    return compute(operator.mul, a, b)
 
 
 @replaceable
 def total(a: Array, axes: Shape) -> Array:
     """The sums over `axes`, which stay."""
     return a.sum(axis=axes, keepdims=True)
+
+
+@replaceable
+def extreme(a: Array, axes: Shape, which: str) -> Array:
+    """The "max" or "min" over `axes`, which stay."""
+    return getattr(a, which)(axis=axes, keepdims=True)
+
+
+@replaceable
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b."""
+    return a @ b
+
+
+@replaceable
+def write(target: Array, source: Any) -> None:
+    """Fill `target` with a number, or with an array that broadcasts and is converted to fit."""
+    target[...] = source
+
+
+@replaceable
+def filled(like: Array, shape: Shape, value: float) -> Array:
+    """An array of one value, with the type and device of `like`."""
+    return array_module(like).full(shape, value, like.dtype)
+
+
+@replaceable
+def copied(a: Array) -> Array:
+    """A copy in C order."""
+    return array_module(a).array(a, order="C")
+
+
+def as_type(a: Array, dtype: Any) -> Array:
+    """`a` itself if it has this type, or else a converted copy."""
+    return a if a.dtype == dtype else compute(_converter(dtype), a)
+
+
+def reshaped(a: Array, shape: Any) -> Array:
+    """`a.reshape(shape)`, where a copy, if one is needed, is made by a kernel."""
+    if array_module(a) is np and not a.flags.c_contiguous and not _keeps_order(a, shape):
+        a = copied(a)
+    return a.reshape(shape)
+
+
+@functools.cache
+def _converter(dtype: Any) -> Callable[[Array], Array]:
+    return lambda a: a.astype(dtype)
+
+
+def _keeps_order(a: Array, shape: Any) -> bool:
+    """Whether a reshape joins only axes that follow each other in memory, and so gives a view."""
+    sizes = np.ndarray(a.shape, bool, b"0", 0, (0,) * a.ndim).reshape(shape).shape
+    cuts, before = set(itertools.accumulate(sizes, operator.mul)), 1
+    axes = [(size, stride) for size, stride in zip(a.shape, a.strides, strict=True) if size > 1]
+    for (size, stride), (inner, step) in itertools.pairwise(axes):
+        before *= size
+        if stride != inner * step and before not in cuts:
+            return False
+    return True

@@ -64,7 +64,7 @@ class Function(NamedTuple):
         slope: dy/dx, from (xp, x, y, a).
         onnx: y in ONNX's operators. Keywords are attributes, and numbers and `a` are constants.
         c: y in C, for floats `x` and `a`, with <math.h>.
-        c_slope: dy/dx in C, which may also use `y`. With it, the C engine has a kernel to train.
+        c_slope: dy/dx in C, which may also use `y`. With it, training has a kernel of its own.
     """
 
     value: Callable[[Any, Array, float], Array]
@@ -233,3 +233,16 @@ def function_named(name: str) -> Function:
     if not isinstance(name, str) or name not in FUNCTIONS:
         raise ValueError(f"{name!r} is not an element-wise function: choose from {[*FUNCTIONS]}")
     return FUNCTIONS[name]
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def formulas(row: Function, a: float) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    """For `compute`: y from x, and the gradient for x from x, y and the gradient for y."""
+
+    def value(x: Array) -> Array:
+        return row.value(array_module(x), x, a)
+
+    def gradient(x: Array, y: Array, g: Array) -> Array:
+        return g * row.slope(array_module(x), x, y, a)
+
+    return value, gradient

@@ -12,19 +12,29 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from . import arithmetic
 from .backend import (
+    RECORDER,
     Array,
     DeviceError,
     Shape,
     add,
     array_module,
+    as_array,
+    as_type,
+    compute,
+    copied,
     device_of,
+    extreme,
+    filled,
+    matmul,
     multiply,
+    reshaped,
     to_device,
     to_host,
     total,
 )
-from .elementwise import FUNCTIONS
+from .elementwise import FUNCTIONS, formulas
 from .tape import Backward, Node, no_grad, recording, walk_back
 from .views import (
     Index,
@@ -112,8 +122,7 @@ class Tensor(Shaping["Tensor"]):
 
     def __init__(self, array: Any, requires_grad: bool = False) -> None:
         if type(array) is not np.ndarray:
-            array = array.data if isinstance(array, Tensor) else array
-            array = np.asarray(array) if array_module(array) is np else array
+            array = as_array(array.data if isinstance(array, Tensor) else array)
         self.data: Array = array
         if requires_grad and self.data.dtype.kind != "f":
             raise TypeError(f"only floats can require a gradient, not {self.data.dtype}")
@@ -175,7 +184,7 @@ class Tensor(Shaping["Tensor"]):
 
     def clone(self) -> Tensor:
         """A copy, through which the gradient passes."""
-        return record(self.data.copy(), [self], lambda g: [g])
+        return record(copied(self.data), [self], lambda g: [g])
 
     def contiguous(self) -> Tensor:
         """The same values. As in PyTorch, of a view that is out of order it is no longer a view."""
@@ -187,8 +196,10 @@ class Tensor(Shaping["Tensor"]):
             leaf = node.leaf
             if leaf is not None:
                 if leaf.grad is not None:
-                    gradient = leaf.grad + gradient
-                leaf.grad = _owned(gradient)
+                    gradient = add(leaf.grad, gradient)
+                # An op may hand one array to several inputs. A recorded step writes into none.
+                is_safe = RECORDER.get() and gradient.flags.c_contiguous
+                leaf.grad = as_array(gradient) if is_safe else copied(as_array(gradient))
 
     def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
         """This tensor on another device or of another type; itself if nothing would change.
@@ -197,8 +208,8 @@ class Tensor(Shaping["Tensor"]):
         """
         home = self.device
         data = to_device(self.data, device or home)
-        if dtype is not None and data.dtype != dtype:
-            data = data.astype(dtype)
+        if dtype is not None:
+            data = as_type(data, dtype)
         if data is self.data:
             return self
         if data.dtype.kind != "f":
@@ -211,13 +222,16 @@ class Tensor(Shaping["Tensor"]):
 
     @_binary
     def __sub__(self, other: Any) -> Tensor:
-        return record(self.data - self._operand(other), [self, other], lambda g: [g, -g])
+        y, both = compute(operator.sub, self.data, self._operand(other)), _tracked(other)
+        return record(y, [self, other], lambda g: [g, compute(operator.neg, g) if both else None])
 
     def __rsub__(self, other: Any) -> Tensor:
-        return record(self._operand(other) - self.data, [self], lambda g: [-g])
+        y = compute(operator.sub, self._operand(other), self.data)
+        return record(y, [self], lambda g: [compute(operator.neg, g)])
 
     def __neg__(self) -> Tensor:
-        return record(-self.data, [self], lambda g: [-g])
+        y = compute(operator.neg, self.data)
+        return record(y, [self], lambda g: [compute(operator.neg, g)])
 
     @_binary
     def __mul__(self, other: Any) -> Tensor:
@@ -234,28 +248,34 @@ class Tensor(Shaping["Tensor"]):
     @_binary
     def __truediv__(self, other: Any) -> Tensor:
         b, both = self._operand(other), _tracked(other)
-        y = self.data / b
-        return record(y, [self, other], lambda g: [g / b, -g * y / b if both else None])
+        y = compute(operator.truediv, self.data, b)
+
+        def backward(g: Array) -> list[Array | None]:
+            to_divisor = compute(arithmetic.divisor_gradient, g, y, b) if both else None
+            return [compute(operator.truediv, g, b), to_divisor]
+
+        return record(y, [self, other], backward)
 
     def __rtruediv__(self, other: Any) -> Tensor:
         x = self.data
-        y = self._operand(other) / x
-        return record(y, [self], lambda g: [-g * y / x])
+        y = compute(operator.truediv, self._operand(other), x)
+        return record(y, [self], lambda g: [compute(arithmetic.divisor_gradient, g, y, x)])
 
     @_binary
     def __pow__(self, exponent: Any) -> Tensor:
-        x, p, xp = self.data, self._operand(exponent), array_module(self.data)
-        y, both = x**p, _tracked(exponent)
+        x, p, both = self.data, self._operand(exponent), _tracked(exponent)
+        if isinstance(p, int | float) and x.dtype.kind == "f":
+            return self._elementwise("power", p)
+        y = compute(operator.pow, x, p)
 
-        def backward(g: Array) -> list[Array]:
-            # Adding the comparisons keeps 0 to the power -1, and log 0, out of slopes that are 0.
-            to_base = g * p * x ** (p - 1 + (p == 0))
-            return [to_base, g * y * xp.log(x + (x == 0)) if both else None]
+        def backward(g: Array) -> list[Array | None]:
+            to_exponent = compute(arithmetic.exponent_gradient, g, x, y) if both else None
+            return [compute(arithmetic.base_gradient, g, x, p), to_exponent]
 
         return record(y, [self, exponent], backward)
 
     def __rpow__(self, base: Any) -> Tensor:
-        return Tensor(array_module(self.data).zeros_like(self.data) + self._operand(base)) ** self
+        return Tensor(add(filled(self.data, self.shape, 0), self._operand(base))) ** self
 
     def __lt__(self, other: Any) -> Tensor:
         return self._compare(operator.lt, other)
@@ -279,14 +299,14 @@ class Tensor(Shaping["Tensor"]):
 
     @_binary
     def __and__(self, other: Any) -> Tensor:
-        return Tensor(self.data & self._operand(other))
+        return Tensor(compute(operator.and_, self.data, self._operand(other)))
 
     @_binary
     def __or__(self, other: Any) -> Tensor:
-        return Tensor(self.data | self._operand(other))
+        return Tensor(compute(operator.or_, self.data, self._operand(other)))
 
     def __invert__(self) -> Tensor:
-        return Tensor(~self.data)
+        return Tensor(compute(operator.invert, self.data))
 
     @_binary
     def __matmul__(self, other: Any) -> Tensor:
@@ -296,10 +316,10 @@ class Tensor(Shaping["Tensor"]):
             left, right = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
             g = g[..., None] if b.ndim == 1 else g
             g = g[..., None, :] if a.ndim == 1 else g
-            to_b = left.swapaxes(-1, -2) @ g
-            return [g @ right.swapaxes(-1, -2), to_b[..., 0] if b.ndim == 1 else to_b]
+            to_b = matmul(left.swapaxes(-1, -2), g)
+            return [matmul(g, right.swapaxes(-1, -2)), to_b[..., 0] if b.ndim == 1 else to_b]
 
-        return record(a @ b, [self, other], backward)
+        return record(matmul(a, b), [self, other], backward)
 
     def __rmatmul__(self, other: Any) -> Tensor:
         return Tensor(self._operand(other)) @ self
@@ -423,7 +443,7 @@ class Tensor(Shaping["Tensor"]):
     ) -> Tensor:
         """The index of the first largest value along `axis`, or in the flattened tensor."""
         along = None if (given := either(axis, dim)) is None else as_axis(given, self.ndim)
-        return Tensor(self.data.argmax(axis=along, keepdims=keepdims or keepdim))
+        return Tensor(arithmetic.first_extreme(self.data, along, "max", keepdims or keepdim))
 
     def expand(self, *shape: Any) -> Tensor:
         """Broadcast to a shape, given as `reshape` takes it. A size of -1 stays as it is."""
@@ -479,7 +499,7 @@ class Tensor(Shaping["Tensor"]):
 
     def _reshape(self, shape: Any) -> Tensor:
         before = self.shape
-        return record(self.data.reshape(shape), [self], lambda g: [g.reshape(before)])
+        return record(reshaped(self.data, shape), [self], lambda g: [reshaped(g, before)])
 
     def _permute(self, order: Sequence[int]) -> Tensor:
         undo = sorted(range(self.ndim), key=order.__getitem__)
@@ -491,29 +511,19 @@ class Tensor(Shaping["Tensor"]):
         return self * Tensor(to_device(np.ones(copies, self.dtype), self.device))
 
     def _index(self, parts: Index) -> Tensor:
-        parts, xp, shape = _plain(parts), array_module(self.data), self.shape
-
-        def backward(g: Array) -> list[Array]:
-            spread = xp.zeros(shape, g.dtype)
-            if any(isinstance(part, list | tuple) or hasattr(part, "dtype") for part in parts):
-                xp.add.at(spread, parts, g)  # An index array may name an element twice.
-            else:
-                spread[parts] = g
-            return [spread]
-
-        return record(self.data[parts], [self], backward)
+        parts, shape = _plain(parts), self.shape
+        y = arithmetic.select(self.data, parts)
+        return record(y, [self], lambda g: [arithmetic.spread(g, shape, parts)])
 
     def _put(self, parts: Index, value: Tensor) -> Tensor:
         """A copy with `value` at an index."""
-        parts, y, value = _plain(parts), self.data.copy(), value.to(self.device, self.dtype)
-        y[parts], rank = value.data, value.ndim
+        parts, value, rank = _plain(parts), value.to(self.device, self.dtype), value.ndim
 
         def backward(g: Array) -> list[Array]:
-            rest, taken = array_module(g).array(g), g[parts]
-            rest[parts] = 0
-            return [rest, taken.reshape((1,) * (rank - taken.ndim) + taken.shape)]
+            taken = arithmetic.select(g, parts)
+            return [arithmetic.replaced(g, parts, 0), taken[(None,) * (rank - taken.ndim) + (...,)]]
 
-        return record(y, [self, value], backward)
+        return record(arithmetic.replaced(self.data, parts, value.data), [self, value], backward)
 
     def _unshared(self) -> Tensor:
         result = Tensor(self.data)
@@ -542,34 +552,36 @@ class Tensor(Shaping["Tensor"]):
         return self._first_extremes(operation, axes[0], keepdims)
 
     def _first_extremes(self, operation: str, axis: int, keepdims: bool) -> Extremes:
-        x, xp, trailing = self.data, array_module(self.data), (1,) * (self.ndim - 1 - axis)
-        found = getattr(x, f"arg{operation}")(axis=axis, keepdims=True)
-        places = xp.arange(x.shape[axis]).reshape(-1, *trailing)
-        values = record(
-            getattr(x, operation)(axis=axis, keepdims=keepdims),
-            [self],
-            lambda g: [xp.where(places == found, g.reshape(found.shape), 0)],
+        x, places = self.data, arithmetic.places(self.data, axis)
+        found, kept = (
+            arithmetic.first_extreme(x, axis, operation, True),
+            extreme(x, (axis,), operation),
         )
-        return Extremes(values, Tensor(found.reshape(values.shape)))
+
+        def backward(g: Array) -> list[Array]:
+            return [compute(arithmetic.where_equal, reshaped(g, found.shape), places, found)]
+
+        values = record(kept if keepdims else kept.squeeze(axis), [self], backward)
+        return Extremes(values, Tensor(found if keepdims else found.squeeze(axis)))
 
     def _elementwise(self, name: str, parameter: float = 0.0) -> Tensor:
-        function, x, xp = FUNCTIONS[name], self.data, array_module(self.data)
+        (value, gradient), x = formulas(FUNCTIONS[name], parameter), self.data
         if x.dtype.kind != "f" and name != "abs":  # NumPy would wrap bytes, or take float16.
-            x = x.astype(np.result_type(x.dtype, np.float32))
-        y = function.value(xp, x, parameter)
-        return record(y, [self], lambda g: [g * function.slope(xp, x, y, parameter)])
+            x = as_type(x, np.result_type(x.dtype, np.float32))
+        y = compute(value, x)
+        return record(y, [self], lambda g: [compute(gradient, x, y, g)])
 
     def _clip(self, low: float, high: float) -> Tensor:
         x = self.data
         if x.dtype.kind != "f":  # Whole numbers stay whole between whole limits.
             whole = np.iinfo(x.dtype)
             low, high = (_whole(each, whole.min, whole.max) for each in (low, high))
-        y = array_module(x).clip(x, low, high)
-        return record(y, [self], lambda g: [g * ((x >= low) & (x <= high))])
+        y = compute(arithmetic.clip, x, low, high)
+        return record(y, [self], lambda g: [compute(arithmetic.clip_gradient, g, x, low, high)])
 
     @_binary
     def _compare(self, relation: Callable[[Any, Any], Any], other: Any) -> Tensor:
-        return Tensor(relation(self.data, self._operand(other)))
+        return Tensor(compute(relation, self.data, self._operand(other)))
 
     def _reduce(self, operation: str, axes: Shape, keepdims: bool) -> Tensor:
         x, xp, shape = self.data, array_module(self.data), self.shape
@@ -577,15 +589,16 @@ class Tensor(Shaping["Tensor"]):
             return self._reduce("sum", axes, keepdims) / math.prod(shape[each] for each in axes)
         is_sum = operation == "sum"
         if is_sum and x.dtype.kind == "u":  # A difference of two sums must not wrap.
-            x = x.astype(np.int64)
-        kept = total(x, axes) if is_sum else getattr(x, operation)(axis=axes, keepdims=True)
+            x = as_type(x, np.int64)
+        kept = total(x, axes) if is_sum else extreme(x, axes, operation)
 
         def spread(g: Array) -> list[Array]:
-            return [xp.broadcast_to(g.reshape(kept.shape), shape)]
+            return [xp.broadcast_to(reshaped(g, kept.shape), shape)]
 
         def split(g: Array) -> list[Array]:
-            winners = (x == kept).astype(x.dtype)
-            return [winners * (g.reshape(kept.shape) / winners.sum(axis=axes, keepdims=True))]
+            winners = as_type(compute(operator.eq, x, kept), x.dtype)
+            shares = compute(operator.truediv, reshaped(g, kept.shape), total(winners, axes))
+            return [multiply(winners, shares)]
 
         y = kept if keepdims else kept.squeeze(axes)
         return record(y, [self], spread if is_sum else split)
@@ -600,7 +613,7 @@ class Tensor(Shaping["Tensor"]):
         if device_of(array) != self.device:
             raise DeviceError(f"cannot combine {self.device} and {device_of(array)} arrays")
         is_exact = array.dtype.kind != "f" or isinstance(other, list | tuple)
-        return array.astype(self.dtype) if is_exact and self.dtype.kind == "f" else array
+        return as_type(array, self.dtype) if is_exact and self.dtype.kind == "f" else array
 
     def _source(self) -> Node:
         # A leaf gets a new node for each use, as a lasting one would form a reference cycle.
@@ -689,11 +702,6 @@ def _whole(limit: float, least: int, most: int) -> float:
     return limit if math.isfinite(limit) and limit % 1 else int(max(least, min(limit, most)))
 
 
-def _owned(gradient: Array) -> Array:
-    """A copy, since an op may hand one array to several inputs."""
-    return array_module(gradient).array(gradient, order="C")
-
-
 def _walk(output: Tensor, gradient: Any, retain: bool) -> Iterator[tuple[Node, Array]]:
     if not output.requires_grad:
         raise RuntimeError(
@@ -703,7 +711,7 @@ def _walk(output: Tensor, gradient: Any, retain: bool) -> Iterator[tuple[Node, A
     if gradient is None:
         if output.size != 1:
             raise ValueError(f"backward from shape {output.shape} needs a gradient of that shape")
-        gradient = array_module(output.data).ones(output.shape, output.dtype)
+        gradient = filled(output.data, output.shape, 1)
     gradient = Tensor(gradient).to(output.device, output.dtype).data
     if gradient.shape != output.shape:
         raise ValueError(f"the gradient has shape {gradient.shape}, expected {output.shape}")

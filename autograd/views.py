@@ -63,7 +63,7 @@ class Shaping(Generic[_Tensor]):
         first, parts = split_index(parts)
         if first is not None:
             return cast(Shaping[_Tensor], self._index(first))._index(parts)
-        return self._index(parts) if any(map(_picks, parts)) else self._as_view("_index", parts)
+        return self._index(parts) if any(map(picks, parts)) else self._as_view("_index", parts)
 
     def reshape(self, *shape: Any) -> _Tensor:
         """The same elements in another shape, given as a tuple or as separate sizes."""
@@ -154,24 +154,24 @@ def split_index(index: Any) -> tuple[Index | None, Index]:
             "a uint8 tensor is a mask to PyTorch and a list of indices to NumPy: "
             "index by `tensor != 0` or by `tensor.to(dtype=int)`"
         )
-    if not (any(map(_picks, parts)) and any(type(part) is int for part in parts)):
+    if not (any(map(picks, parts)) and any(type(part) is int for part in parts)):
         return None, parts
     first: list[Any] = []
     for part in parts:
-        if _picks(part):
+        if picks(part):
             mask = part if hasattr(part, "dtype") else np.asarray(part)
             first += [slice(None)] * (mask.ndim if mask.dtype == bool else 1)
         else:
             first.append(part)
     rest = (part for part in parts if type(part) is not int)
-    return tuple(first), tuple(p if _picks(p) or p is ... else slice(None) for p in rest)
+    return tuple(first), tuple(p if picks(p) or p is ... else slice(None) for p in rest)
 
 
 def _is_integer(part: Any) -> bool:
     return hasattr(part, "dtype") and part.dtype.kind in "iu" and part.ndim == 0
 
 
-def _picks(part: Any) -> bool:
+def picks(part: Any) -> bool:
     """Whether a part of an index is a list or a mask, which gives a copy and not a view."""
     return type(part) not in _PLAIN_PARTS
 

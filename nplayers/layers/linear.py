@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    extreme,
+    fused,
+    reshaped,
+    total,
+    ufuncs,
+)
 from nplayers.autograd.parameter import generator
 from nplayers.kernels import dense
 from nplayers.runtime import Dense
@@ -35,14 +43,13 @@ class Weighted(Module):
     def gain(self) -> Tensor:
         """|weight| summed over all but the input channel, at its maximum: Young's inequality."""
         weight = self.effective_weight()
-        w, xp = weight.data, array_module(weight.data)
-        others = tuple(axis for axis in range(w.ndim) if axis != self._input_axis)
-        sums = xp.abs(w).sum(axis=others, keepdims=True, dtype=np.float64)
-        largest = sums.max()
+        w, others = weight.data, tuple(set(range(weight.ndim)) - {self._input_axis})
+        sums = total(_magnitudes(w), others)
+        largest = extreme(sums, (self._input_axis,), "max").reshape(())
 
         def backward(g: Array) -> list[Array]:
-            winners = sums == largest
-            return [_gain_gradient(w, winners, winners.sum(dtype=np.float64), g)]
+            winners = _winners(sums, largest)
+            return [_gain_gradient(w, winners, total(winners, (self._input_axis,)), g)]
 
         return record(largest, [weight], backward)
 
@@ -56,6 +63,16 @@ class Weighted(Module):
 def uniform(bound: float, shape: Shape) -> Parameter:
     """A parameter that starts uniform within ±`bound`."""
     return Parameter(generator().uniform(-bound, bound, reserve(shape)).astype(np.float32))
+
+
+@fused
+def _magnitudes(weight: Array) -> Array:
+    return ufuncs(weight).abs(weight).astype(np.float64)
+
+
+@fused
+def _winners(sums: Array, largest: Array) -> Array:
+    return (sums == largest).astype(sums.dtype)
 
 
 @fused
@@ -86,11 +103,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     to_bias = bias is not None and bias.requires_grad
 
     def backward(g: Array) -> list[Array | None]:
-        rows = g.reshape(-1, len(w))
+        rows = reshaped(g, (-1, len(w)))
         return [
             dense.linear(g, w) if to_inputs else None,
-            dense.matmul(rows.T, inputs.reshape(-1, w.shape[1])) if to_weight else None,
-            rows.sum(axis=0) if to_bias else None,
+            dense.matmul(rows.T, reshaped(inputs, (-1, w.shape[1]))) if to_weight else None,
+            total(rows, (0,))[0] if to_bias else None,
         ]
 
     y = dense.linear(inputs, w.T, None if bias is None else bias.data)

@@ -262,7 +262,7 @@ def test_element_wise_kernels_and_copies(both, seed):
 
     slope = rng.uniform(0.1, 2, shape[1] if seed % 2 else 1).astype(np.float32)
     check(both, passes, x, awkward(rng, shape), slope)
-    assert {"add", "clip", "pass_between", "copy"} <= set(both.calls)
+    assert {"formula", "clip", "pass_between", "copy"} <= set(both.calls)
 
 
 @pytest.mark.parametrize("name", [name for name, row in FUNCTIONS.items() if row.c_slope])

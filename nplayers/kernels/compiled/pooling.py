@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nplayers.autograd import backend
 from nplayers.autograd.backend import Array, Shape
 from nplayers.native import geometry
 from nplayers.native.pointers import Pointer
 
 from .. import pooling
-from ..buffers import constant, empty
+from ..buffers import empty
 from ..layout import channels_first, channels_last
-from ..window import Axes, Axis, counts, sizes
-from .calling import FLOAT, NoKernel, pointer, replaces, require, run
+from ..window import Axes, counts, sizes
+from .calling import FLOAT, NoKernel, pointer, replaces, run
 
 # C reads an input once for each window that holds it, and sums a window in one float32. Beyond
 # these, NumPy's pairwise steps are quicker, and more exact.
@@ -49,14 +48,6 @@ def _maximum_gradient(x: Array, y: Array, g: Array, axes: Axes) -> Array:
 @replaces(pooling.average_transpose)
 def _average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     return _spread(g, axes, None, _factors(axes, count_include_pad))
-
-
-@replaces(backend.total)
-def _total(x: Array, axes: Shape) -> Array:
-    """A sum over each whole image is a pooling."""
-    require(x.ndim > 2 and axes == tuple(range(2, x.ndim)) and x.strides[1] == FLOAT.itemsize)
-    whole = tuple(Axis(size, 1, size, 1, 1, 0) for size in x.shape[2:])
-    return _pool(x, whole, pointer(constant(1, 1, x), (1,)))
 
 
 def _pool(x: Array, axes: Axes, factors: Pointer | None) -> Array:

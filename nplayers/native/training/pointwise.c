@@ -20,14 +20,12 @@ typedef struct { isize size; const float *x, *y, *g; float a, b; float *out; } p
         }                                                                                \
     }                                                                                    \
     EXPORT void name(resources *call, isize size, const float *x, const float *y,        \
-                     const float *g, double a, double b, float *out)                     \
+                     const float *g, const float *numbers, float *out)                   \
     {                                                                                    \
-        pointwise p = {size, x, y, g, (float)a, (float)b, out};                          \
+        pointwise p = {size, x, y, g, numbers[0], numbers[1], out};                      \
         if (reserved(call, 0)) share(call, name##_task, &p, parts_of(size, STREAM));     \
     }
 
-POINTWISE(add, 2, x + y)
-POINTWISE(times, 2, x * y)
 POINTWISE(add_scaled, 2, x + a * y)
 /* A limit that is NaN never applies. */
 POINTWISE(clip, 1, x < a ? a : x > b ? b : x)
@@ -37,21 +35,3 @@ POINTWISE(pass_between, 2, ((x > a) & !(x >= b)) ? y : 0)
 #define FUNCTION(name, value, slope) \
     POINTWISE(name, 1, value)        \
     POINTWISE(name##_gradient, 3, g * (slope))
-
-typedef struct { isize pixels, channels; const float *x, *gates; float *out; } gating;
-
-static void gate_task(const void *job, isize sample, float *scratch UNUSED)
-{
-    const gating g = *(const gating *)job;
-    const float *gates = g.gates + sample * g.channels;
-    for (isize i = sample * g.pixels * g.channels, left = g.pixels; left; left--, i += g.channels)
-        INDEPENDENT for (isize c = 0; c < g.channels; c++) g.out[i + c] = g.x[i + c] * gates[c];
-}
-
-/* (count, pixels, channels) times (count, 1, channels), as in squeeze-and-excite. */
-EXPORT void gate(resources *call, isize count, isize pixels, isize channels, const float *x,
-                 const float *gates, float *out)
-{
-    gating g = {pixels, channels, x, gates, out};
-    if (reserved(call, 0)) share(call, gate_task, &g, count);
-}
