@@ -38,6 +38,8 @@ from nplayers.folding import fold
 from nplayers.kernels import get_engine, get_num_threads, set_engine, set_num_threads
 from nplayers.layers import (
     GELU,
+    GRU,
+    LSTM,
     Activation,
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -131,6 +133,8 @@ from nplayers.version import __version__
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
     "SGD",
     "Activation",
     "Adam",

@@ -59,6 +59,7 @@ from .pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from .recurrent import GRU, LSTM
 from .respro import Rescale, ReSPro
 from .shaping import (
     Flatten,
@@ -80,6 +81,8 @@ from .tables import DenseEnsemble, TableEncoder
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
     "Activation",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",

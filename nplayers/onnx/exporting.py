@@ -13,7 +13,7 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
 from nplayers.runtime import Graph
 
-from . import spectra  # noqa: F401 (It registers its primitives.)
+from . import recurrent, spectra  # noqa: F401 (They register their primitives.)
 from .nodes import OnnxGraph
 from .qdq import convert_quantized
 

@@ -18,6 +18,7 @@ from .quantized import (
     Quantize,
     ResidualConvolution,
 )
+from .recurrent import Recurrent
 from .respro import Block, Collapsed, SplitBlock, Stencil
 from .shaping import Pad, Reshape, Slice, Take, Transpose
 from .spectra import LogMel, Spectrogram
@@ -53,6 +54,7 @@ __all__ = [
     "Primitive",
     "Quantize",
     "Rectifier",
+    "Recurrent",
     "Reduce",
     "Reshape",
     "ResidualConvolution",

@@ -43,6 +43,7 @@ from .primitive import (
     check_features,
     is_array,
 )
+from .recurrent import Recurrent
 from .respro import Collapsed
 from .shaping import Pad, Selection
 
@@ -457,6 +458,8 @@ def weight_names(kind: type[Primitive]) -> tuple[str, ...]:
     """The fields of a float primitive that `Int8Weights` stores as int8."""
     if issubclass(kind, Dense | Convolution | TransposedConvolution | TensorConvolution):
         return ("weight",)
+    if issubclass(kind, Recurrent):
+        return "weight_ih", "weight_hh"
     return ("numerator", "form") if issubclass(kind, Collapsed) else ()
 
 

@@ -12,6 +12,7 @@ import nplayers as nl
 from nplayers.layers.config import LIBRARY
 from nplayers.models.resnet import BasicBlock, ResNet
 from tests.support.checks import assert_close
+from tests.support.sequences import Outputs
 
 
 def reloaded(model, tmp_path):
@@ -94,7 +95,7 @@ GIVEN = {
     **{"in_features": 6, "out_features": 3, "num_groups": 2, "num_channels": 4, "hidden": 4},
     **{"normalized_shape": 6, "output_size": 2, "mean": 0.5, "std": 2.0, "function": "elu"},
     **{"contract": (2,), "produce": (2,), "unflattened_size": (2, 2), "dim": 1, "padding": 1},
-    "columns": 6,
+    **{"columns": 6, "input_size": 6, "hidden_size": 3},
 }
 OTHERS = {
     **{"algorithm": "toeplitz", "padding_mode": "reflect", "approximate": "tanh", "dim": -3},
@@ -115,6 +116,8 @@ def sample_shape(name):
         return (6,)
     if name in ("Spectrogram", "LogMel"):
         return 1, 500
+    if name in ("GRU", "LSTM"):
+        return 4, 6
     if name.startswith("Tensor"):
         return 4, 6, 6, 2
     return (4, *(6,) * int(name[-2])) if name[-2].isdigit() else (4, 6, 6)
@@ -152,6 +155,8 @@ def test_an_argument_that_is_set_later_acts_or_is_refused(name, argument, rng):
     twin = LIBRARY[name](**given | {argument: value}).eval()
     twin.load_state_dict(layer.state_dict())
     assert layer.config() == twin.config()
+    if name in ("GRU", "LSTM"):
+        layer, twin = Outputs(layer), Outputs(twin)
     expected = twin(x.copy()).data
     assert_close(layer(x.copy()).data, expected, 1e-6)
     assert_close(nl.fold(layer, x.shape[1:])(x), expected, 1e-4)

@@ -27,6 +27,18 @@ def _powers(x):
     return np.abs(np.exp(-0.5j * np.pi * np.outer(range(3), range(4))) @ frames) ** 2
 
 
+def _gru(x):
+    """Of one unit, with no bias, along rows of 5 features."""
+    rows, h = [], 0
+    for r, z, n in (x.reshape(len(x), -1, 5) @ _GATES.T).transpose(1, 2, 0):
+        r, z = scipy.special.expit([r + h * _CHANNELS[0], z + h * _CHANNELS[1]])
+        rows.append(h := (1 - z) * np.tanh(n + r * h * _CHANNELS[2]) + z * h)
+    return np.stack(rows, 1)[..., None]
+
+
+_GATES = _rng.standard_normal((3, 5))
+_GRU = rt.Graph.of([rt.Reshape((12, 5)), rt.Recurrent("gru", _GATES, _CHANNELS[:, None])])
+
 EXAMPLES = {
     "add": (_joined(rt.Add(), 0, 1, 0), lambda x: 2 * x + x.clip(0)),
     "affine": (rt.Affine(_ROWS, -_ROWS), lambda x: (x - 1) * _ROWS),
@@ -43,6 +55,7 @@ EXAMPLES = {
     "multiply": (_joined(rt.Multiply(), 0, 1), lambda x: x * x.clip(0)),
     "pad": (rt.Pad((0, 1, 0), (0, 0, 2)), lambda x: np.pad(x, [(0, 0), (0, 0), (1, 0), (0, 2)])),
     "rectifier": (rt.Rectifier(np.array([0.25])), lambda x: np.maximum(x, x / 4)),
+    "recurrent": (_GRU, _gru),
     "reduce": (rt.Reduce("mean", (0, 2)), lambda x: x.mean((1, 3), keepdims=True)),
     "reshape": (rt.Reshape((6, 10)), lambda x: x.reshape(-1, 6, 10)),
     "scale_shift": (rt.ScaleShift(_CHANNELS), lambda x: x * _CHANNELS[:, None, None]),

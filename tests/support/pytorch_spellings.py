@@ -146,6 +146,8 @@ F.binary_cross_entropy_with_logits(x, y.sigmoid(), c(4))
 """
 
 LAYERS = """
+run(nn.GRU(7, 3), s), run(nn.GRU(4, 2, 2, False, True, 0, True), x), run(nn.LSTM(7, 2, batch_first=True), s)
+! nn.LSTM(7, 3, proj_size=2).state_dict()["weight_hr_l0"]
 run(nn.Linear(4, 2), x), run(nn.Linear(7, 3, False), s), run(nn.Linear(in_features=4, out_features=1), x)
 run(nn.Conv1d(4, 6, 3, 2, 1, 2, 2, False, "circular"), s), run(nn.Conv1d(4, 2, 4, padding="same"), s)
 run(nn.Conv2d(4, 2, (3, 2), (2, 1), 1), im), run(nn.Conv2d(4, 4, 3, padding=2, padding_mode="reflect"), im)

@@ -4,7 +4,7 @@
 """
 
 from ..rewriting import Rule
-from . import constants, convolutions, moves
+from . import constants, convolutions, moves, slices
 
 RULES: dict[str, Rule] = {
     "no-ops dropped": moves.drop_no_op,
@@ -16,6 +16,10 @@ RULES: dict[str, Rule] = {
     "transposes moved on": moves.delay_transpose,
     "transposes into weights": moves.transpose_into_dense,
     "reshapes joined": moves.join_reshapes,
+    "slices joined": slices.join_slices,
+    "slices moved before reshapes": slices.slice_before_reshape,
+    "slices moved before joins": slices.slice_before_concat,
+    "final state only": slices.final_state_only,
     "padding into windows": moves.into_window,
     "branches into one convolution": convolutions.merge_branches,
     "stacks into one convolution": convolutions.merge_stack,
