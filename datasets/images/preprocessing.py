@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from ..dataset import Trained
 
 MAX_PIXELS = 80_000_000
+INTERPOLATIONS = ("bilinear", "bicubic")
 # Images whose greatest value lies between this and 255 are on the scale of bytes.
 _MIN_BYTE_WHITE = 127
 
@@ -29,6 +31,8 @@ class Framing:
     channels: int | None = None
     resize: str | None = None
     white: float | None = None
+    interpolation: str | None = None
+    crop_fraction: float | None = None
 
     def following(self, shape: Sequence[int], preprocessing: Mapping[str, Any] | None) -> "Framing":
         """With the choices that are left open made as for a model whose input has `shape`."""
@@ -40,6 +44,8 @@ class Framing:
             self.channels or shape[0],
             self.resize or stored.get("resize"),
             self.white or stored.get("white"),
+            self.interpolation or stored.get("interpolation"),
+            self.crop_fraction or stored.get("crop_fraction"),
         )
 
     def preprocessing(self, shape: Sequence[int]) -> dict[str, Any]:
@@ -50,6 +56,14 @@ class Framing:
         channels = shape[0] if self.channels is None else self.channels
         height, width = np.broadcast_to(size, 2).tolist()
         recipe = describe_preprocessing((channels, height, width), self.resize or "crop")
+        if self.interpolation not in (None, *INTERPOLATIONS):
+            raise ValueError(f"interpolation is bilinear or bicubic, not {self.interpolation!r}")
+        if self.interpolation == "bicubic":
+            recipe["interpolation"] = self.interpolation
+        if self.crop_fraction is not None and not 0 < self.crop_fraction <= 1:
+            raise ValueError(f"crop_fraction is above 0 and at most 1, not {self.crop_fraction}")
+        if self.crop_fraction is not None and recipe["resize"] == "crop":
+            recipe["crop_fraction"] = float(self.crop_fraction)
         if self.white is None:
             return recipe
         if not 0 < self.white < np.inf:
@@ -137,7 +151,8 @@ def read_image(path: Source, preprocessing: Mapping[str, Any]) -> NDArray[np.uin
             else:
                 image = image.copy() if image is path else image  # the caller's stays as it is
                 # A JPEG decodes much faster at a reduced size; twice the target keeps detail.
-                image.draft(None, (2 * max(preprocessing["shape"][1:]),) * 2)
+                side = max(preprocessing["shape"][1:]) / preprocessing.get("crop_fraction", 1)
+                image.draft(None, (2 * int(side),) * 2)
                 image.load()
                 ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith(("I", "F")):
@@ -324,16 +339,36 @@ def _as_sample(image: "Image", preprocessing: Mapping[str, Any]) -> NDArray[np.u
     mode, size = "L" if channels == 1 else "RGB", (width, height)
     if image.mode != mode:
         image = image.convert(mode)
-    if image.size != size:
-        bilinear = PIL.Image.Resampling.BILINEAR  # which Pillow widens to average when shrinking
+    # Pillow widens either filter when it shrinks, so that every pixel counts.
+    method = PIL.Image.Resampling[preprocessing.get("interpolation", "bilinear").upper()]
+    if fraction := preprocessing.get("crop_fraction"):
+        image = image.resize(size, method, _central_box(image.size, size, fraction))
+    elif image.size != size:
         if preprocessing["resize"] == "crop":
-            image = ImageOps.fit(image, size, bilinear)
+            image = ImageOps.fit(image, size, method)
         elif preprocessing["resize"] == "stretch":
-            image = image.resize(size, bilinear)
+            image = image.resize(size, method)
         else:
             scale = min(width / image.width, height / image.height)
             across, down = (max(1, round(side * scale)) for side in image.size)
-            inner = image.resize((across, down), bilinear)
+            inner = image.resize((across, down), method)
             image = PIL.Image.new(mode, size, "white")
             image.paste(inner, ((width - across) // 2, (height - down) // 2))
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _central_box(
+    whole: tuple[int, int], size: tuple[int, int], fraction: float
+) -> tuple[float, float, float, float]:
+    """What is left of an image that is scaled to cover `size` / `fraction`, and cropped to `size`.
+
+    The scaled image and the crop are rounded to whole pixels, as timm's and torchvision's are.
+    """
+    scale = max(Fraction(int(side / fraction), own) for side, own in zip(size, whole, strict=True))
+    edges = []
+    for side, own in zip(size, whole, strict=True):
+        scaled = int(own * scale)
+        start = round((scaled - side) / 2)
+        edges.append((start * own / scaled, (start + side) * own / scaled))
+    (left, right), (top, bottom) = edges
+    return left, top, right, bottom

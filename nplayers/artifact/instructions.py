@@ -44,6 +44,8 @@ def input_notes(program: Program, columns: str, categories: str) -> Iterator[str
         yield f"Images are {known['colour']}, one whole plane after another, row by row."
         if fitting := _FITTINGS.get(str((info.preprocessing or {}).get("resize"))):
             yield f"In training, an image of other proportions was {fitting}."
+        if fraction := (info.preprocessing or {}).get("crop_fraction"):
+            yield f"Each was cropped to the central {float(fraction):.1%} of its shorter side."
     if "columns" in known:
         yield f"A sample's first axis holds the raw readings of {columns}."
     if info.categories:

@@ -14,10 +14,10 @@ from nplayers.layers import Module, Normalize, Sequential, TableEncoder
 from nplayers.layers.arguments import count
 from nplayers.runtime.primitive import as_shape
 
-from . import conformal, fast, mobilenet, resnet, signals, tensor
+from . import conformal, fast, mobilenet, mobilenet_v3, resnet, signals, tensor
+from .backbone import Backbone
 from .recipe import Recipe
-from .resnet import ResNet
-from .weights import Pretrained, Weights, load_weights
+from .weights import Pretrained, Weights, load_weights, misfits, read_weights, with_own_parts
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,37 @@ _SHORT = replace(
 )
 _NEW_HEAD = Recipe(epochs=4, batch_size=8, lr=0.01, schedule="cosine", min_steps=100)
 _UNFROZEN = replace(_NEW_HEAD, optimizer="adam-tune", batch_size=16, flip=True, min_steps=50)
+_RESNET18 = Weights(
+    "timm/resnet18.a1_in1k",
+    "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+    0.95,
+    _NEW_HEAD,
+    _UNFROZEN,
+)
+_RESNET50 = Weights(
+    "timm/resnet50.a1_in1k",
+    "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+    0.95,
+    _NEW_HEAD,
+    _UNFROZEN,
+)
+_MOBILENET = Weights(
+    "timm/mobilenetv3_small_100.lamb_in1k",
+    "76b303ec28c466e9df37f4745dfb7aef20ab87ae",
+    "46d2c063b18125884c48937afa4c49e18128869e52e8db96df48bf0a4d7ff697",
+    0.875,
+    # Its features are three times as large as the ResNets'. The body's learning rate is theirs.
+    replace(_NEW_HEAD, lr=0.002),
+    replace(_UNFROZEN, lr=0.002, optimizer_options={"body_fraction": 0.05}),
+)
+_HEADS = ("fc.weight", "classifier.weight")
 _tcnn2 = functools.partial(tensor.tcnn, neuron=(3,) * 6, stages=4)
 _mini = functools.partial(tensor.tcnn, neuron=(2, 6, 6))
 
 
-def _imagenet(depth: int) -> Preset:
-    layers = functools.partial(resnet.imagenet_resnet, depth)
-    weights = Weights(f"timm/resnet{depth}.a1_in1k", _NEW_HEAD, _UNFROZEN)
+def _imagenet(layers: Callable[..., list[Module]], weights: Weights) -> Preset:
     return Preset(layers, replace(_RESNET, lr=0.1), "folder", (3, 224, 224), 1000, weights)
 
 
@@ -104,8 +128,9 @@ PRESETS: dict[str, Preset] = {
     ),
     "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _SHORT),
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=6)),
-    "resnet18": _imagenet(18),
-    "resnet50": _imagenet(50),
+    "resnet18": _imagenet(functools.partial(resnet.imagenet_resnet, 18), _RESNET18),
+    "resnet50": _imagenet(functools.partial(resnet.imagenet_resnet, 50), _RESNET50),
+    "mobilenetv3-small": _imagenet(mobilenet_v3.mobilenet_v3_small, _MOBILENET),
     "cnn-1d": Preset(signals.cnn_1d, signals.CNN_1D, "table", (3, 128)),
     "mlp": Preset(signals.mlp, signals.MLP, "table", (16,)),
 }
@@ -124,10 +149,10 @@ def build(
 
     Classes and shape default to its paper's. `normalize=(mean, std)` puts a `Normalize` first,
     except in `mlp`, which scales its own inputs.
-    `PRESETS[name].options` lists the other options. The result is a `Sequential`, or for resnet18
-    and resnet50 a `ResNet`.
+    `PRESETS[name].options` lists the other options. The result is a `Sequential`, or for
+    mobilenetv3-small, resnet18 and resnet50 a `Backbone`.
 
-    Those two take `pretrained=True` for ImageNet's weights, or the path of a .safetensors file.
+    Those take `pretrained=True` for ImageNet's weights, or the path of a .safetensors file.
     The head is new if `num_classes` differs from the file's. See also `for_fine_tuning`.
     """
     if name not in PRESETS:
@@ -142,13 +167,14 @@ def build(
     if takes_images and len(shape) != 3:
         raise ValueError(f"{name} takes images (C, H, W), not samples of shape {shape}")
     state = None if pretrained in (False, None) else pretrained_weights(name).read(pretrained)
-    stored = len(state["fc.weight"]) if state and "fc.weight" in state else None
+    heads = [state[key] for key in _HEADS if key in state] if state else []
+    stored = len(heads[0]) if heads else None
     num_classes = stored if num_classes is None else num_classes
     classes = count(preset.num_classes if num_classes is None else num_classes, "num_classes")
     if preset.weights is not None:
-        model = cast(resnet.ResNet, preset.layers(shape, classes)[0]).normalizing(normalize)
+        model = cast(Backbone, preset.layers(shape, classes)[0]).normalizing(normalize)
         if state is not None:
-            load_weights(model, state, head=classes == stored)
+            load_weights(model, name, state, head=classes == stored)
         return model
 
     def layers(size: Shape) -> list[Module]:
@@ -177,6 +203,17 @@ def pretrained_weights(name: str) -> Weights:
     return known[name]
 
 
+def preset_of_file(file: str) -> str:
+    """The pretrained preset whose keys and shapes a .safetensors file comes nearest to."""
+    state = read_weights(file)
+
+    def distance(name: str) -> int:
+        model = cast(Backbone, build(name, 1))
+        return len(misfits(model, with_own_parts(model, state, head=False)))
+
+    return min((name for name, preset in PRESETS.items() if preset.weights), key=distance)
+
+
 def _least_side(layers: Callable[[Shape], list[Module]], failed: int) -> int | None:
     """The smallest larger square for which a network can be built, if size was the trouble."""
     for side in range(failed + 1, 129):
@@ -202,14 +239,16 @@ def for_fine_tuning(
     """
     published = pretrained_weights(name)
     model = build(name, num_classes, input_shape, published.normalize)
-    assert isinstance(model, ResNet)
+    assert isinstance(model, Backbone)
     if weights is not False:
-        load_weights(model, published.read(weights), head=False)
+        load_weights(model, name, published.read(weights), head=False)
     # A random head would have to be unlearnt, and would send noise into the layers before it.
-    model.fc.load_state_dict({key: np.zeros_like(a) for key, a in model.fc.state_dict().items()})
+    model.head.load_state_dict(
+        {key: np.zeros_like(a) for key, a in model.head.state_dict().items()}
+    )
     if not unfreeze:
         model.requires_grad_(False).freeze_statistics()
-        model.fc.requires_grad_(True)
+        model.head.requires_grad_(True)
     return model
 
 

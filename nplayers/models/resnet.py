@@ -1,7 +1,6 @@
 """Residual networks (He et al., 2016), with the attribute names that torchvision and timm use."""
 
 from collections.abc import Sequence
-from typing import Any, Self
 
 from nplayers import functional as F
 from nplayers.autograd import Tensor
@@ -15,10 +14,11 @@ from nplayers.layers import (
     Linear,
     MaxPool2d,
     Module,
-    Normalize,
     ReLU,
     Sequential,
 )
+
+from .backbone import Backbone
 
 
 class BasicBlock(Module):
@@ -64,8 +64,10 @@ _LAYOUTS: dict[int, tuple[type[BasicBlock | Bottleneck], int, Shape]] = {
 }
 
 
-class ResNet(Module):
+class ResNet(Backbone):
     """ImageNet's ResNet of `depth` 18 or 50. `normalize=(mean, std)` changes none of its keys."""
+
+    head_name = "fc"
 
     def __init__(
         self,
@@ -88,21 +90,10 @@ class ResNet(Module):
         self.layer4 = _stage(block, 4 * width, 8 * width, 2, lengths[3])
         self.fc = Linear(8 * width, num_classes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor) -> Tensor:
         x = self.maxpool(F.relu(self.bn1(self.conv1(self.prepare(x)))))
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        return self.fc(x.mean((2, 3)))
-
-    def normalizing(self, normalize: Sequence[Any] | None) -> Self:
-        """Start by standardizing each channel with `(mean, std)`, or not at all."""
-        self.prepare = Identity() if normalize is None else Normalize(*normalize)
-        self.normalize = normalize
-        return self
-
-    def config(self) -> dict[str, Any]:
-        # `fc` may have been replaced by a head for other classes, as is usual in PyTorch.
-        classes = getattr(self.fc, "out_features", self.num_classes)
-        return super().config() | {"num_classes": classes}
+        return x.mean((2, 3))
 
 
 def imagenet_resnet(depth: int, shape: Shape, classes: int) -> list[Module]:

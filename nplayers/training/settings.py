@@ -12,15 +12,16 @@ from nplayers import datasets, models
 from nplayers.autograd.backend import Shape
 from nplayers.datasets.catalogue import NAMES, OWN_DATA
 from nplayers.datasets.dataset import TASKS
-from nplayers.datasets.images.folder import in_proportion
+from nplayers.datasets.images.preprocessing import INTERPOLATIONS
 from nplayers.datasets.tables.reading import signal_steps
 from nplayers.models import PRESETS, Recipe
 from nplayers.models.recipe import Option, options_of
 
+from .pretrained import FRAMING, PRETRAINED_MODEL, image_options, pretrained_model
+
 StrPath = str | os.PathLike[str]
 
 DEFAULT_MODEL = "lenet-cl"
-PRETRAINED_MODEL = "resnet18"
 PHOTOGRAPHS = ("cifar10", "cifar100", "tiny-imagenet")
 """The sets in which a horizontal flip is known to keep an image's class."""
 
@@ -40,6 +41,18 @@ DATA_OPTIONS = {
         "text",
         "how to change an image's proportions",
         choices=("crop", "pad", "stretch"),
+        group="data",
+    ),
+    "interpolation": Option(
+        "text",
+        "for resizing (default: bilinear, or as pretrained weights expect)",
+        choices=INTERPOLATIONS,
+        group="data",
+    ),
+    "crop_fraction": Option(
+        "float",
+        "keep this much of an image's shorter side (default: 1, or as pretrained weights expect)",
+        "FRACTION",
         group="data",
     ),
     "white": Option(
@@ -111,7 +124,8 @@ class Settings(Recipe):
         Option(
             "text",
             f"{', '.join(PRESETS)}; or your own, as file.py:function (default: mlp for rows, "
-            f"cnn-1d for signals, cnn-fast for your images, {DEFAULT_MODEL} for a published set)",
+            f"cnn-1d for signals, cnn-fast for your images, {PRETRAINED_MODEL} with --pretrained, "
+            f"{DEFAULT_MODEL} for a published set)",
             "NAME",
             group="model",
             for_fit=False,
@@ -255,17 +269,17 @@ class Settings(Recipe):
             dataset = _choose_dataset(model, data, pretrained)
             chosen |= {"dataset"} if data is not None else set()
         if model is None:
-            model = PRETRAINED_MODEL if pretrained else _choose_model(dataset, data, options)
+            model = (
+                pretrained_model(changes["pretrained"])
+                if pretrained
+                else _choose_model(dataset, data, options)
+            )
             chosen |= {"model", *(each.name for each in fields(Recipe))}
         if pretrained:
             weights = models.pretrained_weights(model)
             recipe = weights.unfrozen_recipe if changes.get("unfreeze") else weights.recipe
-            expected = dict(weights.data_options)
-            if "image_size" not in options:
-                side = expected["image_size"]
-                expected["image_size"] = _pretrained_size(side, dataset, data, options)
-                chosen.add("image_size")
-            changes["data_options"] = expected | options
+            changes["data_options"] = image_options(weights, dataset, data, options) | options
+            chosen |= set(FRAMING) - set(options)
         else:
             # Unless asked, add no layer: the checkpoint then loads into what the function returns.
             recipe = PRESETS[model].recipe if model in PRESETS else Recipe(normalize=False)
@@ -284,8 +298,10 @@ class Settings(Recipe):
             usual = asdict(PRESETS["mlp"].recipe)
             keys |= {"plain_mlp", *(key for key in usual if getattr(self, key) == usual[key])}
         kept = {key: saved[key] for key in keys}
-        if "image_size" in self.chosen and (size := saved["data_options"].get("image_size")):
-            kept["data_options"] = self.data_options | {"image_size": size}
+        if framing := self.chosen & set(FRAMING):
+            now = {key: value for key, value in self.data_options.items() if key not in framing}
+            then = {key: value for key, value in saved["data_options"].items() if key in framing}
+            kept["data_options"] = now | then
         return replace(self, **kept)
 
     def changed(self, **changes: Any) -> Self:
@@ -434,18 +450,6 @@ def _choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) ->
     if min(sides, default=0) < _MIN_SIDE:
         return "mlp"
     return {1: "cnn-1d", 2: "cnn-fast"}.get(len(sides), "mlp")
-
-
-def _pretrained_size(
-    side: int, dataset: str, data: str | None, options: Mapping[str, Any]
-) -> int | list[int]:
-    """The size of images for weights that expect `side`, in the proportions that all share."""
-    if dataset not in ("folder", "npz") or data is None:
-        return side
-    size = _sample_shape(dataset, data, options)[1:]
-    if len(size) != 2 or size[0] == size[1]:
-        return side
-    return list(in_proportion(size, side, 2 * side))
 
 
 def _sample_shape(dataset: str, data: str | None, options: Mapping[str, Any]) -> Shape:

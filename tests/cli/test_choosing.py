@@ -154,7 +154,7 @@ def test_only_published_photographs_are_flipped_unasked(model):
 def test_fine_tuning_keeps_proportions_and_does_not_flip(size, expected):
     write_images(size=size, count=2)
     settings = Settings.from_recipe(data="photos", pretrained=True, unfreeze=True)
-    assert (settings.model, settings.flip) == ("resnet18", False)
+    assert (settings.model, settings.flip) == ("mobilenetv3-small", False)
     assert settings.data_options["image_size"] == expected
     begun = settings.to_json() | {"flip": True, "data_options": {"image_size": 224, "channels": 3}}
     assert settings.continuing(begun).to_json() == begun

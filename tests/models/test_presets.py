@@ -24,7 +24,14 @@ def types(model):
 
 
 def test_names():
-    ordinary = ["resnet8", "resnet20", "mobilenet-tiny", "resnet18", "resnet50"]
+    ordinary = [
+        "resnet8",
+        "resnet20",
+        "mobilenet-tiny",
+        "resnet18",
+        "resnet50",
+        "mobilenetv3-small",
+    ]
     assert sorted(PRESETS) == sorted([*NAMES, *ordinary, "cnn-1d", "mlp", "cnn-fast", "tcnn-fast"])
 
 
