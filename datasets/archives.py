@@ -49,6 +49,15 @@ def filling(path: Path) -> Iterator[None]:
         yield
 
 
+def file_state(path: str) -> tuple[int, int, int]:
+    """A file's size, and the times that change with its content."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path would take longer than the call)
+    except OSError:  # a broken link, which is reported when it is read
+        return 0, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def _short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 
@@ -58,12 +67,20 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 8 << 30
 MAX_MEMBERS = 1_000_000
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _UTF8_FLAG = 0x800
 _ZIP_ENCODING = "cp437"
 
 
 class DamagedArchive(ValueError):
     """A file is not a whole tar or zip archive."""
+
+
+def is_archive(path: Path) -> bool:
+    """Whether a file is named as an archive, or is a tar file."""
+    import tarfile
+
+    return path.name.lower().endswith(_ARCHIVES) or (path.is_file() and tarfile.is_tarfile(path))
 
 
 def unpack(archive: Path, encoding: str | None = _ZIP_ENCODING) -> Path:

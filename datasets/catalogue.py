@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .archives import unpack
+from .archives import is_archive, unpack
 from .arrays import read_npz
 from .classes import change_task, matched
 from .dataset import Dataset, Trained, check_task
+from .folders.folder import Folder
+from .folders.layout import IMAGES
 from .images.folder import folder_splits
-from .images.labels import lists_pictures
-from .images.layout import class_folders, nested_folders
 from .images.preprocessing import Framing, on_scale_of, resized
 from .paths import (
     IMAGE_SUFFIXES,
@@ -30,6 +30,9 @@ from .published.download import is_vacant, lies_under
 from .published.mnist import FASHION_MNIST, MNIST, name_of_set, read_fashion_mnist, read_mnist
 from .published.shapes import read_shapes
 from .published.tiny_imagenet import TINY_IMAGENET, read_tiny_imagenet
+from .recordings.audio import audio_splits
+from .recordings.files import SOUNDS
+from .recordings.sensors import are_recordings, sensor_splits
 from .splits import BY_POSITION
 from .tables.reading import table_splits
 
@@ -45,16 +48,16 @@ _READERS: dict[str, Callable[..., Any]] = {
     "npz": read_npz,
     "shapes": read_shapes,
     "table": table_splits,
+    "audio": audio_splits,
 }
 NAMES = tuple(_READERS)
 """The names that `load` takes."""
-OWN_DATA = ("folder", "npz", "table")
+OWN_DATA = ("folder", "npz", "table", "audio")
 """The readers of a user's own files."""
 
 _PUBLISHED = (CIFAR10, CIFAR100, MNIST, FASHION_MNIST, TINY_IMAGENET)
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _ARRAYS = (".npz", ".npy")
-_SOUNDS = (".wav", ".flac", ".mp3", ".ogg")
+_UNREAD = (".mat", ".json", ".cbor", ".h5", ".hdf5", ".parquet", ".edf", ".tdms", ".bin", ".dat")
 
 
 def load(
@@ -73,10 +76,11 @@ def load(
     """Read a split of a data set.
 
     Args:
-        name: cifar10, cifar100, mnist, fashion-mnist, tiny-imagenet, folder, npz, shapes or table.
+        name: cifar10, cifar100, mnist, fashion-mnist, tiny-imagenet, folder, npz, shapes, table
+            or audio.
         root: The data's folder, its parent or its archive. A published set is downloaded
             into the cache if this is None, or a folder that is new or empty.
-        split: "train", "val" or "test", and for folder, npz and table also "all". One that the
+        split: "train", "val" or "test", and for your own data also "all". One that the
             data lacks raises `MissingSplit`.
         image_size: Bring images to this side, or to this (height, width).
         channels: Make images gray (1) or color (3).
@@ -85,12 +89,11 @@ def load(
         task: "classification", "multilabel" or "regression". By default classification, unless
             a .ts file or the table of `like` says otherwise.
         like: An artifact, a checkpoint or a data set, whose preprocessing and classes to follow.
-        options: `labels` ("fine" or "coarse") for cifar100, and "folders" for folder;
-            `skip_unreadable` for folder and
-            tiny-imagenet; `test_size` for folder, npz and table; `size` and `seed` for shapes;
-            `target`, `encoding`, `decimal` and `sheet` for table and for a folder's labels;
-            `split_by` for both too; `ignore`, `include`, `categorical`, `window` and `hop` for
-            table.
+        options: `labels` ("fine" or "coarse") for cifar100, and "folders" for a folder of yours;
+            `skip_unreadable` for folder, audio and tiny-imagenet; `test_size` and `split_by` for
+            your own data; `size` and `seed` for shapes; `target`, `encoding`, `decimal` and `sheet`
+            for table and for a folder's labels; `ignore`, `include`, `categorical`, `window` and
+            `hop` for table; `sample_rate`, `duration` and `hop` for audio.
     """
     options |= {"image_size": image_size, "channels": channels, "resize": resize, "white": white}
     return splits_of(name, root, task=task, like=like, **options)(split)
@@ -106,7 +109,8 @@ def splits_of(
         check_task(task)
     asked = Framing(**{field.name: options.pop(field.name, None) for field in fields(Framing)})
     framing = asked if like is None else asked.following(like.input_shape, like.preprocessing)
-    reader = _READERS[name]
+    is_log = name == "table" and are_recordings(root, options, like)
+    reader = sensor_splits if is_log else _READERS[name]
     takes = inspect.signature(reader).parameters
     supplied = {"framing": framing, "task": task, "like": like}
     known = [key for key in takes if key not in ("root", "split", *supplied)]
@@ -170,7 +174,9 @@ def detect(path: str | os.PathLike[str], usual: str | None = None) -> str:
         name = given.name.lower()
         if name.endswith(IMAGE_SUFFIXES):
             raise ValueError(f"{given} is one image: give a folder with a subfolder for each class")
-        if name.endswith(_ARRAYS + TABLE_SUFFIXES) or not _is_archive(given):
+        if SOUNDS.holds(name):
+            return "audio"
+        if name.endswith(_ARRAYS + TABLE_SUFFIXES) or not is_archive(given):
             return "npz" if name.endswith(_ARRAYS) else "table"
         folder = unpack(given)
     roots = [folder, *(subfolders(folder) if given.is_file() else [])]
@@ -180,12 +186,6 @@ def detect(path: str | os.PathLike[str], usual: str | None = None) -> str:
     if len(published) > 1:
         raise ValueError(f"{given} holds {' and '.join(published)}: choose one with --dataset")
     return published[0] if published else _own_data(given, folder)
-
-
-def _is_archive(path: Path) -> bool:
-    import tarfile
-
-    return path.name.lower().endswith(_ARCHIVES) or (path.is_file() and tarfile.is_tarfile(path))
 
 
 def _published_under(root: Path, usual: str | None) -> set[str]:
@@ -202,26 +202,26 @@ def _published_under(root: Path, usual: str | None) -> set[str]:
 
 
 def _own_data(given: Path, folder: Path) -> str:
-    """Images are the data where they have labels. Others may be plots beside arrays or a table."""
+    """Images are the data where they have labels. Others may be plots beside what is."""
     has_images = any(image_files(folder))
-    if has_images and _has_labels(folder):
+    if has_images and _has_labels(Folder(folder.resolve(), IMAGES)):
         return "folder"
     if any(find_files(folder, _ARRAYS, recursive=False)):
         return "npz"
-    if sound := next(find_files(folder, _SOUNDS), None):
-        raise ValueError(
-            f"{given} holds sound files, such as {sound}, which are not read: save their samples "
-            "as arrays in an .npz file"
-        )
+    if any(SOUNDS.files(folder)):
+        return "audio"
     tables = [Path(path) for path in find_files(folder, TABLE_SUFFIXES)]
     if any(table.suffix.lower() != ".txt" or not has_images for table in tables):
         return "table"
+    if not has_images and (other := next(find_files(folder, _UNREAD), None)):
+        raise ValueError(
+            f"{given} holds files such as {other}, whose format is not read: save them as CSV or "
+            "WAV files, or as arrays in an .npz file"
+        )
     if has_images or subfolders(folder):
         return "folder"  # whose reader says what is missing
-    raise ValueError(f"{given} holds no images, tables or arrays")
+    raise ValueError(f"{given} holds no images, tables or arrays, and no sound")
 
 
-def _has_labels(folder: Path) -> bool:
-    nested = nested_folders(folder.resolve())
-    classes = {each.name for folders in class_folders(nested[-1]).values() for each in folders}
-    return len(classes) > 1 or any(map(lists_pictures, nested))
+def _has_labels(folder: Folder) -> bool:
+    return folder.has_classes or folder.has_table()

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -146,6 +147,13 @@ def read_npy(path: Path) -> NDArray[Any]:
             f"{path.name} is not a whole .npy file of numbers or text ({error})"
         ) from error
     return array
+
+
+def warn_of_skipped(skipped: list[str], total: int, kind: str) -> None:
+    """Say how many files of a `kind`, such as "images", were left out, if any."""
+    if skipped:
+        message = f"skipped {len(skipped)} of {total:,} {kind} as unreadable, first {skipped[0]}"
+        warnings.warn(message, stacklevel=2)
 
 
 def existing(root: Root, expected: str) -> Path:

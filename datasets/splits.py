@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -23,6 +24,9 @@ BY_POSITION = "random rows"
 
 Published sets are split so, and runs that began before samples were grouped go on so.
 """
+
+BY_RECORDING = "recording"
+"""The `split_by` of samples whose groups, if they have any, are their recordings."""
 
 
 class Plan(NamedTuple):
@@ -85,8 +89,12 @@ def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, 
         )
     if not size:
         held_out = np.zeros(len(dataset), bool)
-    elif dataset.groups is None and dataset.spans is not None:
+    elif dataset.spans is not None and (dataset.groups is None or len(set(dataset.groups)) == 1):
         kept, held_out = _split_windows(dataset.spans, strata, int(size))
+        return dataset.subset(kept), dataset.subset(held_out)
+    elif dataset.spans is not None and dataset.split_by == BY_RECORDING:
+        units = _units(dataset, seed, at_least=0)
+        kept, held_out = _split_recordings(units, dataset.spans, strata, int(size))
         return dataset.subset(kept), dataset.subset(held_out)
     elif dataset.groups is None and dataset.times is not None:
         held_out = _latest(dataset, dataset.times, int(size))
@@ -106,7 +114,8 @@ def folds(dataset: Dataset, count: int, seed: int = 0) -> Iterator[tuple[Dataset
     """
     if not 2 <= count <= len(dataset):
         raise ValueError(f"--cv takes from 2 to {len(dataset):,} folds here, not {count}")
-    if dataset.groups is None and (dataset.times is not None or dataset.spans is not None):
+    is_ordered = dataset.times is not None or dataset.spans is not None
+    if is_ordered and (dataset.groups is None or _has_lone_recording(dataset)):
         pairs, size = [], max(1, len(dataset) // (count + 1))
         for _ in range(count):
             pairs.append(balanced_split(dataset, size))
@@ -127,6 +136,14 @@ def folds(dataset: Dataset, count: int, seed: int = 0) -> Iterator[tuple[Dataset
 
 def _strata(dataset: Dataset) -> NDArray[np.intp]:
     return dataset.labels if dataset.task == "classification" else np.zeros(len(dataset), np.intp)
+
+
+def _has_lone_recording(dataset: Dataset) -> bool:
+    """Whether all windows of some class are from one recording."""
+    if dataset.split_by != BY_RECORDING or dataset.groups is None:
+        return False
+    pairs = set(zip(_strata(dataset).tolist(), dataset.groups.tolist(), strict=True))
+    return 1 in Counter(stratum for stratum, _ in pairs).values()
 
 
 def _drawn(dataset: Dataset, strata: NDArray[np.intp], size: int, seed: int) -> Mask:
@@ -258,9 +275,7 @@ def _split_windows(spans: NDArray[np.intp], strata: NDArray[Any], size: int) -> 
     latest_first = np.argsort(-spans[:, 0], kind="stable")
     for each in (np.zeros_like(strata), strata):
         held_out = _first_of_each(each, latest_first, size)
-        starts, ends = np.sort(spans[held_out], axis=0).T
-        # A window is clear if every held-out one that starts before its end has ended by its start.
-        kept = np.searchsorted(starts, spans[:, 1]) == np.searchsorted(ends, spans[:, 0], "right")
+        kept = _clear_of(spans, held_out)
         if set(strata[kept].tolist()) == set(strata[held_out].tolist()) == set(strata.tolist()):
             break
     if not kept.any():
@@ -268,6 +283,32 @@ def _split_windows(spans: NDArray[np.intp], strata: NDArray[Any], size: int) -> 
             f"the {len(spans)} windows overlap too much to be split by time: shorten them"
         )
     return kept, held_out
+
+
+def _split_recordings(
+    units: NDArray[np.uint64], spans: NDArray[np.intp], strata: NDArray[np.intp], size: int
+) -> tuple[Mask, Mask]:
+    """Hold out whole recordings of every class, or the end of one that a class cannot spare."""
+    quotas, classes = _quotas(np.bincount(strata), size), np.unique(strata)
+    held_out = _nearest(units, strata, quotas, 1, keep_classes=True)
+    for stratum in classes:
+        for unit in np.unique(units[strata == stratum]):
+            if stratum in strata[held_out]:
+                break
+            if np.isin(classes, strata[~held_out & (units != unit)]).all():
+                held_out |= units == unit
+    ends = _first_of_each(strata, np.argsort(-spans[:, 0], kind="stable"), size)
+    held_out |= ends & ~np.isin(strata, strata[held_out])
+    return _clear_of(spans, held_out), held_out
+
+
+def _clear_of(spans: NDArray[np.intp], held_out: Mask) -> Mask:
+    """The windows that share no step with one that is held out."""
+    starts, ends = np.sort(spans[held_out], axis=0).T
+    # A window is clear if every held-out one that starts before its end has ended by its start.
+    return np.asarray(
+        np.searchsorted(starts, spans[:, 1]) == np.searchsorted(ends, spans[:, 0], "right")
+    )
 
 
 def _first_of_each(strata: NDArray[Any], order: NDArray[Any], size: int) -> Mask:

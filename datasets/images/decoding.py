@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..archives import cached
+from ..archives import cached, file_state
 from ..dataset import Dataset, Targets
+from ..paths import warn_of_skipped
 from .preprocessing import UnreadableImage, read_image
 
 Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]
@@ -43,7 +43,7 @@ def decoded_dataset(
     """
     fingerprint, count = hashlib.sha256(), 0
     for path, label in listing():
-        fingerprint.update(os.fsencode(f"{path}\0{label} {_file_state(path)}\0"))
+        fingerprint.update(os.fsencode(f"{path}\0{label} {file_state(path)}\0"))
         count += 1
     folder = cached(
         "decoded",
@@ -60,15 +60,8 @@ def decoded_dataset(
         images, targets.labels[labels], targets.names, name, preprocessing, task=targets.task
     )
     dataset.skipped = json.loads((folder / "skipped.json").read_bytes())
-    warn_of_skipped(dataset.skipped, count)
+    warn_of_skipped(dataset.skipped, count, "images")
     return dataset
-
-
-def warn_of_skipped(skipped: list[str], total: int) -> None:
-    """Say how many images were left out, if any."""
-    if skipped:
-        message = f"skipped {len(skipped)} of {total:,} images as unreadable, first {skipped[0]}"
-        warnings.warn(message, stacklevel=2)
 
 
 def read_images(
@@ -88,7 +81,7 @@ def read_images(
                 raise UnreadableImage(f"{error} ({hint})") from error
             return None
 
-    if _file_state(paths[0])[0] < _THREADED_BYTES:
+    if file_state(paths[0])[0] < _THREADED_BYTES:
         samples = [read(path) for path in paths]
     else:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
@@ -96,14 +89,6 @@ def read_images(
     if skipped is not None:
         skipped += [path for path, sample in zip(paths, samples, strict=True) if sample is None]
     return {place: sample for place, sample in enumerate(samples) if sample is not None}
-
-
-def _file_state(path: str) -> tuple[int, int, int]:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path would take longer than the call)
-    except OSError:  # a broken link, which is reported when it is read
-        return 0, 0, 0
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _decode(

@@ -5,32 +5,22 @@ import copy
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ..archives import unpack
 from ..dataset import Dataset, MissingSplit, Targets
-from ..paths import SPLITS, Root, as_names, existing, find_files, image_files, read_lines
-from ..splits import BY_POSITION, Plan, balanced_split, held_out_by_name, plan_split
+from ..folders.folder import Folder, home_of, plan_of
+from ..folders.labels import Labelled, find_tables
+from ..folders.layout import IMAGES, Layout, classes_by_folder, ordered_classes, split_folders
+from ..paths import SPLITS, Root, as_names, existing, find_files, image_files
+from ..splits import BY_POSITION, Plan, balanced_split, held_out_by_name
 from ..statistics import hashes_of
 from ..tables.columns import Choices, Division
 from ..tables.rows import Dialect
 from .decoding import Listing, decoded_dataset
-from .labels import Labelled, find_tables, labels_from_tables
-from .layout import (
-    Layout,
-    check_layout,
-    class_folders,
-    class_list,
-    classes_by_folder,
-    is_wrapper,
-    nested_folders,
-    ordered_classes,
-    split_folders,
-)
 from .preprocessing import Framing, UnreadableImage, upright_size
 
 # Images of one size up to the first keep it. Others get the presets' usual shorter side.
@@ -73,25 +63,17 @@ def folder_splits(
     Classes are numbered over all splits together: by sorted name, or by line in `classes.txt`.
     With `labels="folders"` they are the folders' names, whatever a table or those names suggest.
     """
-    if labels not in (None, "folders") or (labels and target):
-        raise ValueError("for a folder, --labels can only be folders, and then without --target")
     given = existing(root, "a folder of pictures, one subfolder a class")
-    nested = nested_folders(unpack(given, encoding) if given.is_file() else given.resolve())
-    top = nested[-1]
+    folder = Folder(home_of(given, encoding), IMAGES)
+    top, layout, dialect = folder.top, folder.layout, Dialect(encoding, decimal, sheet)
     if (top / "val" / "val_annotations.txt").exists() and (top / "wnids.txt").exists():
         raise ValueError(f"{top} is laid out as Tiny ImageNet: load it as tiny-imagenet")
-    layout = class_folders(top)
-    has_classes = len({folder.name for folders in layout.values() for folder in folders}) > 1
-    dialect = Dialect(encoding, decimal, sheet)
-    tables_in = [] if labels else nested
-    choices = Choices(split_by=split_by)
-    labelled = labels_from_tables(tables_in, has_classes, as_names(target), task, dialect, choices)
-    if labelled:
+    if labelled := folder.table_labels(as_names(target), labels, task, dialect, split_by):
         select = functools.partial(_select_rows, given, labelled, split_by)
-    elif choices.split_column:
+    elif Choices(split_by=split_by).split_column:
         raise ValueError(f"--split-by names a column of a table of labels, and {given} has none")
-    elif layout and not target and not _is_meant_for_table(top, layout):
-        check_layout(top, layout, is_confirmed=bool(labels or class_list(top)))
+    elif layout and not target and not folder.is_meant_for_table():
+        folder.check_classes(labels)
         select = functools.partial(_select_folders, given, top, layout, split_by)
     else:
         raise ValueError(_why_unlabelled(given, top, bool(target)))
@@ -142,19 +124,13 @@ def folder_splits(
     return read
 
 
-def _is_meant_for_table(top: Path, layout: Layout) -> bool:
-    """Whether the only class would be images/, beside a table that was meant to label it."""
-    folders = [folder for each in layout.values() for folder in each]
-    return all(map(is_wrapper, folders)) and bool(find_tables(top))
-
-
 def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
     if volume := next(find_files(top, _VOLUME_SUFFIXES), None):
         return (
             f"{given} holds volumes, such as {volume}, which are not read: save them as arrays of "
             "shape (N, C, D, H, W) for --dataset npz"
         )
-    tables = find_tables(top)
+    tables = find_tables(top, IMAGES)
     if tables and not any(image_files(top)):
         return f"{given} has no pictures: for {tables[0].name}, use --dataset table"
     table = f"no row of {tables[0]} names a picture and a label" if tables else "no table of labels"
@@ -165,25 +141,12 @@ def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
     return f"{given} has no class folders with pictures, such as cats/1.jpg, and {table}"
 
 
-def _plan(
-    given: Path, present: Collection[str], split_by: str | None, split: str, test_size: float
-) -> Plan:
-    """With `split_by`, the stored splits count as one."""
-    if split_by in (None, BY_POSITION) or len(present) == 1:
-        return plan_split(given, present, split, test_size)
-    return plan_split(given, ["train"], split, test_size)._replace(parts=list(present))
-
-
 def _select_rows(
     given: Path, labelled: Labelled, split_by: str | None, split: str, test_size: float
 ) -> _Selection:
     top, paths, splits, targets, division, notes = labelled
-    listed = read_lines(path) if (path := class_list(top)) else []
-    if targets.task == "classification" and sorted(listed) == sorted(targets.names):
-        numbers = np.array([listed.index(name) for name in targets.names], np.int64)
-        targets = Targets(numbers[targets.labels], listed, targets.task)
     present = [part for part in SPLITS if part in splits]
-    plan = _plan(given, present, split_by, split, test_size)
+    plan = plan_of(given, present, split_by, split, test_size)
     groups: dict[int, list[int]] = {}
     for row in range(len(paths)):
         group = int(targets.labels[row]) if targets.task == "classification" else 0
@@ -205,9 +168,9 @@ def _select_folders(
     given: Path, top: Path, layout: Layout, split_by: str | None, split: str, test_size: float
 ) -> _Selection:
     names = classes_by_folder(layout)
-    classes = ordered_classes(top, set(names.values()))
+    classes = ordered_classes(top, set(names.values()), IMAGES)
     numbers = {name: number for number, name in enumerate(classes)}
-    plan = _plan(given, layout, split_by, split, test_size)
+    plan = plan_of(given, layout, split_by, split, test_size)
 
     def listing() -> Iterator[tuple[str, int]]:
         for folder, home in (pair for part in plan.parts for pair in layout[part].items()):

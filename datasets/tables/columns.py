@@ -28,7 +28,7 @@ _PERIOD = re.compile("t|.*(time|timestamp|date|year|quarter|month|week|day|hour|
 
 # Fewer values than this may be consecutive by chance, and are too few to split by.
 _MIN_VALUES = 10
-_MIN_YEARS, _MIN_SUBJECTS, _MIN_IN_RECORDING = 5, 3, 2
+_MIN_YEARS, _MIN_SUBJECTS = 5, 3
 # A column that mixes words with more distinct numbers than this is one of numbers, with faults.
 _MAX_LEVELS, _MAX_UNITS = 20, 6
 # With fewer rows for each value, a column may match the target by chance.
@@ -179,7 +179,7 @@ def choose_roles(
         if index in targets or (is_settled and index != asked):
             continue
         content = _content(column)
-        role = _role(name, content, is_recording)
+        role = _role(name, content)
         if index == asked and role.name != "year":
             role = _Role(_asked_role(name, content))
         splits = role.name == "year" or (role.name in ("group", "time") and index not in wanted)
@@ -293,15 +293,22 @@ def _kind_of_text(cells: list[str], filled: int) -> _Kind:
     return "amounts" if is_uniform and len(units) <= _MAX_UNITS else "text"
 
 
-def _role(name: list[str], content: _Content, is_recording: bool) -> _Role:
+def names_subject(name: list[str]) -> bool:
+    """Whether these words of a column's name are those of a subject, a session or a device."""
+    return bool(_SUBJECT.fullmatch("".join(name)))
+
+
+def names_id(name: list[str]) -> bool:
+    """Whether these words of a column's name are those of an id."""
+    return name[-1:] == ["id"] or bool(_ID.fullmatch("".join(name)))
+
+
+def _role(name: list[str], content: _Content) -> _Role:
     """The role of a column whose name has these words. The first case that fits decides."""
     kind, distinct, filled, rows, first = content
     joined, last = "".join(name), "".join(name[-1:])
     is_whole, is_label = kind == "whole", kind in ("whole", "text", "amounts")
-    is_subject, is_id = (
-        bool(_SUBJECT.fullmatch(joined)),
-        last == "id" or bool(_ID.fullmatch(joined)),
-    )
+    is_subject, is_id = names_subject(name), names_id(name)
     is_birth = bool(_BIRTH.fullmatch(joined))
     is_stamp = joined.endswith("timestamp") and kind == "fractions"
     is_date = kind == "dates" or is_stamp or (is_label and last in ("date", "timestamp"))
@@ -311,12 +318,12 @@ def _role(name: list[str], content: _Content, is_recording: bool) -> _Role:
         return _Role("left out", "dates of birth")
     if is_date and distinct >= _MIN_VALUES:
         return _Role("time", "dates", (2, -distinct))
-    if joined in ("t", "time", "timestamp") and (first is not None or is_recording):
-        return _Role("time" if kind in ("whole", "fractions") else "left out", "times", (3, 0))
+    if joined in ("t", "time", "timestamp") and first is not None:
+        return _Role("time", "times", (3, 0))
     if is_whole and joined == "year" and distinct >= _MIN_YEARS:
         return _Role("year", rank=(4, 0))
     if is_label and (is_subject or is_id) and distinct < filled:
-        least = _MIN_IN_RECORDING if is_recording else _MIN_SUBJECTS if is_subject else _MIN_VALUES
+        least = _MIN_SUBJECTS if is_subject else _MIN_VALUES
         # Where only a few rows came twice, a time guards the score better.
         rank = 5 if 10 * distinct > 9 * filled else 0 if is_subject else 1
         if distinct >= least:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..archives import unpack
+from ..archives import is_archive, unpack
 from ..dataset import Dataset, MissingSplit, Targets, Trained
 from ..paths import SPLITS, TABLE_SUFFIXES, Root, as_names, existing, find_files, split_in_name
 from ..splits import BY_POSITION, balanced_split, plan_split
@@ -35,11 +35,9 @@ from .signals import (
     read_ts,
     read_ucr,
     stacked,
-    window_targets,
-    windows,
 )
 
-_FILES = "a .csv, .tsv, .ts, .arff or .xlsx file"
+FILES = "a .csv, .tsv, .ts, .arff or .xlsx file"
 
 
 def table_splits(
@@ -52,18 +50,15 @@ def table_splits(
     include: str | Sequence[str] = (),
     categorical: str | Sequence[str] = (),
     split_by: str | None = None,
-    window: int | None = None,
-    hop: int | None = None,
     test_size: float = 0.2,
     encoding: str | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
 ) -> Callable[[str], Dataset]:
-    """Reads each split of a table, of signals, or of a recording that is cut into windows."""
-    given = table_file(existing(root, _FILES))
+    """Reads each split of a table, or of signals that are one to a line."""
+    given = table_file(existing(root, FILES))
     schema = Schema.stored_in(like.preprocessing if like else None)
     schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
-    schema.set_window(window, hop)
     if schema.columns is not None and schema.categories is None:
         split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
     choices = Choices(ignore, include, categorical, split_by)
@@ -82,7 +77,7 @@ def table_splits(
         return dict(zip(("train", "test"), balanced_split(dataset, test_size), strict=True))
 
     def read(split: str) -> Dataset:
-        files = _split_files(given, schema, like is not None, split == "all")
+        files = split_files(given, schema, like is not None, split == "all")
         parts = parse(*files.items())
         plan = plan_split(given, parts, split, test_size)
         if plan.is_divided:
@@ -103,7 +98,7 @@ def signal_steps(root: Root, options: Mapping[str, Any]) -> int:
 
     Only the first lines are read.
     """
-    path = table_file(existing(root, _FILES))
+    path = table_file(existing(root, FILES))
     schema = Schema(targets=as_names(options.get("target") or ()))
     dialect = Dialect(*map(options.get, ("encoding", "decimal", "sheet")))
     if options.get("window"):
@@ -118,7 +113,7 @@ def signal_steps(root: Root, options: Mapping[str, Any]) -> int:
 
 def _holds_signals(sheet: Sheet, schema: Schema, choices: Choices, is_known: bool = False) -> bool:
     """Whether each row is a label and then a signal. With `is_known`, another file's were."""
-    if sheet.has_header or schema.columns or schema.window or choices.names_columns:
+    if sheet.has_header or schema.columns or choices.names_columns:
         return False
     named = [sheet.find(name) for name in schema.targets]
     return named in ([], [0]) and (is_known or is_plainly_ucr(sheet, bool(named)))
@@ -128,7 +123,7 @@ def table_file(given: Path) -> Path:
     """`given` itself, or the training table in a folder or an archive."""
     if given.suffix.lower() in (".npz", ".npy"):
         raise ValueError(f"{given} holds arrays: read it with --dataset npz")
-    if given.name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
+    if given.is_file() and is_archive(given):
         folder = unpack(given)
     elif given.is_dir():
         folder = given
@@ -146,7 +141,7 @@ def table_file(given: Path) -> Path:
     raise ValueError(f"give one table: {given} holds {names or 'none'}")
 
 
-def _split_files(given: Path, schema: Schema, is_trained: bool, wants_all: bool) -> dict[str, Path]:
+def split_files(given: Path, schema: Schema, is_trained: bool, wants_all: bool) -> dict[str, Path]:
     """The file of each split: those whose names differ from `given` only by the split's."""
     own = split_in_name(given.stem)
     if own.split is None or (wants_all and own.split != "train"):
@@ -206,22 +201,22 @@ class _Reader:
         parts, start = {}, 0
         for part, content in contents.items():
             rows = slice(start, start := start + len(content))
-            own = targets._replace(labels=targets.labels[rows])
-            dataset, splits = self._dataset(content, own, present[rows])
-            if splits is None or len(contents) > 1:
-                parts[part] = dataset
+            dataset = self._dataset(content, targets._replace(labels=targets.labels[rows]))
+            if content.splits is None or len(contents) > 1:
+                parts[part] = dataset if present[rows].all() else dataset.subset(present[rows])
             else:
-                splits = np.where(splits == "", "train", splits)
-                parts = {name: dataset.subset(splits == name) for name in SPLITS if name in splits}
+                splits = np.where(content.splits == "", "train", content.splits)
+                masks = {name: present & (splits == name) for name in SPLITS}
+                parts = {name: dataset.subset(mask) for name, mask in masks.items() if mask.any()}
         return parts
 
     def _parse(self, path: Path, targets: TargetReader, is_first: bool) -> _Content | None:
         """A file's content, or None for one without targets. Its own are added to `targets`."""
         schema, choices = self.schema, self.choices
         if path.suffix.lower() == ".ts":
-            if schema.targets or schema.window or choices.names_columns:
+            if schema.targets or choices.names_columns:
                 raise ValueError(
-                    f"{path} holds whole signals with their labels: --target, --ignore, --window "
+                    f"{path} holds whole signals with their labels: --target, --ignore "
                     "and the like are for tables with columns"
                 )
             signals = read_ts(path, self.dialect.encoding, targets)
@@ -231,7 +226,7 @@ class _Reader:
                 note = "no header: column 1 is the target, and the rest of a row a signal"
                 self.notes += [*sheet.notes, note]
                 return _Content(path, read_ucr(sheet, True, targets), Division(choices.split_by))
-            if not is_first and _lacks_targets(sheet, schema):
+            if not is_first and lacks_targets(sheet, schema):
                 return None
             chosen = choose_targets(sheet, schema.targets, range(len(sheet.names)))
             sheet.read()
@@ -253,14 +248,14 @@ class _Reader:
             numeric = schema.numeric(inputs)
         numeric += chosen * (targets.task == "regression")
         sheet.settle_decimal(numeric)
-        if not (is_by_position or schema.window):
+        if not is_by_position:
             sheet.leave_out_sums(numeric)
         stated = None if is_by_position else split_column(sheet)
         if stated in chosen or stated in (inputs or sheet.find_all(choices.include)):
             stated = None
-        roles = choose_roles(sheet, chosen, [stated], choices, bool(schema.window), inputs)
+        roles = choose_roles(sheet, chosen, [stated], choices, inputs=inputs)
         rows = schema.settle(sheet, roles) if inputs is None else schema.read(sheet, inputs)
-        targets.add([sheet.columns[column] for column in chosen], gaps=not schema.window)
+        targets.add([sheet.columns[column] for column in chosen])
         if is_new:
             schema.decimal = sheet.numerals.decimal
             for column in chosen * (targets.task == "regression"):
@@ -281,67 +276,35 @@ class _Reader:
             raise ValueError(f"{names} differ in their number of channels, or in having a header")
         if signals:
             longest = max(signal.shape[-1] for each in signals for signal in each)
-            self.schema.length = self.schema.length or longest
+            if self.schema.length is None:
+                self.schema.length = longest
+                self.schema.shortest = min(signal.shape[-1] for each in signals for signal in each)
         elif self.schema.categories is not None:
             self.schema.categories = [
                 None if lists[0] is None else sorted(set().union(*lists))
                 for lists in zip(*(table.categories for table in tables), strict=True)
             ]
 
-    def _dataset(
-        self, content: _Content, targets: Targets, present: NDArray[np.bool_]
-    ) -> tuple[Dataset, NDArray[np.str_] | None]:
-        """A file's samples that have a target, and the stated split of each."""
-        schema, name, labels = self.schema, content.path.name, targets.labels
-        split_by, groups, times = content.division
-        rows: Any = slice(None)
-        spans, notes = None, self.notes
+    def _dataset(self, content: _Content, targets: Targets) -> Dataset:
+        schema, name = self.schema, content.path.name
         if isinstance(content.samples, list):
             samples = stacked(content.samples, schema.length or 0, name)
         else:
             samples = recoded(content.samples, schema.categories)
-        if schema.window and schema.hop:
-            if not present.all():
-                raise ValueError(f"{content.path}: row {present.argmin() + 1} of data has no label")
-            samples, labels, rows, present = _cut(content, samples, targets, schema)
-            spans = np.add.outer(schema.hop * np.arange(len(samples)), [0, schema.window])
-            notes = [*notes, f"windows of {schema.window} rows, one every {schema.hop}"]
         dataset = Dataset(
-            samples, labels, targets.names, name, schema.preprocessing(), task=targets.task
+            samples, targets.labels, targets.names, name, schema.preprocessing(), task=targets.task
         )
-        dataset.split_by, dataset.spans, dataset.notes = split_by, spans, notes
-        dataset.groups = None if groups is None else groups[rows]
-        dataset.times = None if times is None else times[rows]
-        splits = None if content.splits is None else content.splits[rows][present]
-        return dataset if present.all() else dataset.subset(present), splits
+        dataset.split_by, dataset.groups, dataset.times = content.division
+        dataset.notes = self.notes
+        return dataset
 
 
-def _lacks_targets(sheet: Sheet, schema: Schema) -> bool:
+def lacks_targets(sheet: Sheet, schema: Schema) -> bool:
     """Whether a file has the training table's columns but for the targets, as a contest's has."""
     if not sheet.has_header:
         return schema.width is not None and sheet.widths()[0] == schema.width - len(schema.targets)
     is_named = schema.columns is not None and any(map(sheet.matches, schema.columns))
     return is_named and not any(map(sheet.matches, schema.targets))
-
-
-def _cut(
-    content: _Content, recording: NDArray[Any], targets: Targets, schema: Schema
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.intp], NDArray[np.bool_]]:
-    """Windows, their targets and first rows, and which of them lie within one group and split."""
-    window, hop, labels = schema.window or 1, schema.hop or 1, targets.labels
-    order, stretches = np.arange(len(recording)), np.zeros(len(recording), np.intp)
-    for names in (content.division.groups, content.splits):
-        if names is not None:
-            stretches = stretches * len(SPLITS) * 2 + np.unique(names, return_inverse=True)[1]
-            order = np.argsort(stretches, kind="stable")
-    if (np.diff(order) < 0).any():
-        recording, labels, stretches = recording[order], labels[order], stretches[order]
-    starts = np.arange(0, len(recording) - window + 1, hop)
-    if not (whole := stretches[starts] == stretches[starts + window - 1]).any():
-        rows = f"{np.bincount(stretches).max()} rows" + " in a group" * bool(stretches.any())
-        raise ValueError(f"{content.path} has {rows}, too few for --window {window}")
-    labels = window_targets(labels, targets.task, window, hop)
-    return windows(recording, window, hop), labels, order[starts], whole
 
 
 def _joined(parts: list[Dataset]) -> Dataset:
@@ -351,7 +314,4 @@ def _joined(parts: list[Dataset]) -> Dataset:
     for name in ("labels", "groups", "times"):
         arrays = [getattr(part, name) for part in parts]
         setattr(joined, name, None if any(a is None for a in arrays) else np.concatenate(arrays))
-    if spans := [part.spans for part in parts if part.spans is not None]:
-        starts = np.cumsum([0, *(each.max() for each in spans[:-1])])
-        joined.spans = np.concatenate([s + start for s, start in zip(spans, starts, strict=True)])
     return joined

@@ -18,6 +18,11 @@ MAX_BYTES = 1 << 30
 _SEPARATORS = "\t;,|"
 # The first rows, which show the separator, or whether a workbook's sheet holds a table.
 _SAMPLED_ROWS = 50
+_SAMPLED_BYTES = 1024
+_CONTROLS = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
+_WIDE_TEXT = re.compile(rb"\0{0,3}([\t-~]\0{1,3}){4}")
+# What Arduino's serial monitor writes in front of each line.
+_ARRIVAL = re.compile(r"\d\d:\d\d:\d\d\.\d{3} -> ?")
 
 Row: TypeAlias = tuple[int, list[str]]
 """A row's number, as a spreadsheet shows it, and its cells."""
@@ -53,6 +58,11 @@ class Dialect:
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """The file as text without a byte-order mark, if it is within the size limit."""
     _check_size(path, path.stat().st_size)
+    if encoding is None and _is_binary(path):
+        raise ValueError(
+            f"{path} is not a text file, and its format is not read: save it as CSV, as WAV if it "
+            "is sound, or as arrays in an .npz file"
+        )
     try:
         file = path.open(encoding=encoding or "utf-8", newline="")
     except LookupError:
@@ -67,6 +77,14 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
                 f"{path} is not {encoding or 'UTF-8'} text: name its encoding, such as "
                 "--encoding cp1252 or --encoding utf-16, or save it as CSV UTF-8"
             ) from error
+
+
+def _is_binary(path: Path) -> bool:
+    """Whether a file starts with control codes, which text has in no encoding but a wide one."""
+    with path.open("rb") as file:
+        start = file.read(_SAMPLED_BYTES).rstrip(b"\0")
+    is_wide = start.startswith((b"\xff\xfe", b"\xfe\xff")) or _WIDE_TEXT.match(start)
+    return not is_wide and len(_CONTROLS.findall(start)) > max(3, len(start) / 50)
 
 
 @contextlib.contextmanager
@@ -85,15 +103,32 @@ def open_rows(path: Path, dialect: Dialect) -> Iterator[Rows]:
         if suffix == ".arff":
             yield _arff_rows(path, file)
             return
-        first, sample = list[str](), list[str]()
-        while len(sample) < _SAMPLED_ROWS and (line := file.readline()):
+        first, sample, lines = list[str](), list[str](), _logged_lines(file)
+        while len(sample) < _SAMPLED_ROWS and (line := next(lines, "")):
             first.append(line)
             if line.strip() and not line.startswith("#"):
                 sample.append(line)
         sample = sample if len(sample) > 1 else [line for line in first if line.strip()]
         separator = _separator(path, sample)
-        rows = _text_rows(path, itertools.chain(first, file), separator, _quote(sample, separator))
+        rows = _text_rows(path, itertools.chain(first, lines), separator, _quote(sample, separator))
         yield Rows(_numbered(rows), separator)
+
+
+def _logged_lines(file: TextIO) -> Iterator[str]:
+    """The lines without what loggers put around them.
+
+    That is the time of arrival in front, a semicolon after cells that commas separate, and the NUL
+    bytes that a memory card has after the last line.
+    """
+    first = list(itertools.islice(file, _SAMPLED_ROWS))
+    lines: Iterator[str] = (line.strip("\0") for line in itertools.chain(first, file))
+    if any(map(_ARRIVAL.match, first)):
+        lines = (_ARRIVAL.sub("", line, 1) for line in lines)
+    ended = [line for line in first if re.fullmatch(r"[^;,]*,[^;]*;\s*", line)]
+    ended = [line for line in ended if not is_numeral(line.rstrip("; \r\n"))]
+    if 2 * len(ended) > sum(bool(line.strip()) for line in first):
+        lines = (part + "\n" for line in lines for part in line.rstrip("; \r\n").split(";"))
+    return filter(None, lines)
 
 
 def _numbered(rows: Iterable[list[str]]) -> Iterator[Row]:

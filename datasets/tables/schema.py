@@ -12,13 +12,12 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset import Dataset, Trained
+from ..dataset import Dataset
 from ..paths import spelling
 from .cells import Column
-from .columns import Choices, Roles, choose_roles
+from .columns import Roles
 from .rows import Dialect
 from .sheet import TARGET_NAMES, Sheet, Table, open_sheet
-from .signals import Signal, read_ts, read_ucr, stacked, starts_with_labels, windows
 
 MAX_CATEGORIES = 1000
 """The most names that a column keeps. It bounds the size of a model and of its C header."""
@@ -52,6 +51,8 @@ class Schema:
         targets: The columns to predict.
         length: The steps of a signal.
         window, hop: The rows in a window over a recording, and from one window to the next.
+        shortest: The steps of the shortest signal or recording that was padded to a sample.
+        sources: The columns that the user named as saying whose a recording's rows are.
         file: The name of the training file.
         width: Its number of columns, if it has no header.
         decimal: Its decimal mark.
@@ -67,6 +68,8 @@ class Schema:
     length: int | None = None
     window: int | None = None
     hop: int | None = None
+    shortest: int | None = None
+    sources: list[str] = field(default_factory=list)
     file: str | None = None
     width: int | None = None
     decimal: str | None = None
@@ -82,23 +85,14 @@ class Schema:
 
     def preprocessing(self) -> dict[str, Any]:
         """As JSON-ready data, for a data set and its artifact."""
-        unused = ("categories", "width", "units", "smallest") if self.categories is None else ()
+        unused = ["categories", "width", "units", "smallest"] * (self.categories is None)
+        unused += [name for name in ("shortest", "sources") if not getattr(self, name)]
         return {"table": {key: value for key, value in asdict(self).items() if key not in unused}}
 
     def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:
         """The sheet in a file, whose header is known by this schema's names."""
         expected = [*(self.targets or TARGET_NAMES), *(self.columns or ())]
         return open_sheet(path, dialect, expected, None, self.decimal)
-
-    def set_window(self, window: int | None, hop: int | None) -> None:
-        """Take a user's choices in place of the stored ones."""
-        for name, steps in (("window", window), ("hop", hop)):
-            if steps is not None and not (isinstance(steps, int | np.integer) and steps > 0):
-                raise ValueError(f"the {name} is a whole number of rows, 1 or more, not {steps!r}")
-        if window := window or self.window:
-            self.window, self.hop = int(window), int(hop or self.hop or max(1, window // 2))
-        elif hop:
-            raise ValueError("--hop is the distance between windows, so it needs --window")
 
     def numeric(self, inputs: Sequence[int]) -> list[int]:
         """Those of a table's `inputs` that hold numbers."""
@@ -113,8 +107,6 @@ class Schema:
                 f"{table.source} has no column to learn from ({'; '.join(roles.notes)}): --include "
                 "makes one an input. For a table of images' labels, give its folder as --data"
             )
-        if self.window and roles.categorical:
-            raise ValueError("a recording's channels are numbers: --window takes no categories")
         self.columns = [table.names[index] for index in roles.inputs]
         self.categories = [[] if index in roles.categorical else None for index in roles.inputs]
         self.width = None if table.has_header else len(table.names)
@@ -123,20 +115,27 @@ class Schema:
         ]
         self.units = units if any(units) else None
         inputs = self.read(table, [table.find(name) for name in self.columns])
+        self.measure(inputs)
+        return inputs
+
+    def measure(self, inputs: Inputs) -> None:
+        """Record the sizes of the training values, by which to know those in another unit."""
         self.ranges, self.smallest = [], []
         for values, names in zip(inputs.values.T, inputs.categories, strict=True):
             known = values[values == values] if names is None else values[:0]
             self.ranges.append([float(known.min()), float(known.max())] if len(known) else [0, 0])
             sizes = np.abs(known[known != 0])
             self.smallest.append(float(f"{np.quantile(sizes, 0.01):.0e}") if len(sizes) else 0)
-        return inputs
 
-    def read(self, table: Table, inputs: Sequence[int]) -> Inputs:
-        """The rows of a table's `inputs`, which stand for this schema's columns."""
+    def read(self, table: Table, inputs: Sequence[int], check: bool = True) -> Inputs:
+        """The rows of a table's `inputs`, which stand for this schema's columns.
+
+        With `check`, numbers are refused that float32 would blur, or that are in another unit.
+        """
         categories: Categories = list(self.categories or [None] * len(inputs))
         for place, index in enumerate(inputs):
             if (known := categories[place]) is None:
-                values = self._numbers(table.columns[index], place)
+                values = self._numbers(table.columns[index], place, check)
             else:
                 cells, codes = table.columns[index].categories(known)
                 names = categories[place] = sorted(set(cells) - {""})
@@ -146,8 +145,8 @@ class Schema:
             rows[:, place] = values
         return Inputs(rows, categories)
 
-    def _numbers(self, column: Column, place: int) -> NDArray[np.float64]:
-        gaps, is_training = self.categories is not None and not self.window, self.ranges is None
+    def _numbers(self, column: Column, place: int, check: bool) -> NDArray[np.float64]:
+        gaps, is_training = self.categories is not None or bool(self.window), self.ranges is None
         advice = ". Correct it, or give the column to --categorical or --ignore" * is_training
         if self.units and self.units[place]:
             column = replace(column, unit=self.units[place])
@@ -158,12 +157,12 @@ class Schema:
             if not gaps or (days := column.days(only_order=False)) is None:
                 raise
             values = days
-        if self.ranges is not None:
+        if check and self.ranges is not None:
             self._check_unit(column, values[values == values], place)
-        elif self.categories is not None:
+        elif check and self.categories is not None:
             check_precision(column, values)
         # Equal rows are found by their bytes, which differ for -0 and among NaNs.
-        return np.where(values == values, values + 0.0, np.nan) if gaps else values
+        return np.where(values == values, values + 0.0, np.nan) if self.categories else values
 
     def _check_unit(self, column: Column, values: NDArray[np.float64], place: int) -> None:
         """Refuse a column whose values are all unlike those of training, and warn of outliers."""
@@ -250,57 +249,7 @@ def with_categories(dataset: Dataset, categories: Categories | None) -> Dataset:
     return dataset
 
 
-def table_samples(path: Path, model: Trained, dialect: Dialect) -> tuple[NDArray[Any], range]:
-    """A table as a batch for `model`, and the row of data, from 0, at which each sample starts."""
-    schema, shape = Schema.stored_in(model.preprocessing), tuple(model.input_shape)
-    content = _read_unlabelled(path, schema, dialect, shape, model.classes or [])
-    if isinstance(content, list) or (schema.columns is None and len(shape) == 2):
-        samples = stacked(list(content), shape[-1], str(path))
-    elif schema.window is None or schema.hop is None:
-        samples = content
-    elif len(content) < schema.window:
-        samples = stacked([content.T], schema.window, str(path))
-    else:
-        samples = windows(content, schema.window, schema.hop)
-    if samples.shape[1:] != shape:
-        raise ValueError(
-            f"{path} gives samples of shape {samples.shape[1:]}, and the model takes {shape}"
-        )
-    hop = 1 if isinstance(content, list) else schema.hop or 1
-    return samples, range(0, len(samples) * hop, hop)
-
-
-def _read_unlabelled(
-    path: Path, schema: Schema, dialect: Dialect, shape: Sequence[int], classes: Sequence[str]
-) -> NDArray[np.float32] | list[Signal]:
-    """A file's rows or its signals, for a model with this input and these classes."""
-    if path.suffix.lower() == ".ts":
-        return read_ts(path, dialect.encoding, None)
-    with schema.open(path, dialect) as sheet:
-        if schema.columns is None and len(shape) == 2 and not sheet.has_header:
-            return read_ucr(sheet, starts_with_labels(sheet, shape[1], classes), None)
-        inputs = None if schema.columns is None else _find_inputs(sheet, schema, schema.columns)
-        sheet.read()
-    if inputs is None:
-        inputs = _unnamed_inputs(sheet, math.prod(shape))
-    sheet.settle_decimal(schema.numeric(inputs))
-    for row in sheet.unit_rows:
-        warnings.warn(f"{path}: row {row} holds no number, and is taken for units", stacklevel=2)
-    return recoded(schema.read(sheet, inputs), schema.categories)
-
-
-def _unnamed_inputs(sheet: Sheet, count: int) -> list[int]:
-    """The inputs of a model that was trained on arrays."""
-    labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
-    _warn_of_order(sheet.path, "the model does not know its columns' names")
-    inputs = [column for column in range(len(sheet.names)) if column not in labels]
-    if len(inputs) <= count:
-        return inputs
-    sheet.settle_decimal(inputs)
-    return choose_roles(sheet, [], labels, Choices(split_by="random"), is_recording=True).inputs
-
-
-def _find_inputs(sheet: Sheet, schema: Schema, columns: Collection[str]) -> list[int]:
+def find_inputs(sheet: Sheet, schema: Schema, columns: Collection[str]) -> list[int]:
     """Where a model's columns are: by name, or with no header, by the number of columns."""
     if sheet.has_header:
         return [sheet.find(name) for name in columns]
@@ -309,7 +258,7 @@ def _find_inputs(sheet: Sheet, schema: Schema, columns: Collection[str]) -> list
             break
         if width == len(columns):
             if not all(name.startswith("column ") for name in columns):
-                _warn_of_order(sheet.path, f"it has no header ({', '.join(list(columns)[:20])})")
+                warn_of_order(sheet.path, f"it has no header ({', '.join(list(columns)[:20])})")
             sheet.widen(width)
             return list(range(width))
     if schema.width is not None:
@@ -325,5 +274,6 @@ def _find_inputs(sheet: Sheet, schema: Schema, columns: Collection[str]) -> list
     return [sheet.find(name) for name in columns]
 
 
-def _warn_of_order(path: Path, reason: str) -> None:
+def warn_of_order(path: Path, reason: str) -> None:
+    """Say that columns are not matched by name."""
     warnings.warn(f"the columns of {path} are taken in their order, since {reason}", stacklevel=2)

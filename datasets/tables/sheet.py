@@ -205,9 +205,9 @@ class Sheet(Table):
             count += 1
         return count
 
-    def read(self) -> None:
-        """Fill `columns` with every row of data."""
-        rows, numbers = self.rows(), array.array("q")
+    def read(self, may_be_cut: bool = False) -> None:
+        """Fill `columns` with every row of data. A log `may_be_cut` in its first or last line."""
+        rows, numbers = self._whole_rows() if may_be_cut else self.rows(), array.array("q")
         blocks: list[list[str]] = [[] for _ in self.names]
         while some := list(itertools.islice(rows, max(16, _BLOCK_CELLS // len(blocks)))):
             for number, cells in some:
@@ -226,6 +226,17 @@ class Sheet(Table):
             Column(name, block, self.numerals, functools.partial(place, index))
             for index, (name, block) in enumerate(zip(self.names, blocks, strict=True))
         ]
+
+    def _whole_rows(self) -> Iterator[Row]:
+        first, length = self.head[0][0], min(len(self.names), self._usual_length)
+        for (number, cells), following in itertools.pairwise(
+            itertools.chain(self.rows(), [(0, [])])
+        ):
+            is_end = number == first or not following[0]
+            if is_end and len(self.head) > 1 and len(cells) < length:
+                warnings.warn(f"{self.path}: row {number} is cut short, and left out", stacklevel=2)
+            else:
+                yield number, cells
 
     def _fit(self, number: int, cells: list[str]) -> None:
         """Fill up a short row, unless the cell that it lacks may be any."""

@@ -1,4 +1,4 @@
-"""Signals, one per line as in the UCR archive and .ts files, and windows over a recording."""
+"""Signals, one per line as in the UCR archive and .ts files."""
 
 import itertools
 import re
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ..dataset import pad_signals
@@ -147,19 +146,24 @@ def first_ts_steps(path: Path, encoding: str | None) -> int:
 
 
 def stacked(signals: Sequence[Signal], length: int, source: str) -> NDArray[np.float32]:
-    """The signals as one array of `length` steps, with a warning of those padded or cut."""
+    """The signals as one array of `length` steps, with a warning of those that are padded."""
     if len(signals) * len(np.atleast_2d(signals[0])) * length > MAX_PADDED:
         raise ValueError(
             f"{source}: {len(signals):,} signals padded to {length:,} steps would hold more than "
             f"{MAX_PADDED:,} numbers, the limit: cut the longest"
         )
     steps = np.array([signal.shape[-1] for signal in signals])
-    for count, fate in [
-        ((steps < length).sum(), f"shorter than {length:,} steps, and padded with the last value"),
-        ((steps > length).sum(), f"longer than the model's {length:,} steps, and cut at the end"),
-    ]:
-        if count:
-            warnings.warn(f"{source}: {count:,} of {len(steps):,} signals are {fate}", stacklevel=2)
+    if steps.max() > length:
+        raise ValueError(
+            f"{source}: signal {steps.argmax() + 1} has {steps.max():,} steps, and the model takes "
+            f"{length:,}: cut it, or get an answer for each of its windows from nplayers predict"
+        )
+    if count := (steps < length).sum():
+        warnings.warn(
+            f"{source}: {count:,} of {len(steps):,} signals are shorter than {length:,} steps, and "
+            "padded with the last value",
+            stacklevel=2,
+        )
     return pad_signals(signals, length)
 
 
@@ -183,7 +187,17 @@ def _values(numerals: Numerals, cells: list[str], place: str, skipped: int = 0) 
     cells = cells[:end] or [""]
     numerals.observe([[cells]])
     column = Column("", [packed(cells)], numerals, lambda index: f"{place} {index + 1 + skipped}")
-    return column.numbers(gaps=False).astype(np.float32)
+    values = column.numbers(gaps=True)
+    if np.isnan(values).all():
+        raise ValueError(f"{column.where(0)}: the signal has no values")
+    return filled(values).astype(np.float32)
+
+
+def filled(values: NDArray[Any]) -> NDArray[Any]:
+    """One channel, with each gap on the line between its neighbours."""
+    if (known := values == values).all():
+        return values
+    return np.interp(np.arange(len(values)), np.flatnonzero(known), values[known])
 
 
 def _add_targets(targets: TargetReader | None, numerals: Numerals, labels: dict[str, str]) -> None:
@@ -191,24 +205,3 @@ def _add_targets(targets: TargetReader | None, numerals: Numerals, labels: dict[
     if targets is not None:
         cells = packed(list(labels.values()))
         targets.add([Column("target", [cells], numerals, list(labels).__getitem__)])
-
-
-def windows(recording: NDArray[Any], window: int, hop: int) -> NDArray[Any]:
-    """(rows, channels) as (windows, channels, steps): a view, however much they overlap."""
-    return sliding_window_view(recording, window, axis=0)[::hop]
-
-
-def window_targets(labels: NDArray[Any], task: str, window: int, hop: int) -> NDArray[Any]:
-    """Each window's commonest class, the labels on half of its rows, or its last row's values."""
-    starts = np.arange(0, len(labels) - window + 1, hop)
-    last = starts + window - 1
-    if task == "regression":
-        return np.asarray(labels[last])
-    if task == "multilabel":
-        sums = np.cumsum(labels, axis=0, dtype=np.float64)
-        return np.asarray(2 * (sums[last] - sums[starts] + labels[starts]) >= window, np.float32)
-    targets = labels[starts]
-    changes = np.cumsum(np.diff(labels, prepend=labels[0]) != 0)
-    for index in np.flatnonzero(changes[last] != changes[starts]):
-        targets[index] = np.bincount(labels[starts[index] : last[index] + 1]).argmax()
-    return np.asarray(targets)

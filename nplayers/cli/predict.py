@@ -1,9 +1,10 @@
-"""Run an artifact on image files, folders of them, .npy arrays and tables.
+"""Run an artifact on images, recordings, folders of them, .npy arrays and tables.
 
 Prints a line for each sample: its file, then the likeliest classes with their probabilities; for
 several labels a sample, each that is more likely than not; for a regression, the values. Images
 are prepared exactly as in training, and a table's columns are matched by name. An .npy file holds
-one sample or a batch: uint8 for 0 to 255, or floats, which pass unscaled.
+one sample or a batch: uint8 for 0 to 255, or floats, which pass unscaled. A model of windows
+answers for each window of a recording, with its time; one of whole sounds for the loudest stretch.
 
 examples:
   nplayers predict run/model.h5 photo.jpg holiday/ --top 3
@@ -36,12 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.h5", help="an artifact")
-    add("inputs", nargs="+", metavar="INPUT", help="an image, a folder, an .npy or a table")
+    add("inputs", nargs="+", metavar="INPUT", help="an image, WAV file, table, .npy or folder")
     add("--top", type=positive, metavar="K", help="the likeliest classes to show (default: 1)")
     add("--format", choices=WRITERS, help="(default: by the suffix of --out, or else table)")
     add("--out", type=Path, metavar="FILE", help="write here instead of printing")
-    add("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
+    add("--skip-unreadable", action="store_true", help="leave out unreadable images and sounds")
     add("--white", type=float, metavar="VALUE", help="of 16-bit images (default: as in training)")
+    add("--sample-rate", type=positive, metavar="HZ", help="for a model that does not know its own")
     add("--batch-size", type=positive, default=128, metavar="N", help="(default: 128)")
     add_options(parser, _TABLE_FILE)
     add_device_argument(parser, artifacts=True)
@@ -62,7 +64,10 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"--out would overwrite the input {args.out}")
         check_replaceable(args.out, "predictions")
         check_suffix(args.out, [".txt", ".csv", ".json"], "predictions are text, .csv or .json")
-    options = given_options(args, _TABLE_FILE) | {"white": args.white}
+    options = given_options(args, _TABLE_FILE) | {
+        "white": args.white,
+        "sample_rate": args.sample_rate,
+    }
     batches = read_answers(
         program, args.inputs, args.top, args.batch_size, args.skip_unreadable, **options
     )

@@ -73,8 +73,7 @@ def test_a_folder_that_is_empty_or_new(tmp_path):
 
 
 def test_the_labels_of_sound_files_are_no_table_of_inputs(tmp_path):
-    with pytest.raises(ValueError, match="sound files"):
-        datasets.detect(write(tmp_path, "labels.csv clips/1.wav"))
+    assert datasets.detect(write(tmp_path, "labels.csv clips/1.wav")) == "audio"
 
 
 @pytest.mark.parametrize("names", ["cat/1.png dog/1.png", "rows.csv"])

@@ -297,7 +297,7 @@ def test_ts_files(write):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (TS.replace("5", "?"), "row 7, channel 2, step 2: the value is missing"),
+        (TS.replace("4,5,6", "?,?,?"), "row 7, channel 2, step 1: the signal has no values"),
         (TS[:-9], "row 8: expected 2 channels and a label"),
         (TS[:-2], "row 8: @classLabel lacks the label 'Dow'"),
         (TS.replace("Length false", "Length true").replace("7,", ""), "row 8.*@equalLength"),
@@ -316,15 +316,14 @@ def test_splits_that_disagree_are_named(write):
         load("table", write(TS, "X_TRAIN.ts"))
 
 
-def test_predicting_pads_and_cuts_signals(write):
+def test_predicting_pads_short_signals_and_has_windows_over_long_ones(write):
     data = read(write("1\t5\t6\t7\n2\t8\t9\t4\n", "X_TRAIN.tsv"))
     for text in ("2\t1\t2\t3\n", "1\t2\t3\n", "a,b,c,label\n1,2,3,2\n"):
         with warnings.catch_warnings(action="ignore"):
             assert samples(write(text, "new.tsv"), data)[0].tolist() == [[[1, 2, 3]]]
-    with pytest.warns(UserWarning) as caught:
-        inputs, _ = samples(write("@data\n4,5\n4,5,6,7,8\n", "new.ts"), data)
-    assert inputs.tolist() == [[[4, 5, 5]], [[4, 5, 6]]]
-    assert ["padded" in str(caught[0].message), "cut" in str(caught[1].message)] == [True, True]
+    with pytest.warns(UserWarning, match="padded"):
+        inputs, rows = samples(write("@data\n4,5\n4,5,6,7\n", "new.ts"), data)
+    assert (inputs.tolist(), rows) == ([[[4, 5, 5]], [[4, 5, 6]], [[5, 6, 7]]], [0, 1, 1])
     with pytest.raises(ValueError, match=r"\(2, 3\), and the model takes \(1, 3\)"):
         samples(write(TS, "new.ts"), data)
 

@@ -1,4 +1,4 @@
-"""Where a folder of images keeps its splits and its classes, and what those are called."""
+"""Where a folder of files keeps its splits and its classes, and what those are called."""
 
 import os
 import unicodedata
@@ -6,13 +6,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..paths import (
+    IMAGE_SUFFIXES,
     SPLIT_NAMES,
     SPLITS,
     find_files,
-    image_files,
     read_lines,
     spelling,
     split_in_name,
@@ -21,10 +21,41 @@ from ..paths import (
 )
 
 Layout: TypeAlias = dict[str, dict[Path, Path]]
-"""For each split, the folder that names each class, and the one that has its images."""
+"""For each split, the folder that names each class, and the one that has its files."""
 
-# Folders of these names only hold others.
-_WRAPPERS = ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset")
+
+class Media(NamedTuple):
+    """A kind of file, of which each is a sample or holds some.
+
+    Attributes:
+        noun: What messages call one.
+        wrappers: Folders of these names only hold others, and are no classes.
+        others: Files that have one of the `suffixes`, and are something else.
+    """
+
+    suffixes: tuple[str, ...]
+    noun: str
+    wrappers: tuple[str, ...]
+    others: frozenset[str] = frozenset()
+
+    def holds(self, path: str) -> bool:
+        """Whether a file is of this kind."""
+        return path.lower().endswith(self.suffixes) and path not in self.others
+
+    def files(self, folder: Path, recursive: bool = True) -> Iterator[str]:
+        """The paths of those under `folder`, in a fixed order."""
+        return filter(self.holds, find_files(folder, self.suffixes, recursive))
+
+    def is_wrapper(self, folder: Path) -> bool:
+        """Whether a folder's name says only that it holds such files."""
+        return folder.name.lower() in self.wrappers
+
+
+IMAGES = Media(
+    IMAGE_SUFFIXES,
+    "picture",
+    ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset"),
+)
 
 
 def nested_folders(folder: Path) -> list[Path]:
@@ -58,49 +89,47 @@ def split_folders(top: Path) -> dict[str, Path]:
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def class_folders(top: Path) -> Layout:
-    """The folders with images in each split, train first. Splits with none are left out.
+def class_folders(top: Path, media: Media) -> Layout:
+    """The folders with files in each split, train first. Splits with none are left out.
 
     The classes are inside the splits, as in train/cats/, or else the splits inside the classes.
     """
     layout: Layout = {split: {} for split in SPLITS}
-    for outer, root in _roots(top).items():
+    for outer, root in _roots(top, media).items():
         for folder in subfolders(root):
             inner = split_folders(folder) if root == top and _holds_splits(folder) else {}
             for split, home in (inner or {outer: folder}).items():
-                if any(image_files(home)):
+                if any(media.files(home)):
                     layout[split][folder] = home
     return {split: folders for split, folders in layout.items() if folders}
 
 
-def is_wrapper(folder: Path) -> bool:
-    """Whether a folder's name says only that it holds images."""
-    return folder.name.lower() in _WRAPPERS
-
-
-def check_layout(top: Path, layout: Layout, is_confirmed: bool) -> None:
-    """Refuse class folders that may be something else, and warn of images that are in none."""
+def check_layout(top: Path, media: Media, layout: Layout, is_confirmed: bool) -> None:
+    """Refuse class folders that may be something else, and warn of files that are in none."""
     classes = next(iter(layout.values()))
     way_on = "If it is one class as it is, add --labels folders"
     if not is_confirmed and (divided := list(filter(_holds_splits, classes.values()))):
         raise ValueError(f"{divided[0]} is in a split, and has splits inside it too. {way_on}")
-    if not is_confirmed and len(classes) > 1 and (general := list(filter(is_wrapper, classes))):
+    general = list(filter(media.is_wrapper, classes))
+    if not is_confirmed and len(classes) > 1 and general:
         raise ValueError(
             f"{general[0]} may be no class: if it holds the data, give it as --data. {way_on}"
         )
-    if stray := next(_outside(top, {h for each in layout.values() for h in each.values()}), None):
-        warnings.warn(f"pictures outside class folders are left out, such as {stray}", stacklevel=2)
+    homes = {home for each in layout.values() for home in each.values()}
+    if stray := next(_outside(top, media, homes), None):
+        message = f"{media.noun}s outside class folders are left out, such as {stray}"
+        warnings.warn(message, stacklevel=2)
 
 
-def _outside(folder: Path, homes: set[Path]) -> Iterator[str]:
-    """The images under `folder` that are in none of `homes`."""
+def _outside(folder: Path, media: Media, homes: set[Path]) -> Iterator[str]:
+    """The files under `folder` that are in none of `homes`."""
     above = {parent for home in homes for parent in home.parents}
     for parent in sorted(above):
         if parent.is_relative_to(folder):
-            yield from image_files(parent, recursive=False)
+            yield from media.files(parent, recursive=False)
             for other in subfolders(parent):
                 if other not in homes and other not in above:
-                    yield from image_files(other)
+                    yield from media.files(other)
 
 
 def _is_lone_training(folder: Path) -> bool:
@@ -109,7 +138,7 @@ def _is_lone_training(folder: Path) -> bool:
     if split != "train":
         return False
     inner = [each.name for each in subfolders(folder)]
-    is_named_so = words(folder.name)[-1] in SPLIT_NAMES or {"set", *_WRAPPERS}.issuperset(rest)
+    is_named_so = words(folder.name)[-1] in SPLIT_NAMES or {"set", *IMAGES.wrappers} >= set(rest)
     return is_named_so and (len(inner) > 1 or inner == [folder.name])
 
 
@@ -117,14 +146,14 @@ def _holds_splits(folder: Path) -> bool:
     return len(split_folders(folder)) > 1
 
 
-def _roots(top: Path) -> dict[str, Path]:
+def _roots(top: Path, media: Media) -> dict[str, Path]:
     """The folder that holds each split's classes: train/, train/train/ or train/images/."""
     roots = split_folders(top)
     for split, root in roots.items():
         while len(inner := subfolders(root)) == 1 and not inner[0].is_symlink():
             name = inner[0].name
             repeats = split_in_name(name).split == split or name == top.name
-            if not (repeats or is_wrapper(inner[0])):
+            if not (repeats or media.is_wrapper(inner[0])):
                 break
             roots[split] = root = inner[0]
     return roots or {"train": top}
@@ -154,7 +183,7 @@ def class_list(top: Path) -> Path | None:
     return next((path for path in texts if path.name.lower() == "classes.txt"), None)
 
 
-def ordered_classes(top: Path, found: set[str]) -> list[str]:
+def ordered_classes(top: Path, found: set[str], media: Media) -> list[str]:
     """The classes in the order of the lines of classes.txt, or else sorted."""
     if (path := class_list(top)) is None:
         classes = sorted(found)
@@ -173,7 +202,8 @@ def ordered_classes(top: Path, found: set[str]) -> list[str]:
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise ValueError(f"{path} lists {repeated[0]!r} more than once")
     if unused := [name for name in classes if name not in found]:
-        warnings.warn(f"{path} lists classes with no pictures, such as {unused[0]!r}", stacklevel=2)
+        message = f"{path} lists classes with no {media.noun}s, such as {unused[0]!r}"
+        warnings.warn(message, stacklevel=2)
     return classes
 
 

@@ -1,0 +1,137 @@
+"""The recordings in a folder, and the labels that its layout or their names give them."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from ..dataset import Targets
+from ..folders.folder import Folder
+from ..folders.labels import LABEL_WORDS, Labelled
+from ..folders.layout import Media, classes_by_folder, ordered_classes, split_folders
+from ..paths import SPLIT_NAMES, find_files, split_in_name, words
+from ..tables.cells import usual_spellings
+from ..tables.columns import Division
+
+UNLABELLED = "normal"
+"""The one class of recordings that have no labels, which only anomaly detection can learn from."""
+
+_WRAPPERS = ("recordings", "audio", "wav", "wavs", "sounds", "clips", "csv", "data", "dataset")
+# Formats that are not read are listed too, so that none is lost in silence.
+SOUNDS = Media(
+    (".wav", ".wave", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".wma"),
+    "recording",
+    _WRAPPERS,
+)
+_SHEETS = (".csv", ".tsv", ".xlsx")
+# Files whose names are made of these words describe the recordings.
+_ABOUT = {
+    *(*LABEL_WORDS, *SPLIT_NAMES, "ground", "metadata", "meta", "index", "manifest", "list"),
+    *("readme", "license", "licence", "notes", "info"),
+}
+_FILE_NAME = re.compile(rb"\w\.(csv|tsv|txt|xlsx)\b", re.IGNORECASE)
+_PEEKED_BYTES = 2048
+# With more names than this that each occur once, the names are no classes.
+_MAX_LONE_NAMES = 100
+
+
+def log_files(home: Path) -> Media:
+    """The tables under `home` that are recordings, and not about them.
+
+    Text files count if they are most of the files, or lie beside other recordings of a class.
+    """
+    paths = list(find_files(home, (*_SHEETS, ".txt")))
+    others = {path for path in paths if _is_about_others(Path(path))}
+    # In wave/train.csv and tap/train.csv, the name is only that of the split.
+    names = Counter(Path(path).name for path in others)
+    others = {p for p in others if names[Path(p).name] == 1 or _is_never_data(Path(p))}
+    texts = sum(path.lower().endswith(".txt") for path in paths if path not in others)
+    suffixes = (*_SHEETS, ".txt") if 3 * texts >= len(paths) - len(others) else _SHEETS
+    return Media(suffixes, "recording", _WRAPPERS, frozenset(others))
+
+
+def _is_about_others(path: Path) -> bool:
+    name = words(path.stem)
+    return (bool(name) and _ABOUT.issuperset(name)) or _names_files(path)
+
+
+def _is_never_data(path: Path) -> bool:
+    return path.stem.lower() not in SPLIT_NAMES or _names_files(path)
+
+
+def _names_files(path: Path) -> bool:
+    with path.open("rb") as file:
+        return len(_FILE_NAME.findall(file.read(_PEEKED_BYTES))) > 2
+
+
+def unlabelled(folder: Folder) -> Labelled:
+    """All recordings, each in the split that its folder or its name states, and in one class."""
+    paths = list(folder.media.files(folder.top))
+    if not paths:
+        raise ValueError(f"{folder.top} holds no {folder.media.suffixes[0]} files")
+    homes = {home: split for split, home in split_folders(folder.top).items()}
+    homes |= {home: split for split, each in folder.layout.items() for home in each.values()}
+    splits = [next((homes[p] for p in Path(path).parents if p in homes), "train") for path in paths]
+    named = [split_in_name(Path(path).stem).split for path in paths]
+    if set(splits) == {"train"} and all(named) and "train" in named:
+        splits = list(map(str, named))
+    return in_one_class(folder.top, paths, splits)
+
+
+def in_one_class(top: Path, paths: list[str], splits: list[str]) -> Labelled:
+    """These files, as recordings without labels."""
+    targets = Targets(np.zeros(len(paths), np.int64), [UNLABELLED], "classification")
+    return Labelled(top, paths, splits, targets, Division(), [])
+
+
+def labelled_by_layout(folder: Folder, labels: str | None, is_optional: bool) -> Labelled:
+    """The recordings with their folders' names as classes, or else with the start of their own."""
+    found = unlabelled(folder)
+    top, paths, splits = found[:3]
+    homes = {home: name for each in folder.layout.values() for name, home in each.items()}
+    is_one_class = all(not folder.media.is_wrapper(name) for name in homes.values())
+    names = None if folder.has_classes else _labels_in_names(paths, is_optional)
+    if homes and (folder.has_classes or labels or (is_one_class and len(set(names or ())) < 2)):
+        folder.check_classes(labels)
+        classes = classes_by_folder(folder.layout)
+        owners = [next((homes[p] for p in Path(x).parents if p in homes), None) for x in paths]
+        rows = [row for row, owner in enumerate(owners) if owner]
+        paths, splits = [paths[row] for row in rows], [splits[row] for row in rows]
+        names, notes = [classes[owner.name] for owner in owners if owner], []
+    elif names is not None:
+        notes = ["labels from the files' names"]
+    elif is_optional:
+        return found
+    else:
+        raise ValueError(
+            f"the recordings in {top} have no labels: put them in a folder per class, name them "
+            f"LABEL.ID{Path(paths[0]).suffix}, or give a table or a column of labels with "
+            "--target. If all are normal, add --task anomaly"
+        )
+    ordered = ordered_classes(top, set(names), folder.media)
+    numbers = {name: number for number, name in enumerate(ordered)}
+    targets = Targets(np.array([numbers[name] for name in names]), ordered, "classification")
+    return Labelled(top, paths, splits, targets, Division(), notes)
+
+
+def _labels_in_names(paths: list[str], needs_id: bool) -> list[str] | None:
+    """The class in each name such as wave.csv, wave.3f9a.csv or wave_01.csv, if all have one."""
+    stems = [os.fsencode(Path(path).stem).decode(errors="backslashreplace") for path in paths]
+    if all(split_in_name(stem).split for stem in stems):
+        stems = [re.sub(rf"(?i)[-_ .]?({'|'.join(SPLIT_NAMES)})(?![a-z])", "", s) for s in stems]
+    names = [stem.partition(".")[0].strip("-_ ") for stem in stems]
+    if not (all("." in stem for stem in stems) and len(set(names)) < len(names)):
+        if needs_id:
+            return None
+        bare = [re.sub(r"[-_ (]*\d+\)?$", "", name) for name in names]
+        counts = Counter(bare)
+        if len(counts) > 1 and min(counts.values()) > 1:
+            names = bare
+        elif len(counts) < len(set(names)) and not all(x.lower() == "class" for x in counts):
+            return None  # The numbers may count recordings, or tell classes apart.
+        if any(re.match(r"\d+[-_ ]", name) for name in names) or len(counts) > _MAX_LONE_NAMES:
+            return None
+    usual = usual_spellings(Counter(names))
+    return [usual[name] for name in names] if all(names) else None

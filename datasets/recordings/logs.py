@@ -1,0 +1,245 @@
+"""One table as a sensor's log: its channels, its clock, and its unbroken stretches."""
+
+import contextlib
+import re
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..paths import words
+from ..tables.cells import MISSING, Column, are_dates, is_numeral
+from ..tables.columns import Choices, choose_roles, names_id, names_subject
+from ..tables.schema import Schema, find_inputs
+from ..tables.sheet import Sheet
+from ..tables.signals import filled
+
+LABEL_NAMES = ("label", "labels", "class", "target", "category")
+"""A column with one of these names holds labels, and is a channel only by --include."""
+USUAL_WINDOW = 128
+"""The rows in a window over long recordings, unless the user says otherwise."""
+
+# A clock's name has one of the first words, and may have others around it, such as its unit.
+_CLOCK_WORDS = {
+    *("t", "time", "timestamp", "timestamps", "ts", "datetime", "date", "epoch", "elapsed", "zeit"),
+    *("seconds", "secs", "sec", "millis", "milliseconds", "ms", "micros", "microseconds", "ticks"),
+}
+_TIME_OF_DAY = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
+# The part of its changes in which a clock goes one way; a logger may write some rows late.
+_MIN_STEADINESS = 0.9
+# Fewer rows than this may rise by chance, and show no usual pace.
+_MIN_ROWS = 16
+# A pause lasts longer than a window does, and than this many usual steps.
+_PAUSE_STEPS = 10
+# Sorting moves a late row across few others. Two sessions on one clock it would interleave.
+_MAX_MOVES_PER_JUMP = 10
+# In a first column with no name, whole numbers that last this many rows are subjects.
+_MIN_SUBJECT_ROWS = 50
+
+Time: TypeAlias = float | str | None
+"""What a recording's clock says: a number, a date as it is written, or nothing."""
+
+
+class Stretch(NamedTuple):
+    """Rows that one source logged without a break, in order of time, and their session's number."""
+
+    rows: NDArray[np.intp]
+    session: int
+
+
+@dataclass
+class Log:
+    """A file's rows.
+
+    Attributes:
+        values: (rows, channels), with NaN in the gaps until `stretches` has filled them.
+        clock, times: The column that orders the rows, and its values.
+        sources: For each column of subjects, sessions or ids, its value in each row.
+    """
+
+    path: Path
+    values: NDArray[np.float32]
+    clock: Column | None
+    times: NDArray[np.float64] | None
+    sources: dict[str, NDArray[np.str_]]
+
+    def stretches(self, window: int, splits: NDArray[np.str_] | None = None) -> list[Stretch]:
+        """The rows that a window may span. Gaps that are shorter than one are filled."""
+        codes = np.zeros(len(self.values), np.intp)
+        for names in [*self.sources.values(), *([] if splits is None else [splits])]:
+            own = np.unique(names, return_inverse=True)[1]
+            codes = np.unique(codes * (own.max() + 1) + own, return_inverse=True)[1]
+        order = np.argsort(codes, kind="stable")
+        # With no clock, the rows' numbers show where a subject was away.
+        times = np.arange(len(codes), dtype=float) if self.times is None else self.times
+        found = []
+        for source in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+            for session, rows in enumerate(_sessions(source, filled(times[source]))):
+                pauses = _pauses(filled(times[rows]), window)
+                parts = (
+                    part for each in np.split(rows, pauses) for part in self._fill(each, window)
+                )
+                found += [Stretch(part, session) for part in parts]
+        if not found:
+            channel = int(np.isnan(self.values).sum(axis=0).argmax()) + 1
+            raise ValueError(f"{self.path} has no readings of channel {channel} beside the others")
+        return found
+
+    def _fill(self, rows: NDArray[np.intp], window: int) -> list[NDArray[np.intp]]:
+        """The parts of `rows` between gaps of a whole window, with their other gaps filled."""
+        gaps = np.isnan(self.values[rows])
+        if not gaps.any():
+            return [rows]
+        lost = np.zeros(len(rows), bool)
+        for channel, gap in enumerate(gaps.T):
+            runs = np.cumsum(~gap)
+            lost |= gap & (np.bincount(runs, gap)[runs] >= min(max(window, _MIN_ROWS), len(rows)))
+            if not gap.all():
+                self.values[rows, channel] = filled(self.values[rows, channel])
+        kept = np.flatnonzero(~lost)
+        return np.split(rows[kept], np.flatnonzero(np.diff(kept) > 1) + 1) if len(kept) else []
+
+    def time_of(self, rows: Sequence[int]) -> list[Time]:
+        """What the clock says in these rows: a number, or a date as it is written."""
+        if self.clock is None:
+            return [None] * len(rows)
+        values = self.clock.values()
+        if not np.isinf(values).any():
+            return [None if value != value else value for value in values[list(rows)].tolist()]
+        cells, codes = self.clock.coded()
+        return [cells[codes[row]] for row in rows]
+
+
+def _sessions(rows: NDArray[np.intp], times: NDArray[np.float64]) -> list[NDArray[np.intp]]:
+    """The rows sorted by time, or if the clock starts anew, those of each start."""
+    steps = np.diff(times)
+    if not (steps < 0).any():
+        return [rows]
+    forward = steps[steps > 0]
+    jumps = steps < -_PAUSE_STEPS * (np.median(forward) if len(forward) else np.inf)
+    runs, order = np.cumsum(np.r_[0, jumps]), np.argsort(times, kind="stable")
+    if np.count_nonzero(np.diff(runs[order])) <= _MAX_MOVES_PER_JUMP * jumps.sum():
+        return [rows[order]]
+    order = np.lexsort((times, runs))
+    return np.split(rows[order], np.flatnonzero(jumps) + 1)
+
+
+def _pauses(times: NDArray[np.float64], window: int) -> NDArray[np.intp]:
+    """The rows before which the logger stood still."""
+    span, steps = max(window, _MIN_ROWS), np.diff(times)
+    if len(times) <= span or steps.max() <= _PAUSE_STEPS * steps.min():
+        return np.zeros(0, np.intp)
+    usual = np.quantile(times[span:] - times[:-span], 0.1)
+    return np.flatnonzero(steps > max(usual, _PAUSE_STEPS * np.median(steps[steps > 0]))) + 1
+
+
+def read_log(
+    sheet: Sheet,
+    schema: Schema,
+    choices: Choices,
+    taken: Collection[int | None] = (),
+    check: bool = True,
+) -> tuple[Log, list[str]]:
+    """The log in a sheet that has been read, and notes on its columns.
+
+    An open `schema` is settled by it. The columns that are `taken` are no channels.
+    """
+    is_new = schema.columns is None
+    channels = [] if is_new else find_inputs(sheet, schema, schema.columns or ())
+    if not sheet.columns:
+        sheet.read(may_be_cut=True)
+    taken = {*taken, *(column for name in LABEL_NAMES for column in sheet.matches(name))}
+    wanted = sheet.find_all(choices.include) if is_new else channels
+    rest = [c for c in range(len(sheet.names)) if c not in taken and c not in wanted]
+    sheet.settle_decimal([*wanted, *rest] if is_new else channels)
+    if not is_new:  # Whole readings leave the decimal mark to the clock.
+        with contextlib.suppress(ValueError):
+            sheet.settle_decimal(rest)
+    clocks = {c: times for c in rest if (times := _times(sheet, c)) is not None}
+    asked = [c for name in [choices.split_column, *schema.sources] for c in _named(sheet, name)]
+    sources = [c for c in rest if c not in clocks and (c in asked or _is_source(sheet, c))]
+    # The finest clock orders the rows: a time of day, and not the date beside it.
+    clock = max(clocks, key=lambda c: len(np.unique(clocks[c])), default=None)
+    notes = []
+    if is_new:
+        others = [c for c in (*taken, *clocks, *sources) if c not in wanted]
+        roles = choose_roles(sheet, [], others, replace(choices, split_by="random"), True)
+        if roles.categorical:
+            raise ValueError("a recording's channels are numbers: it takes no categories")
+        values, notes = schema.settle(sheet, roles).values, roles.notes
+        schema.ranges, schema.decimal = None, sheet.numerals.decimal
+        schema.sources = [sheet.names[c] for c in sources if not _is_source(sheet, c)]
+        notes += [f"time, which orders the rows: {sheet.names[clock]}"] if clock is not None else []
+    else:
+        values = schema.read(sheet, channels, check).values
+    named = {sheet.names[c]: sheet.columns[c].categories() for c in sources}
+    columns = {name: np.array(names)[codes] for name, (names, codes) in named.items()}
+    if clock is None:
+        return Log(sheet.path, values, None, None, columns), notes
+    return Log(sheet.path, values, sheet.columns[clock], clocks[clock], columns), notes
+
+
+def _named(sheet: Sheet, name: str | None) -> Iterator[int]:
+    if name is not None:
+        yield from sheet.matches(name) or sheet.matches(f"column {name}")
+
+
+def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
+    """A column's values if it is a clock: dates, times of day, or numbers that its name calls so.
+
+    Where the name is in doubt, as T may be a temperature, or there is none, they must run one way.
+    """
+    column, name, first = sheet.columns[index], words(sheet.names[index]), sheet.first_cells(index)
+    if not first:
+        return None
+    if not is_numeral(first[0]):
+        if all(map(_TIME_OF_DAY.fullmatch, first[:_MIN_ROWS])):
+            cells, codes = column.coded()
+            return np.array([_seconds(cell) for cell in cells])[codes]
+        return column.days(only_order=True) if are_dates(first[:_MIN_ROWS]) else None
+    if sheet.has_header and _CLOCK_WORDS.isdisjoint(name):
+        return None
+    values = column.values()
+    values[np.isinf(values)] = np.nan
+    if name[:1] in (["time"], ["timestamp"]) and len(name) == 1:
+        return values
+    known = values[values == values]
+    steps = np.diff(known)
+    rises, falls = (steps > 0).sum(), (steps < 0).sum()
+    if not sheet.has_header:
+        is_steady = rises >= max(_MIN_ROWS, _MIN_STEADINESS * len(steps)) and len(sheet.names) > 2
+        return values if is_steady and (not index or known[0] > 1e6) else None
+    is_steady = max(rises, falls) >= max(1, _MIN_STEADINESS * (rises + falls))
+    # Shuffled times are still evenly spaced, and a reading's values are not.
+    ticks = np.diff(np.sort(known))
+    return (
+        values if is_steady or (len(ticks) and (ticks > np.mean(ticks) / 2).mean() > 0.9) else None
+    )
+
+
+def _seconds(cell: str) -> float:
+    if not (found := _TIME_OF_DAY.fullmatch(cell)):
+        return np.nan
+    return 3600 * int(found[1] or 0) + 60 * int(found[2]) + float(found[3].replace(",", "."))
+
+
+def _is_source(sheet: Sheet, index: int) -> bool:
+    """Whether a column says whose the rows are. Ids that never repeat only number them."""
+    name, cells = words(sheet.names[index]), sheet.first_cells(index)
+    if not cells or any(
+        is_numeral(cell) and not re.fullmatch(r"-?\d+([.,]0*)?", cell) for cell in cells[:_MIN_ROWS]
+    ):
+        return False
+    if not sheet.has_header:
+        if index or not cells[0].isdecimal():
+            return False
+        codes = sheet.columns[index].coded().codes
+        return bool(0 < _MIN_SUBJECT_ROWS * np.count_nonzero(np.diff(codes)) <= len(codes))
+    if not (names_subject(name) or names_id(name)):
+        return False
+    counts = sheet.columns[index].coded().counts()
+    return statistics.fmean(n for cell, n in counts.items() if cell not in MISSING) >= 2

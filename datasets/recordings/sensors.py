@@ -1,0 +1,342 @@
+"""Sensor logs for the data set `table`: a folder of CSV files, or one with --window."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..archives import is_archive
+from ..dataset import Dataset, Targets, Trained
+from ..folders.folder import Folder, home_of
+from ..folders.labels import Labelled
+from ..paths import Root, as_names, existing, words
+from ..splits import BY_POSITION
+from ..tables.columns import Choices, Division, choose_targets, split_column, stated_splits
+from ..tables.labels import TargetReader
+from ..tables.reading import FILES, lacks_targets, split_files, table_file
+from ..tables.rows import Dialect
+from ..tables.schema import Inputs, Schema
+from .files import in_one_class, labelled_by_layout, log_files, unlabelled
+from .logs import LABEL_NAMES, USUAL_WINDOW, Log, Stretch, read_log
+from .windows import (
+    by_split,
+    check_steps,
+    is_far_shorter,
+    keep_apart,
+    lay_out,
+    name_in,
+    window_targets,
+    windowed,
+)
+
+# Recordings are each a sample if they usually have no more rows, and a class has this many.
+_MAX_WHOLE_ROWS, _MIN_WHOLE_PER_CLASS = 2048, 3
+# One that is this many times longer than usual is cut into windows, and sets no length.
+_MAX_LENGTH_RATIO = 2
+# So many windows of the default length fit in a usual recording, so that its end can be held out.
+_MIN_WINDOWS = 8
+# Where several columns say whose the rows are, a person is what a new recording differs in most.
+_PEOPLE = {"subject", "patient", "participant", "person", "user", "customer", "speaker"}
+
+
+def are_recordings(root: Root, options: Mapping[str, Any], like: Trained | None = None) -> bool:
+    """Whether `table` reads this data as sensor logs, and not as rows or as signals."""
+    given = existing(root, FILES)
+    schema = Schema.stored_in(like.preprocessing if like else None)
+    if schema.window or any(options.get(name) is not None for name in ("window", "hop")):
+        return True
+    return (
+        not (schema.columns or schema.length)
+        and _folder(given, options.get("encoding")) is not None
+    )
+
+
+def _folder(given: Path, encoding: str | None) -> Folder | None:
+    """The folder of recordings at `given`. None if that is one table, or the splits of one."""
+    if given.is_file() and not is_archive(given):
+        return None
+    home = home_of(given, encoding)
+    folder = Folder(home, log_files(home))
+    if not (paths := list(folder.media.files(home))):
+        return None
+    try:
+        table = table_file(home)
+    except ValueError:
+        return folder
+    is_one_of_many = len(paths) > 1 and folder.has_classes and str(table) in paths
+    return folder if is_one_of_many or folder.has_table() else None
+
+
+def sensor_splits(
+    root: Root,
+    *,
+    like: Trained | None = None,
+    task: str | None = None,
+    target: str | Sequence[str] = (),
+    labels: str | None = None,
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    categorical: str | Sequence[str] = (),
+    split_by: str | None = None,
+    window: int | None = None,
+    hop: int | None = None,
+    test_size: float = 0.2,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> Callable[[str], Dataset]:
+    """Reads each split of recordings: each is a sample if it is short, or else has windows."""
+    given = existing(root, FILES)
+    check_steps(window=window, hop=hop)
+    schema = Schema.stored_in(like.preprocessing if like else None)
+    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
+    schema.window, schema.hop = window or schema.window, hop or schema.hop
+    if hop and not schema.window:
+        raise ValueError("--hop is the distance between windows, so it needs --window")
+    if schema.columns is not None and schema.categories is None:
+        split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
+    choices = Choices(ignore, include, categorical, split_by)
+    known = like.classes if like and like.classes else None
+    readers: dict[tuple[str, ...], Callable[[str], Dataset]] = {}
+    template = _Reader(schema, Dialect(encoding, decimal, sheet), choices, known)
+    folder = _folder(given, encoding)
+    in_folder = folder and template.find(folder, as_names(target), labels)
+
+    def read(split: str) -> Dataset:
+        found, is_inside = in_folder or template.find_beside(given, like is not None, split)
+        if (key := tuple(found.paths)) not in readers:
+            reader = replace(template, schema=replace(schema), notes=list(found.notes))
+            dataset, splits = reader.read(found, is_inside)
+            readers[key] = by_split(given, dataset, splits, split_by, test_size)
+        return readers[key](split)
+
+    return read
+
+
+class _Piece(NamedTuple):
+    """A stretch of one of the files. `first` is where that file's rows start among those of all."""
+
+    file: int
+    first: int
+    log: Log
+    stretch: Stretch
+    split: str
+
+
+@dataclass
+class _Reader:
+    """Parses the files of one data set, so that they share channels, classes and a length."""
+
+    schema: Schema
+    dialect: Dialect
+    choices: Choices
+    classes: Sequence[str] | None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def task(self) -> str | None:
+        """How labels are read. Those of anomaly detection are classes."""
+        return None if self.schema.task == "anomaly" else self.schema.task
+
+    def find(self, folder: Folder, target: list[str], labels: str | None) -> tuple[Labelled, bool]:
+        """A folder's files with their labels, and whether those are in a column of each instead."""
+        named, is_optional = [] if labels else self.schema.targets, self.schema.task == "anomaly"
+        split_by = self.choices.split_by
+        if found := folder.table_labels(target or named, labels, self.task, self.dialect, split_by):
+            return found, False
+        found = unlabelled(folder)
+        with self.schema.open(Path(found.paths[0]), self.dialect) as sheet:
+            has_column = any(map(sheet.matches, named or LABEL_NAMES * (not is_optional)))
+        if target or (has_column and not labels):
+            return found, True
+        return labelled_by_layout(folder, labels, is_optional), False
+
+    def find_beside(self, given: Path, is_trained: bool, split: str) -> tuple[Labelled, bool]:
+        """`find` for one table, and those beside it that are named as its other splits."""
+        files = split_files(table_file(given), self.schema, is_trained, split == "all")
+        found = in_one_class(files[next(iter(files))].parent, [*map(str, files.values())], [*files])
+        if len(files) > 1:
+            found.notes.append(", ".join(f"{part} is {path.name}" for part, path in files.items()))
+        return found, bool(self.schema.targets) or self.schema.task != "anomaly"
+
+    def read(self, found: Labelled, is_inside: bool) -> tuple[Dataset, NDArray[Any]]:
+        """All samples, and the split that the data states for each."""
+        schema, is_new = self.schema, self.schema.columns is None
+        reader = TargetReader(self.task, self.classes) if is_inside else None
+        pieces = self._parse(found, reader)
+        targets, present = reader.finish() if reader else (found.targets, None)
+        if is_new:
+            schema.task = targets.task if self.task or not schema.task else schema.task
+            schema.file = Path(found.paths[0]).name
+            self._settle(pieces, targets, is_inside)
+        window = int(schema.window or 1)
+        schema.window, schema.hop = window, int(schema.hop or max(1, window // 2))
+        pieces = self._long_enough(pieces, targets, is_inside)
+        lengths = np.array([len(piece.stretch.rows) for piece in pieces])
+        offsets, owners, starts = lay_out(lengths, window, schema.hop)
+        steps = np.empty((offsets[-1], len(schema.columns or ())), np.float32)
+        rows = np.empty(offsets[-1], np.intp)
+        for piece, start, end in zip(pieces, offsets, offsets[1:], strict=False):
+            # A short recording goes on at its last value.
+            own = piece.stretch.rows[
+                np.minimum(np.arange(end - start), len(piece.stretch.rows) - 1)
+            ]
+            steps[start:end], rows[start:end] = piece.log.values[own], piece.first + own
+        if present is None:
+            labels = targets.labels[[pieces[owner].file for owner in owners]]
+        else:
+            labels = window_targets(targets.labels[rows], targets.task, starts, window)
+            lacking = np.cumsum(np.r_[0, ~present[rows]])
+            if not (whole := lacking[starts + window] == lacking[starts]).all():
+                self.notes.append(f"left out: {(~whole).sum():,} windows with unlabelled rows")
+                labels, owners, starts = labels[whole], owners[whole], starts[whole]
+        if (lengths > window).any():
+            self.notes.append(f"windows of {window} rows, one every {schema.hop}")
+        if padded := (lengths < window).sum():
+            self.notes.append(f"{padded:,} recordings go on at their last value to {window} rows")
+        classes = targets.names
+        if is_inside and is_new and targets.task == "classification":
+            used, labels = np.unique(labels, return_inverse=True)  # A label may fill no window.
+            classes = [classes[number] for number in used]
+        targets = Targets(labels, classes, targets.task)
+        dataset = windowed(steps, window, schema.hop, starts, targets, schema.preprocessing())
+        dataset.notes = self.notes
+        splits = np.array([piece.split for piece in pieces], object)[owners]
+        names = [f"{name_in(found.top, found.paths[p.file])} {p.stretch.session}" for p in pieces]
+        division = self._division(found, pieces, owners, dataset)
+        is_stated = self.choices.split_by is None
+        keep_apart(
+            dataset, np.array(names, object)[owners], division, splits if is_stated else None
+        )
+        return dataset, splits
+
+    def _parse(self, found: Labelled, targets: TargetReader | None) -> list[_Piece]:
+        """The stretches of all files. The labels in their rows are added to `targets`."""
+        schema, choices, pieces, first = self.schema, self.choices, list[_Piece](), 0
+        is_trained, is_old = schema.columns is not None, choices.split_by == BY_POSITION
+        order = sorted(range(len(found.paths)), key=lambda file: found.splits[file] != "train")
+        for file in order:
+            path, split = Path(found.paths[file]), found.splits[file]
+            if path.suffix.lower() == ".ts":
+                raise ValueError(f"{path} holds whole signals: --window is for tables with columns")
+            with schema.open(path, self.dialect) as sheet:
+                if targets and pieces and split != "train" and lacks_targets(sheet, schema):
+                    message = f"{path} has no targets, so it is not the {split} split"
+                    warnings.warn(message, stacklevel=2)
+                    continue
+                among = range(len(sheet.names))
+                chosen = choose_targets(sheet, schema.targets, among) if targets else []
+                stated = None if is_old else split_column(sheet)
+                log, notes = read_log(sheet, schema, choices, [*chosen, stated], is_trained)
+            if targets:
+                sheet.settle_decimal(chosen * (targets.task == "regression"))
+                targets.add([sheet.columns[column] for column in chosen])
+                schema.targets = [sheet.names[column] for column in chosen]
+                notes += [f"target: {', '.join(schema.targets[:20])}"]
+            self.notes += [] if pieces else [*notes, *sheet.notes]
+            splits = None
+            if stated is not None and choices.split_by is None and len(set(found.splits)) == 1:
+                splits = stated_splits(sheet.columns[stated])
+            if is_old:
+                stretches = [Stretch(np.arange(len(log.values)), 0)]
+            else:
+                stretches = log.stretches(schema.window or USUAL_WINDOW, splits)
+            log.clock = log.times = None
+            for each in stretches:
+                own = split if splits is None else str(splits[each.rows[0]]) or "train"
+                pieces.append(_Piece(file, first, log, each, own))
+            first += len(log.values)
+        return pieces
+
+    def _settle(self, pieces: list[_Piece], targets: Targets, is_inside: bool) -> None:
+        """Measure the training values, and if the user gave no window, choose one."""
+        schema = self.schema
+        if schema.task != "anomaly":  # Values unlike those of training are what it looks for.
+            seen = [each for each in pieces if each.split == "train"] or pieces
+            values = np.concatenate([each.log.values[each.stretch.rows] for each in seen])
+            schema.measure(Inputs(values, schema.categories or []))
+        if schema.window:
+            return
+        lengths = np.array([len(piece.stretch.rows) for piece in pieces])
+        usual = float(np.median(lengths))
+        classes = len(targets.names) if targets.task == "classification" else 1
+        is_whole = usual <= _MAX_WHOLE_ROWS and len(pieces) >= _MIN_WHOLE_PER_CLASS * classes
+        if is_inside and is_whole:
+            labels = (targets.labels[each.first + each.stretch.rows] for each in pieces)
+            is_whole = all((each == each[0]).all() for each in labels)
+        if is_whole:
+            alike = (usual <= 2 * _MAX_LENGTH_RATIO * lengths) & (
+                lengths <= _MAX_LENGTH_RATIO * usual
+            )
+            schema.window, schema.shortest = int(lengths[alike].max()), int(lengths[alike].min())
+        elif is_inside:
+            raise ValueError(
+                f"{pieces[0].log.path.parent} holds several tables with a target in each row. If "
+                "they are recordings, say how many rows make a sample, with --window; if each row "
+                "is one, give one table"
+            )
+        else:
+            schema.window = int(min(USUAL_WINDOW, max(usual // _MIN_WINDOWS, min(usual, 16))))
+
+    def _long_enough(self, pieces: list[_Piece], targets: Targets, is_inside: bool) -> list[_Piece]:
+        """Those that fill a window, or for a model of whole recordings, enough of one."""
+        window, shortest = self.schema.window or 1, self.schema.shortest
+
+        def fits(piece: _Piece) -> bool:
+            rows = len(piece.stretch.rows)
+            return rows >= window if shortest is None else not is_far_shorter(rows, shortest)
+
+        kept, short = list(filter(fits, pieces)), [each for each in pieces if not fits(each)]
+        if not short:
+            return kept
+        lost = short * (not kept)
+        if targets.task == "classification" and not is_inside:
+            classes = {targets.labels[each.file] for each in kept}
+            lost = [each for each in short if targets.labels[each.file] not in classes]
+        longest = max(lost or short, key=lambda each: len(each.stretch.rows))
+        rows = len(longest.stretch.rows)
+        has = f"{rows} rows" + " in a stretch" * (rows < len(longest.log.values))
+        if lost:
+            raise ValueError(f"{longest.log.path} has {has}, too few for --window {window}")
+        warnings.warn(
+            f"{len(short):,} of {len(pieces):,} recordings are too short for a sample of {window} "
+            f"rows, and are left out: {longest.log.path} has {has}",
+            stacklevel=2,
+        )
+        return kept
+
+    def _division(
+        self, found: Labelled, pieces: list[_Piece], owners: NDArray[np.intp], dataset: Dataset
+    ) -> Division:
+        """Each sample's subject or time: from the table of labels, or a column of the files."""
+        split_by, groups, times = found.division
+        if groups is not None or times is not None:
+            files = np.array([piece.file for piece in pieces])[owners]
+            return Division(split_by, *(None if c is None else c[files] for c in (groups, times)))
+        asked, candidates = self.choices.split_column, []
+        for name in pieces[0].log.sources:
+            if all(name in piece.log.sources for piece in pieces):
+                own = np.array([p.log.sources[name][p.stretch.rows[0]] for p in pieces])[owners]
+                if asked and words(name) in (words(asked), ["column", asked]):
+                    candidates = [(False, 0, name, own)]
+                    break
+                if self.choices.split_by is None and _can_split(own, dataset):
+                    candidates.append((_PEOPLE.isdisjoint(words(name)), len(set(own)), name, own))
+        if not candidates:
+            return Division(self.choices.split_by)
+        *_, name, groups = min(candidates, key=lambda each: each[:3])
+        self.notes.append(f"groups, which stay whole: {name}")
+        return Division(name, groups)
+
+
+def _can_split(groups: NDArray[np.str_], dataset: Dataset) -> bool:
+    """Whether there are several groups, and they are not the classes, which would go unlearnt."""
+    count = len(set(groups))
+    if dataset.task != "classification":
+        return count > 1
+    pairs = set(zip(groups.tolist(), dataset.labels.tolist(), strict=True))
+    return count > 1 and len(pairs) > len({label for _, label in pairs})
