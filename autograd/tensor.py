@@ -216,6 +216,14 @@ class Tensor(Shaping["Tensor"]):
             return Tensor(data)
         return record(data, [self], lambda g: [to_device(g, home)])
 
+    def cpu(self) -> Tensor:
+        """`to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self) -> Tensor:
+        """`to("cuda")`."""
+        return self.to("cuda")
+
     @_binary
     def __add__(self, other: Any) -> Tensor:
         return record(add(self.data, self._operand(other)), [self, other], lambda g: [g, g])
@@ -618,6 +626,18 @@ class Tensor(Shaping["Tensor"]):
     def _source(self) -> Node:
         # A leaf gets a new node for each use, as a lasting one would form a reference cycle.
         return self._node or Node(self.data, leaf=self)
+
+    def long(self) -> Tensor:
+        """`to(dtype=np.int64)`."""
+        return self.to(dtype=np.int64)
+
+    def double(self) -> Tensor:
+        """`to(dtype=np.float64)`."""
+        return self.to(dtype=np.float64)
+
+    def float(self) -> Tensor:  # It stands last, since it hides the type from what follows.
+        """`to(dtype=np.float32)`."""
+        return self.to(dtype=np.float32)
 
 
 def as_tensor(value: Any) -> Tensor:

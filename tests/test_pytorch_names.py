@@ -25,7 +25,7 @@ SPACES = {
     "lr": (schedules, torch.optim.lr_scheduler),
 }
 # `load` reads another format, and so cannot be given the same file. The rest are Python's own.
-NOT_COMPARED = {"m.load", ".__init__", ".__repr__", ".__getstate__"}
+NOT_COMPARED = {"m.load", ".cuda", ".__init__", ".__repr__", ".__getstate__"}
 
 
 class Side:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, fused, replaceable, ufuncs
+from nplayers.autograd.backend import Array, fused, multiply, replaceable, ufuncs
 
 from .buffers import empty, scratch
 from .channels import Activation, Channels, Limits, prelu_rows_gradient
@@ -110,7 +110,8 @@ def statistics_terms(
 
     `total` and `along` are this process's sums of g and of g·(x − mean).
     """
-    total, along = [total * 0, along * 0] if sum_each is None else sum_each([total, along])
+    sums = [total, along]
+    total, along = [multiply(each, 0) for each in sums] if sum_each is None else sum_each(sums)
     return _terms(by.scale, by.inverse_std, by.mean, total, along, float(max(size, 1)))
 
 
@@ -123,6 +124,12 @@ def blend(
         (means + (mean - means) * momentum).astype(means.dtype),
         (variances + (variance * unbias - variances) * momentum).astype(variances.dtype),
     )
+
+
+@fused
+def count_batch(seen: Array) -> tuple[Array, Array]:
+    """The count with one more batch, and the momentum that weighs all those batches alike."""
+    return seen + 1, 1.0 / (seen.astype(np.float64) + 1.0)
 
 
 @fused

@@ -8,6 +8,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, array_module, fused, replaceable, ufuncs
 
+from . import pointwise
 from .buffers import constant, empty, scratch
 from .layout import Rows
 from .threads import map_tiles, tiles
@@ -105,6 +106,17 @@ def scale_shift(x: Array, scale: Array, shift: Array, activation: Activation = N
 
     map_tiles(work, view.tiles, x)
     return view.layout.restore(out)
+
+
+@replaceable
+def scale_shift_add(
+    x: Array, scale: Array, shift: Array, addend: Array, limits: Limits | None
+) -> Array:
+    """scale·x + shift + addend, for an addend of the shape of x, and then perhaps a clip."""
+    y = pointwise.add(scale_shift(x, scale, shift), addend)
+    if limits == (0, math.inf):
+        return pointwise.relu(y)
+    return y if limits is None else pointwise.hardtanh(y, *limits)
 
 
 def shift(x: Array, bias: Array | None) -> Array:

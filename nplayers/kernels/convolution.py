@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, replaceable, try_replacement
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    array_module,
+    replaceable,
+    try_replacement,
+    write,
+)
 
 from . import grouped, im2col, piecewise, winograd
 from .buffers import empty
@@ -57,21 +64,29 @@ def convolver(
 
 @replaceable
 def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
-    """The transpose of `convolve`: from an output's gradient to its input's.
+    """The transpose of `convolve`: from an output's gradient to its input's."""
+    if not len(g):
+        return channels_first(empty((0, *sizes(axes), weight.shape[1] * groups), g))
+    if suits_phases(axes):
+        return transpose_by_phases(g, weight, axes, groups)
+    method = _transpose_exchanged if _suits_exchanging(axes) else _transpose_phases_together
+    return method(g, weight, axes, groups)
+
+
+def suits_phases(axes: Axes) -> bool:
+    """Whether `transpose_by_phases` is the best way."""
+    return math.prod(map(count_phases, axes)) <= _FEW_PHASES and not _suits_exchanging(axes)
+
+
+def transpose_by_phases(g: Array, weight: Array, axes: Axes, groups: int) -> Array:
+    """`transpose`, with no zeros multiplied.
 
     The inputs that are equal modulo the stride meet the same taps, so each such phase is a
-    convolution of stride 1, and no zeros are multiplied.
+    convolution of stride 1.
     """
-    shape = (len(g), *sizes(axes), weight.shape[1] * groups)
-    if not len(g):
-        return channels_first(empty(shape, g))
-    if _taps_met(axes) > _SWAP_GAIN * _taps_met(_exchanged(axes)):
-        return _transpose_exchanged(g, weight, axes, groups)
-    if math.prod(map(count_phases, axes)) > _FEW_PHASES:
-        return _transpose_phases_together(g, weight, axes, groups)
-    out, found = empty(shape, g), phases(axes)
+    out, found = empty((len(g), *sizes(axes), weight.shape[1] * groups), g), phases(axes)
     if len(found) < math.prod(min(axis.stride, axis.size) for axis in axes):
-        out.fill(0)  # No tap reaches some phases.
+        write(out, 0)  # No tap reaches some phases.
     fill_phases(channels_last(g), weight, found, groups, out)
     return channels_first(out)
 
@@ -227,6 +242,10 @@ def _transpose_phases_together(g: Array, weight: Array, axes: Axes, groups: int)
     inputs, places = zip(*(span.overlap for span in spans), strict=True)
     out[(slice(None), *inputs)] = padded[(slice(None), *places)]
     return channels_first(out)
+
+
+def _suits_exchanging(axes: Axes) -> bool:
+    return _taps_met(axes) > _SWAP_GAIN * _taps_met(_exchanged(axes))
 
 
 def _exchanged(axes: Axes) -> Axes:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, replaceable
+from nplayers.autograd.backend import Array, Shape, array_module, replaceable, write
 
 from .buffers import empty
 from .threads import stream_tiles, tiles
@@ -119,7 +119,7 @@ def concatenate(arrays: Sequence[Array], axis: int) -> Array:
     shape[axis] = sum(each.shape[axis] for each in arrays)
     out, start = _empty_in_order(tuple(shape), max(arrays, key=lambda each: each.size)), 0
     for each in arrays:
-        out[(*[slice(None)] * axis, slice(start, start + each.shape[axis]))] = each
+        write(out[(*[slice(None)] * axis, slice(start, start + each.shape[axis]))], each)
         start += each.shape[axis]
     return out
 
@@ -127,17 +127,19 @@ def concatenate(arrays: Sequence[Array], axis: int) -> Array:
 def embed(x: Array, sample_shape: Shape, region: Sequence[slice], value: float = 0.0) -> Array:
     """Larger samples that hold those of `x` in `region`, and `value` elsewhere."""
     out = _empty_in_order((len(x), *sample_shape), x)
-    out[...] = value
-    out[(slice(None), *region)] = x
+    write(out, value)
+    write(out[(slice(None), *region)], x)
     return out
 
 
+@replaceable
 def take(x: Array, indices: Array, axis: int) -> Array:
     """The entries at `indices` along `axis`."""
     rows = Rows(x)
     return x.transpose(rows.order).take(indices, axis=rows.undo[axis]).transpose(rows.undo)
 
 
+@replaceable
 def take_transpose(g: Array, indices: Array, axis: int, size: int) -> Array:
     """The transpose of `take` from an axis of `size` entries."""
     out = _empty_in_order((*g.shape[:axis], size, *g.shape[axis + 1 :]), g)

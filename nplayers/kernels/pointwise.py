@@ -1,4 +1,4 @@
-"""Element-wise kernels that keep their input's memory order, and dropout's mask."""
+"""Element-wise kernels that keep their input's memory order."""
 
 from collections.abc import Callable
 from typing import Any
@@ -66,6 +66,7 @@ def hardtanh(x: Array, low: float, high: float) -> Array:
     return _map(lambda part, out: array_module(x).clip(part, low, high, out=out), x)
 
 
+@replaceable
 def sign(x: Array) -> Array:
     """1 where x ≥ 0, and -1 elsewhere."""
     return _map(_sign, x)
@@ -75,23 +76,6 @@ def sign(x: Array) -> Array:
 def pass_between(x: Array, g: Array, low: float, high: float) -> Array:
     """g where low < x < high, and 0 elsewhere."""
     return _map(lambda part, gradient, out: where_between(part, gradient, low, high, out), x, g)
-
-
-@replaceable
-def dropout_factors(x: Array, p: float, first: int, keys: list[int]) -> Array:
-    """For each number of `x`, counted from `first`: 0 with probability `p`, else 1 / (1 − p).
-
-    They come from a counter, so they depend on no device and on no other number.
-    Each of the two `keys` makes a round, which is the finalizer of MurmurHash3.
-    """
-    words = array_module(x).arange(x.size, dtype=np.uint32) + np.uint32(first)
-    for key in keys:
-        words ^= np.uint32(key)
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-            words ^= words >> np.uint32(shift)
-            words *= np.uint32(factor)
-        words ^= words >> np.uint32(16)
-    return (words >= np.uint32(p * 2**32)).reshape(x.shape).astype(x.dtype) / (1 - p)
 
 
 def _map(work: Callable[..., Any], x: Array, *others: Array) -> Array:

@@ -1,11 +1,24 @@
-"""Kernels with one number for each sample. Those numbers are float64, whatever the samples are."""
+"""Kernels with one number for each sample. Those numbers are float64, whatever the samples are.
+
+`standardize`, for LayerNorm and GroupNorm, has its numbers for parts of samples, in their own type.
+"""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module, fused, replaceable
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    array_module,
+    fused,
+    multiply,
+    replaceable,
+    total,
+    ufuncs,
+)
 
 from .buffers import empty
 from .layout import Rows
@@ -48,6 +61,39 @@ def scale(x: Array, factors: Array) -> Array:
         x,
     )
     return layout.restore(out)
+
+
+def standardize(x: Array, axes: Shape, eps: float) -> tuple[Array, Array]:
+    """(x − mean) / √(variance + eps) over some axes, and one over that root."""
+    size = float(math.prod(x.shape[axis] for axis in axes))
+    centered, squares = _centered(x, total(x, axes), size)
+    inverse_std = _inverse_std(total(squares, axes), size, eps)
+    return multiply(centered, inverse_std), inverse_std
+
+
+def standardize_gradient(y: Array, g: Array, inverse_std: Array, axes: Shape) -> Array:
+    """The gradient of `standardize`, from its results."""
+    sums = total(g, axes), total(multiply(g, y), axes)
+    size = math.prod(y.shape[axis] for axis in axes)
+    return _standardize_gradient(y, g, inverse_std, *sums, 1 / max(size, 1))
+
+
+@fused
+def _centered(x: Array, sums: Array, size: float) -> tuple[Array, Array]:
+    centered = x - sums / size
+    return centered, centered * centered
+
+
+@fused
+def _inverse_std(squares: Array, size: float, eps: float) -> Array:
+    return 1.0 / ufuncs(squares).sqrt(squares / size + eps)
+
+
+@fused
+def _standardize_gradient(
+    y: Array, g: Array, inverse_std: Array, sums: Array, dots: Array, share: float
+) -> Array:
+    return (g - (sums + y * dots) * share) * inverse_std
 
 
 @fused

@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, device_cache, sparse_module
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    array_module,
+    device_cache,
+    replaceable,
+    sparse_module,
+)
 
 from .layout import reshape
 from .pooling import divisors
@@ -59,6 +66,7 @@ def pooling_matrix(axes: Axes, channels: int, count_include_pad: bool, like: Arr
     return matrix
 
 
+@replaceable
 def convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array = None) -> Array:
     """As `convolution.convolve`."""
     pattern = _pattern(axes, weight.shape[:2], groups, False, array_module(x))
@@ -66,24 +74,28 @@ def convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array =
     return y if bias is None else y + bias.reshape(-1, *(1,) * len(axes))
 
 
+@replaceable
 def transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     """As `convolution.transpose`."""
     pattern = _pattern(axes, weight.shape[:2], groups, True, array_module(g))
     return pattern.multiply(weight, g, (weight.shape[1] * groups, *sizes(axes)))
 
 
+@replaceable
 def average(x: Array, axes: Axes, count_include_pad: bool) -> Array:
     """As `pooling.average`."""
     sums = convolve(x, _ones(axes, x.shape[1], x), axes, groups=x.shape[1])
     return sums / divisors(axes, count_include_pad, array_module(x), x.dtype)
 
 
+@replaceable
 def average_transpose(g: Array, axes: Axes, count_include_pad: bool) -> Array:
     """As `pooling.average_transpose`."""
     scaled = g / divisors(axes, count_include_pad, array_module(g), g.dtype)
     return transpose(scaled, _ones(axes, g.shape[1], g), axes, groups=g.shape[1])
 
 
+@replaceable
 def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     """As `convolution.weight_gradient`: each weight collects the gradients of its entries."""
     xp = array_module(x)

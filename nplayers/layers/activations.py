@@ -20,6 +20,7 @@ from nplayers.tracing import Symbol, traced_as
 from .arguments import count, floats, module_for_constants, weight_for
 from .config import reserve
 from .module import Module
+from .pending import clipped_at_once
 from .state import snapshot
 
 
@@ -47,7 +48,8 @@ def relu(x: Any, inplace: bool = False) -> Tensor:
 
 @traced_as(lambda x: x.map(Rectifier()))
 def _relu(x: Tensor) -> Tensor:
-    y = pointwise.relu(x.data)
+    if (y := clipped_at_once(x, Limits(0.0, math.inf))) is None:
+        y = pointwise.relu(x.data)
     return record(y, [x], lambda g: [pointwise.relu_gradient(y, g)])
 
 
@@ -89,7 +91,8 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool 
 
 @traced_as(lambda x, clip: x.map(clip))
 def _clip(x: Tensor, clip: Clip) -> Tensor:
-    y = clip.run(x.data)
+    if (y := clipped_at_once(x, Limits(clip.low, clip.high))) is None:
+        y = clip.run(x.data)
     return record(y, [x], lambda g: [pointwise.pass_between(y, g, clip.low, clip.high)])
 
 

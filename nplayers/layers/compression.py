@@ -1,9 +1,11 @@
 """Layers with binarized or masked weights: the ConformalLayers paper's two compressed baselines."""
 
+import operator
+
 import numpy as np
 
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Shape, array_module
+from nplayers.autograd.backend import Shape, compute, multiply, total
 from nplayers.kernels import pointwise
 
 from .convolution import Conv2d
@@ -15,7 +17,8 @@ class _Binary(Weighted):
     def effective_weight(self) -> Tensor:
         """sign(weight) · mean|weight|. The gradient passes straight through to the weight."""
         w = self.weight.data
-        binary = pointwise.sign(w) * array_module(w).abs(w).mean()
+        magnitude = total(compute(abs, w), tuple(range(w.ndim)))
+        binary = multiply(pointwise.sign(w), compute(operator.truediv, magnitude, w.size))
         return record(binary, [self.weight], lambda g: [g])
 
 

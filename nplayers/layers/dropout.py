@@ -4,7 +4,7 @@ import math
 from typing import Any, NoReturn
 
 from nplayers.autograd import Tensor
-from nplayers.kernels.pointwise import dropout_factors
+from nplayers.kernels.random import dropout_factors
 from nplayers.tracing import traced_as
 from nplayers.tracing.recording import refusal
 

@@ -10,7 +10,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Array, array_module, to_device
+from nplayers.autograd.backend import (
+    Array,
+    array_module,
+    as_type,
+    compute,
+    fused,
+    multiply,
+    reshaped,
+    to_device,
+    total,
+    ufuncs,
+)
+from nplayers.autograd.elementwise import FUNCTIONS, formulas
+from nplayers.autograd.tape import recording
 from nplayers.autograd.tensor import as_tensor
 from nplayers.kernels import softmax
 
@@ -47,41 +60,15 @@ def cross_entropy(
     if target.shape == logits.shape and target.dtype.kind == "f":
         return _reduce(_soft_losses(logits, target, weight, label_smoothing), reduction)
 
-    labels, counted = _class_labels(logits, target, ignore_index)
+    _check_reduction(reduction)
+    labels = _class_labels(logits, target)
     if logits.ndim > 2:
         logits = logits.permute(0, *range(2, logits.ndim), 1).reshape(-1, classes)
-    masses = counted if weight is None else weight[labels] * (1 if counted is None else counted)
-    each = _label_losses(logits, labels, counted, weight, label_smoothing)
-    if masses is not None and reduction == "mean":
-        return each.sum() / float(masses.sum())
-    return _reduce(each.reshape(target.shape) if reduction == "none" else each, reduction)
-
-
-def _label_losses(
-    logits: Tensor, labels: Array, counted: Array | None, weight: Array | None, smoothing: float
-) -> Tensor:
-    """The loss of each row of logits, which is 0 where it is not `counted`."""
-    classes, chosen = logits.shape[1], to_device(labels, logits.device)
-    losses, log_odds = softmax.label_losses(logits.data, chosen)
-    # A row's target is `own` on its label, and `spread` on every class.
-    own: Any = 1 - float(smoothing)
-    if weight is not None:
-        own = _like(logits, own * weight[labels])
-    losses, whole = own * losses, own
-    if smoothing:
-        fractions = (np.ones(classes) if weight is None else weight) * smoothing / classes
-        spread, whole = _like(logits, fractions), own + float(fractions.sum())
-        losses = losses - (log_odds * spread).sum(axis=1)
-    if counted is not None:
-        counted = to_device(counted, logits.device)
-        losses = array_module(losses).where(counted, losses, 0)
-
-    def backward(g: Array) -> list[Array]:
-        g = g if counted is None else g * counted
-        gradient = softmax.label_gradient(log_odds, chosen, g * whole, g * own)
-        return [gradient - g[:, None] * spread if smoothing else gradient]
-
-    return record(losses, [logits], backward)
+    by = softmax.Labelling(weight, ignore_index, float(label_smoothing), reduction)
+    learns = logits.requires_grad and recording.get()
+    value, slopes = softmax.cross_entropy(logits.data, labels, by, learns)
+    loss = record(value, [logits], lambda g: [multiply(slopes, g[..., None])])
+    return loss.reshape(target.shape) if reduction == "none" else loss
 
 
 def _soft_losses(logits: Tensor, target: Tensor, weight: Array | None, smoothing: float) -> Tensor:
@@ -213,14 +200,19 @@ class BCEWithLogitsLoss(Loss):
 
 def _softplus(x: Tensor) -> Tensor:
     """log(1 + eˣ), which neither overflows nor loses a small result."""
-    data, xp = x.data, array_module(x.data)
-    y = xp.maximum(data, 0) + xp.log1p(xp.exp(-xp.abs(data)))
-    return record(y, [x], lambda g: [g * xp.exp(data - y)])
+    data = x.data
+    y = compute(formulas(FUNCTIONS["softplus"], 0)[0], data)
+    return record(y, [x], lambda g: [_softplus_gradient(g, data, y)])
 
 
-def _class_labels(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Array, Array | None]:
-    """The labels in one row, with 0 for an ignored one; and which are not, or None if none is."""
-    (count, classes, *places), labels = logits.shape, target.numpy().ravel()
+@fused
+def _softplus_gradient(g: Array, x: Array, y: Array) -> Array:
+    return g * ufuncs(g).exp(x - y)
+
+
+def _class_labels(logits: Tensor, target: Tensor) -> Array:
+    """The labels in one row, as int64 on the host."""
+    (count, _, *places), labels = logits.shape, reshaped(target.numpy(), -1)
     if target.shape != (count, *places):
         raise ValueError(
             f"cross_entropy expects labels of shape {(count, *places)} for logits of "
@@ -228,15 +220,7 @@ def _class_labels(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Ar
         )
     if labels.size and labels.dtype.kind not in "iu":
         raise TypeError(f"labels must be whole numbers, not {labels.dtype}")
-    labels, counted = labels.astype(np.intp, copy=False), None
-    if (ignored := labels == ignore_index).any():
-        labels, counted = np.where(ignored, 0, labels), ~ignored
-    if (wrong := labels.view(np.uintp) >= classes).any():  # A negative one becomes huge.
-        raise ValueError(
-            f"label {labels[wrong][0]} is not among the classes 0 to {classes - 1}, and is not "
-            f"the loss's ignore_index, {ignore_index}"
-        )
-    return labels, counted
+    return as_type(labels, np.int64)
 
 
 def _pair(name: str, input: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -290,6 +274,9 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
     # One op in place of a sum and a division, since a small network's step notices each.
-    data, count = losses.data, losses.size if reduction == "mean" else 1
-    zeros = array_module(data).zeros_like(data)
-    return record(data.sum() / count, [losses], lambda g: [zeros + g / count])
+    data, shape, count = losses.data, losses.shape, losses.size if reduction == "mean" else 1
+    value = compute(operator.truediv, total(data, tuple(range(data.ndim))), count).reshape(())
+    xp = array_module(data)
+    return record(
+        value, [losses], lambda g: [xp.broadcast_to(compute(operator.truediv, g, count), shape)]
+    )

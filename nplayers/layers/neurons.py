@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Shape
+from nplayers.autograd.backend import Shape, array_module, total
 from nplayers.autograd.parameter import generator
 from nplayers.kernels import convolution
 from nplayers.kernels.window import Window
@@ -83,7 +83,8 @@ def _tensor_convolve(x: Tensor, layer: TensorConv2d) -> Tensor:
     bias: Tensor | None = layer.bias
     if bias is not None:
         copies = math.prod(layer.produce)
-        bias = record(bias.data.repeat(copies), [bias], lambda g: [g.reshape(-1, copies).sum(1)])
+        repeated = array_module(bias.data).broadcast_to(bias.data[:, None], (len(bias), copies))
+        bias = record(repeated, [bias], lambda g: [total(g, (1,))[:, 0]]).reshape(-1)
 
     images = convolution.to_images(x.data, taken)
     x = record(images, [x], lambda g: [convolution.from_images(g, before, taken)])

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module, device_cache
+from nplayers.autograd.backend import Array, Shape, array_module, as_array, device_cache, write
 from nplayers.autograd.tensor import as_tensor
+from nplayers.autograd.views import as_axes
 from nplayers.kernels import batch_norm as kernels
-from nplayers.kernels import channels
+from nplayers.kernels import channels, samples
 from nplayers.kernels.channels import Limits
 from nplayers.runtime import ScaleShift, ShapeError
 from nplayers.runtime.primitive import as_number, as_shape, host_float64
@@ -21,6 +22,7 @@ from .activations import Fusable, hardtanh, prelu
 from .arguments import apply_linear, converted, count, floats, module_for_constants, weight_for
 from .config import reserve
 from .module import Module, acts_as
+from .pending import Pending
 from .state import Buffer
 from .step import current_step
 
@@ -102,7 +104,7 @@ def batch_norm(
         statistics.blend_into(means := means.detach(), variances := variances.detach(), momentum)
         for running, moved in ((running_mean, means), (running_var, variances)):
             target = as_tensor(running)
-            target.data[...] = moved.to(target.device).data
+            write(target.data, moved.to(target.device).data)
     return _normalize(x, statistics, eps, weight, bias)
 
 
@@ -149,9 +151,11 @@ def _normalize(
         return [channels.scale_shift(g, norm.scale, xp.zeros(1, g.dtype)), None, None, None]
 
     learns = any(each is not None and each.requires_grad for each in (weight, bias))
-    y = channels.scale_shift(inputs, norm.scale, norm.shift, after)
     fixed = not (size or learns or activation is not None)
-    return record(y, [x, weight, bias, slope], backward_frozen if fixed else backward)
+    op = [x, weight, bias, slope], backward_frozen if fixed else backward
+    if activation is None and not x.is_leaf:
+        return Pending(record(inputs, *op), inputs, norm.scale, norm.shift)
+    return record(channels.scale_shift(inputs, norm.scale, norm.shift, after), *op)
 
 
 class BatchNorm(Module):
@@ -189,9 +193,10 @@ class BatchNorm(Module):
         self._check(x.shape[1:])
         means, variances, seen = self.running_mean, self.running_var, self.num_batches_tracked
         if self.training and not self.statistics_frozen and (statistics := _batch_statistics(x)):
-            seen.data = array_module(seen.data).asarray(seen.data + 1)
-            momentum = 1 / seen.data if self.momentum is None else self.momentum
-            statistics.blend_into(means, variances, momentum)
+            seen.data, share = map(as_array, kernels.count_batch(seen.data))
+            statistics.blend_into(
+                means, variances, share if self.momentum is None else self.momentum
+            )
         else:
             statistics = _Statistics(means.data, variances.data)
         return _normalize(x, statistics, self.eps, self.weight, self.bias, slope)
@@ -262,9 +267,16 @@ def group_norm(
     return _scale_shift(y, weight, bias, (x.shape[1], *(1,) * (x.ndim - 2)))
 
 
-def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _trace_standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     centered = x - x.mean(axes, keepdims=True)
     return centered * ((centered * centered).mean(axes, keepdims=True) + eps) ** -0.5
+
+
+@traced_as(_trace_standardize)
+def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    over = as_axes(axes, x.ndim)
+    y, inverse_std = samples.standardize(x.data, over, float(eps))
+    return record(y, [x], lambda g: [samples.standardize_gradient(y, g, inverse_std, over)])
 
 
 def _scale_shift(x: Tensor, weight: Any, bias: Any, shape: Shape) -> Tensor:

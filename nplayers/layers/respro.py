@@ -21,7 +21,17 @@ from typing import NamedTuple
 import numpy as np
 
 from nplayers.autograd import Tensor, no_grad, record
-from nplayers.autograd.backend import Array, Shape, array_module, fused, ufuncs
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    array_module,
+    as_array,
+    fused,
+    multiply,
+    replaceable,
+    total,
+    ufuncs,
+)
 from nplayers.kernels import samples
 from nplayers.kernels.buffers import constant
 from nplayers.runtime import Block, Primitive, ScaleShift
@@ -95,7 +105,7 @@ class Rescale(Module):
         factors, rms = _over_batch_rms(factors, sample_norms(z), math.prod(z.shape[1:]))
         running, seen = self.running_rms, self.num_batches_tracked
         tracked = _track(rms, running.data, seen.data, self.momentum)
-        running.data, seen.data = map(array_module(rms).asarray, tracked)
+        running.data, seen.data = map(as_array, tracked)
         return scale(z, factors)
 
 
@@ -112,14 +122,14 @@ def _over_batch_rms(factors: Tensor, norms: Tensor, width: int) -> tuple[Tensor,
     """
     step, own = current_step(), norms.data
     size = float(max(step.samples(len(own)) * width, 1))
-    lengths = own * factors.data
-    pivot = step.sum(lengths.sum(keepdims=True))  # Dividing by it keeps the squares in range.
-    squares = step.sum(_squared_fractions(lengths, pivot).sum(keepdims=True))
+    lengths = multiply(own, factors.data)
+    pivot = step.sum(total(lengths, (0,)))  # Dividing by it keeps the squares in range.
+    squares = step.sum(total(_squared_fractions(lengths, pivot), (0,)))
     rms = _root_mean(pivot, squares, size)
     scaled = samples.quotient(factors.data, rms)
 
     def backward(g: Array) -> tuple[Array, Array]:
-        along = step.sum((g * scaled).sum(keepdims=True))
+        along = step.sum(total(multiply(g, scaled), (0,)))
         return _gradients(g, along, own, scaled, rms, size)
 
     return record(scaled, [factors, norms], backward), rms.reshape(())
@@ -194,18 +204,15 @@ class ReSProBlock:
             norms = sample_norms(z)
             terms.append(_Term(norms, unit, alpha))
             if place in restarts:
-                lengths = norms.data + (norms.data == 0)
-                z, unit = scale(z, Tensor(1 / lengths)), unit * lengths
+                inverse, unit = _restarted(norms.data, unit)
+                z = scale(z, Tensor(inverse))
         alphas = [term.alpha for term in terms]
         # This refuses an α that is too small. A learnt one would have to be fetched from a GPU.
         _weights(itertools.takewhile(lambda alpha: not isinstance(alpha, Tensor), alphas))
         factors = divide(unit, _denominator(start, terms))
         may_look = z.device == "cpu" or current_step().key is None  # A step never waits for a GPU.
-        if may_look and restarts and len(x) and unit.max() < _LEAST_UNIT:
-            raise ValueError(
-                "this ReSPro block is too deep: its numerator shrinks out of float64's range, "
-                "which takes about 1,100 layers. Split it into several blocks"
-            )
+        if may_look and restarts:
+            _check_range(unit, start.data)
         if self.rescale is not None:
             return self.rescale.scale(z, factors)
         factors = factors * math.prod(2 / _nonzero(alpha) for alpha in alphas)
@@ -285,6 +292,13 @@ def _denominator(start: Tensor, terms: Sequence[_Term]) -> Tensor:
 
 
 @fused
+def _restarted(norms: Array, unit: Array) -> tuple[Array, Array]:
+    """The factors that give z the norm 1, and the unit that then keeps the numerator as it is."""
+    lengths = norms + (norms == 0.0)
+    return 1.0 / lengths, unit * lengths
+
+
+@fused
 def _respro(
     o: Array, inverse_c: Array, unit: Array, norms: Array, alpha: Array
 ) -> tuple[Array, Array, Array]:
@@ -311,7 +325,7 @@ def _respro_gradients(
 
 def _nonzero(alpha: Tensor | float) -> Tensor | float:
     """An α of 0 counts as 1."""
-    return alpha + ((alpha.data if isinstance(alpha, Tensor) else alpha) == 0)
+    return alpha + (alpha == 0)
 
 
 def _weights(alphas: Iterable[Tensor | float]) -> tuple[list[float], float]:
@@ -342,6 +356,17 @@ def total_gain(layers: Sequence[Module]) -> Tensor | float:
     return product
 
 
+@replaceable
+def _check_range(unit: np.ndarray, start: np.ndarray) -> None:
+    """Refuse numerators that have shrunk out of range, from inputs of the norms `start`."""
+    if start.any() and unit.max() < _LEAST_UNIT:
+        raise ValueError(
+            "this ReSPro block is too deep: its numerator shrinks out of float64's range, "
+            "which takes about 1,100 layers. Split it into several blocks"
+        )
+
+
+@replaceable
 def _warn_if_vanished(norms: np.ndarray, factors: np.ndarray, shape: Shape, dtype: type) -> None:
     """Warn if a block's numerators, times their factors, are too small for `dtype` to hold."""
     if norms.any() and (norms * factors).max() < np.finfo(dtype).tiny * math.sqrt(math.prod(shape)):
@@ -349,5 +374,5 @@ def _warn_if_vanished(norms: np.ndarray, factors: np.ndarray, shape: Shape, dtyp
             f"this ReSPro block's output underflows {np.dtype(dtype)}, so nothing can be learnt "
             "from it: end the block with Rescale()",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )

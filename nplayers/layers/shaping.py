@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nplayers.autograd import DeviceError, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module
+from nplayers.autograd.backend import Array, Shape, array_module, as_type, compute, fused
 from nplayers.autograd.tensor import as_tensor, symbol_among, unshared
 from nplayers.autograd.views import as_axis, either, link_view
 from nplayers.kernels import layout, pointwise
@@ -18,6 +18,7 @@ from nplayers.tracing import traced_as
 
 from .arguments import Size, apply_linear, floats, per_axis
 from .module import Module
+from .pending import Pending
 
 # PyTorch's name for each way to extend an axis, NumPy's, and how far past an axis it may reach.
 _EXTENSIONS = {"reflect": ("reflect", -1), "replicate": ("edge", None), "circular": ("wrap", 0)}
@@ -118,13 +119,13 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
 @traced_as(lambda test, a, b: symbol_among([a, b, test]).join(Where(), [test, a, b]), inputs=None)
 def _where(condition: Any, a: Any, b: Any) -> Tensor:
     test = as_tensor(condition).data
-    xp, chosen = array_module(test), test.astype(bool, copy=False)
+    xp, chosen = array_module(test), as_type(test, bool)
     first, second = _arrays([a, b], chosen)
 
     def backward(g: Array) -> list[Array]:
-        return [xp.where(chosen, g, 0), xp.where(chosen, 0, g)]
+        return [compute(xp.where, chosen, g, 0), compute(xp.where, chosen, 0, g)]
 
-    return record(xp.where(chosen, first, second), [a, b], backward)
+    return record(compute(xp.where, chosen, first, second), [a, b], backward)
 
 
 def maximum(a: Any, b: Any) -> Tensor:
@@ -140,7 +141,7 @@ def minimum(a: Any, b: Any) -> Tensor:
 @traced_as(operator.add, inputs=None)
 def add(a: Tensor, b: Tensor) -> Tensor:
     """a + b for two batches of one shape, on the kernels' threads."""
-    if (a.dtype, a.device) != (b.dtype, b.device):
+    if (a.dtype, a.device) != (b.dtype, b.device) or isinstance(a, Pending):
         return a + b
     return record(pointwise.add(a.data, b.data), [a, b], lambda g: [g, g])
 
@@ -149,11 +150,16 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 def _extreme(name: str, beats: Callable[[Any, Any], Any], a: Any, b: Any) -> Tensor:
     first, second = _arrays([a, b])
 
-    def backward(g: Array) -> list[Array]:
-        to_first = g * beats(first, second) + g * (first == second) / 2
-        return [to_first, g - to_first]
+    def backward(g: Array) -> tuple[Array, Array]:
+        return _shares(g, compute(beats, first, second), compute(operator.eq, first, second))
 
-    return record(getattr(array_module(first), name)(first, second), [a, b], backward)
+    return record(compute(getattr(array_module(first), name), first, second), [a, b], backward)
+
+
+@fused
+def _shares(g: Array, wins: Array, ties: Array) -> tuple[Array, Array]:
+    to_first = g * wins + g * ties / 2.0
+    return to_first, g - to_first
 
 
 def _tensors(values: Iterable[Any], who: str) -> list[Tensor]:
@@ -173,9 +179,7 @@ def _arrays(operands: Sequence[Any], beside: Array = None) -> list[Array]:
     numbers = [np.asarray(each).item() for each in operands if np.isscalar(each)]
     dtype = np.result_type(*(types or [*(each.dtype for each in arrays), *numbers]))
     return [
-        xp.full((), each, dtype)
-        if np.isscalar(each)
-        else as_tensor(each).data.astype(dtype, copy=False)
+        xp.full((), each, dtype) if np.isscalar(each) else as_type(as_tensor(each).data, dtype)
         for each in operands
     ]
 

@@ -1,15 +1,30 @@
 """Layers for tables: the encoding of a raw row, and an ensemble of dense networks."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise, repeat
 
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
+from nplayers.autograd.backend import (
+    Array,
+    Shape,
+    add,
+    compute,
+    fused,
+    matmul,
+    multiply,
+    to_host,
+    total,
+    ufuncs,
+)
 from nplayers.autograd.parameter import generator
-from nplayers.kernels import pointwise
+from nplayers.kernels import pointwise, random, tables
+from nplayers.kernels.buffers import empty
+from nplayers.kernels.layout import contiguous, take, take_transpose
+from nplayers.kernels.tables import KEY_BASE
 from nplayers.runtime import ShapeError
 from nplayers.tracing import traced_as
 
@@ -44,8 +59,6 @@ _MOST_SCREENED = 256
 _LEAST_ROWS = 2
 # The rows from which a layer sets itself in a training loop other than `fit`.
 _FIRST_ROWS = 4096
-# A key is a column's number times this, plus a category's index. float32 counts exactly this far.
-_KEY_BASE = 1 << 24
 _NO_KEY = np.iinfo(np.int64).max
 
 
@@ -96,7 +109,7 @@ class TableEncoder(Intercepting, Module):
         levels = _FINER * self.bins if is_screened else self.bins
         numeric = [place for place in range(self.columns) if place not in categorical]
         edges = {place: quantile_edges(rows[:, place], levels) for place in numeric}
-        codes = np.where(_are_indices(rows), rows, -1).astype(np.int32)
+        codes = np.where(tables.are_indices(rows), rows, -1).astype(np.int32)
         effects, scales = np.zeros((self.columns, self.bins)), np.ones(self.columns)
         size, noise = max(1, len(rows) / _FEW_ROWS), _USUAL_NOISE
         if is_screened:
@@ -148,43 +161,33 @@ class TableEncoder(Intercepting, Module):
         if not (self.statistics_frozen or self.fitted.item()):
             self._adapt_to_batch(x.numpy())
         step, y = current_step(), self._encoded(x)
-        shape = step.offset + len(x), y.shape[1]
-        noise = np.random.default_rng(step.draw()).standard_normal(shape, np.float32)
-        return y + Tensor(to_device(noise[step.offset :], x.device) * self.noise.data)
+        noise = random.noise(y.data, step.offset * y.shape[1] % 2**32, step.draw())
+        return record(_plus_scaled(noise, self.noise.data, y.data), [y], lambda g: [g])
 
     def _encoded(self, x: Tensor) -> Tensor:
-        """One op, with the samples along the last axis, where NumPy's loops are long."""
-        xp, cells, keys = array_module(x.data), x.data.T, self.keys.data
-        gains, slopes = self.gains.data[..., None], self.slopes.data[..., None]
-        gaps, basis = xp.isnan(cells), xp.empty((*self.gains.shape, len(x)), x.dtype)
-        ramps, filled = basis[:, :-1], xp.where(gaps, self.fill.data[:, None], cells)
+        """One op, with the samples along the last axis, where the loops are long."""
+        cells, gains, to_inputs = contiguous(x.data.T), self.gains.data, x.requires_grad
+        slots = tables.find_slots(cells, self.keys.data)
+        basis = empty((*gains.shape, len(x)), cells)
+        centers, slopes, means = (
+            a.data[..., None] for a in (self.centers, self.slopes, self.means)
+        )
         with np.errstate(over="ignore"):  # Infinity is clipped like any other outlier.
-            xp.subtract(filled[:, None], self.centers.data[..., None], out=ramps)
-            xp.clip(xp.multiply(ramps, slopes, out=ramps), -1, 1, out=ramps)
-
-        firsts = xp.searchsorted(keys, xp.arange(self.columns + 1) * _KEY_BASE)
-        places = xp.flatnonzero(firsts[1:] > firsts[:-1])
-        indices = xp.where(_are_indices(cells[places]), cells[places], _KEY_BASE - 1)
-        wanted = places[:, None] * _KEY_BASE + indices.astype(np.int64)
-        slots = xp.minimum(xp.searchsorted(keys, wanted), len(keys) - 1)
-        gaps[places] = keys[slots] != wanted
-        basis[:, -1], factors = gaps, ~gaps[places, None] * gains[places, -1:]
-
-        weight, to_inputs = self.weight.data * gains, x.requires_grad
-        # Centered, a ramp that few rows reach learns from those rows alone.
-        means = self.means.data[..., None]
-        y = weight.swapaxes(1, 2) @ basis - (weight[:, :-1] * means).sum(axis=1)[..., None]
-        y[places] += self.vectors.data.take(slots, axis=0).swapaxes(1, 2) * factors
+            values = _filled(cells, self.fill.data[:, None])[:, None]
+            _ramps(values, centers, slopes, means, basis[:, :-1])
+        _gaps(basis[:, -1], slots)
+        weight, shape = multiply(self.weight.data, gains[..., None]), self.vectors.shape
+        y = matmul(weight.swapaxes(1, 2), basis)
+        tables.add_vectors(y, self.vectors.data, slots, gains[:, -1])
 
         def backward(g: Array) -> list[Array | None]:
-            g, back = g.T.reshape(y.shape), None
+            g, back = contiguous(g.T).reshape(y.shape), None
             if to_inputs:
-                back = ((weight[:, :-1] @ g * slopes * (abs(ramps) < 1)).sum(axis=1) * ~gaps).T
-            to_vectors = xp.zeros(self.vectors.shape, g.dtype)
-            xp.add.at(to_vectors, slots, (g[places] * factors).swapaxes(1, 2))
-            to_weight = basis @ g.swapaxes(1, 2)
-            to_weight[:, :-1] -= means * g.sum(axis=2)[:, None]
-            return [back, to_weight * gains, to_vectors]
+                with np.errstate(over="ignore"):
+                    back = _ramp_gradients(matmul(weight[:, :-1], g), values, centers, slopes)
+                back = multiply(total(back, (1,))[:, 0], compute(operator.eq, basis[:, -1], 0)).T
+            to_weight = multiply(matmul(basis, g.swapaxes(1, 2)), gains[..., None])
+            return [back, to_weight, tables.vector_gradients(g, shape, slots, gains[:, -1])]
 
         rows = y.reshape(self.columns * self.features, len(x)).T
         return record(rows, [x, self.weight, self.vectors], backward)
@@ -193,7 +196,7 @@ class TableEncoder(Intercepting, Module):
         """The same without a lookup, which no primitive has, and without the unused weights."""
         keys, gains = snapshot(self.keys), snapshot(self.gains)
         weight, vectors = snapshot(self.weight) * gains[..., None], snapshot(self.vectors)
-        owners = keys // _KEY_BASE
+        owners = keys // KEY_BASE
         categorical = np.unique(owners[keys != _NO_KEY]).tolist()
         parts = []
         if numeric := sorted(set(range(self.columns)) - set(categorical)):
@@ -210,7 +213,7 @@ class TableEncoder(Intercepting, Module):
             parts.append(cells + (1 - known).unsqueeze(2) * weight[numeric, -1])
         for place in categorical:
             own, gap = owners == place, weight[place, -1]
-            one_hot = (x[:, place : place + 1] == keys[own] % _KEY_BASE).to(dtype=x.dtype)
+            one_hot = (x[:, place : place + 1] == keys[own] % KEY_BASE).to(dtype=x.dtype)
             table = vectors[own] * gains[place, -1] - gap
             parts.append(linear(one_hot, table.T, gap).unsqueeze(1))
         y = cat(parts, 1)[:, np.argsort(numeric + categorical)] if categorical else parts[0]
@@ -283,19 +286,14 @@ class DenseEnsemble(Module):
 
     def _dealt(self, x: Tensor) -> Tensor:
         """Deal the global batch to the members in turn, from a random one on."""
-        step, xp, size = current_step(), array_module(x.data), len(x)
-        turns = (step.draw()[0] + step.offset) % self.members + xp.arange(size)
-        places = turns % self.members, xp.arange(size) // self.members
-        hands = xp.zeros((self.members, math.ceil(size / self.members), x.shape[1]), x.dtype)
-        hands[places] = x.data
-        y = self._side_by_side(record(hands, [x], lambda g: [g[places]]))
-
-        def backward(g: Array) -> list[Array]:
-            spread = xp.zeros(y.shape, g.dtype)
-            spread[places] = g
-            return [spread]
-
-        return record(y.data[places], [y], backward)
+        step, width = current_step(), self.out_features
+        places, sources = random.deal(x.data, self.members, step.offset, step.draw())
+        rows = len(sources) // self.members
+        hands = record(take(x.data, sources, 0), [x], lambda g: [take(g, places, 0)])
+        y = self._side_by_side(hands.reshape(self.members, rows, self.in_features))
+        y = y.reshape(len(sources), width)
+        dealt = take(y.data, places, 0)
+        return record(dealt, [y], lambda g: [take_transpose(g, places, 0, len(sources))])
 
     def _side_by_side(self, x: Tensor) -> Tensor:
         """From (members or 1, N, in_features) to (members, N, out_features)."""
@@ -308,15 +306,42 @@ def _plain_gains(columns: int, bins: int) -> Array:
     return np.tile(np.array([_REACH, *[_LEAST_BIN_GAIN] * bins, 1], np.float32), (columns, 1))
 
 
-def _are_indices(x: Array) -> Array:
-    return (x >= 0) & (x < _KEY_BASE - 1) & (array_module(x).floor(x) == x)
+@fused
+def _filled(cells: Array, fill: Array) -> Array:
+    return ufuncs(cells).where(cells != cells, fill, cells)
+
+
+@fused
+def _ramps(values: Array, centers: Array, slopes: Array, means: Array, out: Array) -> None:
+    """Centered on its mean, a ramp that few rows reach learns from those rows alone."""
+    ufuncs(values).subtract(ufuncs(values).clip((values - centers) * slopes, -1.0, 1.0), means, out)
+
+
+@fused
+def _ramp_gradients(g: Array, values: Array, centers: Array, slopes: Array) -> Array:
+    return g * slopes * (ufuncs(g).abs((values - centers) * slopes) < 1.0)
+
+
+@fused
+def _gaps(out: Array, slots: Array) -> None:
+    out[...] = slots.astype(np.float64) == float(tables.GAP)
+
+
+@fused
+def _plus_scaled(noise: Array, scale: Array, y: Array) -> Array:
+    return noise * scale + y
+
+
+@fused
+def _rectified_sum(y: Array, bias: Array) -> Array:
+    return ufuncs(y).maximum(y + bias, 0.0)
 
 
 def _frequent_keys(codes: Array, categorical: Sequence[int], most: int) -> Array:
     """The sorted keys of the `most` frequent categories, padded to that length."""
     places = np.array(categorical, np.int64)
     indices = codes[:, places]
-    keys, counts = np.unique((places * _KEY_BASE + indices)[indices >= 0], return_counts=True)
+    keys, counts = np.unique((places * KEY_BASE + indices)[indices >= 0], return_counts=True)
     order = np.argsort(-counts, kind="stable")[:most]
     kept = np.sort(keys[order[counts[order] >= _LEAST_ROWS]])
     return np.concatenate([kept, np.full(most - len(kept), _NO_KEY)])
@@ -325,15 +350,10 @@ def _frequent_keys(codes: Array, categorical: Sequence[int], most: int) -> Array
 def _grouped_linear(x: Tensor, weight: Tensor, bias: Tensor, rectify: bool) -> Tensor:
     """(G or 1, N, in) @ (G, in, out) + (G, 1, out), and perhaps a ReLU, as one op."""
     inputs, w = x.data, weight.data
-    y = inputs @ w
-    y += bias.data
-    if rectify:
-        y = pointwise.relu(y)
+    y = (_rectified_sum if rectify else add)(matmul(inputs, w), bias.data)
 
     def backward(g: Array) -> list[Array]:
         g = pointwise.relu_gradient(y, g) if rectify else g
-        back = g @ w.swapaxes(1, 2)
-        back = back if len(inputs) == len(w) else back.sum(axis=0, keepdims=True)
-        return [back, inputs.swapaxes(1, 2) @ g, g.sum(axis=1, keepdims=True)]
+        return [matmul(g, w.swapaxes(1, 2)), matmul(inputs.swapaxes(1, 2), g), g]
 
     return record(y, [x, weight, bias], backward)

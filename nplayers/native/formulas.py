@@ -192,8 +192,7 @@ def trace(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Formula | Non
     written = {first.detail: term.value for term, first in given if term.value is not first}
     stores = written | dict(enumerate(results, len(types)))
     made = [np.asarray(each.sample).dtype for each in results]
-    letters = {dtype.kind for dtype in types + made}
-    if "f" not in letters and letters != {"b"}:
+    if np.dtype(np.int64) in types and all(dtype.kind != "f" for dtype in types + made):
         return None  # Integers are held as doubles, which suits counts but not integer arithmetic.
     program = _assemble(stores, types + made, len(types))
     return program and Formula(ctypes.byref(program), tuple(written), tuple(made), returns)

@@ -1,12 +1,13 @@
 """How the C kernels cut their work: the `window` of window.h, and the `copy_plan` of copying.h."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import Array, add, filled, write
 
 PANEL = 16
 """As in vector.h."""
@@ -170,16 +171,16 @@ def widened_filters(filters: Array, pixels: int, stride: int) -> Array:
     Filters are (outputs, channels, *taps), and `stride` is the last axis's before widening.
     """
     outputs, *middle, taps = filters.shape
-    wide = np.zeros((pixels * outputs, *middle, taps + (pixels - 1) * stride), filters.dtype)
+    wide = filled(filters, (pixels * outputs, *middle, taps + (pixels - 1) * stride), 0)
     for copy in _copies(outputs, taps, pixels, stride):
-        wide[copy] = filters
+        write(wide[copy], filters)
     return wide
 
 
 def narrowed_gradient(wide: Array, pixels: int, stride: int) -> Array:
     """The transpose of `widened_filters`: the sum over the copies."""
     outputs, taps = len(wide) // pixels, wide.shape[-1] - (pixels - 1) * stride
-    return sum(wide[copy] for copy in _copies(outputs, taps, pixels, stride))
+    return functools.reduce(add, (wide[copy] for copy in _copies(outputs, taps, pixels, stride)))
 
 
 def copy_axes(
@@ -187,11 +188,11 @@ def copy_axes(
 ) -> list[tuple[int, int, int]]:
     """The size and both steps of as few axes as do the copy, in the order that suits the cache."""
     axes: list[tuple[int, int, int]] = []
-    for count, read, write in sorted(zip(shape, source, target, strict=True), key=lambda a: a[2]):
-        if axes and (read, write) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
+    for count, read, written in sorted(zip(shape, source, target, strict=True), key=lambda a: a[2]):
+        if axes and (read, written) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
             axes[-1] = (axes[-1][0] * count, *axes[-1][1:])
         elif count > 1:
-            axes.append((count, read, write))
+            axes.append((count, read, written))
     if len(axes) > 2 and axes[0][1] != 1:  # A sheet is read along its rows.
         axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda i: abs(axes[i][1]))))
     return [*axes, (1, 1, 1), (1, 0, 0)][: max(len(axes), 2)]

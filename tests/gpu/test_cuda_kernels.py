@@ -13,8 +13,8 @@ from nplayers.kernels import (
     batch_norm,
     channels,
     convolution,
-    pointwise,
     pooling,
+    random,
     samples,
     softmax,
     threads,
@@ -136,8 +136,8 @@ def test_samples(scale, rng, launched):
 @each_type
 def test_dropout_draws_the_same_bits(dtype, launched):
     x, draws = np.ones((30, 17), dtype), (0.3, 2**32 - 100, [2**32 - 1, 12345])
-    found = pointwise.dropout_factors(to_device(x, "cuda"), *draws)
-    np.testing.assert_array_equal(to_host(found), pointwise.dropout_factors(x, *draws), strict=True)
+    found = random.dropout_factors(to_device(x, "cuda"), *draws)
+    np.testing.assert_array_equal(to_host(found), random.dropout_factors(x, *draws), strict=True)
     assert launched == {"dropout_factors"}
 
 

@@ -15,6 +15,7 @@ x.data, x.detach().numpy(), x.dtype.itemsize, x.T, im.T, x[0].T
 x.sum().item(), x.sum().__float__(), x.sum().__int__(), x[0, 0].__bool__(), x.__len__()
 x.sum().__format__(".3f") == f"{x.sum().item():.3f}", x.__hash__() == hash(x), x.detach().__array__()
 x.detach() * x, x.clone(), x.T.contiguous(), x.to("cpu"), c(2).requires_grad_().requires_grad
+x.cpu(), x.float(), x.double(), (x.detach() * 9).long()
 x.detach().requires_grad_(False).requires_grad
 (x * y).sum().backward(), x.grad * 1, (x * x).backward(c(3, 4)), x.grad * 1
 ! (x * x).backward(gradient=c(3, 4))

@@ -1,5 +1,25 @@
 """The C engine's replacements for the NumPy kernels. Importing them builds nothing."""
 
-from . import channels, convolution, dense, pointwise, pooling, recurrent, spectra
+from . import (
+    channels,
+    convolution,
+    dense,
+    indexing,
+    pointwise,
+    pooling,
+    recurrent,
+    spectra,
+    strided,
+)
 
-__all__ = ["channels", "convolution", "dense", "pointwise", "pooling", "recurrent", "spectra"]
+__all__ = [
+    "channels",
+    "convolution",
+    "dense",
+    "indexing",
+    "pointwise",
+    "pooling",
+    "recurrent",
+    "spectra",
+    "strided",
+]

@@ -5,9 +5,7 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, Shape, compute, reshaped, write
 from nplayers.native.geometry import Size, struct
 from nplayers.native.pointers import Pointer
 
@@ -16,7 +14,7 @@ from ..batch_norm import Norm, SumEach
 from ..buffers import constant, empty
 from ..channels import Activation, Limits
 from ..layout import Rows, contiguous
-from .calling import DOUBLE, FLOAT, pointer, replaces, require, run, upper_limit
+from .calling import DOUBLE, FLOAT, is_array, pointer, replaces, require, run, upper_limit
 
 # The channels' numbers are spread over one period of the layout. With a longer one than this,
 # moving the channels last costs less.
@@ -48,10 +46,11 @@ class _Layout:
 
     def numbers(self, values: Array) -> Pointer:
         """The address of one float32 for each channel, from that many numbers or one."""
-        require(type(values) is np.ndarray and values.size in (1, self.count))
-        if values.shape != (self.count,):
-            values = np.full(self.count, values.ravel(), FLOAT)
-        return pointer(np.ascontiguousarray(values, FLOAT), (self.count,))
+        require(is_array(values) and values.size in (1, self.count))
+        if values.shape != (self.count,) or values.dtype != FLOAT:
+            write(row := empty((self.count,), values, FLOAT), reshaped(values, -1))
+            values = row
+        return pointer(contiguous(values), (self.count,))
 
     def affine(self, scale: Array, shift: Array, activation: Activation) -> Any:
         """The `affine` struct of activation(scale·x + shift)."""
@@ -75,7 +74,7 @@ class _Layout:
 
     def total(self, kernel: str, *arguments: Any) -> Array:
         """The up to three float64 sums for each channel that a kernel writes."""
-        totals = np.empty((3, self.count))
+        totals = empty((3, self.count), self.x.array, DOUBLE)
         run(kernel, self.struct, self.x, *arguments, pointer(totals, totals.shape, DOUBLE))
         return totals
 
@@ -103,7 +102,15 @@ def _moments(x: Array) -> tuple[Array, Array]:
 @replaces(channels.scale_shift)
 def _scale_shift(x: Array, scale: Array, shift: Array, activation: Activation = None) -> Array:
     layout = _Layout(x, max(scale.size, shift.size, getattr(activation, "size", 1)))
-    return layout.write("scale_shift", layout.affine(scale, shift, activation))
+    return layout.write("scale_shift", layout.affine(scale, shift, activation), None)
+
+
+@replaces(channels.scale_shift_add)
+def _scale_shift_add(
+    x: Array, scale: Array, shift: Array, addend: Array, limits: Limits | None
+) -> Array:
+    layout = _Layout(x, max(scale.size, shift.size))
+    return layout.write("scale_shift", layout.affine(scale, shift, limits), layout.of(addend))
 
 
 @replaces(channels.prelu)
@@ -128,5 +135,9 @@ def _batch_norm_gradients(
     to_bias, along, to_slope = layout.total("gradient_sums", *given, layout.numbers(by.mean))
     terms = batch_norm.statistics_terms(by, to_bias, along, size, sum_each)
     gradients = [layout.write("input_gradient", *given, *map(layout.numbers, terms))]
-    gradients += [along * by.inverse_std, to_bias]
+    gradients += compute(_parameter_gradients, along, by.inverse_std, to_bias)
     return gradients if isinstance(activation, Limits | None) else [*gradients, to_slope]
+
+
+def _parameter_gradients(along: Array, inverse_std: Array, total: Array) -> list[Array]:
+    return [(along * inverse_std).astype(FLOAT), total.astype(FLOAT)]

@@ -6,9 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, Shape, write
 from nplayers.native import geometry
 from nplayers.native.geometry import (
     PANEL,
@@ -22,9 +20,19 @@ from nplayers.native.pointers import Pointer
 
 from .. import convolution
 from ..buffers import empty
-from ..layout import channels_first, channels_last
+from ..layout import channels_first, channels_last, concatenate, contiguous
 from ..window import Axes, Phase, counts, phases, sizes
-from .calling import FLOAT, pointer, replaces, require, run, steps, strided_pointer, vector_lanes
+from .calling import (
+    FLOAT,
+    is_array,
+    pointer,
+    replaces,
+    require,
+    run,
+    steps,
+    strided_pointer,
+    vector_lanes,
+)
 
 # The floats in a window beyond which a few dozen of them would not stay in the cache.
 _LONGEST_WINDOW = 4096
@@ -58,19 +66,19 @@ class _Call:
         """Write the convolution of `x` to `out`."""
         if self.pixels > 1:
             filters = widened_filters(filters[0], self.pixels, self.stride)[None]
-            bias = None if bias is None else np.concatenate([bias] * self.pixels)
+            bias = None if bias is None else concatenate([bias] * self.pixels, 0)
         outputs = self.filters[0] * self.filters[1]
-        added = None if bias is None else pointer(np.ascontiguousarray(bias), (outputs,))
+        added = None if bias is None else pointer(contiguous(bias), (outputs,))
         weights = _described(filters, self.filters)
         run(self.kernel, self.window, pointer(x, self.input), weights, added, out)
 
     def gradient(self, x: Array, g: Array, filters: Array) -> None:
         """Write the gradient for the weights into `filters`."""
-        wide = np.empty(self.filters, FLOAT) if self.pixels > 1 else filters
+        wide = empty(self.filters, x) if self.pixels > 1 else filters
         arrays = pointer(x, self.input), pointer(g, self.output)
         run(f"{self.kernel}_gradient", self.window, *arrays, _described(wide, self.filters))
         if self.pixels > 1:
-            filters[0] = narrowed_gradient(wide[0], self.pixels, self.stride)
+            write(filters[0], narrowed_gradient(wide[0], self.pixels, self.stride))
 
 
 _cached_call = functools.lru_cache(maxsize=512)(_Call)
@@ -78,6 +86,9 @@ _cached_call = functools.lru_cache(maxsize=512)(_Call)
 
 def _call_for(axes: Axes, images: int, filters: Array, scatter: Shape | None = None) -> _Call:
     return _cached_call(axes, images, filters.shape[:3], scatter, vector_lanes())
+
+
+replaces(convolution.held)(convolution.held.__wrapped__)  # type: ignore[attr-defined]
 
 
 @replaces(convolution.convolve)
@@ -95,11 +106,13 @@ def _filtered(x: Array, filters: Array, axes: Axes, bias: Array | None) -> Array
 @replaces(convolution.transpose)
 def _transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     filters = _by_group(weight, groups)
-    if all(axis.taps == axis.stride == 1 and not axis.start for axis in axes):
-        require(sizes(axes) == counts(axes))
+    if all(axis.taps == axis.stride == 1 and not axis.start for axis in axes) and sizes(
+        axes
+    ) == counts(axes):
         return _filtered(g, filters.swapaxes(1, 2), axes, None)  # Its own kind of convolution.
-    # Otherwise the reference cuts it into phases, which come back to `_fill_phases`.
-    require(window := _adding_windows(axes, len(g), filters.shape[:3]))
+    if not (window := _adding_windows(axes, len(g), filters.shape[:3])):
+        require(len(axes) <= 2 and convolution.suits_phases(axes))
+        return convolution.transpose_by_phases(g, weight, axes, groups)  # With `_fill_phases`.
     gradient = pointer(channels_last(g), (len(g), *counts(axes), len(weight)))
     out, taps = empty((len(g), *sizes(axes), weight.shape[1]), g), (axis.taps for axis in axes)
     described = _described(filters, (*filters.shape[:3], *taps))
@@ -166,5 +179,5 @@ def _described(filters: Array, shape: Shape) -> Any:
 
 def _by_group(weight: Array, groups: int) -> Array:
     """A view of (O, C / groups, *taps) as (groups, O / groups, C / groups, *taps)."""
-    require(type(weight) is np.ndarray and weight.dtype == FLOAT and weight.size)
+    require(is_array(weight) and weight.dtype == FLOAT and weight.size)
     return weight.reshape(groups, -1, *weight.shape[1:])

@@ -9,7 +9,6 @@ from nplayers.native.geometry import Size
 from .. import dense, samples
 from ..buffers import empty
 from ..layout import contiguous
-from . import strided as strided
 from .calling import (
     DOUBLE,
     FLOAT,

@@ -50,6 +50,15 @@ def _pass_between(x: Array, g: Array, low: float, high: float) -> Array:
     return _map("pass_between", [x, g], low, high)
 
 
+@replaces(pointwise.sign)
+def _sign(x: Array) -> Array:
+    return backend.compute(_signs, x)
+
+
+def _signs(x: Array) -> Array:
+    return (x >= 0).astype(x.dtype) * 2 - 1
+
+
 @replaces(pointwise.evaluate)
 def _evaluate(x: Array, function: Function, parameter: float) -> Array:
     if function not in FUNCTION_KERNELS:

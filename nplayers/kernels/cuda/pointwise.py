@@ -8,7 +8,7 @@ import numpy as np
 from nplayers.autograd import updates
 from nplayers.autograd.backend import Array
 
-from .. import pointwise
+from .. import random
 from ..buffers import empty
 from .launching import BLOCK, launch, replaces, structure
 
@@ -16,8 +16,8 @@ from .launching import BLOCK, launch, replaces, structure
 _PARAMETER, _PARAMETER_FIELDS, _MOST_PARAMETERS = "5P2i", 7, 80
 
 
-@replaces(pointwise.dropout_factors)
-def _dropout_factors(x: Array, p: float, first: int, keys: list[int]) -> Array:
+@replaces(random.dropout_factors)
+def _dropout_factors(x: Array, p: float, first: int, keys: Array) -> Array:
     out, words = empty(x.shape, x), map(np.uint32, (first, *keys, p * 2**32))
     launch("dropout_factors", x.size, x, x.size, *words, 1.0 - p, out)
     return out

@@ -20,7 +20,7 @@ typedef struct {
     isize width, each, tasks; /* The floats in a row and in a task. */
     affine by;                /* These and the next are spread into rows. */
     const float *mean, *from_x, *constant;
-    const float *x, *g;
+    const float *x, *g, *addend;
     float *out;
     double *partial;          /* (tasks, TOTALS, channels) */
 } channelwise;
@@ -149,12 +149,15 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \
     }
 
-INLINE void apply_affine(const channelwise *c, isize start, isize count, float *out, const int kind)
+INLINE void apply_affine(const channelwise *c, isize start, isize count, const int adds,
+                         const int kind)
 {
     const affine by = c->by;
-    const float *x = c->x + start;
+    const float *x = c->x + start, *addend = c->addend;
+    float *out = c->out;
     INDEPENDENT for (isize j = 0; j < count; j++) {
         float y = by.scale[j] * x[j] + by.shift[j];
+        if (adds) y += addend[start + j];
         if (kind == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
         if (kind == LEAK) {
             float leaked = y * by.slope[j];
@@ -167,16 +170,18 @@ INLINE void apply_affine(const channelwise *c, isize start, isize count, float *
 static void affine_task(const void *job, isize task, float *scratch UNUSED)
 {
     const channelwise *c = job;
-    BY_ACTIVATION(c, task, apply_affine, c->out)
+    if (c->addend) BY_ACTIVATION(c, task, apply_affine, 1)
+    else BY_ACTIVATION(c, task, apply_affine, 0)
 }
 
+/* The `addend`, which may be NULL, comes before the activation. */
 EXPORT void scale_shift(resources *call, const layout *shape, const float *x, const affine *by,
-                        float *out)
+                        const float *addend, float *out)
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 3 * c.width);
     if (!reserved(call, 0)) return;
-    c.out = out;
+    c.addend = addend, c.out = out;
     spread_affine(&c, by, rows);
     share(call, affine_task, &c, c.tasks);
 }
