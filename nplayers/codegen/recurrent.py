@@ -11,7 +11,7 @@ from .schedule import Schedule, Struct, View, Word
 
 # The steps whose inputs are multiplied together, and so share one reading of the weights. More
 # would push the state's weights from the cache; a microcontroller has memory for only a few.
-_BLOCK, _COMPACT_BLOCK = 12, 4
+_BLOCK, _COMPACT_BLOCK = 24, 4
 
 
 @emit.register

@@ -46,7 +46,8 @@ INLINE isize odd_panels(isize count) { return round_up(count, PANEL) | PANEL; }
 static recurrence recurrence_of(recurrence r)
 {
     const recurrent_sizes n = r.n;
-    r.group = n.samples <= 8 ? 4 : n.samples <= 64 ? 8 : 16;
+    /* Larger groups multiply up to a fifth faster, and smaller ones suit more threads. */
+    r.group = n.samples <= 8 ? 4 : n.samples <= 16 ? 8 : n.samples <= 24 ? 12 : 16;
     r.plane = round_up(n.hidden, PANEL), r.depth = n.features + 1 + n.hidden;
     r.row = odd_panels(n.features + 1 + r.plane), r.sums = odd_panels(4 * r.plane);
     r.y_sample = ((n.sequence ? n.steps : 1) + (n.gates == 4)) * n.hidden;
@@ -183,6 +184,8 @@ EXPORT void recur_forward(resources *call, const recurrent_sizes *sizes, const r
                           float *y, float *saved)
 {
     recurrence r = recurrence_of((recurrence){.n = *sizes, .in = *in, .y = y, .saved = saved});
+    /* Nothing here is summed over samples, so the groups may follow the number of threads. */
+    r.group = least(r.group, round_up(parts_of(r.n.samples, most(call->threads, 1)), 4));
     r.packed = reserve(call, 4 * r.plane * r.depth);
     if (!reserved(call, r.group * (r.row + r.sums + r.plane) + 5 * r.plane)) return;
     share(call, pack_recurrent_task, &r, 4 * r.plane / PANEL);

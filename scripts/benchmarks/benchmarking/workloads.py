@@ -17,7 +17,7 @@ from nplayers import kernels
 from nplayers.artifact import load
 from nplayers.autograd.backend import Array, resolve_device, to_device, to_host
 from nplayers.autograd.optim import Adam
-from nplayers.layers import cross_entropy, from_config, training_step
+from nplayers.layers import Module, cross_entropy, from_config, training_step
 
 Call = Callable[[], Any]
 
@@ -98,11 +98,16 @@ class NplayersStep(_Nplayers):
     labels: Array
     engine: str = "numpy"
 
+    def model(self) -> Module:
+        """The network, with its weights."""
+        model = from_config(self.config)
+        model.load_state_dict(self.state)
+        return model
+
     def prepare(self) -> Call:
         kernels.set_engine(self.engine)
         kernels.set_num_threads(self.threads or kernels.get_num_threads())
-        model = from_config(self.config)
-        model.load_state_dict(self.state)
+        model = self.model()
         optimizer = Adam(model.to(self.device).train().parameters())
         inputs, steps = to_device(self.inputs, self.device), itertools.count()
 
