@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .anomalies import anomaly_splits, normal_names
 from .archives import is_archive, unpack
 from .arrays import read_npz
 from .classes import change_task, matched
@@ -87,7 +88,8 @@ def load(
         resize: What becomes of images of other proportions: "crop", "pad" or "stretch".
         white: The value of white in image files of more than 8 bits, such as 1023.
         task: "classification", "multilabel" or "regression". By default classification, unless
-            a .ts file or the table of `like` says otherwise.
+            a .ts file or the table of `like` says otherwise. With "anomaly" there need be no
+            labels; if there are, "train" has only the classes that the option `normal` names.
         like: An artifact, a checkpoint or a data set, whose preprocessing and classes to follow.
         options: `labels` ("fine" or "coarse") for cifar100, and "folders" for a folder of yours;
             `skip_unreadable` for folder, audio and tiny-imagenet; `test_size` and `split_by` for
@@ -105,14 +107,37 @@ def splits_of(
     """`load` as a function of the split. A table that several splits share is parsed once."""
     if name not in _READERS:
         raise ValueError(f"unknown data set {name!r}: choose from {', '.join(NAMES)}")
-    if task is not None:
-        check_task(task)
+    normal = options.pop("normal", None)
+    if task != "anomaly":
+        if normal is not None:
+            raise ValueError("--normal is for a detector: add --task anomaly")
+        check_task(task or "classification")
+        return _splits_of(name, root, task, like, options)
+    if name not in OWN_DATA or name == "folder":
+        raise ValueError(
+            "a detector of anomalies takes rows, signals or sound: for images, train a classifier"
+        )
+    # With "anomaly", a reader does not insist on labels.
+    names, test_size = normal_names(normal), options.get("test_size", 0.2)
+    task = "classification" if names or name == "npz" else "anomaly"
+    read = _splits_of(name, root, task, like, options | {"test_size": 0}, names)
+    return anomaly_splits(read, names, test_size, like is not None)
+
+
+def _splits_of(
+    name: str,
+    root: Root,
+    task: str | None,
+    like: Trained | None,
+    options: dict[str, Any],
+    normal: Sequence[str] = (),
+) -> Callable[[str], Dataset]:
     asked = Framing(**{field.name: options.pop(field.name, None) for field in fields(Framing)})
     framing = asked if like is None else asked.following(like.input_shape, like.preprocessing)
     is_log = name == "table" and are_recordings(root, options, like)
     reader = sensor_splits if is_log else _READERS[name]
     takes = inspect.signature(reader).parameters
-    supplied = {"framing": framing, "task": task, "like": like}
+    supplied = {"framing": framing, "task": task, "like": like, "normal": normal}
     known = [key for key in takes if key not in ("root", "split", *supplied)]
     if unknown := [key for key in options if options[key] is not None and key not in known]:
         raise ValueError(
@@ -134,8 +159,8 @@ def splits_of(
             dataset = _framed(dataset, framing)
         if name not in OWN_DATA:
             dataset.split_by = BY_POSITION
-        if task is not None and task != dataset.task:
-            change_task(dataset, task)
+        if task not in (None, "anomaly", dataset.task):
+            change_task(dataset, str(task))
         return dataset if like is None else _as_trained(dataset, like)
 
     return load_split

@@ -12,6 +12,9 @@ from .dataset import Dataset
 from .paths import spelling
 from .statistics import listed
 
+NORMAL = "normal"
+"""The one class of samples that have no labels, from which only a detector can learn."""
+
 
 def change_task(dataset: Dataset, task: str) -> None:
     """Turn classes into sets of one label, or into the numbers that their names are."""

@@ -70,6 +70,15 @@ def is_held_out(data: Dataset) -> bool:
     return _HELD_OUT in data.name
 
 
+def split_kind(train: Dataset, test: Dataset | None) -> str | None:
+    """What kept the test set apart: a column, "random", "time", or "given" by the data itself."""
+    if test is not None and not is_held_out(test):
+        return "given"
+    if train.groups is None and train.spans is not None:
+        return "time"
+    return "random" if train.split_by in (None, BY_POSITION) else train.split_by
+
+
 def balanced_split(dataset: Data, size: float, seed: int = 0) -> tuple[Dataset, Dataset]:
     """Split into `(train, validation)` without a leak, and with the classes in proportion.
 
@@ -275,7 +284,7 @@ def _split_windows(spans: NDArray[np.intp], strata: NDArray[Any], size: int) -> 
     latest_first = np.argsort(-spans[:, 0], kind="stable")
     for each in (np.zeros_like(strata), strata):
         held_out = _first_of_each(each, latest_first, size)
-        kept = _clear_of(spans, held_out)
+        kept = clear_of(spans, held_out)
         if set(strata[kept].tolist()) == set(strata[held_out].tolist()) == set(strata.tolist()):
             break
     if not kept.any():
@@ -299,10 +308,10 @@ def _split_recordings(
                 held_out |= units == unit
     ends = _first_of_each(strata, np.argsort(-spans[:, 0], kind="stable"), size)
     held_out |= ends & ~np.isin(strata, strata[held_out])
-    return _clear_of(spans, held_out), held_out
+    return clear_of(spans, held_out), held_out
 
 
-def _clear_of(spans: NDArray[np.intp], held_out: Mask) -> Mask:
+def clear_of(spans: NDArray[np.intp], held_out: Mask) -> Mask:
     """The windows that share no step with one that is held out."""
     starts, ends = np.sort(spans[held_out], axis=0).T
     # A window is clear if every held-out one that starts before its end has ended by its start.

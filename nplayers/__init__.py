@@ -128,7 +128,7 @@ from nplayers.layers import (
 from nplayers.onnx import from_onnx
 from nplayers.quantization import quantize
 from nplayers.tracing import TraceError
-from nplayers.training import evaluate, fit, load_checkpoint, save_checkpoint
+from nplayers.training import evaluate, fit, fit_detector, load_checkpoint, save_checkpoint
 from nplayers.version import __version__
 
 __all__ = [
@@ -235,6 +235,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "fit_detector",
     "fold",
     "from_config",
     "from_onnx",

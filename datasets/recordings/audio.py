@@ -5,12 +5,14 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..anomalies import are_named
 from ..archives import cached, file_state
 from ..dataset import Dataset, Targets, Trained
 from ..folders.folder import Folder, home_of
@@ -113,6 +115,7 @@ def audio_splits(
     *,
     like: Trained | None = None,
     task: str | None = None,
+    normal: Sequence[str] = (),
     target: str | Sequence[str] = (),
     labels: str | None = None,
     split_by: str | None = None,
@@ -138,7 +141,11 @@ def audio_splits(
         raise ValueError(f"none of the {len(opened):,} recordings in {given} can be read")
     rows = np.flatnonzero([wav is not None for wav in opened])
     targets = found.targets._replace(labels=found.targets.labels[rows])
-    audio = trained or _settle(wavs, targets, sample_rate, duration, hop)
+    usual, own = wavs, targets
+    if normal:  # Anomalies have no say in a detector.
+        chosen = are_named(targets.labels, targets.names, normal)
+        usual, own = list(compress(wavs, chosen)), targets._replace(labels=targets.labels[chosen])
+    audio = trained or _settle(usual, own, sample_rate, duration, hop)
     audio = replace(audio, hop=hop or audio.hop)
     is_cut = np.full(len(wavs), audio.hop is not None)
     if targets.task == "classification":

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..anomalies import are_named
 from ..archives import is_archive
 from ..dataset import Dataset, Targets, Trained
 from ..folders.folder import Folder, home_of
@@ -76,6 +78,7 @@ def sensor_splits(
     *,
     like: Trained | None = None,
     task: str | None = None,
+    normal: Sequence[str] = (),
     target: str | Sequence[str] = (),
     labels: str | None = None,
     ignore: str | Sequence[str] = (),
@@ -102,7 +105,7 @@ def sensor_splits(
     choices = Choices(ignore, include, categorical, split_by)
     known = like.classes if like and like.classes else None
     readers: dict[tuple[str, ...], Callable[[str], Dataset]] = {}
-    template = _Reader(schema, Dialect(encoding, decimal, sheet), choices, known)
+    template = _Reader(schema, Dialect(encoding, decimal, sheet), choices, known, normal)
     folder = _folder(given, encoding)
     in_folder = folder and template.find(folder, as_names(target), labels)
 
@@ -135,6 +138,7 @@ class _Reader:
     dialect: Dialect
     choices: Choices
     classes: Sequence[str] | None
+    normal: Sequence[str]
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -261,9 +265,13 @@ class _Reader:
             schema.measure(Inputs(values, schema.categories or []))
         if schema.window:
             return
+        classes = len(targets.names) if targets.task == "classification" else 1
+        if self.normal:  # Anomalies have no say in a detector.
+            firsts = [p.first + p.stretch.rows[0] if is_inside else p.file for p in pieces]
+            chosen = are_named(targets.labels[firsts], targets.names, self.normal)
+            pieces, classes = list(compress(pieces, chosen)), len(self.normal)
         lengths = np.array([len(piece.stretch.rows) for piece in pieces])
         usual = float(np.median(lengths))
-        classes = len(targets.names) if targets.task == "classification" else 1
         is_whole = usual <= _MAX_WHOLE_ROWS and len(pieces) >= _MIN_WHOLE_PER_CLASS * classes
         if is_inside and is_whole:
             labels = (targets.labels[each.first + each.stretch.rows] for each in pieces)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..classes import NORMAL
 from ..dataset import Targets
 from ..paths import spelling
 from .cells import MISSING, TRUTHS, Column, clean_label, is_numeral, tidy_names, usual_spellings
@@ -81,6 +82,11 @@ class TargetReader:
             if not (gaps or text or self.task == "multilabel"):
                 raise ValueError(f"{columns[0].where(row)}: the label is missing")
             self._entries.append(_Entry([text], functools.partial(columns[0].where, row), False))
+
+    def add_unlabeled(self, rows: int) -> None:
+        """Add rows that have no label, all as normal samples."""
+        self._codes.append(np.full(rows, len(self._entries)))
+        self._entries.append(_Entry([NORMAL], str, False))
 
     def finish(self) -> tuple[Targets, NDArray[np.bool_]]:
         """All rows' targets in the order in which they were added, and which rows have one."""

@@ -27,7 +27,7 @@ from .columns import (
 from .labels import TargetReader
 from .rows import Dialect
 from .schema import Inputs, Schema, check_precision, learnable_categories, recoded, with_categories
-from .sheet import Sheet
+from .sheet import TARGET_NAMES, Sheet
 from .signals import (
     Signal,
     first_ts_steps,
@@ -226,9 +226,12 @@ class _Reader:
                 note = "no header: column 1 is the target, and the rest of a row a signal"
                 self.notes += [*sheet.notes, note]
                 return _Content(path, read_ucr(sheet, True, targets), Division(choices.split_by))
-            if not is_first and lacks_targets(sheet, schema):
+            if schema.task == "anomaly" and not schema.targets:
+                chosen = _label_column(sheet, choices)
+            elif not is_first and lacks_targets(sheet, schema):
                 return None
-            chosen = choose_targets(sheet, schema.targets, range(len(sheet.names)))
+            else:
+                chosen = choose_targets(sheet, schema.targets, range(len(sheet.names)))
             sheet.read()
         return self._table(sheet, chosen, targets)
 
@@ -255,12 +258,16 @@ class _Reader:
             stated = None
         roles = choose_roles(sheet, chosen, [stated], choices, inputs=inputs)
         rows = schema.settle(sheet, roles) if inputs is None else schema.read(sheet, inputs)
-        targets.add([sheet.columns[column] for column in chosen])
+        if chosen:
+            targets.add([sheet.columns[column] for column in chosen])
+        else:
+            targets.add_unlabeled(len(rows.values))
         if is_new:
             schema.decimal = sheet.numerals.decimal
             for column in chosen * (targets.task == "regression"):
                 check_precision(sheet.columns[column], sheet.columns[column].values())
-        self.notes += [*roles.notes, f"target: {', '.join(schema.targets[:20])}", *sheet.notes]
+        target = ", ".join(schema.targets[:20]) or "none"
+        self.notes += [*roles.notes, f"target: {target}", *sheet.notes]
         content = _Content(sheet.path, rows, division(sheet, roles, choices))
         if stated is not None and choices.split_by is None:
             self.notes.append(f"splits: {sheet.names[stated]}")
@@ -297,6 +304,13 @@ class _Reader:
         dataset.split_by, dataset.groups, dataset.times = content.division
         dataset.notes = self.notes
         return dataset
+
+
+def _label_column(sheet: Sheet, choices: Choices) -> list[int]:
+    """For a detector, the column whose name says that it has labels, unless the user says not."""
+    found = [column for name in TARGET_NAMES if name != "y" for column in sheet.matches(name)]
+    named = sheet.find_all([*choices.ignore, *choices.include, *choices.categorical])
+    return [column for column in found if column not in named][:1]
 
 
 def lacks_targets(sheet: Sheet, schema: Schema) -> bool:

@@ -72,6 +72,8 @@ def output_note(program: Program) -> str:
     """A sentence on what the outputs mean."""
     info, shape = program.trained_on, program.output_shape
     task, are_logits = info.task_for(shape), info.outputs == LOGITS
+    if task == "anomaly":
+        return f"It is a score of how unusual the sample is: {info.alarm_rule()}."
     if task == "regression":
         return "The outputs are the values that it predicts."
     score, threshold = ("logit", 0) if are_logits else ("probability", 0.5)

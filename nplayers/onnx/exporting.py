@@ -68,6 +68,8 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         "preprocessing": info.preprocessing,
         "input": feeding(program),
         "task": info.task,
+        "threshold": info.threshold,
+        "false_alarms": info.false_alarms,
     }
     model.doc_string = model.graph.input[0].doc_string = instructions(program)
     helper.set_model_props(model, {k: json.dumps(v) for k, v in metadata.items() if v is not None})

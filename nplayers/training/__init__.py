@@ -1,6 +1,8 @@
 """Training and evaluation: `fit`, checkpoints, whole runs, sweeps and data parallelism."""
 
 from .checkpoint import Checkpoint, load_checkpoint, read_checkpoint, save_checkpoint
+from .detection import AnomalyEvaluation
+from .detector import fit_detector
 from .evaluation import evaluate
 from .fitting import fit
 from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation
@@ -11,6 +13,7 @@ from .settings import Settings
 from .sweep import BestTrial, Search, run_sweep
 
 __all__ = [
+    "AnomalyEvaluation",
     "BestTrial",
     "Checkpoint",
     "Epoch",
@@ -23,6 +26,7 @@ __all__ = [
     "Settings",
     "evaluate",
     "fit",
+    "fit_detector",
     "load_checkpoint",
     "mpi_group",
     "read_checkpoint",

@@ -13,14 +13,17 @@ from nplayers.artifact.predicting import check_scale, fills_gaps
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, Dataset, batches
-from nplayers.datasets.classes import check_columns, is_numbered, matched
-from nplayers.datasets.statistics import chunks
+from nplayers.datasets.anomalies import are_normal, normal_of, with_normal
+from nplayers.datasets.classes import NORMAL, check_columns, is_numbered, matched
+from nplayers.datasets.dataset import as_dataset
+from nplayers.datasets.statistics import chunks, listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.layers import Module, ReSPro
 from nplayers.layers.module import evaluation_mode, graph_of, is_stock, preserved
 from nplayers.runtime import Graph
 from nplayers.runtime.primitive import as_floats
 
+from .detection import AnomalyEvaluation
 from .metrics import Scores
 from .objective import TASKS, LossFunction, Objective
 from .parallel import Group
@@ -45,14 +48,17 @@ def evaluate(
     loss: str | LossFunction | None = None,
     task: str | None = None,
     group: Group | None = None,
-) -> Scores:
+) -> Scores | AnomalyEvaluation:
     """Score a model or a folded program on a data set or an `(inputs, labels)` pair.
 
     The scores suit the task: a data set's own, or else the one that the model was trained for.
     Classes are matched by name, and uint8 inputs are divided by 255. A model runs in evaluation
     mode and is left in the mode it had. The ranks of a `group` share each batch, and all get the
-    whole result. `loss` and `task` are as for `fit`.
+    whole result. `loss` and `task` are as for `fit`. For a detector, the samples of any class but
+    its normal ones are anomalies.
     """
+    if ModelInfo.of(model).task == "anomaly":
+        return evaluate_detector(model, data)
     objective = Objective.of(data, loss, task, ModelInfo.of(model).task)
     dataset = _matched_to_model(model, data, objective)
     if len(dataset) == 0:
@@ -67,6 +73,25 @@ def evaluate(
             "weights, and the scale of the inputs"
         )
     return scores
+
+
+def evaluate_detector(model: Module | Program, data: Data) -> AnomalyEvaluation:
+    """`evaluate` for a detector. A data set that was loaded with `normal` keeps that choice."""
+    info = ModelInfo.of(model)
+    if has_frame(data) and info.columns:
+        data = frame_dataset(*data, like=info.preprocessing)
+    dataset = as_dataset(data)
+    check_columns(dataset, info.preprocessing)
+    dataset = with_normal(dataset, normal_of(dataset) or info.normal or NORMAL)
+    if not are_normal(dataset).any():
+        raise ValueError(
+            f"no sample of {dataset.name} is of the normal class, {listed(normal_of(dataset))}: "
+            "name the data's with --normal, or to score samples without comparing them, use predict"
+        )
+    check_gaps(model, dataset, "data")
+    scores = np.concatenate([outputs_of(model, chunk).numpy()[:, 0] for chunk in chunks(dataset)])
+    labels = dataset.labels, dataset.classes, len(normal_of(dataset))
+    return AnomalyEvaluation(scores.astype(float), info.threshold or 0.0, *labels, dataset.groups)
 
 
 def score(
@@ -92,12 +117,17 @@ def score(
 
 def numbered_for(model: Module | Program, data: Data) -> Dataset:
     """`data` as a data set of single classes, which have the model's class numbers."""
+    if ModelInfo.of(model).task == "anomaly":
+        check_classifier("anomaly")
     objective = Objective.of(data, None, None, ModelInfo.of(model).task)
-    if objective.task != "classification":
-        raise ValueError(
-            f"robustness is measured on a classifier, and the task is {objective.task}"
-        )
+    check_classifier(objective.task)
     return _matched_to_model(model, data, objective)
+
+
+def check_classifier(task: str | None) -> None:
+    """Refuse to measure the robustness of a model for another task."""
+    if task not in (None, "classification"):
+        raise ValueError(f"robustness is measured on a classifier, and the task is {task}")
 
 
 def _matched_to_model(model: Module | Program, data: Data, objective: Objective) -> Dataset:

@@ -40,7 +40,7 @@ class Evaluation:
     @property
     def interval(self) -> tuple[float, float]:
         """A 95% confidence interval of the accuracy, over the groups if there are any."""
-        return _wilson(self.labels == self.predicted, np.ones(len(self.labels)), self.groups)
+        return wilson(self.labels == self.predicted, np.ones(len(self.labels)), self.groups)
 
     @property
     def auc(self) -> float:
@@ -119,7 +119,7 @@ class MultilabelEvaluation:
     def interval(self) -> tuple[float, float]:
         """A 95% confidence interval of the F1 score, over the groups if there are any."""
         hits, given, true = self.sample_counts
-        return _wilson(2 * hits, given + true, self.groups)
+        return wilson(2 * hits, given + true, self.groups)
 
     @property
     def class_f1(self) -> Array:
@@ -247,7 +247,7 @@ def _ratio_of_sums(parts: Array, wholes: Array, groups: Array | None) -> tuple[f
     return value, math.sqrt(squares) / float(wholes.sum()), float(stdtrit(count - 1, 0.975)), count
 
 
-def _wilson(parts: Array, wholes: Array, groups: Array | None) -> tuple[float, float]:
+def wilson(parts: Array, wholes: Array, groups: Array | None) -> tuple[float, float]:
     """Wilson's interval of a fraction, for as many independent samples as its error implies."""
     value, error, t, count = _ratio_of_sums(parts, wholes, groups)
     size = min(value * (1 - value) / error**2, float(wholes.sum())) if error else count

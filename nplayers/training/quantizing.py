@@ -1,6 +1,7 @@
 """Quantizing a saved model on data files, and the report of what that changed."""
 
 import contextlib
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,12 +116,19 @@ def _unlabeled(path: Path, program: Program) -> Array:
 
 
 def _scores(source: Source, path: Path, *programs: Program) -> list[tuple[str, ...]]:
-    """A row with each program's score; none if there are no held-out samples that they can take."""
+    """Rows with each program's scores; none if there are no held-out samples that they can take."""
     try:
         source, data = load_split(source, programs[0], path)
-        metrics = [next(iter(evaluate(each, data).metrics.items())) for each in programs]
+        metrics = [evaluate(each, data).metrics for each in programs]
     except ValueError as error:
         notify(f"no score: {printable(str(error))}")
         return []
-    title = f"{metric_name(metrics[0][0])}, {len(data):,} of split {source.split}"
-    return [(title, *(worded(*metric).split()[-1] for metric in metrics))]
+    keys = list(metrics[0])[: None if programs[0].trained_on.task == "anomaly" else 1]
+    return [
+        (
+            f"{metric_name(key)}, {len(data):,} of split {source.split}",
+            *(worded(key, each[key]).split()[-1] for each in metrics),
+        )
+        for key in keys
+        if len(keys) == 1 or not math.isnan(metrics[0][key])
+    ]

@@ -221,11 +221,16 @@ def save_reports(metrics: dict[str, Any], history: History, out: Path) -> None:
     """Add the history to `metrics`, and write them and the learning curves into `out`."""
     metrics["history"] = [asdict(epoch) for epoch in history.epochs]
     metrics["step_losses"] = [float(f"{loss:.5g}") for loss in history.step_losses]
+    save_metrics(metrics, out)
+    if importlib.util.find_spec("matplotlib"):
+        history.plot(out / CURVES, "test" if metrics["validated_on_test"] else "validation")
+
+
+def save_metrics(metrics: Mapping[str, Any], out: Path) -> None:
+    """Write metrics.json into `out`."""
     # A line for each key: indenting would give each of thousands of losses its own.
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items()]
     save_text(out / METRICS, "{\n" + ",\n".join(lines) + "\n}", "metrics")
-    if importlib.util.find_spec("matplotlib"):
-        history.plot(out / CURVES, "test" if metrics["validated_on_test"] else "validation")
 
 
 def finite(value: float | None) -> float | None:
@@ -250,17 +255,21 @@ def introduction(facts: Mapping[str, Any]) -> str:
 
 
 def conclusion(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> str:
-    """The last lines: the score, the file and the time, and a command to go on with."""
+    """The score, and then the `last_lines`."""
+    scores = [*([_folds_line(metrics)] if metrics["cv"] else []), _score_line(metrics)]
+    return "\n".join([*map(printable, scores), *last_lines(metrics, artifact, data)])
+
+
+def last_lines(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> list[str]:
+    """The file and the time, and a command to go on with."""
     size = metrics["artifact_bytes"]
     written = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
     times = (_duration(metrics[key]) for key in ("training_seconds", "total_seconds"))
     lines = [
-        *([_folds_line(metrics)] if metrics["cv"] else []),
-        _score_line(metrics),
         "saved {} ({}); training took {}, and this whole run {}".format(artifact, written, *times),
         f"next: {shlex.join(['nplayers', *_next_command(metrics, artifact, data)])}",
     ]
-    return "\n".join(map(printable, lines))
+    return list(map(printable, lines))
 
 
 def _folds_line(metrics: Mapping[str, Any]) -> str:

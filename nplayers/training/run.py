@@ -18,7 +18,7 @@ from nplayers.autograd.backend import resolve_device
 from nplayers.datasets import Dataset, MissingSplit
 from nplayers.datasets.catalogue import OWN_DATA, splits_of
 from nplayers.datasets.classes import matched
-from nplayers.datasets.splits import BY_POSITION, folds, is_held_out
+from nplayers.datasets.splits import BY_POSITION, folds, is_held_out, split_kind
 from nplayers.datasets.statistics import (
     check_learnable,
     copies_of,
@@ -35,6 +35,7 @@ from nplayers.reports import name_outputs
 
 from . import report
 from .checkpoint import Checkpoint, load_model, model_of_run, read_checkpoint, refusing_inconsistent
+from .detector_run import run_detector
 from .evaluation import evaluate, spread_samples
 from .fitting import split_off, train_model, training_set
 from .metrics import baseline, worded
@@ -98,6 +99,10 @@ def run_experiment(
     with lock as saved, ExitStack() as cleanup:
         settled = _settle(settings, saved, out, resume, shown) if group.rank == 0 else None
         settings = cast(Settings, group.broadcast(settled))
+        if settings.is_detector:  # It takes seconds, so the other ranks only wait.
+            files = out / ARTIFACT, out / CHECKPOINT
+            found = run_detector(settings, *files, saved, test, shown) if group.rank == 0 else {}
+            return group.broadcast(found)
         with group.rank_zero_first():
             run = prepare(settings, test, saved or like, saved is not None)
         run = _without_copies(run, settings)
@@ -364,17 +369,12 @@ def _review_data(run: Prepared, settings: Settings, shown: Progress) -> None:
     splits = {"train": run.train, "validation": validation, "test": run.test}
     check_learnable(run.train)
     shown.say(datasets.describe(splits))
-    if settings.dataset == "table" and _split_by(run) == "random" and not run.train.split_by:
+    if (
+        settings.dataset == "table"
+        and split_kind(run.train, run.test) == "random"
+        and not run.train.split_by
+    ):
         shown.say("  split at random: if rows share a subject, name its column with --split-by")
-
-
-def _split_by(run: Prepared) -> str | None:
-    """What kept the test set apart: a column, "random", "time", or "given" by the data itself."""
-    if run.test is not None and not is_held_out(run.test):
-        return "given"
-    if run.train.groups is None and run.train.spans is not None:
-        return "time"
-    return "random" if run.train.split_by in (None, BY_POSITION) else run.train.split_by
 
 
 def _facts(run: Prepared, settings: Settings) -> dict[str, Any]:
@@ -385,7 +385,7 @@ def _facts(run: Prepared, settings: Settings) -> dict[str, Any]:
         "generated_data": run.train.generated,
         "parameters": sum(parameter.data.size for parameter in run.model.parameters()),
         "outputs": len(run.train.classes),
-        "split_by": _split_by(run),
+        "split_by": split_kind(run.train, run.test),
         "train_samples": len(run.train),
         "validation_samples": 0 if run.validation is None else len(run.validation),
         "validation_baseline": None if run.validation is None else baseline(run.validation),

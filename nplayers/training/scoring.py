@@ -24,6 +24,7 @@ from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, name_outputs, percent, relative, table
 
 from .checkpoint import Checkpoint, read_checkpoint
+from .detection import AnomalyEvaluation, report_detection
 from .evaluation import evaluate
 from .fingerprints import trained_on_already
 from .metrics import (
@@ -90,6 +91,8 @@ def load_split(
         options.pop("split_by", None)
     if task not in (None, "classification"):
         options["task"] = task
+    if record.normal:
+        options["normal"] = record.normal
     split, data = _find_split(dataset, source, options | {"like": like})
     found = replace(source, dataset=dataset, split=split)
     is_official = dataset not in OWN_DATA and record.dataset in (None, dataset)
@@ -185,10 +188,14 @@ def report_evaluation(
     program: Program, path: Path, source: Source, out: Path, batch_size: int = 128
 ) -> None:
     """Score the artifact that `path` holds, and report on it as `nplayers evaluate` does."""
-    files = Report(out, "evaluation", ["confusion"], [path])
+    info = program.trained_on
+    files = Report(out, "evaluation", ["scores" if info.task == "anomaly" else "confusion"], [path])
     files.paths()
     source, data = load_split(source, program, path)
     scores = evaluate(program, data, batch_size)
+    if isinstance(scores, AnomalyEvaluation):
+        report_detection(scores, info.false_alarms, data.name, source.split, files)
+        return
     counts, columns = _by_output(scores)
     classes = name_outputs(data.classes, len(counts) if counts is not None else 0)
     (key, value), *others = scores.metrics.items()

@@ -22,6 +22,8 @@ from .pretrained import FRAMING, PRETRAINED_MODEL, image_options, pretrained_mod
 StrPath = str | os.PathLike[str]
 
 DEFAULT_MODEL = "lenet-cl"
+DETECTOR = "mixture"
+"""The model of the task anomaly, which has no other."""
 PHOTOGRAPHS = ("cifar10", "cifar100", "tiny-imagenet")
 """The sets in which a horizontal flip is known to keep an image's class."""
 
@@ -81,8 +83,15 @@ DATA_OPTIONS = {
     ),
     "task": Option(
         "text",
-        "one class per sample, several labels, or numbers (default: what the data says)",
-        choices=tuple(TASKS),
+        "one class per sample, several labels, numbers, or whatever is unlike the normal samples "
+        "(default: what the data says)",
+        choices=(*TASKS, "anomaly"),
+        group="data",
+    ),
+    "normal": Option(
+        "columns",
+        "for --task anomaly, the classes to learn from (default: the data has no labels)",
+        "CLASS",
         group="data",
     ),
     "target": Option("columns", "the columns to predict", group="tables"),
@@ -186,6 +195,18 @@ class Settings(Recipe):
             in_sweep=False,
         ),
     ] = None
+    false_alarms: Annotated[
+        float | None,
+        Option(
+            "float",
+            "for --task anomaly, the fraction of normal samples to be flagged (default: 0.05)",
+            "RATE",
+            group="model",
+            for_fit=False,
+            free=True,
+            in_sweep=False,
+        ),
+    ] = None
     pretrained: Annotated[
         bool | str | None,
         Option(
@@ -242,12 +263,26 @@ class Settings(Recipe):
             raise ValueError(f"validation is a number, auto or test, not {self.validation!r}")
         if self.seed < 0:
             raise ValueError(f"the seed must be 0 or more; got {self.seed}")
+        if self.is_detector and (self.model != DETECTOR or self.pretrained or self.options):
+            raise ValueError(
+                "--task anomaly has one method, a Gaussian mixture over fixed features: leave out "
+                "--model, --option and --pretrained"
+            )
+        if not self.is_detector and (
+            self.false_alarms is not None or "normal" in self.data_options
+        ):
+            raise ValueError("--normal and --false-alarms are for a detector: add --task anomaly")
         if self.unfreeze and not self.pretrained:
             raise ValueError("unfreeze is for a pretrained network: add --pretrained")
         if self.pretrained and (self.options or not self.normalize):
             raise ValueError("pretrained weights fix the network's options and its normalization")
         if self.pretrained and self.dataset == "table":
             raise ValueError("a pretrained network takes images: for a table, use mlp or cnn-1d")
+
+    @property
+    def is_detector(self) -> bool:
+        """Whether the task is anomaly."""
+        return self.data_options.get("task") == "anomaly"
 
     @classmethod
     def from_recipe(cls, model: str | None = None, **changes: Any) -> Self:
@@ -257,6 +292,8 @@ class Settings(Recipe):
         preset takes its usual set. Without `model`, the samples pick the preset. A recipe flips
         only published sets of photographs.
         """
+        if changes.get("data_options", {}).get("task") == "anomaly":
+            return cls._for_detector(model, **changes)
         if model is not None and model not in PRESETS and ":" not in model:
             raise ValueError(
                 f"unknown model {model!r}: choose from {', '.join(PRESETS)}, or give "
@@ -286,6 +323,14 @@ class Settings(Recipe):
         defaults = asdict(replace(recipe, flip=recipe.flip and dataset in PHOTOGRAPHS))
         usual = cls(model=model, dataset=dataset, chosen=frozenset(chosen), **defaults)
         return usual.changed(**changes)
+
+    @classmethod
+    def _for_detector(cls, model: str | None, dataset: str | None = None, **changes: Any) -> Self:
+        if dataset is None and changes.get("data") is None:
+            raise ValueError("say which data has the normal samples, with --data PATH")
+        chosen = frozenset(() if dataset else ["dataset"])
+        dataset = dataset or datasets.detect(changes["data"])
+        return cls(model=model or DETECTOR, dataset=dataset, chosen=chosen, **changes)
 
     def continuing(self, saved: Mapping[str, Any]) -> Self:
         """A copy for going on with a run or a sweep, which keeps what was `chosen` at its start."""
@@ -342,7 +387,7 @@ class Settings(Recipe):
     def resumed(self, run: Path, **changes: Any) -> Self:
         """These stored settings of the folder `run`, with the `changes` of whoever resumes it."""
         # A file that could choose the code to run would be as unsafe as a pickle.
-        if self.model not in PRESETS and "model" not in changes:
+        if self.model not in (*PRESETS, DETECTOR) and "model" not in changes:
             file, colon, function = self.model.rpartition(":")
             name = f"{_found_again(file, run, file)}{colon}{function}"
             raise ValueError(f"to resume a model of your own, name it again: --model {name}")

@@ -86,6 +86,11 @@ def run_sweep(
     several processes to share the work. `storage` is a database URL; by default, out/study.db.
     """
     optuna, search, out = require("optuna", "sweep"), search or Search(), Path(out)
+    if settings.is_detector:
+        raise ValueError(
+            "a detector of anomalies has no optimizer or learning rate to search, and anomalies "
+            "must have no say in it: use nplayers train"
+        )
     if settings.validation in (0, "test"):
         raise ValueError("a sweep judges on a validation set, so validation cannot be 0 or test")
     if settings.epochs < search.min_epochs:

@@ -104,7 +104,8 @@ OTHERS = {
     **{"n_fft": 8, "power": 1, "pad_mode": "constant", "norm": "slaney", "mel_scale": "slaney"},
     **{"kernel_size": 2, "alpha": 3.0, "stride": 2, "mode": "bilinear"},
 }
-COMPOSITE = ("Sequential", "Residual", "Parallel", "ConformalLayers", "ResNet")
+DETECTOR = ("RowFeatures", "SignalFeatures", "SoundFeatures", "GaussianMixture")  # Not public.
+COMPOSITE = (*DETECTOR, "Sequential", "Residual", "Parallel", "ConformalLayers", "ResNet")
 
 
 def arguments_of(name):
