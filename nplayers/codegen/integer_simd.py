@@ -82,11 +82,12 @@ def _convolution(schedule: Schedule, x: View, layer: Layer, addend: View | None,
         scratch = _scratch(schedule, room + 8 * PANEL * len(places))
         schedule.call(_HEADER, "simd_direct", step, *arrays, scratch)
         return
-    planes = _winograd_planes(layer.weight, side)
-    tiles = _TILES if planes.nbytes <= _CACHED_BYTES else _MANY_TILES
+    planes = _winograd_planes(schedule, layer.weight, side)
+    assert planes
+    tiles = _TILES if planes.buffer.bytes <= _CACHED_BYTES else _MANY_TILES
     step, room = _step(layer, channels, len(places), side, tiles)
     transformed = (side + 2) ** 2 * tiles * (2 * round_up(channels, PANEL) + 4 * PANEL)
-    rest = _scratch(schedule, room + transformed), schedule.weights(planes, np.int16), side
+    rest = _scratch(schedule, room + transformed), planes, side
     schedule.call("inference/simd_winograd.h", "simd_winograd", step, *arrays, *rest)
 
 
@@ -106,11 +107,18 @@ def _winograd_side(layer: Layer) -> int:
     return min(costs, key=costs.__getitem__)
 
 
-def _winograd_planes(weight: Array, side: int) -> Array:
+def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | None:
     """G k Gᵀ, packed as simd_winograd.h takes it. No entry is beyond 12 · 12 · 127."""
-    g = np.array(_WINOGRAD[side][0])
-    planes = (g @ _padded(_padded(weight, 0, PANEL), 1, 4) @ g.T).astype(np.int16)
-    return planes.reshape(len(planes) // PANEL, PANEL, -1, 2, len(g) ** 2).transpose(0, 4, 2, 1, 3)
+    g, weight = np.array(_WINOGRAD[side][0]), _padded(_padded(weight, 0, PANEL), 1, 4)
+
+    def packed(planes: Array) -> Array:
+        panels, count = len(planes) // PANEL, planes[0, 0].size
+        pairs = planes.reshape(panels, PANEL, -1, 2, count).transpose(0, 4, 2, 1, 3)
+        return pairs.reshape(panels, count, -1)
+
+    if schedule.downloaded:
+        return schedule.transformed(np.kron(g, g), packed(weight), np.int16)
+    return schedule.weights(packed((g @ weight @ g.T).astype(np.int16)), np.int16)
 
 
 def _width(across: Axis, side: int) -> int:

@@ -26,7 +26,8 @@ _ALIGNMENT = 4 * PANEL
 class Buffer:
     """`size` numbers: of the workspace, or else `name`d, as the input and the weights are.
 
-    A `shared` buffer has several readers, so none may have its writer do more to it.
+    A `shared` buffer has several readers, so none may have its writer do more to it. Weights with
+    a `transform` are `transform @ content`, which is computed once, as the program loads.
     """
 
     size: int
@@ -34,6 +35,7 @@ class Buffer:
     content: Array | None = None
     shared: bool = False
     dtype: Any = np.float32
+    transform: Array | None = None
 
     @property
     def bytes(self) -> int:
@@ -170,11 +172,12 @@ def no_activation() -> list[Any]:
 class Schedule:
     """Calls in order, with the headers and the helper functions that they need.
 
-    A `compact` one keeps the weights as small as they are, where larger ones would be quicker.
+    A `compact` one keeps the weights as small as they are, where larger ones would be quicker. One
+    that is `downloaded` stores the small ones, and makes the larger ones as it loads.
     """
 
-    def __init__(self, compact: bool) -> None:
-        self.compact, self.int8_weights = compact, False
+    def __init__(self, compact: bool, downloaded: bool = False) -> None:
+        self.compact, self.downloaded, self.int8_weights = compact, downloaded, False
         self.calls: list[Call] = []
         self.headers: dict[str, None] = {"vector.h": None}
         self.functions: dict[str, str] = {}
@@ -199,7 +202,7 @@ class Schedule:
     @contextlib.contextmanager
     def storing_int8(self) -> Iterator[None]:
         """Meanwhile a float layer has no bias, and whole numbers for weights, to keep as bytes."""
-        self.int8_weights = True
+        self.int8_weights = self.compact
         yield
         self.int8_weights = False
 
@@ -223,6 +226,14 @@ class Schedule:
         with np.errstate(over="raise"):
             content = np.array(to_host(array), dtype, order="C")
         return View.of(Buffer(content.size, content=content, dtype=dtype), content.shape)
+
+    def transformed(self, transform: Array, stored: Array, dtype: Any = np.float32) -> View:
+        """The constant array `transform @ stored`, for a `downloaded` program to compute."""
+        shape = (len(stored), len(transform), stored.shape[2])
+        with np.errstate(over="raise"):
+            content = np.array(stored, np.float32, order="C")
+        buffer = Buffer(math.prod(shape), content=content, dtype=dtype, transform=transform)
+        return View.of(buffer, shape)
 
     def copy(self, source: View, target: View) -> None:
         """Copy between two views of the same sizes."""

@@ -55,6 +55,9 @@ _MOST_WORKSPACE_BYTES = (1 << 31) - 1
 # A group of samples shares one reading of a block's Q, but their workspaces should stay in a cache.
 _MOST_GROUP, _GROUP_BYTES = 16, 1 << 22
 
+# Fewer numbers than this save less as bytes than the call that widens them takes.
+_LEAST_NARROWED = 64
+
 _BATCH = """\
 const isize group_samples = {group}, workspace_bytes = {workspace_bytes};
 
@@ -170,8 +173,11 @@ class CSource:
             yield f"\n{macro}({function}, &of_{function})\n"
         if self._weights:
             yield f"\n{_ARRAY_MACROS}"
-        for name, buffer in self._arrays.values():
-            yield from _array_definition(name, buffer.content)
+        if self._schedule.downloaded:
+            yield from _expanded_arrays(self._arrays.values())
+        else:
+            for name, buffer in self._arrays.values():
+                yield from _array_definition(name, buffer.content)
         for struct, name in self._structs.items():
             yield f"\nstatic const {struct.type} {name} = {_literal(struct.fields)};"
         yield "\n\n"
@@ -197,11 +203,16 @@ class CSource:
 
 
 def generate(
-    graph: Graph, input_shape: Shape, compact: bool = False, raw: Raw | None = None
+    graph: Graph,
+    input_shape: Shape,
+    compact: bool = False,
+    raw: Raw | None = None,
+    downloaded: bool = False,
 ) -> CSource:
     """The C of a flat graph. Too large a one raises ValueError, at once.
 
-    With `raw`, it also gets `run_raw`, which takes that kind of sample.
+    With `raw`, it also gets `run_raw`, which takes that kind of sample. A `downloaded` program
+    stores fewer weights, and has a function `expand_weights` to call before its first run.
     """
     count = sum(a.size for stage, _ in graph.walk(input_shape) for a in stage.arrays())
     if count > MOST_WEIGHTS:
@@ -209,7 +220,9 @@ def generate(
             f"this model has {count:,} weights, over the limit of {MOST_WEIGHTS:,} for C: "
             "run the artifact as it is, or export it to ONNX"
         )
-    schedule, inputs = Schedule(compact), math.prod(input_shape)
+    schedule, inputs = Schedule(compact, downloaded), math.prod(input_shape)
+    if downloaded:
+        schedule.headers["inference/expanding.h"] = None
     x = View.of(Buffer(inputs, "input"), input_shape)
     image = Image.of(graph, input_shape) if raw == "pixels" else None
     if image and compact:
@@ -297,6 +310,29 @@ def _array_definition(name: str, content: Array) -> Iterator[str]:
         end = min(start + _WORDS_A_LINE * _LINES_A_PIECE, whole)
         yield _lines(words[start:end].reshape(-1, _WORDS_A_LINE))
     yield (_lines(words[None, whole:]) if whole < len(words) else "") + "};\n"
+
+
+def _expanded_arrays(arrays: Iterable[tuple[str, Buffer]]) -> Iterator[str]:
+    """The weights in their smallest form, and the function that makes what the kernels read."""
+    calls = []
+    for name, buffer in arrays:
+        stored: Array = buffer.content
+        transform = buffer.transform
+        is_large = stored.dtype == np.float32 and stored.size >= _LEAST_NARROWED
+        if is_large and (stored == stored.clip(-128, 127).round()).all():
+            stored = stored.astype(np.int8)
+            if transform is None:
+                transform, stored = np.ones((1, 1)), stored.reshape(1, 1, -1)
+        if transform is None:
+            yield from _array_definition(name, stored)
+            continue
+        yield from _array_definition(f"stored_{name}", stored)
+        yield from _array_definition(f"transform_{name}", transform.astype(np.float32))
+        yield f"\nEXPANDED({buffer.bytes}) {name};\n"
+        sizes = ", ".join(map(str, (len(transform), *stored.shape)))
+        arguments = f"transform_{name}.at, stored_{name}.at, {name}.at, {sizes}"
+        calls.append(f"expand_{stored.dtype}_to_{np.dtype(buffer.dtype)}({arguments});")
+    yield f"\nvoid expand_weights(void)\n{{\n{_indented(calls, 1)}}}\n"
 
 
 def _lines(words: Array) -> str:

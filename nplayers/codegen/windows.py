@@ -75,12 +75,14 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     side = 0 if schedule.compact else _winograd_side(sizes)
     method, window = geometry.choose_kernel(sizes, side, tasks=1)
     if method == "winograd":
-        kernel, packed = f"winograd_{side}_block", _winograd_planes(weight, side)
+        kernel, packed = f"winograd_{side}_block", _winograd_planes(schedule, weight, side)
     elif method == "depthwise":
-        kernel, packed = "depthwise_patch", _whole_panels(weight.reshape(outputs, -1).T)
+        kernel = "depthwise_patch"
+        packed = schedule.weights(_whole_panels(weight.reshape(outputs, -1).T))
     else:
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
-        kernel, packed = "direct_patch", _panels(by_group.reshape(groups, -1, outputs // groups))
+        kernel = "direct_patch"
+        packed = schedule.weights(_panels(by_group.reshape(groups, -1, outputs // groups)))
         window.scratch *= sizes.padded  # Without padding, inputs are read in place.
     schedule.headers[f"{method}.h"] = None
     x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
@@ -89,7 +91,7 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
         step=Struct("convolution", [_fields(window), side, then]),
         kernel=Word(kernel),
         source=x,
-        packed=schedule.weights(packed),
+        packed=packed,
         bias=schedule.weights(added),
         addend=None,
         out=out,
@@ -234,19 +236,25 @@ def _winograd_side(sizes: Geometry) -> int:
     return min(costs, key=costs.__getitem__)
 
 
-def _winograd_planes(weight: Array, side: int) -> Array:
+def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | None:
     """G k Gᵀ, packed as winograd.h takes it."""
     points = np.array([0, 1, -1] if side == 2 else [0, 0.625, -0.625, 1.5, -1.5])
     distances = (points[:, None] - points + np.eye(len(points))).prod(axis=1)
     if side == 2:
         distances = np.abs(distances)  # There the sign is in Bᵀ.
     g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
+
+    def packed(planes: Array) -> Array:
+        panels = _panels(planes.reshape(-1, weight.shape[1], len(weight)))
+        return np.pad(panels.reshape(len(panels), -1), [(0, 0), (0, PANEL)])
+
+    if schedule.downloaded:
+        return schedule.transformed(np.kron(g, g), packed(weight.transpose(2, 3, 1, 0))[None])
     planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
     for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
         first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
         planes = (first + second + third).swapaxes(0, 1)
-    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
-    return np.pad(_panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)])
+    return schedule.weights(packed(planes.swapaxes(0, 1).astype(np.float32)))
 
 
 def _panels(matrices: Array) -> Array:
