@@ -1,4 +1,4 @@
-"""Programs as ONNX models, and as a C file with its header, which need only libc and libm."""
+"""Programs as C with its header; and, from other packages, as ONNX, an ES module or a page."""
 
 import math
 import os
@@ -14,8 +14,9 @@ from nplayers.artifact.program import check_float32
 from nplayers.files import C_MARK, check_replaceable, writing
 from nplayers.onnx.exporting import to_onnx
 from nplayers.runtime.quantized import is_quantized
+from nplayers.web.exporting import to_html, to_mjs
 
-__all__ = ["to_c", "to_onnx"]
+__all__ = ["to_c", "to_html", "to_mjs", "to_onnx"]
 
 STACK_BYTES = 8192
 """More than the stack that an optimized build uses, on any target that has been tried."""

@@ -20,12 +20,17 @@ if sys.platform != "win32":
     import fcntl
 
 FileKind: TypeAlias = Literal[
-    "artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report", "text"
-]
+    "artifact", "checkpoint", "onnx", "c", "module", "page",
+    "plot", "predictions", "metrics", "report", "text",
+]  # fmt: skip
 _Test: TypeAlias = Callable[[Path], bool]
 
 C_MARK = "/* Written by nplayers."
 """How an exported C file or header starts."""
+JS_MARK = "// Written by nplayers."
+"""How an exported module and its declarations start."""
+HTML_MARK = "<!doctype html>\n<!-- Written by nplayers. -->"
+"""How an exported page starts."""
 PLOT_MARK = "Plotted by nplayers"
 """What a plot's metadata says, in the formats where Matplotlib does not sign it."""
 
@@ -165,6 +170,8 @@ _KINDS: dict[FileKind, tuple[str, _Test]] = {
     "checkpoint": ("a checkpoint", _is_stored("checkpoint")),
     "onnx": ("an ONNX export", _starts(r"(?s)\x08.\x12\x08nplayers")),
     "c": ("a C export", _starts(re.escape(C_MARK))),
+    "module": ("a JavaScript export", _starts(re.escape(JS_MARK))),
+    "page": ("an exported page", _starts(HTML_MARK.replace("\n", r"\s+"))),
     "plot": ("a plot", _is_plot),
     "predictions": (
         "a file of predictions",

@@ -115,7 +115,7 @@ def test_an_artifact_runs_however_the_package_is_installed(requirement, checkout
 
 def test_the_wheel_holds_the_whole_source_under_one_name(wheel, checkout):
     expected = {"nplayers/py.typed"}
-    for suffix in ("py", "c", "h", "cu"):
+    for suffix in ("py", "c", "h", "cu", "js", "mts", "css", "html"):
         sources = checkout.glob(f"nplayers/**/*.{suffix}")
         expected |= {file.relative_to(checkout).as_posix() for file in sources}
     for folder in ("autograd", "datasets"):

@@ -28,6 +28,7 @@ _FORMATS = """
     .ort .xml .param .ncnn .mnn .rknn .dlc .hef .nnef .caffemodel .pdmodel .pmml .npz .npy .pkl
     .pickle .joblib .mat .json .yaml .yml .txt .csv .xlsx .xls .ods .parquet .feather .zip .gz .tar
     .png .jpg .jpeg .pdf .html .py .js .wasm .h .cc .cpp .hpp .ino .rs .so .dll
+    .htm .mjs .cjs .ts .mts
 """
 
 

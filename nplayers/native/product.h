@@ -13,7 +13,11 @@
 #endif
 /* The rows of a tile. One vector gets eight, since fewer sums would wait for each other's
  * multiply-adds. A processor with no vectors has too few registers for more than four pointers. */
+#ifdef __wasm_simd128__ /* An engine keeps some registers for itself, and has no multiply-add. */
+#define HEIGHT(width) ((width) == 1 ? 8 : 4)
+#else
 #define HEIGHT(width) (LANES == 1 ? 4 : (width) == 1 ? 8 : (width) <= WIDEST ? 6 : 4)
+#endif
 /* The most rows and vectors of a tile, on any target. */
 #define TALLEST 8
 #define BROADEST 4

@@ -11,7 +11,10 @@ import nplayers as nl
 from nplayers import files
 from nplayers.artifact import hdf5
 
-KINDS = ("artifact", "checkpoint", "onnx", "c", "plot", "predictions", "metrics", "report")
+KINDS = (
+    *("artifact", "checkpoint", "onnx", "c", "module", "page"),
+    *("plot", "predictions", "metrics", "report"),
+)
 USERS_FILES = {
     "labels.csv": "label\ncat\ndog\n",
     "quoted.csv": '"file","label"\n"a.png","cat"\n',
@@ -21,6 +24,8 @@ USERS_FILES = {
     "list.json": '[\n{"file": "a.png", "label": 1}\n]',
     "metrics.json": '{"test_accuracy": 0.9, "model": "mine"}',
     "main.c": "/* Written by me. */\n",
+    "main.mjs": "// Written by me.\n",
+    "index.html": "<!doctype html>\n<title>Mine</title>\n",
     "theirs.onnx": "\x08\x09\x12\x07pytorch",
     "data.zip": "PK\x03\x04",
     "logo.svg": '<?xml version="1.0"?><svg/>',

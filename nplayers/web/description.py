@@ -1,0 +1,90 @@
+"""What the JavaScript must know of a program: how to make its samples, and name its outputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nplayers.artifact import Program
+from nplayers.artifact.info import LOGITS, ModelInfo
+from nplayers.artifact.predicting import Predictor, check_scale, fills_gaps
+from nplayers.datasets.classes import is_numbered
+from nplayers.datasets.images.preprocessing import is_picture, on_scale_of, preprocessing_for
+from nplayers.datasets.tables.schema import Schema
+
+# A row of more numbers than this, with no names, is sooner read from a file than typed.
+_MAX_UNNAMED_FIELDS = 32
+
+
+def describe(program: Program) -> dict[str, Any]:
+    """The constant `MODEL` of the JavaScript, as plain data.
+
+    At most one of `image`, `audio`, `columns` and `csv` is set, which says what the model reads.
+    """
+    info, shape = program.trained_on.shipped(), program.input_shape
+    gaps = np.full((1, *shape), np.nan, np.float32)
+    return {
+        "inputShape": shape,
+        "outputShape": program.output_shape,
+        "task": info.task_for(program.output_shape),
+        "outputKind": info.outputs or LOGITS,
+        "classes": info.classes or None,
+        "names": _output_names(program),
+        "threshold": info.threshold,
+        "falseAlarms": info.false_alarms,
+        "fillsGaps": len(shape) == 1 and fills_gaps(program.graph, gaps),
+        **dict.fromkeys(("image", "audio", "columns", "csv")),
+        **_reader(program, info),
+    }
+
+
+def _output_names(program: Program) -> list[str] | None:
+    """As `nplayers predict` names them. None if they are not one row of numbers."""
+    if len(program.output_shape) > 1:
+        return None
+    names, count = program.trained_on.classes, math.prod(program.output_shape)
+    names = names + [str(number) for number in range(len(names), count)]
+    if Predictor(program).task == "regression" and is_numbered(names):
+        return ["value"] if count == 1 else [f"value_{name}" for name in names]
+    return names
+
+
+def _reader(program: Program, info: ModelInfo) -> dict[str, Any]:
+    shape, schema = program.input_shape, Schema.stored_in(info.preprocessing)
+    if is_picture(shape):
+        return {"image": _image_recipe(program)}
+    if audio := (info.preprocessing or {}).get("audio"):
+        return {"audio": audio}
+    if len(shape) == 1 and (schema.columns or shape[0] <= _MAX_UNNAMED_FIELDS):
+        return {"columns": [_column(info, schema, place) for place in range(shape[0])]}
+    if len(shape) == 2 and (schema.columns or shape[0] > 1):
+        return {
+            "csv": {
+                "columns": schema.columns or [f"column {n + 1}" for n in range(shape[0])],
+                "hop": schema.hop or shape[1],
+                "width": schema.width,
+                # To a detector, values far from those of training are the very point.
+                "ranges": None if info.task == "anomaly" else schema.ranges,
+            }
+        }
+    return {"csv": {"columns": None}} if len(shape) in (1, 2) else {}
+
+
+def _image_recipe(program: Program) -> dict[str, Any]:
+    """Its preprocessing, with the value of white; or the `problem` that rules images out."""
+    pixels = on_scale_of(program.preprocessing, np.full((1, *program.input_shape), 255, np.uint8))
+    try:
+        check_scale(pixels, program.trained_on)
+    except ValueError as error:
+        return {"problem": str(error)}
+    return preprocessing_for(program) | {"brightest": 1 if pixels.dtype == np.uint8 else 255}
+
+
+def _column(info: ModelInfo, schema: Schema, place: int) -> dict[str, Any]:
+    categories = info.categories.get(place)
+    return {
+        "name": schema.columns[place] if schema.columns else f"column {place + 1}",
+        "categories": categories,
+        "range": schema.ranges[place] if schema.ranges and categories is None else None,
+        "unit": schema.units[place] if schema.units else "",
+    }

@@ -1,0 +1,129 @@
+// Answers as elements. Names only ever become text nodes, never markup.
+
+const SHOWN_CLASSES = 5;
+const SHOWN_STRETCHES = 500;
+
+/** An element with these properties and children, which may be strings. */
+export function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export function note(text) {
+  return element("p", { className: "note" }, text);
+}
+
+export function counted(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+export function figure(value, digits = 5) {
+  const isTiny = value !== 0 && Math.abs(value) < 1e-4;
+  if (isTiny || Math.abs(value) >= 1e15) return value.toExponential(2);
+  const whole = Math.abs(value).toFixed().length;
+  return value.toLocaleString("en", { maximumSignificantDigits: Math.max(digits, whole) });
+}
+
+/** The elements that show one answer. */
+export function answerView(answer) {
+  if (MODEL.task === "regression") {
+    return Object.entries(answer.values).map(([name, value]) =>
+      element("div", {}, note(name), verdict(figure(value))),
+    );
+  }
+  if (MODEL.task === "anomaly") {
+    const scale = Math.max(answer.score, MODEL.threshold) || 1;
+    const row = (name, value) => [name, value / scale, figure(value, 3)];
+    const rows = [row("Score", answer.score), row("Threshold", MODEL.threshold)];
+    return [verdict(answer.label, answer.label), bars(rows)];
+  }
+  const ranked = Object.entries(answer.probabilities).sort((a, b) => b[1] - a[1]);
+  const count = Math.max(SHOWN_CLASSES, MODEL.task === "multilabel" ? answer.label.length : 0);
+  const rows = ranked.slice(0, count).map(([name, p]) => [name, p, percent(p)]);
+  return [verdict(labelOf(answer)), bars(rows)];
+}
+
+/** The same for all the answers of a file. `place` puts a stretch of it into words. */
+export function answersView(answers, noun, place) {
+  if (answers.length === 1) return answerView(answers[0]);
+  const stretches = merged(answers);
+  const rows = stretches.slice(0, SHOWN_STRETCHES).map((stretch) => {
+    const { label, values } = stretch;
+    const [where, ...cells] = [place(stretch), ...(values ? [] : [label]), detailOf(stretch)];
+    const found = cells.map((cell) => element("td", {}, cell));
+    return element("tr", {}, element("td", { className: "figure" }, where), ...found);
+  });
+  const titles = {
+    classification: ["Class", "Probability"],
+    multilabel: ["Labels", "Count"],
+    regression: [MODEL.names.join("; ")],
+    anomaly: ["Verdict", "Top score"],
+  }[MODEL.task];
+  const head = element("tr", {}, ...["Where", ...titles].map((title) => element("th", {}, title)));
+  const list = element(
+    "details",
+    { open: stretches.length <= 8 || MODEL.task === "regression" },
+    element("summary", {}, `All ${counted(answers.length, noun)}, in order`),
+    element("table", {}, head, ...rows),
+  );
+  if (stretches.length > SHOWN_STRETCHES) {
+    list.append(note(`Only the first ${SHOWN_STRETCHES} lines are shown.`));
+  }
+  return MODEL.task === "regression" ? [list] : [...tally(answers, noun), list];
+}
+
+function tally(answers, noun) {
+  const counts = new Map();
+  for (const answer of answers) counts.set(labelOf(answer), (counts.get(labelOf(answer)) ?? 0) + 1);
+  const ranked = [...counts].sort((a, b) => b[1] - a[1]);
+  const shares = ranked.map(([name, count]) => [name, count / answers.length, counted(count, noun)]);
+  if (MODEL.task !== "anomaly") return [verdict(ranked[0][0]), bars(shares.slice(0, SHOWN_CLASSES))];
+  const usual = `About ${percent(MODEL.falseAlarms)} of normal ${noun}s also score above`;
+  const remark = note(`${usual} the threshold of ${figure(MODEL.threshold, 3)}.`);
+  return [verdict(ranked[0][0], ranked[0][0]), bars(shares), remark];
+}
+
+// Neighbors with the same label become one stretch.
+function merged(answers) {
+  const stretches = [];
+  for (const answer of answers) {
+    const { start, end, values } = answer;
+    const label = values ? null : labelOf(answer);
+    if (values || stretches.at(-1)?.label !== label) {
+      stretches.push({ start, label, values, answers: [] });
+    }
+    stretches.at(-1).end = end;
+    stretches.at(-1).answers.push(answer);
+  }
+  return stretches;
+}
+
+function detailOf({ label, values, answers }) {
+  if (values) return MODEL.names.map((name) => figure(values[name])).join("; ");
+  if (MODEL.task === "multilabel") return figure(answers.length);
+  if (MODEL.task === "anomaly") return figure(answers.reduce((a, b) => Math.max(a, b.score), 0), 3);
+  return percent(answers.reduce((sum, each) => sum + each.probabilities[label], 0) / answers.length);
+}
+
+function labelOf({ label }) {
+  return Array.isArray(label) ? label.toSorted().join(", ") || "(no label)" : label;
+}
+
+function verdict(text, kind = "") {
+  return element("p", { className: `verdict ${kind}`, dir: "auto" }, text);
+}
+
+function bars(rows) {
+  const items = rows.map(([name, fraction, text]) => {
+    const bar = element("div", {});
+    bar.style.width = `${100 * fraction}%`;
+    const value = element("span", { className: "figure" }, text);
+    return element("li", {}, element("span", {}, name), value, element("div", { className: "track" }, bar));
+  });
+  return element("ul", { className: "bars" }, ...items);
+}
+
+function percent(fraction) {
+  return `${(100 * fraction).toFixed(1)}%`;
+}
