@@ -1,12 +1,13 @@
 """One table as a sensor's log: its channels, its clock, and its unbroken stretches."""
 
 import contextlib
+import math
 import re
 import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ _CLOCK_WORDS = {
     *("t", "time", "timestamp", "timestamps", "ts", "datetime", "date", "epoch", "elapsed", "zeit"),
     *("seconds", "secs", "sec", "millis", "milliseconds", "ms", "micros", "microseconds", "ticks"),
 }
+_DAY = 86_400
 _TIME_OF_DAY = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 # The part of its changes in which a clock goes one way; a logger may write some rows late.
 _MIN_STEADINESS = 0.9
@@ -37,6 +39,9 @@ _MIN_ROWS = 16
 _PAUSE_STEPS = 10
 # Sorting moves a late row across few others. Two sessions on one clock it would interleave.
 _MAX_MOVES_PER_JUMP = 10
+_MIN_TAKES = 3
+# Sensors of one nominal rate differ by less than this factor.
+_MAX_RATE_RATIO = 1.5
 # In a first column with no name, whole numbers that last this many rows are subjects.
 _MIN_SUBJECT_ROWS = 50
 
@@ -59,6 +64,7 @@ class Log:
         values: (rows, channels), with NaN in the gaps until `stretches` has filled them.
         clock, times: The column that orders the rows, and its values.
         sources: For each column of subjects, sessions or ids, its value in each row.
+        takes: The number of each row's recording, where empty lines separate several.
     """
 
     path: Path
@@ -66,11 +72,13 @@ class Log:
     clock: Column | None
     times: NDArray[np.float64] | None
     sources: dict[str, NDArray[np.str_]]
+    takes: NDArray[np.intp] | None = None
 
     def stretches(self, window: int, splits: NDArray[np.str_] | None = None) -> list[Stretch]:
         """The rows that a window may span. Gaps that are shorter than one are filled."""
         codes = np.zeros(len(self.values), np.intp)
-        for names in [*self.sources.values(), *([] if splits is None else [splits])]:
+        apart: list[Any] = [*self.sources.values(), splits, self.takes]
+        for names in (each for each in apart if each is not None):
             own = np.unique(names, return_inverse=True)[1]
             codes = np.unique(codes * (own.max() + 1) + own, return_inverse=True)[1]
         order = np.argsort(codes, kind="stable")
@@ -79,6 +87,7 @@ class Log:
         found = []
         for source in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
             for session, rows in enumerate(_sessions(source, filled(times[source]))):
+                session += 0 if self.takes is None else int(self.takes[rows[0]])
                 pauses = _pauses(filled(times[rows]), window)
                 parts = (
                     part for each in np.split(rows, pauses) for part in self._fill(each, window)
@@ -88,6 +97,28 @@ class Log:
             channel = int(np.isnan(self.values).sum(axis=0).argmax()) + 1
             raise ValueError(f"{self.path} has no readings of channel {channel} beside the others")
         return found
+
+    def interval(self, rows: NDArray[np.intp]) -> float | None:
+        """The mean time from one of these rows to the next, if a clock tells."""
+        if self.times is None or len(rows) < _MIN_ROWS:
+            return None
+        interval = float(self.times[rows[-1]] - self.times[rows[0]]) / (len(rows) - 1)
+        # A coarse clock says little of the rate.
+        is_fine = len(np.unique(self.times[rows])) >= _MIN_ROWS
+        return interval if is_fine and interval > 0 else None
+
+    def check_interval(self, stretches: Sequence[Stretch], usual: float | None) -> None:
+        """Refuse a log that was sampled at another rate than the `usual`, in any unit of time."""
+        interval = self.interval(max((each.rows for each in stretches), key=len))
+        if self.clock is None or not (usual and interval):
+            return
+        ratio = interval / usual / 1000 ** round(math.log(interval / usual, 1000))
+        if not 1 / _MAX_RATE_RATIO <= ratio <= _MAX_RATE_RATIO:
+            raise ValueError(
+                f"{self.path} has a row every {interval:.3g} of {self.clock.name!r}, and the "
+                f"recordings in training every {usual:.3g}: resample it to their rate, or if it "
+                "has that rate, remove the column"
+            )
 
     def _fill(self, rows: NDArray[np.intp], window: int) -> list[NDArray[np.intp]]:
         """The parts of `rows` between gaps of a whole window, with their other gaps filled."""
@@ -179,8 +210,36 @@ def read_log(
     named = {sheet.names[c]: sheet.columns[c].categories() for c in sources}
     columns = {name: np.array(names)[codes] for name, (names, codes) in named.items()}
     if clock is None:
-        return Log(sheet.path, values, None, None, columns), notes
+        return Log(sheet.path, values, None, None, columns, _takes(sheet, schema.window)), notes
+    if is_new and not sources:
+        ignored = {*clocks, *sheet.find_all(choices.ignore)}
+        _refuse_turns(sheet, clocks[clock], [c for c in rest if c not in ignored])
     return Log(sheet.path, values, sheet.columns[clock], clocks[clock], columns), notes
+
+
+def _takes(sheet: Sheet, window: int | None) -> NDArray[np.intp] | None:
+    """Number the blocks between empty lines, if they have one length, as Arduino's gestures do."""
+    takes = np.cumsum(np.r_[0, np.diff(sheet.row_numbers) > 1])
+    sizes = np.bincount(takes).tolist()
+    size = statistics.mode(sizes)
+    is_even = sizes.count(size) >= max(_MIN_TAKES, 0.8 * len(sizes))
+    return takes if is_even and size >= max(_MIN_ROWS, window or 0) else None
+
+
+def _refuse_turns(sheet: Sheet, times: NDArray[np.float64], columns: Sequence[int]) -> None:
+    """Stop where each time has a row for each value of a column, which nothing calls a subject."""
+    moments = np.unique(times, return_inverse=True)[1]
+    if not _MIN_ROWS <= moments.max() <= len(times) * 2 // 3:
+        return
+    for column in columns:
+        names, codes = sheet.columns[column].coded()
+        is_key = len(np.unique(moments * len(names) + codes)) == len(times)
+        if is_key and len(names) <= 2 * len(times) / moments.max():
+            name = sheet.names[column]
+            raise ValueError(
+                f"{sheet.path} has a row for each {name!r} at each time, which windows would mix: "
+                f"give --split-by {name}, or if it is a channel, --include {name}"
+            )
 
 
 def _named(sheet: Sheet, name: str | None) -> Iterator[int]:
@@ -200,7 +259,8 @@ def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
         if all(map(_TIME_OF_DAY.fullmatch, first[:_MIN_ROWS])):
             cells, codes = column.coded()
             return np.array([_seconds(cell) for cell in cells])[codes]
-        return column.days(only_order=True) if are_dates(first[:_MIN_ROWS]) else None
+        days = column.days(only_order=True) if are_dates(first[:_MIN_ROWS]) else None
+        return None if days is None else days * _DAY
     if sheet.has_header and _CLOCK_WORDS.isdisjoint(name):
         return None
     values = column.values()

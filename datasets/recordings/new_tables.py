@@ -104,7 +104,8 @@ def of_log(log: Log, schema: Schema, shape: tuple[int, ...], size: int) -> Itera
     window = shape[1]
     if log.values.shape[1] != shape[0]:
         raise ValueError(_misfit(log.path, (log.values.shape[1], window), shape))
-    stretches = [each.rows for each in log.stretches(window)]
+    log.check_interval(found := log.stretches(window), schema.interval)
+    stretches = [each.rows for each in found]
     _check_length(max(map(len, stretches)), schema, window, str(log.path))
     kept = [rows for rows in stretches if not is_far_shorter(len(rows), schema.shortest or window)]
     if lost := len(log.values) - sum(map(len, kept)):

@@ -52,6 +52,7 @@ class Schema:
         length: The steps of a signal.
         window, hop: The rows in a window over a recording, and from one window to the next.
         shortest: The steps of the shortest signal or recording that was padded to a sample.
+        interval: The usual time from one row of a recording to the next, in its clock's unit.
         sources: The columns that the user named as saying whose a recording's rows are.
         file: The name of the training file.
         width: Its number of columns, if it has no header.
@@ -69,6 +70,7 @@ class Schema:
     window: int | None = None
     hop: int | None = None
     shortest: int | None = None
+    interval: float | None = None
     sources: list[str] = field(default_factory=list)
     file: str | None = None
     width: int | None = None
@@ -86,7 +88,7 @@ class Schema:
     def preprocessing(self) -> dict[str, Any]:
         """As JSON-ready data, for a data set and its artifact."""
         unused = ["categories", "width", "units", "smallest"] * (self.categories is None)
-        unused += [name for name in ("shortest", "sources") if not getattr(self, name)]
+        unused += [name for name in ("shortest", "interval", "sources") if not getattr(self, name)]
         return {"table": {key: value for key, value in asdict(self).items() if key not in unused}}
 
     def open(self, path: Path, dialect: Dialect) -> AbstractContextManager[Sheet]:

@@ -107,6 +107,9 @@ class Sheet(Table):
     Args:
         expected: Names that the header may hold, which tell it from data where it holds numbers.
         is_data: Tells a row of data from a title or a header. By default its cells do.
+
+    Attributes:
+        row_numbers: After `read`, the number of each row of data, as a spreadsheet shows it.
     """
 
     def __init__(
@@ -217,6 +220,8 @@ class Sheet(Table):
             by_column = zip(*(cells for _, cells in some), strict=False)
             for block, column in zip(blocks, by_column, strict=False):
                 block.append(packed(column))
+
+        self.row_numbers = np.frombuffer(numbers, np.int64)
 
         def place(column: int, row: int) -> str:
             name = column + 1 if column in self.unnamed else repr(self.names[column])

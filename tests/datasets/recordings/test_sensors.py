@@ -1,0 +1,184 @@
+"""Folders of sensor logs: their layouts, their samples and their splits."""
+
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+
+from nplayers.datasets import balanced_split, detect, load
+from nplayers.datasets.splits import folds
+from tests.support.recordings import origins, save_log, save_numbered
+from tests.support.tables import read, samples, trained_on
+
+
+def named(pattern, count=5):
+    return [pattern.format(label=label, n=n) for label in ("tap", "wave") for n in range(count)]
+
+
+def labels_by_file(data):
+    return {file: data.classes[n] for file, n in zip(origins(data), data.labels, strict=True)}
+
+
+def three_splits(folder, **options):
+    train, test = (load("table", folder, split, **options) for split in ("train", "test"))
+    return [*balanced_split(train, 0.2), test]
+
+
+EXPECTED = dict(enumerate(["tap"] * 5 + ["wave"] * 5))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{label}/{n}.csv",
+        "export/data/{label}/day{n}/log.TXT",
+        "{label}.{n}f.csv",
+        "training/{label}.{n}.json.csv",
+        "{label}_{n:02}.csv",
+        "recordings/{label} ({n}).csv",
+    ],
+)
+def test_each_short_recording_is_a_sample(pattern, tmp_path):
+    (save_numbered(tmp_path, named(pattern)) / "README.txt").write_text("Ten gestures, by hand")
+    assert detect(tmp_path) == "table"
+    data = read(tmp_path)
+    assert (data.sample_shape, data.columns, labels_by_file(data)) == (
+        (2, 20),
+        ["a", "b"],
+        EXPECTED,
+    )
+
+
+def test_an_archive_is_read_as_its_folder(tmp_path):
+    folder = save_numbered(tmp_path / "data", named("{label}/{n}.csv"))
+    assert labels_by_file(read(shutil.make_archive(tmp_path / "a", "zip", folder))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{split}ing/{label}.{n}.csv",
+        "{split}/{label}/{n}.csv",
+        "{label}/{split}/{n}.csv",
+        "{label}_{split}.csv",
+        "{label}/{split}.csv",
+    ],
+)
+def test_given_splits_hold(pattern, tmp_path):
+    cases = itertools.product(("train", "test"), ("tap", "wave"))
+    save_numbered(tmp_path, [pattern.format(split=s, label=label, n=1) for s, label in cases])
+    train, test = (load("table", tmp_path, split, window=10) for split in ("train", "test"))
+    assert labels_by_file(train) == {0: "tap", 1: "wave"}
+    assert labels_by_file(test) == {2: "tap", 3: "wave"}
+
+
+@pytest.mark.parametrize(
+    ("table", "files", "suffix"),
+    [
+        ("labels.csv", "{}.csv", ""),
+        ("gestures.csv", "{}.csv", ".csv"),
+        ("train.csv", "raw/{}.csv", ""),
+    ],
+)
+def test_a_table_of_labels_and_its_subjects(table, files, suffix, tmp_path):
+    save_numbered(tmp_path, [files.format(n) for n in range(10)])
+    who = [f"p{n % 5}" for n in range(10)]
+    columns = {"file": [f"{n}{suffix}" for n in range(10)], "kind": EXPECTED.values(), "who": who}
+    save_log(tmp_path / table, columns)
+    assert labels_by_file(read(tmp_path, target="kind")) == EXPECTED
+    parts = three_splits(tmp_path, target="kind", split_by="who", window=8)
+    assert sorted(len({who[file] for file in origins(part)}) for part in parts) == [1, 1, 3]
+    again = load("table", tmp_path, "test", like=trained_on(parts[0]), split_by="who")
+    np.testing.assert_array_equal(again.images, parts[2].images)
+
+
+@pytest.mark.parametrize(
+    "names", ["rec1.csv rec2.csv rec3.csv", "0_ann_1.csv 0_ann_2.csv 1_bo_1.csv 1_bo_2.csv"]
+)
+def test_names_that_may_be_no_labels_are_refused(names, tmp_path):
+    with pytest.raises(ValueError, match=r"no labels.*folder per class.*--task anomaly"):
+        read(save_numbered(tmp_path, names))
+
+
+@pytest.mark.parametrize("counts", [(1, 1), (2, 2), (1, 6), (6, 6)])
+def test_a_recording_stays_on_one_side_unless_its_class_has_no_other(counts, tmp_path):
+    names = [f"{c}.{n}.csv" for c, count in zip("pq", counts, strict=True) for n in range(count)]
+    parts = three_splits(save_numbered(tmp_path, names, 200), window=10)
+    rows = [{(a, b) for each in part.images for a, b in each.T.tolist()} for part in parts]
+    assert all(set(part.labels) == {0, 1} for part in parts)
+    assert all(one.isdisjoint(other) for one, other in itertools.combinations(rows, 2))
+    for file in set(origins(parts[2])) & set(origins(parts[0])):
+        assert counts[names[file].startswith("q")] == 1
+        steps = [[b for a, b in each if int(a) == file] for each in rows]
+        assert max(steps[0]) < min(steps[1]) <= max(steps[1]) < min(steps[2])
+    for train, test in folds(read(tmp_path, window=10), 2):
+        assert set(train.labels) == set(test.labels) == {0, 1}
+
+
+def test_long_recordings_get_windows_unasked(tmp_path):
+    data = read(save_numbered(tmp_path, "tap.csv wave.csv", 2000))
+    assert (data.sample_shape, labels_by_file(data)) == ((2, 128), {0: "tap", 1: "wave"})
+
+
+def test_recordings_of_about_one_length_are_padded_and_a_long_one_has_windows(tmp_path):
+    data = read(save_numbered(tmp_path / "data", named("{label}/{n}.csv"), [16, *[20] * 7, 24, 96]))
+    assert (data.sample_shape, origins(data)) == ((2, 24), [*range(9), *[9] * 7])
+    assert data.images[0, 1].tolist() == [min(step, 15) + 0.5 for step in range(24)]
+    np.testing.assert_array_equal(samples(tmp_path / "data/tap/0.csv", data)[0], data.images[:1])
+    with pytest.raises(ValueError, match=r"new\.csv has 7 steps, and is too short.*had 16"):
+        samples(save_numbered(tmp_path, "new.csv", 7) / "new.csv", data)
+
+
+def test_labels_and_subjects_may_be_columns_of_the_files(tmp_path):
+    for n in range(10):
+        columns = {
+            "subject": [n // 2] * 40,
+            "a": [n + 0.5] * 40,
+            "kind": ["sit"] * 20 + ["run"] * 20,
+        }
+        save_log(tmp_path / f"log{n}.csv", columns)
+    parts = three_splits(tmp_path, target="kind", window=10, hop=10)
+    assert (parts[0].columns, parts[0].split_by) == (["a"], "subject")
+    assert sorted(len({file // 2 for file in origins(part)}) for part in parts) == [1, 1, 3]
+    assert [parts[2].classes[n] for n in parts[2].labels[:4]] == ["sit", "sit", "run", "run"]
+    with pytest.raises(ValueError, match=r"--window.*give one table"):
+        read(tmp_path, target="kind")
+    with pytest.raises(ValueError, match="no column 'site'"):
+        read(tmp_path, target="kind", window=10, split_by="site")
+
+
+def test_a_column_that_numbers_the_folders_is_no_channel(tmp_path, rng):
+    for n, name in enumerate(named("{label}/{n}.csv")):
+        save_log(tmp_path / name, {"a": rng.normal(size=20), "gesture": [n // 5] * 20})
+    with pytest.raises(ValueError, match="gives the answer away.*--ignore gesture"):
+        read(tmp_path)
+    assert read(tmp_path, ignore="gesture").columns == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"time,a,b\n", "has a header and no rows"),
+        (b"time,a,c\n0,1,2\n1,2,3\n", "has no column 'b'"),
+        (b"1,2,3,4\n2,3,4,5\n", "has no column 'a'"),
+        (b"time,a,b\n0,1,\n1,2,\n", "has no readings of channel 2"),
+        (b"MATLAB 5.0 MAT-file" + bytes(range(256)), "is not a text file"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_recording_is_named(content, message, tmp_path):
+    data = read(save_numbered(tmp_path, named("{label}/{n}.csv")))
+    (tmp_path / "wave/bad.csv").write_bytes(content)
+    for attempt in (lambda: read(tmp_path), lambda: samples(tmp_path / "wave/bad.csv", data)):
+        with pytest.raises(ValueError, match=f"bad.csv {message}"):
+            attempt()
+
+
+def test_a_recording_shorter_than_a_window_is_never_lost_in_silence(tmp_path):
+    save_numbered(tmp_path, "a.1.csv a.2.csv b.1.csv", [40, 9, 20])
+    with pytest.warns(UserWarning, match=r"1 of 3 recordings are too short.*a\.2\.csv has 9 rows"):
+        read(tmp_path, window=10)
+    with pytest.raises(ValueError, match=r"b\.1\.csv has 20 rows, too few for --window 30"):
+        read(tmp_path, window=30)
