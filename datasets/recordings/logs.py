@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..paths import words
-from ..tables.cells import MISSING, Column, are_dates, is_numeral
+from ..tables.cells import MISSING, Column, are_dates, holds_numbers, is_numeral
 from ..tables.columns import Choices, choose_roles, names_id, names_subject
 from ..tables.schema import Schema, find_inputs
 from ..tables.sheet import Sheet
@@ -125,12 +125,12 @@ class Log:
         gaps = np.isnan(self.values[rows])
         if not gaps.any():
             return [rows]
-        lost = np.zeros(len(rows), bool)
+        is_blank = gaps.all(axis=1)  # Such rows at either end are no part of the recording.
+        lost = np.minimum.accumulate(is_blank) | np.minimum.accumulate(is_blank[::-1])[::-1]
         for channel, gap in enumerate(gaps.T):
             runs = np.cumsum(~gap)
             lost |= gap & (np.bincount(runs, gap)[runs] >= min(max(window, _MIN_ROWS), len(rows)))
-            if not gap.all():
-                self.values[rows, channel] = filled(self.values[rows, channel])
+            self.values[rows, channel] = filled(self.values[rows, channel])
         kept = np.flatnonzero(~lost)
         return np.split(rows[kept], np.flatnonzero(np.diff(kept) > 1) + 1) if len(kept) else []
 
@@ -162,7 +162,7 @@ def _sessions(rows: NDArray[np.intp], times: NDArray[np.float64]) -> list[NDArra
 def _pauses(times: NDArray[np.float64], window: int) -> NDArray[np.intp]:
     """The rows before which the logger stood still."""
     span, steps = max(window, _MIN_ROWS), np.diff(times)
-    if len(times) <= span or steps.max() <= _PAUSE_STEPS * steps.min():
+    if len(times) <= span or not steps.max() > _PAUSE_STEPS * steps.min():
         return np.zeros(0, np.intp)
     usual = np.quantile(times[span:] - times[:-span], 0.1)
     return np.flatnonzero(steps > max(usual, _PAUSE_STEPS * np.median(steps[steps > 0]))) + 1
@@ -255,7 +255,7 @@ def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
     column, name, first = sheet.columns[index], words(sheet.names[index]), sheet.first_cells(index)
     if not first:
         return None
-    if not is_numeral(first[0]):
+    if not holds_numbers(first[:_MIN_ROWS]):
         if all(map(_TIME_OF_DAY.fullmatch, first[:_MIN_ROWS])):
             cells, codes = column.coded()
             return np.array([_seconds(cell) for cell in cells])[codes]

@@ -195,7 +195,7 @@ def _values(numerals: Numerals, cells: list[str], place: str, skipped: int = 0) 
 
 def filled(values: NDArray[Any]) -> NDArray[Any]:
     """One channel, with each gap on the line between its neighbours."""
-    if (known := values == values).all():
+    if (known := values == values).all() or not known.any():
         return values
     return np.interp(np.arange(len(values)), np.flatnonzero(known), values[known])
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from nplayers.datasets.classes import is_numbered
+from nplayers.datasets.recordings.logs import Time
 from nplayers.datasets.unlabelled import Samples, read_samples
 from nplayers.files import printable, writing
 
@@ -30,13 +31,14 @@ class Answer(NamedTuple):
     """One sample's answer. `row` is its place, if its file holds several.
 
     `figures` has, by name, the likeliest classes' probabilities, every label's, the values, or a
-    detector's score and threshold.
+    detector's score and threshold. `time` is when it starts, in a longer recording.
     """
 
     file: str
     row: int | None
     task: str
     figures: list[tuple[str, float]]
+    time: Time = None
 
     @property
     def likely(self) -> list[tuple[str, float]]:
@@ -93,15 +95,23 @@ def _write_table(batches: Iterable[list[Answer]], out: TextIO) -> None:
     width = 0
     for batch in batches:
         names = [printable(p.file if p.row is None else f"{p.file}[{p.row}]") for p in batch]
+        names = [name + _worded_time(p) for name, p in zip(names, batch, strict=True)]
         width = max([width, *map(len, names)])
         for name, answer in zip(names, batch, strict=True):
             print(name.ljust(width), *answer.words(), sep="  ", file=out)
+
+
+def _worded_time(answer: Answer) -> str:
+    if (time := answer.time) is None:
+        return ""
+    return f" at {printable(time)}" if isinstance(time, str) else f" at {time:.15g}"
 
 
 def _write_json(batches: Iterable[list[Answer]], out: TextIO) -> None:
     opening = "["
     for answer in chain.from_iterable(batches):
         record = {"file": answer.file, "row": answer.row} | answer.members()
+        record |= {} if answer.time is None else {"time": answer.time}
         print(opening, json.dumps(record), sep="\n", end="", file=out)
         opening = ","
     print("\n]", file=out)
@@ -110,11 +120,15 @@ def _write_json(batches: Iterable[list[Answer]], out: TextIO) -> None:
 def _write_csv(batches: Iterable[list[Answer]], out: TextIO) -> None:
     # Quoted text stays in one cell also where the spreadsheet splits at semicolons.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    for count, answer in enumerate(chain.from_iterable(batches)):
-        cells = [("file", _as_text(answer.file)), ("row", answer.row), *answer.cells()]
-        if count == 0:
-            writer.writerow(title for title, _ in cells)
-        writer.writerow(cell for _, cell in cells)
+    has_times = None
+    for batch in batches:
+        for answer in batch:
+            cells = [("file", _as_text(answer.file)), ("row", answer.row), *answer.cells()]
+            if has_times is None:
+                has_times = any(each.time is not None for each in batch)
+                writer.writerow([title for title, _ in cells] + ["time"] * has_times)
+            time = _as_text(answer.time) if isinstance(answer.time, str) else answer.time
+            writer.writerow([cell for _, cell in cells] + [time] * has_times)
 
 
 def _as_text(cell: str) -> str:
@@ -159,17 +173,18 @@ def _answers(predictor: Predictor, samples: Samples, top: int | None) -> Iterato
     if task == "regression" and is_numbered(names):
         names = ["value"] if len(names) == 1 else [f"value_{name}" for name in names]
     rows = predictor(samples.inputs, lambda place: _origin(*samples.origins[place]))
-    for (path, row), values in zip(samples.origins, rows, strict=True):
+    times = samples.times or [None] * len(rows)
+    for (path, row), values, time in zip(samples.origins, rows, times, strict=True):
         file = os.fsencode(path).decode(errors="backslashreplace")
         if task == "anomaly":
             score = ("score", float(str(values[0])))
-            yield Answer(file, row, task, [score, ("threshold", predictor.threshold)])
+            yield Answer(file, row, task, [score, ("threshold", predictor.threshold)], time)
         elif task == "regression" or (task == "multilabel" and top is None):
             # By way of text, so that a float32 does not gain digits that it never had.
             figures = [float(str(value)) for value in values.ravel()]
-            yield Answer(file, row, task, list(zip(names, figures, strict=True)))
+            yield Answer(file, row, task, list(zip(names, figures, strict=True)), time)
         else:
-            yield Answer(file, row, "classification", predictor.ranked(values, top or 1))
+            yield Answer(file, row, "classification", predictor.ranked(values, top or 1), time)
 
 
 def _origin(path: str, row: int | None) -> str:

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from nplayers.datasets.images.preprocessing import (
     preprocessing_for,
     read_image,
 )
+from nplayers.datasets.recordings.logs import Time
 from nplayers.datasets.tables.frames import frame_rows, is_frame
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabelled import Samples, read_samples, recording_samples
 from nplayers.runtime.activations import Elementwise
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.joins import Multiply, Where
@@ -119,8 +120,35 @@ def _mostly_exceed(batch: Array, seen: float) -> bool:
     return bool((sizes > seen).sum() > max(1, np.count_nonzero(sizes) / 2))
 
 
-class Prediction(NamedTuple):
-    """The answer for one sample.
+class _Placed:
+    """Where in a recording a sample lies. These are attributes, and no part of an answer's tuple.
+
+    Attributes:
+        row: The sample's place in its file; for a window, its first row or step.
+        time: When a window starts: in seconds for sound, or else as the file's time column has it.
+    """
+
+    row: int | None = None
+    time: Time = None
+
+    def at(self, row: int | None, time: Time) -> Self:
+        """This answer, with its place."""
+        self.row, self.time = row, time
+        return self
+
+
+class _Classes(NamedTuple):
+    label: str | list[str]
+    probabilities: dict[str, float]
+
+
+class _Score(NamedTuple):
+    anomaly: bool
+    score: float
+
+
+class Prediction(_Classes, _Placed):
+    """The answer for one sample. That for a window also has its `row` and its `time`.
 
     Attributes:
         label: The likeliest class; where a sample has several labels, a list of those that are
@@ -128,15 +156,9 @@ class Prediction(NamedTuple):
         probabilities: Each class's, by name, likeliest first.
     """
 
-    label: str | list[str]
-    probabilities: dict[str, float]
 
-
-class Detection(NamedTuple):
+class Detection(_Score, _Placed):
     """A detector's answer for one sample: whether its score is above the threshold, and that."""
-
-    anomaly: bool
-    score: float
 
 
 class _Program(Trained, Protocol):
@@ -203,32 +225,44 @@ class Predictor:
 
 def predict(model: _Program, inputs: Any) -> list[Any]:
     """See `Program.predict`."""
-    predictor, rows = Predictor(model), list[Array]()
-    for batch in filter(len, _batches(model, inputs)):
-        rows.extend(predictor(batch, lambda place: f"sample {len(rows) + place}"))
-    if predictor.task == "anomaly":
-        return [Detection(row.item() > predictor.threshold, row.item()) for row in rows]
+    predictor, rows, places = Predictor(model), list[Array](), list[tuple[int | None, Time]]()
+    for batch, origins, times in _batches(model, inputs):
+        if len(batch):
+            rows.extend(predictor(batch, lambda place: f"sample {len(rows) + place}"))
+        firsts = [row for _, row in origins] or [None] * len(batch)
+        places += zip(firsts, times or [None] * len(batch), strict=True)
     if predictor.task == "regression":
         return [row.item() if row.size == 1 else row for row in rows]
-    found = [dict(predictor.ranked(row)) for row in rows]
+    return [_answer(predictor, row).at(*place) for row, place in zip(rows, places, strict=True)]
+
+
+def _answer(predictor: Predictor, scores: Array) -> Prediction | Detection:
+    if predictor.task == "anomaly":
+        return Detection(scores.item() > predictor.threshold, scores.item())
+    found = dict(predictor.ranked(scores))
     if predictor.task == "multilabel":
-        return [Prediction([k for k, p in each.items() if p > 0.5], each) for each in found]
-    return [Prediction(next(iter(each)), each) for each in found]
+        return Prediction([name for name, p in found.items() if p > 0.5], found)
+    return Prediction(next(iter(found)), found)
 
 
-def _batches(model: _Program, inputs: Any) -> Iterator[Array]:
+def _batches(model: _Program, inputs: Any) -> Iterator[Samples]:
     """The samples in one input or a list of them, in order."""
     if isinstance(inputs, str | os.PathLike):
-        yield from (each.inputs for each in read_samples([os.fspath(inputs)], model, _BATCH))
+        yield from read_samples([os.fspath(inputs)], model, _BATCH)
     elif is_frame(inputs):
-        yield _as_batch(model, frame_rows(inputs, model.preprocessing))
+        yield from _in_array(model, frame_rows(inputs, model.preprocessing))
     elif _is_encoded(inputs):
-        yield _image(model, inputs)
+        yield Samples(_image(model, inputs), [])
     elif isinstance(inputs, list | tuple) and not (inputs and _is_numbers(inputs[0])):
         for each in inputs:
             yield from _batches(model, each)
     else:
-        yield _as_batch(model, to_host(inputs))
+        yield from _in_array(model, to_host(inputs))
+
+
+def _in_array(model: _Program, array: Array) -> Iterable[Samples]:
+    windows = recording_samples(array, model, _BATCH, "the recording")
+    return [Samples(_as_batch(model, array), [])] if windows is None else windows
 
 
 def _is_encoded(value: Any) -> bool:

@@ -124,6 +124,7 @@ TEXT = lines([["a", "b", "label"], *zip(STEPS + 0.5, -STEPS / 4, LABELS, strict=
         TEXT.replace("\n", ";\n"),
         TEXT.replace("\n", ";\r\n").replace("sit;\r\n8.5", "sit;8.5").replace("run;", "run,;", 3),
         TEXT + "120.5,-3",
+        TEXT.replace("label\n", "label\n-,-,\n"),
         TEXT + "120.5,-30,",
         TEXT + "120.5,-30,ru",
         TEXT + "\0" * 200_000,
@@ -134,7 +135,7 @@ TEXT = lines([["a", "b", "label"], *zip(STEPS + 0.5, -STEPS / 4, LABELS, strict=
         ),
         TEXT.replace("\n5.5,", "\n,").replace("\n6.5,-1.5", "\nNaN,NA"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_loggers_leave_in_a_file_changes_no_sample(text, path):
     path.write_text(text, newline="")
