@@ -31,8 +31,9 @@ _ABOUT = {
     *(*LABEL_WORDS, *SPLIT_NAMES, "ground", "metadata", "meta", "index", "manifest", "list"),
     *("readme", "license", "licence", "notes", "info"),
 }
-_FILE_NAME = re.compile(rb"\w\.(csv|tsv|txt|xlsx)\b", re.IGNORECASE)
-_PEEKED_BYTES = 2048
+_FILE_NAME = re.compile(rb"[^\s,;]{1,80}\.(?:csv|tsv|txt|xlsx)\b", re.IGNORECASE)
+_NUMBER = re.compile(rb"[-+]?[\d.]+(e[-+]?\d+)?")
+_PEEKED_BYTES = 1024
 # With more names than this that each occur once, the names are no classes.
 _MAX_LONE_NAMES = 100
 
@@ -40,30 +41,24 @@ _MAX_LONE_NAMES = 100
 def log_files(home: Path) -> Media:
     """The tables under `home` that are recordings, and not about them.
 
-    Text files count if they are most of the files, or lie beside other recordings of a class.
+    A few text files among many of another format are notes.
     """
-    paths = list(find_files(home, (*_SHEETS, ".txt")))
-    others = {path for path in paths if _is_about_others(Path(path))}
-    # In wave/train.csv and tap/train.csv, the name is only that of the split.
-    names = Counter(Path(path).name for path in others)
-    others = {p for p in others if names[Path(p).name] == 1 or _is_never_data(Path(p))}
-    texts = sum(path.lower().endswith(".txt") for path in paths if path not in others)
-    suffixes = (*_SHEETS, ".txt") if 3 * texts >= len(paths) - len(others) else _SHEETS
+    heads = {path: _head(path) for path in find_files(home, (*_SHEETS, ".txt"))}
+    named = {path for path in heads if _ABOUT.issuperset(words(Path(path).stem) or ["-"])}
+    # A class may be called index or train. Its file starts as those of other classes do.
+    forms = {path: _NUMBER.sub(b"0", head.partition(b"\n")[0]) for path, head in heads.items()}
+    usual = {forms[path] for path in heads if path not in named}
+    splits = Counter(Path(path).name for path in named if Path(path).stem.lower() in SPLIT_NAMES)
+    others = {path for path in named if forms[path] not in usual and splits[Path(path).name] < 2}
+    others |= {path for path, head in heads.items() if len(set(_FILE_NAME.findall(head))) > 2}
+    texts = sum(path.lower().endswith(".txt") for path in heads if path not in others)
+    suffixes = (*_SHEETS, ".txt") if 3 * texts >= len(heads) - len(others) else _SHEETS
     return Media(suffixes, "recording", _WRAPPERS, frozenset(others))
 
 
-def _is_about_others(path: Path) -> bool:
-    name = words(path.stem)
-    return (bool(name) and _ABOUT.issuperset(name)) or _names_files(path)
-
-
-def _is_never_data(path: Path) -> bool:
-    return path.stem.lower() not in SPLIT_NAMES or _names_files(path)
-
-
-def _names_files(path: Path) -> bool:
-    with path.open("rb") as file:
-        return len(_FILE_NAME.findall(file.read(_PEEKED_BYTES))) > 2
+def _head(path: str) -> bytes:
+    with Path(path).open("rb") as file:
+        return file.read(_PEEKED_BYTES)
 
 
 def unlabelled(folder: Folder) -> Labelled:

@@ -19,6 +19,8 @@ from ..tables.signals import Signal, read_ts, read_ucr, starts_with_labels
 from .logs import Log, Time, read_log
 from .windows import covering_starts, is_far_shorter
 
+_UNNAMED = "the model does not know its columns' names"
+
 
 class Found(NamedTuple):
     """A batch; the row of data, from 0, at which each sample starts; and each window's time."""
@@ -32,7 +34,7 @@ def table_samples(path: Path, model: Trained, dialect: Dialect, size: int) -> It
     """The samples in a table, in batches of `size`."""
     schema, shape = Schema.stored_in(model.preprocessing), tuple(model.input_shape)
     if path.suffix.lower() == ".ts":
-        yield from of_signals(read_ts(path, dialect.encoding, None), path, schema, shape, size)
+        yield from _of_signals(read_ts(path, dialect.encoding, None), path, schema, shape, size)
         return
     with schema.open(path, dialect) as sheet:
         if len(shape) != 2:
@@ -42,34 +44,28 @@ def table_samples(path: Path, model: Trained, dialect: Dialect, size: int) -> It
         elif schema.columns is not None:
             yield from of_log(read_log(sheet, schema, Choices())[0], schema, shape, size)
         elif _runs_down(sheet, shape):
-            warn_of_order(path, "the model does not know its columns' names") if shape[0] > 1 else 0
+            if shape[0] > 1:
+                warn_of_order(path, _UNNAMED)
             yield from of_log(read_log(sheet, Schema(), Choices())[0], schema, shape, size)
+        elif shape[0] > 1:  # The table is one sample, as it stands.
+            yield from _of_signals([_rows(sheet, schema, None)], path, schema, shape, size)
+        elif sheet.has_header:
+            yield from _of_signals(list(_rows(sheet, schema, None)), path, schema, shape, size)
         else:
-            if sheet.has_header or (shape[0] > 1 and len(sheet.names) == shape[1]):
-                signals = _in_rows(_rows(sheet, schema, None), shape)
-            else:
-                signals = read_ucr(
-                    sheet, starts_with_labels(sheet, shape[1], model.classes or []), None
-                )
-            yield from of_signals(signals, path, schema, shape, size)
+            signals = read_ucr(
+                sheet, starts_with_labels(sheet, shape[1], model.classes or []), None
+            )
+            yield from _of_signals(signals, path, schema, shape, size)
 
 
 def _runs_down(sheet: Sheet, shape: tuple[int, ...]) -> bool:
-    """Whether a signal's steps are the rows, as in a log, which may have a clock or a label."""
-    channels, steps = shape
-    width, height = len(sheet.names), len(sheet.head)
-    if width == steps != channels:
-        return False
-    return (
-        channels <= width <= channels + 3 * sheet.has_header + 1
-        and 2 * width <= max(steps, 2)
-        and height > width
-    )
+    """Whether the rows are a signal's steps: the columns are about as many as its channels.
 
-
-def _in_rows(rows: NDArray[Any], shape: tuple[int, ...]) -> list[Signal]:
-    """A signal in each row, or for a model with several along its first axis, the whole table."""
-    return [rows] if shape[0] > 1 else list(rows)
+    Beside those, a log may have a clock, a subject and a label.
+    """
+    (channels, steps), width = shape, len(sheet.names)
+    is_nearer = abs(width - channels) < abs(width - steps) or width == channels
+    return is_nearer and width <= channels + 3 and len(sheet.head) > width
 
 
 def _rows(sheet: Sheet, schema: Schema, shape: tuple[int, ...] | None) -> NDArray[np.float32]:
@@ -91,7 +87,7 @@ def _rows(sheet: Sheet, schema: Schema, shape: tuple[int, ...] | None) -> NDArra
 def _unnamed_inputs(sheet: Sheet, count: int) -> list[int]:
     """The inputs of a model that was trained on arrays."""
     labels = [column for name in TARGET_NAMES for column in sheet.matches(name)]
-    warn_of_order(sheet.path, "the model does not know its columns' names")
+    warn_of_order(sheet.path, _UNNAMED)
     inputs = [column for column in range(len(sheet.names)) if column not in labels]
     if len(inputs) <= count:
         return inputs
@@ -127,7 +123,7 @@ def of_log(log: Log, schema: Schema, shape: tuple[int, ...], size: int) -> Itera
     return _batched(samples, firsts, log.time_of(firsts), window, size)
 
 
-def of_signals(
+def _of_signals(
     signals: list[Signal], path: Path, schema: Schema, shape: tuple[int, ...], size: int
 ) -> Iterator[Found]:
     """A sample for each signal. A longer one has several, whose times are their first steps."""

@@ -95,16 +95,15 @@ def _write_table(batches: Iterable[list[Answer]], out: TextIO) -> None:
     width = 0
     for batch in batches:
         names = [printable(p.file if p.row is None else f"{p.file}[{p.row}]") for p in batch]
-        names = [name + _worded_time(p) for name, p in zip(names, batch, strict=True)]
         width = max([width, *map(len, names)])
         for name, answer in zip(names, batch, strict=True):
-            print(name.ljust(width), *answer.words(), sep="  ", file=out)
+            print(name.ljust(width), *answer.words(), *_worded(answer.time), sep="  ", file=out)
 
 
-def _worded_time(answer: Answer) -> str:
-    if (time := answer.time) is None:
-        return ""
-    return f" at {printable(time)}" if isinstance(time, str) else f" at {time:.15g}"
+def _worded(time: Time) -> list[str]:
+    if time is None:
+        return []
+    return [f"at {printable(time)}" if isinstance(time, str) else f"at {time:.15g}"]
 
 
 def _write_json(batches: Iterable[list[Answer]], out: TextIO) -> None:
