@@ -96,9 +96,14 @@ KERNEL void merge_loops(loop *nest)
         statement;                                      \
     }
 
-/* One run of the depth: from index i of the rows of a, and from a `row` of b. */
+/* Memory that is wanted soon. A product leaves the bus idle, and fetches `step` bytes of it with
+ * each step of its depth. */
+typedef struct { uintptr_t next, step; } lookahead;
+
+/* One run of the depth: from index i of the rows of a, and from a `row` of b. `soon` may be NULL. */
 INLINE void add_products(floats sums[][BROADEST], const float **a, isize i, const float *row,
-                         loop depth, isize panel, const int height, const int width)
+                         loop depth, isize panel, lookahead *soon, const int height,
+                         const int width)
 {
     isize k = depth.count;
 #if LANES == 1
@@ -116,11 +121,12 @@ INLINE void add_products(floats sums[][BROADEST], const float **a, isize i, cons
         floats weights[BROADEST];
         /* Hides how `i` changes, or each row would get a pointer of its own to step. */
         __asm__("" : "+r"(i));
+        if (soon) __builtin_prefetch((const void *)(soon->next += soon->step));
         UNROLLED for (int v = 0; v < width; v++) {
             weights[v] = load(row + v * LANES / PANEL * panel + v * LANES % PANEL);
 #if defined(__AVX__) && LANES <= 8
-            /* With just enough registers, GCC would load it again for each row. */
-            if (width > WIDEST) __asm__("" : "+x"(weights[v]));
+            /* Or GCC may load it again for each row. */
+            __asm__("" : "+x"(weights[v]));
 #endif
         }
         EACH_SUM(sums[r][v] += splat(a[r][i]) * weights[v])
@@ -145,7 +151,7 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
 
         cursor run = {0, 0, 0, 0};
         for (isize runs = p->depth[1].count * p->depth[2].count; runs; runs--) {
-            add_products(sums, a, run.a, b + run.b, inner, panel, height, width);
+            add_products(sums, a, run.a, b + run.b, inner, panel, NULL, height, width);
             run.a += p->depth[1].a, run.b += p->depth[1].b;
             if (++run.middle == p->depth[1].count) {
                 run.middle = 0;

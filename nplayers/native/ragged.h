@@ -5,10 +5,10 @@
 
 #include "plain.h"
 
-#if LANES == 16
 /* Their weights are rearranged on the stack, of which an exported file may use little. */
 #define DEEPEST_RAGGED 128
 
+#if LANES == 16
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -70,18 +70,15 @@ KERNEL void multiply_four(const product *p, isize column)
 #endif
 
 /* A plain product with no addend, whose depth runs along the rows of a. It may have any number of
- * columns, and may write on to the end of their last vector. */
-INLINE void multiply_ragged(product p)
+ * columns, and may write on to the end of their last vector. `next` may be NULL. */
+INLINE void multiply_ragged(product p, const upcoming *next)
 {
-#if LANES == 16
     const isize rest = p.columns % LANES, depth = p.depth[0].count;
-    if (rest && rest <= 4 && depth % 4 == 0 && depth <= DEEPEST_RAGGED) {
-        p.columns -= rest;
-        multiply_plain(&p);
-        multiply_four(&p, p.columns);
-        return;
-    }
+    const int shares = LANES == 16 && rest && rest <= 4 && depth % 4 == 0 && depth <= DEEPEST_RAGGED;
+    p.columns = shares ? p.columns - rest : round_up(p.columns, LANES);
+    if (next) multiply_fetching(&p, *next);
+    else multiply_plain(&p);
+#if LANES == 16
+    if (shares) multiply_four(&p, p.columns);
 #endif
-    p.columns = round_up(p.columns, LANES);
-    multiply_plain(&p);
 }

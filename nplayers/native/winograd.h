@@ -186,14 +186,14 @@ INLINE isize packed_plane(const window *w)
 }
 
 INLINE void multiply_plane(const window *w, isize plane, isize tiles, const planes *in,
-                           const float *packed, const planes *out)
+                           const float *packed, const planes *out, const upcoming *next)
 {
     product m = {in->data + plane * in->plane, packed + plane * packed_plane(w),
                  out->data + plane * out->plane,
                  {{tiles, in->pitch, out->pitch}, ONCE, ONCE},
                  {{w->channels, 1, PANEL}, ONCE, ONCE},
                  w->outputs, w->channels * PANEL, {NULL, NULL, {KEEP, 0, 0}}, 0};
-    multiply_ragged(m);
+    multiply_ragged(m, next);
 }
 
 INLINE images input_images(const window *w, const float *x)
@@ -211,7 +211,8 @@ INLINE void winograd_block(const window *w, isize index, const float *x, const f
     const planes tiles = planes_at(scratch, w->tiles, w->channels);
     const planes products = planes_at(scratch + count * tiles.plane, w->tiles, w->outputs);
     transform_tiles(w, &in, first, end, &tiles, products.data + count * products.plane, m, m + 2);
-    for (int i = 0; i < count; i++) multiply_plane(w, i, end - first, &tiles, packed, &products);
+    for (int i = 0; i < count; i++)
+        multiply_plane(w, i, end - first, &tiles, packed, &products, NULL);
     restore_tiles(w, &products, first, end, last, out, m);
 }
 

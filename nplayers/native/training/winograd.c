@@ -133,30 +133,41 @@ static isize transforms_floats(const window *w)
                      + planes_at(NULL, w->tiles, w->outputs).plane);
 }
 
-/* Memory that the transforms will pass over, and would wait for. It is fetched a piece with each
- * plane's product, which leaves the bus idle. */
-typedef struct { const float *start; isize piece; } wanted;
-
-/* About where a block's pixels are, among the `size` floats of an array that may be NULL. */
-static wanted block_of(const window *w, isize block, const float *array, isize size)
+/* About where a block's pixels are, among the `size` floats of an array. */
+static upcoming block_of(const window *w, isize block, const float *array, isize size)
 {
-    if (!array || block == count_blocks(w)) return (wanted){NULL, 0};
+    if (block == count_blocks(w)) return (upcoming){NULL, 0};
     const double each = (double)size / (double)count_tiles(w, 4);
-    return (wanted){array + (isize)(each * (double)(block * w->tiles)),
-                    (isize)(each * (double)tiles_in(w, block)) / PLANES};
+    return (upcoming){array + (isize)(each * (double)(block * w->tiles)),
+                    (isize)(each * (double)tiles_in(w, block))};
+}
+
+static upcoming inputs_of(const convolution *c, isize block)
+{
+    const window *w = c->w;
+    return block_of(w, block, c->x, w->images * w->y.size * w->x.size * w->channels);
+}
+
+static upcoming outputs_of(const convolution *c, isize block, const float *array)
+{
+    return block_of(c->w, block, array, c->w->images * c->w->steps.images);
+}
+
+/* What a plane's product fetches, if all planes together fetch these two. */
+static upcoming piece_of(const upcoming *both, isize plane)
+{
+    const upcoming whole = both[plane / (PLANES / 2)];
+    const isize size = whole.size / (PLANES / 2);
+    return size ? (upcoming){whole.start + plane % (PLANES / 2) * size, size} : (upcoming){NULL, 0};
 }
 
 static void multiply_block(const convolution *c, isize block, const planes *in, const planes *out)
 {
-    const window *w = c->w;
-    const isize read = w->images * w->y.size * w->x.size * w->channels;
-    const isize written = w->images * w->steps.images;
-    const wanted next[] = {block_of(w, block + 1, c->x, read), block_of(w, block, c->out, written),
-                           block_of(w, block, c->g, written)};
+    const upcoming later = c->g ? outputs_of(c, block, c->g) : inputs_of(c, block + 1);
+    const upcoming both[] = {later, outputs_of(c, block, c->out)};
     for (isize plane = 0; plane < PLANES; plane++) {
-        for (int i = 0; i < 3; i++)
-            if (next[i].piece) prefetch(next[i].start + plane * next[i].piece, next[i].piece);
-        multiply_plane(w, plane, tiles_in(w, block), in, c->packed, out);
+        const upcoming next = piece_of(both, plane);
+        multiply_plane(c->w, plane, tiles_in(c->w, block), in, c->packed, out, &next);
     }
 }
 
@@ -177,24 +188,26 @@ static void transform_block(const convolution *c, isize block, const transforms 
 
 /* sums[i, j] is, or gains, the sum over the tiles of a[tile, i] * b[tile, j]. */
 INLINE void sum_tiles(const float *a, isize rows, const float *b, isize columns, loop tiles,
-                      int adds, float *sums)
+                      int adds, float *sums, upcoming next)
 {
     const product m = {a, b, sums, {{rows, 1, columns}, ONCE, ONCE}, {tiles, ONCE, ONCE},
                        columns, PANEL, {NULL, adds ? sums : NULL, {KEEP, 0, 0}}, 0};
-    multiply_plain(&m);
+    multiply_fetching(&m, next);
 }
 
 static void sum_plane(const window *w, isize block, const transforms *t, isize plane, int adds,
-                      float *sums)
+                      float *sums, upcoming next)
 {
     const float *x = t->x.data + plane * t->x.plane, *g = t->g.data + plane * t->g.plane;
     const isize tiles = tiles_in(w, block);
     const sums_layout laid = layout_of_sums(w);
     sums += plane * packed_plane(w);
-    sum_tiles(x, w->channels, g, laid.across, (loop){tiles, t->x.pitch, t->g.pitch}, adds, sums);
+    sum_tiles(x, w->channels, g, laid.across, (loop){tiles, t->x.pitch, t->g.pitch}, adds, sums,
+              next);
     if (laid.turned)
         sum_tiles(g + laid.across, laid.turned, x, round_up(w->channels, LANES),
-                  (loop){tiles, t->g.pitch, t->x.pitch}, adds, sums + w->channels * laid.across);
+                  (loop){tiles, t->g.pitch, t->x.pitch}, adds, sums + w->channels * laid.across,
+                  (upcoming){NULL, 0});
 }
 
 /* With small weights, each shard sums a block's gradient while its transforms are in the cache. */
@@ -205,9 +218,12 @@ static void winograd_shard(const void *job, isize shard, float *scratch)
     const transforms t = transforms_at(c->w, scratch);
     for (isize block = first; block < blocks * (shard + 1) / c->shards; block++) {
         transform_block(c, block, &t, scratch);
-        for (isize plane = 0; c->g && plane < PLANES; plane++)
+        if (!c->g) continue;
+        const upcoming later = c->out ? (upcoming){NULL, 0} : outputs_of(c, block + 1, c->g);
+        const upcoming both[] = {later, inputs_of(c, block + 1)};
+        for (isize plane = 0; plane < PLANES; plane++)
             sum_plane(c->w, block, &t, plane, block > first,
-                      c->sums + shard * PLANES * packed_plane(c->w));
+                      c->sums + shard * PLANES * packed_plane(c->w), piece_of(both, plane));
     }
 }
 
@@ -229,7 +245,7 @@ static void winograd_plane(const void *job, isize plane, float *scratch UNUSED)
     const convolution *c = job;
     for (isize block = 0; block < count_blocks(c->w); block++) {
         const transforms t = kept_transforms(c, block);
-        sum_plane(c->w, block, &t, plane, block > 0, c->sums);
+        sum_plane(c->w, block, &t, plane, block > 0, c->sums, (upcoming){NULL, 0});
     }
 }
 
