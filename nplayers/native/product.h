@@ -100,7 +100,7 @@ KERNEL void merge_loops(loop *nest)
  * each step of its depth. */
 typedef struct { uintptr_t next, step; } lookahead;
 
-/* One run of the depth: from index i of the rows of a, and from a `row` of b. `soon` may be NULL. */
+/* One run of the depth: from index i of the rows of a, and a `row` of b. `soon` may be NULL. */
 INLINE void add_products(floats sums[][BROADEST], const float **a, isize i, const float *row,
                          loop depth, isize panel, lookahead *soon, const int height,
                          const int width)

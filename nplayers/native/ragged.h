@@ -74,7 +74,7 @@ KERNEL void multiply_four(const product *p, isize column)
 INLINE void multiply_ragged(product p, const upcoming *next)
 {
     const isize rest = p.columns % LANES, depth = p.depth[0].count;
-    const int shares = LANES == 16 && rest && rest <= 4 && depth % 4 == 0 && depth <= DEEPEST_RAGGED;
+    const int shares = LANES == 16 && rest && rest <= 4 && !(depth % 4) && depth <= DEEPEST_RAGGED;
     p.columns = shares ? p.columns - rest : round_up(p.columns, LANES);
     if (next) multiply_fetching(&p, *next);
     else multiply_plain(&p);

@@ -48,7 +48,8 @@ INLINE void reduce_strip(const reducing *r, isize index, const int kind)
     const reduction s = r->shape;
     const isize left = index % r->strips * REDUCED_COLUMNS, part = index / r->strips;
     const isize columns = least(REDUCED_COLUMNS, s.inner - left), shard = part % r->shards;
-    const isize first = s.count * shard / r->shards, rows = s.count * (shard + 1) / r->shards - first;
+    const isize first = s.count * shard / r->shards;
+    const isize rows = s.count * (shard + 1) / r->shards - first;
     /* Short rows are taken several at a time, so that the loop is long enough to vectorise. */
     const isize together = most(least(2 * PANEL / columns, rows / 4), 1);
     const isize start = (part / r->shards * s.count + first) * s.inner + left;
@@ -60,7 +61,8 @@ INLINE void reduce_strip(const reducing *r, isize index, const int kind)
                  kind);
     for (isize j = 0; j < columns; j++) {
         double result = results[j];
-        for (isize k = 1; k < together; k++) result = joined(result, results[k * columns + j], kind);
+        for (isize k = 1; k < together; k++)
+            result = joined(result, results[k * columns + j], kind);
         if (r->wide_out) ((double *)r->out)[part * s.inner + left + j] = result;
         else ((float *)r->out)[part * s.inner + left + j] = (float)result;
     }

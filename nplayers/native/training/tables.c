@@ -27,7 +27,8 @@ EXPORT void find_slots(resources *call UNUSED, isize columns, isize samples, isi
         for (isize i = column * samples; i < (column + 1) * samples; i++) {
             const float cell = cells[i];
             slots[i] = first == end && cell == cell ? NUMBER_SLOT : GAP_SLOT;
-            if (first == end || !(cell >= 0 && cell < KEY_BASE - 1 && floorf(cell) == cell)) continue;
+            if (first == end || !(cell >= 0 && cell < KEY_BASE - 1 && floorf(cell) == cell))
+                continue;
             const isize slot = first + first_key(keys + first, end - first, base + (int64_t)cell);
             if (slot < end && keys[slot] == base + (int64_t)cell) slots[i] = slot;
         }
