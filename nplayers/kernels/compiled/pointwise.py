@@ -1,10 +1,8 @@
-"""The element-wise kernels in C: activations, and the optimizers' updates."""
+"""The activations in C. The common ones have kernels of their own, and the rest are formulas."""
 
-import ctypes
 import math
-from collections.abc import Sequence
 
-from nplayers.autograd import backend, updates
+from nplayers.autograd import backend
 from nplayers.autograd.backend import Array
 from nplayers.autograd.elementwise import Function, formulas
 from nplayers.native.building import FUNCTION_KERNELS
@@ -17,17 +15,11 @@ from .calling import (
     numbers,
     pointer,
     replaces,
-    require,
     run,
     upper_limit,
 )
 
 replaces(pointwise.add)(backend.add)
-
-
-@replaces(updates.add_scaled)
-def _add_scaled(base: Array, other: Array, scale: float) -> Array:
-    return _map("add_scaled", [base, other], scale)
 
 
 @replaces(pointwise.relu)
@@ -79,29 +71,3 @@ def _map(kernel: str, arrays: list[Array], a: float = 0, b: float = 0) -> Array:
     out, inputs = empty(rows.shape, arrays[0]), [*given, None, None][:3]
     run(kernel, Size(out.size), *inputs, numbers([a, b]), pointer(out, rows.shape))
     return out.transpose(rows.undo)
-
-
-@replaces(updates.sgd)
-def _sgd(weight: Array, grad: Array, velocity: Array, *numbers: float) -> Array:
-    return _update("sgd", weight, grad, [velocity], numbers)
-
-
-@replaces(updates.adam)
-def _adam(weight: Array, grad: Array, mean: Array, square: Array, *numbers: float) -> Array:
-    return _update("adam", weight, grad, [mean, square], numbers)
-
-
-@replaces(updates.rmsprop)
-def _rmsprop(weight: Array, grad: Array, square: Array, *numbers: float) -> Array:
-    return _update("rmsprop", weight, grad, [square], numbers)
-
-
-def _update(
-    kernel: str, weight: Array, grad: Array, state: list[Array], numbers: Sequence[float]
-) -> Array:
-    require(state[0].flags.writeable and state[-1].flags.writeable)
-    shape, out = weight.shape, empty(weight.shape, weight)
-    arrays = [pointer(array, shape) for array in (weight, grad, *state)]
-    given = *[*arrays, None][:4], (ctypes.c_float * len(numbers))(*numbers)
-    run(kernel, Size(weight.size), *given, pointer(out, shape))
-    return out

@@ -26,7 +26,6 @@ typedef struct { isize size; const float *x, *y, *g; float a, b; float *out; } p
         if (reserved(call, 0)) share(call, name##_task, &p, parts_of(size, STREAM));     \
     }
 
-POINTWISE(add_scaled, 2, x + a * y)
 /* A limit that is NaN never applies. */
 POINTWISE(clip, 1, x < a ? a : x > b ? b : x)
 POINTWISE(pass_between, 2, ((x > a) & !(x >= b)) ? y : 0)
