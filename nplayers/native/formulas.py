@@ -123,9 +123,9 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: np.sqrt,
-    -0.5: lambda x: 1 / np.sqrt(x),
+    -0.5: lambda x: abs(1 / np.sqrt(x)),
     -1: lambda x: 1 / x,
-    -1.5: lambda x: 1 / np.sqrt(x) / x,
+    -1.5: lambda x: abs(1 / np.sqrt(x) / x),
     -2: lambda x: 1 / x / x,
 }
 
