@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .archives import unpack
+from .classes import NORMAL
 from .dataset import (
     Dataset,
     MissingSplit,
@@ -40,14 +41,20 @@ def read_npz(
     if split_by not in (None, "random", BY_POSITION):
         raise ValueError(f"arrays have no column {split_by!r} to split by: use Dataset(groups=)")
     given = existing(root, "an .npz file")
-    folder = _folder_of_arrays(given)
-    files = _files(given, folder)
+    is_lone = task == "anomaly" and given.suffix.lower() == ".npy"
+    folder = given.parent if is_lone else _folder_of_arrays(given)
+    files = (
+        {"train": {"inputs": given}}
+        if is_lone
+        else _files(given, folder, needs_labels=task != "anomaly")
+    )
+    task = "classification" if task == "anomaly" else task
     plan = plan_split(given, files, split, test_size)
 
     # All labels are numbered together, so that a class has one number in every split.
-    labels = {part: read_npy(roles["labels"]) for part, roles in files.items()}
+    labels = {part: _labels(roles) for part, roles in files.items()}
     names = folder / "classes.npy"
-    classes = read_npy(names).astype(str).tolist() if names.exists() else None
+    classes = read_npy(names).astype(str).tolist() if names.exists() and not is_lone else None
     try:
         if task == "classification":
             _, classes = number_labels(np.concatenate(list(labels.values())), classes)
@@ -75,6 +82,13 @@ def _folder_of_arrays(given: Path) -> Path:
     folder = unpack(given) if given.is_file() else given
     packed = list(find_files(folder, (".npz",), recursive=False))
     return unpack(Path(packed[0])) if len(packed) == 1 and not any(folder.glob("*.npy")) else folder
+
+
+def _labels(roles: dict[str, Path]) -> NDArray[Any]:
+    """A split's labels. Without any, all its samples are normal."""
+    if "labels" in roles:
+        return read_npy(roles["labels"])
+    return np.full(read_npy(roles["inputs"]).shape[:1], NORMAL)
 
 
 def _inputs(path: Path, like: Trained | None) -> NDArray[Any]:
@@ -107,7 +121,7 @@ def _preprocessing(samples: NDArray[Any]) -> dict[str, Any] | None:
     return {"range": [float(samples.min()), float(samples.max())]}
 
 
-def _files(given: Path, folder: Path) -> dict[str, dict[str, Path]]:
+def _files(given: Path, folder: Path, needs_labels: bool) -> dict[str, dict[str, Path]]:
     """For each split, the files of its inputs and its labels."""
     paths = sorted(folder.glob("*.npy"))
     files: dict[str, dict[str, Path]] = {}
@@ -121,7 +135,8 @@ def _files(given: Path, folder: Path) -> dict[str, dict[str, Path]]:
             )
             if other != path:
                 raise ValueError(f"{given}: both {other.stem} and {path.stem} are {_ROLES[rest]}")
-    if not files or any(len(roles) != 2 for roles in files.values()):
+    needed = {"inputs", "labels"} if needs_labels else {"inputs"}
+    if not files or not all(map(needed.issubset, files.values())):
         raise ValueError(
             f"{given} must hold arrays named x and y, or x_train, y_train, x_test and y_test; "
             f"it holds {', '.join(path.stem for path in paths) or 'none'}"

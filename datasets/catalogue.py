@@ -119,7 +119,7 @@ def splits_of(
         )
     # With "anomaly", a reader does not insist on labels.
     names, test_size = normal_names(normal), options.get("test_size", 0.2)
-    task = "classification" if names or name == "npz" else "anomaly"
+    task = "classification" if names else "anomaly"
     read = _splits_of(name, root, task, like, options | {"test_size": 0}, names)
     return anomaly_splits(read, names, test_size, like is not None)
 

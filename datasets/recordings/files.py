@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from ..archives import is_archive
+from ..classes import NORMAL
 from ..dataset import Targets
-from ..folders.folder import Folder
+from ..folders.folder import Folder, home_of
 from ..folders.labels import LABEL_WORDS, Labelled
 from ..folders.layout import Media, classes_by_folder, ordered_classes, split_folders
 from ..paths import SPLIT_NAMES, find_files, split_in_name, words
 from ..tables.cells import usual_spellings
 from ..tables.columns import Division
-
-UNLABELLED = "normal"
-"""The one class of recordings that have no labels, which only anomaly detection can learn from."""
+from ..tables.reading import table_file
 
 _WRAPPERS = ("recordings", "audio", "wav", "wavs", "sounds", "clips", "csv", "data", "dataset")
 # Formats that are not read are listed too, so that none is lost in silence.
@@ -36,6 +36,26 @@ _NUMBER = re.compile(rb"[-+]?[\d.]+(e[-+]?\d+)?")
 _PEEKED_BYTES = 1024
 # With more names than this that each occur once, the names are no classes.
 _MAX_LONE_NAMES = 100
+
+
+def log_folder(given: Path, encoding: str | None, has_target: bool) -> Folder | None:
+    """The folder of sensor logs at `given`. None if that is one table, or the splits of one."""
+    if given.is_file() and not is_archive(given):
+        return None
+    home = home_of(given, encoding)
+    folder = Folder(home, log_files(home))
+    if not (paths := list(folder.media.files(home))):
+        return None
+    try:
+        table = table_file(home)
+    except ValueError:
+        return folder
+    # Beside bus.csv and car.csv, train.csv is a class.
+    classes = sum(split_in_name(Path(path).stem).split is None for path in paths)
+    is_one_of_many = str(table) in paths and (
+        folder.has_classes or (classes > 1 and not has_target)
+    )
+    return folder if is_one_of_many or folder.has_table() else None
 
 
 def log_files(home: Path) -> Media:
@@ -77,7 +97,7 @@ def unlabelled(folder: Folder) -> Labelled:
 
 def in_one_class(top: Path, paths: list[str], splits: list[str]) -> Labelled:
     """These files, as recordings without labels."""
-    targets = Targets(np.zeros(len(paths), np.int64), [UNLABELLED], "classification")
+    targets = Targets(np.zeros(len(paths), np.int64), [NORMAL], "classification")
     return Labelled(top, paths, splits, targets, Division(), [])
 
 

@@ -23,6 +23,8 @@ LABEL_NAMES = ("label", "labels", "class", "target", "category")
 """A column with one of these names holds labels, and is a channel only by --include."""
 USUAL_WINDOW = 128
 """The rows in a window over long recordings, unless the user says otherwise."""
+MAX_RATE_RATIO = 1.5
+"""Sensors of one nominal rate differ by less than this factor."""
 
 # A clock's name has one of the first words, and may have others around it, such as its unit.
 _CLOCK_WORDS = {
@@ -40,8 +42,6 @@ _PAUSE_STEPS = 10
 # Sorting moves a late row across few others. Two sessions on one clock it would interleave.
 _MAX_MOVES_PER_JUMP = 10
 _MIN_TAKES = 3
-# Sensors of one nominal rate differ by less than this factor.
-_MAX_RATE_RATIO = 1.5
 # In a first column with no name, whole numbers that last this many rows are subjects.
 _MIN_SUBJECT_ROWS = 50
 
@@ -109,11 +109,11 @@ class Log:
 
     def check_interval(self, stretches: Sequence[Stretch], usual: float | None) -> None:
         """Refuse a log that was sampled at another rate than the `usual`, in any unit of time."""
-        interval = self.interval(max((each.rows for each in stretches), key=len))
+        interval = usual and self.interval(max((each.rows for each in stretches), key=len))
         if self.clock is None or not (usual and interval):
             return
         ratio = interval / usual / 1000 ** round(math.log(interval / usual, 1000))
-        if not 1 / _MAX_RATE_RATIO <= ratio <= _MAX_RATE_RATIO:
+        if not 1 / MAX_RATE_RATIO <= ratio <= MAX_RATE_RATIO:
             raise ValueError(
                 f"{self.path} has a row every {interval:.3g} of {self.clock.name!r}, and the "
                 f"recordings in training every {usual:.3g}: resample it to their rate, or if it "

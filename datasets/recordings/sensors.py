@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..anomalies import are_named
-from ..archives import is_archive
 from ..dataset import Dataset, Targets, Trained
-from ..folders.folder import Folder, home_of
+from ..folders.folder import Folder
 from ..folders.labels import Labelled
 from ..paths import Root, as_names, existing, words
 from ..splits import BY_POSITION
@@ -22,8 +21,8 @@ from ..tables.labels import TargetReader
 from ..tables.reading import FILES, lacks_targets, split_files, table_file
 from ..tables.rows import Dialect
 from ..tables.schema import Inputs, Schema
-from .files import in_one_class, labelled_by_layout, log_files, unlabelled
-from .logs import LABEL_NAMES, USUAL_WINDOW, Log, Stretch, read_log
+from .files import in_one_class, labelled_by_layout, log_folder, unlabelled
+from .logs import LABEL_NAMES, MAX_RATE_RATIO, USUAL_WINDOW, Log, Stretch, read_log
 from .windows import (
     by_split,
     check_steps,
@@ -51,26 +50,9 @@ def are_recordings(root: Root, options: Mapping[str, Any], like: Trained | None 
     schema = Schema.stored_in(like.preprocessing if like else None)
     if schema.window or any(options.get(name) is not None for name in ("window", "hop")):
         return True
-    return (
-        not (schema.columns or schema.length)
-        and _folder(given, options.get("encoding")) is not None
-    )
-
-
-def _folder(given: Path, encoding: str | None) -> Folder | None:
-    """The folder of recordings at `given`. None if that is one table, or the splits of one."""
-    if given.is_file() and not is_archive(given):
-        return None
-    home = home_of(given, encoding)
-    folder = Folder(home, log_files(home))
-    if not (paths := list(folder.media.files(home))):
-        return None
-    try:
-        table = table_file(home)
-    except ValueError:
-        return folder
-    is_one_of_many = len(paths) > 1 and folder.has_classes and str(table) in paths
-    return folder if is_one_of_many or folder.has_table() else None
+    if schema.columns or schema.length:
+        return False
+    return log_folder(given, options.get("encoding"), bool(options.get("target"))) is not None
 
 
 def sensor_splits(
@@ -106,7 +88,7 @@ def sensor_splits(
     known = like.classes if like and like.classes else None
     readers: dict[tuple[str, ...], Callable[[str], Dataset]] = {}
     template = _Reader(schema, Dialect(encoding, decimal, sheet), choices, known, normal)
-    folder = _folder(given, encoding)
+    folder = log_folder(given, encoding, bool(target))
     in_folder = folder and template.find(folder, as_names(target), labels)
 
     def read(split: str) -> Dataset:
@@ -128,6 +110,7 @@ class _Piece(NamedTuple):
     log: Log
     stretch: Stretch
     split: str
+    interval: float | None
 
 
 @dataclass
@@ -234,6 +217,8 @@ class _Reader:
                     continue
                 among = range(len(sheet.names))
                 chosen = choose_targets(sheet, schema.targets, among) if targets else []
+                if choices.split_column and not is_trained and found.division.split_by is None:
+                    sheet.find(choices.split_column)
                 stated = None if is_old else split_column(sheet)
                 log, notes = read_log(sheet, schema, choices, [*chosen, stated], is_trained)
             if targets:
@@ -249,20 +234,27 @@ class _Reader:
                 stretches = [Stretch(np.arange(len(log.values)), 0)]
             else:
                 stretches = log.stretches(schema.window or USUAL_WINDOW, splits)
-            log.clock = log.times = None
+            log.check_interval(stretches, schema.interval)
             for each in stretches:
                 own = split if splits is None else str(splits[each.rows[0]]) or "train"
-                pieces.append(_Piece(file, first, log, each, own))
+                pieces.append(_Piece(file, first, log, each, own, log.interval(each.rows)))
+            log.clock = log.times = None  # which would keep the file's text in memory
             first += len(log.values)
         return pieces
 
     def _settle(self, pieces: list[_Piece], targets: Targets, is_inside: bool) -> None:
         """Measure the training values, and if the user gave no window, choose one."""
         schema = self.schema
-        if schema.task != "anomaly":  # Values unlike those of training are what it looks for.
+        if schema.task != "anomaly" and not self.normal:  # A detector looks for unusual values.
             seen = [each for each in pieces if each.split == "train"] or pieces
             values = np.concatenate([each.log.values[each.stretch.rows] for each in seen])
             schema.measure(Inputs(values, schema.categories or []))
+        if intervals := [each.interval for each in pieces if each.interval]:
+            # Where the rates differ already, there is none to insist on.
+            is_one_rate = max(intervals) <= MAX_RATE_RATIO * min(intervals)
+            schema.interval = float(f"{np.median(intervals):.3g}") if is_one_rate else None
+        if not is_inside and targets.task == "classification":
+            self._refuse_class_numbers(pieces, targets)
         if schema.window:
             return
         classes = len(targets.names) if targets.task == "classification" else 1
@@ -289,6 +281,22 @@ class _Reader:
             )
         else:
             schema.window = int(min(USUAL_WINDOW, max(usual // _MIN_WINDOWS, min(usual, 16))))
+
+    def _refuse_class_numbers(self, pieces: list[_Piece], targets: Targets) -> None:
+        """Stop at a column that holds its file's class as a number, beside others that vary."""
+        firsts = np.array([each.log.values[0] for each in pieces])
+        is_fixed = np.all([(each.log.values == each.log.values[0]).all(0) for each in pieces], 0)
+        labels = targets.labels[[each.file for each in pieces]].tolist()
+        for name, values, fixed in zip(self.schema.columns or (), firsts.T, is_fixed, strict=True):
+            pairs = set(zip(values.tolist(), labels, strict=True))
+            is_paired = len(pairs) == len(set(values)) == len(set(labels)) > 1
+            is_doubtful = fixed and is_paired and not (is_fixed.all() or (values % 1).any())
+            if is_doubtful and not self.choices.include:
+                flag = name.removeprefix("column ")
+                raise ValueError(
+                    f"{name!r} has one value for each class, so it gives the answer away. Leave it "
+                    f"out with --ignore {flag}, or if it is a measurement, add --include {flag}"
+                )
 
     def _long_enough(self, pieces: list[_Piece], targets: Targets, is_inside: bool) -> list[_Piece]:
         """Those that fill a window, or for a model of whole recordings, enough of one."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..dataset import Dataset, MissingSplit, Targets
 from ..folders.folder import plan_of
 from ..paths import SPLITS
-from ..splits import BY_RECORDING, balanced_split
+from ..splits import BY_POSITION, BY_RECORDING, balanced_split
 from ..statistics import hashes_of
 from ..tables.columns import Division
 
@@ -112,7 +112,7 @@ def keep_apart(
             )
             groups = None
     count = len(set(recordings))
-    if groups is not None:
+    if groups is not None or split_by == BY_POSITION:
         dataset.split_by, dataset.groups = split_by, groups
     elif times is not None:
         dataset.split_by, dataset.times, dataset.spans = split_by, times, None

@@ -101,8 +101,6 @@ def signal_steps(root: Root, options: Mapping[str, Any]) -> int:
     path = table_file(existing(root, FILES))
     schema = Schema(targets=as_names(options.get("target") or ()))
     dialect = Dialect(*map(options.get, ("encoding", "decimal", "sheet")))
-    if options.get("window"):
-        return int(options["window"])
     if path.suffix.lower() == ".ts":
         return first_ts_steps(path, dialect.encoding)
     named = {key: options.get(key) for key in ("ignore", "include", "categorical", "split_by")}

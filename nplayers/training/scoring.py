@@ -81,7 +81,7 @@ def load_split(
         raise ValueError("say which data to use, with --data PATH or --dataset NAME")
     inherited = record.options if record.dataset == dataset else {}
     options = {key: inherited[key] for key in _INHERITED if key in inherited}
-    if record.dataset == "folder" and "target" in inherited:  # A table's schema has its own.
+    if dataset in ("folder", "audio") and "target" in inherited:  # A table's schema has its own.
         options["target"] = inherited["target"]
     # A record that has hashes, or no type, and does not say how it was split is of a release.
     is_old = record.split_by is None and (record.sketch or record.dtype is None)
@@ -169,8 +169,11 @@ def _find_split(dataset: str, source: Source, options: dict[str, Any]) -> tuple[
         return datasets.load(dataset, source.data, split, **options | dict(source.options))
 
     split = source.split
-    if not split and dataset in ("folder", "npz") and source.data:
-        split = "all" if Path(source.data).resolve().stem.lower() in SPLIT_NAMES else None
+    if not split and dataset in OWN_DATA and source.data:
+        data = Path(source.data).expanduser().resolve()
+        # A table that is named for a split has the others beside it.
+        is_one_split = data.stem.lower() in SPLIT_NAMES and (dataset != "table" or data.is_dir())
+        split = "all" if is_one_split else None
     if split:
         return split, load(split)
     # Where training held nothing out, there is nothing to set apart now.

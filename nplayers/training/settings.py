@@ -13,6 +13,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.datasets.catalogue import NAMES, OWN_DATA
 from nplayers.datasets.dataset import TASKS
 from nplayers.datasets.images.preprocessing import INTERPOLATIONS
+from nplayers.datasets.recordings.sensors import are_recordings
 from nplayers.datasets.tables.reading import signal_steps
 from nplayers.models import PRESETS, Recipe
 from nplayers.models.recipe import Option, options_of
@@ -66,20 +67,20 @@ DATA_OPTIONS = {
     ),
     "labels": Option(
         "text",
-        "CIFAR-100's 100 or 20 classes; or for images, their folders' names, despite a table",
+        "CIFAR-100's 100 or 20 classes; or for your files, their folders' names, despite a table",
         choices=("fine", "coarse", "folders"),
         group="data",
         inherited=True,
     ),
     "test_size": Option(
         "float",
-        "of a folder, npz or table without splits, to hold out for testing (default: 0.2)",
+        "of your own data without splits, to hold out for testing (default: 0.2)",
         "FRACTION",
         group="data",
         inherited=True,
     ),
     "skip_unreadable": Option(
-        "present", "leave out and count the images that cannot be read", group="data", of_file=True
+        "present", "leave out and count unreadable images and sounds", group="data", of_file=True
     ),
     "task": Option(
         "text",
@@ -109,6 +110,12 @@ DATA_OPTIONS = {
         "count", "cut a recording into samples of this length", "STEPS", group="tables"
     ),
     "hop": Option("count", "from one window to the next", "STEPS", group="tables"),
+    "sample_rate": Option(
+        "count", "resample to this (default: the files' lowest, up to 16000)", "HZ", group="sound"
+    ),
+    "duration": Option(
+        "float", "of a sample (default: that of most clips, or 1)", "SECONDS", group="sound"
+    ),
     "encoding": Option(
         "text", "of text, such as cp1252 (default: UTF-8)", "NAME", group="tables", of_file=True
     ),
@@ -133,8 +140,8 @@ class Settings(Recipe):
         Option(
             "text",
             f"{', '.join(PRESETS)}; or your own, as file.py:function (default: mlp for rows, "
-            f"cnn-1d for signals, cnn-fast for your images, {PRETRAINED_MODEL} with --pretrained, "
-            f"{DEFAULT_MODEL} for a published set)",
+            "cnn-1d for signals, cnn-audio for sound, cnn-fast for your images, "
+            f"{PRETRAINED_MODEL} with --pretrained, {DEFAULT_MODEL} for a published set)",
             "NAME",
             group="model",
             for_fit=False,
@@ -276,8 +283,11 @@ class Settings(Recipe):
             raise ValueError("unfreeze is for a pretrained network: add --pretrained")
         if self.pretrained and (self.options or not self.normalize):
             raise ValueError("pretrained weights fix the network's options and its normalization")
-        if self.pretrained and self.dataset == "table":
-            raise ValueError("a pretrained network takes images: for a table, use mlp or cnn-1d")
+        if self.pretrained and self.dataset in ("table", "audio"):
+            raise ValueError(
+                "a pretrained network takes images: for a table, use mlp or cnn-1d, and for sound, "
+                "cnn-audio"
+            )
 
     @property
     def is_detector(self) -> bool:
@@ -480,9 +490,13 @@ def _was_downloaded(dataset: str, data: str | None) -> bool:
 
 
 def _choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) -> str:
-    """The preset for the samples: rows, signals or images."""
+    """The preset for the samples: rows, signals, sound or images."""
     if dataset not in OWN_DATA:
         return DEFAULT_MODEL
+    if dataset == "audio":
+        return "cnn-audio"
+    if dataset == "table" and are_recordings(data, options):
+        return "cnn-1d"
     if dataset == "table":
         return "mlp" if signal_steps(data, options) < _MIN_SIDE else "cnn-1d"
     channels, *sides = _sample_shape(dataset, data, options)

@@ -120,3 +120,12 @@ def test_pictures_reach_a_model_on_the_scale_of_its_arrays(dtype, offset, path, 
     else:
         for inputs in (next(stream).inputs, load("folder", tmp_path / "in", like=model).images):
             np.testing.assert_array_equal(inputs, data.images[:1], strict=True)
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data.npy"])
+def test_arrays_without_labels_are_all_normal_for_a_detector(name, tmp_path, rng):
+    x = rng.random((10, 4))
+    np.savez(tmp_path / "data.npz", x=x)
+    np.save(tmp_path / "data.npy", x)
+    data = load("npz", tmp_path / name, "all", task="anomaly")
+    assert (data.classes, data.images.tolist()) == (["normal"], x.tolist())

@@ -169,6 +169,14 @@ def test_a_gap_in_a_signal_is_filled_from_its_neighbours(tmp_path):
     assert read(tmp_path / "x.ts").images.tolist() == [[[1, 3, 5]]]
 
 
+def test_a_log_at_another_rate_is_refused(path, tmp_path):
+    save_log(path, {"time": STEPS * 10, "a": STEPS + 0.5, "label": LABELS})
+    data, new = read(path, window=10), tmp_path / "new.csv"
+    assert len(samples(save_log(new, {"time": STEPS / 101, "a": STEPS + 0.5}), data)[0]) == 23
+    with pytest.raises(ValueError, match=r"new\.csv has a row every 20 of 'time'.*every 10"):
+        samples(save_log(new, {"time": STEPS * 20, "a": STEPS + 0.5}), data)
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("form", ["bare", "header", "clock"])
 def test_a_signal_down_the_columns_is_one_sample_of_an_imported_model(channels, form, path, rng):

@@ -116,7 +116,7 @@ def test_a_recording_stays_on_one_side_unless_its_class_has_no_other(counts, tmp
         assert set(train.labels) == set(test.labels) == {0, 1}
 
 
-@pytest.mark.parametrize("names", ["index middle thumb"])
+@pytest.mark.parametrize("names", ["index middle thumb", "bus car train"])
 def test_a_class_may_be_named_as_a_table_of_labels_is(names, tmp_path):
     save_numbered(tmp_path, [f"{name}.csv" for name in names.split()])
     assert read(tmp_path, window=10).classes == names.split()
@@ -134,6 +134,32 @@ def test_recordings_of_about_one_length_are_padded_and_a_long_one_has_windows(tm
     np.testing.assert_array_equal(samples(tmp_path / "data/tap/0.csv", data)[0], data.images[:1])
     with pytest.raises(ValueError, match=r"new\.csv has 7 steps, and is too short.*had 16"):
         samples(save_numbered(tmp_path, "new.csv", 7) / "new.csv", data)
+
+
+def test_labels_and_subjects_may_be_columns_of_the_files(tmp_path):
+    for n in range(10):
+        columns = {
+            "subject": [n // 2] * 40,
+            "a": [n + 0.5] * 40,
+            "kind": ["sit"] * 20 + ["run"] * 20,
+        }
+        save_log(tmp_path / f"log{n}.csv", columns)
+    parts = three_splits(tmp_path, target="kind", window=10, hop=10)
+    assert (parts[0].columns, parts[0].split_by) == (["a"], "subject")
+    assert sorted(len({file // 2 for file in origins(part)}) for part in parts) == [1, 1, 3]
+    assert [parts[2].classes[n] for n in parts[2].labels[:4]] == ["sit", "sit", "run", "run"]
+    with pytest.raises(ValueError, match=r"--window.*give one table"):
+        read(tmp_path, target="kind")
+    with pytest.raises(ValueError, match="no column 'site'"):
+        read(tmp_path, target="kind", window=10, split_by="site")
+
+
+def test_a_column_that_numbers_the_folders_is_no_channel(tmp_path, rng):
+    for n, name in enumerate(named("{label}/{n}.csv")):
+        save_log(tmp_path / name, {"a": rng.normal(size=20), "gesture": [n // 5] * 20})
+    with pytest.raises(ValueError, match=r"gives the answer away.*--ignore gesture"):
+        read(tmp_path)
+    assert read(tmp_path, ignore="gesture").columns == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -162,3 +188,10 @@ def test_a_recording_shorter_than_a_window_is_never_lost_in_silence(tmp_path):
         read(tmp_path, window=10)
     with pytest.raises(ValueError, match=r"b\.1\.csv has 20 rows, too few for --window 30"):
         read(tmp_path, window=30)
+
+
+def test_recordings_without_labels_are_all_normal_for_a_detector(tmp_path):
+    save_numbered(tmp_path, [f"{n:04}.csv" for n in range(10)])
+    train, test = (load("table", tmp_path, split, task="anomaly") for split in ("train", "test"))
+    assert (train.classes, len(train), len(test)) == (["normal"], 8, 2)
+    assert len(load("table", tmp_path / "0000.csv", "all", task="anomaly", window=10)) == 3
