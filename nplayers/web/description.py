@@ -57,17 +57,14 @@ def _reader(program: Program, info: ModelInfo) -> dict[str, Any]:
         return {"audio": audio}
     if len(shape) == 1 and (schema.columns or shape[0] <= _MAX_UNNAMED_FIELDS):
         return {"columns": [_column(info, schema, place) for place in range(shape[0])]}
-    if len(shape) == 2 and (schema.columns or shape[0] > 1):
-        return {
-            "csv": {
-                "columns": schema.columns or [f"column {n + 1}" for n in range(shape[0])],
-                "hop": schema.hop or shape[1],
-                "width": schema.width,
-                # To a detector, values far from those of training are the very point.
-                "ranges": None if info.task == "anomaly" else schema.ranges,
-            }
-        }
-    return {"csv": {"columns": None}} if len(shape) in (1, 2) else {}
+    if len(shape) not in (1, 2):
+        return {}
+    kept = ("columns", "width", "interval", "sources", "ranges", "smallest")
+    windows = {
+        "hop": schema.hop or max(1, shape[-1] // 2),
+        "shortest": schema.shortest or shape[-1],
+    }
+    return {"csv": {name: getattr(schema, name) for name in kept} | windows}
 
 
 def _image_recipe(program: Program) -> dict[str, Any]:

@@ -1,31 +1,24 @@
-// An image as a sample: upright, on white, and resized as datasets/images/preprocessing.py does.
+// An image of any kind as a sample: decoded, upright and on white.
+
+import { resized } from "./resizing.js";
+import { chunksOf } from "./riff.js";
 
 const MAX_PIXELS = 80_000_000;
-// A large image is read this many pixels at a time, since phones limit the size of a canvas.
+// A large image is read in strips of rows, since phones limit the size of a canvas.
 const STRIP_PIXELS = 1 << 21;
+const STRIP_ROWS = 4096;
+const ORIENTATION_TAG = 0x112;
+// For EXIF's orientations from 1 to 8, where the stored x and y axes point in the upright image.
+const TURNS = [
+  [1, 0, 0, 1], [-1, 0, 0, 1], [-1, 0, 0, -1], [1, 0, 0, -1],
+  [0, 1, 1, 0], [0, 1, -1, 0], [0, -1, -1, 0], [0, -1, 1, 0],
+];
 
-const FILTERS = {
-  bilinear: { reach: 1, weight: (x) => 1 - x },
-  bicubic: {
-    reach: 2,
-    weight: (x) => (x < 1 ? (1.5 * x - 2.5) * x * x + 1 : ((-0.5 * x + 2.5) * x - 4) * x + 2),
-  },
-};
-
-/** The pixels of `source` as (channels, height, width), from 0 to `recipe.brightest`. */
+/** The pixels of `source`, as the model with this `recipe` takes them. */
 export async function imageSample(source, recipe) {
   if (ArrayBuffer.isView(source?.data)) return resized(fromArray(source), recipe);
-  const bitmap = await decoded(source, recipe);
-  try {
-    return resized(fromBitmap(bitmap), recipe);
-  } finally {
-    bitmap.close();
-  }
-}
-
-async function decoded(source, recipe) {
   const kind = Object.prototype.toString.call(source).slice(8, -1);
-  if (!/Blob|File|Image|Canvas|Video/.test(kind)) {
+  if (!/Blob|File$|Image|Canvas|Video/.test(kind)) {
     throw new TypeError(
       `expected an image, a canvas, a video frame, a Blob or {data, width, height}, not ${kind}`,
     );
@@ -35,12 +28,51 @@ async function decoded(source, recipe) {
       "only a browser can decode images: decode it first, and give {data, width, height}",
     );
   }
-  if (source instanceof Blob && recipe.white && (await isDeepPng(source))) {
+  const [image, turn] = source instanceof Blob ? await opened(source, recipe) : [source];
+  const bitmap = await decoded(image);
+  try {
+    return resized(fromBitmap(bitmap, turn), recipe);
+  } finally {
+    bitmap.close();
+  }
+}
+
+// The file for the browser to decode, and the turn that it then still needs, if any.
+async function opened(blob, { white }) {
+  const head = String.fromCharCode(...new Uint8Array(await blob.slice(0, 25).arrayBuffer()));
+  if (white && white !== 65535 && head.startsWith("\x89PNG") && head.charCodeAt(24) === 16) {
     throw new Error(
-      `it has 16 bits a pixel, with white at ${recipe.white}, and a browser reads only 8: ` +
+      `it has 16 bits a pixel, with white at ${white}, and a browser reads only 8: ` +
         "scale it to 8 bits first",
     );
   }
+  if (head.slice(8, 12) !== "WEBP") return [blob];
+  // Not all browsers obey a WebP file's orientation, so it is taken out of a copy.
+  const buffer = await blob.arrayBuffer();
+  const exif = chunksOf(buffer, "WEBP")?.get("EXIF");
+  const orientation = exif ? takeOrientation(exif) : 1;
+  return [new Blob([buffer]), TURNS[orientation - 1]];
+}
+
+// Set the orientation in EXIF data to 1, and give what it was.
+function takeOrientation(exif) {
+  try {
+    const start = exif.getUint8(0) === "E".charCodeAt(0) ? "Exif\0\0".length : 0;
+    const little = exif.getUint8(start) === "I".charCodeAt(0);
+    const table = start + exif.getUint32(start + 4, little);
+    for (let n = exif.getUint16(table, little), at = table + 2; n; n--, at += 12) {
+      if (exif.getUint16(at, little) !== ORIENTATION_TAG) continue;
+      const orientation = exif.getUint16(at + 8, little);
+      exif.setUint16(at + 8, 1, little);
+      return orientation;
+    }
+  } catch {
+    // Data that is cut short has no orientation.
+  }
+  return 1;
+}
+
+async function decoded(source) {
   try {
     await source.decode?.();
     // Training reads the numbers in the file, whatever its color profile says.
@@ -54,12 +86,7 @@ async function decoded(source, recipe) {
   }
 }
 
-async function isDeepPng(blob) {
-  const head = new Uint8Array(await blob.slice(0, 25).arrayBuffer());
-  return String.fromCharCode(...head.subarray(1, 4)) === "PNG" && head[24] === 16;
-}
-
-// Each of these two gives a size, and a function for the RGB or RGBA bytes of some rows.
+// This and the next give a size, and a function for the bytes of up to `strip` rows.
 function fromArray({ data, width, height }) {
   const depth = data.length / (width * height);
   const isSize = [width, height].every((side) => Number.isInteger(side) && side > 0);
@@ -69,131 +96,23 @@ function fromArray({ data, width, height }) {
         `not a ${data[Symbol.toStringTag]} of ${data.length}`,
     );
   }
-  return { width, height, depth, rows: (top) => data.subarray(top * width * depth) };
+  return { width, height, depth, strip: height, rows: (top) => data.subarray(top * width * depth) };
 }
 
-function fromBitmap(bitmap) {
-  const { width, height } = bitmap;
+function fromBitmap(bitmap, [a, b, c, d] = TURNS[0]) {
+  const [width, height] = a ? [bitmap.width, bitmap.height] : [bitmap.height, bitmap.width];
   if (width * height > MAX_PIXELS) {
     throw new RangeError(`it has more than ${MAX_PIXELS / 1e6} million pixels: scale it down`);
   }
-  const canvas = new OffscreenCanvas(width, Math.min(stripRows(width), height));
-  const context = canvas.getContext("2d", { willReadFrequently: true });
+  const strip = Math.min(Math.ceil(STRIP_PIXELS / width), STRIP_ROWS, height);
+  const context = new OffscreenCanvas(width, strip).getContext("2d", { willReadFrequently: true });
   context.fillStyle = "white";
   const rows = (top, count) => {
+    context.resetTransform();
     context.fillRect(0, 0, width, count);
-    context.drawImage(bitmap, 0, top, width, count, 0, 0, width, count);
+    context.setTransform(a, b, c, d, a + c < 0 ? width : 0, (b + d < 0 ? height : 0) - top);
+    context.drawImage(bitmap, 0, 0);
     return context.getImageData(0, 0, width, count).data;
   };
-  return { width, height, depth: 4, rows };
-}
-
-function stripRows(width) {
-  return Math.min(Math.ceil(STRIP_PIXELS / width), 4096);
-}
-
-// Along the rows and then down them, with bytes in between, as Pillow does.
-function resized(image, recipe) {
-  const [channels, height, width] = recipe.shape;
-  const filter = FILTERS[recipe.interpolation ?? "bilinear"];
-  const [across, down] = framing([image.width, image.height], [width, height], recipe);
-  const [columns, rows] = [across, down].map((axis) => tapsOf(axis, filter));
-  const narrow = new Uint8Array(channels * image.height * columns.length);
-  const line = new Uint8Array(channels * image.width);
-  const end = rows.at(-1).first + rows.at(-1).weights.length;
-  for (let top = rows[0].first; top < end; top += stripRows(image.width)) {
-    const count = Math.min(stripRows(image.width), end - top);
-    const bytes = image.rows(top, count);
-    for (let y = 0; y < count; y++) {
-      readLine(bytes, y * image.width * image.depth, image, line);
-      for (let c = 0; c < channels; c++) {
-        const start = (c * image.height + top + y) * columns.length;
-        for (let x = 0; x < columns.length; x++) {
-          narrow[start + x] = filtered(line, c * image.width, 1, columns[x]);
-        }
-      }
-    }
-  }
-  const sample = new Float32Array(channels * height * width).fill(recipe.brightest);
-  for (let c = 0; c < channels; c++) {
-    const plane = c * image.height * columns.length;
-    rows.forEach((taps, y) => {
-      const start = (c * height + down.offset + y) * width + across.offset;
-      for (let x = 0; x < columns.length; x++) {
-        const byte = filtered(narrow, plane + x, columns.length, taps);
-        sample[start + x] = (byte * recipe.brightest) / 255;
-      }
-    });
-  }
-  return sample;
-}
-
-// One row of pixels on white, as three planes or as one of gray.
-function readLine(bytes, at, { width, depth }, line) {
-  for (let x = 0; x < width; x++, at += depth) {
-    const alpha = depth === 4 ? bytes[at + 3] : 255;
-    const red = onWhite(bytes[at], alpha);
-    const green = onWhite(bytes[at + 1], alpha);
-    const blue = onWhite(bytes[at + 2], alpha);
-    if (line.length === width) {
-      line[x] = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
-    } else {
-      line[x] = red;
-      line[width + x] = green;
-      line[2 * width + x] = blue;
-    }
-  }
-}
-
-function onWhite(value, alpha) {
-  return alpha === 255 ? value : Math.round(255 - ((255 - value) * alpha) / 255);
-}
-
-function filtered(bytes, start, step, { first, weights }) {
-  let sum = 0.5;
-  for (let i = 0, at = start + first * step; i < weights.length; i++, at += step) {
-    sum += bytes[at] * weights[i];
-  }
-  return Math.max(0, Math.min(255, sum | 0));
-}
-
-// For each axis: `length` of the image's `size` pixels, from `start` on, become `count` pixels of
-// the sample, from `offset` on.
-function framing(sizes, sides, { resize, crop_fraction: fraction }) {
-  const covered = sides.map((side) => (fraction ? Math.floor(side / fraction) : side));
-  const scales = covered.map((side, axis) => side / sizes[axis]);
-  const tight = scales[0] > scales[1] ? 0 : 1;
-  return sizes.map((size, axis) => {
-    const whole = { size, start: 0, length: size, count: sides[axis], offset: 0 };
-    if (resize === "stretch") return whole;
-    if (resize === "pad") {
-      const count = Math.max(1, roundToEven(size * scales[1 - tight]));
-      return { ...whole, count, offset: (sides[axis] - count) >> 1 };
-    }
-    const exact = (size * covered[tight]) / sizes[tight];
-    const scaled = fraction ? Math.floor(exact) : exact;
-    const margin = (scaled - sides[axis]) / 2;
-    const start = ((fraction ? roundToEven(margin) : margin) * size) / scaled;
-    return { ...whole, start, length: (sides[axis] * size) / scaled };
-  });
-}
-
-function roundToEven(value) {
-  return value % 1 === 0.5 ? 2 * Math.round(value / 2) : Math.round(value);
-}
-
-// The weights of each output pixel. The filter widens as the image shrinks, so all pixels count.
-function tapsOf({ size, start, length, count }, { reach, weight }) {
-  const spread = Math.max(length / count, 1);
-  return Array.from({ length: count }, (_, place) => {
-    const center = start + ((place + 0.5) * length) / count;
-    const first = Math.max(Math.floor(center - reach * spread + 0.5), 0);
-    const end = Math.min(Math.floor(center + reach * spread + 0.5), size);
-    const weights = Float64Array.from({ length: end - first }, (_, i) => {
-      const distance = Math.abs(first + i + 0.5 - center) / spread;
-      return distance < reach ? weight(distance) : 0;
-    });
-    const total = weights.reduce((a, b) => a + b);
-    return { first, weights: weights.map((each) => each / total) };
-  });
+  return { width, height, depth: 4, strip, rows };
 }

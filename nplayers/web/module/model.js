@@ -2,8 +2,9 @@
 
 import { answerOf } from "./answers.js";
 import { imageSample } from "./images.js";
+import { csvSamples } from "./signals.js";
 import { wavSamples } from "./sound.js";
-import { csvSamples, rowSample } from "./tables.js";
+import { rowSample } from "./tables.js";
 
 const MAX_FILE_BYTES = 1 << 27;
 // How long a file's windows are worked on before a page gets to respond.

@@ -1,5 +1,8 @@
 // A WAV file as samples: mixed to one channel, resampled and cut, as the reader `audio` does.
 
+import { chunksOf } from "./riff.js";
+import { windowStarts } from "./signals.js";
+
 const EXTENSIBLE = 0xfffe;
 // For each format and width in bytes, the value at a place, from -1 to 1. Format 3 is float.
 const ENCODINGS = {
@@ -10,12 +13,15 @@ const ENCODINGS = {
   "3 4": (view, at) => view.getFloat32(at, true),
   "3 8": (view, at) => view.getFloat64(at, true),
 };
-const LOWEST_RATE = 1000;
+// Floats may pass 1 a little. Far beyond that, they are on the scale of integers.
+const MAX_FLOAT = 16;
+const LOWEST_RATE = 100;
 const HIGHEST_RATE = 768_000;
+const MAX_STEPS = 1 << 27;
 
 /** The loudest stretch, or with a `hop` each window, with the steps that it covers. */
 export function* wavSamples(buffer, { sample_rate: rate, steps, shortest = 0, hop }) {
-  const file = readWav(new DataView(buffer));
+  const file = readWav(buffer);
   const sound = resampled(file.sound, file.rate, rate).map((x) => Math.max(-1, Math.min(1, x)));
   if (!sound.length || sound.length < shortest / 2) {
     const seconds = (count) => `${Number((count / rate).toPrecision(2))} s`;
@@ -23,10 +29,7 @@ export function* wavSamples(buffer, { sample_rate: rate, steps, shortest = 0, ho
       `it lasts ${seconds(sound.length)}, and the model was trained on ${seconds(shortest)} or more`,
     );
   }
-  const last = Math.max(sound.length - steps, 0);
-  const starts = [];
-  for (let start = 0; hop && start < last; start += hop) starts.push(start);
-  starts.push(hop ? last : loudestStart(sound, steps));
+  const starts = hop ? windowStarts(sound.length, steps, hop) : [loudestStart(sound, steps)];
   for (const start of starts) {
     const sample = new Float32Array(steps);
     sample.set(sound.subarray(start, start + steps));
@@ -34,14 +37,16 @@ export function* wavSamples(buffer, { sample_rate: rate, steps, shortest = 0, ho
   }
 }
 
-function readWav(view) {
-  const chunks = chunksOf(view);
+function readWav(buffer) {
+  const chunks = chunksOf(buffer, "WAVE");
+  if (!chunks) throw new Error("it is not a WAV file: convert it to one first");
   const [format, data] = [chunks.get("fmt "), chunks.get("data")];
   if (!format || !data || format.byteLength < 16) throw new Error("it is a damaged WAV file");
   const [channels, frame] = [format.getUint16(2, true), format.getUint16(12, true)];
   const isExtensible = format.getUint16(0, true) === EXTENSIBLE && format.byteLength >= 26;
   const read = ENCODINGS[`${format.getUint16(isExtensible ? 24 : 0, true)} ${frame / channels}`];
   if (!read) throw new Error("its sound is compressed: save it as 16-bit PCM");
+  if (data.isCutOff) throw new Error("it is cut off: copy it again");
   const rate = format.getUint32(4, true);
   if (rate < LOWEST_RATE || rate > HIGHEST_RATE) {
     throw new Error(`its sample rate, ${rate} Hz, is not from ${LOWEST_RATE} to ${HIGHEST_RATE}`);
@@ -50,25 +55,12 @@ function readWav(view) {
   for (let step = 0; step < sound.length; step++) {
     let sum = 0;
     for (let at = 0; at < frame; at += frame / channels) sum += read(data, step * frame + at);
-    if (!Number.isFinite(sum)) throw new Error("it holds NaN or infinity");
     sound[step] = sum / channels;
+    if (!(Math.abs(sound[step]) <= MAX_FLOAT)) {
+      throw new Error(`it holds the value ${sound[step]}, and those of sound are from -1 to 1`);
+    }
   }
   return { sound, rate };
-}
-
-// A file that was written as a stream states no true size, so its last chunk ends where it does.
-function chunksOf(view) {
-  const tag = (at) => String.fromCharCode(...new Uint8Array(view.buffer, at, 4));
-  if (view.byteLength < 12 || tag(0) !== "RIFF" || tag(8) !== "WAVE") {
-    throw new Error("it is not a WAV file: convert it to one first");
-  }
-  const chunks = new Map();
-  for (let at = 12; at + 8 <= view.byteLength && !(chunks.has("fmt ") && chunks.has("data")); ) {
-    const size = Math.min(view.getUint32(at + 4, true), view.byteLength - at - 8);
-    chunks.set(tag(at), new DataView(view.buffer, at + 8, size));
-    at += 8 + size + (size % 2);
-  }
-  return chunks;
 }
 
 // As SciPy's resample_poly: a sinc of ten lobes each way, in a Kaiser window with beta = 5.
@@ -84,6 +76,7 @@ function resampled(sound, from, to) {
     return window * (angle ? Math.sin(angle) / angle : 1);
   });
   const gain = up / taps.reduce((a, b) => a + b);
+  if ((sound.length * up) / down > MAX_STEPS) throw new Error("it is too long: cut it into parts");
   return new Float32Array(Math.ceil((sound.length * up) / down)).map((_, step) => {
     const last = Math.min(Math.floor((step * down + half) / up), sound.length - 1);
     let sum = 0;

@@ -81,13 +81,13 @@ function wanted() {
     const hint = `The model hears ${part} ${figure(steps / rate, 3)} s${hop ? " at a time" : ""}.`;
     return ["Choose WAV files", ".wav,audio/wav", `${hint} ${drop}`];
   }
-  const { columns } = MODEL.csv;
-  const size = MODEL.inputShape.reduce((a, b) => a * b, 1);
-  const isNamed = columns?.some((name) => !/^column \d+$/.test(name));
-  const content = isNamed ? `the columns ${columns.join(", ")}` : counted(columns?.length ?? 0, "column");
-  const layout = columns
-    ? `A file needs ${content}, with a row for each step.`
-    : `Each line of a file is one sample of ${counted(size, "number")}.`;
+  const { columns, width } = MODEL.csv;
+  const [count, steps] = MODEL.inputShape;
+  const content = columns && !width ? `the columns ${columns.join(", ")}` : counted(count, "column");
+  const layout =
+    columns || (steps && count > 1)
+      ? `A file needs ${content}, with a row for each step.`
+      : `Each line of a file is one sample of ${counted(steps ?? count, "number")}.`;
   return ["Choose CSV files", ".csv,.tsv,.txt", `${layout} ${drop}`];
 }
 
@@ -117,10 +117,10 @@ async function recordingParts(model, file) {
     return [...answersView(answers, "window", place), ...heard, player];
   }
   const place = ({ start, end }) => (end > start + 1 ? `rows ${start + 1}–${end}` : `row ${end}`);
-  const parts = answersView(answers, MODEL.csv.columns ? "window" : "row", place);
-  const steps = MODEL.inputShape.at(-1);
-  if (MODEL.csv.columns && first.end < steps) {
-    parts.push(note(`It has ${first.end} of the model's ${steps} rows, so its last one is repeated.`));
+  const [rows, steps] = [first.end - first.start, MODEL.inputShape.at(-1)];
+  const parts = answersView(answers, rows > 1 ? "window" : "sample", place);
+  if (rows > 1 && rows < steps) {
+    parts.push(note(`It has ${rows} of the model's ${steps} rows, so its last one is repeated.`));
   }
   return parts;
 }

@@ -33,8 +33,8 @@ export function answerView(answer) {
     );
   }
   if (MODEL.task === "anomaly") {
-    const scale = Math.max(answer.score, MODEL.threshold) || 1;
-    const row = (name, value) => [name, value / scale, figure(value, 3)];
+    const scale = Math.max(answer.score, MODEL.threshold, Number.MIN_VALUE);
+    const row = (name, value) => [name, Math.max(value / scale, 0), figure(value, 3)];
     const rows = [row("Score", answer.score), row("Threshold", MODEL.threshold)];
     return [verdict(answer.label, answer.label), bars(rows)];
   }
@@ -102,8 +102,11 @@ function merged(answers) {
 function detailOf({ label, values, answers }) {
   if (values) return MODEL.names.map((name) => figure(values[name])).join("; ");
   if (MODEL.task === "multilabel") return figure(answers.length);
-  if (MODEL.task === "anomaly") return figure(answers.reduce((a, b) => Math.max(a, b.score), 0), 3);
-  return percent(answers.reduce((sum, each) => sum + each.probabilities[label], 0) / answers.length);
+  if (MODEL.task === "anomaly") {
+    return figure(answers.reduce((most, each) => Math.max(most, each.score), -Infinity), 3);
+  }
+  const total = answers.reduce((sum, each) => sum + each.probabilities[label], 0);
+  return percent(total / answers.length);
 }
 
 function labelOf({ label }) {
