@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from . import updates
-from .backend import Array, array_module, device_of, to_device, to_host
+from .backend import Array, array_module, as_type, device_of, reshaped, to_device, to_host
 from .tensor import Tensor
 from .views import refresh_views
 
 __all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop"]
 
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+State = Mapping[str, Any]
 
 # The averages of a weight without gradient (behind a dead ReLU) decay into denormal numbers and
 # stick there, which slows many CPUs severalfold. Flushing more often costs more than it saves.
-_FLUSH_EVERY = 32
+FLUSH_EVERY = 32
 
 # Muon's factor of the learning rate for a matrix of so many rows and columns.
 _MUON_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
@@ -74,8 +75,7 @@ class Optimizer:
     def step(self) -> None:
         """Update every parameter that has a gradient."""
         # A subclass's `update` may read what a kernel gives it, so its kernels cannot wait.
-        ours = SGD.update, Adam.update, RMSprop.update
-        is_ours = getattr(self.update, "__func__", None) in ours
+        is_ours = getattr(self.update, "__func__", None) is KernelOptimizer.update
         with updates.together() if is_ours else contextlib.nullcontext():
             self._update_each()
         for parameter in self._parameters:
@@ -88,16 +88,21 @@ class Optimizer:
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
-                weight, state = parameter.data, self._state[parameter]
-                is_new = names and names[0] not in state  # Also if momentum is turned on later.
-                state["step"] = 1 if is_new else state.get("step", 0) + 1
-                for name in names:
-                    state[name] = _buffer_like(weight, state.get(name))
+                weight, state = parameter.data, self.ready_state(parameter, names)
+                state["step"] += 1
                 new = self.update(weight, parameter.grad, state, options)
                 parameter.data = array_module(weight).asarray(new, dtype=weight.dtype)
-                if state["step"] % _FLUSH_EVERY == 0 and device_of(weight) == "cpu":
-                    for name in names:
-                        state[name] *= abs(state[name]) >= np.finfo(weight.dtype).tiny
+                if state["step"] % FLUSH_EVERY == 0 and device_of(weight) == "cpu":
+                    flush_denormals(state[name] for name in names)
+
+    def ready_state(self, parameter: Tensor, names: Sequence[str]) -> dict[str, Any]:
+        """A parameter's count of steps so far, and its buffers."""
+        state = self._state[parameter]
+        if "step" not in state or (names and names[0] not in state):  # Momentum may come later.
+            state["step"] = 0
+        for name in names:
+            state[name] = _buffer_like(parameter.data, state.get(name))
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         """The groups' options and, in the parameters' order, host copies of their state."""
@@ -126,7 +131,38 @@ class Optimizer:
         self._state = {p: _copy(s) for p, s in zip(self._parameters, states, strict=True)}
 
 
-class SGD(Optimizer):
+class KernelOptimizer(Optimizer):
+    """The library's optimizers, whose `update` is in two parts, so that it can be replayed.
+
+    `numbers` runs before every replayed step. `apply` is recorded once, and of the group it may
+    read only the options named in `fixed`.
+    """
+
+    fixed: tuple[str, ...] = ()
+
+    def form(self, group: State) -> tuple[Any, ...]:
+        """The buffers' names and the `fixed` options, for which a recording of `apply` holds."""
+        return self.buffers(group), *[group[key] for key in self.fixed]
+
+    def numbers(self, group: State, step: int) -> tuple[float, ...]:
+        """The numbers for the kernel in `updates.py`."""
+        raise NotImplementedError
+
+    def apply(
+        self, weight: Array, grad: Array, numbers: Array, state: State, group: State
+    ) -> Array:
+        """The new weight. `state` has exactly the buffers."""
+        raise NotImplementedError
+
+    def update(
+        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    ) -> Array:
+        numbers = np.array(self.numbers(group, state["step"]), np.float64)
+        buffers = {name: state[name] for name in self.buffers(group)}
+        return self.apply(weight, grad, numbers, buffers, group)
+
+
+class SGD(KernelOptimizer):
     """Gradient descent: b = momentum·b + (1 − dampening)·g, and w = w − lr·b.
 
     g includes weight_decay·w, and b starts as g. Nesterov's form steps along g + momentum·b.
@@ -149,20 +185,18 @@ class SGD(Optimizer):
     def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def update(
-        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    def numbers(self, group: State, step: int) -> tuple[float, ...]:
+        fraction = 1.0 if step == 1 else 1 - float(group["dampening"])
+        rate, momentum, decay = group["lr"], group["momentum"], group["weight_decay"]
+        return rate, momentum, fraction, bool(group["nesterov"]), decay, 1.0
+
+    def apply(
+        self, weight: Array, grad: Array, numbers: Array, state: State, group: State
     ) -> Array:
-        if group["weight_decay"]:
-            grad = updates.add_scaled(grad, weight, group["weight_decay"])
-        rate, momentum = float(group["lr"]), group["momentum"]
-        if not momentum:
-            return updates.add_scaled(weight, grad, -rate)
-        fraction = 1.0 if state["step"] == 1 else 1 - group["dampening"]
-        mix = (rate, rate * momentum) if group["nesterov"] else (0.0, rate)
-        return updates.sgd(weight, grad, state["momentum_buffer"], momentum, fraction, *mix)
+        return updates.sgd_step(weight, grad, numbers, state.get("momentum_buffer"))
 
 
-class Adam(Optimizer):
+class Adam(KernelOptimizer):
     """Adam: w = w − lr·m̂ / (√v̂ + eps), with m̂ and v̂ the unbiased running means of g and g².
 
     g includes weight_decay·w. With `amsgrad`, v̂ comes from the largest running mean so far.
@@ -183,27 +217,22 @@ class Adam(Optimizer):
     def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", *(("max_exp_avg_sq",) if group["amsgrad"] else ()))
 
-    def update(
-        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
-    ) -> Array:
-        if group["weight_decay"]:
-            weight, grad = self._decay(weight, grad, group)
-        beta1, beta2 = group["betas"]
-        mean, square = state["exp_avg"], state["exp_avg_sq"]
+    def numbers(self, group: State, step: int) -> tuple[float, ...]:
+        rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+        decay = self._decay(rate, float(group["weight_decay"]))
         # Both bias corrections go into two numbers, which saves two passes over the arrays.
-        root = (1 - beta2 ** state["step"]) ** 0.5
-        rate, eps = group["lr"] * root / (1 - beta1 ** state["step"]), group["eps"] * root
-        if not group["amsgrad"]:
-            numbers = beta1, 1 - beta1, beta2, 1 - beta2, rate, eps
-            return updates.adam(weight, grad, mean, square, *numbers)
-        updates.blend(mean, grad, beta1, 1 - beta1)
-        updates.blend_square(square, grad, beta2, 1 - beta2)
-        largest = state["max_exp_avg_sq"]
-        largest[...] = array_module(weight).maximum(largest, square)
-        return updates.add_scaled(weight, updates.over_root(mean, largest, eps), -rate)
+        root = (1 - beta2**step) ** 0.5
+        return rate * root / (1 - beta1**step), beta1, beta2, float(group["eps"]) * root, *decay
 
-    def _decay(self, weight: Array, grad: Array, group: Mapping[str, Any]) -> tuple[Array, Array]:
-        return weight, updates.add_scaled(grad, weight, group["weight_decay"])
+    def apply(
+        self, weight: Array, grad: Array, numbers: Array, state: State, group: State
+    ) -> Array:
+        buffers = state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq")
+        return updates.adam_step(weight, grad, numbers, *buffers)
+
+    def _decay(self, rate: float, decay: float) -> tuple[float, float]:
+        """The weight's factors in the gradient, and in the new weight."""
+        return decay, 1.0
 
 
 class AdamW(Adam):
@@ -220,11 +249,11 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
 
-    def _decay(self, weight: Array, grad: Array, group: Mapping[str, Any]) -> tuple[Array, Array]:
-        return weight * (1 - group["lr"] * group["weight_decay"]), grad
+    def _decay(self, rate: float, decay: float) -> tuple[float, float]:
+        return 0.0, 1 - rate * decay
 
 
-class RMSprop(Optimizer):
+class RMSprop(KernelOptimizer):
     """RMSprop: w = w − lr·g / (√v + eps), with v the running mean of g² (decay `alpha`).
 
     g includes weight_decay·w. `centered` makes v the variance; `momentum` sums the scaled steps.
@@ -247,28 +276,17 @@ class RMSprop(Optimizer):
         optional = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
         return ("square_avg", *(name for name, used in optional.items() if used))
 
-    def update(
-        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    def numbers(self, group: State, step: int) -> tuple[float, ...]:
+        return (*(group[key] for key in ("lr", "alpha", "momentum", "eps", "weight_decay")), 1.0)
+
+    def apply(
+        self, weight: Array, grad: Array, numbers: Array, state: State, group: State
     ) -> Array:
-        if group["weight_decay"]:
-            grad = updates.add_scaled(grad, weight, group["weight_decay"])
-        square, alpha = state["square_avg"], group["alpha"]
-        if not (group["centered"] or group["momentum"]):
-            return updates.rmsprop(
-                weight, grad, square, alpha, 1 - alpha, group["lr"], group["eps"]
-            )
-        updates.blend_square(square, grad, alpha, 1 - alpha)
-        if group["centered"]:
-            updates.blend(state["grad_avg"], grad, alpha, 1 - alpha)
-            square = square - state["grad_avg"] * state["grad_avg"]
-        direction = updates.over_root(grad, square, group["eps"])
-        if group["momentum"]:
-            updates.blend(state["momentum_buffer"], direction, group["momentum"], 1.0)
-            direction = state["momentum_buffer"]
-        return updates.add_scaled(weight, direction, -group["lr"])
+        buffers = state["square_avg"], state.get("grad_avg"), state.get("momentum_buffer")
+        return updates.rmsprop_step(weight, grad, numbers, *buffers)
 
 
-class Muon(Optimizer):
+class Muon(KernelOptimizer):
     """Step along the momentum, with all its singular values brought near to 1.
 
     By Keller Jordan and others (2024), it orthogonalizes by Newton-Schulz iteration.
@@ -281,6 +299,16 @@ class Muon(Optimizer):
     Vectors, and groups with `orthogonalize=False`, follow `SGD` with the same momentum and decay.
     The other arguments are those of PyTorch's Muon, which takes only matrices.
     """
+
+    fixed = (
+        "orthogonalize",
+        "row_axes",
+        "ns_coefficients",
+        "ns_steps",
+        "eps",
+        "hold_norm",
+        "adjust_lr_fn",
+    )
 
     def __init__(
         self,
@@ -317,29 +345,27 @@ class Muon(Optimizer):
     def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",)
 
-    def update(
-        self, weight: Array, grad: Array, state: dict[str, Any], group: Mapping[str, Any]
+    def numbers(self, group: State, step: int) -> tuple[float, ...]:
+        rate = float(group["lr"])
+        kept = 1 - rate * float(group["weight_decay"])
+        return rate, group["momentum"], 1.0, bool(group["nesterov"]), 0.0, kept
+
+    def apply(
+        self, weight: Array, grad: Array, numbers: Array, state: State, group: State
     ) -> Array:
-        rate, momentum, velocity = float(group["lr"]), group["momentum"], state["momentum_buffer"]
-        kept = 1 - rate * group["weight_decay"]
+        velocity, eps = state["momentum_buffer"], float(group["eps"])
         if weight.ndim < 2 or not group["orthogonalize"]:
-            mix = (rate, rate * momentum) if group["nesterov"] else (0.0, rate)
-            return updates.sgd(weight * kept, grad, velocity, momentum, 1.0, *mix)
-
-        added = grad * (1 - momentum)
-        velocity *= momentum
-        velocity += added
-        direction = updates.add_scaled(added, velocity, momentum) if group["nesterov"] else velocity
-
+            return updates.sgd_step(weight, grad, numbers, velocity)
         leading = [axis % weight.ndim for axis in group["row_axes"]]
         order = [*leading, *(axis for axis in range(weight.ndim) if axis not in leading)]
-        moved, rows = direction.transpose(order), math.prod(weight.shape[i] for i in leading)
-        step = _orthogonalized(moved.reshape(rows, -1), group)
-        rate *= _MUON_ADJUSTMENTS[group["adjust_lr_fn"] or "original"](*step.shape)
-        step = step.reshape(moved.shape).transpose(np.argsort(order).tolist())
-        if group["hold_norm"]:
-            kept = math.sqrt(rows) / _norm(weight, group["eps"])
-        return updates.add_scaled(weight * kept, step, -rate)
+        moved = updates.muon_direction(grad, numbers, velocity, eps).transpose(order)
+        rows = math.prod(weight.shape[axis] for axis in leading)
+        matrix = reshaped(moved, (rows, -1))
+        step = updates.orthogonalized(matrix, group["ns_coefficients"], group["ns_steps"])
+        step = reshaped(step, moved.shape).transpose(np.argsort(order).tolist())
+        factor = _MUON_ADJUSTMENTS[group["adjust_lr_fn"] or "original"](*matrix.shape)
+        norm = math.sqrt(rows) if group["hold_norm"] else 0.0
+        return updates.muon_step(weight, step, numbers, factor, norm, eps)
 
 
 def clip_grad_norm_(
@@ -359,19 +385,18 @@ def clip_grad_norm_(
     pairs = [(each, each.grad) for each in listed if each.grad is not None and each.size]
     if not pairs:
         return Tensor(np.float32(0))
-    xp = array_module(pairs[0][1])
-    # In float64, since the squares of an exploding gradient overflow float32.
-    sizes = (xp.abs(grad, dtype=np.float64) for _, grad in pairs)
-    if power == math.inf:
-        norm = xp.stack([size.max() for size in sizes]).max()
-    else:
-        norm = xp.stack([(size**power).sum() for size in sizes]).sum() ** (1 / power)
+    norm, grads = updates.clipped(*(grad for _, grad in pairs), max_norm=max_norm, power=power)
     if error_if_nonfinite and not math.isfinite(norm.item()):
         raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
-    factor = xp.minimum(max_norm / (norm + 1e-6), 1.0)  # No `if`: a GPU is not waited for.
-    for parameter, grad in pairs:
-        parameter.grad = xp.asarray(grad * factor.astype(grad.dtype))
-    return Tensor(norm.astype(pairs[0][1].dtype))
+    for (parameter, _), grad in zip(pairs, grads, strict=True):
+        parameter.grad = grad
+    return Tensor(as_type(norm, grads[0].dtype))
+
+
+def flush_denormals(buffers: Iterable[Array]) -> None:
+    """Make zeros of the numbers that are too small to be normal, in place."""
+    for buffer in buffers:
+        buffer *= abs(buffer) >= np.finfo(buffer.dtype).tiny
 
 
 def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -423,25 +448,6 @@ def _check_state(state: Mapping[str, Any], names: tuple[str, ...], shape: tuple[
     for name in names if state else ():
         if (found := getattr(state.get(name), "shape", None)) != shape:
             raise ValueError(f"the state's {name} has shape {found}, but its parameter {shape}")
-
-
-def _orthogonalized(matrix: Array, group: Mapping[str, Any]) -> Array:
-    """Scale to norm 1, and map each singular value s to a·s + b·s³ + c·s⁵, `ns_steps` times."""
-    a, b, c = group["ns_coefficients"]
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix / _norm(matrix, group["eps"])
-    diagonal = a * array_module(x).eye(min(x.shape), dtype=x.dtype)
-    for _ in range(group["ns_steps"]):
-        gram = x.T @ x if tall else x @ x.T  # The smaller of the two.
-        polynomial = diagonal + b * gram + c * (gram @ gram)
-        x = x @ polynomial if tall else polynomial @ x
-    return x
-
-
-def _norm(array: Array, least: float) -> Array:
-    """The Frobenius norm, left on the device: reading it would make the host wait for a GPU."""
-    xp, flat = array_module(array), array.reshape(-1)
-    return xp.maximum(xp.sqrt(flat @ flat), least)
 
 
 def _check_muon(group: Mapping[str, Any]) -> None:

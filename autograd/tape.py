@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from .backend import Array, Shape, add, total
+from .backend import Array, Shape, add, as_type, reshaped, total
 
 Backward: TypeAlias = Callable[[Array], Sequence[Array | None]]
 """From an output's gradient to one gradient, or None, for each input."""
@@ -101,5 +101,5 @@ def _conform(gradient: Array, node: Node) -> Array:
                 f"for an input of shape {node.shape}"
             )
         axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
-        gradient = total(gradient, axes).reshape(node.shape)
-    return gradient if gradient.dtype == node.dtype else gradient.astype(node.dtype)
+        gradient = reshaped(total(gradient, axes), node.shape)
+    return as_type(gradient, node.dtype)

@@ -1,15 +1,23 @@
 """The optimizers' arithmetic on arrays.
 
-`sgd`, `adam` and `rmsprop` are each one kernel, which changes the state and returns the weight.
+Each `*_step` changes an optimizer's state and returns the new weight, and is one kernel in C. Its
+`numbers` are a float64 array on the host, so that a replay can change them from step to step.
+`sgd`, `adam` and `rmsprop` are their usual cases, and each is one kernel on a GPU.
 Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from .backend import Array, fused, replaceable, ufuncs
+import numpy as np
+
+from .backend import Array, array_module, fused, matmul, replaceable, ufuncs
+
+NUMBERS = 6
+"""How many `numbers` a step takes."""
 
 _Launch = Callable[[Any, list[Any]], None]
 _waiting: ContextVar[dict[tuple[_Launch, Hashable], list[Any]] | None] = ContextVar(
@@ -39,6 +47,120 @@ def submit(launch: _Launch, settings: Hashable, parameter: Any) -> None:
         launch(settings, [parameter])
     else:
         waiting.setdefault((launch, settings), []).append(parameter)
+
+
+@replaceable
+def sgd_step(weight: Array, grad: Array, numbers: Array, velocity: Array | None) -> Array:
+    """The gradient gains decay·weight, and the weight is scaled by `kept`."""
+    rate, momentum, fraction, nesterov, decay, kept = numbers.tolist()
+    weight, grad = _decayed(weight, grad, decay, kept)
+    if velocity is None:
+        return add_scaled(weight, grad, -rate)
+    mix = (rate, rate * momentum) if nesterov else (0.0, rate)
+    return sgd(weight, grad, velocity, momentum, fraction, *mix)
+
+
+@replaceable
+def adam_step(
+    weight: Array, grad: Array, numbers: Array, mean: Array, square: Array, largest: Array | None
+) -> Array:
+    """With `largest`, this is AMSGrad."""
+    rate, beta1, beta2, eps, decay, kept = numbers.tolist()
+    weight, grad = _decayed(weight, grad, decay, kept)
+    if largest is None:
+        return adam(weight, grad, mean, square, beta1, 1 - beta1, beta2, 1 - beta2, rate, eps)
+    blend(mean, grad, beta1, 1 - beta1)
+    blend_square(square, grad, beta2, 1 - beta2)
+    largest[...] = array_module(weight).maximum(largest, square)
+    return add_scaled(weight, over_root(mean, largest, eps), -rate)
+
+
+@replaceable
+def rmsprop_step(
+    weight: Array,
+    grad: Array,
+    numbers: Array,
+    square: Array,
+    mean: Array | None,
+    velocity: Array | None,
+) -> Array:
+    """With `mean` it is centered, and with `velocity` it has momentum."""
+    rate, alpha, momentum, eps, decay, kept = numbers.tolist()
+    weight, grad = _decayed(weight, grad, decay, kept)
+    if mean is None and velocity is None:
+        return rmsprop(weight, grad, square, alpha, 1 - alpha, rate, eps)
+    blend_square(square, grad, alpha, 1 - alpha)
+    if mean is not None:
+        blend(mean, grad, alpha, 1 - alpha)
+        square = square - mean * mean
+    direction = over_root(grad, square, eps)
+    if velocity is not None:
+        blend(velocity, direction, momentum, 1.0)
+        direction = velocity
+    return add_scaled(weight, direction, -rate)
+
+
+@replaceable
+def muon_direction(grad: Array, numbers: Array, velocity: Array, eps: float) -> Array:
+    """Update the momentum, and give the direction, of norm 1. `numbers` are `sgd_step`'s."""
+    _, momentum, _, nesterov, _, _ = numbers.tolist()
+    added = grad * (1 - momentum)
+    velocity *= momentum
+    velocity += added
+    direction = add_scaled(added, velocity, momentum) if nesterov else velocity
+    return direction / _norm(direction, eps)
+
+
+def orthogonalized(x: Array, coefficients: Sequence[float], steps: int) -> Array:
+    """Map each singular value s of a matrix to a·s + b·s³ + c·s⁵, `steps` times."""
+    a, b, c = map(float, coefficients)
+    tall = x.shape[0] > x.shape[1]
+    diagonal = a * array_module(x).eye(min(x.shape), dtype=x.dtype)
+    for _ in range(steps):
+        gram = matmul(x.T, x) if tall else matmul(x, x.T)  # The smaller of the two.
+        polynomial = _polynomial(diagonal, gram, matmul(gram, gram), b, c)
+        x = matmul(x, polynomial) if tall else matmul(polynomial, x)
+    return x
+
+
+@replaceable
+def muon_step(
+    weight: Array, step: Array, numbers: Array, factor: float, norm: float, eps: float
+) -> Array:
+    """Go along `step` at `factor` times the rate. If `norm` is not 0, scale to it first."""
+    rate, *_, kept = numbers.tolist()
+    return add_scaled(weight * (norm / _norm(weight, eps) if norm else kept), step, -rate * factor)
+
+
+@replaceable
+def clipped(*grads: Array, max_norm: float, power: float) -> tuple[Array, list[Array]]:
+    """The norm of the gradients as one vector, and each scaled so that it is at most `max_norm`."""
+    xp = array_module(grads[0])
+    # In float64, since the squares of an exploding gradient overflow float32.
+    sizes = (xp.abs(grad, dtype=np.float64) for grad in grads)
+    if power == math.inf:
+        norm = xp.stack([size.max() for size in sizes]).max()
+    else:
+        norm = xp.stack([(size**power).sum() for size in sizes]).sum() ** (1 / power)
+    factor = xp.minimum(max_norm / (norm + 1e-6), 1.0)  # No `if`: a GPU is not waited for.
+    return norm, [xp.asarray(grad * factor.astype(grad.dtype)) for grad in grads]
+
+
+def _decayed(weight: Array, grad: Array, decay: float, kept: float) -> tuple[Array, Array]:
+    return weight if kept == 1 else weight * kept, add_scaled(
+        grad, weight, decay
+    ) if decay else grad
+
+
+def _norm(array: Array, least: float) -> Array:
+    """The Frobenius norm, left on the device: reading it would make the host wait for a GPU."""
+    xp, flat = array_module(array), array.reshape(-1)
+    return xp.maximum(xp.sqrt(flat @ flat), least)
+
+
+@fused
+def _polynomial(diagonal: Array, gram: Array, square: Array, b: float, c: float) -> Array:
+    return diagonal + gram * b + square * c
 
 
 @replaceable

@@ -12,7 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, device_cache
+from nplayers.autograd.backend import (
+    RECORDER,
+    Array,
+    Deferred,
+    Shape,
+    array_module,
+    device_cache,
+    write,
+)
 
 # Below this size, malloc reuses memory by itself.
 POOLED_BYTES = 1 << 17
@@ -80,6 +88,8 @@ if hasattr(os, "register_at_fork"):
 def empty(shape: Shape, like: Array, dtype: Any = None) -> Array:
     """An uninitialized array on the device of `like`, and by default of its type."""
     dtype = like.dtype if dtype is None else np.dtype(dtype)
+    if (recorder := RECORDER.get()) and (recorder.in_kernel or isinstance(like, Deferred)):
+        return recorder.empty(shape, dtype)
     if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
         return xp.empty(shape, dtype)
     size = math.prod(shape) * dtype.itemsize
@@ -89,14 +99,14 @@ def empty(shape: Shape, like: Array, dtype: Any = None) -> Array:
 def zeros(shape: Shape, like: Array, dtype: Any = None) -> Array:
     """As `empty`, filled with zeros."""
     out = empty(shape, like, dtype)
-    out[...] = 0
+    write(out, 0)
     return out
 
 
 def scratch(name: str, shape: Shape, like: Array) -> Array:
     """As `empty`, but valid only until this thread asks for `name` again."""
-    if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
-        return xp.empty(shape, like.dtype)
+    if type(like) is not np.ndarray or RECORDER.get():
+        return empty(shape, like)
     block, size = _local.__dict__.get(name), math.prod(shape) * like.dtype.itemsize
     if block is None or block.size < size:
         block = _local.__dict__[name] = aligned(size)

@@ -8,7 +8,6 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from nplayers.autograd import tape
 from nplayers.autograd.backend import Array, notify
 from nplayers.native import BuildError, building
 
@@ -106,7 +105,7 @@ def _for_training(quiet: bool = False) -> ctypes.CDLL | None:
         return None
 
 
-def _load_for_backward(gradient: Array) -> None:
+def load_for_backward(gradient: Array) -> None:
     """A backward pass outside `fit` is the sign of a training loop."""
     global _loaded, _has_seen_backward
     if _has_seen_backward or _offered.get(False) is not False or get_engine() != "auto":
@@ -114,8 +113,6 @@ def _load_for_backward(gradient: Array) -> None:
     if type(gradient) is np.ndarray and gradient.dtype == np.float32:
         _loaded, _has_seen_backward = _for_training(), True
 
-
-tape.BEFORE_BACKWARD.append(_load_for_backward)
 
 _built: dict[object, ctypes.CDLL] = {}
 

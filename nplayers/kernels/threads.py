@@ -5,11 +5,12 @@ side. BLAS is held to one thread meanwhile, because its idle threads spin and st
 Tiles never depend on the number of threads, and so neither do results.
 """
 
+import contextlib
 import contextvars
 import functools
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -55,6 +56,16 @@ def get_num_threads() -> int:
 def free_threads() -> int:
     """How many threads a kernel may use here: inside a tile, the others have tiles of their own."""
     return 1 if _in_tile.get() else get_num_threads()
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Run the block's kernels on the calling thread alone."""
+    token = _in_tile.set(True)
+    try:
+        yield
+    finally:
+        _in_tile.reset(token)
 
 
 def tiles(count: int, item_bytes: int, like: Array, tile_bytes: int = 0) -> list[slice]:

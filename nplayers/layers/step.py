@@ -8,19 +8,25 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
+from nplayers.autograd import tape
 from nplayers.autograd.backend import Array, array_module
 from nplayers.autograd.parameter import generator
+from nplayers.kernels import engine
+from nplayers.kernels.batches import random_words
 from nplayers.kernels.threads import serial_blas
+
+tape.BEFORE_BACKWARD.append(engine.load_for_backward)
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingStep:
     """See `training_step`. The default is a batch on its own, outside any training loop."""
 
-    key: tuple[int, int] | None = None
+    key: tuple[int, Any] | None = None
     offset: int = 0
     total: int | None = None
     all_reduce: Callable[[Array], Array] | None = None
@@ -44,7 +50,8 @@ class TrainingStep:
         """Two new random uint32 words on the host, the same in every process."""
         if self.key is None:
             return generator().integers(0, 2**32, 2).astype(np.uint32)
-        return np.random.SeedSequence([*self.key, next(self.draws)]).generate_state(2)
+        seed, index = self.key
+        return random_words(index, seed, next(self.draws))
 
 
 _ON_ITS_OWN = TrainingStep()
@@ -59,7 +66,7 @@ def current_step() -> TrainingStep:
 @contextmanager
 def training_step(
     seed: int,
-    index: int,
+    index: int | Array,
     offset: int = 0,
     total: int | None = None,
     all_reduce: Callable[[Array], Array] | None = None,

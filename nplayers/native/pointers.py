@@ -19,6 +19,11 @@ class Pointer(ctypes.c_void_p):
     array: Any
 
 
+def address_of(array: np.ndarray) -> int:
+    """As `pointer_to`, as a number."""
+    return ctypes.c_size_t.from_address(id(array) + _FIELD).value
+
+
 def pointer_to(array: np.ndarray) -> Pointer:
     """The address of the first element. It must be given nothing but a NumPy array."""
     pointer = Pointer.from_address(id(array) + _FIELD)

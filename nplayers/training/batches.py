@@ -12,14 +12,12 @@ from nplayers.autograd.backend import (
     Array,
     Shape,
     array_module,
-    device_cache,
     free_bytes,
     to_device,
 )
 from nplayers.datasets import Batch, Dataset, batches, count_batches
 from nplayers.kernels.cuda import batches as kernels
 from nplayers.kernels.cuda.launching import can_launch
-from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
 
 from .parallel import Group
@@ -92,34 +90,63 @@ class Sampling:
         largest = self.batch_size + self._min_size - 1
         return Resident(train) if wanted and Resident.fits(train, largest) else None
 
+    @property
+    def augments(self) -> bool:
+        """Whether a sample may differ from one epoch to the next."""
+        return bool(self.augment is not None or self.options["crop"] or self.options["flip"])
+
+    def can_defer(self, train: Dataset) -> bool:
+        """Whether a step may gather its own batch from the stored samples."""
+        return self.augment is None and type(train).take is Dataset.take
+
     def epoch(
-        self, train: Dataset, number: int, group: Group, resident: Resident | None = None
+        self,
+        train: Dataset,
+        number: int,
+        group: Group,
+        resident: Resident | None = None,
+        deferred: bool = False,
     ) -> Generator[Batch, None, None]:
         """This rank's share of each batch of an epoch, which counts from 0."""
         fixed = {"seed": self.seed, "epoch": number, "min_size": self._min_size, "shuffle": True}
         options: dict[str, Any] = self.options | fixed
         if self.augment is None:
-            source = partial(batches, train) if resident is None else resident.batches
+            source = resident.batches if resident else partial(batches, train, deferred=deferred)
             yield from source(self.batch_size, rank=group.rank, ranks=group.size, **options)
             return
         # Every rank augments the whole batch, so that its draws do not depend on their number.
         for step, whole in enumerate(batches(train, self.batch_size, **options)):
             random = np.random.default_rng([self.seed, number, step + 1])
-            inputs = np.asarray(self.augment(whole.inputs, random))
-            if inputs.shape[:1] != (whole.total,):
-                raise ValueError(f"augment got {whole.total} samples, and gave {inputs.shape}")
-            if (inputs.dtype == np.uint8) != (train.dtype == np.uint8):
-                raise TypeError(
-                    f"augment turned {train.dtype} into {inputs.dtype}, and only uint8 is divided "
-                    "by 255: return the type that it gets"
-                )
+            inputs, labels = _augmented(self.augment, whole, random, train)
             start, stop = (whole.total * n // group.size for n in (group.rank, group.rank + 1))
-            yield Batch(inputs[start:stop], whole.labels[start:stop], start, whole.total)
+            yield Batch(inputs[start:stop], labels[start:stop], start, whole.total)
 
     @property
     def _min_size(self) -> int:
         """A last batch of one sample, which BatchNorm would refuse, joins the one before."""
         return self.batch_size if self.full_batches else min(2, self.batch_size)
+
+
+def _augmented(
+    augment: Augmentation, batch: Batch, random: np.random.Generator, train: Dataset
+) -> tuple[Array, Array]:
+    """The inputs and the labels. Masks must move with their images, so `augment` gets both."""
+    if train.task != "segmentation":
+        inputs, labels = np.asarray(augment(batch.inputs, random)), batch.labels
+    else:
+        pair = augment((batch.inputs, batch.labels), random)
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError("for segmentation, augment gets (images, masks), and returns both")
+        inputs, labels = map(np.asarray, pair)
+    if inputs.shape[:1] != (batch.total,) or labels.shape[:1] != (batch.total,):
+        shape = inputs.shape if labels.shape[:1] == (batch.total,) else labels.shape
+        raise ValueError(f"augment got {batch.total} samples, and gave {shape}")
+    if (inputs.dtype == np.uint8) != (train.dtype == np.uint8):
+        raise TypeError(
+            f"augment turned {train.dtype} into {inputs.dtype}, and only uint8 is divided "
+            "by 255: return the type that it gets"
+        )
+    return inputs, labels
 
 
 @dataclass(frozen=True)
@@ -146,26 +173,11 @@ class ProgressiveResizing:
                     f"that ends in a global pool: {error}"
                 ) from error
 
-    def __call__(self, inputs: Array, epoch: int) -> Array:
-        """A batch, at the size for an epoch, which counts from 0."""
+    def sides(self, shape: Shape, epoch: int) -> Shape | None:
+        """Those that samples of `shape` shrink to in an epoch, which counts from 0, if they do."""
         scale = self.scales[math.ceil((epoch + 1) * len(self.scales) / self.epochs) - 1]
-        if scale == 1:
-            return inputs
-        xp, small = array_module(inputs), inputs.astype(np.result_type(inputs.dtype, np.float32))
-        with serial_blas:
-            for side in inputs.shape[2:]:  # Each product takes axis 2, and puts its result last.
-                means = _area_means(side, _side(side, scale), small.dtype, xp)
-                small = xp.tensordot(small, means, axes=(2, 1))
-        return xp.rint(small).astype(np.uint8) if inputs.dtype == np.uint8 else small
+        return None if scale == 1 else tuple(_side(side, scale) for side in shape[1:])
 
 
 def _side(side: int, scale: float) -> int:
     return max(1, round(side * scale))
-
-
-@device_cache(16)
-def _area_means(before: int, after: int, dtype: Any, xp: Any) -> Array:
-    """Row i has the fraction of each old pixel in the area that the new pixel i covers."""
-    edges = np.linspace(0, before, after + 1)[:, None]
-    areas = np.diff((edges - np.arange(before)).clip(0, 1), axis=0) * after / before
-    return xp.asarray(areas.astype(dtype))

@@ -79,6 +79,7 @@ def fit(
     max_steps: int | None = None,
     keep: float | None = None,
     seed: int | None = None,
+    replay: bool | None = None,
     checkpoint: StrPath | None = None,
     resume: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -123,6 +124,8 @@ def fit(
             that ended largest), rewind, and train again. The history is the second round's.
         seed: Decides the split, the order, the augmentation and dropout. By default it is drawn
             from the generator that `manual_seed` sets.
+        replay: Record a step once and replay it in C, with the same results. None does so if all
+            the step's code is the library's. True extends it to yours, or says why it cannot.
         checkpoint: A file to save to after each epoch, and every five minutes within one.
         resume: Continue from `checkpoint` if it exists, exactly as if there had been no stop.
         settings: JSON-like data to store in the checkpoint, as its `settings`.
@@ -233,6 +236,7 @@ def train_model(
         group=group,
         progress=progress,
         on_epoch=on_epoch,
+        replay=options["replay"],
         resizing=None if scales is None else ProgressiveResizing(scales, epochs),
     )
 

@@ -14,17 +14,21 @@ import numpy as np
 
 from nplayers.autograd import Parameter
 from nplayers.autograd.backend import Array, array_module, to_host
-from nplayers.datasets import Batch, Dataset
+from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import listed
-from nplayers.layers import Masked, Module, training_step
+from nplayers.kernels import engine
+from nplayers.layers import Masked, Module
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
 from .batches import ProgressiveResizing, Sampling
 from .evaluation import model_inputs, outputs_of, score
+from .features import FeatureCache, Trained
 from .objective import Objective
 from .optimizers import Update
 from .parallel import Group
+from .replay import Replayer
 from .report import Epoch, History, Progress
+from .step import CUT_OFF, Step
 
 # Losses stay on the device for this many steps: reading one makes the host wait for a GPU.
 LOG_EVERY = 25
@@ -32,7 +36,6 @@ LOG_EVERY = 25
 SAVE_EVERY_SECONDS = 300.0
 # Short epochs are printed and saved this often at most: a save can take longer than they do.
 _REPORT_EVERY_SECONDS = 1.0
-_CUT_OFF = "numpy(), data, detach(), no_grad() or Tensor(...) cuts off all that comes before it"
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Trainer:
     group: Group
     progress: Progress
     on_epoch: Callable[[Epoch], object] | None
+    replay: bool | None = None
     resizing: ProgressiveResizing | None = None
     history: History = field(default_factory=History)
     best: dict[str, Array] | None = None
@@ -91,8 +95,7 @@ class Trainer:
         self._held = [name for name, part in modules if not part.training and _is_frozen(part)]
         # The state to rewind to, for as long as the round before pruning lasts.
         self.start = None if self.keep is None else self.state_dict()
-        self._parameters = self.model.parameters()
-        stepped = {id(p) for group in self.update.optimizer.param_groups for p in group["params"]}
+        stepped = set(map(id, self.update.parameters))
         self._unreached = [pair for pair in self.model.named_parameters() if id(pair[1]) in stepped]
         self._unread_losses: list[Array] = []
         self._saved_at = self._clock = time.perf_counter()
@@ -100,7 +103,11 @@ class Trainer:
     def run(self, save: Callable[[], None] | None) -> None:
         """Train until `stopping` says so, calling `save` whenever the state is sound."""
         self._write = save
-        self._resident = self.sampling.resident(self.train, self.model.device)
+        self._replayer = Replayer(self.replay, self.sampling.augment, self.on_epoch)
+        self._whole = Trained(self.model, self.train, self.validation)
+        is_plain = self.resizing is None and not self.sampling.augments
+        self._features = FeatureCache(self._whole, self.group) if is_plain else None
+        self._trained: Trained | None = None
         whole = self.stopping.epochs * self.steps_per_epoch
         steps = int(min(whole, self.stopping.steps_left(0)))
         rounds = 2 if self.start is not None and steps == whole else 1
@@ -111,7 +118,8 @@ class Trainer:
                     self._rewind(self.start, self.keep)
                     self._run_round()
         finally:
-            self._resident = None
+            self.history.replayed_steps = self._replayer.replayed
+            self._resident = self._features = self._trained = None
             self.model.eval().zero_grad()
         if self.best is not None:
             self.model.load_state_dict(self.best)
@@ -167,11 +175,10 @@ class Trainer:
             if complete and self.on_epoch is not None:
                 self.on_epoch(self.history.epochs[-1])
                 self._start_training(again=True)
-                if self._resident is not None:
-                    self._resident.upload()  # The callback may have changed the samples.
 
     def _start_training(self, again: bool = False) -> None:
         """Training mode, but for the held parts. A callback may have thawed or switched them."""
+        self._may_have_changed = True
         if not (again and self.model.training):
             hook(self.model, "train")(True)
         for name, part in self.model.named_modules() if self._held else ():
@@ -189,66 +196,57 @@ class Trainer:
 
     def _take_steps(self) -> None:
         """Train to the end of the current epoch, or to `max_steps`."""
-        epoch, done = divmod(self._steps, self.steps_per_epoch)
-        stop = int(min(self.steps_per_epoch, done + self.stopping.steps_left(self._steps)))
+        index = self._steps
+        epoch, done = divmod(index, self.steps_per_epoch)
+        stop = int(min(self.steps_per_epoch, done + self.stopping.steps_left(index)))
         self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
-        with closing(self.sampling.epoch(self.train, epoch, self.group, self._resident)) as stream:
+        step, replayer, unread = self._begin_steps(), self._replayer, self._unread_losses
+        stream = self.sampling.epoch(step.train, epoch, self.group, self._resident, step.deferred)
+        with closing(stream), closing(replayer):
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
-                if self.resizing is not None:
-                    batch = batch._replace(inputs=self.resizing(batch.inputs, epoch))
-                self._unread_losses.append(self._step(batch))
+                shape = step.train.sample_shape if step.deferred else batch.inputs.shape[1:]
+                sides = self.resizing and self.resizing.sides(shape, epoch)
+                loss = replayer(step.feed(batch, index, sides))
+                unread.append(loss)
+                index += 1
+                if self._unreached:
+                    self._unreached = [
+                        pair for pair in self._unreached if not replayer.reaches(pair[1])
+                    ]
                 self.progress.advance()
-                if self._steps % LOG_EVERY == 0 and count < stop:
+                is_bad = type(loss) is float and not math.isfinite(loss)
+                if is_bad or (index % LOG_EVERY == 0 and count < stop):
                     self._read_losses()
                     if self._unsaved_for(SAVE_EVERY_SECONDS):
                         self._save()
         self._read_losses()
 
-    def _step(self, batch: Batch) -> Array:
-        """Update the model from this rank's share of a batch; return the whole batch's loss."""
-        index, shared = self._steps, self.group.size > 1
-        self.update.optimizer.zero_grad()
-        with training_step(
-            seed=self.sampling.seed,
-            index=index,
-            offset=batch.offset,
-            total=batch.total,
-            all_reduce=self.group.sum if shared else None,
-        ):
-            outputs = self.model(model_inputs(self.model, batch.inputs))
-            loss = self.objective(outputs, batch.labels)
-            if index == 0:
-                self.objective.check(outputs, batch.labels)
-            if not loss.requires_grad:
-                raise ValueError(self._why_nothing_learns())
-            if shared:
-                loss = loss * self._share(batch)
-            loss.backward()
-        value = loss.data
-        if shared:
-            trained = [parameter for parameter in self._parameters if parameter.grad is not None]
-            *grads, value = self.group.sum_each([*(p.grad for p in trained), value])
-            # A view would keep the whole buffer alive until the losses are read.
-            value = value.copy()
-            for parameter, grad in zip(trained, grads, strict=True):
-                parameter.grad = grad
-        if self._unreached:
-            self._unreached = [pair for pair in self._unreached if pair[1].grad is None]
-        self.update.step()
-        return value
-
-    def _share(self, batch: Batch) -> float:
-        """The factor of this rank's loss in the whole batch's."""
-        if self.objective.is_sum:
-            return 1.0
-        mass, total = self.objective.mass(batch.labels), float(batch.total)
-        if self.objective.weighs_classes:
-            total = float(self.group.sum(np.array(mass)))
-        return mass / (total or 1)
+    def _begin_steps(self) -> Step:
+        """The step, as the model and the data now stand."""
+        before = self._trained
+        self._trained = model, train, _ = (
+            self._features.trained() if self._features else self._whole
+        )
+        has_changed = self._may_have_changed or before is None or before.model is not model
+        if has_changed:
+            self._resident = None  # A callback may have changed the samples.
+            self._resident = self.sampling.resident(train, model.device)
+        self._may_have_changed = False
+        in_c = engine.library() is not None and (model.device, model.dtype) == ("cpu", np.float32)
+        deferred, reflect = (
+            in_c and self.sampling.can_defer(train),
+            self.sampling.options["reflect"],
+        )
+        parts = self.objective, self.update, self.group, self.sampling.seed
+        step = Step(model, train, *parts, in_c, deferred, reflect)
+        self._replayer.begin(step, has_changed)
+        return step
 
     def _read_losses(self) -> None:
         """Bring the unread losses to the host and into the history, and stop at a bad one."""
-        losses = to_host(array_module(self._unread_losses[0]).stack(self._unread_losses)).tolist()
+        losses = self._unread_losses[:]
+        if not isinstance(losses[0], float):
+            losses = to_host(array_module(losses[0]).stack(losses)).tolist()
         self._unread_losses.clear()
         for loss in losses:
             self.history.step_losses.append(loss)
@@ -260,10 +258,11 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         history, loss, metrics = self.history, None, {}
-        if self.validation is not None:
+        model, _, validation = self._trained or self._whole
+        if validation is not None:
             size = self.sampling.batch_size
             with evaluation_mode(self.model):  # Once is quicker than once for each batch.
-                scores = score(self.model, self.validation, self.objective, size, self.group)
+                scores = score(model, validation, self.objective, size, self.group)
             loss, metrics = scores.loss, scores.metrics
             self._require_finite("the validation loss", loss)
         self._count_seconds()
@@ -300,17 +299,11 @@ class Trainer:
         self.model.zero_grad()
         if cut := [name for name, each in unreached.items() if _matters(each, self.model, inputs)]:
             raise ValueError(
-                f"the outputs depend on {listed(cut)}, which no gradient reaches: {_CUT_OFF}. To "
+                f"the outputs depend on {listed(cut)}, which no gradient reaches: {CUT_OFF}. To "
                 "train without changing them, call requires_grad_(False) on them"
             )
         if unreached and self.group.rank == 0:
             warnings.warn(f"the model does not use {listed(list(unreached))}", stacklevel=7)
-
-    def _why_nothing_learns(self) -> str:
-        names = [name for name, each in self.model.named_parameters() if each.requires_grad]
-        if not names:
-            return "the model has no parameter to train: it has none, or all are frozen"
-        return f"no gradient reaches any parameter ({listed(names)}): {_CUT_OFF}"
 
     def _require_finite(self, what: str, value: float) -> None:
         if math.isfinite(value):

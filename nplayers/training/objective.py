@@ -9,7 +9,7 @@ import numpy as np
 
 from nplayers.artifact.info import LOGITS, as_logits
 from nplayers.autograd import Tensor, no_grad
-from nplayers.autograd.backend import Array, Shape, to_device
+from nplayers.autograd.backend import Array, Shape, as_type, to_device
 from nplayers.datasets import Data, Dataset
 from nplayers.datasets.dataset import as_dataset
 from nplayers.datasets.statistics import class_counts
@@ -119,14 +119,15 @@ class Objective:
         """How much a batch's loss counts for in a mean over batches."""
         return self.loss.mass(targets) if isinstance(self.loss, Loss) else len(targets)
 
-    def __call__(self, outputs: Tensor, targets: Array) -> Tensor:
-        """The loss of a batch whose targets are on the host."""
-        if not self.mass(targets):  # Its mean is 0 / 0. Other ranks still need its backward pass.
+    def __call__(self, outputs: Tensor, targets: Array, counts: bool | None = None) -> Tensor:
+        """The loss of a batch whose targets are on the host. It `counts` if it has any `mass`."""
+        if not (self.mass(targets) if counts is None else counts):
+            # Its mean is 0 / 0. Other ranks still need its backward pass.
             return outputs.sum() * 0
         if self.takes_logits:
             outputs = self.logits(outputs)
         if self.task != "classification":
-            targets = self._shaped(targets, outputs).astype(outputs.dtype, copy=False)
+            targets = as_type(self._shaped(targets, outputs), outputs.dtype)
             targets = to_device(targets, outputs.device)
         value = self.loss(outputs, targets)
         if not isinstance(value, Tensor):

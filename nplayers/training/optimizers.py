@@ -111,13 +111,25 @@ class Update:
         """The first parameter group's current learning rate."""
         return float(self.optimizer.param_groups[0]["lr"])
 
+    @property
+    def parameters(self) -> list[Any]:
+        """Those of all groups."""
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
+
     def step(self) -> None:
         """Apply the gradients of a batch."""
-        if self.max_norm is not None:
-            groups = self.optimizer.param_groups
-            clip_grad_norm_([each for group in groups for each in group["params"]], self.max_norm)
+        self.clip()
         with serial_blas:  # Idle BLAS threads spin, and would take cores from the next batch.
             self.optimizer.step()
+        self.advance()
+
+    def clip(self) -> None:
+        """Scale the gradients down, if there is a limit."""
+        if self.max_norm is not None:
+            clip_grad_norm_(self.parameters, self.max_norm)
+
+    def advance(self) -> None:
+        """Move a schedule on by one step."""
         if isinstance(self.schedule, LRScheduler):
             self.schedule.step()
 

@@ -70,7 +70,8 @@ class History:
     """What `fit` did: every finished epoch, every step's loss, and the time that it took.
 
     With early stopping, `best_epoch` is the epoch whose weights were kept. `engine` is the one that
-    the last call ran on, "c" or "numpy".
+    the last call ran on, "c" or "numpy", and `replayed_steps` is how many of that call's steps were
+    replayed.
     """
 
     epochs: list[Epoch] = field(default_factory=list)
@@ -78,6 +79,7 @@ class History:
     seconds: float = 0.0
     best_epoch: int | None = None
     engine: str = "numpy"
+    replayed_steps: int = 0
 
     @property
     def kept(self) -> Epoch | None:
@@ -210,6 +212,7 @@ def training_metrics(history: History, task: str) -> dict[str, Any]:
     names = (f"validation_{key}" for key in ("accuracy", TASKS[task].metric, "loss"))
     return {name: getattr(history.kept, name, None) for name in names} | {
         "engine": history.engine,
+        "replayed_steps": history.replayed_steps,
         "epochs": len(history.epochs),
         "best_epoch": history.best_epoch,
         "steps": len(history.step_losses),

@@ -261,6 +261,15 @@ class Settings(Recipe):
             in_sweep=False,
         ),
     ] = None
+    replay: Annotated[
+        bool | None,
+        Option(
+            "switch",
+            "record a step once and replay it in C, which gives the same numbers sooner (default: "
+            "if all its code is the library's)",
+            free=True,
+        ),
+    ] = None
     seed: Annotated[int, Option("int", "(default: 0)", "N")] = 0
     plain_mlp: bool = False
     chosen: frozenset[str] = field(default=frozenset(), compare=False, repr=False)

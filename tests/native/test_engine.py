@@ -1,5 +1,6 @@
 """Choosing the engine, building it, and what happens when that fails."""
 
+import collections
 import os
 import signal
 import subprocess
@@ -221,14 +222,17 @@ def test_your_own_loop_calls_the_kernels_that_fit_calls(both, batch):
         nl.cross_entropy(model(batch), labels).backward()
         optimizer.step()
 
-    def fit():
-        nl.fit(network(), (batch, labels), max_steps=1, progress=False)
+    def calls_of_fit(steps):
+        both.calls.clear()
+        options = {"max_steps": steps, "replay": False, "progress": False}
+        both(lambda: nl.fit(network(), (batch, labels), **options))
+        return both.calls.copy()
 
     both(own_loop)
-    own = both.calls.copy()
-    both.calls.clear()
-    both(fit)
-    assert own == both.calls and own["winograd_with_gradient"] and own["adam"]
+    own = both.calls + collections.Counter(take_batch=1)
+    assert (
+        own == calls_of_fit(2) - calls_of_fit(1) and own["winograd_with_gradient"] and own["adam"]
+    )
 
 
 class Excited(nl.Module):

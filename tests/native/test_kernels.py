@@ -326,17 +326,33 @@ def test_sums_over_samples_at_any_scale(c_engine, seed, scale):
 @pytest.mark.parametrize("size", [1, 37, 40_000])
 def test_the_optimisers_updates(both, rng, size):
     def passes(weight, grad, first, second):
-        states = [first.copy(), first.copy(), second**2, second**2]
-        return [
-            updates.sgd(weight, grad, states[0], 0.9, 0.8, 0.1, 0.2),
-            updates.adam(weight, grad, *states[1:3], 0.9, 0.1, 0.99, 0.01, 0.1, 1e-3),
-            updates.rmsprop(weight, grad, states[3], 0.9, 0.1, 0.1, 1e-3),
-            updates.add_scaled(weight, grad, -0.3),
-            *states,
-        ]
+        numbers, results = np.array([0.1, 0.9, 0.8, 1e-3, 0.05, 0.97]), []
+        for step, *state in [
+            (updates.sgd_step, None),
+            (updates.sgd_step, first),
+            (updates.adam_step, first, second**2, None),
+            (updates.adam_step, first, second**2, first**2),
+            (updates.rmsprop_step, second**2, None, None),
+            (updates.rmsprop_step, second**2 + first**2 + 1, first, second),
+        ]:
+            state = [None if each is None else each.copy() for each in state]
+            results += [step(weight, grad, numbers, *state), *(s for s in state if s is not None)]
+        direction = updates.muon_direction(grad, numbers, velocity := first.copy(), 1e-7)
+        results += [updates.muon_step(weight, direction, numbers, 2, n, 1e-7) for n in (0, 3)]
+        for limit in (0.01, 1e4):
+            norm, grads = updates.clipped(grad, first[::-1], max_norm=limit, power=2)
+            results += [np.array(norm), *grads]
+        return [*results, direction, velocity, updates.add_scaled(weight, grad, -0.3)]
 
     check(both, passes, *rng.normal(size=(4, size)).astype(np.float32))
-    assert set(both.calls) == {"sgd", "adam", "rmsprop", "add_scaled"}
+    assert set(both.calls) >= {
+        "sgd",
+        "adam",
+        "rmsprop",
+        "muon_direction",
+        "muon_step",
+        "clip_to_norm",
+    }
 
 
 def test_an_empty_batch_trains(each_engine):

@@ -11,6 +11,7 @@ import nplayers as nl
 from nplayers.autograd import Tensor, gradcheck
 from nplayers.autograd.backend import to_host
 from nplayers.cli import main
+from nplayers.kernels.batches import shrunk
 from nplayers.models import build
 from nplayers.models.fast import RECIPE
 from nplayers.training import Settings
@@ -67,9 +68,9 @@ def test_tensor_pool_in_any_layout(order, rng):
 def test_shrinking_takes_means_over_areas(rng):
     x, shrink = rng.random((2, 3, 8, 12)), ProgressiveResizing((0.75, 1), 4)
     expected = x.repeat(3, 2).repeat(3, 3).reshape(2, 3, 6, 4, 9, 4).mean((3, 5))
-    np.testing.assert_allclose(shrink(x, 1), expected)
-    assert shrink(x, 2) is x
-    assert ProgressiveResizing((0.5, 1), 1)(x, 0) is x
+    np.testing.assert_allclose(shrunk(x, shrink.sides(x.shape[1:], 1)), expected)
+    assert shrink.sides(x.shape[1:], 2) is None
+    assert ProgressiveResizing((0.5, 1), 1).sides(x.shape[1:], 0) is None
     with pytest.raises(ValueError, match="global pool"):
         shrink.check(build("lenet"), (3, 32, 32))
     with pytest.raises(ValueError, match="end with 1"):

@@ -1,6 +1,7 @@
 """The C engine's replacements for the NumPy kernels. Importing them builds nothing."""
 
 from . import (
+    batches,
     channels,
     convolution,
     dense,
@@ -10,9 +11,11 @@ from . import (
     recurrent,
     spectra,
     strided,
+    updates,
 )
 
 __all__ = [
+    "batches",
     "channels",
     "convolution",
     "dense",
@@ -22,4 +25,5 @@ __all__ = [
     "recurrent",
     "spectra",
     "strided",
+    "updates",
 ]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nplayers.autograd.backend import REPLACEMENTS, Array, Shape
+from nplayers.autograd.backend import RECORDER, REPLACEMENTS, Array, Deferred, Shape
 from nplayers.native.geometry import Size, struct
 from nplayers.native.pointers import ALIGNED_IN_C_ORDER, Pointer, pointer_to
 
@@ -58,7 +58,7 @@ def replaces(function: Callable[..., Any], dtype: Any = FLOAT) -> Callable[[_Ker
 
 def is_array(value: Any) -> bool:
     """Whether C can be given its address."""
-    return type(value) is np.ndarray
+    return type(value) is np.ndarray or (isinstance(value, Deferred) and value.as_array() is value)
 
 
 def require(condition: object) -> None:
@@ -69,18 +69,18 @@ def require(condition: object) -> None:
 
 def strided_pointer(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     """The address of an array of this shape and type, whose strides are whole elements."""
-    fits = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
+    fits = is_array(array) and array.dtype == dtype and array.shape == shape
     if not (fits and array.flags.aligned and array.size):
         raise NoKernel
-    return pointer_to(array)
+    return recorder.pointer(array) if (recorder := RECORDER.get()) else pointer_to(array)
 
 
 def pointer(array: Array, shape: Shape, dtype: Any = FLOAT) -> Pointer:
     """As `strided_pointer`, for an array in C order."""
-    fits = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
+    fits = is_array(array) and array.dtype == dtype and array.shape == shape
     if not (fits and array.flags.num & ALIGNED_IN_C_ORDER == ALIGNED_IN_C_ORDER and array.size):
         raise NoKernel
-    return pointer_to(array)
+    return recorder.pointer(array) if (recorder := RECORDER.get()) else pointer_to(array)
 
 
 def numbers(values: Sequence[float], dtype: Any = FLOAT) -> Any:
@@ -92,7 +92,7 @@ def in_one_order(*arrays: Array) -> tuple[Rows, list[Pointer]]:
     """The addresses of arrays of one shape, all in the memory order of the first."""
     first = arrays[0]
     for each in arrays:
-        if not (type(each) is np.ndarray and each.ndim and each.shape == first.shape):
+        if not (is_array(each) and each.ndim and each.shape == first.shape):
             raise NoKernel
     rows = Rows(arrays[-1] if 0 in first.strides else first)  # A broadcast has no order of its own.
     return rows, [pointer(contiguous(each.transpose(rows.order)), rows.shape) for each in arrays]
@@ -115,14 +115,32 @@ def vector_lanes() -> int:
 
 
 def run(name: str, *arguments: Any) -> None:
-    """Call an exported function of `native/training/`, with its threads and its memory."""
-    function, kept = getattr(engine.library(), name), thread_buffers()
-    call = kept.get("resources") or kept.setdefault("resources", _Resources())
+    """Call an exported function of `native/training/`, with its threads and its memory.
+
+    So that a step can be replayed, each argument is a `Size`, a pointer, a struct or an array of
+    ctypes, or None; and whatever C writes into is an argument of the kernel, or comes from `empty`.
+    """
+    if recorder := RECORDER.get():
+        recorder.call(name, arguments)
+        return
+    function, call = getattr(engine.library(), name), resources()
     while True:
         call.threads, call.needed = free_threads(), 0
         function(ctypes.byref(call), *arguments)
         if call.needed <= call.size:
             return
-        call.size = 0
+        provide_memory(call)
+
+
+def resources() -> Any:
+    """This thread's `resources` struct of team.h."""
+    kept = thread_buffers()
+    return kept.get("resources") or kept.setdefault("resources", _Resources())
+
+
+def provide_memory(call: Any) -> None:
+    """Give `resources` the memory that the last kernel has asked for, if it is short of that."""
+    if call.needed > call.size:
+        call.size, call.array = 0, None
         call.array = aligned(call.needed * FLOAT.itemsize)
         call.memory, call.size = call.array.ctypes.data, call.needed

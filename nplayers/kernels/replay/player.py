@@ -1,0 +1,207 @@
+"""Replaying a recording on the CPU: its temporary arrays in one arena, and its calls in a table."""
+
+import ctypes
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd.backend import Array
+from nplayers.native.geometry import Size
+from nplayers.native.pointers import address_of
+
+from ..compiled.calling import provide_memory, resources
+from ..threads import free_threads, serial_blas
+from .placeholder import Memory, View, leaves, replaced
+from .recorder import MOST_ARGUMENTS, Call, Callback, Recorder, Struct, real_array
+
+_ALIGNMENT = 64
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_CALL_WORDS = 1 + MOST_ARGUMENTS
+
+
+class Player:
+    """A recording, planned. `link` gives it memory, after which each `run` is one step.
+
+    `results` stay readable after a run, through `array`.
+
+    Attributes:
+        arena_bytes: The memory that its temporary arrays share.
+        callbacks: The names of the Python functions that a run calls.
+    """
+
+    def __init__(self, recorder: Recorder, results: Iterable[View], library: Any) -> None:
+        calls = recorder.calls
+        used = [[view.memory for view in call.views()] for call in calls]
+        used.append([view.memory for view in results])
+        self._places, self.arena_bytes = place_temporaries(used)
+        used.append([view.memory for view, _ in recorder.settings])
+        everything = dict.fromkeys(itertools.chain.from_iterable(used))
+        self._given = [memory for memory in everything if memory.source is not None]
+        self._constants, self._settings = recorder.constants, recorder.settings
+        self.callbacks = [call.name for call in calls if isinstance(call, Callback)]
+        self._replay = library.replay
+        self._replay.restype = Size
+        self._lay_out([call for call in calls if isinstance(call, Call)], library)
+        # Each callback, and each stretch of the table between two.
+        self._parts: list[Callback | range] = []
+        done = 0
+        for is_c, some in itertools.groupby(calls, lambda call: isinstance(call, Call)):
+            part: list[Any] = list(some)
+            self._parts += [range(done, done := done + len(part))] if is_c else part
+        self.unlink()
+
+    def link(self, arena: Array, on_copies: bool = False) -> None:
+        """Use `arena` and what the sources now give, or copies of all that a run may change."""
+        arrays = [memory.source() for memory in self._given if memory.source]
+        if on_copies:
+            arrays = [
+                a.copy("K") if m.size else a for m, a in zip(self._given, arrays, strict=True)
+            ]
+        self._origins = dict(zip(self._given, arrays, strict=True))
+        self._arena = arena
+        starts = np.array([*map(address_of, [self._words, arena, *arrays])], np.uintp)
+        self._words[self._slots] = starts.view(np.intp)[self._owners] + self._offsets
+        self._steps = [self._step(part) for part in self._parts]
+        self._watched = [(self.array(view), value) for view, value in self._settings]
+
+    def unlink(self) -> None:
+        """Let go of all memory but the table."""
+        self._origins, self._arena, self._steps, self._watched = {}, None, None, []
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether it can run."""
+        return self._steps is not None
+
+    def settings_hold(self) -> bool:
+        """Whether the values that the step read while it was recorded are still the same."""
+        return not self._watched or all(array.item() == value for array, value in self._watched)
+
+    def array(self, view: View) -> Array:
+        """The real array for a view, until `unlink`."""
+        if view.memory.source is None:
+            return real_array(view, self._arena, self._places[view.memory])
+        return real_array(view, self._origins[view.memory])
+
+    def run(self) -> None:
+        """Take the step."""
+        before = _checksum(self._constants) if self._constants else None
+        if self.callbacks:
+            with serial_blas:
+                for step in self._steps:
+                    step()
+        else:
+            self._steps[0]()
+        if before is not None:
+            constants, self._constants = self._constants, []
+            if _checksum(constants) != before:
+                raise RuntimeError("a C kernel wrote into an array that did not come from `empty`")
+
+    def _lay_out(self, calls: Sequence[Call], library: Any) -> None:
+        """The table of replay.c and after it the structs, and where `link` must put addresses."""
+        words = [0] * (len(calls) * _CALL_WORDS)
+        owners = {memory: number for number, memory in enumerate(self._given, 2)}
+        addresses: list[tuple[int, int, int]] = []
+        kernel = functools.cache(lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
+
+        def point(slot: int, view: View) -> None:
+            start = self._places.get(view.memory, 0)
+            addresses.append((slot, owners.get(view.memory, 1), start + view.offset))
+
+        for number, call in enumerate(calls):
+            words[number * _CALL_WORDS] = kernel(call.name) or 0
+            for slot, each in enumerate(call.arguments, number * _CALL_WORDS + 1):
+                if isinstance(each, View):
+                    point(slot, each)
+                elif isinstance(each, Struct):
+                    addresses.append((slot, 0, len(words) * _WORD))
+                    for offset, view in each.pointers:
+                        point(len(words) + offset // _WORD, view)
+                    words += memoryview(each.content + bytes(-len(each.content) % _WORD)).cast("n")
+                else:
+                    words[slot] = each
+        self._words = np.array(words, np.intp)
+        self._slots, self._owners, self._offsets = np.array(addresses, np.intp).reshape(-1, 3).T
+
+    def _step(self, part: Callback | range) -> Callable[[], None]:
+        if isinstance(part, range):
+            return _kernels(self._replay, self._words, part)
+        given = [part.arguments, part.options]
+        arrays = replaced(given, lambda x: self._argument(x) if isinstance(x, View) else x)
+        targets = [view and self.array(view) for view in part.results]
+        has_scalars = any(isinstance(each, _Scalar) for each in leaves(arrays))
+
+        def step() -> None:
+            arguments, options = replaced(arrays, _value) if has_scalars else arrays
+            results = leaves(part.function(*arguments, **options))
+            for target, result in zip(targets, results, strict=True):
+                if target is not None:
+                    if result.shape != target.shape:
+                        raise RuntimeError(f"the shape of {part.name}'s result depends on values")
+                    target[...] = result
+
+        return step
+
+    def _argument(self, view: View) -> Any:
+        return _Scalar(self.array(view)) if view.is_scalar else self.array(view)
+
+
+class _Scalar:
+    """The place of a number that a callback takes as a NumPy scalar."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+
+def _value(argument: Any) -> Any:
+    return argument.array[()] if isinstance(argument, _Scalar) else argument
+
+
+def _kernels(replay: Any, words: Array, part: range) -> Callable[[], None]:
+    call, threads = resources(), free_threads()
+    given = ctypes.byref(call), ctypes.c_void_p(address_of(words))
+    first, end = Size(part.start), Size(part.stop)
+
+    def step() -> None:
+        call.threads = threads
+        done = replay(*given, first, end)
+        while done < part.stop:
+            provide_memory(call)
+            call.threads = threads
+            done = replay(*given, Size(done), end)
+
+    return step
+
+
+def place_temporaries(used: Sequence[Sequence[Memory]]) -> tuple[dict[Memory, int], int]:
+    """Each temporary's offset in an arena, and the arena's size, from the memory of each call.
+
+    A temporary lives from its first call to its last. The largest goes first, and each into the
+    lowest gap among those that live with it.
+    """
+    lives: dict[Memory, list[int]] = {}
+    for time, memories in enumerate(used):
+        for memory in memories:
+            if memory.source is None:
+                lives.setdefault(memory, [time, time])[1] = time
+    order = sorted(lives, key=lambda memory: -memory.size)
+    born, dead = np.array([lives[memory] for memory in order], np.intp).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(order)), np.int64)
+    for number, memory in enumerate(order):
+        size = memory.size + -memory.size % _ALIGNMENT
+        (others,) = ((born[:number] <= dead[number]) & (dead[:number] >= born[number])).nonzero()
+        if len(others):
+            others = others[starts[others].argsort()]
+            free_from = np.concatenate([[0], np.maximum.accumulate(ends[others])])
+            (gaps,) = (free_from[:-1] + size <= starts[others]).nonzero()
+            starts[number] = free_from[gaps[0] if len(gaps) else -1]
+        ends[number] = starts[number] + size
+    return dict(zip(order, starts.tolist(), strict=True)), int(ends.max(initial=0))
+
+
+def _checksum(arrays: Iterable[Array]) -> list[int]:
+    return [zlib.crc32(array.tobytes()) for array in arrays]

@@ -1,0 +1,244 @@
+"""A `Step`, recorded for feeds of one form: where its state lies, and what changes each time."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nplayers.autograd import Tensor
+from nplayers.autograd.backend import RECORDER, Array, write
+from nplayers.autograd.optim import FLUSH_EVERY, KernelOptimizer, flush_denormals
+from nplayers.autograd.updates import NUMBERS
+from nplayers.kernels.replay.placeholder import Placeholder, View
+from nplayers.kernels.replay.player import Player
+from nplayers.kernels.replay.recorder import Recorder
+
+from .parallel import Group
+from .step import Feed, Step, stored_samples
+
+
+class Exchange(Group):
+    """A group whose sums can be recorded, and logged to be played back.
+
+    So a rank records a step, or checks it against the tape, with no need of the others.
+    """
+
+    def __init__(self, group: Group) -> None:
+        vars(self).update(vars(group))
+        self._sum: Callable[[Array], Array] = group.sum
+
+    def sum(self, array: Array) -> Array:
+        if recorder := RECORDER.get():
+            return recorder.call_back(self.sum, [array], {})
+        return self._sum(array)
+
+    @contextmanager
+    def summing_by(self, function: Callable[[Array], Array]) -> Iterator[None]:
+        """Let `function` give the sums while the block runs."""
+        usual, self._sum = self._sum, function
+        try:
+            yield
+        finally:
+            self._sum = usual
+
+
+def state_of(step: Step) -> dict[Any, Tensor]:
+    """Each tensor that a step may change, once, under a key that outlasts a new `Buffer`."""
+    named: list[tuple[Any, Tensor]] = list(step.model._state())
+    named += [(id(each), each) for each in step.update.parameters if each.requires_grad]
+    return dict({id(tensor): (name, tensor) for name, tensor in reversed(named)}.values())
+
+
+class RecordedStep:
+    """The calls of a step. Recording computes nothing, and leaves the tensors as they were.
+
+    `current` gives the step and its `state_of`, as they are when the player is linked.
+
+    Attributes:
+        changed: For each tensor that the step gives a new value, where the player keeps that.
+        gradients: Where it leaves each parameter's gradient.
+        trained: The parameters that the optimizer moves.
+        outputs: The shape of the model's outputs.
+    """
+
+    def __init__(
+        self,
+        current: Callable[[], tuple[Step, Mapping[Any, Tensor]]],
+        feed: Feed,
+        exchange: Exchange,
+        library: Any,
+    ) -> None:
+        self._current, self._recorder = current, Recorder()
+        step, state = current()
+        self._inputs, self._labels = np.array(feed.inputs), np.array(feed.labels)
+        self._index, self._share = np.zeros((), np.int64), np.zeros((), np.float32)
+        real = [(tensor, tensor.data, tensor.grad) for tensor in state.values()]
+        given = {name: self._given(name, tensor) for name, tensor in state.items()}
+        try:
+            for name, tensor in state.items():
+                tensor.data, tensor.grad = given[name], None
+            with self._recorder.recording(), exchange.summing_by(np.array):
+                self._record(step, feed, exchange, given)
+        finally:
+            for tensor, data, grad in real:
+                tensor.data, tensor.grad = data, grad
+        results = [self.loss, *self.gradients.values(), *self.changed.values()]
+        self.player = Player(self._recorder, results, library)
+        del self._recorder
+
+    def link(self, arena: Array, on_copies: bool = False) -> None:
+        """See `Player.link`."""
+        self.player.link(arena, on_copies)
+        self._loss = self.player.array(self.loss)
+        self._update.link()
+
+    def unlink(self) -> None:
+        """See `Player.unlink`."""
+        self.player.unlink()
+        self._loss = None
+
+    def holds(self) -> bool:
+        """Whether what may change between any two steps is as it was recorded."""
+        return self._update.holds() and self.player.settings_hold()
+
+    def load(self, feed: Feed) -> None:
+        """Make ready for the next step, with no effect on the model or the optimizer."""
+        self._inputs[...], self._labels[...], self._index[...] = feed[:3]
+        if feed.share is not None:
+            self._share[...] = feed.share
+        self._update.load()
+
+    def run(self) -> float:
+        """Take the step that was loaded, and return its loss."""
+        self.player.run()
+        return self._loss.item()  # type: ignore[no-any-return]
+
+    def count(self) -> None:
+        """Tell the optimizer of a step that has run."""
+        self._update.count()
+
+    def _given(self, name: Any, tensor: Tensor) -> Placeholder:
+        current = self._current
+        return self._recorder.given(
+            lambda: current()[1][name].data, tensor.data, not tensor.requires_grad
+        )
+
+    def _record(
+        self, step: Step, feed: Feed, exchange: Exchange, given: Mapping[Any, Placeholder]
+    ) -> None:
+        recorder, current = self._recorder, self._current
+        inputs, labels, index, share = (
+            recorder.unchanged(functools.partial(np.asarray, each))
+            for each in (self._inputs, self._labels, self._index, self._share)
+        )
+        stored: Any = None
+        if step.deferred:
+            stored = [
+                None
+                if each is None
+                else recorder.unchanged(lambda n=n: stored_samples(current()[0].train)[n])
+                for n, each in enumerate(stored_samples(step.train))
+            ]
+        feed = Feed(inputs, labels, index, None if feed.share is None else share, feed.form)
+        outputs, loss = step.differentiate(feed, stored, exchange)
+        step.update.clip()
+        self._update = _RecordedUpdate(step.update.optimizer, recorder)
+        state = state_of(step)
+        if state.keys() != given.keys() or not isinstance(loss, Placeholder):
+            recorder.refuse("adds or removes a buffer, or has a loss that ignores the model")
+        self.outputs, self.loss = outputs.shape, loss.as_view()
+        self.gradients = {
+            name: each.grad.as_view()
+            for name, each in state.items()
+            if isinstance(each.grad, Placeholder)
+        }
+        self.trained = self._update.parameters
+        self.changed: dict[Any, View] = {}
+        for name, tensor in state.items():
+            if tensor.data is not given[name] or tensor in self.trained:
+                self._keep(name, given[name], tensor.data)
+
+    def _keep(self, name: Any, old: Placeholder, new: Array) -> None:
+        """On the tape a tensor takes a new array. Here its own array takes the new values."""
+        recorder = self._recorder
+        self.changed[name] = old.as_view()
+        if any(view.memory is old.memory for view, _ in recorder.settings):
+            recorder.refuse(f"reads the value of {name}, and changes it")
+        if not (old.flags.c_contiguous and new.flags.c_contiguous):
+            recorder.refuse(f"changes {name}, which is not in C order")
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            recorder.refuse(f"changes the shape or the type of {name}")
+        if isinstance(new, Placeholder) and new.memory.source is not None:
+            if new.as_view() != old.as_view():
+                recorder.refuse(f"makes {name} share another array's memory")
+        else:
+            write(old, new)
+
+
+class _RecordedUpdate:
+    """The optimizer's part. Python works out its numbers before each step, as on the tape."""
+
+    def __init__(self, optimizer: Any, recorder: Recorder) -> None:
+        assert isinstance(optimizer, KernelOptimizer)
+        self._optimizer = optimizer
+        self._groups = [
+            (
+                group,
+                optimizer.form(group),
+                [each for each in group["params"] if each.grad is not None],
+            )
+            for group in optimizer.param_groups
+        ]
+        self.parameters = {each for *_, members in self._groups for each in members}
+        self._numbers = numbers = np.zeros((len(self.parameters), NUMBERS))
+        self._pack = struct.Struct(f"{numbers.size}d").pack_into
+        rows = iter(recorder.unchanged(lambda: numbers))
+        for group, (names, *_), members in self._groups:
+            fixed = {key: group[key] for key in optimizer.fixed}
+            for each in members:
+                like = np.empty(each.shape, each.dtype)
+                state = {
+                    name: recorder.given(
+                        functools.partial(_buffer, optimizer, each, names, name), like
+                    )
+                    for name in names
+                }
+                each.data = optimizer.apply(each.data, each.grad, next(rows), state, fixed)
+
+    def link(self) -> None:
+        """Find the optimizer's state, which `load_state_dict` replaces."""
+        self._states = [
+            (group, form[0], [self._optimizer.ready_state(each, form[0]) for each in members])
+            for group, form, members in self._groups
+        ]
+
+    def holds(self) -> bool:
+        """A schedule may have turned the momentum off, say."""
+        form = self._optimizer.form
+        return all(form(group) == recorded for group, recorded, _ in self._groups)
+
+    def load(self) -> None:
+        """Write the numbers of the next step."""
+        numbers: list[float] = []
+        for group, _, states in self._states:
+            last = None
+            for state in states:
+                if state["step"] != last:
+                    row = self._optimizer.numbers(group, (last := state["step"]) + 1)
+                numbers += row
+        self._pack(self._numbers, 0, *numbers)
+
+    def count(self) -> None:
+        """What is left of `Optimizer.step`."""
+        for _, names, states in self._states:
+            for state in states:
+                state["step"] = step = state["step"] + 1
+                if step % FLUSH_EVERY == 0:
+                    flush_denormals(state[name] for name in names)
+
+
+def _buffer(optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str) -> Array:
+    return optimizer.ready_state(parameter, names)[name]
