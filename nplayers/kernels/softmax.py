@@ -1,6 +1,5 @@
 """The softmax, its logarithm, and cross-entropy."""
 
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +7,7 @@ import numpy as np
 from nplayers.autograd.backend import (
     Array,
     array_module,
-    compute,
     device_of,
-    extreme,
     fused,
     multiply,
     replaceable,
@@ -20,12 +17,14 @@ from nplayers.autograd.backend import (
 )
 
 
+@replaceable
 def softmax(x: Array, axis: int, log: bool) -> Array:
     """exp(x) / Σ exp(x) along `axis`, or the logarithm of that."""
-    shifted = compute(operator.sub, x, extreme(x, (axis,), "max"))
-    powers = compute(array_module(x).exp, shifted)
-    sums = total(powers, (axis,))
-    return _less_log(shifted, sums) if log else compute(operator.truediv, powers, sums)
+    xp = array_module(x)
+    shifted = x - x.max(axis=axis, keepdims=True)
+    powers = xp.exp(shifted)
+    sums = powers.sum(axis=axis, keepdims=True)
+    return shifted - xp.log(sums) if log else powers / sums
 
 
 def softmax_gradient(y: Array, g: Array, axis: int, log: bool) -> Array:
@@ -106,11 +105,6 @@ def label_gradient(log_odds: Array, labels: Array, on_all: Array, on_label: Arra
     gradient = xp.exp(log_odds) * on_all[:, None]
     gradient[xp.arange(len(labels)), labels] -= on_label
     return gradient
-
-
-@fused
-def _less_log(x: Array, sums: Array) -> Array:
-    return x - ufuncs(x).log(sums)
 
 
 @fused

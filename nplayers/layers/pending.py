@@ -52,7 +52,7 @@ class Pending(Tensor):
             if fits and self._terms and not other.is_leaf:
                 recorded = record(addend, [self, other], lambda g: [g, g])
                 return Pending(recorded, *self._terms, addend)
-        return super().__add__(other)  # type: ignore[no-any-return]
+        return super().__add__(other)
 
     __radd__ = __add__
 
@@ -69,8 +69,10 @@ class Pending(Tensor):
         return self._terms[0] if self._terms else self.data
 
     def _computed(self, limits: Limits | None) -> Array:
-        kernel = channels.scale_shift if len(self._terms) == 3 else channels.scale_shift_add
-        return kernel(*self._terms, limits)
+        x, scale, shift, *addend = self._terms
+        if addend:
+            return channels.scale_shift_add(x, scale, shift, addend[0], limits)
+        return channels.scale_shift(x, scale, shift, limits)
 
 
 def clipped_at_once(x: Tensor, limits: Limits) -> Array | None:

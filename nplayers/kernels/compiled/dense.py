@@ -47,7 +47,7 @@ def _batched_matmul(a: Array, b: Array) -> Array:
     a, b = (
         x if x.shape[:-2] == batch else np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)
     )
-    y = _products(*(reshaped(x, (-1, *x.shape[-2:])) for x in (a, b)), None)
+    y = _products(reshaped(a, (-1, *a.shape[-2:])), reshaped(b, (-1, *b.shape[-2:])), None)
     return y.reshape(batch + y.shape[1:])
 
 

@@ -2,13 +2,15 @@
 
 import math
 
+import numpy as np
+
 from nplayers.autograd import backend
 from nplayers.autograd.backend import Array
 from nplayers.autograd.elementwise import Function, formulas
 from nplayers.native.building import FUNCTION_KERNELS
 from nplayers.native.geometry import Size
 
-from .. import pointwise
+from .. import pointwise, softmax
 from ..buffers import empty
 from .calling import (
     in_one_order,
@@ -63,6 +65,24 @@ def _gradient(x: Array, y: Array, g: Array, function: Function, parameter: float
     if function not in FUNCTION_KERNELS:
         return backend.compute(formulas(function, parameter)[1], x, y, g)
     return _map(f"{FUNCTION_KERNELS[function]}_gradient", [x, y, g], parameter)
+
+
+@replaces(softmax.softmax)
+def _softmax(x: Array, axis: int, log: bool) -> Array:
+    tops = backend.extreme(x, (axis,), "max")
+    powers = backend.compute(_powers, x, tops)
+    sums = backend.total(powers, (axis,))
+    if log:
+        return backend.compute(_log_odds, x, tops, backend.compute(np.log, sums))
+    return backend.compute(np.divide, powers, sums)
+
+
+def _powers(x: Array, tops: Array) -> Array:
+    return np.exp(x - tops)
+
+
+def _log_odds(x: Array, tops: Array, log_sums: Array) -> Array:
+    return x - tops - log_sums
 
 
 def _map(kernel: str, arrays: list[Array], a: float = 0, b: float = 0) -> Array:

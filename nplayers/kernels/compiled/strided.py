@@ -24,7 +24,6 @@ from .calling import (
     numbers,
     require,
     run,
-    steps,
     strided_pointer,
 )
 
@@ -122,10 +121,10 @@ def _memory_order(strides: Shape) -> list[int]:
 @replaces_any(backend.write)
 def _write(target: Array, source: Any) -> None:
     require(is_array(target) and target.flags.writeable)
-    if is_array(source) and source.shape == target.shape and target.dtype == FLOAT:
-        given = source.shape, steps(source), steps(target)
-        if source.dtype == FLOAT and source.size and (plan := _copy_plan(*given)):
-            run("copy", plan, *(strided_pointer(each, each.shape) for each in (source, target)))
+    if is_array(source) and (source.shape, source.dtype) == (target.shape, target.dtype):
+        given = [strided_pointer(each, each.shape, each.dtype) for each in (source, target)]
+        if plan := _copy_plan(source.shape, source.dtype, source.strides, target.strides):
+            run("copy", plan, *given)
             return
     _compute(_assign, target, source)
 
@@ -135,9 +134,12 @@ def _assign(target: Array, source: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _copy_plan(shape: Shape, source: Shape, target: Shape) -> Any:
-    """The `copy_plan`, or None if it would have too many axes."""
-    axes = geometry.copy_axes(shape, source, target)
+def _copy_plan(shape: Shape, dtype: Any, *strides: Shape) -> Any:
+    """The `copy_plan`, in which a number may be several floats wide; or None if there is none."""
+    if dtype.kind not in "fiu" or dtype.itemsize % FLOAT.itemsize:
+        return None
+    source, target = ([*(step // FLOAT.itemsize for step in each), 1] for each in strides)
+    axes = geometry.copy_axes((*shape, dtype.itemsize // FLOAT.itemsize), source, target)
     return ctypes.byref(geometry.copy_plan(axes)) if len(axes) <= geometry.MOST_AXES else None
 
 
