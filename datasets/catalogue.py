@@ -135,7 +135,7 @@ def _splits_of(
     asked = Framing(**{field.name: options.pop(field.name, None) for field in fields(Framing)})
     framing = asked if like is None else asked.following(like.input_shape, like.preprocessing)
     is_log = name == "table" and are_recordings(root, options, like)
-    reader = sensor_splits if is_log else _READERS[name]
+    reader: Callable[..., Any] = sensor_splits if is_log else _READERS[name]
     takes = inspect.signature(reader).parameters
     supplied = {"framing": framing, "task": task, "like": like, "normal": normal}
     known = [key for key in takes if key not in ("root", "split", *supplied)]

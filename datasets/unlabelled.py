@@ -81,6 +81,7 @@ def _files(given: str, model: Trained, sample_rate: int | None) -> Iterable[str]
     if not existing(path, "a file").is_dir():
         return [path]
     schema, others = Schema.stored_in(model.preprocessing), frozenset[str]()
+    suffixes: tuple[str, ...]
     if is_picture(model.input_shape):
         suffixes, wanted = IMAGE_SUFFIXES, "pictures"
     elif "table" in (model.preprocessing or {}):

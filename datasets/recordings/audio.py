@@ -206,10 +206,12 @@ def _find(
     task = None if is_optional else task
     if found := folder.table_labels(target, labels, task, dialect, split_by):
         return found
-    if target or Choices(split_by=split_by).split_column:
-        flag = "--target" if target else "--split-by"
-        raise ValueError(f"{flag} names a column of a table of labels, and {given} has none")
-    return labelled_by_layout(folder, labels, is_optional)
+    if target:
+        raise ValueError(f"--target names a column of a table of labels, and {given} has none")
+    found = labelled_by_layout(folder, labels, split_by, is_optional)
+    if Choices(split_by=split_by).split_column and found.division.groups is None:
+        raise ValueError(f"--split-by names a column of a table of labels, and {given} has none")
+    return found
 
 
 def _opened(path: str, trained: Audio | None, skip_unreadable: bool) -> Wav | None:
@@ -281,7 +283,8 @@ def _decoded(
             for wav, cut, offset in zip(shown, is_cut, offsets.tolist(), strict=False):
                 blocks = wav.blocks(audio.sample_rate)
                 file.seek(4 * offset)
-                file.writelines(blocks if cut else [loudest(blocks, audio.steps)[1]])
+                parts = blocks if cut else [loudest(blocks, audio.steps)[1]]
+                file.writelines(part.tobytes() for part in parts)
             file.truncate(4 * int(offsets[-1]))
 
     state = hashlib.sha256(offsets.tobytes() + is_cut.tobytes())

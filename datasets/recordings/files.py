@@ -17,7 +17,16 @@ from ..paths import SPLIT_NAMES, find_files, split_in_name, words
 from ..tables.cells import usual_spellings
 from ..tables.columns import Division
 from ..tables.reading import table_file
+from .windows import can_split, name_in
 
+PEOPLE = {"subject", "patient", "participant", "person", "user", "customer", "speaker"}
+"""Of all that may set recordings apart, these are what a new recording differs in most."""
+
+# In a path: subject01, user_3, or the hash of a speaker as Speech Commands has it.
+_PERSON = re.compile(
+    rf"(?i)(?<![a-z])({'|'.join(sorted(PEOPLE))}|subj?)[-_ ]?0*(\d+)|\b([0-9a-f]+)_nohash_"
+)
+_MIN_PEOPLE = 3
 _WRAPPERS = ("recordings", "audio", "wav", "wavs", "sounds", "clips", "csv", "data", "dataset")
 # Formats that are not read are listed too, so that none is lost in silence.
 SOUNDS = Media(
@@ -81,7 +90,7 @@ def _head(path: str) -> bytes:
         return file.read(_PEEKED_BYTES)
 
 
-def unlabelled(folder: Folder) -> Labelled:
+def unlabelled(folder: Folder, split_by: str | None) -> Labelled:
     """All recordings, each in the split that its folder or its name states, and in one class."""
     paths = list(folder.media.files(folder.top))
     if not paths:
@@ -92,7 +101,17 @@ def unlabelled(folder: Folder) -> Labelled:
     named = [split_in_name(Path(path).stem).split for path in paths]
     if set(splits) == {"train"} and all(named) and "train" in named:
         splits = list(map(str, named))
-    return in_one_class(folder.top, paths, splits)
+    found = in_one_class(folder.top, paths, splits)
+    people = [_PERSON.search(name_in(folder.top, path)) for path in paths]
+    groups = [each[2] or each[3] for each in people if each]
+    if len(groups) < len(paths) or len(set(groups)) < _MIN_PEOPLE or people[0] is None:
+        return found
+    word = (people[0][1] or "speaker").lower()
+    word = word if word in PEOPLE else "subject"
+    if split_by not in (None, word):
+        return found
+    note = f"groups, which stay whole: {word}, from the files' paths"
+    return found._replace(division=Division(word, np.array(groups)), notes=[note])
 
 
 def in_one_class(top: Path, paths: list[str], splits: list[str]) -> Labelled:
@@ -101,22 +120,37 @@ def in_one_class(top: Path, paths: list[str], splits: list[str]) -> Labelled:
     return Labelled(top, paths, splits, targets, Division(), [])
 
 
-def labelled_by_layout(folder: Folder, labels: str | None, is_optional: bool) -> Labelled:
+def labelled_by_layout(
+    folder: Folder, labels: str | None, split_by: str | None, is_optional: bool
+) -> Labelled:
     """The recordings with their folders' names as classes, or else with the start of their own."""
-    found = unlabelled(folder)
-    top, paths, splits = found[:3]
+    top, paths, splits, _, division, notes = found = unlabelled(folder, split_by)
     homes = {home: name for each in folder.layout.values() for name, home in each.items()}
-    is_one_class = all(not folder.media.is_wrapper(name) for name in homes.values())
-    names = None if folder.has_classes else _labels_in_names(paths, is_optional)
-    if homes and (folder.has_classes or labels or (is_one_class and len(set(names or ())) < 2)):
+    owners = [next((p for p in Path(path).parents if p in homes), None) for path in paths]
+    if not folder.has_classes:
+        names = _labels_in_names([Path(path).stem for path in paths], is_optional)
+    elif all(home and _PERSON.fullmatch(home.name) for home in owners):
+        # The folders are people, and the classes come below them: subject1/walk.csv.
+        below = [
+            Path(x).relative_to(str(home)).parts[0] for x, home in zip(paths, owners, strict=True)
+        ]
+        names = _labels_in_names([Path(name).stem for name in below], is_optional)
+        names = (
+            names if names and len(set(names)) < len(set(zip(names, owners, strict=True))) else None
+        )
+    else:
+        names = None
+    are_classes = folder.has_classes or not any(map(folder.media.is_wrapper, homes.values()))
+    if homes and (labels or (are_classes and len(set(names or ())) < 2)):
         folder.check_classes(labels)
         classes = classes_by_folder(folder.layout)
-        owners = [next((homes[p] for p in Path(x).parents if p in homes), None) for x in paths]
-        rows = [row for row, owner in enumerate(owners) if owner]
+        rows = [row for row, home in enumerate(owners) if home]
         paths, splits = [paths[row] for row in rows], [splits[row] for row in rows]
-        names, notes = [classes[owner.name] for owner in owners if owner], []
+        names = [classes[homes[home].name] for home in owners if home]
+        if division.groups is not None:
+            division = division._replace(groups=division.groups[rows])
     elif names is not None:
-        notes = ["labels from the files' names"]
+        notes = [*notes, "labels from the files' names"]
     elif is_optional:
         return found
     else:
@@ -128,12 +162,15 @@ def labelled_by_layout(folder: Folder, labels: str | None, is_optional: bool) ->
     ordered = ordered_classes(top, set(names), folder.media)
     numbers = {name: number for number, name in enumerate(ordered)}
     targets = Targets(np.array([numbers[name] for name in names]), ordered, "classification")
-    return Labelled(top, paths, splits, targets, Division(), notes)
+    if division.groups is not None and not can_split(division.groups, targets.labels, targets.task):
+        division, notes = Division(), notes[1:]
+    return Labelled(top, paths, splits, targets, division, notes)
 
 
-def _labels_in_names(paths: list[str], needs_id: bool) -> list[str] | None:
+def _labels_in_names(stems: list[str], needs_id: bool) -> list[str] | None:
     """The class in each name such as wave.csv, wave.3f9a.csv or wave_01.csv, if all have one."""
-    stems = [os.fsencode(Path(path).stem).decode(errors="backslashreplace") for path in paths]
+    stems = [os.fsencode(stem).decode(errors="backslashreplace") for stem in stems]
+    stems = [_PERSON.sub("", stem).strip("-_ ") for stem in stems]
     if all(split_in_name(stem).split for stem in stems):
         stems = [re.sub(rf"(?i)[-_ .]?({'|'.join(SPLIT_NAMES)})(?![a-z])", "", s) for s in stems]
     names = [stem.partition(".")[0].strip("-_ ") for stem in stems]

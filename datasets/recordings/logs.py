@@ -26,10 +26,11 @@ USUAL_WINDOW = 128
 MAX_RATE_RATIO = 1.5
 """Sensors of one nominal rate differ by less than this factor."""
 
-# A clock's name has one of the first words, and may have others around it, such as its unit.
-_CLOCK_WORDS = {
-    *("t", "time", "timestamp", "timestamps", "ts", "datetime", "date", "epoch", "elapsed", "zeit"),
-    *("seconds", "secs", "sec", "millis", "milliseconds", "ms", "micros", "microseconds", "ticks"),
+# A clock's name has one of the first words, or starts with one of the others, which are also units.
+_CLOCK_WORDS = {"time", "timestamp", "timestamps", "datetime", "date", "epoch", "elapsed", "zeit"}
+_CLOCK_UNITS = {
+    *("t", "ts", "seconds", "secs", "sec", "millis", "milliseconds", "ms", "micros"),
+    *("microseconds", "ticks"),
 }
 _DAY = 86_400
 _TIME_OF_DAY = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
@@ -103,9 +104,9 @@ class Log:
         if self.times is None or len(rows) < _MIN_ROWS:
             return None
         interval = float(self.times[rows[-1]] - self.times[rows[0]]) / (len(rows) - 1)
-        # A coarse clock says little of the rate.
+        # A coarse clock says little of the rate, and one that counts the rows nothing.
         is_fine = len(np.unique(self.times[rows])) >= _MIN_ROWS
-        return interval if is_fine and interval > 0 else None
+        return interval if is_fine and 0 < interval != 1 else None
 
     def check_interval(self, stretches: Sequence[Stretch], usual: float | None) -> None:
         """Refuse a log that was sampled at another rate than the `usual`, in any unit of time."""
@@ -125,7 +126,8 @@ class Log:
         gaps = np.isnan(self.values[rows])
         if not gaps.any():
             return [rows]
-        is_blank = gaps.all(axis=1)  # Such rows at either end are no part of the recording.
+        # Rows with no reading at either end are no part of the recording.
+        is_blank = np.asarray(gaps.all(axis=1))
         lost = np.minimum.accumulate(is_blank) | np.minimum.accumulate(is_blank[::-1])[::-1]
         for channel, gap in enumerate(gaps.T):
             runs = np.cumsum(~gap)
@@ -190,7 +192,8 @@ def read_log(
     if not is_new:  # Whole readings leave the decimal mark to the clock.
         with contextlib.suppress(ValueError):
             sheet.settle_decimal(rest)
-    clocks = {c: times for c in rest if (times := _times(sheet, c)) is not None}
+    may_be_clock = rest if len(rest) + len(wanted) > 1 else []
+    clocks = {c: times for c in may_be_clock if (times := _times(sheet, c)) is not None}
     asked = [c for name in [choices.split_column, *schema.sources] for c in _named(sheet, name)]
     sources = [c for c in rest if c not in clocks and (c in asked or _is_source(sheet, c))]
     # The finest clock orders the rows: a time of day, and not the date beside it.
@@ -247,6 +250,12 @@ def _named(sheet: Sheet, name: str | None) -> Iterator[int]:
         yield from sheet.matches(name) or sheet.matches(f"column {name}")
 
 
+def names_clock(name: str) -> bool:
+    """Whether a column of this name may hold times."""
+    found = words(name)
+    return not (_CLOCK_WORDS.isdisjoint(found) and _CLOCK_UNITS.isdisjoint(found[:1]))
+
+
 def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
     """A column's values if it is a clock: dates, times of day, or numbers that its name calls so.
 
@@ -261,19 +270,21 @@ def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
             return np.array([_seconds(cell) for cell in cells])[codes]
         days = column.days(only_order=True) if are_dates(first[:_MIN_ROWS]) else None
         return None if days is None else days * _DAY
-    if sheet.has_header and _CLOCK_WORDS.isdisjoint(name):
+    if sheet.has_header and not names_clock(sheet.names[index]):
         return None
     values = column.values()
     values[np.isinf(values)] = np.nan
-    if name[:1] in (["time"], ["timestamp"]) and len(name) == 1:
+    if name in (["time"], ["timestamp"]):
         return values
     known = values[values == values]
     steps = np.diff(known)
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
     if not sheet.has_header:
-        is_steady = rises >= max(_MIN_ROWS, _MIN_STEADINESS * len(steps)) and len(sheet.names) > 2
+        is_steady = rises >= max(_MIN_ROWS, _MIN_STEADINESS * len(steps))
         return values if is_steady and (not index or known[0] > 1e6) else None
-    is_steady = max(rises, falls) >= max(1, _MIN_STEADINESS * (rises + falls))
+    # A coarse clock stands still for some rows, and so does a slow temperature.
+    changes = len(steps) if re.match(r"T\b", column.name) else rises + falls
+    is_steady = max(rises, falls) >= max(1, _MIN_STEADINESS * changes)
     # Shuffled times are still evenly spaced, and a reading's values are not.
     ticks = np.diff(np.sort(known))
     return (

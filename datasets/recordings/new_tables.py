@@ -16,7 +16,7 @@ from ..tables.rows import Dialect
 from ..tables.schema import Schema, find_inputs, recoded, warn_of_order
 from ..tables.sheet import TARGET_NAMES, Sheet
 from ..tables.signals import Signal, read_ts, read_ucr, starts_with_labels
-from .logs import Log, Time, read_log
+from .logs import Log, Time, names_clock, read_log
 from .windows import covering_starts, is_far_shorter
 
 _UNNAMED = "the model does not know its columns' names"
@@ -46,7 +46,9 @@ def table_samples(path: Path, model: Trained, dialect: Dialect, size: int) -> It
         elif _runs_down(sheet, shape):
             if shape[0] > 1:
                 warn_of_order(path, _UNNAMED)
-            yield from of_log(read_log(sheet, Schema(), Choices())[0], schema, shape, size)
+            channels = [name for name in sheet.names if not names_clock(name)]
+            choices = Choices(include=channels if len(channels) == shape[0] else ())
+            yield from of_log(read_log(sheet, Schema(), choices)[0], schema, shape, size)
         elif shape[0] > 1:  # The table is one sample, as it stands.
             yield from _of_signals([_rows(sheet, schema, None)], path, schema, shape, size)
         elif sheet.has_header:

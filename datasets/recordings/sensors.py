@@ -21,10 +21,11 @@ from ..tables.labels import TargetReader
 from ..tables.reading import FILES, lacks_targets, split_files, table_file
 from ..tables.rows import Dialect
 from ..tables.schema import Inputs, Schema
-from .files import in_one_class, labelled_by_layout, log_folder, unlabelled
+from .files import PEOPLE, in_one_class, labelled_by_layout, log_folder, unlabelled
 from .logs import LABEL_NAMES, MAX_RATE_RATIO, USUAL_WINDOW, Log, Stretch, read_log
 from .windows import (
     by_split,
+    can_split,
     check_steps,
     is_far_shorter,
     keep_apart,
@@ -40,8 +41,6 @@ _MAX_WHOLE_ROWS, _MIN_WHOLE_PER_CLASS = 2048, 3
 _MAX_LENGTH_RATIO = 2
 # So many windows of the default length fit in a usual recording, so that its end can be held out.
 _MIN_WINDOWS = 8
-# Where several columns say whose the rows are, a person is what a new recording differs in most.
-_PEOPLE = {"subject", "patient", "participant", "person", "user", "customer", "speaker"}
 
 
 def are_recordings(root: Root, options: Mapping[str, Any], like: Trained | None = None) -> bool:
@@ -135,12 +134,12 @@ class _Reader:
         split_by = self.choices.split_by
         if found := folder.table_labels(target or named, labels, self.task, self.dialect, split_by):
             return found, False
-        found = unlabelled(folder)
+        found = unlabelled(folder, split_by)
         with self.schema.open(Path(found.paths[0]), self.dialect) as sheet:
             has_column = any(map(sheet.matches, named or LABEL_NAMES * (not is_optional)))
         if target or (has_column and not labels):
             return found, True
-        return labelled_by_layout(folder, labels, is_optional), False
+        return labelled_by_layout(folder, labels, split_by, is_optional), False
 
     def find_beside(self, given: Path, is_trained: bool, split: str) -> tuple[Labelled, bool]:
         """`find` for one table, and those beside it that are named as its other splits."""
@@ -163,16 +162,7 @@ class _Reader:
         window = int(schema.window or 1)
         schema.window, schema.hop = window, int(schema.hop or max(1, window // 2))
         pieces = self._long_enough(pieces, targets, is_inside)
-        lengths = np.array([len(piece.stretch.rows) for piece in pieces])
-        offsets, owners, starts = lay_out(lengths, window, schema.hop)
-        steps = np.empty((offsets[-1], len(schema.columns or ())), np.float32)
-        rows = np.empty(offsets[-1], np.intp)
-        for piece, start, end in zip(pieces, offsets, offsets[1:], strict=False):
-            # A short recording goes on at its last value.
-            own = piece.stretch.rows[
-                np.minimum(np.arange(end - start), len(piece.stretch.rows) - 1)
-            ]
-            steps[start:end], rows[start:end] = piece.log.values[own], piece.first + own
+        steps, rows, owners, starts = _joined(pieces, window, schema.hop)
         if present is None:
             labels = targets.labels[[pieces[owner].file for owner in owners]]
         else:
@@ -181,6 +171,7 @@ class _Reader:
             if not (whole := lacking[starts + window] == lacking[starts]).all():
                 self.notes.append(f"left out: {(~whole).sum():,} windows with unlabelled rows")
                 labels, owners, starts = labels[whole], owners[whole], starts[whole]
+        lengths = np.array([len(piece.stretch.rows) for piece in pieces])
         if (lengths > window).any():
             self.notes.append(f"windows of {window} rows, one every {schema.hop}")
         if padded := (lengths < window).sum():
@@ -195,10 +186,8 @@ class _Reader:
         splits = np.array([piece.split for piece in pieces], object)[owners]
         names = [f"{name_in(found.top, found.paths[p.file])} {p.stretch.session}" for p in pieces]
         division = self._division(found, pieces, owners, dataset)
-        is_stated = self.choices.split_by is None
-        keep_apart(
-            dataset, np.array(names, object)[owners], division, splits if is_stated else None
-        )
+        stated = splits if self.choices.split_by is None else None
+        keep_apart(dataset, np.array(names, object)[owners], division, stated)
         return dataset, splits
 
     def _parse(self, found: Labelled, targets: TargetReader | None) -> list[_Piece]:
@@ -249,6 +238,7 @@ class _Reader:
             seen = [each for each in pieces if each.split == "train"] or pieces
             values = np.concatenate([each.log.values[each.stretch.rows] for each in seen])
             schema.measure(Inputs(values, schema.categories or []))
+            schema.smallest = [0.0] * values.shape[1]  # Small readings are a sensor at rest.
         if intervals := [each.interval for each in pieces if each.interval]:
             # Where the rates differ already, there is none to insist on.
             is_one_rate = max(intervals) <= MAX_RATE_RATIO * min(intervals)
@@ -340,8 +330,8 @@ class _Reader:
                 if asked and words(name) in (words(asked), ["column", asked]):
                     candidates = [(False, 0, name, own)]
                     break
-                if self.choices.split_by is None and _can_split(own, dataset):
-                    candidates.append((_PEOPLE.isdisjoint(words(name)), len(set(own)), name, own))
+                if self.choices.split_by is None and can_split(own, dataset.labels, dataset.task):
+                    candidates.append((PEOPLE.isdisjoint(words(name)), len(set(own)), name, own))
         if not candidates:
             return Division(self.choices.split_by)
         *_, name, groups = min(candidates, key=lambda each: each[:3])
@@ -349,10 +339,12 @@ class _Reader:
         return Division(name, groups)
 
 
-def _can_split(groups: NDArray[np.str_], dataset: Dataset) -> bool:
-    """Whether there are several groups, and they are not the classes, which would go unlearnt."""
-    count = len(set(groups))
-    if dataset.task != "classification":
-        return count > 1
-    pairs = set(zip(groups.tolist(), dataset.labels.tolist(), strict=True))
-    return count > 1 and len(pairs) > len({label for _, label in pairs})
+def _joined(pieces: list[_Piece], window: int, hop: int) -> tuple[NDArray[Any], ...]:
+    """All steps in one array, and the row of each; and each window's piece and first step."""
+    offsets, owners, starts = lay_out(np.array([len(p.stretch.rows) for p in pieces]), window, hop)
+    steps = np.empty((offsets[-1], pieces[0].log.values.shape[1]), np.float32)
+    rows = np.empty(offsets[-1], np.intp)
+    for piece, start, end in zip(pieces, offsets, offsets[1:], strict=False):
+        own = piece.stretch.rows.take(np.arange(end - start), mode="clip")  # The last row repeats.
+        steps[start:end], rows[start:end] = piece.log.values[own], piece.first + own
+    return steps, rows, owners, starts

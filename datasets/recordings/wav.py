@@ -107,7 +107,7 @@ class Wav:
         try:
             whole = self._chunk(b"RIFX" if self.order == ">" else b"RIFF", body)
             samples = wavfile.read(io.BytesIO(whole))[1]
-            return _as_sound(samples.reshape(end - first, -1)).mean(axis=1, dtype=np.float32)
+            return np.asarray(_as_sound(samples.reshape(end - first, -1)).mean(axis=1))
         except (ValueError, TypeError) as error:
             raise UnreadableSound(f"{self.path} is not read ({error}): {_WAY_ON}") from error
 

@@ -91,6 +91,14 @@ def name_in(top: Path, path: str) -> str:
     return path.removeprefix(str(top)).replace(os.sep, "/")
 
 
+def can_split(groups: NDArray[np.str_], labels: NDArray[Any], task: str) -> bool:
+    """Whether there are several groups, and they are not the classes, which would go unlearnt."""
+    count = len(set(groups))
+    if task != "classification":
+        return count > 1
+    return count > 1 and len(set(zip(groups, labels, strict=True))) > len(set(labels))
+
+
 def keep_apart(
     dataset: Dataset,
     recordings: NDArray[Any],

@@ -20,17 +20,23 @@ from .cells import (
     Column,
     Numerals,
     holds_numbers,
-    is_amount,
     is_number,
-    is_numeral,
     packed,
+)
+from .headers import (
+    commented_header,
+    count_filled,
+    find_start,
+    heading,
+    holds_units,
+    present_cells,
+    used_width,
 )
 from .rows import Dialect, Row, Rows, open_rows
 
 TARGET_NAMES = ("label", "labels", "class", "target", "y", "category", "tags")
 """A column with one of these names holds the targets, unless the user names another."""
 
-_MAX_TITLE_ROWS = 50
 # The first rows, which show the layout, and the cells that are strings of their own at a time.
 _HEAD_ROWS, _HEAD_CELLS, _BLOCK_CELLS = 1000, 30_000, 50_000
 _MIN_HEAD_ROWS = 20
@@ -67,11 +73,11 @@ class Table:
         ]
         self._by_spelling: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            self._by_spelling.setdefault(_heading(name), []).append(index)
+            self._by_spelling.setdefault(heading(name), []).append(index)
 
     def matches(self, name: str) -> list[int]:
         """The columns called `name`, in any letter case unless one has it exactly."""
-        alike = self._by_spelling.get(_heading(name), [])
+        alike = self._by_spelling.get(heading(name), [])
         return [index for index in alike if self.names[index] == name] or alike
 
     def find(self, name: str) -> int:
@@ -126,23 +132,25 @@ class Sheet(Table):
             raise ValueError(f"{path} is empty")
         plain = [cells for _, cells in head if not _is_remark(cells)] or [head[-1][1]]
         self._usual_length = max(statistics.multimode(map(len, plain)))
-        self._starts_with_numbers = holds_numbers([c for c in _present(plain, 0) if c[0] != "#"])
+        self._starts_with_numbers = holds_numbers(
+            [c for c in present_cells(plain, 0) if c[0] != "#"]
+        )
         comments = [row for row in head if self._is_comment(row[1])]
         head = [row for row in head if not self._is_comment(row[1])]
         cells = [cells for _, cells in head]
         is_open = cells and not rows.declared
-        start, has_header = _find_start(cells, expected, is_data) if is_open else (0, True)
+        start, has_header = find_start(cells, expected, is_data) if is_open else (0, True)
         self._header = cells[start] if cells and has_header else None
         self.head = head[start + has_header :]
         if not self.head:
             raise ValueError(f"{path} has a header and no rows of data")
-        width = max(_width(cells) for _, cells in self.head)
+        width = max(used_width(cells) for _, cells in self.head)
         above = [cells for number, cells in comments if number < self.head[0][0]]
-        header = self._header or _commented_header(above, width, expected)
+        header = self._header or commented_header(above, width, expected)
         super().__init__(str(path), self._named(header) if header else [""] * width, bool(header))
         self.categorical = {i for i, kind in enumerate((rows.declared or {}).values()) if kind}
         self.unit_rows = list[int]()
-        while self._header and _holds_units([cells for _, cells in self.head]):
+        while self._header and holds_units([cells for _, cells in self.head]):
             self.unit_rows.append(self.head.pop(0)[0])
             self.notes.append(f"{path.name}: row {self.unit_rows[-1]} is passed over as units")
         if start:
@@ -155,21 +163,21 @@ class Sheet(Table):
         """A row such as `#ff0000,3,red` or `#N/A,3,red` is data, and `#1.5,3,red` is not."""
         if not cells[0].startswith("#"):
             return False
-        if _is_remark(cells) or len(cells) != self._usual_length or _filled(cells) == 1:
+        if _is_remark(cells) or len(cells) != self._usual_length or count_filled(cells) == 1:
             return True
         is_error = cells[0] in MISSING or cells[0].endswith(("!", "?"))  # as in a spreadsheet
         return self._starts_with_numbers and not is_error
 
     def _named(self, header: list[str]) -> list[str]:
         """The header, with a cell for the rows' names where R has left that out."""
-        names, first = header[: _width(header)], [cells[0] for _, cells in self.head]
-        is_short = statistics.mode(_width(cells) for _, cells in self.head) == len(names) + 1
+        names, first = header[: used_width(header)], [cells[0] for _, cells in self.head]
+        is_short = statistics.mode(used_width(cells) for _, cells in self.head) == len(names) + 1
         are_names = not holds_numbers(first) or all(map(str.isdecimal, first))
         return [""] * (is_short and are_names and len(set(first)) == len(first)) + names
 
     def first_cells(self, column: int) -> list[str]:
         """A column's cells in the first rows, without the missing ones."""
-        return _present(self._sample, column)
+        return present_cells(self._sample, column)
 
     def widths(self) -> tuple[int, int]:
         """The number of columns with any empty ones at the end, and without."""
@@ -199,8 +207,8 @@ class Sheet(Table):
         count = 0
         for row, last in reversed(rows[-_MAX_CLOSING_ROWS:]):
             column, word = next((i, cell.strip()) for i, cell in enumerate(last) if cell.strip())
-            others = _present([cells for number, cells in self.head if number != row], column)
-            is_alone = column == 0 and _filled(last) == 1 and len(self.names) > 2
+            others = present_cells([cells for number, cells in self.head if number != row], column)
+            is_alone = column == 0 and count_filled(last) == 1 and len(self.names) > 2
             is_remark = is_alone and (" " in word or word == "```")
             is_closing = is_remark or _TOTALS.fullmatch(spelling(word))
             if row == self.head[0][0] or word in others or not is_closing:
@@ -247,12 +255,13 @@ class Sheet(Table):
         """Fill up a short row, unless the cell that it lacks may be any."""
         width, separator = len(self.names), self.numerals.separator
         least = {"": 0, " ": width}.get(separator, min(width, self._usual_length))
-        if len(cells) < least or _width(cells) > width:
+        if len(cells) < least or used_width(cells) > width:
             is_short = len(cells) < least
+            count = len(cells) if is_short else used_width(cells)
             advice = "Write NA for a missing cell" if is_short else "Quote a cell with separators"
             raise ValueError(
-                f"{self.path}, row {number}: there are {len(cells) if is_short else _width(cells)} "
-                f"cells, and the table has {width} columns. {advice}"
+                f"{self.path}, row {number}: there are {count} cells, and the table has "
+                f"{width} columns. {advice}"
             )
         cells += [""] * (width - len(cells))
 
@@ -323,120 +332,3 @@ def _is_remark(cells: list[str]) -> bool:
     """Whether a row is a comment in any table."""
     is_alone = cells[0][:1] == "#" and (len(cells) == 1 or cells[0] == "#")
     return is_alone or cells[0].startswith(("# ", "##"))
-
-
-def _commented_header(
-    comments: list[list[str]], width: int, expected: Collection[str]
-) -> list[str] | None:
-    """The comment that has a name for each column, as NumPy writes one."""
-    wanted, found = set(map(_heading, expected)), []
-    for cells in comments:
-        names = [cells[0].lstrip("# "), *cells[1 : _width(cells)]]
-        words = re.findall(r"[^,;\s]+", " ".join(names))
-        found += [each for each in (words, names) if len(each) == width]
-    named = [names for names in found if not wanted.isdisjoint(map(_heading, names))]
-    by_number = any(re.fullmatch(r"(column )?\d+", name) for name in expected)
-    headers = [each for each in named or found * (not by_number) if not holds_numbers(each)]
-    return headers[-1] if headers else None
-
-
-def _find_start(
-    rows: list[list[str]], expected: Collection[str], is_data: Callable[[list[str]], bool] | None
-) -> tuple[int, bool]:
-    """The table's first row, and whether that is a header.
-
-    The header is the fullest row above the data, of those with an expected name if there are any.
-    """
-    expected = set(map(_heading, expected))
-    had_none = sum(name.startswith("column ") for name in expected) > 1
-    body = rows[len(rows) // 2 :][-_MAX_TITLE_ROWS:]
-    usual_width = statistics.median_high(map(_filled, body))
-    numeric = [i for i in range(max(map(len, body))) if holds_numbers(_present(body, i))]
-    # A target given by its number is not a name, though a year is.
-    numerals = {name for name in expected if is_number(name)}
-    are_names = len("".join(numerals)) > 3 or {"0", "1"} <= numerals
-    # A class may be called "target" too.
-    names = expected - numerals - {spelling(c) for cells in body[1:] for c in (cells[0], cells[-1])}
-
-    def has_expected(cells: list[str]) -> bool:
-        return not names.isdisjoint(map(_heading, cells))
-
-    def recurs(cells: list[str], i: int) -> bool:
-        return any(other[i : i + 1] == cells[i : i + 1] for other in rows if other != cells)
-
-    def names_columns(cells: list[str]) -> bool:
-        if is_data is not None or has_expected(cells):
-            return True
-        texts = [i for i, cell in enumerate(cells) if cell and i not in numeric]
-        if 2 * sum(recurs(cells, i) for i in texts) > len(texts):
-            return False
-        if not numeric:
-            return not had_none
-        words = (i for i in numeric if i < len(cells) and not is_amount(cells[i]))
-        return (
-            any(cells[i] not in MISSING and not recurs(cells, i) for i in words)
-            or (are_names and len(numerals.difference(cells)) <= (len(numerals) > 2))
-            or (cells is rows[0] and not had_none and _is_axis(cells, rows[1:]))
-        )
-
-    def holds_data(cells: list[str]) -> bool:
-        all_numbers = _filled(cells) > 1 and all(is_number(cell) for cell in cells if cell)
-        return not names_columns(cells) and (_filled(cells) >= usual_width or all_numbers)
-
-    top = rows[:_MAX_TITLE_ROWS]
-    above = list(itertools.takewhile(lambda cells: not (is_data or holds_data)(cells), top))
-    if wide := [
-        cells for cells in above if 2 * _filled(cells) > usual_width and names_columns(cells)
-    ]:
-        return above.index(max(wide, key=lambda cells: (has_expected(cells), _filled(cells)))), True
-
-    def is_title(cells: list[str]) -> bool:
-        return _filled(cells) == 1 < usual_width and not recurs(cells, _width(cells) - 1)
-
-    titles = itertools.takewhile(is_title, above)
-    return len(list(titles)), False
-
-
-def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a row numbers the columns, or counts wavelengths beside a word that is no class."""
-    counted = cells[cells[0] == "" : _width(cells)]
-    if len(counted) > 2 and counted == [*map(str, range(len(counted)))]:  # as pandas does
-        return True
-    numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
-    if len({a < b for a, b in itertools.pairwise(numbers)}) != 1 or len(set(numbers)) < 3:
-        return False
-    texts = ((cell, _present(below, i)) for i, cell in enumerate(cells) if not is_numeral(cell))
-    return any(
-        cell not in MISSING and cell not in column and len(column) >= 5 * len(set(column)) > 0
-        for cell, column in texts
-    )
-
-
-def _holds_units(rows: list[list[str]]) -> bool:
-    """Whether the first row has words above numbers, no number, and nothing that recurs below."""
-    first, *below = rows
-    if any(is_amount(cell) and cell.partition("/")[0] != "1" for cell in first):
-        return False
-    filled = [
-        (cell, _present(below, i)) for i, cell in enumerate(first) if cell not in {"1", *MISSING}
-    ]
-    above_numbers = any(column and all(map(is_number, column)) for _, column in filled)
-    return above_numbers and not any(cell in column for cell, column in filled)
-
-
-def _heading(name: str) -> str:
-    """A column's name without letter case, or the # that NumPy writes in front of a header."""
-    return spelling(name).lstrip("# ")
-
-
-def _present(rows: Sequence[list[str]], column: int) -> list[str]:
-    return [cells[column] for cells in rows if column < len(cells) and cells[column] not in MISSING]
-
-
-def _filled(cells: list[str]) -> int:
-    return len(cells) - cells.count("")
-
-
-def _width(cells: list[str]) -> int:
-    """The number of cells up to the last that is not empty."""
-    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)

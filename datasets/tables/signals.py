@@ -197,7 +197,7 @@ def filled(values: NDArray[Any]) -> NDArray[Any]:
     """One channel, with each gap on the line between its neighbours."""
     if (known := values == values).all() or not known.any():
         return values
-    return np.interp(np.arange(len(values)), np.flatnonzero(known), values[known])
+    return np.asarray(np.interp(np.arange(len(values)), np.flatnonzero(known), values[known]))
 
 
 def _add_targets(targets: TargetReader | None, numerals: Numerals, labels: dict[str, str]) -> None:

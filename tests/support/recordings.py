@@ -11,7 +11,7 @@ from tests.support.tables import lines
 def save_log(path, columns):
     """A CSV file of named columns."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(lines([columns, *zip(*columns.values(), strict=True)]))
+    path.write_text(lines([columns, *zip(*columns.values(), strict=True)]), "utf-8")
     return path
 
 

@@ -50,10 +50,20 @@ def test_a_time_column_orders_the_rows_and_is_no_channel(clock, path, rng):
         assert windows(path, clock, order) == WINDOWS
 
 
-def test_a_temperature_called_t_is_a_channel(path, rng):
-    save_log(path, {"T": rng.normal(20, 1, 120).round(1), "a": STEPS + 0.5, "label": LABELS})
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("T", np.sin(STEPS).round(1)), ("T (°C)", STEPS // 9 / 2), ("B (µT)", STEPS / 7)],
+)
+def test_a_reading_that_is_named_like_a_time_is_a_channel(name, values, path):
+    save_log(path, {name: values, "a": STEPS + 0.5, "label": LABELS})
     data = read(path, window=10, hop=10)
-    assert (data.columns, data.images[:, 1].tolist()) == (["T", "a"], WINDOWS)
+    assert (data.columns, data.images[:, 1].tolist()) == ([name, "a"], WINDOWS)
+
+
+def test_with_no_header_a_first_column_that_rises_is_the_clock(tmp_path):
+    for name in ("tap", "wave"):
+        np.savetxt(tmp_path / f"{name}.csv", np.c_[STEPS * 0.02, np.sin(STEPS)])
+    assert read(tmp_path, window=10).columns == ["column 2"]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +190,7 @@ def test_a_log_at_another_rate_is_refused(path, tmp_path):
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("form", ["bare", "header", "clock"])
 def test_a_signal_down_the_columns_is_one_sample_of_an_imported_model(channels, form, path, rng):
-    signal = rng.normal(size=(channels, 20)).astype(np.float32)
+    signal = np.r_[[np.arange(20)], rng.normal(size=(channels - 1, 20))].astype(np.float32)
     columns = ({"time": np.arange(20) / 50} if form == "clock" else {}) | dict(
         zip("xyz", signal, strict=False)
     )

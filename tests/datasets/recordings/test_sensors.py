@@ -122,6 +122,38 @@ def test_a_class_may_be_named_as_a_table_of_labels_is(names, tmp_path):
     assert read(tmp_path, window=10).classes == names.split()
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "subject{n}/{label}.csv",
+        "User_{n}/{label}/1.csv",
+        "{label}/sub_0{n}.csv",
+        "{label}_person{n}.csv",
+        "{label}/a{n}f_nohash_0.csv",
+    ],
+)
+def test_people_that_the_paths_name_stay_whole_and_are_no_classes(pattern, tmp_path):
+    assert labels_by_file(read(save_numbered(tmp_path, named(pattern)))) == EXPECTED
+    parts = three_splits(tmp_path, window=10)
+    assert sorted(len({file % 5 for file in origins(part)}) for part in parts) == [1, 1, 3]
+
+
+def test_people_are_the_classes_where_nothing_else_is(tmp_path):
+    save_numbered(tmp_path, [f"speaker{n % 3}/take{n // 3}.csv" for n in range(18)])
+    assert all(set(part.labels) == {0, 1, 2} for part in three_splits(tmp_path))
+
+
+def test_a_sensor_at_rest_is_in_no_other_unit(tmp_path, rng):
+    for name in named("data/{label}/{n}.csv"):
+        save_log(tmp_path / name, {"gyro": rng.normal(0, 100, 50)})
+    data = read(tmp_path / "data")
+    assert (
+        len(samples(save_log(tmp_path / "a.csv", {"gyro": rng.normal(0, 0.01, 50)}), data)[0]) == 1
+    )
+    with pytest.raises(ValueError, match="Are the unit"):
+        samples(save_log(tmp_path / "a.csv", {"gyro": rng.normal(0, 1e5, 50)}), data)
+
+
 def test_long_recordings_get_windows_unasked(tmp_path):
     data = read(save_numbered(tmp_path, "tap.csv wave.csv", 2000))
     assert (data.sample_shape, labels_by_file(data)) == ((2, 128), {0: "tap", 1: "wave"})
