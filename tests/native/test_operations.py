@@ -33,6 +33,7 @@ LAYERS = {
         Conv2d(4, 16, 3, padding=1), BatchNorm2d(16), ReLU(), Conv2d(16, 16, 3), Dropout2d(0.3)
         BatchNorm2d(4), PReLU(4), BatchNorm2d(4, affine=False), LeakyReLU(), PReLU(), ReLU6()
         Conv2d(4, 16, 1, 2), Conv2d(16, 16, 3, 2, 1, groups=16), ConvTranspose2d(16, 3, 2, 2)
+        Conv2d(4, 16, 4, 4, groups=2), Conv2d(16, 16, 5, padding=2, groups=16)
         BinaryConv2d(4, 5, 3, padding=1, padding_mode="reflect"), MaskedConv2d(5, 2, 2)
         Whitening2d(4, padding="same"), ZeroPad2d((1, -1, 0, 2)), MaxPool2d(2), AvgPool2d(2, 1)
         Upsample(scale_factor=2), AdaptiveMaxPool2d(5), AdaptiveAvgPool2d((3, 1))

@@ -36,6 +36,8 @@ from .calling import (
 
 # The floats in a window beyond which a few dozen of them would not stay in the cache.
 _LONGEST_WINDOW = 4096
+# With so few taps, convolving each phase is quicker than NumPy's other ways to a transpose.
+_FEW_TAPS = 64
 
 _Filters = struct("filters", data=ctypes.c_void_p, steps=Size * 5)
 
@@ -111,7 +113,8 @@ def _transpose(g: Array, weight: Array, axes: Axes, groups: int = 1) -> Array:
     ) == counts(axes):
         return _filtered(g, filters.swapaxes(1, 2), axes, None)  # Its own kind of convolution.
     if not (window := _adding_windows(axes, len(g), filters.shape[:3])):
-        require(len(axes) <= 2 and convolution.suits_phases(axes))
+        is_small = math.prod(axis.taps for axis in axes) <= _FEW_TAPS
+        require(len(axes) <= 2 and (is_small or convolution.suits_phases(axes)))
         return convolution.transpose_by_phases(g, weight, axes, groups)  # With `_fill_phases`.
     gradient = pointer(channels_last(g), (len(g), *counts(axes), len(weight)))
     out, taps = empty((len(g), *sizes(axes), weight.shape[1]), g), (axis.taps for axis in axes)

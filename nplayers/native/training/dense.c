@@ -13,10 +13,10 @@
 typedef struct { isize matrix, row, column; } matrix_steps;
 
 /* `count` products of (height, depth) and (depth, width). */
-typedef struct { isize count, height, depth, width; matrix_steps a, b; } products;
+typedef struct { isize count, height, depth, width; matrix_steps a, b; } matmul_shape;
 
 typedef struct {
-    products shape;
+    matmul_shape shape;
     const float *a, *b, *bias;
     isize rows, columns, shards; /* A task's share of an output, and how many share the depth. */
     float *out;                  /* (shards, count, height, width) */
@@ -25,7 +25,7 @@ typedef struct {
 static void matmul_task(const void *job, isize index, float *packed)
 {
     const matrices *m = job;
-    const products s = m->shape;
+    const matmul_shape s = m->shape;
     const isize across = parts_of(s.width, m->columns), down = parts_of(s.height, m->rows);
     const isize shard = index % m->shards, left = index / m->shards % across * m->columns;
     const isize top = index / m->shards / across % down * m->rows;
@@ -53,10 +53,10 @@ static void matmul_task(const void *job, isize index, float *packed)
 }
 
 /* `bias` has a number for each column, or is NULL. */
-EXPORT void matmul(resources *call, const products *shape, const float *a, const float *b,
+EXPORT void matmul(resources *call, const matmul_shape *shape, const float *a, const float *b,
                    const float *bias, float *out)
 {
-    const products s = *shape;
+    const matmul_shape s = *shape;
     matrices m = {s, a, b, NULL, s.height, BLOCK_COLUMNS, 1, out};
     const isize size = s.count * s.height * s.width;
     const isize all = least(parts_of(size * s.depth, TASK_PRODUCTS), 8);

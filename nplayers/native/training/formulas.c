@@ -19,8 +19,8 @@
     BOTH(X, multiply, a * b)                                   \
     BOTH(X, divide, a / b)                                     \
     BOTH(X, negative, -a)                                      \
-    BOTH(X, maximum, (a > b) | (a != a) ? a : b)               \
-    BOTH(X, minimum, (a < b) | (a != a) ? a : b)               \
+    BOTH(X, maximum, ((a > b) | (a != a)) ? a : b)             \
+    BOTH(X, minimum, ((a < b) | (a != a)) ? a : b)             \
     BOTH(X, less, a < b ? 1 : 0)                               \
     BOTH(X, less_equal, a <= b ? 1 : 0)                        \
     BOTH(X, equal, a == b ? 1 : 0)                             \

@@ -28,7 +28,7 @@ typedef struct {
 INLINE double joined(double a, double b, const int kind)
 {
     if (kind == SUM) return a + b;
-    return (kind == MAXIMUM ? a > b : a < b) | (a != a) ? a : b;
+    return ((kind == MAXIMUM ? a > b : a < b) | (a != a)) ? a : b;
 }
 
 INLINE void join_row(double *results, const void *x, isize start, isize count, isize wide,
@@ -81,8 +81,8 @@ static void reduce_task(const void *job, isize task, float *scratch UNUSED)
 
 static void reduce_shards(resources *call, reducing r)
 {
-    const isize floats = r.shape.count / r.shards * least(r.shape.inner, REDUCED_COLUMNS);
-    r.each = parts_of(STREAM, floats);
+    const isize size = r.shape.count / r.shards * least(r.shape.inner, REDUCED_COLUMNS);
+    r.each = parts_of(STREAM, size);
     share(call, reduce_task, &r, parts_of(r.shape.outer * r.shards * r.strips, r.each));
 }
 

@@ -18,13 +18,13 @@ static isize first_key(const int64_t *keys, isize count, int64_t wanted)
 }
 
 /* From cells (columns, samples) to their slots. */
-EXPORT void find_slots(resources *call UNUSED, isize columns, isize samples, isize categories,
+EXPORT void find_slots(resources *call UNUSED, isize columns, isize count, isize categories,
                        const float *cells, const int64_t *keys, int64_t *slots)
 {
     for (isize column = 0, first = 0, end; column < columns; column++, first = end) {
         const int64_t base = (int64_t)column * KEY_BASE;
         end = first + first_key(keys + first, categories - first, base + KEY_BASE);
-        for (isize i = column * samples; i < (column + 1) * samples; i++) {
+        for (isize i = column * count; i < (column + 1) * count; i++) {
             const float cell = cells[i];
             slots[i] = first == end && cell == cell ? NUMBER_SLOT : GAP_SLOT;
             if (first == end || !(cell >= 0 && cell < KEY_BASE - 1 && floorf(cell) == cell))
