@@ -219,7 +219,6 @@ def rmsprop(
     return weight - grad / (ufuncs(weight).sqrt(square) + eps) * rate
 
 
-@replaceable
 @fused
 def add_scaled(base: Array, other: Array, scale: float) -> Array:
     """base + scale·other, as a new array."""

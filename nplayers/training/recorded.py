@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd import Tensor
-from nplayers.autograd.backend import RECORDER, Array, write
+from nplayers.autograd.backend import RECORDER, Array
 from nplayers.autograd.optim import FLUSH_EVERY, KernelOptimizer, flush_denormals
 from nplayers.autograd.updates import NUMBERS
 from nplayers.kernels.replay.placeholder import Placeholder, View
@@ -175,7 +175,7 @@ class RecordedStep:
             if new.as_view() != old.as_view():
                 recorder.refuse(f"makes {name} share another array's memory")
         else:
-            write(old, new)
+            recorder.copy(new, old)
 
 
 class _RecordedUpdate:

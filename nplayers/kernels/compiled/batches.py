@@ -1,4 +1,4 @@
-"""Gathering and shrinking a batch in C."""
+"""Gathering and shrinking a batch, and a step's random words, in C."""
 
 import functools
 from typing import Any
@@ -52,6 +52,14 @@ def _shrunk(x: Array, sides: Shape) -> Array:
     given, out = pointer(contiguous(x), x.shape, x.dtype), empty((*x.shape[:2], *sides), x)
     axes = *_axis(before[0], after[0]), *_axis(before[1], after[1])
     run("shrink", sizes, given, *axes, pointer(out, out.shape, x.dtype))
+    return out
+
+
+@replaces(batches.random_words, dtype=np.int64)
+def _random_words(index: Array, seed: int, draw: int) -> Array:
+    require(seed < 2**32)
+    out, given = empty((2,), index, np.uint32), pointer(index, (), np.int64)
+    run("random_words", Size(seed), given, Size(draw), pointer(out, (2,), np.uint32))
     return out
 
 

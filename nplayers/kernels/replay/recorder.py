@@ -173,6 +173,10 @@ class Recorder:
             self.refuse(f"gives the kernel {name} more than {MOST_ARGUMENTS} arguments")
         self.calls.append(Call(name, [self._argument(each) for each in arguments]))
 
+    def copy(self, source: Array, target: Placeholder) -> None:
+        """Record a copy between two arrays of one shape and type, in C order."""
+        self.calls.append(Call("copy_bytes", [target.nbytes, self._view(source), target.as_view()]))
+
     def operation(
         self, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
     ) -> Any:

@@ -1,4 +1,4 @@
-/* Gathering a batch from a data set, with its random crops and flips, and shrinking it. */
+/* What a step starts from: its batch, cropped, flipped and shrunk, and its random words. */
 
 #include "team.h"
 
@@ -140,4 +140,28 @@ EXPORT void shrink(resources *call, const shrinking *s, const void *x, const isi
 {
     shrinking_job j = {s, x, {row_spans, column_spans}, {row_means, column_means}, out};
     if (reserved(call, s->width)) share(call, shrink_task, &j, s->planes);
+}
+
+INLINE uint32_t hashed_on(uint32_t word, uint32_t *state, uint32_t factor)
+{
+    word ^= *state;
+    word *= *state *= factor;
+    return word ^ word >> 16;
+}
+
+/* NumPy's SeedSequence([seed, *index, draw]).generate_state(2), for numbers of 32 bits. */
+EXPORT void random_words(resources *call UNUSED, isize seed, const int64_t *index, isize draw,
+                         uint32_t *out)
+{
+    uint32_t pool[4] = {(uint32_t)seed, (uint32_t)*index, (uint32_t)draw, 0}, state = 0x43B0D7E5u;
+    for (int i = 0; i < 4; i++) pool[i] = hashed_on(pool[i], &state, 0x931E8875u);
+    for (int from = 0; from < 4; from++)
+        for (int to = 0; to < 4; to++) {
+            if (to == from) continue;
+            const uint32_t other = hashed_on(pool[from], &state, 0x931E8875u);
+            const uint32_t word = 0xCA01F9DDu * pool[to] - 0x4973F715u * other;
+            pool[to] = word ^ word >> 16;
+        }
+    state = 0x8B51F9DDu;
+    for (int i = 0; i < 2; i++) out[i] = hashed_on(pool[i], &state, 0x58F38DEDu);
 }

@@ -13,6 +13,11 @@ typedef void any_kernel(resources *, isize, isize, isize, isize, isize, isize, i
 
 typedef struct { any_kernel *kernel; isize a[MOST_ARGUMENTS]; } recorded_call;
 
+EXPORT void copy_bytes(resources *call UNUSED, isize size, const char *from, char *to)
+{
+    memcpy(to, from, (size_t)size);
+}
+
 /* Run calls from `next` up to `end`, and give the first that has not run. As after any kernel,
  * `needed` above `size` means that this one waits for more memory. */
 #ifdef __clang__

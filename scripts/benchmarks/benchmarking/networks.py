@@ -4,10 +4,14 @@ import itertools
 
 from nplayers.autograd.backend import Shape
 from nplayers.layers import (
+    AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     BatchNorm,
+    BatchNorm1d,
     Conv1d,
     Conv2d,
+    Linear,
+    MaxPool1d,
     MaxPool2d,
     Module,
     ReLU,
@@ -52,7 +56,28 @@ def dk_cl_1d(shape: Shape, classes: int, *, depth: int = 4) -> list[Module]:
     return classifier([*block, Rescale()], shape, [classes])
 
 
+def small_mlp(shape: Shape, classes: int, *, units: int = 128, depth: int = 2) -> list[Module]:
+    """`depth` hidden layers of `units`."""
+    layers: list[Module] = []
+    for inputs in [shape[0], *[units] * (depth - 1)]:
+        layers += [Linear(inputs, units), ReLU()]
+    return [*layers, Linear(units, classes)]
+
+
+def small_cnn(
+    shape: Shape, classes: int, *, width: float = 1, kernel: int = 5, pools: bool = False
+) -> list[Module]:
+    """Three convolutions over a signal, of 16, 32 and 32 channels, and a global mean."""
+    layers: list[Module] = []
+    for before, after in itertools.pairwise([shape[0], *_scaled([16, 32, 32], width)]):
+        layers += [MaxPool1d(2)] if pools and layers else []
+        layers += [Conv1d(before, after, kernel, padding=kernel // 2), BatchNorm1d(after), ReLU()]
+    return classifier([*layers, AdaptiveAvgPool1d(1)], shape, [classes])
+
+
 NETWORKS = {
+    "small-mlp": Preset(small_mlp, input_shape=(20,), num_classes=6),
+    "small-cnn": Preset(small_cnn, input_shape=(6, 128), num_classes=6),
     "pooled-cnn": Preset(pooled_cnn),
     "deep-chain": Preset(deep_chain),
     "separable": Preset(separable),

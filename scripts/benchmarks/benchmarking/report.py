@@ -17,7 +17,7 @@ from nplayers.autograd.backend import resolve_device
 from nplayers.extras import require
 from nplayers.reports import save_text
 
-_PACKAGES = "nplayers numpy torch onnxruntime codecarbon cupy cupy-cuda12x cupy-cuda13x"
+_PACKAGES = "nplayers numpy torch jax onnxruntime codecarbon cupy cupy-cuda12x cupy-cuda13x"
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:

@@ -140,12 +140,7 @@ def _begin(workload: Workload) -> Array:
 
 
 def _time_calls(seconds: float) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or not times:
-        _side.call()
-        times.append(time.perf_counter() - start)
-    return times
+    return _side.workload.time(_side.call, seconds)
 
 
 def _end() -> float:

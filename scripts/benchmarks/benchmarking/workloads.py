@@ -7,6 +7,7 @@ library only there, so that no process holds another side's threads or memory.
 import importlib
 import itertools
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,6 +38,15 @@ class Workload(ABC):
     @abstractmethod
     def prepare(self) -> Call:
         """Build the model. The call returns its logits or its loss, when the device is done."""
+
+    def time(self, call: Call, seconds: float) -> list[float]:
+        """The time of each call, for about `seconds`."""
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while (start := time.perf_counter()) < deadline or not times:
+            call()
+            times.append(time.perf_counter() - start)
+        return times
 
     def to_host(self, result: Any) -> Array:
         """The call's result as a NumPy array."""
@@ -91,7 +101,7 @@ class ArtifactInference(_Nplayers):
 
 @dataclass(kw_only=True)
 class NplayersStep(_Nplayers):
-    """Forward, cross-entropy, backward and an Adam step, in nplayers, as `fit` takes them."""
+    """Forward, cross-entropy, backward and an Adam step, in a loop of one's own."""
 
     config: dict[str, Any]
     state: dict[str, Array]
