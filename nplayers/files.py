@@ -157,6 +157,7 @@ def _is_plot(path: Path) -> bool:
 
 _is_report_text = _starts(
     r".* samples of .*, split \w+.*; loss ",
+    r".*, split \w+: .* (anomalies|normal samples)",
     r".*, \w+ split\.( Official CIFAR-10-C | Generated corruptions, |\s+(FGSM|PGD))",
 )
 _is_report_data = _is_json_with(

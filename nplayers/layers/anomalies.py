@@ -41,8 +41,9 @@ _USUAL_MEMBERS, _LEAST_MEMBERS = 30, 10
 # A Gaussian's covariance is drawn to the common one as if by this many samples.
 _PRIOR_MEMBERS = 24
 _ITERATIONS = 12
-# Outliers are judged by their distance to this many samples, by Tukey's fence for "far out".
-_REFERENCES, _FENCE = 500, 3
+# Outliers are judged by their distance to this many samples, and lie this many interquartile ranges
+# past the upper quartile. A nearer fence suits dirtier data, but loses rare normal samples.
+_REFERENCES, _FENCE = 500, 8
 
 
 class RowFeatures(Module):

@@ -13,6 +13,7 @@ from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, percent, relative, table
 
 from .metrics import Evaluation, ratio, wilson, worded, worded_interval
+from .report import finite
 
 # With more classes than this, a plot pools the anomalous ones.
 _MAX_PLOTTED = 8
@@ -62,7 +63,7 @@ class AnomalyEvaluation:
         """A 95% confidence interval of the false alarms, over the groups if there are any."""
         normal = ~self.anomalous
         groups = None if self.groups is None else self.groups[normal]
-        if groups is not None and len(np.unique(groups)) < 2:
+        if (normal.sum() if groups is None else len(np.unique(groups))) < 2:
             return math.nan, math.nan
         return wilson(self.flagged[normal], np.ones(normal.sum()), groups)
 
@@ -85,16 +86,17 @@ class AnomalyEvaluation:
                 "normal": number < self.normal,
                 "samples": int((own := self.labels == number).sum()),
                 "flagged": self._flagged_of(own),
-                "auc": None if number < self.normal else self._auc(own),
+                "auc": None if number < self.normal else finite(self._auc(own)),
             }
             for number in np.unique(self.labels).tolist()
         ]
 
     def to_json(self) -> dict[str, Any]:
         """The figures as plain data, with None for NaN."""
-        low, high = (None if math.isnan(end) else end for end in self.interval)
-        figures = {key: None if math.isnan(value) else value for key, value in self.metrics.items()}
-        return figures | {"false_alarms_interval": [low, high], "classes": self.by_class}
+        return {key: finite(value) for key, value in self.metrics.items()} | {
+            "false_alarms_interval": list(map(finite, self.interval)),
+            "classes": self.by_class,
+        }
 
     def _flagged_of(self, chosen: Array) -> float:
         return float(ratio(self.flagged[chosen].sum(), chosen.sum()))
@@ -108,6 +110,9 @@ class AnomalyEvaluation:
 def in_words(scores: AnomalyEvaluation, rate: float | None) -> str:
     """The figures in a sentence. `rate` is the one that the threshold was set for."""
     anomalies = int(scores.anomalous.sum())
+    caught = f"caught {scores.caught:.2%} of {anomalies:,} anomalies"
+    if anomalies == len(scores.labels):
+        return f"{caught}; there are no normal samples, so no AUC and no false alarms"
     alarms = (
         f"{worded('false_alarms', scores.false_alarms)} on {len(scores.labels) - anomalies:,} "
         f"normal samples{worded_interval('false_alarms', scores.interval)}, with the threshold set "
@@ -115,7 +120,6 @@ def in_words(scores: AnomalyEvaluation, rate: float | None) -> str:
     )
     if not anomalies:
         return f"{alarms}; there are no labeled anomalies, so no AUC"
-    caught = f"caught {scores.caught:.2%} of {anomalies:,} anomalies"
     return f"{worded('auc', scores.auc)}; {caught}; {alarms}"
 
 
@@ -124,13 +128,14 @@ def class_table(scores: AnomalyEvaluation) -> str:
     rows = [
         [
             each["class"],
+            "yes" if each["normal"] else "no",
             str(each["samples"]),
             percent(each["flagged"]),
-            "normal" if each["normal"] else f"{each['auc']:.4f}",
+            "" if each["auc"] is None else f"{each['auc']:.4f}",
         ]
         for each in scores.by_class
     ]
-    return table(["Class", "Samples", "Flagged %", "AUC"], rows)
+    return table(["Class", "Normal", "Samples", "Flagged %", "AUC"], rows)
 
 
 def plot_scores(scores: AnomalyEvaluation, title: str, path: Path) -> None:
@@ -139,12 +144,12 @@ def plot_scores(scores: AnomalyEvaluation, title: str, path: Path) -> None:
     if len(parts) > _MAX_PLOTTED:
         parts = {"normal": ~scores.anomalous, "anomalies": scores.anomalous}
     with figure(path) as (fig, axes):
+        axes.set_xscale("symlog", linthresh=2)
         for name, chosen in parts.items():
             values = np.sort(scores.scores[chosen])
             above = np.linspace(100, 0, len(values) + 1)
             axes.step(np.r_[values[:1], values], above, where="post", label=label(name, 24))
         axes.axvline(scores.threshold, color="gray", ls=":", label="threshold")
-        axes.set_xscale("symlog", linthresh=2)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel="score", ylabel="samples with a higher score (%)")
         axes.set_title(label(title))
@@ -160,6 +165,7 @@ def report_detection(
         "dataset": dataset,
         "task": "anomaly",
         "split": split,
+        "generated_data": False,
         "samples": len(scores.labels),
         "threshold": scores.threshold,
         **scores.to_json(),

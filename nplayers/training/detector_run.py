@@ -1,7 +1,6 @@
 """A run with `--task anomaly`: from its settings to a checkpoint, an artifact and its metrics."""
 
 import importlib.util
-import shlex
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from nplayers.datasets.catalogue import splits_of
 from nplayers.datasets.classes import NORMAL
 from nplayers.datasets.splits import split_kind
 from nplayers.datasets.statistics import copies_of, listed
+from nplayers.files import printable
 from nplayers.layers import Module
 from nplayers.layers.config import config_of
 
@@ -64,9 +64,7 @@ def run_detector(
     _checkpoint(detector, stored).save(checkpoint)
     program.save(artifact)
     scores = None if test_set is None else evaluate_detector(load(artifact), test_set)
-    figures = (
-        dict.fromkeys(["auc", "caught", "false_alarms"]) if scores is None else scores.to_json()
-    )
+    figures = scores.to_json() if scores else dict.fromkeys(["auc", "caught", "false_alarms"])
     metrics = {f"test_{key}": value for key, value in figures.items()} | {
         "baseline": 0.5,
         "threshold": info.threshold,
@@ -88,15 +86,25 @@ def run_detector(
         "step_losses": [],
     }
     report.save_metrics(metrics, out)
-    shown.say(info.alarm_rule())
-    if scores is None:
-        shown.say("the artifact was not scored, for want of a test set")
-    else:
-        shown.say(f"{class_table(scores)}\ntest {in_words(scores, info.false_alarms)}")
-        if importlib.util.find_spec("matplotlib"):
-            plot_scores(scores, f"Test samples of {train.name}", out / CURVES)
-    shown.say("\n".join(report.last_lines(metrics, artifact, settings.data)))
+    if scores is not None and importlib.util.find_spec("matplotlib"):
+        plot_scores(scores, f"Test samples of {train.name}", out / CURVES)
+    last = report.last_lines(metrics, artifact, settings.data)
+    shown.say("\n".join([info.alarm_rule(), *_verdict(scores, info.false_alarms or 0), *last]))
     return metrics
+
+
+def _verdict(scores: AnomalyEvaluation | None, rate: float) -> Iterator[str]:
+    if scores is None:
+        yield "the artifact was not scored, for want of a test set"
+        return
+    yield class_table(scores)
+    yield f"test {in_words(scores, rate)}"
+    expected = rate * (~scores.anomalous).sum()
+    if (scores.flagged & ~scores.anomalous).sum() > 2 * expected + 3:  # More than chance gives.
+        yield (
+            "the test set's normal samples are unlike those of training: record more subjects, "
+            "machines or days, so that training sees every normal state"
+        )
 
 
 def _warn_of_unused(settings: Settings) -> None:
@@ -104,8 +112,8 @@ def _warn_of_unused(settings: Settings) -> None:
     changed = [key for key in OPTIONS if getattr(settings, key) != getattr(usual, key)]
     if flags := [OPTIONS[key].flag_for(key) for key in changed if key not in _USED]:
         warnings.warn(
-            f"a detector is fitted at once, not by gradient descent, so it has no use for "
-            f"{shlex.join(flags)}",
+            "a detector is fitted at once, not by gradient descent, so it has no use for "
+            f"{listed(flags)}",
             stacklevel=4,
         )
 
@@ -116,10 +124,8 @@ def _without_copies(test: Dataset, train: Dataset) -> Dataset:
     if not copies.any() or copies.sum() == are_normal(test).sum():
         return test
     rest = test.subset(~copies)
-    rest.notes = [
-        *test.notes,
-        f"left out of the test set: {copies.sum():,} copies of training samples",
-    ]
+    note = f"left out of the test set: {copies.sum():,} copies of training samples"
+    rest.notes = [*test.notes, note]
     return rest
 
 
@@ -128,8 +134,9 @@ def _introduction(train: Dataset, test: Dataset | None) -> str:
     lines = [f"{train.name}: {len(train):,} normal samples of shape {shape} to learn from; anomaly"]
     if train.columns:
         lines.append(f"inputs: {listed(train.columns)}")
-    lines.append(f"normal: {listed(train.classes)}")
-    return "\n  ".join([*lines, *(test or train).notes])
+    is_labeled = (test or train).classes != [NORMAL]
+    lines.append(f"normal: {listed(train.classes) if is_labeled else 'every sample'}")
+    return "\n  ".join(map(printable, dict.fromkeys([*lines, *(test or train).notes])))
 
 
 def _cross_validated(

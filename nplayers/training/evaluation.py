@@ -82,8 +82,9 @@ def evaluate_detector(model: Module | Program, data: Data) -> AnomalyEvaluation:
         data = frame_dataset(*data, like=info.preprocessing)
     dataset = as_dataset(data)
     check_columns(dataset, info.preprocessing)
+    may_lack_normal = bool(info.normal and normal_of(dataset))
     dataset = with_normal(dataset, normal_of(dataset) or info.normal or NORMAL)
-    if not are_normal(dataset).any():
+    if not (are_normal(dataset).any() or may_lack_normal):
         raise ValueError(
             f"no sample of {dataset.name} is of the normal class, {listed(normal_of(dataset))}: "
             "name the data's with --normal, or to score samples without comparing them, use predict"

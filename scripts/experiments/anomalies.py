@@ -1,7 +1,8 @@
 """Detectors of anomalies, compared by their mean AUC on the training parts of labeled data.
 
-Each class in turn is the normal one. A method learns from three quarters of its samples, and must
-tell the rest from the other classes. All but the last see the features of `fit_detector`.
+Each class in turn is the normal one, or in the rows "all but one", the anomaly. A method learns
+from three quarters of the normal samples, and must tell the rest from the anomalies. All but the
+last see the features of `fit_detector`.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from sklearn import covariance, ensemble, metrics, neighbors, neural_network, pr
 
 import nplayers as nl
 from nplayers.datasets import Dataset, balanced_split
-from nplayers.datasets.anomalies import normal_part, with_normal
+from nplayers.datasets.anomalies import are_normal, normal_part, with_normal
 from nplayers.layers.anomalies import GaussianMixture
 from nplayers.reports import table
 from nplayers.training.detector import features_for
@@ -34,6 +35,7 @@ PROBLEMS: dict[str, tuple[str, dict[str, Any], str | None]] = {
     "Credit": ("tables/german-credit.csv", {"target": "21"}, "1"),
 }
 EQUALIZED = ("Gestures", "Watch", "BasicMotions")
+ALL_BUT_ONE = ("Gestures", "Digits")
 
 
 def autoencoder(train: Any, test: Any) -> Any:
@@ -63,21 +65,26 @@ BASELINES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def problems(folder: Path) -> Iterator[tuple[str, Dataset, str | None]]:
-    """Each training set; those of motions also with every channel of every sample at one size."""
+def problems(folder: Path) -> Iterator[tuple[str, Dataset, list[list[str]]]]:
+    """Each training set, with its choices of normal classes."""
     for name, (path, options, normal) in PROBLEMS.items():
         data = nl.datasets.load(nl.datasets.detect(folder / path), folder / path, **options)
-        yield name, data, normal
-        if name in EQUALIZED:
+        classes = [normal] if normal else [each for each in data.classes if each != "unknown"]
+        singles = [[each] for each in classes]
+        yield name, data, singles
+        if name in ALL_BUT_ONE:
+            others = [[each for each in data.classes if each != odd] for odd in classes[:3]]
+            yield f"{name}, all but one", data, others
+        if name in EQUALIZED:  # Every channel of every sample gets one mean and one strength.
             x = data.images - data.images.mean(axis=2, keepdims=True)
-            yield f"{name}, equalized", data.with_samples(x / x.std(2, keepdims=True)), normal
+            yield f"{name}, equalized", data.with_samples(x / x.std(2, keepdims=True)), singles
 
 
-def scores(data: Dataset, normal: str) -> Iterator[tuple[str, float]]:
+def scores(data: Dataset, normal: list[str]) -> Iterator[tuple[str, float]]:
     """Each method's AUC."""
     data = with_normal(data, normal)
     train, held_out = balanced_split(normal_part(data), 0.25)
-    others = np.random.default_rng(0).permutation(np.flatnonzero(data.labels > 0))[:300]
+    others = np.random.default_rng(0).permutation(np.flatnonzero(~are_normal(data)))[:300]
     features, inputs = features_for(train), np.concatenate([held_out.images, data.take(others)])
     features.adapt(train.images)
     seen, unseen = features(train.images).numpy(), features(inputs).numpy()
@@ -99,9 +106,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="holds fan, gestures, digits, signals and tables")
     warnings.simplefilter("ignore")
     methods, rows = ["Mixture", *BASELINES, "One Gaussian of spectra"], []
-    for name, data, normal in problems(parser.parse_args().folder):
-        classes = [normal] if normal else [each for each in data.classes if each != "unknown"]
-        results = [dict(scores(data, each)) for each in classes]
+    for name, data, choices in problems(parser.parse_args().folder):
+        results = [dict(scores(data, normal)) for normal in choices]
         means = {key: f"{np.mean([each[key] for each in results]):.3f}" for key in results[0]}
         rows.append([name, *(means.get(method, "") for method in methods)])
     print(table(["Data", *methods], rows))

@@ -73,6 +73,11 @@ def test_from_recordings_to_every_command(motor, capsys):
     assert report["classes"] == found["test_classes"]
     assert report["false_alarms"] == found["test_false_alarms"]
 
+    shutil.copytree("motor/fast", "faults/fast")
+    assert run("evaluate run/model.h5 --data faults --split all --out report") == 0
+    report = json.loads(Path("report/evaluation.json").read_text())
+    assert (report["caught"], report["auc"], report["false_alarms"]) == (1, None, None)
+
     assert run("predict run/model.h5 motor/fast --out answers.csv") == 0
     with Path("answers.csv").open(encoding="utf-8-sig") as file:
         answers = list(csv.DictReader(file))
@@ -167,7 +172,7 @@ def test_resuming_fits_again_and_may_change_only_the_rate(motor, capsys):
     [
         ("train --data motor --task anomaly", "say which classes of motor are normal"),
         ("train --data motor --task anomaly --normal god", "one or more of fast, good"),
-        ("train --data motor --normal good --model cnn-1d", "add --task anomaly"),
+        ("train --data motor --normal good", "add --task anomaly"),
         (f"{TRAIN} --false-alarms 0.001", "48 normal training samples are too few"),
         (f"{TRAIN} --model cnn-1d", "leave out --model"),
         ("sweep --data motor --task anomaly --normal good", "no optimizer or learning rate"),
