@@ -171,10 +171,14 @@ def test_a_form_is_filled_in_by_keyboard(open_page, tmp_path, rng, task):
 @pytest.mark.parametrize(
     ("info", "summary", "lines"),
     [
-        ({"classes": ["up", "down"]}, ["down"], ["rows 1–4up100.0%", "rows 5–12down100.0%"]),
+        (
+            {"classes": ["up", "down"]},
+            ["down in 2 of 3 windows"],
+            ["rows 1–4up100.0%", "rows 5–12down100.0%"],
+        ),
         (
             {"task": "anomaly", "threshold": 0.0, "false_alarms": 0.05},
-            ["normal"],
+            ["anomaly in 1 of 3 windows"],
             ["rows 1–4anomaly20", "rows 5–12normal-20"],
         ),
         ({"task": "regression"}, [], ["rows 1–420", "rows 5–8-20", "rows 9–12-20"]),

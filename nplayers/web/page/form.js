@@ -8,7 +8,7 @@ export function showForm(model, form, results) {
   const fields = model.columns.map(fieldFor);
   form.querySelector("#fields").append(...fields.map((field) => field.whole));
   form.hidden = false;
-  form.parentElement.className = "form";
+  document.body.className = "form";
   const show = (...children) =>
     results.replaceChildren(element("article", { className: "card" }, ...children));
   const invite = () => show(note("Fill in the form and press Predict."));
@@ -65,6 +65,6 @@ function fieldFor(column, place) {
     }
   }
 
-  input.onchange = () => (input.value ? read() : tell("", false));
+  input.oninput = () => tell("", false);
   return { whole: element("div", {}, label, input, remark), read };
 }

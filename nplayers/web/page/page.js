@@ -7,6 +7,11 @@ import { answersView, answerView, counted, element, figure, note } from "./views
 const NAMED_CLASSES = 10;
 // The pause between two of the camera's frames, which keeps a phone cool.
 const FRAME_MILLISECONDS = 150;
+const CAMERA_PROBLEMS = {
+  NotAllowedError: "allow this page to use it",
+  NotFoundError: "none was found",
+  NotReadableError: "another program may be using it",
+};
 
 const byId = (id) => document.getElementById(id);
 const results = byId("results");
@@ -24,15 +29,16 @@ function purpose() {
   const kind = MODEL.image ? "an image" : MODEL.audio ? "a sound" : "a signal";
   const sample = MODEL.columns || MODEL.inputShape.length === 1 ? "a row of values" : kind;
   const names = [...new Set(MODEL.names)];
-  const listed = (type, noun) =>
-    names.length > NAMED_CLASSES
-      ? `${noun[0]} ${figure(names.length)} ${noun[1]}`
-      : new Intl.ListFormat("en-GB", { type }).format(names);
+  const count = figure(names.length);
+  const listed = (type, otherwise) =>
+    names.length > NAMED_CLASSES ? otherwise : new Intl.ListFormat("en-GB", { type }).format(names);
+  const unnamed = names.length > 1 ? `${count} values` : "a value";
+  const values = MODEL.classes ? listed("conjunction", unnamed) : unnamed;
   const gaps = MODEL.columns && MODEL.fillsGaps ? " Leave empty what you do not know." : "";
   const sentence = {
-    classification: `Classifies ${sample} as ${listed("disjunction", ["one of", "classes"])}.`,
-    multilabel: `Labels ${sample} with any of ${listed("conjunction", ["its", "labels"])}.`,
-    regression: `Predicts ${MODEL.classes ? listed("conjunction", ["all", "values"]) : "a value"} from ${sample}.`,
+    classification: `Classifies ${sample} as ${listed("disjunction", `one of ${count} classes`)}.`,
+    multilabel: `Labels ${sample} with any of ${listed("conjunction", `${count} labels`)}.`,
+    regression: `Predicts ${values} from ${sample}.`,
     anomaly: `Tells whether ${sample} is normal or an anomaly.`,
   };
   return sentence[MODEL.task] + gaps;
@@ -44,7 +50,7 @@ function showChooser(model) {
   Object.assign(byId("choose"), { textContent: button, onclick: () => input.click() });
   byId("hint").textContent = hint;
   byId("chooser").hidden = false;
-  results.classList.toggle("images", Boolean(MODEL.image));
+  document.body.classList.toggle("images", Boolean(MODEL.image));
 
   // One file at a time, since a decoded photograph can take 100 MB.
   let queue = Promise.resolve();
@@ -83,7 +89,8 @@ function wanted() {
   }
   const { columns, width } = MODEL.csv;
   const [count, steps] = MODEL.inputShape;
-  const content = columns && !width ? `the columns ${columns.join(", ")}` : counted(count, "column");
+  const isNamed = columns && !width;
+  const content = isNamed ? `the columns ${columns.join(", ")}` : counted(count, "column");
   const layout =
     columns || (steps && count > 1)
       ? `A file needs ${content}, with a row for each step.`
@@ -161,8 +168,7 @@ function offerCamera(model, button) {
       await watch(shown);
     } catch (error) {
       stop();
-      const reasons = { NotAllowedError: "allow this page to use it", NotFoundError: "none was found" };
-      const reason = reasons[error.name] ?? error.message;
+      const reason = CAMERA_PROBLEMS[error.name] ?? error.message;
       shown.replaceChildren(shown.firstChild, problem(`The camera cannot be used: ${reason}.`));
     }
   };

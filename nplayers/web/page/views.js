@@ -50,9 +50,9 @@ export function answersView(answers, noun, place) {
   const stretches = merged(answers);
   const rows = stretches.slice(0, SHOWN_STRETCHES).map((stretch) => {
     const { label, values } = stretch;
-    const [where, ...cells] = [place(stretch), ...(values ? [] : [label]), detailOf(stretch)];
-    const found = cells.map((cell) => element("td", {}, cell));
-    return element("tr", {}, element("td", { className: "figure" }, where), ...found);
+    const cells = [...(values ? [] : [label]), detailOf(stretch)];
+    const where = element("td", { className: "figure" }, place(stretch));
+    return element("tr", {}, where, ...cells.map((cell) => element("td", {}, cell)));
   });
   const titles = {
     classification: ["Class", "Probability"],
@@ -75,13 +75,21 @@ export function answersView(answers, noun, place) {
 
 function tally(answers, noun) {
   const counts = new Map();
-  for (const answer of answers) counts.set(labelOf(answer), (counts.get(labelOf(answer)) ?? 0) + 1);
+  for (const label of answers.map(labelOf)) counts.set(label, (counts.get(label) ?? 0) + 1);
   const ranked = [...counts].sort((a, b) => b[1] - a[1]);
-  const shares = ranked.map(([name, count]) => [name, count / answers.length, counted(count, noun)]);
-  if (MODEL.task !== "anomaly") return [verdict(ranked[0][0]), bars(shares.slice(0, SHOWN_CLASSES))];
-  const usual = `About ${percent(MODEL.falseAlarms)} of normal ${noun}s also score above`;
-  const remark = note(`${usual} the threshold of ${figure(MODEL.threshold, 3)}.`);
-  return [verdict(ranked[0][0], ranked[0][0]), bars(shares), remark];
+  const rows = ranked.map(([name, count]) => [name, count / answers.length, counted(count, noun)]);
+  const share = (count) => `in ${figure(count)} of ${counted(answers.length, noun)}`;
+  if (MODEL.task !== "anomaly") {
+    const [[commonest, count]] = ranked;
+    return [verdict(`${commonest} ${share(count)}`), bars(rows.slice(0, SHOWN_CLASSES))];
+  }
+  const alarms = counts.get("anomaly");
+  const usual = `About ${figure(100 * MODEL.falseAlarms, 2)}% of normal ${noun}s`;
+  return [
+    alarms ? verdict(`anomaly ${share(alarms)}`, "anomaly") : verdict("normal", "normal"),
+    bars(rows),
+    note(`${usual} also score above the threshold, which is ${figure(MODEL.threshold, 3)}.`),
+  ];
 }
 
 // Neighbors with the same label become one stretch.
@@ -110,7 +118,7 @@ function detailOf({ label, values, answers }) {
 }
 
 function labelOf({ label }) {
-  return Array.isArray(label) ? label.toSorted().join(", ") || "(no label)" : label;
+  return Array.isArray(label) ? [...label].sort().join(", ") || "(no label)" : label;
 }
 
 function verdict(text, kind = "") {
@@ -122,7 +130,8 @@ function bars(rows) {
     const bar = element("div", {});
     bar.style.width = `${100 * fraction}%`;
     const value = element("span", { className: "figure" }, text);
-    return element("li", {}, element("span", {}, name), value, element("div", { className: "track" }, bar));
+    const track = element("div", { className: "track" }, bar);
+    return element("li", {}, element("span", {}, name), value, track);
   });
   return element("ul", { className: "bars" }, ...items);
 }
