@@ -137,6 +137,9 @@ INLINE words as_words(octets value, const int half)
 #elif defined(__ARM_NEON)
     const uint16x8_t wide = (uint16x8_t)as_shorts(value);
     return (words)vmovl_u16(half ? vget_high_u16(wide) : vget_low_u16(wide));
+#elif defined(__wasm_simd128__)
+    const v128_t wide = (v128_t)as_shorts(value);
+    return (words)(half ? wasm_u32x4_extend_high_u16x8(wide) : wasm_u32x4_extend_low_u16x8(wide));
 #else
     const shorts wide = as_shorts(value);
     return (words){wide[4 * half], wide[4 * half + 1], wide[4 * half + 2], wide[4 * half + 3]};
@@ -213,9 +216,12 @@ INLINE words shifted_product(words a, words b, const int shift)
     const words evens = {~0u, 0, ~0u, 0}, odds = (words)_mm_slli_epi64(odd, 32 - shift) & ~evens;
     return (((words)even & evens) | odds) - (excess << (32 - shift));
 #elif defined(__wasm_simd128__)
-    const v128_t low = wasm_i64x2_shr(wasm_i64x2_extmul_low_i32x4((v128_t)a, (v128_t)b), shift);
-    const v128_t high = wasm_i64x2_shr(wasm_i64x2_extmul_high_i32x4((v128_t)a, (v128_t)b), shift);
-    return (words)wasm_i32x4_shuffle(low, high, 0, 2, 4, 6);
+    /* Or Clang widens b ahead of the loop, and then takes the far slower product of 64 bits. */
+    __asm__("" : "+r"(a), "+r"(b));
+    const v128_t low = wasm_i64x2_extmul_low_i32x4((v128_t)a, (v128_t)b);
+    const v128_t high = wasm_i64x2_extmul_high_i32x4((v128_t)a, (v128_t)b);
+    return (words)wasm_i32x4_shuffle(wasm_u64x2_shr(low, shift), wasm_u64x2_shr(high, shift),
+                                     0, 2, 4, 6);
 #else
     UNROLLED for (int i = 0; i < INTS; i++)
         a[i] = (uint32_t)((int64_t)(int32_t)a[i] * (int32_t)b[i] >> shift);
@@ -302,6 +308,10 @@ INLINE void add_two_taps(words *sums, shorts a, shorts u, shorts b, shorts v)
 #define PAIRED(half, a, b) (words)_mm256_unpack##half##_epi16((__m256i)a, (__m256i)b)
 #elif defined(__SSE2__)
 #define PAIRED(half, a, b) (words)_mm_unpack##half##_epi16((__m128i)a, (__m128i)b)
+#elif defined(__wasm_simd128__)
+#define PAIRED_lo(a, b) wasm_i16x8_shuffle((v128_t)a, (v128_t)b, 0, 8, 1, 9, 2, 10, 3, 11)
+#define PAIRED_hi(a, b) wasm_i16x8_shuffle((v128_t)a, (v128_t)b, 4, 12, 5, 13, 6, 14, 7, 15)
+#define PAIRED(half, a, b) (words)PAIRED_##half(a, b)
 #else
 #define PAIRED_lo(a, b) (shorts){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}
 #define PAIRED_hi(a, b) (shorts){a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}
