@@ -94,7 +94,7 @@ class SignalFeatures(Module):
 
     def __init__(self, channels: int, steps: int) -> None:
         self.channels, self.steps = count(channels, "channels"), count(steps, "steps")
-        self.gain = Buffer(np.ones(reserve((channels, 1)), np.float32))
+        self.scale = Buffer(np.ones(reserve((channels, 1)), np.float32))
         frame = min(max(1 << (steps // 3).bit_length() >> 1, 8), 256)  # Up to a third of it all.
         self.spectrogram = Spectrogram(frame, center=False)
 
@@ -107,17 +107,17 @@ class SignalFeatures(Module):
         """Bring each channel near to a standard deviation of 1, by a power of two."""
         spreads = signals.std(axis=2, dtype=np.float64)
         usual = [np.median(each[each > 0]) if each.any() else 1 for each in spreads.T]
-        assign(self, gain=2 ** -np.log2(usual).round())
+        assign(self, scale=2 ** -np.log2(usual).round())
 
     def forward(self, x: Tensor) -> Tensor:
         # From the first step, which is exact for a constant channel and for a large offset.
         first = x[:, :, :1]
-        moved = ((x - first) * self.gain).clip(-_FARTHEST, _FARTHEST)
+        moved = ((x - first) * self.scale).clip(-_FARTHEST, _FARTHEST)
         level = moved.mean(2, keepdims=True)
         wave, changes = moved - level, moved[:, :, 1:] - moved[:, :, :-1]
         stretch = math.ceil(self.steps / _STRETCHES)
         parts = [
-            level + first * self.gain,
+            level + first * self.scale,
             (self.spectrogram(wave).mean(3) + _SILENCE).log(),
             (avg_pool1d(changes * changes, stretch, ceil_mode=True) + _SILENCE).log(),
         ]
@@ -162,12 +162,11 @@ class SoundFeatures(Module):
         weights = bands.exp().sum(1, keepdims=True) ** _EMPHASIS
         weights = weights / weights.sum(2, keepdims=True)
 
-        def mean(values: Tensor) -> Tensor:
+        def mean(values: Tensor | Array) -> Tensor:
             return (weights * values).sum(2, keepdims=True)
 
-        frames = np.arange(bands.shape[2])
-        middle, level = (weights * frames).sum(2, keepdims=True), mean(bands)
-        times, changes = frames - middle, bands - level
+        frames, level = np.arange(bands.shape[2]), mean(bands)
+        times, changes = -(mean(frames) - frames), bands - level
         trend = mean(changes * times) * (mean(times * times) + _SILENCE) ** -0.5
         return cat([level, (mean(changes * changes) + _SILENCE) ** 0.5, trend], 1).flatten(1)
 
@@ -186,7 +185,7 @@ class GaussianMixture(Module):
         def zeros(*shape: int) -> Array:
             return np.zeros(reserve(shape), np.float32)
 
-        self.mean, self.gain = Buffer(zeros(features)), Buffer(zeros(features))
+        self.mean, self.scale = Buffer(zeros(features)), Buffer(zeros(features))
         self.costs, self.rest = Buffer(zeros(components)), Buffer(zeros(1))
         self.centers = Parameter(zeros(components * rank))
         self.whitening = Parameter(zeros(components * rank, rank))
@@ -199,11 +198,11 @@ class GaussianMixture(Module):
         A feature's standard deviation counts as `floors` where it is smaller.
         """
         rng, samples = np.random.default_rng(seed), samples.astype(np.float64)
-        mean, gain = _standardization(samples, floors)
-        samples = samples[_inliers((samples - mean) * gain, outliers, rng)]
-        mean, gain = _standardization(samples, floors)
-        z = (samples - mean) * gain
-        size, varying = len(z), max(1, np.count_nonzero(np.ptp(z, axis=0)))
+        mean, scale = _standardization(samples, floors)
+        samples = samples[_inliers((samples - mean) * scale, outliers, rng)]
+        mean, scale = _standardization(samples, floors)
+        z = (samples - mean) * scale
+        size, varying = len(z), max(1, int(np.count_nonzero(np.ptp(z, axis=0))))
         rank = max(1, min(_RANK, varying, size // 3))
         basis = rng.standard_normal((z.shape[1], rank))
         for _ in range(_ITERATIONS):
@@ -215,13 +214,13 @@ class GaussianMixture(Module):
         wanted = max(1, min(_COMPONENTS, _ROWS // rank, size // _USUAL_MEMBERS))
         centers, whitening, costs = _gaussians(points, _clusters(points, wanted, rng), ridge)
         layer = cls(z.shape[1], rank, len(costs))
-        assign(layer, mean=mean, gain=gain, basis=basis.T, rest=1 / (rest + ridge) / varying)
+        assign(layer, mean=mean, scale=scale, basis=basis.T, rest=1 / (rest + ridge) / varying)
         root = math.sqrt(varying)
         assign(layer, centers=centers / root, whitening=whitening / root, costs=costs / varying)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        z = ((x - self.mean) * self.gain).clip(-_FARTHEST, _FARTHEST)
+        z = ((x - self.mean) * self.scale).clip(-_FARTHEST, _FARTHEST)
         points = linear(z, self.basis)
         offsets = linear(points, self.whitening) - self.centers
         squares = (offsets * offsets).reshape(-1, self.components, self.rank)
@@ -231,7 +230,7 @@ class GaussianMixture(Module):
 
 
 def _standardization(samples: Array, floors: Array | float) -> tuple[Array, Array]:
-    """Each feature's mean and gain. A change in a constant says more, the more samples agree."""
+    """Each feature's mean and scale. A change in a constant says more, the more samples agree."""
     mean = samples.mean(axis=0)
     small = np.where(floors, floors, _FINEST * np.where(mean, abs(mean), 1)) / len(samples) ** 0.5
     spread = np.where(np.ptp(samples, axis=0), np.maximum(samples.std(axis=0), floors), small)
