@@ -68,21 +68,31 @@ def _axes(factors: list[tuple[str, Array]]) -> list[tuple[str, int]]:
 
 
 def _step_by_step(factors: list[tuple[str, Tensor]], output: str) -> Tensor:
-    """A contraction as products and sums, which can be traced."""
+    """A contraction as matrix products, products and sums, which can be traced."""
     (term, x), *rest = sorted(factors, key=lambda factor: not factor[1].symbolic)
     while rest:
         (other, y), *rest = rest
         later = output + "".join(each for each, _ in rest)
-        summed = "".join(s for s in other if s in term)
-        own, new = ("".join(s for s in each if s not in summed) for each in (term, other))
-        x, y = _arranged(x, term, own + summed), _arranged(y, other, summed + new)
-        kept, inner, added = x.shape[: len(own)], x.shape[len(own) :], y.shape[len(summed) :]
-        if y.symbolic or set(summed) & set(later) or inner != y.shape[: len(summed)]:
-            term, x = own + summed + new, x.reshape(*x.shape, *[1] * len(new)) * y
+        stacked = "".join(s for s in other if s in term and s in later)
+        summed = "".join(s for s in other if s in term and s not in later)
+        own, new = ("".join(s for s in each if s not in stacked + summed) for each in (term, other))
+        x, y = (
+            _arranged(x, term, stacked + own + summed),
+            _arranged(y, other, stacked + summed + new),
+        )
+        kept, inner = x.shape[: x.ndim - len(summed)], x.shape[x.ndim - len(summed) :]
+        stack, ends = y.shape[: len(stacked)], y.shape[len(stacked) :]
+        added, depth = ends[len(summed) :], math.prod(inner)
+        if not summed or inner != ends[: len(summed)]:
+            y = y.reshape((*stack, *[1] * len(own), *ends))
+            term, x = stacked + own + summed + new, x.reshape((*x.shape, *[1] * len(new))) * y
         else:
-            depth = math.prod(inner)
-            term, x = own + new, (x.reshape(*kept, depth) @ y.reshape(depth, -1))
-            x = x.reshape((*kept, *added))
+            # x's own axes stay apart, since one may be the batch. The last holds the rows.
+            rows, lead = (*kept, depth) if own else (*kept, 1, depth), [1] * (len(own) - 1)
+            x = x.reshape(rows) @ y.reshape(
+                (*stack, *lead * bool(stacked), depth, math.prod(added))
+            )
+            term, x = stacked + own + new, x.reshape((*x.shape[: len(kept)], *added))
         term, x = _summed(x, term, later)
     term, x = _summed(x, term, output)
     return _arranged(x, term, output)

@@ -24,6 +24,16 @@ TASKS = ("classification", "multilabel", "regression")
 _MAX_CLASSES = 1_000_000
 
 
+def check_single(value: object, how: str) -> None:
+    """Refuse a dict or a tuple of arrays in place of one. `how` says where it came up."""
+    is_several = isinstance(value, tuple) and any(getattr(each, "ndim", 0) for each in value)
+    if is_several or isinstance(value, Mapping):
+        raise TypeError(
+            f"a model has one input and one output, and {how} a {type(value).__name__}: join the "
+            "parts into one array, or take the one that is meant"
+        )
+
+
 def as_samples(inputs: ArrayLike) -> NDArray[Any]:
     """`inputs` as a batch of uint8 or of floats."""
     array = _as_array(inputs)
@@ -53,12 +63,17 @@ def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
 def as_batch(array: NDArray[Any], shape: Sequence[int]) -> tuple[NDArray[Any], bool] | None:
     """`array` as samples of `shape`, and whether it was a single one. None if it has another shape.
 
-    Its channels may be first or last.
+    Its channels may be first or last, and a square grey image may be a row of its pixels.
     """
     for arrange in (np.asarray, channels_first):
         for batch, is_single in ((array, False), (array[None], True)):
             if arrange(batch).shape[1:] == tuple(shape):
                 return as_samples(arrange(batch)), is_single
+    is_image = (side := math.isqrt(math.prod(shape))) >= _MIN_PICTURE_SIDE
+    if tuple(shape) in (alike := [(side * side,), (1, side, side), (side, side)]) and is_image:
+        for batch, is_single in ((array, False), (array[None], True)):
+            if batch.shape[1:] in alike:
+                return as_samples(batch.reshape(len(batch), *shape)), is_single
     return None
 
 
@@ -283,6 +298,8 @@ class Dataset:
         task: str = "classification",
         groups: ArrayLike | None = None,
     ) -> None:
+        check_single(images, "the inputs are")
+        check_single(labels, "the targets are")
         self._stored = as_samples(images)
         self._rows: NDArray[np.intp] | None = None
         if task == "regression":
@@ -381,6 +398,7 @@ def as_dataset(
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(
             f"expected a Dataset or an (inputs, labels) pair, not {type(data).__name__}"
+            + ": a model has one input and one output" * isinstance(data, tuple | Mapping)
         )
     return Dataset(data[0], data[1], classes if has_named_labels(data) else None, task=task)
 

@@ -28,6 +28,7 @@ from nplayers.layers.convolution import (
     conv_transpose3d,
 )
 from nplayers.layers.dropout import dropout, dropout2d
+from nplayers.layers.embedding import embedding
 from nplayers.layers.interpolation import interpolate
 from nplayers.layers.linear import linear
 from nplayers.layers.losses import (
@@ -76,6 +77,7 @@ __all__ = [
     "dropout2d",
     "elementwise",
     "elu",
+    "embedding",
     "gelu",
     "group_norm",
     "hardsigmoid",

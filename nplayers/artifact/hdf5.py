@@ -35,6 +35,9 @@ FORMAT_VERSION = max(kind.version for kind in KINDS.values())
 
 REFERENCE_KEY = "$array"
 
+SHARING_VERSION = 3
+"""From this version on, a description may refer to an array more than once."""
+
 Kind: TypeAlias = Literal["artifact", "checkpoint"]
 
 _KINDS = {
@@ -102,9 +105,9 @@ def write(
 
     `tree` holds what JSON can (and infinities and NaN), with NumPy arrays of numbers anywhere in
     it. As in JSON, tuples are read back as lists, and keys as strings. `version` is the lowest
-    format version that can hold it.
+    format version that can hold it. If that allows, an array in several places is stored once.
     """
-    description, arrays = _split(tree)
+    description, arrays = _split(tree, version >= SHARING_VERSION)
     # HDF5 does not recover from a failed write, so it writes to memory and Python to the disk.
     # Version 1.8 of its format is the oldest whose metadata has checksums.
     image = io.BytesIO()
@@ -121,9 +124,9 @@ def write(
         temporary.write_bytes(image.getvalue())
 
 
-def _split(tree: Mapping[str, Any]) -> tuple[Array, list[Array]]:
+def _split(tree: Mapping[str, Any], shares: bool) -> tuple[Array, list[Array]]:
     """The bytes of `tree`'s JSON description, and the arrays to which it refers."""
-    arrays: list[Array] = []
+    arrays, places, references = list[Array](), dict[int, int](), list[int]()
 
     def describe(value: object) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
@@ -132,11 +135,14 @@ def _split(tree: Mapping[str, Any]) -> tuple[Array, list[Array]]:
             raise TypeError(f"cannot store {value.dtype}: only booleans, integers and floats")
         if isinstance(value, np.generic):
             return value.item()
-        arrays.append(np.asarray(value, value.dtype.newbyteorder("<"), order="C"))
-        return reference(len(arrays) - 1, arrays[-1])
+        if not shares or id(value) not in places:
+            places[id(value)] = len(arrays)
+            arrays.append(np.asarray(value, value.dtype.newbyteorder("<"), order="C"))
+        references.append(index := places[id(value)])
+        return reference(index, arrays[index])
 
     text = json.dumps(dict(tree), default=describe)
-    if text.count(f'"{REFERENCE_KEY}":') > len(arrays):
+    if text.count(f'"{REFERENCE_KEY}":') > len(references):
         raise ValueError(f"cannot store the key {REFERENCE_KEY}, which marks an array")
     return np.frombuffer(text.encode(), np.uint8), arrays
 
@@ -158,7 +164,8 @@ def read(path: str | os.PathLike[str], kind: Kind, limits: Limits | None = None)
                 description, *arrays = _read_datasets(file, size, limits or Limits())
                 if _attribute(file, "checksum") != checksum([description, *arrays]):
                     raise ValueError("its checksum does not match its contents")
-            return _join(description, arrays)
+                shares = _attribute(file, "format_version") >= SHARING_VERSION
+            return _join(description, arrays, shares)
         except ArtifactError as error:
             raise ArtifactError(f"{path} {error}") from None
         except _DAMAGE as error:
@@ -255,17 +262,19 @@ def _open_dataset(group: h5py.h5g.GroupID, name: str) -> h5py.h5d.DatasetID:
     return dataset
 
 
-def _join(description: Array, arrays: list[Array]) -> dict[str, Any]:
+def _join(description: Array, arrays: list[Array], shares: bool) -> dict[str, Any]:
     """The tree, with each reference replaced by its array."""
     unused = dict(enumerate(arrays))
+    allowed = dict(unused) if shares else unused
 
     def resolve(node: dict[str, Any]) -> Any:
         if REFERENCE_KEY not in node:
             return node
         index = node[REFERENCE_KEY]
-        if index not in unused:
+        if index not in allowed:
             raise ValueError(f"its description refers to array {index!r}, missing or used twice")
-        array = unused.pop(index)
+        array = allowed[index]
+        unused.pop(index, None)
         if node != reference(index, array):
             raise ValueError(
                 f"array {index} is {array.dtype.str} of shape {list(array.shape)}, but its "

@@ -14,6 +14,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.runtime.affine import Dense
 from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
+from nplayers.runtime.embedding import Embedding
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.primitive import Primitive, host_float64
 from nplayers.runtime.quantized import Dequantize
@@ -29,7 +30,7 @@ _PROBE_SIZES = (10.0, 1.0, 3.0, 0.3) * 16
 # Large outputs need fewer probes to show as much.
 _PROBE_NUMBERS = 1 << 12
 _ROUNDING = 1e-4
-_WEIGHTED = (Dense, Convolution, TransposedConvolution, TensorConvolution)
+_WEIGHTED = (Dense, Convolution, TransposedConvolution, TensorConvolution, Embedding)
 
 # All that an artifact or an export may hold of the record, and of a table's schema. A field that
 # is not named here stays in the checkpoint.

@@ -1,5 +1,6 @@
 """A program's way through a single sample on the CPU, worked out once."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from nplayers.runtime import (
     Dense,
     Graph,
     MaxPool,
+    Primitive,
     Rectifier,
     Reshape,
 )
@@ -30,11 +32,15 @@ _FEW_TAPS = 3
 def for_one_sample(graph: Graph, shape: Shape) -> Kernel:
     """A function that does what `graph.run` does for a batch of one, with far fewer calls."""
     shapes, kernels = graph.shapes(shape), []
-    for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
-        before = [shapes[value] for value in inputs]
+
+    @functools.cache  # A layer that is used again is not prepared again.
+    def kernel(primitive: Primitive, after: Shape, *before: Shape) -> Kernel:
         size = max(map(math.prod, (after, *before, *(each.shape for each in primitive.arrays()))))
         make = _KERNELS.get(type(primitive)) if size <= _SMALL else None
-        kernels.append((make and make(primitive, *before)) or primitive.run)
+        return (make and make(primitive, *before)) or primitive.run
+
+    for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
+        kernels.append(kernel(primitive, after, *(shapes[value] for value in inputs)))
     return graph.with_functions(kernels)
 
 

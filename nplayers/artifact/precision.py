@@ -7,6 +7,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.runtime import Affine, Block, Convolution, Dense, Graph, Primitive, ScaleShift
+from nplayers.runtime.embedding import as_indices
 
 from .info import ModelInfo
 
@@ -131,5 +132,6 @@ def float32_problem(graph: Graph, shape: Shape, info: ModelInfo) -> str | None:
             "it adds a large constant, which float32 may lose (to test that, give fold real "
             "samples as check=)"
         )
-    x = synthetic_samples(shape, info, graph.total_multiply_adds(shape))
-    return None if float32_agrees(graph, x) else "float32 gives other outputs on noise"
+    x = as_indices(synthetic_samples(shape, info, graph.total_multiply_adds(shape)), graph)
+    agrees = x is not None and float32_agrees(graph, x)
+    return None if agrees else "float32 gives other outputs on noise"

@@ -22,6 +22,7 @@ from nplayers.autograd.backend import (
     to_host,
 )
 from nplayers.codegen.compiled import Compiled
+from nplayers.datasets.dataset import check_single
 from nplayers.datasets.tables.frames import frame_rows, is_frame
 from nplayers.files import printable
 from nplayers.kernels import engine
@@ -30,6 +31,7 @@ from nplayers.reports import plain_table
 from nplayers.runtime.graph import Graph, Skip, as_stages, as_stored, chain, cut
 from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
 from nplayers.runtime.quantized import Int8Weights, integer_values, is_quantized
+from nplayers.runtime.sharing import Pool
 
 from . import hdf5, latency, predicting
 from .encoding import check_size, decode, encode, format_version, upgrade
@@ -40,8 +42,6 @@ from .predicting import check_scale
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
 _SHARED_SAMPLES, _SHARED_WORK = 64, 1 << 24
-# Two arrays are compared in full only if this many of their numbers agree.
-_COMPARED_FIRST = 64
 
 
 class Program:
@@ -125,6 +125,7 @@ class Program:
                 return self(inputs)
         batch = inputs
         if type(batch) is not np.ndarray and array_module(batch) is np:
+            check_single(batch, "the model was given")
             by_name = is_frame(batch) and self._recorded.columns
             batch = np.asarray(frame_rows(batch, self.preprocessing) if by_name else batch)
         if batch.shape[1:] != self.input_shape or not batch.ndim:
@@ -305,23 +306,21 @@ def check_float32(program: Program) -> None:
 def _adopted(graph: Graph, dtype: np.dtype[Any], device: str) -> Graph:
     """`graph` in a type and on a device, without denormals, which are slow.
 
-    A trace and a file hold a copy of a weight for each use of it. Here they become one array.
+    Equal weights become one array, and equal layers one primitive.
     """
-    seen: dict[tuple[Shape, bytes], tuple[Array, Array]] = {}
+    pool = Pool()
 
     def adopt(array: Array) -> Array:
         if array.dtype.kind != "f":
-            return np.ascontiguousarray(array)
+            return pool.array(np.ascontiguousarray(array))
         array = np.ascontiguousarray(to_host(array), dtype)
         denormal = (np.abs(array) < np.finfo(dtype).tiny) & (array != 0)
-        array = array * ~denormal if denormal.any() else array
-        bits = array.reshape(-1).view(f"u{dtype.itemsize}")
-        key = array.shape, bits[:: bits.size // _COMPARED_FIRST + 1].tobytes()
-        if key not in seen or (seen[key][0] != bits).any():
-            seen[key] = bits, to_device(array, device)
-        return seen[key][1]
+        return pool.array(array * ~denormal if denormal.any() else array)
 
-    return graph.map_arrays(adopt)
+    graph = pool.primitive(graph.map_arrays(adopt))
+    if device == "cpu":
+        return graph
+    return graph.map_arrays(lambda a: to_device(a, device) if a.dtype.kind == "f" else a)
 
 
 def _record(

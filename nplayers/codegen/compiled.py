@@ -9,13 +9,15 @@ import weakref
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels.buffers import aligned
+from nplayers.kernels.embedding import check_indices
 from nplayers.kernels.threads import map_threads
 from nplayers.native import building
 from nplayers.native.geometry import round_up
 from nplayers.native.pointers import ALIGNED_IN_C_ORDER, pointer_to
 from nplayers.runtime import Graph
+from nplayers.runtime.embedding import lookups
 from nplayers.runtime.primitive import as_floats
 
 from .source import fingerprint, generate
@@ -45,6 +47,11 @@ class Compiled:
         group = ctypes.c_ssize_t.in_dll(library, "group_samples").value
         self._at_once = round_up(max(_CALL_WORK // work, 1), group)
         self._local = threading.local()
+        # C gives NaN for an index out of range. In Python that is an error.
+        self._lookups = [
+            (Graph.pruned(graph.nodes, value).map_arrays(to_host), rows)
+            for value, rows in lookups(graph)
+        ]
 
     def __call__(self, batch: Array) -> Array:
         """The outputs for a batch on the host, of uint8 pixels or other numbers."""
@@ -56,6 +63,8 @@ class Compiled:
         if batch.shape[1:] != self._input_shape:
             raise ValueError(f"expected samples of {self._input_shape}, not {batch.shape[1:]}")
         x = batch if batch.dtype is _FLOAT else as_floats(batch, _FLOAT)
+        for indices, rows in self._lookups:
+            check_indices(indices.run(x), rows)
         if x.flags.num & ALIGNED_IN_C_ORDER != ALIGNED_IN_C_ORDER:
             x = x.copy()
         out, own = np.empty((count, *self._output_shape), _FLOAT), self._local.__dict__

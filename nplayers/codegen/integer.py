@@ -10,6 +10,7 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels.window import Axis, counts
 from nplayers.runtime.affine import Affine, Dense, ScaleShift
 from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
+from nplayers.runtime.embedding import Embedding
 from nplayers.runtime.graph import Graph, Node
 from nplayers.runtime.primitive import Primitive, as_floats
 from nplayers.runtime.quantized import (
@@ -26,7 +27,7 @@ from nplayers.runtime.quantized import (
 from nplayers.runtime.respro import Collapsed
 from nplayers.runtime.shaping import Pad, Reshape, Selection, Transpose
 
-from . import integer_layers, integer_simd, respro
+from . import attention, integer_layers, integer_simd, respro
 from .integer_layers import Layer, planar
 from .primitives import emit
 from .schedule import Buffer, Schedule, View
@@ -62,7 +63,8 @@ def _multiply(stage: IntegerMultiply, schedule: Schedule, *inputs: View) -> View
 @emit.register
 def _dense(stage: IntegerDense, schedule: Schedule, x: View) -> View:
     shape, rows, weight = stage.output_shape(x.shape), math.prod(x.shape[:-1]), stage.weight
-    if rows == 1:  # The columns are reordered, so that `x` need not be.
+    if rows == 1 and not schedule.sharing.repeats:
+        # The columns are reordered, so that `x` need not be.
         weight = weight.reshape(-1, *x.sizes).transpose(0, *(axis + 1 for axis in x.order))
         x = dataclasses.replace(x, reshaped_to=None).transposed(x.order)
     x = schedule.arranged(x.reshaped((1, rows, x.size // rows)), range(3))
@@ -112,6 +114,8 @@ def _int8_weights(stage: Int8Weights, schedule: Schedule, x: View, *pad: Pad) ->
     layer = stage.layer
     if schedule.compact and isinstance(layer, Collapsed):
         return respro.collapse_int8(layer, stage, schedule, x)
+    if isinstance(layer, Embedding) and (schedule.compact or not schedule.sharing.varies):
+        return attention.embed(layer, schedule, x, stage)
     weighted = Dense | Convolution | TransposedConvolution | TensorConvolution
     # A depthwise layer has few weights, and is several times as fast with its own float kernel.
     is_depthwise = isinstance(layer, Convolution) and layer.groups == x.shape[0] > 1

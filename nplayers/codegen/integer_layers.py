@@ -96,7 +96,7 @@ def _by_tile(
 ) -> None:
     (down, across), groups = layer.axes, layer.groups
     outputs, depth, pixels = len(layer.weight), layer.weight.shape[1], down.count * across.count
-    tile = _TILE if pixels > 2 else 1
+    tile = _TILE if pixels > 2 or schedule.sharing.varies else 1
     pairs = 1 if tile > 1 else min(parts(outputs // groups, 2), _TILE)
     joined = across.taps if groups == across.dilation == 1 else 1
     runs = _in_widened_order(np.moveaxis(layer.weight, 1, -1).reshape(outputs, -1, joined * depth))
@@ -104,17 +104,21 @@ def _by_tile(
     rounds = parts(steps, _MOST_LOOPED if tile > 1 else _MOST_LOOPED // 2)
     unrolled = steps if tile > 1 and steps <= _MOST_STEPS else steps // rounds
 
-    ending = [layer.low, layer.high, addend is not None]
-    tiling = [tile, pairs, narrow, steps, unrolled, outputs // groups, outputs, ending]
+    ending, apart = [layer.low, layer.high, addend is not None], schedule.sharing.repeats
+    tiling = [tile, pairs, narrow, steps, unrolled, outputs // groups, outputs, ending, apart]
     gathering = [down, across, x.shape[-1], depth, joined, tile]
     gather = schedule.specialize("GATHER_WINDOWS", Struct("gathering", gathering))
     multiply = schedule.specialize("MULTIPLY_WINDOWS", Struct("tiling", tiling))
     sizes = [pixels, tile, groups, depth, outputs // groups, tile * steps]
-    step = Struct("tiled_layer", [gather, multiply, *sizes, layer.zero])
-    weights = schedule.weights(_stream(runs, constants, groups, pairs, narrow), np.uint32)
+    twins, ends = _stream(runs, constants, groups, pairs, narrow)
+    step = Struct(
+        "tiled_layer", [gather, multiply, *sizes, layer.zero, apart * ends.size // groups]
+    )
+    stored = (twins, ends) if apart else (np.concatenate([twins, ends], 1), None)
+    weights = (schedule.weights(each, np.uint32) for each in stored)
     spare = tile * outputs * bool(pixels % tile) + joined * depth
     scratch = schedule.new((tile * steps + parts(spare, 4),), dtype=np.uint32)
-    call = schedule.call(_HEADER, "convolve_tiles", step, x, weights, addend, out, scratch)
+    call = schedule.call(_HEADER, "convolve_tiles", step, x, *weights, addend, out, scratch)
     call.result = out
     if not addend or addend.buffer is not x.buffer:
         call.overwrites = addend
@@ -155,8 +159,8 @@ def _in_widened_order(runs: Array) -> Array:
     return padded[..., order].reshape(len(runs), -1)
 
 
-def _stream(rows: Array, constants: Array, groups: int, pairs: int, narrow: bool) -> Array:
-    """For each tile of outputs, its weights as (steps, pairs) twins, and then its constants."""
+def _stream(rows: Array, constants: Array, groups: int, pairs: int, narrow: bool) -> list[Array]:
+    """With a row for each tile of outputs: the weights as (steps, pairs) twins; the constants."""
 
     def by_tile(array: Array) -> Array:
         grouped = array.reshape(groups, -1, array.shape[1]).astype(np.int64)
@@ -166,5 +170,4 @@ def _stream(rows: Array, constants: Array, groups: int, pairs: int, narrow: bool
     first, second = np.moveaxis(by_tile(rows), 2, 0)
     halves = (256 * second + (first if narrow else first & 0xFF)) & 0xFFFF
     twins = (halves[..., ::2] | halves[..., 1::2] << 16).swapaxes(1, 2)
-    flat = [each.reshape(len(twins), -1) for each in (twins, by_tile(constants))]
-    return np.concatenate(flat, 1) & 0xFFFFFFFF
+    return [each.reshape(len(twins), -1) & 0xFFFFFFFF for each in (twins, by_tile(constants))]

@@ -35,7 +35,7 @@ def convolve(schedule: Schedule, x: View, layer: Layer, addend: View | None) -> 
     outputs, depth = layer.weight.shape[:2]
     out = schedule.new((*counts(layer.axes), outputs), dtype=np.uint8)
     whole = all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in layer.axes)
-    if whole and layer.groups == 1 and addend is None:
+    if whole and layer.groups == 1 and addend is None and not schedule.sharing.varies:
         _dense(schedule, x, layer, out)
     elif depth == 1 < layer.groups == outputs:
         _depthwise(schedule, x, layer, addend, out)
@@ -57,7 +57,9 @@ def _dense(schedule: Schedule, x: View, layer: Layer, out: View) -> None:
 def _depthwise(schedule: Schedule, x: View, layer: Layer, addend: View | None, out: View) -> None:
     channels, across = layer.groups, layer.axes[1]
     spans = [n for n in range(1, PANEL + 1) if across.count % n == 0 and 1 in (n, across.stride)]
-    span = min(spans, key=lambda n: round_up(n * channels, PANEL) / n)
+    span = min(
+        [1] if schedule.sharing.varies else spans, key=lambda n: round_up(n * channels, PANEL) / n
+    )
     places = _padded(_taps(layer, channels).reshape(-1), 0, 2)
     step, room = _step(layer, channels, len(places), span=span)
     filters = _padded(np.tile(layer.weight.reshape(channels, -1), (span, 1)), 1, 2)
@@ -72,7 +74,7 @@ def _convolution(schedule: Schedule, x: View, layer: Layer, addend: View | None,
     (outputs, depth), channels, across = layer.weight.shape[:2], x.shape[-1], layer.axes[1]
     joined = across.taps if layer.groups == across.dilation == 1 else 1
     runs = _padded(np.moveaxis(layer.weight, 1, -1).reshape(outputs, -1, joined * depth), 2, 4)
-    side = _winograd_side(layer)
+    side = 0 if schedule.sharing.varies else _winograd_side(layer)
     starts = _taps(layer, channels, side or 1)[:, ::joined]
     places = np.add.outer(starts, np.arange(0, runs.shape[2], 4)).reshape(-1)
     quads = _quads(schedule, runs.reshape(layer.groups, outputs // layer.groups, -1))

@@ -21,13 +21,14 @@ from nplayers.runtime.convolution import (
     TensorConvolution,
     TransposedConvolution,
 )
+from nplayers.runtime.embedding import Embedding
 from nplayers.runtime.graph import Graph, Node
-from nplayers.runtime.joins import Add, Concat, Multiply, Where
+from nplayers.runtime.joins import Add, Concat, MatMul, Multiply, Where
 from nplayers.runtime.primitive import Primitive, Stages
 from nplayers.runtime.quantized import Int8Weights
 from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 
-from . import integer_layers, windows
+from . import attention, integer_layers, windows
 from .schedule import BYTES, Schedule, Struct, View, Word, no_activation
 from .windows import Filters
 
@@ -58,7 +59,7 @@ def emit_graph(graph: Graph, schedule: Schedule, x: View) -> View:
     margins: dict[int, Pad] = {}
     for made, (primitive, inputs) in enumerate(nodes, 1):
         values[-1].buffer.shared |= len(readers[made - 1]) > 1
-        given = [values[each] for each in inputs]
+        given, schedule.sharing = [values[each] for each in inputs], schedule.shares(primitive)
         if isinstance(primitive, Pad) and _only_pads_windows(primitive, readers[made]):
             margins[made] = primitive
             values.append(given[0])
@@ -73,6 +74,10 @@ def emit_graph(graph: Graph, schedule: Schedule, x: View) -> View:
 def emit(stage: Primitive, schedule: Schedule, /, *inputs: Any) -> View:
     """Add the calls of one primitive, and give its output."""
     raise ValueError(f"{type(stage).__name__} is not one of the primitives that C can run")
+
+
+emit.register(MatMul, attention.matmul)
+emit.register(Embedding, attention.embed)
 
 
 @emit.register
@@ -117,7 +122,7 @@ def _tensor_convolution(stage: TensorConvolution, schedule: Schedule, x: View) -
 @emit.register
 def _dense(stage: Dense, schedule: Schedule, x: View) -> View:
     shape, rows = stage.output_shape(x.shape), math.prod(x.shape[:-1])
-    if rows == 1:
+    if rows == 1 and not schedule.sharing.varies:
         return windows.dense(schedule, x, stage.weight, stage.bias).reshaped(shape)
     filters = Filters(stage.weight[..., None], stage.bias, (Axis(rows, rows, 1, 1, 1, 0),))
     return windows.convolve(schedule, x.reshaped((1, rows, x.shape[-1])), filters).reshaped(shape)

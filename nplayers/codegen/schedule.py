@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.native import geometry
 from nplayers.native.geometry import PANEL, round_up
+from nplayers.runtime import Graph, Primitive
+from nplayers.runtime.sharing import Pool, sharers
 
 BYTES = "inference/bytes.h"
 # The kernels of that header that have a twin in simd_bytes.h.
@@ -169,11 +172,22 @@ def no_activation() -> list[Any]:
     return [Word("KEEP"), 0.0, 0.0]
 
 
+class Sharing(NamedTuple):
+    """Whether a layer's weight `repeats` in the network, and `varies` in the samples that it gets.
+
+    It is stored once, so its layout may then depend on no use's order in memory, or on its size.
+    """
+
+    repeats: bool = False
+    varies: bool = False
+
+
 class Schedule:
     """Calls in order, with the headers and the helper functions that they need.
 
     A `compact` one keeps the weights as small as they are, where larger ones would be quicker. One
-    that is `downloaded` stores the small ones, and makes the larger ones as it loads.
+    that is `downloaded` stores the small ones, and makes the larger ones as it loads. `sharing`
+    is that of the layer whose calls are being added.
     """
 
     def __init__(self, compact: bool, downloaded: bool = False) -> None:
@@ -182,6 +196,20 @@ class Schedule:
         self.headers: dict[str, None] = {"vector.h": None}
         self.functions: dict[str, str] = {}
         self.specialized: dict[tuple[str, str], tuple[Word, Struct]] = {}
+        self.sharing, self._sharings, self._pool = Sharing(), dict[int, Sharing](), Pool()
+
+    def note_sharing(self, graph: Graph, shape: Shape) -> None:
+        """Find the layers of a network that share their weights, at any depth."""
+        shapes = collections.defaultdict[int, set[Shape]](set)
+        for step, before in graph.walk(shape):
+            shapes[id(step)].add(before)
+        for parts in sharers(graph):
+            uses = {(type(part), before) for part in parts for before in shapes[id(part)]}
+            self._sharings |= {id(part): Sharing(True, len(uses) > 1) for part in parts}
+
+    def shares(self, step: Primitive) -> Sharing:
+        """The sharing of a layer, or of the one that it wraps."""
+        return self._sharings.get(id(getattr(step, "layer", step)), Sharing())
 
     def call(self, header: str, kernel: str, *arguments: Any, **facts: Any) -> Call:
         """Add a call of a kernel."""
@@ -220,19 +248,21 @@ class Schedule:
         return View.of(Buffer(math.prod(shape), dtype=dtype), shape, order)
 
     def weights(self, array: Array | None, dtype: Any = np.float32) -> View | None:
-        """A constant array; None for None."""
+        """A constant array, whose `content` is one for all equal ones; None for None."""
         if array is None:
             return None
         with np.errstate(over="raise"):
-            content = np.array(to_host(array), dtype, order="C")
-        return View.of(Buffer(content.size, content=content, dtype=dtype), content.shape)
+            content = self._pool.array(np.array(to_host(array), dtype, order="C").reshape(-1))
+        return View.of(Buffer(content.size, content=content, dtype=dtype), np.shape(array))
 
     def transformed(self, transform: Array, stored: Array, dtype: Any = np.float32) -> View:
         """The constant array `transform @ stored`, for a `downloaded` program to compute."""
         shape = (len(stored), len(transform), stored.shape[2])
         with np.errstate(over="raise"):
-            content = np.array(stored, np.float32, order="C")
-        buffer = Buffer(math.prod(shape), content=content, dtype=dtype, transform=transform)
+            content = self._pool.array(np.array(stored, np.float32, order="C"))
+        buffer = Buffer(
+            math.prod(shape), content=content, dtype=dtype, transform=self._pool.array(transform)
+        )
         return View.of(buffer, shape)
 
     def copy(self, source: View, target: View) -> None:

@@ -14,6 +14,7 @@ from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.native import building
 from nplayers.runtime import Graph, Primitive
+from nplayers.runtime.sharing import distinct_arrays
 from nplayers.version import __version__
 
 from . import respro
@@ -112,8 +113,8 @@ class CSource:
         calls = [call for entry in entries for call in entry.calls]
         self._weights, self._arrays = dict[Buffer, str](), dict[Hashable, tuple[str, Buffer]]()
         for buffer in (buffer for call in calls for buffer in buffers_of(call)):
-            if buffer.content is not None:  # Both functions have their own buffer for a weight.
-                key = (buffer.dtype, buffer.content.tobytes()) if self.raw else buffer
+            if buffer.content is not None:
+                key = buffer.dtype, id(buffer.content), id(buffer.transform)
                 new = f"weights_{len(self._arrays)}", buffer
                 self._weights[buffer] = self._arrays.setdefault(key, new)[0]
         structs = (a for call in calls for a in call.arguments if isinstance(a, Struct))
@@ -214,13 +215,14 @@ def generate(
     With `raw`, it also gets `run_raw`, which takes that kind of sample. A `downloaded` program
     stores fewer weights, and has a function `expand_weights` to call before its first run.
     """
-    count = sum(a.size for stage, _ in graph.walk(input_shape) for a in stage.arrays())
+    count = sum(array.size for array in distinct_arrays(graph))
     if count > MOST_WEIGHTS:
         raise ValueError(
             f"this model has {count:,} weights, over the limit of {MOST_WEIGHTS:,} for C: "
             "run the artifact as it is, or export it to ONNX"
         )
     schedule, inputs = Schedule(compact, downloaded), math.prod(input_shape)
+    schedule.note_sharing(graph, input_shape)
     if downloaded:
         schedule.headers["inference/expanding.h"] = None
     x = View.of(Buffer(inputs, "input"), input_shape)

@@ -63,16 +63,18 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     shape = (images, *counts(axes), outputs)
     if schedule.int8_weights:
         return _convolve_mixed(schedule, x, weight, axes, groups).reshaped(shape)
-    if images == groups == 1 and all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in axes):
+    is_whole = all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in axes)
+    if images == groups == 1 and is_whole and not schedule.sharing.varies:
         matrix = np.moveaxis(weight, 1, -1).reshape(outputs, -1)
         return dense(schedule, x, matrix, bias).reshaped(shape)
 
     sizes = Geometry.over(axes, images, x.shape[-1], outputs, groups)
     weight = weight.reshape(*weight.shape[:2], sizes.y[2], sizes.x[2])
-    if not schedule.compact and (pixels := sizes.widening(PANEL)) > 1:
+    is_plain = schedule.compact or schedule.sharing.varies
+    if not is_plain and (pixels := sizes.widening(PANEL)) > 1:
         weight, sizes = widened_filters(weight, pixels, sizes.x[3]), sizes.widened(pixels)
         bias, outputs = None if bias is None else np.tile(to_host(bias), pixels), len(weight)
-    side = 0 if schedule.compact else _winograd_side(sizes)
+    side = 0 if is_plain else _winograd_side(sizes)
     method, window = geometry.choose_kernel(sizes, side, tasks=1)
     if method == "winograd":
         kernel, packed = f"winograd_{side}_block", _winograd_planes(schedule, weight, side)
@@ -82,7 +84,7 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     else:
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
         kernel = "direct_patch"
-        packed = schedule.weights(_panels(by_group.reshape(groups, -1, outputs // groups)))
+        packed = schedule.weights(panels(by_group.reshape(groups, -1, outputs // groups)))
         window.scratch *= sizes.padded  # Without padding, inputs are read in place.
     schedule.headers[f"{method}.h"] = None
     x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
@@ -116,6 +118,8 @@ def add_in_convolution(schedule: Schedule, x: View, addend: View) -> bool:
 
 def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> View:
     """A matrix times all of `x`. The columns are reordered, so that `x` need not be."""
+    if schedule.sharing.repeats:
+        x = schedule.arranged(x, range(len(x.shape)))
     matrix = to_host(matrix).reshape(len(matrix), *x.sizes)
     matrix = matrix.transpose(0, *(axis + 1 for axis in x.order)).reshape(len(matrix), -1)
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
@@ -245,8 +249,8 @@ def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | Non
     g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
 
     def packed(planes: Array) -> Array:
-        panels = _panels(planes.reshape(-1, weight.shape[1], len(weight)))
-        return np.pad(panels.reshape(len(panels), -1), [(0, 0), (0, PANEL)])
+        each = panels(planes.reshape(-1, weight.shape[1], len(weight)))
+        return np.pad(each.reshape(len(each), -1), [(0, 0), (0, PANEL)])
 
     if schedule.downloaded:
         return schedule.transformed(np.kron(g, g), packed(weight.transpose(2, 3, 1, 0))[None])
@@ -257,7 +261,7 @@ def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | Non
     return schedule.weights(packed(planes.swapaxes(0, 1).astype(np.float32)))
 
 
-def _panels(matrices: Array) -> Array:
+def panels(matrices: Array) -> Array:
     """(count, depth, columns) as (count, panels, depth, PANEL)."""
     count, depth, columns = matrices.shape
     return (

@@ -18,6 +18,7 @@ from nplayers.autograd.backend import Array, Shape, to_device, to_host
 from nplayers.layers import Module
 from nplayers.layers.module import evaluation_mode, graph_of, hook, preserved
 from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive
+from nplayers.runtime.embedding import as_indices, lookups
 from nplayers.runtime.graph import as_stages, chain
 from nplayers.runtime.primitive import as_floats, host_float64
 from nplayers.runtime.quantized import is_quantized
@@ -68,14 +69,14 @@ class Reference:
         return reference
 
     @classmethod
-    def for_fold(cls, model: Module, shape: Shape, check: Any, work: int) -> Reference | None:
-        """For `fold`'s argument `check`, unless it is False, and a model of `work` multiply-adds.
+    def for_fold(cls, model: Module, shape: Shape, check: Any, lowered: Graph) -> Reference | None:
+        """For `fold`'s argument `check`, unless it is False, and the model's graph.
 
         None if there is nothing to compare: the model gives no finite output on any sample at hand.
         """
         if check is not True and check is not None:
             return cls.given(model, _as_batch(check, shape))
-        tried = (cls(model, samples, kind) for samples, kind in _at_hand(model, shape, work))
+        tried = (cls(model, samples, kind) for samples, kind in _at_hand(model, shape, lowered))
         return next((each for each in tried if each.is_usable), None)
 
     def fault(self, program: Program, found: Array | None = None) -> str | None:
@@ -97,7 +98,8 @@ class Reference:
         if error > allowed and np.isfinite(noise := difference(self._in_float64)):
             allowed += _NOISE_MARGIN * noise
         if error > allowed and is_quantized(program.graph, program.input_shape):
-            noise = difference(model_outputs(self.model, jittered(self.x)))
+            moved = self.x if lookups(program.graph) else jittered(self.x)
+            noise = difference(model_outputs(self.model, moved))
             allowed = max(allowed, INT8_AGREEMENT, INT8_MARGIN * noise if np.isfinite(noise) else 0)
         if error <= allowed:
             return None
@@ -141,14 +143,17 @@ def jittered(x: Array) -> Array:
     return (x + noise * np.nanstd(x) / 64).astype(x.dtype)
 
 
-def _at_hand(model: Module, shape: Shape, work: int) -> Iterator[tuple[Array, str]]:
+def _at_hand(model: Module, shape: Shape, lowered: Graph) -> Iterator[tuple[Array, str]]:
     """Batches on which to check a fold, each with its kind, the best first."""
+    work = lowered.total_multiply_adds(shape)
     # A trained model may since have been wrapped, as in Sequential(model, Softmax()).
     for kept in (module.sample_inputs for module in model.modules()):
         if isinstance(kept, np.ndarray) and kept.shape[1:] == shape and kept.size:
             yield precision.affordable(kept, work), "real"
-    yield (noise := precision.synthetic_samples(shape, ModelInfo.of(model), work)), "synthetic"
-    yield 1 + 255 * np.abs(noise), "synthetic"  # For a model that takes a logarithm or a root.
+    noise = precision.synthetic_samples(shape, ModelInfo.of(model), work)
+    for x in noise, 1 + 255 * np.abs(noise):  # The second is for a logarithm or a root.
+        if (samples := as_indices(x, lowered)) is not None:
+            yield samples, "synthetic"
 
 
 def _chunks(x: Array) -> list[Array]:
@@ -226,6 +231,8 @@ def _contradiction(layer: Module, graph: Graph, shape: Shape) -> str | None:
     x = (x.T * _PROBE_SIZES).T.astype(layer.dtype)
     x[4:6] = np.abs(x[4:6])  # For a layer that is only meant for positive inputs.
     exact = graph.map_arrays(host_float64)
+    if (x := as_indices(x, Graph.of([exact]))) is None:
+        return None
     with np.errstate(all="ignore"):
         expected, found = model_outputs(layer, x), exact.run(x.astype(np.float64))
         if expected.shape[1:] != after:

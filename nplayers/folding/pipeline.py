@@ -91,8 +91,7 @@ def fold(
         info.check_names(lowered.output_shape(shape))  # Before a collapse, which may take minutes.
         attempts = _attempts(lowered, shape, target, strategy)
         first = next(attempts)  # A collapse that cannot fit is refused before any sample is run.
-        work = report["multiply_adds"]
-        reference = None if check is False else Reference.for_fold(model, shape, check, work)
+        reference = None if check is False else Reference.for_fold(model, shape, check, lowered)
         report["checked_on"] = None if reference is None else f"{reference.kind} samples"
         for name, graph, fired in itertools.chain([first], attempts):
             report |= {"strategy": name, "rules": dict(fired)}

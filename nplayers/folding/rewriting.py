@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import TypeAlias
 
 from nplayers.artifact.precision import later_gains
@@ -16,6 +16,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.runtime import Graph, Node, Primitive
 from nplayers.runtime.graph import chain, cut
 from nplayers.runtime.primitive import Join, Stages
+from nplayers.runtime.sharing import Pool, has_any, shared_weights, sharers
 
 _ORDER = itertools.count()
 
@@ -24,7 +25,9 @@ class Value:
     """What a primitive makes of other values; without one, the graph's input.
 
     `readers` counts the uses of it. A rule that absorbs a value with several would repeat work.
-    `later_gain` is the most by which the next steps enlarge an error in it.
+    `later_gain` is the most by which the next steps enlarge an error in it. If it is `shared`, its
+    weight is also used elsewhere, and a rule that changed that would copy it for each use; unless
+    it is `followed_alike`, where each use has the same primitive as its only reader.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Value:
     ) -> None:
         self.primitive, self.inputs, self.shape = primitive, inputs, shape
         self.readers, self.order, self.later_gain = 0, next(_ORDER), 1.0
+        self.shared = self.followed_alike = False
 
     @property
     def source(self) -> Value:
@@ -39,9 +43,14 @@ class Value:
         return self.inputs[0]
 
     @property
+    def changeable(self) -> Primitive | None:
+        """The primitive, if a rule may make other weights of its own."""
+        return None if self.shared else self.primitive
+
+    @property
     def absorbable(self) -> Primitive | None:
-        """The primitive, if this value has only one reader."""
-        return self.primitive if self.readers == 1 else None
+        """The same, if this value has only one reader."""
+        return self.changeable if self.readers == 1 else None
 
 
 Rule: TypeAlias = Callable[[Value], Value | None]
@@ -54,22 +63,32 @@ def apply(primitive: Primitive, *inputs: Value) -> Value:
     return Value(primitive, inputs, primitive.output_shape(*(value.shape for value in inputs)))
 
 
-def rewrite(graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]) -> Graph:
-    """A flat graph once no rule fits any more, also inside blocks. `fired` counts those used."""
+def rewrite(
+    graph: Graph,
+    shape: Shape,
+    rules: Mapping[str, Rule],
+    fired: Counter[str],
+    outer: Set[int] = frozenset(),
+) -> Graph:
+    """A flat graph once no rule fits any more, also inside blocks. `fired` counts those used.
+
+    In a block's segment, `outer` has the `shared_weights` of the whole network.
+    """
+    given, around = graph, outer | shared_weights(graph)
 
     def inside(block: Primitive, at: Shape) -> Primitive:
         def rewritten(segment: Stages) -> Stages:
             nonlocal at
             start, at = at, chain(segment).output_shape(at)
-            return cut(rewrite(Graph.of(segment), start, rules, fired), start)
+            return cut(rewrite(Graph.of(segment), start, rules, fired, around), start)
 
         return block.map_inner(rewritten)
 
-    shapes = graph.shapes(shape)
-    graph = Graph([Node(inside(each, shapes[inputs[0]]), inputs) for each, inputs in graph.nodes])
+    shapes = given.shapes(shape)
+    graph = Graph([Node(inside(each, shapes[inputs[0]]), inputs) for each, inputs in given.nodes])
     while True:
         before = fired.total()
-        graph = _sweep(graph, shape, rules, fired)
+        graph = _sweep(graph, shape, rules, fired, outer)
         if fired.total() == before:
             return graph
 
@@ -97,22 +116,44 @@ def map_branches(graph: Graph, shape: Shape, change: Callable[[Stages, Shape], S
     return _graph_of(values[len(graph.nodes)])
 
 
-def _sweep(graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str]) -> Graph:
+def _sweep(
+    graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str], outer: Set[int]
+) -> Graph:
     """Offer each value in turn to the rules."""
     readers, values = _readers(graph), [Value(None, (), shape)]
     values[0].readers, gains = readers[0], later_gains(graph)
+    shared, alike, pool = outer | shared_weights(graph), _followed_alike(graph, outer), Pool()
     for (primitive, inputs), after in zip(graph.nodes, graph.shapes(shape)[1:], strict=True):
         value = Value(primitive, tuple(values[each] for each in inputs), after)
         value.readers, value.later_gain = readers[len(values)], gains[len(values)]
+        value.shared, value.followed_alike = has_any(primitive, shared), len(values) in alike
         for name, rule in rules.items():
             if (better := rule(value)) is not None:
                 fired[name] += 1
                 better.readers += value.readers
                 better.later_gain = max(better.later_gain, value.later_gain)
+                has_shared = value.shared or any(each.followed_alike for each in value.inputs)
+                if better.primitive and has_shared:
+                    better.primitive = pool.primitive(better.primitive)
+                    better.shared = bool(better.primitive.arrays())
                 _release(value)
                 value = better
         values.append(value)
     return _graph_of(values[-1])
+
+
+def _followed_alike(graph: Graph, outer: Set[int]) -> set[int]:
+    """The values of each shared layer whose uses are all equal, and have equal only readers."""
+    counts, pool, found = _readers(graph), Pool(), set[int]()
+    readers = {value: step for step, inputs in graph.nodes for value in inputs}
+    for parts in sharers(graph):
+        keys = set(map(id, parts))
+        uses = {made: step for made, (step, _) in enumerate(graph.nodes, 1) if id(step) in keys}
+        if len(uses) == len(parts) and all(counts[made] == 1 and made in readers for made in uses):
+            pairs = {tuple(map(pool.primitive, (uses[made], readers[made]))) for made in uses}
+            if len(pairs) == 1 and not has_any(parts[0], outer):
+                found.update(uses)
+    return found
 
 
 def _readers(graph: Graph) -> Counter[int]:

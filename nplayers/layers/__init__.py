@@ -21,6 +21,7 @@ from .compression import BinaryConv2d, BinaryLinear, Masked, MaskedConv2d, Maske
 from .containers import ConformalLayers, Parallel, Residual, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout, Dropout2d
+from .embedding import Embedding
 from .initialization import Whitening2d, init_identity
 from .interpolation import Upsample
 from .linear import Linear
@@ -112,6 +113,7 @@ __all__ = [
     "DenseEnsemble",
     "Dropout",
     "Dropout2d",
+    "Embedding",
     "Flatten",
     "GroupNorm",
     "Hardsigmoid",

@@ -13,6 +13,8 @@ import numpy as np
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Shape, sparse_module, to_device
+from nplayers.autograd.tensor import as_tensor
+from nplayers.datasets.dataset import check_single
 from nplayers.reports import plain_table
 from nplayers.runtime import Graph, Primitive, ShapeError, primitive
 from nplayers.runtime.graph import as_stages, chain, cut
@@ -25,6 +27,7 @@ from .arguments import converted, floats
 from .config import Configured, build, describe, register
 
 _Layer = TypeVar("_Layer", bound="Module")
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 # The modes that modules have for the thread that traces them, by their ids.
 _traced_modes: ContextVar[dict[int, bool] | None] = ContextVar("traced_modes", default=None)
@@ -44,7 +47,7 @@ class _InMemory:
 
 
 class Module(Configured):
-    """A layer or a model. Call it on a batch of floats, as an array or a Tensor.
+    """A layer or a model. Call it on one batch of floats, as an array or a Tensor.
 
     A subclass defines `forward`, and keeps its `Parameter`s, `Buffer`s and modules as attributes,
     or in lists and dicts at any depth. That is enough to train, fold, save and export it. If it
@@ -61,6 +64,7 @@ class Module(Configured):
     trained_on: ModelInfo | None = None
 
     _samples = _InMemory()
+    _takes_integers = False
     _defined_forward: ClassVar[Any] = None
 
     def __init_subclass__(cls, buildable: bool = True) -> None:
@@ -75,7 +79,8 @@ class Module(Configured):
 
     def __call__(self, x: Any, *others: Any, **options: Any) -> Tensor:
         """`forward`, once `x` has the type and device of the module's weights."""
-        x = floats(x, type(self).__name__)
+        if not (isinstance(x, Tensor) and x.dtype in _FLOATS):
+            x = self._as_input(x)
         try:
             return _call(x, self, others, options)
         except ShapeError as error:
@@ -205,6 +210,14 @@ class Module(Configured):
             return describe(self)
         body = "\n".join(children).replace("\n", "\n  ")
         return f"{type(self).__name__}(\n  {body}\n)"
+
+    def _as_input(self, given: Any) -> Tensor:
+        """A batch as floats. Integers are indices, if there is an `Embedding` to take them."""
+        check_single(given, f"{type(self).__name__} was given")
+        x = as_tensor(given)
+        if x.dtype.kind in "iu" and any(each._takes_integers for each in self.modules()):
+            return x.to(dtype=self.dtype)
+        return floats(x, type(self).__name__)
 
     def _has_own_lower(self) -> bool:
         return getattr(hook(self, "lower"), "__func__", None) is not Module.lower

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor
-from nplayers.autograd.backend import resolve_device, to_device, to_host
+from nplayers.autograd.backend import array_module, resolve_device, to_device, to_host
 from nplayers.autograd.tape import recording
 from nplayers.autograd.tensor import as_tensor
 
 from .arguments import PerAxis
+
+_Kind = TypeVar("_Kind", bound=Tensor)
 
 # These hold no tensor, and are most of the attributes that each call would search.
 _PLAIN_TYPES = frozenset([bool, int, float, str, PerAxis, type(None), type(np.dtype(np.float32))])
@@ -53,15 +55,19 @@ class Stateful:
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """The parameters in definition order, each once, with their `state_dict` keys."""
-        found: dict[int, tuple[str, Parameter]] = {}
-        for name, tensor in self._state():
-            if isinstance(tensor, Parameter):
-                found.setdefault(id(tensor), (name, tensor))
-        return list(found.values())
+        return self._named(Parameter)
 
     def parameters(self) -> list[Parameter]:
         """The parameters in definition order, each once."""
         return [parameter for _, parameter in self.named_parameters()]
+
+    def named_buffers(self) -> list[tuple[str, Buffer]]:
+        """The buffers in definition order, each once, with their dotted names."""
+        return self._named(Buffer)
+
+    def buffers(self) -> list[Buffer]:
+        """The buffers in definition order, each once."""
+        return [buffer for _, buffer in self.named_buffers()]
 
     def register_buffer(self, name: str, array: Any, persistent: bool = True) -> None:
         """PyTorch's way to write `self.name = Buffer(array)`."""
@@ -77,10 +83,11 @@ class Stateful:
                 parameter.grad = None  # An optimizer would go on stepping along a stale one.
         return self
 
-    def zero_grad(self) -> None:
-        """Forget the parameters' gradients."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the parameters' gradients, or else make them zeros."""
         for parameter in self.parameters():
-            parameter.grad = None
+            if (grad := parameter.grad) is not None:
+                parameter.grad = None if set_to_none else array_module(grad).zeros_like(grad)
 
     def state_dict(self) -> dict[str, Any]:
         """NumPy copies of the parameters and buffers, under PyTorch's keys."""
@@ -122,6 +129,14 @@ class Stateful:
         self._note_placement(device, dtype)
         return self
 
+    def cpu(self) -> Self:
+        """PyTorch's way to write `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        """PyTorch's way to write `to("cuda")`."""
+        return self.to("cuda")
+
     @property
     def device(self) -> str:
         """Where the weights are."""
@@ -155,6 +170,13 @@ class Stateful:
         if tensor.requires_grad and recording.get():
             buffer._node, buffer.requires_grad = tensor._source(), True
         return buffer
+
+    def _named(self, kind: type[_Kind]) -> list[tuple[str, _Kind]]:
+        found: dict[int, tuple[str, _Kind]] = {}
+        for name, tensor in self._state():
+            if isinstance(tensor, kind):
+                found.setdefault(id(tensor), (name, tensor))
+        return list(found.values())
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         return _find_members(vars(self).items())

@@ -15,12 +15,16 @@ import numpy as np
 from nplayers.autograd import Parameter, Tensor, no_grad
 from nplayers.autograd.backend import Array, Shape
 from nplayers.layers import Buffer, Module
+from nplayers.runtime.sharing import Pool, is_weight
 
 from .network import Operation, Slot
-from .reading import Budget
+from .reading import Budget, Entry
 
 _Layer = TypeVar("_Layer", bound=Module)
-PER_SAMPLE = "where the batch size is free, --per-sample or per_sample=True takes it to be 1"
+PER_SAMPLE = (
+    "where the batch size is free, --per-sample or per_sample=True takes it to be 1; for a file "
+    "with no batch axis, give all its sizes as --input-shape"
+)
 MIXES_SAMPLES = f"it works across the first axis, the batch, and so mixes samples ({PER_SAMPLE})"
 
 
@@ -59,10 +63,11 @@ class Builder:
         outputs: How many outputs the current node has.
     """
 
-    def __init__(self, sample: Shape, batch: int, opset: int, dtype: Any, budget: Budget) -> None:
+    def __init__(self, entry: Entry, batch: int, opset: int, dtype: Any, budget: Budget) -> None:
         self.batch, self.opset, self.dtype, self.budget = batch, opset, dtype, budget
         self.outputs = 1
-        self.input = Computed(0, (1, *sample), sample)
+        self.input = Computed(0, entry.shape, entry.sample)
+        self._pool, self._tied = Pool(), dict[int, Parameter]()
         self.operations: list[Operation] = []
 
     def apply(self, function: Callable[..., Tensor], *arguments: Any) -> Computed:
@@ -85,9 +90,25 @@ class Builder:
     def layer(self, layer: _Layer, **weights: Array | None) -> _Layer:
         """`layer` in evaluation mode, with the file's weights."""
         layer.to(dtype=self.dtype).eval()
-        state = {name: self.floats(each) for name, each in weights.items() if each is not None}
-        layer.load_state_dict(layer.state_dict() | state)
+        given = {name: each for name, each in weights.items() if each is not None}
+        layer.load_state_dict(given, strict=False)
+        for name, array in given.items():
+            if isinstance(getattr(layer, name), Parameter):
+                setattr(layer, name, self.parameter(array))
+            else:
+                self.budget.spend(array.shape)
         return layer
+
+    def parameter(self, array: Array) -> Parameter:
+        """A constant as a parameter, which is the same one for each use of a weight."""
+        self.budget.check_sample(array.shape)
+        values = self._pool.array(np.array(array, self.dtype, order="C"))
+        if id(values) not in self._tied:
+            self.budget.spend(array.shape)
+            if not is_weight(values):
+                return Parameter(values.copy())
+            self._tied[id(values)] = Parameter(values)
+        return self._tied[id(values)]
 
     def floats(self, array: Array) -> Array:
         """A copy of a constant, in the type that the model computes in."""
@@ -130,8 +151,9 @@ class Builder:
                 return self.hold(x, held)
             if x.size == 1:
                 return float(x.item())
-            is_weight = x.dtype.kind not in "biu"
-            return (Parameter if is_weight else Buffer)(self.floats(x).reshape(held))
+            if x.dtype.kind in "biu":
+                return Buffer(self.floats(x).reshape(held))
+            return self.parameter(x.reshape(held))
 
         y = self.apply(function, *map(argument, operands))
         return Computed(y.slot, shape, y.held)
@@ -159,6 +181,8 @@ class Builder:
 
     def finish(self, y: Computed) -> list[Operation]:
         """All up to `y`, which becomes (N, ...) even if the file drops its batch axis."""
+        if y.shape[1:] == (1,):  # skl2onnx gives several targets as a column.
+            y = y.reshape(y.shape[::-1])
         y, _ = self.along(y)
         return self.operations[: y.slot]
 

@@ -1,6 +1,6 @@
 """A converted model against ONNX Runtime on the file that it came from."""
 
-import contextlib
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -10,11 +10,14 @@ from nplayers.artifact import Program
 from nplayers.autograd import no_grad
 from nplayers.extras import require
 from nplayers.folding.checking import INT8_AGREEMENT, INT8_MARGIN, jittered
+from nplayers.runtime.embedding import as_indices, lookups
 from nplayers.runtime.quantized import is_quantized
 
-from .network import PictureInput
+from .network import Imported, PictureInput
 
-_TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
+_TYPES = {"float": np.float32, "double": np.float64} | {
+    name: np.dtype(name).type for name in ("float16", "uint8", "int32", "int64")
+}
 # Of the largest output. Rounding stays well below these, and a misread operator well above.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 # Enough to show what rounding does to a quantized model's outputs.
@@ -36,6 +39,8 @@ class Difference(NamedTuple):
         return self.largest <= self.tolerance * self.scale
 
     def __str__(self) -> str:
+        if self.largest == math.inf and not self.scale:
+            return "the size of its output"
         judge = f" (measured from {self.judge})" if self.judge else ""
         return f"{self.largest:.2g}, where the largest output is {self.scale:.3g}{judge}"
 
@@ -48,7 +53,7 @@ def compare_with_runtime(
     program: Program,
     path: str | os.PathLike[str],
     front: PictureInput,
-    output: str | None,
+    imported: Imported,
     per_sample: bool,
 ) -> Difference:
     """Run `program` on random pixels, and the file on what `front` makes of them."""
@@ -67,31 +72,32 @@ def compare_with_runtime(
     try:
         model = onnx.load(path, format="protobuf")
         operators = {node.op_type for node in model.graph.node}
-        if output is not None:
+        if [each.name for each in model.graph.output] != [imported.output]:
             del model.graph.output[:]
-            model.graph.output.add().name = output
+            model.graph.output.add().name = imported.output
         _unsign_weights(onnx, model.graph)
         session = runtime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
-        entry = session.get_inputs()[0]
-        dtype = _TYPES[entry.type.removeprefix("tensor(").removesuffix(")")]
-        fixed = entry.shape[0] if entry.shape and isinstance(entry.shape[0], int) else 0
-        alone = per_sample or "DynamicQuantizeLinear" in operators
-        size = 1 if alone else fixed if fixed > 0 else 4
+        entry = imported.entry
+        (kind,) = (each.type for each in session.get_inputs() if each.name == entry.name)
+        dtype = _TYPES[kind.removeprefix("tensor(").removesuffix(")")]
+        size = 1 if per_sample or "DynamicQuantizeLinear" in operators else entry.batch or 4
         calls = -(-_INT8_SAMPLES // size) if quantized else 1
-        shape = (calls * size, *program.input_shape)
+        shape, is_whole = (calls * size, *program.input_shape), np.dtype(dtype).kind != "f"
         x = np.random.default_rng(0).integers(256, size=shape).astype(program.dtype)
-        # A file of uint8 needs whole numbers, whether or not `front` scales them up.
-        x /= 1 if dtype is np.uint8 and front.scale.data.max() == 1 else 255
+        # A file of integers needs whole numbers, whether or not `front` scales them up.
+        x /= 1 if is_whole and front.scale.data.max() == 1 else 255
+        if (x := as_indices(x, program.graph)) is None:
+            raise ValueError("its embedding accepts none of the random indices that were tried")
 
         def run(judge: Any, x: np.ndarray) -> np.ndarray:
             with no_grad():
                 fed = front(x).numpy()
-            fed = (np.rint(fed).clip(0, 255) if dtype is np.uint8 else fed).astype(dtype)
-            return np.stack(
-                [judge.run(None, {entry.name: part})[0] for part in np.split(fed, calls)]
-            )
+            fed = np.rint(fed) if is_whole else fed
+            fed = (fed.clip(0, 255) if dtype is np.uint8 else fed).astype(dtype)
+            parts = fed.reshape(calls, -1, *entry.shape[1:])
+            return np.stack([judge.run(None, {entry.name: part})[0] for part in parts])
 
         expected = run(session, x)
     except Exception as error:  # Its errors have no common base.
@@ -100,18 +106,29 @@ def compare_with_runtime(
         each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer
     )
     found, tolerance = program(x), _HALF_TOLERANCE if halves else _TOLERANCE
-    if quantized:
+    if quantized and lookups(program.graph):  # Indices cannot be moved a little.
+        tolerance = max(tolerance, INT8_MARGIN * INT8_AGREEMENT)
+    elif quantized:
         noise = _difference(run(session, jittered(x)), expected, 0)
         tolerance = max(tolerance, INT8_AGREEMENT, INT8_MARGIN * noise.largest / (noise.scale or 1))
     difference = _difference(found, expected, tolerance)
-    if not difference.acceptable and "Resize" in operators:
-        # Midway between two pixels ONNX Runtime may take the other one than ONNX's reference.
-        with contextlib.suppress(Exception):  # The reference lacks some operators.
-            evaluator = require("onnx.reference", "onnx").ReferenceEvaluator(model)
-            second = _difference(found, run(evaluator, x), tolerance)
-            if second.acceptable:
-                return second._replace(judge="ONNX's reference, from which ONNX Runtime differs")
-    return difference
+    if difference.acceptable:
+        return difference
+    try:
+        reference = run(require("onnx.reference", "onnx").ReferenceEvaluator(model), x)
+    except Exception:  # It lacks some operators.
+        return difference
+    if (between := _difference(reference, expected, tolerance)).acceptable:
+        return difference
+    # For instance, midway between two pixels they may take different ones.
+    if (second := _difference(found, reference, tolerance)).acceptable:
+        return second._replace(judge="ONNX's reference, from which ONNX Runtime differs")
+    shapes = f"in shape, {expected.shape[1:]} and {reference.shape[1:]}"
+    raise ValueError(
+        "ONNX Runtime and ONNX's reference disagree on this file, "
+        f"{shapes if expected.shape != reference.shape else f'by {between}'}, and the converted "
+        "model matches neither, so it was not saved; --no-check saves it anyway"
+    )
 
 
 def _unsign_weights(onnx: Any, graph: Any) -> None:
@@ -133,6 +150,8 @@ def _unsign_weights(onnx: Any, graph: Any) -> None:
 
 
 def _difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:
+    if found.size != expected.size:
+        return Difference(math.inf, 0.0, tolerance)
     found, expected = found.reshape(expected.shape), expected.astype(np.float64)
     agree = (found == expected) | (np.isnan(found) & np.isnan(expected))
     largest = np.abs(found[~agree] - expected[~agree]).max(initial=0)

@@ -50,6 +50,9 @@ def convert_onnx(
     """
     check_replaceable(out, "artifact")
     model = from_onnx(path, input_shape, output=output, per_sample=per_sample)
+    side = math.isqrt(math.prod(model.input_shape))
+    if pixels and input_shape is None and model.input_shape == (side * side,):
+        model = from_onnx(path, (1, side, side), output=output, per_sample=per_sample)
     image = {"pixels": pixels, "mean": mean, "std": std, "channels_last": channels_last}
     given: dict[str, Any] = {name: value for name, value in image.items() if value}
     has_bgr = any((key.lower(), value.lower()) == _BGR for key, value in model.metadata.items())
@@ -68,7 +71,7 @@ def convert_onnx(
         last = " and --channels-last" if front.hint else ""
         print(f"It takes floats as the file does. For images, add --pixels BLACK WHITE{last}.")
     if check:
-        _check(program, path, front, output, per_sample)
+        _check(program, path, front, model, per_sample)
     program.save(out)
     return program
 
@@ -95,13 +98,13 @@ def _described(
 
 
 def _check(
-    program: Program, path: Path, front: PictureInput, output: str | None, per_sample: bool
+    program: Program, path: Path, front: PictureInput, model: Imported, per_sample: bool
 ) -> None:
     if importlib.util.find_spec("onnxruntime") is None:
         print("not checked against ONNX Runtime: pip install onnxruntime for that")
         return
     try:
-        difference = compare_with_runtime(program, path, front, output, per_sample)
+        difference = compare_with_runtime(program, path, front, model, per_sample)
     except RuntimeRefusal as error:
         warnings.warn(f"not checked, since ONNX Runtime cannot run {path}: {error}", stacklevel=2)
         return

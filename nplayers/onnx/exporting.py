@@ -12,6 +12,7 @@ from nplayers.artifact.program import check_float32
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
 from nplayers.runtime import Graph
+from nplayers.runtime.sharing import distinct_arrays
 
 from . import recurrent, spectra  # noqa: F401 (They register their primitives.)
 from .nodes import OnnxGraph
@@ -35,8 +36,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
     network = program.graph.map_arrays(_float32)
     check_float32(program)
-    places = network.walk(program.input_shape)
-    if (size := sum(array.nbytes for stage, _ in places for array in stage.arrays())) > _MAX_BYTES:
+    if (size := sum(array.nbytes for array in distinct_arrays(network))) > _MAX_BYTES:
         raise ValueError(
             f"the model has {size:,} bytes of weights, and an ONNX file holds {_MAX_BYTES:,}: "
             'fold it with strategy="layers" or a larger tolerance'

@@ -1,6 +1,5 @@
 """`from_onnx`: which of a file's values are the input and the output, and the module between."""
 
-import graphlib
 import inspect
 import json
 import math
@@ -15,13 +14,29 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array, Shape
 from nplayers.datasets.dataset import TASKS
+from nplayers.layers.embedding import Embedding
+from nplayers.layers.module import graph_of
+from nplayers.runtime.embedding import as_indices
 
 from . import reading
 from .builder import Builder, Computed, Operand
 from .network import Imported
-from .operators.quantized import look_up, whole_type
-from .operators.table import OPERATORS
-from .reading import CONSTANT_ONLY, OWN_DOMAINS, Budget, Source, branches, input_sizes, prefixed
+from .operators.quantized import TRUNCATED, look_up, whole_type
+from .operators.table import ML_OPERATORS, OPERATORS
+from .outputs import Output, choose_output, final_softmax, made_by
+from .reading import (
+    CONSTANT_ONLY,
+    ML_DOMAIN,
+    OWN_DOMAINS,
+    Budget,
+    Entry,
+    Source,
+    branches,
+    input_entry,
+    needed_nodes,
+    prefixed,
+    reads,
+)
 
 FIRST_OPSET, LAST_OPSET = 7, 29
 """The versions whose changes to the operators are heeded."""
@@ -31,37 +46,13 @@ _PLACEHOLDER_BATCHES = (13, 17)
 _WIDE, _DYNAMIC = (np.int32, np.int64), "DynamicQuantizeLinear"
 
 
-def needed_nodes(graph: Any, outputs: Sequence[str]) -> list[Any]:
-    """The nodes that `outputs` depend on, in the file's order if that can be run."""
-    nodes = list(graph.node)
-    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
-    before: dict[int, set[int]] = {}
-    pending = [makers[name] for name in outputs if name in makers]
-    while pending:
-        if (place := pending.pop()) not in before:
-            before[place] = {makers[name] for name in reads(nodes[place]) if name in makers}
-            pending += before[place]
-    if all(max(earlier, default=-1) < place for place, earlier in before.items()):
-        return [nodes[place] for place in sorted(before)]
-    try:
-        return [nodes[place] for place in graphlib.TopologicalSorter(before).static_order()]
-    except graphlib.CycleError:
-        raise ValueError("its nodes form a cycle") from None
-
-
-def reads(node: Any) -> Iterator[str]:
-    """The names that a node reads, those in its branches included."""
-    yield from filter(None, node.input)
-    for branch in branches(node):
-        yield from (each.name for each in branch.output)
-        yield from (name for inner in branch.node for name in reads(inner))
-
-
 def unsupported(source: Source, nodes: Sequence[Any], live: set[str]) -> Iterator[str]:
     """The operators that cannot be run. `live` gains the names that depend on the input."""
     for node in nodes:
         name, computed = node.op_type, not live.isdisjoint(node.input)
-        if node.domain not in OWN_DOMAINS:
+        if node.domain == ML_DOMAIN and name in ML_OPERATORS and computed:
+            pass
+        elif node.domain not in OWN_DOMAINS:
             yield f"{node.domain}.{name}"
         elif name not in OPERATORS and name not in CONSTANT_ONLY:
             yield name
@@ -98,6 +89,8 @@ class Walk:
         # Values are all computed in one type, but `CastLike` gives constants the file's.
         kind = source.dtype(entry.type.tensor_type.elem_type)
         self.file_type = kind if kind.kind == "f" else np.dtype(np.float32)
+        if kind in _WIDE:
+            self.whole[entry.name] = np.int64
 
     def run(self, graph: Any, outputs: Sequence[str]) -> list[Operand]:
         """Convert what `outputs` need of a graph, and give their values."""
@@ -132,12 +125,12 @@ class Walk:
             inputs[1] = np.zeros((), self.file_type)
         if not any(isinstance(each, Computed) for each in inputs):
             return reading.evaluate(self.source, builder.budget, node, inputs)
-        converter, attributes = OPERATORS[operator], self.source.attributes(node)
-        types = [self.whole.get(name) for name in node.input]
-        if operator == "Cast" and types[0] and self.source.dtype(attributes["to"]) in _WIDE:
-            self.whole[node.output[0]] = types[0]
+        converter = (ML_OPERATORS if node.domain == ML_DOMAIN else OPERATORS)[operator]
+        attributes, types = self.source.attributes(node), list(map(self.whole.get, node.input))
+        if operator == "Cast" and self.source.dtype(attributes["to"]) in _WIDE:
+            self.whole[node.output[0]] = np.int64 if types[0] is np.bool_ else types[0] or TRUNCATED
             return inputs
-        if operator == "Gather" and types == [None, np.uint8] and isinstance(inputs[0], np.ndarray):
+        if operator == "Gather" and types == [None, np.uint8] and _is_bytes(inputs[0]):
             self.whole[node.output[0]] = np.uint8
             return [look_up(builder, *inputs)]
         if operator == "DequantizeLinear" and types[0] and [*inputs, None][2] is None:
@@ -148,6 +141,10 @@ class Walk:
         builder.outputs = len(node.output)
         results = converter(builder, *inputs, **attributes)
         return results if isinstance(results, list) else [results]
+
+
+def _is_bytes(operand: Operand) -> bool:
+    return isinstance(operand, np.ndarray) and operand.dtype == np.uint8
 
 
 def _check_arguments(converter: Any, inputs: Sequence[Any], attributes: dict[str, Any]) -> None:
@@ -187,7 +184,7 @@ def from_onnx(
     It takes what the file takes, in the file's axis order, in batches of any size.
 
     Args:
-        input_shape: The sizes of one sample, where the file leaves some free.
+        input_shape: The sizes of one sample, where the file leaves some free or has no batch axis.
         output: The name of the value to compute: one of several outputs, or an inner one.
         logits: Leave out a final softmax, so that the model can be trained by cross-entropy.
         per_sample: Take a free batch size to be 1, so that the file is applied to each sample
@@ -200,28 +197,27 @@ def from_onnx(
     limits = limits or Limits()
     with prefixed(f"cannot import {path}"):
         source = Source(path, limits)
-        _check_operators(source, [output] if output else [y.name for y in source.graph.output])
-        is_whole = output is None
-        output = _choose_output(source.graph, output)
-        softmax = _final_softmax(source.graph, output)
+        chosen = choose_output(source, output, Budget(limits))
+        name, softmax = chosen.name, final_softmax(source.graph, chosen.name)
         if logits and softmax is not None:
-            output, softmax = softmax.input[0], None
-        nodes = needed_nodes(source.graph, [output])
-        entry, batch, sample = _find_input(source, nodes, input_shape)
+            name, softmax = softmax.input[0], None
+        nodes = needed_nodes(source.graph, [name])
+        _check_operators(source, nodes)
+        described, entry = _find_input(source, nodes, input_shape)
         probabilities = softmax is not None and softmax.op_type == "Softmax"
-        dtype = _working_type(source, entry, nodes)
+        dtype, batch = _working_type(source, described, nodes), entry.batch
 
         def convert(batch: int) -> Imported:
-            builder = Builder(sample, batch, source.opset, dtype, Budget(limits))
-            builder.budget.check_sample(sample)
-            walk = Walk(source, builder, entry)
-            (y,) = walk.run(source.graph, [output])
+            builder = Builder(entry, batch, source.opset, dtype, Budget(limits))
+            builder.budget.check_sample(entry.sample)
+            walk = Walk(source, builder, described)
+            (y,) = walk.run(source.graph, [name])
             if not isinstance(y, Computed):
-                raise ValueError(
-                    f"{_makers(nodes, [output])} does not depend on the input's values"
-                )
-            model = Imported(builder.finish(y), sample, probabilities, source.metadata)
-            model.trained_on = _described(source.metadata, is_whole)
+                raise ValueError(f"{made_by(nodes, [name])} does not depend on the input's values")
+            if walk.whole.get(name) is TRUNCATED:
+                raise ValueError(f"{made_by(nodes, [name])} is a Cast of floats to integers")
+            model = Imported(builder.finish(y), entry, name, probabilities, source.metadata)
+            model.trained_on = _described(source.metadata, chosen)
             return model.to(dtype=dtype).eval()
 
         if per_sample and batch not in (None, 1):
@@ -235,8 +231,8 @@ def from_onnx(
         return model
 
 
-def _described(metadata: Mapping[str, str], is_whole: bool) -> ModelInfo:
-    """What `to_onnx` wrote of a model. Its classes and task are not those of an inner value."""
+def _described(metadata: Mapping[str, str], output: Output) -> ModelInfo:
+    """What `to_onnx` wrote of a model, or its own nodes say. An inner value has no classes."""
 
     def entry(key: str, kind: type[Any]) -> Any:
         try:
@@ -250,9 +246,13 @@ def _described(metadata: Mapping[str, str], is_whole: bool) -> ModelInfo:
         ends["range"] if "range" in ends and ends.get("dtype") == "float32" else (None, None)
     )
     is_ours = bool(steps.keys() & {"shape", "table", "range"})
+    threshold, false_alarms = entry("threshold", float), entry("false_alarms", float)
+    is_detector = output.is_whole and task == "anomaly" and bool(false_alarms)
     return ModelInfo(
-        task=task if is_whole and task in TASKS else None,
-        classes=[str(name) for name in entry("classes", list)] if is_whole else [],
+        task=task if is_detector or (output.is_whole and task in TASKS) else output.task,
+        threshold=threshold if is_detector else None,
+        false_alarms=false_alarms if is_detector else None,
+        classes=[str(name) for name in output.classes or entry("classes", list) * output.is_whole],
         preprocessing=steps if is_ours else None,
         low=low,
         high=high,
@@ -260,56 +260,31 @@ def _described(metadata: Mapping[str, str], is_whole: bool) -> ModelInfo:
     )
 
 
-def _check_operators(source: Source, outputs: Sequence[str]) -> None:
-    nodes, live = needed_nodes(source.graph, outputs), {each.name for each in source.inputs}
-    if faults := sorted(set(unsupported(source, nodes, live))):
-        hint = f"; --output keeps only one of {', '.join(outputs)}" if len(outputs) > 1 else ""
-        raise ValueError(f"it has operators that are not supported: {', '.join(faults)}{hint}")
-
-
-def _choose_output(graph: Any, chosen: str | None) -> str:
-    names = [each.name for each in graph.output]
-    if chosen is None and len(names) > 1:
-        raise ValueError(
-            f"it has {len(names)} outputs, {_makers(graph.node, names)}: choose one with --output, "
-            "or output= in Python"
-        )
-    if chosen is not None and not (chosen and any(chosen in node.output for node in graph.node)):
-        raise ValueError(f"it computes no {chosen!r}; its output is {_makers(graph.node, names)}")
-    return chosen or str(names[0])
-
-
-def _final_softmax(graph: Any, output: str) -> Any:
-    """The softmax that makes `output`, if one does."""
-    for node in reversed(needed_nodes(graph, [output])):
-        if output in node.output:
-            if node.op_type in ("Softmax", "LogSoftmax"):
-                return node
-            idle = "Identity", "Cast", "Reshape", "Flatten", "Squeeze"
-            if node.op_type not in (*idle, "QuantizeLinear", "DequantizeLinear"):
-                break
-            output = node.input[0]
-    return None
+def _check_operators(source: Source, nodes: Sequence[Any]) -> None:
+    if faults := sorted(set(unsupported(source, nodes, {each.name for each in source.inputs}))):
+        raise ValueError(f"it has operators that are not supported: {', '.join(faults)}")
 
 
 def _find_input(
     source: Source, nodes: Sequence[Any], given: Sequence[int] | None
-) -> tuple[Any, int | None, Shape]:
-    """The one input, its batch size and a sample's shape."""
+) -> tuple[Any, Entry]:
+    """The one input, as the file describes it and as a model takes it."""
     inputs = source.inputs
     users = {each.name: [n.op_type for n in nodes if each.name in reads(n)] for each in inputs}
     inputs = [each for each in inputs if users[each.name]] or inputs
     shown = [f"{each.name!r} (read by {', '.join(sorted({*users[each.name]}))})" for each in inputs]
     if len(inputs) != 1:
         listed = ", ".join(shown) or ", ".join(sorted({node.op_type for node in nodes}))
-        raise ValueError(f"a model takes one input, and it has {len(inputs)}: {listed}")
+        raise ValueError(
+            f"a model has one input and one output, and it has {len(inputs)} inputs: {listed}"
+        )
     (entry,) = inputs
     with prefixed(f"its input {shown[0]}"):
         kind = source.onnx.TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
         cast_at_once = kind == "uint8" and _only_moved_until_cast(nodes, entry.name)
-        if kind not in ("float", "float16", "double") and not cast_at_once:
-            raise ValueError(f"its type is {kind}, and a model takes floats")
-        return entry, *input_sizes(entry, given)
+        if kind not in ("float", "float16", "double", "int32", "int64") and not cast_at_once:
+            raise ValueError(f"its type is {kind}, and a model takes floats, int32 or int64")
+        return entry, input_entry(entry, given)
 
 
 def _only_moved_until_cast(nodes: Sequence[Any], name: str) -> bool:
@@ -337,12 +312,11 @@ def _working_type(source: Source, entry: Any, nodes: Sequence[Any]) -> Any:
 def _check_same(model: Imported, other: Imported) -> None:
     """Refuse a file whose numbers follow its batch size, such as one that divides by it."""
     x = np.random.default_rng(0).random((1, *model.input_shape))
+    if any(isinstance(layer, Embedding) for layer in model.layers):
+        x = as_indices(x, graph_of(model, model.input_shape))
+        if x is None:
+            return
     with no_grad(), np.errstate(all="ignore"):
         y, z = model(x).numpy(), other(x).numpy()
     if y.shape != z.shape or not np.allclose(y, z, rtol=1e-5, atol=0, equal_nan=True):
         raise ValueError("through Shape or Size, a sample's output depends on the batch's size")
-
-
-def _makers(nodes: Sequence[Any], names: Sequence[str]) -> str:
-    operators = {name: node.op_type for node in nodes for name in node.output}
-    return ", ".join(f"{name!r} from {operators.get(name, 'no node')}" for name in names)

@@ -1,6 +1,7 @@
 """The module that an ONNX file becomes, and the layer that prepares images for it."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from nplayers.autograd.backend import Shape
 from nplayers.autograd.tensor import unshared
 from nplayers.datasets.images.preprocessing import is_picture
 from nplayers.layers import Buffer, Linear, Module
+
+from .reading import Entry
 
 
 @dataclass(frozen=True)
@@ -48,16 +51,19 @@ class Imported(Module, buildable=False):
         constants: The arrays in its arithmetic, such as a bias that is added by itself.
         probabilities: Whether it ends in a softmax.
         metadata: The file's own table of text.
+        entry, output: The file's input, and the name of the value that this computes.
     """
 
     def __init__(
         self,
         operations: Sequence[Operation],
-        input_shape: Shape,
+        entry: Entry,
+        output: str,
         probabilities: bool,
         metadata: Mapping[str, str],
     ) -> None:
-        self.input_shape, self.probabilities = input_shape, probabilities
+        self.entry, self.output = entry, output
+        self.input_shape, self.probabilities = entry.sample, probabilities
         self.metadata = dict(metadata)
         self.layers: list[Module] = []
         self.constants: list[Tensor] = []
@@ -77,6 +83,8 @@ class Imported(Module, buildable=False):
         }
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim > 2 and (math.prod(x.shape[1:]),) == self.input_shape:
+            x = x.flatten(1)  # A file that takes rows takes images too.
         if x.shape[1:] != self.input_shape:
             wanted = ", ".join(map(str, ("N", *self.input_shape)))
             raise ValueError(f"the model got shape {x.shape}, but expects ({wanted})")

@@ -11,6 +11,7 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.extras import require
 from nplayers.folding.rules.integers import int8_rows
+from nplayers.runtime.sharing import Pool
 
 
 class OnnxGraph:
@@ -20,12 +21,20 @@ class OnnxGraph:
         self.onnx = require("onnx", "onnx")
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
-        self._in_int8 = False
+        self._in_int8, self._pool = False, Pool()
+        self._names: dict[int, str] = {}  # Of the constants, by the `id` of their pooled arrays.
+        self._fixed: set[str] = set()  # The constants, and the values that read nothing else.
+        self._derived: dict[str, str] = {}
 
     def add(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
         """Add a node, and return its output. An input is a value's name or a constant array."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         output = f"{operator}_{len(self.nodes)}"
+        if self._fixed.issuperset(names):  # What is made of weights is made once too.
+            key = repr((operator, names, attributes))
+            if (first := self._derived.setdefault(key, output)) != output:
+                return first
+            self._fixed.add(output)
         self.nodes.append(
             self.onnx.helper.make_node(operator, names, [output], name=output, **attributes)
         )
@@ -74,9 +83,15 @@ class OnnxGraph:
         return self._stored(array)
 
     def _stored(self, array: Array) -> str:
-        name = f"constant_{len(self.constants)}"
-        self.constants.append(self.onnx.numpy_helper.from_array(np.asarray(array), name))
-        return name
+        """Each distinct array is stored once. So is a matrix of weights and its transpose."""
+        array = self._pool.array(np.asarray(array))
+        if id(array) not in self._names:
+            if array.ndim == 2 and (name := self._names.get(id(self._pool.array(array.T)))):
+                return self.add("Transpose", name, perm=[1, 0])
+            self._names[id(array)] = name = f"constant_{len(self.constants)}"
+            self.constants.append(self.onnx.numpy_helper.from_array(array, name))
+            self._fixed.add(name)
+        return self._names[id(array)]
 
 
 def integers(values: Sequence[int]) -> Array:

@@ -172,6 +172,13 @@ def _take(stage: runtime.Take, graph: OnnxGraph, x: str, shape: Shape) -> str:
 
 
 @convert.register
+def _embedding(stage: runtime.Embedding, graph: OnnxGraph, x: str, shape: Shape) -> str:
+    # Gather refuses an index past the end, but would count a negative one from there.
+    x = graph.add("Where", graph.add("Less", x, np.float32(0)), np.float32(len(stage.weight)), x)
+    return graph.add("Gather", stage.weight, graph.cast(x, np.int64))
+
+
+@convert.register
 def _graph(stage: runtime.Graph, graph: OnnxGraph, x: str, shape: Shape) -> str:
     values, shapes = [x], stage.shapes(shape)
     for primitive, inputs in stage.nodes:
@@ -201,6 +208,8 @@ def _join(join: runtime.Join, graph: OnnxGraph, inputs: list[str]) -> str:
             return graph.total(inputs)
         case runtime.Multiply():
             return functools.reduce(functools.partial(graph.add, "Mul"), inputs)
+        case runtime.MatMul():
+            return graph.add("MatMul", *inputs)
         case runtime.Concat(axis=axis):
             return graph.add("Concat", *inputs, axis=axis + 1)
         case runtime.Where():

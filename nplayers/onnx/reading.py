@@ -1,11 +1,12 @@
 """An ONNX file, parsed and checked against the limits, and the constants that it computes."""
 
+import graphlib
 import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from nplayers.extras import require
 from nplayers.runtime.primitive import as_shape
 
 MAX_NODES = 20_000
-OWN_DOMAINS = ("", "ai.onnx")
+OWN_DOMAINS, ML_DOMAIN = ("", "ai.onnx"), "ai.onnx.ml"
 _MALFORMED_FILE_ERRORS = (
     *(ValueError, TypeError, LookupError),
     *(ArithmeticError, RuntimeError, AttributeError),
@@ -24,7 +25,8 @@ _MALFORMED_FILE_ERRORS = (
 # These are taken on constants only. Each one's size is known before it runs.
 CONSTANT_ONLY = frozenset(
     """
-    Constant ConstantOfShape Range Shape Size If Floor Ceil Round Mod Not And Or Xor
+    Constant ConstantOfShape Range Shape Size If Floor Ceil Round Mod Xor IsNaN IsInf
+    Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Trilu EyeLike OneHot ArgMax ArgMin TopK
     ReduceProd CumSum ScatterND ScatterElements GatherElements
     """.split()  # noqa: SIM905
 )
@@ -79,6 +81,7 @@ class Source:
         if model.functions:
             model = require("onnx.inliner", "onnx").inline_local_functions(model)
         self.graph, self.opset = model.graph, max(opsets, default=1)
+        self.producer = model.producer_name
         # Old files list their weights among the inputs too.
         weights = {tensor.name for tensor in self.graph.initializer}
         self.inputs = [each for each in self.graph.input if each.name not in weights]
@@ -115,32 +118,80 @@ class Source:
         return np.dtype(self.onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
-def input_sizes(described: Any, given: Sequence[int] | None) -> tuple[int | None, Shape]:
-    """An input's batch size, None if that is free, and the shape of one sample."""
-    kind = described.type.tensor_type
+class Entry(NamedTuple):
+    """A file's input.
+
+    Attributes:
+        batch: Its batch size, or None if that is free.
+        sample: The shape of a sample, as the model takes it.
+        shape: The shape that the file's operators see, at a batch of 1.
+    """
+
+    name: str
+    batch: int | None
+    sample: Shape
+    shape: Shape
+
+
+def input_entry(described: Any, given: Sequence[int] | None) -> Entry:
+    """An input, for samples of the shape that it states, or else of the `given` one."""
+    name, kind = described.name, described.type.tensor_type
     sizes = [each.dim_value if each.dim_value > 0 else None for each in kind.shape.dim]
     shown = ", ".join(
         str(size or each.dim_param or "?") for size, each in zip(sizes, kind.shape.dim, strict=True)
     )
     if given is None:
-        if kind.HasField("shape") and len(sizes) < 2:
-            raise ValueError(f"it has the shape ({shown}), but needs a batch axis and one more")
-        if not sizes or None in sizes[1:]:
+        if kind.HasField("shape") and not sizes:
+            raise ValueError("it is a single number, and a sample needs an axis")
+        if None in (given := sizes[1:] or sizes or [None]):  # type: ignore[assignment]
             raise ValueError(
                 f"its shape is ({shown or 'not given'}), with sizes left free: give all the sizes "
                 "of one sample, as in --input-shape 3 224 224, or input_shape= in Python"
             )
-        return sizes[0], as_shape(sizes[1:], "the input's shape")
     sample = as_shape(given, "input_shape")
     if not kind.HasField("shape"):
-        return None, sample
-    fits = (size in (None, own) for size, own in zip(sizes[1:], sample, strict=False))
-    if len(sizes) != len(sample) + 1 or not all(fits):
-        raise ValueError(
-            f"it has the shape ({shown}), which --input-shape {' '.join(map(str, sample))} does "
-            "not fit: give one sample's sizes, in the file's order and without the batch"
-        )
-    return sizes[0], sample
+        return Entry(name, None, sample, (1, *sample))
+    row = (math.prod(sample),)  # A file that takes a row of numbers may be given an image.
+    for seen in [sample, row] if sizes and sizes[-1] else [sample]:
+        if sizes and _fits(sizes[1:], seen):
+            return Entry(name, sizes[0], sample, (1, *seen))
+        if _fits(sizes, seen) and (len(sizes) == 1 or (sizes[0] or 1) > 1):  # It has no batch axis.
+            return Entry(name, 1, sample, seen)
+    raise ValueError(
+        f"it has the shape ({shown}), which --input-shape {' '.join(map(str, sample))} does "
+        "not fit: give one sample's sizes, in the file's order and without the batch"
+    )
+
+
+def _fits(sizes: Sequence[int | None], shape: Shape) -> bool:
+    pairs = zip(sizes, shape, strict=False)
+    return len(sizes) == len(shape) > 0 and all(size in (None, own) for size, own in pairs)
+
+
+def needed_nodes(graph: Any, outputs: Sequence[str]) -> list[Any]:
+    """The nodes that `outputs` depend on, in the file's order if that can be run."""
+    nodes = list(graph.node)
+    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    before: dict[int, set[int]] = {}
+    pending = [makers[name] for name in outputs if name in makers]
+    while pending:
+        if (place := pending.pop()) not in before:
+            before[place] = {makers[name] for name in reads(nodes[place]) if name in makers}
+            pending += before[place]
+    if all(max(earlier, default=-1) < place for place, earlier in before.items()):
+        return [nodes[place] for place in sorted(before)]
+    try:
+        return [nodes[place] for place in graphlib.TopologicalSorter(before).static_order()]
+    except graphlib.CycleError:
+        raise ValueError("its nodes form a cycle") from None
+
+
+def reads(node: Any) -> Iterator[str]:
+    """The names that a node reads, those in its branches included."""
+    yield from filter(None, node.input)
+    for branch in branches(node):
+        yield from (each.name for each in branch.output)
+        yield from (name for inner in branch.node for name in reads(inner))
 
 
 def branches(node: Any) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.runtime import Graph, Node, Primitive
 from nplayers.runtime.quantized import rounded_rows, scaled_rows, weight_names
 from nplayers.runtime.shaping import Selection
+from nplayers.runtime.sharing import has_any, shared_weights
 
 from .lowering import Grid, fusions, is_pointwise, row_scales, sole_readers, starts_integers
 
@@ -185,12 +186,16 @@ def standardized(graph: Graph, seen: list[Statistics]) -> Graph:
     Folding merges a normalization into the first layer, whose columns then suit no single grid.
     """
     nodes: list[Node] = []
-    numbers, is_raw = [0], [True]
+    numbers, is_raw, shared = [0], [True], shared_weights(graph)
     for layer, inputs in graph.nodes:
         reads = tuple(numbers[value] for value in inputs)
         is_raw.append(all(is_raw[value] for value in inputs) and not starts_integers(layer))
         low, high, mean, _ = seen[inputs[0]]
-        if is_raw[inputs[0]] and _mixes_channels(layer, mean.shape) and np.isfinite(mean).all():
+        if (
+            is_raw[inputs[0]]
+            and _can_rescale(layer, mean.shape, shared)
+            and np.isfinite(mean).all()
+        ):
             if any(getattr(layer, "padding", ())):  # A border of zeros allows no shift.
                 low, high = np.minimum(low, 0), np.maximum(high, 0)
             spans, whole = high - low, max(high.max(), 0) - min(low.min(), 0)
@@ -213,8 +218,9 @@ def equalized(graph: Graph, shape: Shape, seen: list[Statistics]) -> Graph:
     weights. Going half way, on a logarithmic scale, shares the loss between them.
     """
     nodes, shapes, readers = list(graph.nodes), graph.shapes(shape), sole_readers(graph)
+    shared = shared_weights(graph)
     for first in range(1, len(nodes) + 1):
-        if not _mixes_channels(nodes[first - 1].primitive, shapes[first]):
+        if not _can_rescale(nodes[first - 1].primitive, shapes[first], shared):
             continue
         value = measured = first
         while value in readers and _keeps_gain(step := nodes[readers[value] - 1].primitive):
@@ -224,7 +230,10 @@ def equalized(graph: Graph, shape: Shape, seen: list[Statistics]) -> Graph:
             continue
         second = readers[value]
         sizes = np.maximum(-seen[measured].low, seen[measured].high)
-        if _mixes_channels(nodes[second - 1].primitive, shapes[value]) and 0 < sizes.max() < np.inf:
+        if (
+            _can_rescale(nodes[second - 1].primitive, shapes[value], shared)
+            and 0 < sizes.max() < np.inf
+        ):
             ratios = sizes.max() / np.where(sizes > 0, sizes, sizes.max()).astype(np.float64)
             gain = np.float32(np.minimum(2 ** (np.floor(np.log2(ratios)) / 2), _MOST_GAIN))
             before = nodes[first - 1].primitive.scaled(gain, 0 * gain, shapes[first])
@@ -234,9 +243,10 @@ def equalized(graph: Graph, shape: Shape, seen: list[Statistics]) -> Graph:
     return Graph(nodes)
 
 
-def _mixes_channels(layer: Primitive, shape: Shape) -> bool:
-    """Whether the second axis of a layer's weight runs over the first axis of such samples."""
-    return starts_integers(layer) and (isinstance(layer, rt.Convolution) or len(shape) == 1)
+def _can_rescale(layer: Primitive, shape: Shape, shared: set[int]) -> bool:
+    """Whether a layer's weight is its own, and has the channels of such samples on axis 1."""
+    mixes = starts_integers(layer) and (isinstance(layer, rt.Convolution) or len(shape) == 1)
+    return mixes and not has_any(layer, shared)
 
 
 def _keeps_gain(step: Primitive) -> bool:

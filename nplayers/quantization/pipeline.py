@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from nplayers.datasets.tables.frames import frame_rows, is_frame
 from nplayers.runtime import Graph, Node
 from nplayers.runtime.primitive import as_floats
 from nplayers.runtime.quantized import is_quantized, weight_names
+from nplayers.runtime.sharing import Pool, is_weight
 
 from . import calibration
 from .lowering import starts_integers, to_integers
@@ -43,6 +45,8 @@ _WIDEST_MARGIN = 8.0
 _CERTAIN = 1e-6
 # The samples on which layers are ranked by their loss. That takes two passes for each layer.
 _RANKED_ON = 32
+# In integers, each use of a weight has scales of its own. Many of those would outgrow the weight.
+_MOST_INTEGER_USES = 4
 
 
 def quantize(program: Program, samples: Any) -> Program:
@@ -141,27 +145,31 @@ class _Choices:
             self.grids |= calibration.pixel_grids(graph, shape)
         shapes = graph.shapes(shape)
         self.layers: dict[int, dict[str, rt.Primitive]] = {}
-        for made, (layer, inputs) in enumerate(graph.nodes, 1):
-            if starts_integers(layer):
-                rounded = calibration.rounded(layer, seen[inputs[0]].mean)
-                self.layers[made] = {INTEGER: rounded, WEIGHTS: rounded}
-            elif not isinstance(layer, rt.Join) and _forms_in(Graph.of([layer]), shapes[inputs[0]]):
-                self.layers[made] = {WEIGHTS: layer}
+        # The uses of one weight take one form. The first stands for them all.
+        self.uses = _uses(graph)
+        for first, uses in self.uses.items():
+            steps = [graph.nodes[made - 1].primitive for made in uses]
+            layer, (source, *_) = graph.nodes[first - 1]
+            if len(uses) <= _MOST_INTEGER_USES and all(map(starts_integers, steps)):
+                for made, step in zip(uses, steps, strict=True):
+                    rounded = calibration.rounded(step, seen[graph.nodes[made - 1].inputs[0]].mean)
+                    self.layers[made] = {INTEGER: rounded, WEIGHTS: rounded}
+            elif not isinstance(layer, rt.Join) and _forms_in(Graph.of([layer]), shapes[source]):
+                self.layers |= {made: {WEIGHTS: s} for made, s in zip(uses, steps, strict=True)}
 
     def build(self, forms: Mapping[int, str]) -> Graph:
-        """The graph with these forms, by the value that a layer makes. The others are float."""
-        nodes = list(self.graph.nodes)
+        """The graph with these forms, by a layer's first value. The others are float."""
+        nodes, pool = list(self.graph.nodes), Pool()
+        forms = {made: form for first, form in forms.items() for made in self.uses[first]}
         for made, form in forms.items():
             layer = self.layers[made][form]
             nodes[made - 1] = Node(layer, nodes[made - 1].inputs)
         in_float = [made for made in self.layers if forms.get(made) != INTEGER]
         graph = to_integers(Graph(nodes), self.shape, self.grids, in_float=in_float)
         small = {id(nodes[made - 1].primitive) for made in forms}
+        shrunk = functools.cache(lambda layer: pool.primitive(calibration.with_int8_weights(layer)))
         return Graph(
-            [
-                Node(calibration.with_int8_weights(layer) if id(layer) in small else layer, inputs)
-                for layer, inputs in graph.nodes
-            ]
+            [Node(shrunk(p) if id(p) in small else p, inputs) for p, inputs in graph.nodes]
         )
 
 
@@ -227,7 +235,7 @@ class _Judge:
 
 def _search(choices: _Choices, judge: _Judge) -> tuple[dict[int, str], Graph, float]:
     """The smallest forms that lose little, with their graph and its loss."""
-    options = [(made, form) for made, forms in choices.layers.items() for form in forms]
+    options = [(made, form) for made in choices.uses for form in choices.layers.get(made, ())]
     ranked = False
     while True:
         forms = {made: form for form in (WEIGHTS, INTEGER) for made, f in options if f == form}
@@ -238,6 +246,16 @@ def _search(choices: _Choices, judge: _Judge) -> tuple[dict[int, str], Graph, fl
             options.sort(key=lambda option: judge.damage(choices.build(dict([option]))))
             ranked = True
         options.pop()
+
+
+def _uses(graph: Graph) -> dict[int, list[int]]:
+    """The values of a flat graph, with those that one weight makes together, by the first."""
+    groups, pool = collections.defaultdict[int, list[int]](list), Pool()
+    for made, (step, _) in enumerate(graph.nodes, 1):
+        layers = (each for each in (step, *step.inner()) if weight_names(type(each)))
+        weight = next((pool.array(each.arrays()[0]) for each in layers), None)
+        groups[id(weight) if weight is not None and is_weight(weight) else -made].append(made)
+    return {uses[0]: uses for uses in groups.values()}
 
 
 def _in_pairs(graph: Graph) -> Graph:

@@ -3,8 +3,9 @@
 from .activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from .affine import Affine, Constant, Dense, ScaleShift
 from .convolution import AveragePool, Convolution, MaxPool, TensorConvolution, TransposedConvolution
+from .embedding import Embedding
 from .graph import Graph, Node, Skip
-from .joins import Add, Concat, Multiply, Where
+from .joins import Add, Concat, MatMul, Multiply, Where
 from .primitive import Join, Primitive, ShapeError
 from .quantized import (
     Dequantize,
@@ -37,6 +38,7 @@ __all__ = [
     "Dense",
     "Dequantize",
     "Elementwise",
+    "Embedding",
     "Graph",
     "Int8Weights",
     "IntegerAdd",
@@ -47,6 +49,7 @@ __all__ = [
     "Join",
     "LogMel",
     "Lookup",
+    "MatMul",
     "MaxPool",
     "Multiply",
     "Node",

@@ -61,6 +61,26 @@ class Multiply(Join):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class MatMul(Join):
+    """The matrix product of two inputs of one rank, over their last two axes. Others broadcast."""
+
+    kind, version = "matmul", 3
+    arity: ClassVar[int | None] = 2
+
+    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
+        (other,) = others
+        if len(shape) < 2 or len(shape) != len(other) or shape[-1] != other[-2]:
+            raise ValueError(f"matmul cannot combine samples of shapes {shape}, {other}")
+        return (*broadcast(self.kind, shape[:-2], other[:-2]), shape[-2], other[-1])
+
+    def run(self, x: Array, *others: Array) -> Array:
+        return x @ others[0]
+
+    def multiply_adds(self, shape: Shape, *others: Shape) -> int:
+        return math.prod(self.output_shape(shape, *others)) * shape[-1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Where(Join):
     """The second input where the first is not 0, and the third elsewhere. They broadcast."""
 

@@ -29,6 +29,7 @@ from .convolution import (
     image_axes,
     window_workspace,
 )
+from .embedding import Embedding
 from .graph import Graph
 from .joins import Concat
 from .primitive import (
@@ -416,9 +417,10 @@ class Int8Weights(Primitive):
                 raise ValueError("the scales of int8 weights must be positive and finite")
         rows = zip(self.integers.items(), self.scales, strict=True)
         rounded = {name: scaled_rows(integers, scale) for (name, integers), scale in rows}
-        self._set(layer=dataclasses.replace(self.layer, **rounded))
+        if not all(_is_same(getattr(self.layer, name), new) for name, new in rounded.items()):
+            self._set(layer=dataclasses.replace(self.layer, **rounded))
 
-    @cached
+    @property
     def integers(self) -> dict[str, Array]:
         """The int8 weights, by their names in the layer."""
         rows = zip(weight_names(type(self.layer)), self.scales, strict=True)
@@ -456,7 +458,9 @@ class Int8Weights(Primitive):
 
 def weight_names(kind: type[Primitive]) -> tuple[str, ...]:
     """The fields of a float primitive that `Int8Weights` stores as int8."""
-    if issubclass(kind, Dense | Convolution | TransposedConvolution | TensorConvolution):
+    if issubclass(
+        kind, Dense | Convolution | TransposedConvolution | TensorConvolution | Embedding
+    ):
         return ("weight",)
     if issubclass(kind, Recurrent):
         return "weight_ih", "weight_hh"
@@ -498,6 +502,11 @@ def integer_values(graph: Graph) -> list[bool]:
 def is_quantized(graph: Graph, shape: Shape) -> bool:
     """Whether a graph has any integer steps or int8 weights."""
     return any(isinstance(stage, Quantize | Int8Weights) for stage, _ in graph.walk(shape))
+
+
+def _is_same(old: Array, new: Array) -> bool:
+    """Whether a weight is rounded already, and so stays the array that other layers may share."""
+    return bool(old.dtype == new.dtype and np.array_equal(old, new))
 
 
 def _term(x: Array, multiplier: int) -> Array:

@@ -16,6 +16,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.runtime import Node, Primitive
 from nplayers.runtime.graph import splice
 from nplayers.runtime.primitive import Stages
+from nplayers.runtime.sharing import Pool
 
 
 def is_library(module_name: str) -> bool:
@@ -112,6 +113,7 @@ class Recording:
         batch: The size that the batch axis pretends to have.
         device: Where the model is.
         lowered: What modules' own `lower` gave, which the runs of one trace share.
+        pool: Likewise their primitives, so that a weight is one array however often it is used.
         origins: The line that made each node.
         calls: The outermost modules that were called, each with the shape of its input.
     """
@@ -119,13 +121,14 @@ class Recording:
     batch: int
     device: str
     lowered: dict[tuple[int, Shape], tuple[Any, Stages]]
+    pool: Pool
     nodes: list[Node] = dataclasses.field(default_factory=list)
     origins: list[Origin] = dataclasses.field(default_factory=list)
     calls: list[tuple[Any, Shape]] = dataclasses.field(default_factory=list)
 
     def chain(self, stages: Stages, value: int) -> int:
         """Apply `stages` to a value, and give the number of the result."""
-        value = splice(self.nodes, stages, value)
+        value = splice(self.nodes, list(map(self.pool.primitive, stages)), value)
         self._note_origin()
         return value
 
@@ -145,7 +148,8 @@ class Recording:
             except TraceError as error:
                 _noted(error)
                 raise
-            self.lowered[key] = module, stages  # Holding it keeps its id its own.
+            # Holding the module keeps its id its own.
+            self.lowered[key] = module, list(map(self.pool.primitive, stages))
         return self.lowered[key][1]
 
     def _note_origin(self) -> None:

@@ -23,6 +23,7 @@ from nplayers.runtime import (
     Dense,
     Elementwise,
     Join,
+    MatMul,
     Multiply,
     Primitive,
     Reduce,
@@ -147,7 +148,8 @@ class Symbol(Tensor):
         if kind.kind == "b":
             return self != 0
         if self.dtype.kind == "f" and kind not in (np.float32, np.float64):
-            raise refusal(f"rounds to {kind}, and a program holds only float32 or float64")
+            advice = ": an Embedding takes whole floats as they are" * (kind.kind == "i")
+            raise refusal(f"rounds to {kind}, and a program holds only float32 or float64{advice}")
         return self._at(self.value, self.sample_shape, dtype=kind)
 
     def __add__(self, other: Any) -> Tensor:
@@ -376,10 +378,14 @@ def _shape(operand: Any) -> Shape:
 
 
 def _product(a: Tensor, other: Any) -> Tensor:
-    """a @ other as a sum of products, for operands of which neither is one fixed matrix."""
+    """a @ other for operands of which neither is one fixed matrix."""
     b = other if isinstance(other, Symbol) else Tensor(_constant(other))
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul cannot combine shapes {a.shape} and {b.shape}")
+    symbols = [each for each in (a, b) if isinstance(each, Symbol)]
+    if min(a.ndim, b.ndim) > 1 and all(each.batch_axis < each.ndim - 2 for each in symbols):
+        return symbols[0].join(MatMul(), [a, b])
+    # Each sample has only a vector on one side, so all the products take little room.
     if b.ndim == 1:
         return (a * b).sum(-1)
     return (a.unsqueeze(-1) * (b if a.ndim == 1 else b.unsqueeze(-3))).sum(-2)

@@ -16,8 +16,10 @@ from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Shape, to_host
 from nplayers.autograd.parameter import generator
 from nplayers.runtime import Graph, Primitive
+from nplayers.runtime.embedding import as_indices
 from nplayers.runtime.graph import needed
 from nplayers.runtime.primitive import host_float64, is_array
+from nplayers.runtime.sharing import Pool
 
 from . import batch_size
 from .recording import Origin, Recording, TraceError, is_users, noting_refusals, refusal
@@ -168,17 +170,18 @@ def trace(
 ) -> Trace:
     """What `forward`, of the module called `name`, does to each sample of one shape."""
     lowered: dict[Any, Any] = {}
-    whole = Origin.of(forward, name)
+    whole, pool = Origin.of(forward, name), Pool()
 
     def run(batch: int) -> Trace:
-        recording = Recording(batch, device, lowered)
+        recording = Recording(batch, device, lowered, pool)
         with noting_refusals() as caught:
             y = forward(Symbol(recording, 0, shape, dtype))
         if caught:
             raise caught[0]
         if not isinstance(y, Symbol) or y.recording is not recording:
             kind = type(y).__name__
-            raise refusal(f"returns a {kind}, not one tensor computed from its input", whole)
+            reason = "not one tensor computed from its input: a model has one input and one output"
+            raise refusal(f"returns a {kind}, {reason}", whole)
         if y.batch_axis:
             raise refusal(f"returns the batch as axis {y.batch_axis}, not as the first", whole)
         origins = [recording.origins[place] for place in needed(recording.nodes, y.value)]
@@ -231,6 +234,8 @@ def _agree(first: Trace, second: Trace, shape: Shape) -> bool:
     """Whether two runs give the same numbers for random samples, in whatever shape."""
     x = np.random.default_rng(0).standard_normal((2, *shape))
     x[1] = np.abs(x[1])  # For a model that is only meant for positive inputs.
+    if (x := as_indices(x, first.graph)) is None:
+        return True
     with np.errstate(all="ignore"):
         a, b = (run.graph.map_arrays(host_float64).run(x).ravel() for run in (first, second))
     slack = _ROUNDING * np.abs(a[np.isfinite(a)]).max(initial=0)

@@ -95,7 +95,7 @@ GIVEN = {
     **{"in_features": 6, "out_features": 3, "num_groups": 2, "num_channels": 4, "hidden": 4},
     **{"normalized_shape": 6, "output_size": 2, "mean": 0.5, "std": 2.0, "function": "elu"},
     **{"contract": (2,), "produce": (2,), "unflattened_size": (2, 2), "dim": 1, "padding": 1},
-    **{"columns": 6, "input_size": 6, "hidden_size": 3},
+    **{"columns": 6, "input_size": 6, "hidden_size": 3, "num_embeddings": 5, "embedding_dim": 2},
 }
 OTHERS = {
     **{"algorithm": "toeplitz", "padding_mode": "reflect", "approximate": "tanh", "dim": -3},
@@ -147,6 +147,7 @@ def test_an_argument_that_is_set_later_acts_or_is_refused(name, argument, rng):
         value = (not old) if isinstance(old, bool) else old + (1 if type(old) is int else 0.25)
     layer = LIBRARY[name](**given).eval()
     before, x = layer.config(), rng.standard_normal((2, *sample_shape(name)), np.float32)
+    x = np.float32(x > 0) if name == "Embedding" else x
     try:
         setattr(layer, argument, value)
     except (AttributeError, TypeError, ValueError):

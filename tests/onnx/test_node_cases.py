@@ -16,8 +16,6 @@ from nplayers.onnx.operators.table import OPERATORS
 # Earlier releases lack cases for some of our operators.
 onnx = pytest.importorskip("onnx", minversion="1.20")
 
-ONLY_REFUSED = {"Equal"}  # Its cases are of integers and text.
-
 
 @pytest.fixture(scope="module")
 def cases():
@@ -48,6 +46,11 @@ def with_one_input(case, path, batch_of_one):
             graph.initializer[-1].name = entry.name
     x = inputs[live]
     x = onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
+    if getattr(x, "dtype", None) == np.dtype(bool) and x.size:  # A model takes numbers.
+        entry, x = graph.input[live], x.astype(np.float32)
+        graph.node.insert(0, onnx.helper.make_node("Cast", ["numbers"], [entry.name], to=9))
+        entry.CopyFrom(onnx.helper.make_tensor_value_info("numbers", 1, x.shape))
+        model.opset_import[0].version = max(model.opset_import[0].version, 7)
     if batch_of_one and isinstance(x, np.ndarray) and x.size:
         entry, shape = graph.input[live], np.array(x.shape, np.int64)
         graph.initializer.append(onnx.numpy_helper.from_array(shape, "own shape"))
@@ -76,6 +79,7 @@ def test_right_or_refused(name, cases, tmp_path):
                     expected = onnx.numpy_helper.to_array(expected)
                 half = 2 in (x.itemsize, expected.itemsize)
                 x = x if x.dtype.kind == "f" else x.astype(np.float32)
+                x = x[None] if x.ndim == 1 else x  # It has no batch axis.
                 for found in model(x).numpy(), nl.fold(model, model.input_shape)(x):
                     if not batch_of_one and expected.ndim > 1 and len(expected) == len(x):
                         assert found.shape == expected.shape, case.name
@@ -87,4 +91,4 @@ def test_right_or_refused(name, cases, tmp_path):
                         err_msg=case.name,
                     )
                 passed += 1
-    assert cases[name] and (passed or name in ONLY_REFUSED)
+    assert cases[name] and passed

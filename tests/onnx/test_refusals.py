@@ -8,15 +8,15 @@ import pytest
 
 from nplayers.artifact.hdf5 import Limits
 from nplayers.onnx import from_onnx, reading
-from nplayers.onnx.operators.table import OPERATORS
+from nplayers.onnx.operators.table import ML_OPERATORS, OPERATORS
 from nplayers.onnx.reading import CONSTANT_ONLY
 from tests.support.onnx_files import assert_imports, onnx, write
 
 
 def test_one_error_lists_every_operator(tmp_path):
-    body = "a = Sin(x)  b = com.example.Relu(a)  c = Floor(b)  d = Tan(c)  y = Sin(d)"
+    body = "a = Det(x)  b = com.example.Relu(a)  c = Floor(b)  d = Hardmax(c)  y = Det(d)"
     with pytest.raises(
-        ValueError, match=r"Floor \(but on constants\), Sin, Tan, com.example.Relu$"
+        ValueError, match=r"Det, Floor \(but on constants\), Hardmax, com.example.Relu$"
     ):
         from_onnx(write(tmp_path, "N,3", body))
 
@@ -29,6 +29,9 @@ def test_one_error_lists_every_operator(tmp_path):
         ('y = MaxPool<kernel_shape=[2], auto_pad="ODD">(x)', "auto_pad"),
         ("a, y = MaxPool<kernel_shape=[2]>(x)", "MaxPool.*first output"),
         ("i = Cast<to=7>(x)  y = Cast<to=1>(i)", "Cast"),
+        ("y = Cast<to=7>(x)", "Cast of floats"),
+        ("y = ArgMax<axis=1>(x)", "is a label.*--output x"),
+        ('y = Einsum<equation="abc,dbc->ad">(x, x)', "Einsum.*mixes samples"),
         ("y = Conv(x, x)", "Conv.*weight must be a constant"),
         ("y = Softmax<axis=0>(x)", "Softmax.*mixes samples"),
         ("y = ReduceMean(x)", "ReduceMean.*mixes samples"),
@@ -101,4 +104,8 @@ def test_external_data(tmp_path):
 def test_the_manual_lists_the_operators():
     page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| [A-Z][^|]* \| (`.*?) \|", page, re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {*OPERATORS, *CONSTANT_ONLY}
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {
+        *OPERATORS,
+        *ML_OPERATORS,
+        *CONSTANT_ONLY,
+    }

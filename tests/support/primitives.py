@@ -48,9 +48,17 @@ EXAMPLES = {
     "constant": (rt.Constant((3,), _CHANNELS), lambda x: np.tile(_CHANNELS, (len(x), 1))),
     "dense": (rt.Dense(_MATRIX), lambda x: x @ _MATRIX.T),
     "elementwise": (rt.Elementwise("tanh"), np.tanh),
+    "embedding": (
+        rt.Graph.of([rt.Elementwise("positive"), rt.Embedding(_MATRIX)]),
+        lambda x: _MATRIX[(x > 0) * 1],
+    ),
     "log_mel": (  # One band from 0 to 2 Hz, whose peak is the middle bin.
         rt.LogMel(4, 4, 1, 2, False, "reflect", 4, 1, 0, 2, False, "slaney", 0.5),
         lambda x: np.log(_powers(x)[..., 1:2, :] + 0.5),
+    ),
+    "matmul": (
+        rt.Graph([(rt.Transpose((0, 2, 1)), [0]), (rt.MatMul(), [0, 1])]),
+        lambda x: np.einsum("ncik,ncjk->ncij", x, x),
     ),
     "multiply": (_joined(rt.Multiply(), 0, 1), lambda x: x * x.clip(0)),
     "pad": (rt.Pad((0, 1, 0), (0, 0, 2)), lambda x: np.pad(x, [(0, 0), (0, 0), (1, 0), (0, 2)])),

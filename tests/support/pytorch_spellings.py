@@ -172,6 +172,11 @@ run(nn.Flatten(), im), run(nn.Flatten(2), vol), run(nn.Flatten(1, -2), im), run(
 run(nn.Unflatten(1, (2, 2)), im), run(nn.Unflatten(dim=-1, unflattened_size=[-1, 3]), im)
 run(nn.Dropout(0), x), run(nn.Dropout(p=1.0), x), nn.Dropout().eval()(x)
 run(nn.Dropout2d(0), im), run(nn.Dropout2d(p=1.0), s), F.dropout2d(im, 0.5, False), F.dropout2d(im, p=1.0)
+run(nn.Embedding(7, 2), labels), run(nn.Embedding(7, 3, -1), labels[None]), F.embedding(labels, t(4, 2), 0)
+! nn.Embedding(4, 2, max_norm=1.0)
+(n := nn.BatchNorm1d(4).cpu()).zero_grad(set_to_none=True), list(n.buffers()), [k for k, _ in n.named_buffers()]
+run(n := nn.Linear(4, 2), x)[0].sum().backward(), n.zero_grad(set_to_none=False), n.bias.grad * 1
+(x * y).sum().backward(), optim.SGD([x]).zero_grad(False), x.grad * 1, optim.SGD([y]).zero_grad(set_to_none=True), y.grad is None
 run(nn.Upsample(9), s), run(nn.Upsample(scale_factor=2), im), run(nn.Upsample((7, 9), None, "bilinear", True), im)
 run(nn.ReLU(), ties), run(nn.ReLU6(), ties * 6), run(nn.LeakyReLU(), ties), run(nn.LeakyReLU(0.2), x)
 run(nn.PReLU(), ties), run(nn.PReLU(4, 0.1), im), nn.PReLU(init=0.5).weight.data

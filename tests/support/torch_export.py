@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 
-def export(model, shape, path, dynamo, free, opset=None):
+def export(model, shape, path, dynamo, free, opset=None, dtype=None):
     if dynamo:
         pytest.importorskip("onnxscript")
     sizes = {"dynamic_shapes": [{0: "n"}]} if dynamo else {"dynamic_axes": {"x": {0: "n"}}}
@@ -15,7 +15,7 @@ def export(model, shape, path, dynamo, free, opset=None):
         warnings.simplefilter("ignore")
         torch.onnx.export(
             model.eval(),
-            (torch.zeros(2 if free else 1, *shape),),
+            (torch.zeros(2 if free else 1, *shape, dtype=dtype),),
             path,
             input_names=["x"],
             dynamo=dynamo,

@@ -22,6 +22,7 @@ from nplayers.runtime import (
 )
 from nplayers.runtime.graph import chain, cut
 from nplayers.runtime.primitive import Stages
+from nplayers.runtime.sharing import has_any, shared_weights
 
 from .. import cost
 from ..cost import Target
@@ -48,24 +49,34 @@ def collapse(
     One matrix can stand only for what lies between two values that are live alone, so this looks
     at the graph's stages.
     """
-    return Graph.of(_collapse_stages(cut(graph, shape), shape, target, forced, fired))
+    stages, shared = cut(graph, shape), shared_weights(graph)
+    return Graph.of(_collapse_stages(stages, shape, target, forced, fired, shared))
 
 
 def _collapse_stages(
-    stages: Stages, shape: Shape, target: Target, forced: bool, fired: Counter[str]
+    stages: Stages,
+    shape: Shape,
+    target: Target,
+    forced: bool,
+    fired: Counter[str],
+    shared: set[int],
 ) -> list[Primitive]:
-    inside = functools.partial(_collapse_stages, target=target, forced=forced, fired=fired)
+    inside = functools.partial(
+        _collapse_stages, target=target, forced=forced, fired=fired, shared=shared
+    )
     done: list[Primitive] = []
     shapes, place = chain(stages).shapes(shape), 0
     exact = _must_stay(stages, shape)
+    # A matrix would hold a shared weight once more for each use.
+    alone = [not has_any(stage, shared) for stage in stages]
 
     def run_from(start: int) -> Stages:
         """The linear stages from there on that one matrix can stand for."""
         stop = start
-        while stop < len(stages) and stages[stop].linear and not exact[stop]:
+        while stop < len(stages) and stages[stop].linear and alone[stop] and not exact[stop]:
             stop += 1
         # A layer's large bias is safe as the last step.
-        stop += stop < len(stages) and isinstance(stages[stop], Dense | Convolution)
+        stop += stop < len(stages) and alone[stop] and isinstance(stages[stop], Dense | Convolution)
         return _narrowing(stages[start:stop], shapes[start])
 
     while place < len(stages):
@@ -73,7 +84,7 @@ def _collapse_stages(
         if stage.linear:
             taken = run_from(place) or [stage]
             may = not exact[place] or isinstance(stage, Dense | Convolution)
-            if may and _multiplies_out(taken, before, target):
+            if may and alone[place] and _multiplies_out(taken, before, target):
                 fired["linear runs into one matrix"] += 1
                 done += _as_dense(taken, before, target)
             else:
@@ -81,7 +92,12 @@ def _collapse_stages(
         elif isinstance(stage, Block):
             head = run_from(place + 1)
             option = Collapse(stage, head, before, target)
-            if _collapses(option, forced) and _collapses(option := option.accurate(), forced):
+            may = forced or alone[place]
+            if (
+                may
+                and _collapses(option, forced)
+                and _collapses(option := option.accurate(), forced)
+            ):
                 how = "collapsed" if option.front is None else "split and collapsed"
                 fired[f"blocks {how}"] += 1
                 taken = [stage, *head]

@@ -15,6 +15,8 @@ import numpy as np
 from nplayers import runtime as rt
 from nplayers.artifact.precision import outputs, relative_errors
 from nplayers.autograd.backend import Array, Shape
+from nplayers.runtime.embedding import as_indices
+from nplayers.runtime.sharing import has_any, shared_weights
 
 # The part of the tolerance that one channel may use. More would drop channels that are less dead.
 _ONE_CHANNEL = 1e-2
@@ -63,7 +65,10 @@ def _paths(graph: rt.Graph, shapes: Sequence[Shape]) -> Iterator[list[int]]:
     """The places of each chain from one layer to the next in which the channels stay apart."""
     readers = Counter(value for node in graph.nodes for value in node.inputs)
     begun: dict[int, list[int]] = {}  # By their last value.
+    shared = shared_weights(graph)
     for place, (step, (source, *_)) in enumerate(graph.nodes):
+        if has_any(step, shared):  # Each use would keep other channels.
+            continue
         path = begun.pop(source, None) if readers[source] == 1 else None
         if _mixes(step) and (isinstance(step, rt.Convolution) or len(shapes[source]) == 1):
             if path:
@@ -174,7 +179,8 @@ def _agree(graph: rt.Graph, original: rt.Graph, shape: Shape, tolerance: float) 
     rng = np.random.default_rng(0)
     for size in _PROBE_SIZES:
         noise = size * rng.standard_normal(shape)
-        x = np.stack([noise, np.abs(noise), -np.abs(noise)])
+        if (x := as_indices(np.stack([noise, np.abs(noise), -np.abs(noise)]), original)) is None:
+            return False
         found, expected = outputs(graph, x), outputs(original, x)
         if any(relative_errors(found[[n]], expected[[n]])[0] > tolerance for n in range(len(x))):
             return False

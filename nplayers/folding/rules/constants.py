@@ -18,7 +18,7 @@ from ..rewriting import Value, apply
 
 def join_constants(value: Value) -> Value | None:
     """Two scales and shifts as one, unless their arrays would multiply out."""
-    last = value.primitive
+    last = value.changeable
     if not isinstance(last, ScaleShift | Affine):
         return None
     first, rank = value.source.absorbable, len(value.shape)
@@ -48,9 +48,12 @@ def by_channel(value: Value) -> Value | None:
 def into_earlier_weights(value: Value) -> Value | None:
     """A scale and a shift of a layer's outputs."""
     last, merged = value.primitive, None
-    if not isinstance(last, ScaleShift | Affine) or (first := value.source.absorbable) is None:
+    first = value.source.primitive if value.source.followed_alike else value.source.absorbable
+    if not isinstance(last, ScaleShift | Affine) or first is None:
         return None
-    if _cancels(first, last, value):
+    # One scale into another would copy a shared one, as joining them would.
+    is_copy = value.shared and isinstance(first, ScaleShift) and not value.source.followed_alike
+    if is_copy or _cancels(first, last, value):
         return None
     if isinstance(last, ScaleShift):
         merged = first.scaled(last.scale, _bias(last), value.source.source.shape)
@@ -61,7 +64,7 @@ def into_earlier_weights(value: Value) -> Value | None:
 
 def into_later_weights(value: Value) -> Value | None:
     """A scale and a shift of a layer's inputs, unless the layer pads them with unshifted zeros."""
-    layer = value.primitive
+    layer = value.changeable
     if not isinstance(layer, Convolution | Dense):
         return None
     first, shape = value.source.absorbable, value.source.shape

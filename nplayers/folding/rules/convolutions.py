@@ -172,7 +172,7 @@ def merge_branches(value: Value) -> Value | None:
 
 def merge_stack(value: Value) -> Value | None:
     """A convolution of a convolution, or a dense layer of a dense layer."""
-    if not isinstance(last := value.primitive, Convolution | Dense):
+    if not isinstance(last := value.changeable, Convolution | Dense):
         return None
     if not isinstance(first := value.source.absorbable, type(last)):
         return None

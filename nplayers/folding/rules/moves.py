@@ -68,7 +68,7 @@ def join_transposes(value: Value) -> Value | None:
 def delay_transpose(value: Value) -> Value | None:
     """A step on transposed inputs, as a step on the inputs themselves and then the transpose."""
     orders = [each.primitive.axes for each in value.inputs if isinstance(each.primitive, Transpose)]
-    if not orders or value.primitive is None:
+    if not orders or value.primitive is None or value.shared:
         return None
     axes, inverse = orders[0], inverted(orders[0])
     undone = [
@@ -89,7 +89,7 @@ def delay_transpose(value: Value) -> Value | None:
 
 def transpose_into_dense(value: Value) -> Value | None:
     """A transpose before a flattening and a dense layer, as another order of its columns."""
-    if not isinstance(dense := value.primitive, Dense) or len(value.shape) > 1:
+    if not isinstance(dense := value.changeable, Dense) or len(value.shape) > 1:
         return None
     if not isinstance(flatten := value.source.absorbable, Reshape):
         return None

@@ -109,6 +109,7 @@ typedef struct {
     int pixels, pairs, narrow;
     isize steps, unrolled, outputs, pitch;
     ending end;
+    int apart; /* The constants lie in an array of their own, so that layers can share weights. */
 } tiling;
 
 INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const twin *w, const twin *x,
@@ -139,7 +140,7 @@ INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const twin *w, const
 
 /* All the outputs of one group, for the windows at `windows`. Gives the next group's weights. */
 INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *windows,
-                                    const uint8_t *addend, uint8_t *out)
+                                    const uint8_t *addend, uint8_t *out, const twin *ends)
 {
     const isize rounds = t->steps / t->unrolled, rest = t->steps % t->unrolled;
     const int width = 2 * t->pairs, constants = 2 + t->end.adds;
@@ -166,11 +167,14 @@ INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *
         }
         out = next;
         if (t->end.adds) addend = next_addend, next_addend = addend + width;
+        const twin *const c = t->apart ? ends : w;
+        if (t->apart) ends += width * constants;
+        const int passed = t->apart ? 0 : width * constants;
         WHOLLY for (int o = 0; o < width; o++) {
-            if (o && t->outputs % width == o && out + o == last) return w + width * constants;
-            const int32_t multiplier = (int32_t)fetch(w + o * constants);
-            const int32_t offset = (int32_t)fetch(w + o * constants + 1);
-            const int32_t factor = t->end.adds ? (int32_t)fetch(w + o * constants + 2) : 0;
+            if (o && t->outputs % width == o && out + o == last) return w + passed;
+            const int32_t multiplier = (int32_t)fetch(c + o * constants);
+            const int32_t offset = (int32_t)fetch(c + o * constants + 1);
+            const int32_t factor = t->end.adds ? (int32_t)fetch(c + o * constants + 2) : 0;
             WHOLLY for (int p = 0; p < t->pixels; p++) {
                 const uint32_t *const sum = sums[p + o / 2];
                 const uint32_t shifted = o % 2 ? sum[1] - sum[0] : sum[0] << 8;
@@ -179,18 +183,20 @@ INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *
                 out[p * t->pitch + o] = ended(&t->end, value, factor, addend, p * t->pitch + o);
             }
         }
-        w += width * constants, next = out += width;
+        w += passed, next = out += width;
         OPAQUE(w);
     } while (out != last);
     return w;
 }
 
-typedef const twin *multiplying(const twin *, const twin *, const uint8_t *, uint8_t *);
+typedef const twin *multiplying(const twin *, const twin *, const uint8_t *, uint8_t *,
+                                const twin *);
 
 #define MULTIPLY_WINDOWS(name, constants) \
-    KERNEL const twin *name(const twin *w, const twin *x, const uint8_t *addend, uint8_t *out) \
+    KERNEL const twin *name(const twin *w, const twin *x, const uint8_t *addend, uint8_t *out, \
+                            const twin *ends) \
     { \
-        return multiply_windows(constants, w, x, addend, out); \
+        return multiply_windows(constants, w, x, addend, out, ends); \
     }
 
 /* Bytes as twins that lie `pitch` apart. Of each four, the first goes with the third. */
@@ -268,11 +274,13 @@ typedef struct {
     multiplying *multiply;
     isize pixels, tile, groups, depth, outputs, twins;
     int zero;
+    isize ends; /* The words of one group's constants, if they lie apart. */
 } tiled_layer;
 
 /* `scratch` holds a tile's windows, then a tile of outputs if the last is not whole, then a run. */
 KERNEL void convolve_tiles(const tiled_layer *layer, const uint8_t *image, const uint32_t *weights,
-                           const uint8_t *addend, uint8_t *out, uint32_t *scratch)
+                           const uint32_t *ends, const uint8_t *addend, uint8_t *out,
+                           uint32_t *scratch)
 {
     const tiled_layer l = *layer;
     const isize pitch = l.groups * l.outputs;
@@ -286,7 +294,8 @@ KERNEL void convolve_tiles(const tiled_layer *layer, const uint8_t *image, const
         const twin *w = weights;
         for (isize group = 0; group < l.groups; group++) {
             l.gather(image + group * l.depth, pixel, count, l.zero, scratch, edge);
-            w = l.multiply(w, scratch, added + group * l.outputs, target + group * l.outputs);
+            w = l.multiply(w, scratch, added + group * l.outputs, target + group * l.outputs,
+                           ends ? ends + group * l.ends : w);
         }
         if (count < l.tile) copy_run(out + pixel * pitch, spare, count * pitch);
     }

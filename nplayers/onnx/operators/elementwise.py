@@ -21,7 +21,7 @@ from nplayers.layers.shaping import where
 from ..builder import Builder, Computed, Operand
 
 Converter = Callable[..., Computed | list[Computed]]
-_FLOAT, _FLOAT16, _DOUBLE, _BFLOAT16 = 1, 10, 11, 16
+_FLOAT, _BOOL, _FLOAT16, _DOUBLE, _BFLOAT16 = 1, 9, 10, 11, 16
 
 
 def unary(function: Callable[[Tensor], Tensor]) -> Converter:
@@ -145,6 +145,8 @@ def cast(
     b: Builder, x: Computed, /, *, to: int, saturate: int = 1, round_mode: str = "up"
 ) -> Computed:
     """x itself, since all floats are computed in one type. The options concern only float8."""
+    if to == _BOOL:
+        return b.broadcast(functools.partial(_truth, operator.ne), x, np.array(0))
     if to not in (_FLOAT, _FLOAT16, _DOUBLE, _BFLOAT16):
         raise ValueError(
             "only a constant can be cast to a type other than a float of 16 to 64 bits"
@@ -166,6 +168,11 @@ def dropout(
     if training_mode:
         raise ValueError("its training_mode is set: export the model in evaluation mode")
     return b.broadcast(b.layer(Dropout(0.5 if ratio is None else np.asarray(ratio).item())), x)
+
+
+def negation(x: Tensor) -> Tensor:
+    """The opposite of truth values."""
+    return 1 - x
 
 
 def softsign(x: Tensor) -> Tensor:

@@ -22,6 +22,10 @@ _KEEP_INTEGERS = frozenset(
     Split Gather GatherND Expand Tile Pad MaxPool Clip Relu Max Min ReduceMax ReduceMin
     """.split()  # noqa: SIM905
 )
+_EXACT = {np.int32: ("Add", "Sub"), np.int64: ("Add", "Sub", "Mul", "Neg", "Abs", "ReduceSum")}
+_TRUTHS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "And", "Or")
+TRUNCATED = "truncated"
+"""The type of floats that a file casts to integers. Only an embedding can take them as they are."""
 _READ_INTEGERS = ("Cast", "CastLike", "Shape", "Size", "DequantizeLinear")
 
 _UINT8, _INT8 = 2, 3
@@ -35,6 +39,17 @@ def whole_type(name: str, inputs: Sequence[Any], types: Sequence[Any], attribute
 
     It refuses to do to whole numbers what may wrap or truncate in their own type.
     """
+    if name == "Gather" and not isinstance(inputs[0], Computed):
+        return np.int64 if inputs[0].dtype.kind in "iu" else None
+    if TRUNCATED in types:
+        if name not in _KEEP_INTEGERS:
+            raise ValueError("it reads a Cast of floats to integers, which only Gather can look up")
+        return TRUNCATED
+    if name in _TRUTHS:
+        return np.bool_
+    if name == "Where":
+        is_whole = any(getattr(each, "dtype", None) in (np.int32, np.int64) for each in inputs[1:])
+        return next(filter(None, types[1:]), np.int64 if is_whole else None)
     kind = next((each for each in types if each is not None), None)
     if name == "QuantizeLinear":
         return _zero_point([*inputs, None][2], attributes.get("output_dtype", 0)).dtype.type
@@ -44,7 +59,7 @@ def whole_type(name: str, inputs: Sequence[Any], types: Sequence[Any], attribute
         return np.int32
     if kind is None or name in _READ_INTEGERS:
         return None
-    if name in _KEEP_INTEGERS or (kind is np.int32 and name in ("Add", "Sub")):
+    if name in _KEEP_INTEGERS or name in _EXACT.get(kind, ()):
         return kind
     raise ValueError("it is not supported on whole numbers that depend on the input")
 

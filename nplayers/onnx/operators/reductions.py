@@ -3,11 +3,12 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nplayers import functional as F
-from nplayers.autograd import Tensor
+from nplayers.autograd import Tensor, einsum
 from nplayers.autograd.backend import Array
 from nplayers.layers import BatchNorm, GroupNorm, LayerNorm, Linear
 
@@ -147,8 +148,40 @@ def matmul(b: Builder, x: Operand, y: Operand, /) -> Computed:
         raise ValueError(MIXES_SAMPLES)
     if x.shape[-1] != y.shape[-2]:
         raise ValueError(f"it cannot multiply the shapes {x.shape} and {y.shape}")
-    rows, columns = x.reshape((*x.shape, 1)), y.reshape((*y.shape[:-2], 1, *y.shape[-2:]))
-    return reduce(b, b.broadcast(operator.mul, rows, columns), "sum", [-2], keepdims=False)
+    rank = max(x.ndim, y.ndim)
+    if b.batch > 1 and any(isinstance(each, Computed) and each.ndim < rank for each in (x, y)):
+        raise ValueError(MIXES_SAMPLES)
+    x, y = (b.of_one_sample(each, rank) for each in (x, y))
+    shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+    skipped = int(rank > 2 and shape[0] == 1)
+
+    def operand(each: Operand) -> Any:
+        held = ((1,) * (rank - each.ndim) + each.shape)[skipped:]
+        return b.hold(each, held) if isinstance(each, Computed) else b.parameter(each.reshape(held))
+
+    return b.apply(operator.matmul, operand(x), operand(y)).reshape(shape)
+
+
+def contraction(b: Builder, /, *operands: Operand, equation: str) -> Computed:
+    """NumPy's `einsum`. Our own batch axis gets a letter that the equation lacks."""
+    from opt_einsum import get_symbol
+    from opt_einsum.parser import parse_einsum_input
+
+    shaped = [np.broadcast_to(0.0, each.shape) for each in operands]
+    joined, result, _ = parse_einsum_input([equation.replace(" ", ""), *shaped])
+    own = next(s for s in map(get_symbol, range(len(joined) + 1)) if s not in joined)
+    terms, arguments = list[str](), list[Any]()
+    for term, each in zip(joined.split(","), operands, strict=True):
+        if len(set(term)) < len(term):
+            raise ValueError(f"its equation {equation!r} takes a diagonal, which is not supported")
+        is_computed = isinstance(each, Computed)
+        keeps_batch = term[:1] == result[:1] != "" if is_computed else result[:1] not in [*term]
+        if b.batch > 1 and not keeps_batch:
+            raise ValueError(MIXES_SAMPLES)
+        terms.append(own * is_computed + term)
+        arguments.append(b.hold(each, each.shape) if is_computed else b.parameter(each))
+    y = b.apply(functools.partial(einsum, f"{','.join(terms)}->{own}{result}"), *arguments)
+    return y.reshape(y.held)
 
 
 def _dense(b: Builder, x: Computed, weight: Array, bias: Array = None) -> Computed:
@@ -211,8 +244,12 @@ def layer_norm(
     """A `LayerNorm` over the axes from `axis` on. `stash_type` only asks for enough precision."""
     (axis,) = b.axes([axis], x.ndim)
     x, _ = b.along(x, range(axis, x.ndim))
-    shape = x.shape[axis:]
-    lead = (1,) * axis
+    shape, lead = x.shape[axis:], (1,) * axis
+    given = [each for each in (scale, bias) if each is not None]
+    if np.broadcast_shapes(lead + shape, *(each.shape for each in given)) != lead + shape:
+        # They also differ along the axes that are not normalized.
+        y = b.broadcast(operator.mul, b.apply(b.layer(LayerNorm(shape, epsilon, False)), x), scale)
+        return y if bias is None else b.broadcast(operator.add, y, bias)
     scale, bias = (
         np.broadcast_to(0 if each is None else each, lead + shape).reshape(shape)
         for each in (scale, bias)

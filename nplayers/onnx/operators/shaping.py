@@ -11,6 +11,7 @@ import numpy as np
 from nplayers import functional as F
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
+from nplayers.layers.embedding import Embedding
 from nplayers.layers.shaping import cat
 
 from ..builder import MIXES_SAMPLES, PER_SAMPLE, Builder, Computed, Operand
@@ -131,9 +132,15 @@ def split(
     return [x] if len(split) == 1 else [take(b, x, axis, range(*each)) for each in bounds]
 
 
-def gather(b: Builder, x: Computed, indices: Array, /, *, axis: int = 0) -> Computed:
-    """The places along an axis that a constant names."""
+def gather(b: Builder, x: Operand, indices: Operand, /, *, axis: int = 0) -> Computed:
+    """The places along an axis that a constant names; or an `Embedding`, of a constant's rows."""
     (axis,) = b.axes([axis], x.ndim)
+    if isinstance(indices, Computed):
+        if isinstance(x, Computed) or axis:
+            raise ValueError("indices that depend on the input can pick only a constant's rows")
+        table = x.reshape(len(x), -1)
+        rows = b.apply(b.layer(Embedding(*table.shape), weight=table), b.along(indices)[0])
+        return rows.reshape((*indices.shape, *x.shape[1:]))
     places = range(b.file_shape(x)[axis])
     y = take(b, x, axis, [places[index] for index in indices.ravel()])
     return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

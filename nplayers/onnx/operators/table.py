@@ -1,12 +1,13 @@
 """The table of operators: for each of ONNX's names, what adds it to the model."""
 
 import operator
+from functools import partial
 from operator import methodcaller
 
 from nplayers import functional as F
 from nplayers.layers.shaping import maximum, minimum
 
-from . import elementwise, quantized, reductions, shaping, windows
+from . import elementwise, ml, quantized, reductions, shaping, windows
 from .elementwise import Converter, binary, comparison, unary, variadic
 from .reductions import global_pool, reduction, square
 
@@ -17,6 +18,7 @@ OPERATORS: dict[str, Converter] = {
     "ConvTranspose": windows.transposed_convolution,
     "Gemm": reductions.gemm,
     "MatMul": reductions.matmul,
+    "Einsum": reductions.contraction,
     # Pools
     "MaxPool": windows.max_pool,
     "AveragePool": windows.average_pool,
@@ -65,12 +67,17 @@ OPERATORS: dict[str, Converter] = {
     "Exp": unary(methodcaller("exp")),
     "Log": unary(_log),
     "Erf": unary(methodcaller("erf")),
+    "Sin": unary(partial(F.elementwise, function="sin")),
+    "Cos": unary(partial(F.elementwise, function="cos")),
     # Choices
     "Equal": comparison(operator.eq),
     "Greater": comparison(operator.gt),
     "GreaterOrEqual": comparison(operator.ge),
     "Less": comparison(operator.lt),
     "LessOrEqual": comparison(operator.le),
+    "Not": unary(elementwise.negation),
+    "And": binary(operator.mul),
+    "Or": binary(maximum),
     "Where": elementwise.choose,
     # Reductions
     "ReduceSum": reduction("sum"),
@@ -113,3 +120,12 @@ OPERATORS: dict[str, Converter] = {
     "Cast": elementwise.cast,
     "CastLike": elementwise.cast_like,
 }
+
+ML_OPERATORS: dict[str, Converter] = {
+    "Scaler": ml.scaler,
+    "Imputer": ml.imputer,
+    "Normalizer": ml.normalizer,
+    "Binarizer": ml.binarizer,
+    "ArrayFeatureExtractor": ml.feature_extractor,
+}
+"""The same for the domain `ai.onnx.ml`."""

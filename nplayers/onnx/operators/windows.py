@@ -330,6 +330,8 @@ def _places(transformation: str, old: Array, new: int, scale: Array) -> Array:
             return centers if new > 1 else outputs
         case "asymmetric":
             return outputs / scale
+        case "tf_half_pixel_for_nn":
+            return (outputs + 0.5) / scale
         case "align_corners":
             if not np.isclose(scale * old, new):
                 raise ValueError("ONNX's runtimes disagree on align_corners at a fractional size")
