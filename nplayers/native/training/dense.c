@@ -7,8 +7,8 @@
 /* A task packs this many rows of this many columns of b at a time, which stay in the cache. */
 #define BLOCK_DEPTH 256
 #define BLOCK_COLUMNS 128
-/* The multiply-adds that are worth a task. */
-#define TASK_PRODUCTS (1 << 17)
+/* With fewer multiply-adds, moving the matrices between cores costs more than sharing saves. */
+#define SHARED_PRODUCTS (1 << 21)
 
 typedef struct { isize matrix, row, column; } matrix_steps;
 
@@ -59,7 +59,7 @@ EXPORT void matmul(resources *call, const matmul_shape *shape, const float *a, c
     const matmul_shape s = *shape;
     matrices m = {s, a, b, NULL, s.height, BLOCK_COLUMNS, 1, out};
     const isize size = s.count * s.height * s.width;
-    const isize all = least(parts_of(size * s.depth, TASK_PRODUCTS), 8);
+    const isize all = size * s.depth < SHARED_PRODUCTS ? 1 : 8;
     const isize wanted = parts_of(all, s.count);
     while (m.columns > 2 * PANEL && parts_of(s.width, m.columns) < wanted) m.columns /= 2;
     const isize across = parts_of(s.width, m.columns);
