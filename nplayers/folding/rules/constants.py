@@ -48,12 +48,13 @@ def by_channel(value: Value) -> Value | None:
 def into_earlier_weights(value: Value) -> Value | None:
     """A scale and a shift of a layer's outputs."""
     last, merged = value.primitive, None
-    first = value.source.primitive if value.source.followed_alike else value.source.absorbable
-    if not isinstance(last, ScaleShift | Affine) or first is None:
+    if not isinstance(last, ScaleShift | Affine):
         return None
-    # One scale into another would copy a shared one, as joining them would.
-    is_copy = value.shared and isinstance(first, ScaleShift) and not value.source.followed_alike
-    if is_copy or _cancels(first, last, value):
+    is_alike = value.source.followed_alike
+    first = value.source.primitive if is_alike else value.source.absorbable
+    # Merged into another scale, a shared one would be copied for each use.
+    is_copy = value.shared and isinstance(first, ScaleShift) and not is_alike
+    if first is None or is_copy or _cancels(first, last, value):
         return None
     if isinstance(last, ScaleShift):
         merged = first.scaled(last.scale, _bias(last), value.source.source.shape)
