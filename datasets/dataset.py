@@ -16,6 +16,8 @@ _UNEQUAL_LENGTHS = (
 _CHUNK = 1 << 20
 # Floats with a shorter side than this are not taken for images.
 _MIN_PICTURE_SIDE = 8
+# A last axis up to this length holds a signal's channels, if the other is four times as long.
+_MAX_SENSORS = 12
 
 TASKS = ("classification", "multilabel", "regression")
 """What a data set's targets may be."""
@@ -47,13 +49,15 @@ def as_samples(inputs: ArrayLike) -> NDArray[Any]:
 
 
 def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
-    """Images and volumes as other libraries store them, with their channels on axis 1.
+    """Signals, images and volumes as other libraries store them, with their channels on axis 1.
 
-    They are (N, H, W, C) or (N, D, H, W, C), and if uint8 also (N, S, S).
+    They are (N, L, C), (N, H, W, C) or (N, D, H, W, C), and if uint8 also (N, S, S).
     """
     shape, is_uint8 = samples.shape, samples.dtype == np.uint8
     if is_uint8 and samples.ndim == 3 and shape[1] == shape[2]:
         return samples[:, None]
+    if samples.ndim == 3 and not is_uint8 and shape[2] <= min(_MAX_SENSORS, shape[1] // 4):
+        return np.moveaxis(samples, -1, 1)
     ends_in_colours = samples.ndim in (4, 5) and shape[-1] in (1, 3) and shape[1] not in (1, 3)
     if ends_in_colours and (is_uint8 or min(shape[1:-1]) >= _MIN_PICTURE_SIDE):
         return np.moveaxis(samples, -1, 1)

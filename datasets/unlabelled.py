@@ -162,11 +162,8 @@ def recording_samples(
     """
     shape, schema = tuple(model.input_shape), Schema.stored_in(model.preprocessing)
     audio, steps = Audio.stored_in(model.preprocessing), np.atleast_2d(array)
-    if (
-        not (audio or schema.window or schema.length)
-        or steps.ndim > 2
-        or array.dtype.kind not in "iuf"
-    ):
+    takes_recordings = audio or schema.window or schema.length
+    if not takes_recordings or steps.ndim > 2 or array.dtype.kind not in "iuf":
         return None
     steps = steps if len(steps) == shape[0] else steps.T
     if len(steps) != shape[0]:
@@ -175,6 +172,8 @@ def recording_samples(
         return _batched(
             _heard(source, array_blocks(steps[0], source), steps.size, audio), batch_size
         )
+    if array.shape == shape:
+        return None
     if not steps.size or np.isinf(steps).any():
         raise ValueError(f"{source} is empty, or holds infinity")
     log = Log(Path(source), steps.T.astype(np.float32), None, None, {})

@@ -127,19 +127,10 @@ def labelled_by_layout(
     top, paths, splits, _, division, notes = found = unlabelled(folder, split_by)
     homes = {home: name for each in folder.layout.values() for name, home in each.items()}
     owners = [next((p for p in Path(path).parents if p in homes), None) for path in paths]
-    if not folder.has_classes:
-        names = _labels_in_names([Path(path).stem for path in paths], is_optional)
-    elif all(home and _PERSON.fullmatch(home.name) for home in owners):
-        # The folders are people, and the classes come below them: subject1/walk.csv.
-        below = [
-            Path(x).relative_to(str(home)).parts[0] for x, home in zip(paths, owners, strict=True)
-        ]
-        names = _labels_in_names([Path(name).stem for name in below], is_optional)
-        names = (
-            names if names and len(set(names)) < len(set(zip(names, owners, strict=True))) else None
-        )
+    if folder.has_classes:
+        names = _labels_below_people(paths, owners, is_optional)
     else:
-        names = None
+        names = _labels_in_names([Path(path).stem for path in paths], is_optional)
     are_classes = folder.has_classes or not any(map(folder.media.is_wrapper, homes.values()))
     if homes and (labels or (are_classes and len(set(names or ())) < 2)):
         folder.check_classes(labels)
@@ -165,6 +156,17 @@ def labelled_by_layout(
     if division.groups is not None and not can_split(division.groups, targets.labels, targets.task):
         division, notes = Division(), notes[1:]
     return Labelled(top, paths, splits, targets, division, notes)
+
+
+def _labels_below_people(
+    paths: list[str], homes: list[Path | None], needs_id: bool
+) -> list[str] | None:
+    """The classes in paths such as subject1/walk.csv, if the people have some in common."""
+    if not all(home and _PERSON.fullmatch(home.name) for home in homes):
+        return None
+    below = (Path(path).relative_to(str(home)) for path, home in zip(paths, homes, strict=True))
+    names = _labels_in_names([Path(each.parts[0]).stem for each in below], needs_id)
+    return names if names and len(set(names)) < len(set(zip(names, homes, strict=True))) else None
 
 
 def _labels_in_names(stems: list[str], needs_id: bool) -> list[str] | None:

@@ -40,7 +40,7 @@ _SHIPPED = (
 )
 _SHIPPED_OF_TABLE = (
     *("columns", "categories", "targets", "task", "length", "window", "hop"),
-    *("decimal", "width", "units", "ranges", "smallest"),
+    *("decimal", "width", "units", "ranges", "smallest", "shortest", "interval", "sources"),
 )
 
 

@@ -170,8 +170,8 @@ class Program:
         """For each sample a `Prediction`, of names and probabilities; or a regression's value.
 
         `inputs` is a file or a folder, a PIL image, an image's bytes, a data frame, an array of one
-        sample or of several, or a list of these. Images and tables are prepared as they were in
-        training.
+        sample or of several, or a list of these. Images, tables and sounds are prepared as they
+        were in training. A model of windows answers for each one in a long recording.
         """
         return predicting.predict(self, inputs)
 

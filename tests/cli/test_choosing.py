@@ -139,7 +139,7 @@ def test_a_table_has_rows_or_windows(rng):
 
 
 def test_no_preset_is_guessed_for_arrays_whose_channels_may_be_last(run, rng):
-    np.savez("data.npz", x=rng.random((20, 128, 3)), y=np.arange(20) % 2)
+    np.savez("data.npz", x=rng.random((20, 128, 16)), y=np.arange(20) % 2)
     assert "--model" in run("train --data data.npz --max-steps 1", 1).err
 
 

@@ -129,3 +129,11 @@ def test_arrays_without_labels_are_all_normal_for_a_detector(name, tmp_path, rng
     np.save(tmp_path / "data.npy", x)
     data = load("npz", tmp_path / name, "all", task="anomaly")
     assert (data.classes, data.images.tolist()) == (["normal"], x.tolist())
+
+
+def test_signals_as_keras_keeps_them_get_their_channels_first(tmp_path, rng):
+    x = rng.random((10, 128, 3))
+    np.savez(tmp_path / "data.npz", x=x, y=np.arange(10) % 2)
+    with pytest.warns(UserWarning, match="has its channels last"):
+        data = load("npz", tmp_path / "data.npz", "all")
+    np.testing.assert_array_equal(data.images, x.transpose(0, 2, 1))
