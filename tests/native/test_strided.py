@@ -170,6 +170,12 @@ def test_batched_products(both, rng, first, second):
     assert both.calls["matmul"]
 
 
+def test_a_large_transposed_matrix(both, rng):
+    a, b = (rng.normal(size=shape).astype(np.float32) for shape in ((270, 1030), (270, 261)))
+    assert_alike(*both(lambda: [dense.matmul(a.T, b)]))
+    assert both.calls["matmul"]
+
+
 @pytest.mark.parametrize("sizes", [(1, 5, 3), (33, 20, 130), (4, 9000, 21), (300, 600, 70)])
 def test_a_dense_layer_adds_its_bias_once(both, rng, sizes):
     x, matrix, bias = (scattered(rng, shape) for shape in (sizes[:2], sizes[1:], sizes[2:]))

@@ -1,4 +1,4 @@
-"""Products in C: of matrices with a short side, and of samples with samples or with factors."""
+"""Products in C: of matrices, and of samples with samples or with factors."""
 
 import numpy as np
 
@@ -22,8 +22,7 @@ from .calling import (
     strided_pointer,
 )
 
-# Matrices whose sides are all longer than this are left to BLAS, which blocks for every cache.
-_SHORT_SIDE = 256
+# For a single row, packing a matrix of more numbers than this costs more than BLAS's product.
 _SMALL = 1 << 16
 
 
@@ -54,8 +53,7 @@ def _batched_matmul(a: Array, b: Array) -> Array:
 def _products(a: Array, b: Array, bias: Array | None) -> Array:
     """(count, height, depth) @ (count, depth, width) + bias."""
     (count, height, depth), width = a.shape, b.shape[2]
-    # Packing b does not pay for a single row, unless b is small.
-    require(min(height, depth, width) <= _SHORT_SIDE and (height > 1 or depth * width < _SMALL))
+    require(height > 1 or depth * width < _SMALL)
     arrays = strided_pointer(a, a.shape), strided_pointer(b, (count, depth, width))
     added = None if bias is None else pointer(contiguous(bias), (width,))
     out = empty((count, height, width), a)

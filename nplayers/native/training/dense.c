@@ -1,4 +1,4 @@
-/* Products of matrices with any steps. They beat BLAS where one side is short, as in a head. */
+/* Products of matrices with any steps. */
 
 #include "../copying.h"
 #include "../product.h"
@@ -7,6 +7,7 @@
 /* A task packs this many rows of this many columns of b at a time, which stay in the cache. */
 #define BLOCK_DEPTH 256
 #define BLOCK_COLUMNS 128
+#define BLOCK_ROWS 240
 /* With fewer multiply-adds, moving the matrices between cores costs more than sharing saves. */
 #define SHARED_PRODUCTS (1 << 21)
 
@@ -19,6 +20,7 @@ typedef struct {
     matmul_shape shape;
     const float *a, *b, *bias;
     isize rows, columns, shards; /* A task's share of an output, and how many share the depth. */
+    int packs_a;
     float *out;                  /* (shards, count, height, width) */
 } matrices;
 
@@ -47,6 +49,13 @@ static void matmul_task(const void *job, isize index, float *packed)
             copy_sheet((copy_axis){count, s.b.column, 1}, (copy_axis){depth, s.b.row, PANEL},
                        b + k * s.b.row + j * s.b.column, packed + j * depth);
         }
+        if (m->packs_a) {
+            const isize pitch = round_up(p.rows[0].count, 2 * PANEL) + PANEL;
+            float *columns = packed + BLOCK_DEPTH * BLOCK_COLUMNS;
+            copy_sheet((copy_axis){p.rows[0].count, 1, 1}, (copy_axis){depth, s.a.column, pitch},
+                       p.a, columns);
+            p.a = columns, p.depth[0].a = pitch;
+        }
         multiply(&p);
         p.last.addend = p.out, p.last.bias = NULL;
     }
@@ -57,17 +66,20 @@ EXPORT void matmul(resources *call, const matmul_shape *shape, const float *a, c
                    const float *bias, float *out)
 {
     const matmul_shape s = *shape;
-    matrices m = {s, a, b, NULL, s.height, BLOCK_COLUMNS, 1, out};
+    matrices m = {s, a, b, NULL, s.height, BLOCK_COLUMNS, 1, 0, out};
     const isize size = s.count * s.height * s.width;
     const isize all = size * s.depth < SHARED_PRODUCTS ? 1 : 8;
     const isize wanted = parts_of(all, s.count);
     while (m.columns > 2 * PANEL && parts_of(s.width, m.columns) < wanted) m.columns /= 2;
     const isize across = parts_of(s.width, m.columns);
     if (s.depth >= 8 * s.height) m.shards = least(parts_of(wanted, across), s.depth);
-    else m.rows = least(round_up(parts_of(s.height, parts_of(wanted, across)), 24), 240);
+    else m.rows = least(round_up(parts_of(s.height, parts_of(wanted, across)), 24), BLOCK_ROWS);
     if (m.shards > 1) m.out = reserve(call, m.shards * size);
     float *padded = reserve(call, s.width + PANEL);
-    if (!reserved(call, BLOCK_DEPTH * BLOCK_COLUMNS)) return;
+    /* The long columns of a transposed a would push each other from the cache. */
+    m.packs_a = s.a.row == 1 && s.a.column >= 1024 && m.columns > 2 * PANEL;
+    const isize room_for_a = m.packs_a ? BLOCK_DEPTH * (m.rows + 3 * PANEL) : 0;
+    if (!reserved(call, BLOCK_DEPTH * BLOCK_COLUMNS + room_for_a)) return;
     m.bias = padded_bias(padded, bias, s.width);
     if (all == 1) call->threads = 1;
     share(call, matmul_task, &m, s.count * m.shards * across * parts_of(s.height, m.rows));
