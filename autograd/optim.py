@@ -22,8 +22,8 @@ Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 State = Mapping[str, Any]
 
 # The averages of a weight without gradient (behind a dead ReLU) decay into denormal numbers and
-# stick there, which slows many CPUs severalfold. Flushing more often costs more than it saves.
-FLUSH_EVERY = 32
+# stick there, which slows many CPUs severalfold. C flushes them at each step, and NumPy this often.
+_FLUSH_EVERY = 32
 
 # Muon's factor of the learning rate for a matrix of so many rows and columns.
 _MUON_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
@@ -92,8 +92,9 @@ class Optimizer:
                 state["step"] += 1
                 new = self.update(weight, parameter.grad, state, options)
                 parameter.data = array_module(weight).asarray(new, dtype=weight.dtype)
-                if state["step"] % FLUSH_EVERY == 0 and device_of(weight) == "cpu":
-                    flush_denormals(state[name] for name in names)
+                if state["step"] % _FLUSH_EVERY == 0 and device_of(weight) == "cpu":
+                    for name in names:
+                        state[name] *= abs(state[name]) >= np.finfo(weight.dtype).tiny
 
     def ready_state(self, parameter: Tensor, names: Sequence[str]) -> dict[str, Any]:
         """A parameter's count of steps so far, and its buffers."""
@@ -391,12 +392,6 @@ def clip_grad_norm_(
     for (parameter, _), grad in zip(pairs, grads, strict=True):
         parameter.grad = grad
     return Tensor(as_type(norm, grads[0].dtype))
-
-
-def flush_denormals(buffers: Iterable[Array]) -> None:
-    """Make zeros of the numbers that are too small to be normal, in place."""
-    for buffer in buffers:
-        buffer *= abs(buffer) >= np.finfo(buffer.dtype).tiny
 
 
 def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:

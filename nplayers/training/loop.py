@@ -204,8 +204,7 @@ class Trainer:
         stream = self.sampling.epoch(step.train, epoch, self.group, self._resident, step.deferred)
         with closing(stream), closing(replayer):
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
-                shape = step.train.sample_shape if step.deferred else batch.inputs.shape[1:]
-                sides = self.resizing and self.resizing.sides(shape, epoch)
+                sides = self.resizing and self.resizing.sides(step.sample_shape(batch), epoch)
                 loss = replayer(step.feed(batch, index, sides))
                 unread.append(loss)
                 index += 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import RECORDER, Array
-from nplayers.autograd.optim import FLUSH_EVERY, KernelOptimizer, flush_denormals
+from nplayers.autograd.optim import KernelOptimizer
 from nplayers.autograd.updates import NUMBERS
 from nplayers.kernels.replay.placeholder import Placeholder, View
 from nplayers.kernels.replay.player import Player
@@ -74,6 +74,7 @@ class RecordedStep:
         self._current, self._recorder = current, Recorder()
         step, state = current()
         self._inputs, self._labels = np.array(feed.inputs), np.array(feed.labels)
+        self._input_bytes = self._inputs.reshape(-1).view(np.uint8).data
         self._index, self._share = np.zeros((), np.int64), np.zeros((), np.float32)
         real = [(tensor, tensor.data, tensor.grad) for tensor in state.values()]
         given = {name: self._given(name, tensor) for name, tensor in state.items()}
@@ -106,7 +107,8 @@ class RecordedStep:
 
     def load(self, feed: Feed) -> None:
         """Make ready for the next step, with no effect on the model or the optimizer."""
-        self._inputs[...], self._labels[...], self._index[...] = feed[:3]
+        self._input_bytes[:] = feed.inputs.tobytes()  # NumPy is slow to assign records.
+        self._labels[...], self._index[...] = feed.labels, feed.index
         if feed.share is not None:
             self._share[...] = feed.share
         self._update.load()
@@ -211,19 +213,21 @@ class _RecordedUpdate:
     def link(self) -> None:
         """Find the optimizer's state, which `load_state_dict` replaces."""
         self._states = [
-            (group, form[0], [self._optimizer.ready_state(each, form[0]) for each in members])
+            (group, [self._optimizer.ready_state(each, form[0]) for each in members])
             for group, form, members in self._groups
         ]
 
     def holds(self) -> bool:
         """A schedule may have turned the momentum off, say."""
-        form = self._optimizer.form
-        return all(form(group) == recorded for group, recorded, _ in self._groups)
+        for group, form, _ in self._groups:  # noqa: SIM110 (a generator costs a microsecond)
+            if self._optimizer.form(group) != form:
+                return False
+        return True
 
     def load(self) -> None:
         """Write the numbers of the next step."""
         numbers: list[float] = []
-        for group, _, states in self._states:
+        for group, states in self._states:
             last = None
             for state in states:
                 if state["step"] != last:
@@ -233,11 +237,9 @@ class _RecordedUpdate:
 
     def count(self) -> None:
         """What is left of `Optimizer.step`."""
-        for _, names, states in self._states:
+        for _, states in self._states:
             for state in states:
-                state["step"] = step = state["step"] + 1
-                if step % FLUSH_EVERY == 0:
-                    flush_denormals(state[name] for name in names)
+                state["step"] += 1
 
 
 def _buffer(optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str) -> Array:

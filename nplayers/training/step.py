@@ -54,6 +54,10 @@ class Step:
     deferred: bool
     reflect: bool
 
+    def sample_shape(self, batch: Batch) -> Shape:
+        """That of a batch's samples, which `augment` may have changed."""
+        return self.train.sample_shape if self.deferred else batch.inputs.shape[1:]
+
     def feed(self, batch: Batch, index: int, sides: Shape | None) -> Feed:
         """What the step numbered `index` needs of this rank's share of a batch."""
         mass, share = self.objective.mass(batch.labels), None

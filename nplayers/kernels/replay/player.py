@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import itertools
+import statistics
+import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,6 +23,11 @@ from .recorder import MOST_ARGUMENTS, Call, Callback, Recorder, Struct, real_arr
 _ALIGNMENT = 64
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _CALL_WORDS = 1 + MOST_ARGUMENTS
+
+# A step of less than this may be quicker on one thread, since cores are slow to pass data.
+_SHORT_SECONDS = 0.002
+# So it runs this often each way, once in so many steps. More trials choose better, and cost more.
+_TRIALS, _TRIED_EVERY = 12, 2048
 
 
 class Player:
@@ -43,7 +50,7 @@ class Player:
         self._given = [memory for memory in everything if memory.source is not None]
         self._constants, self._settings = recorder.constants, recorder.settings
         self.callbacks = [call.name for call in calls if isinstance(call, Callback)]
-        self._replay = library.replay
+        self._replay, self._threads = library.replay, _ThreadChoice()
         self._replay.restype = Size
         self._lay_out([call for call in calls if isinstance(call, Call)], library)
         # Each callback, and each stretch of the table between two.
@@ -65,6 +72,7 @@ class Player:
         self._arena = arena
         starts = np.array([*map(address_of, [self._words, arena, *arrays])], np.uintp)
         self._words[self._slots] = starts.view(np.intp)[self._owners] + self._offsets
+        self._threads.most = free_threads()
         self._steps = [self._step(part) for part in self._parts]
         self._watched = [(self.array(view), value) for view, value in self._settings]
 
@@ -90,12 +98,14 @@ class Player:
     def run(self) -> None:
         """Take the step."""
         before = _checksum(self._constants) if self._constants else None
+        start = time.perf_counter()
         if self.callbacks:
             with serial_blas:
                 for step in self._steps:
                     step()
         else:
             self._steps[0]()
+        self._threads.note(time.perf_counter() - start)
         if before is not None:
             constants, self._constants = self._constants, []
             if _checksum(constants) != before:
@@ -129,7 +139,7 @@ class Player:
 
     def _step(self, part: Callback | range) -> Callable[[], None]:
         if isinstance(part, range):
-            return _kernels(self._replay, self._words, part)
+            return self._kernels(part)
         given = [part.arguments, part.options]
         arrays = replaced(given, lambda x: self._argument(x) if isinstance(x, View) else x)
         targets = [view and self.array(view) for view in part.results]
@@ -143,6 +153,20 @@ class Player:
                     if result.shape != target.shape:
                         raise RuntimeError(f"the shape of {part.name}'s result depends on values")
                     target[...] = result
+
+        return step
+
+    def _kernels(self, part: range) -> Callable[[], None]:
+        replay, call, threads = self._replay, resources(), self._threads
+        given = ctypes.byref(call), ctypes.c_void_p(address_of(self._words))
+        first, end = Size(part.start), Size(part.stop)
+
+        def step() -> None:
+            call.threads = 1 if threads.alone else threads.most
+            done = replay(*given, first, end)
+            while done < part.stop:
+                provide_memory(call)
+                done = replay(*given, Size(done), end)
 
         return step
 
@@ -161,20 +185,27 @@ def _value(argument: Any) -> Any:
     return argument.array[()] if isinstance(argument, _Scalar) else argument
 
 
-def _kernels(replay: Any, words: Array, part: range) -> Callable[[], None]:
-    call, threads = resources(), free_threads()
-    given = ctypes.byref(call), ctypes.c_void_p(address_of(words))
-    first, end = Size(part.start), Size(part.stop)
+class _ThreadChoice:
+    """Whether a short step runs `alone`, or on the `most` threads. Its results are the same."""
 
-    def step() -> None:
-        call.threads = threads
-        done = replay(*given, first, end)
-        while done < part.stop:
-            provide_memory(call)
-            call.threads = threads
-            done = replay(*given, Size(done), end)
+    def __init__(self) -> None:
+        self.most, self.alone = 1, False
+        self._runs, self._times = 0, list[float]()
 
-    return step
+    def note(self, seconds: float) -> None:
+        """Count a step that took so long."""
+        self._runs = place = (self._runs + 1) % _TRIED_EVERY
+        if not 0 < place <= 2 * _TRIALS:
+            return
+        self._times[place - 1 :] = [seconds]
+        if place == _TRIALS:
+            if self.alone or statistics.median(self._times) < _SHORT_SECONDS:
+                self.alone = not self.alone
+            else:
+                self._runs += _TRIALS
+        elif place == 2 * _TRIALS:
+            before, since = self._times[:_TRIALS], self._times[_TRIALS:]
+            self.alone ^= statistics.median(before) < statistics.median(since)
 
 
 def place_temporaries(used: Sequence[Sequence[Memory]]) -> tuple[dict[Memory, int], int]:
@@ -184,10 +215,10 @@ def place_temporaries(used: Sequence[Sequence[Memory]]) -> tuple[dict[Memory, in
     lowest gap among those that live with it.
     """
     lives: dict[Memory, list[int]] = {}
-    for time, memories in enumerate(used):
+    for moment, memories in enumerate(used):
         for memory in memories:
             if memory.source is None:
-                lives.setdefault(memory, [time, time])[1] = time
+                lives.setdefault(memory, [moment, moment])[1] = moment
     order = sorted(lives, key=lambda memory: -memory.size)
     born, dead = np.array([lives[memory] for memory in order], np.intp).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(order)), np.int64)

@@ -28,9 +28,10 @@ EXPORT isize replay(resources *call, const recorded_call *calls, isize next, isi
     const isize threads = call->threads;
     for (const long long since = nanoseconds(); next < end;) {
         const isize *a = calls[next].a;
-        call->threads = threads, call->needed = 0;
+        call->needed = 0;
         calls[next].kernel(call, a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10],
                            a[11], a[12], a[13], a[14], a[15]);
+        call->threads = threads;
         if (call->needed > call->size) break;
         next++;
         if (nanoseconds() - since > PART_NANOSECONDS) break;

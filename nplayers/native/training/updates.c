@@ -2,7 +2,12 @@
  *
  * `out` may be the weight itself. */
 
+#include <float.h>
+
 #include "team.h"
+
+/* The averages of a weight without gradient decay into denormal numbers, which slow many CPUs. */
+INLINE float flushed(float x) { return fabsf(x) < FLT_MIN ? 0 : x; }
 
 typedef struct {
     isize size;
@@ -49,7 +54,7 @@ INLINE sgd_numbers sgd_numbers_of(const double *n)
 INLINE float sgd_at(const update u, sgd_numbers n, isize i, float g, int momentum, int none UNUSED)
 {
     if (!momentum) return n.rate * g;
-    u.first[i] = n.momentum * u.first[i] + n.fraction * g;
+    u.first[i] = flushed(n.momentum * u.first[i] + n.fraction * g);
     return n.from_gradient * g + n.from_velocity * u.first[i];
 }
 
@@ -64,9 +69,9 @@ INLINE adam_numbers adam_numbers_of(const double *n)
 
 INLINE float adam_at(const update u, adam_numbers n, isize i, float g, int amsgrad, int none UNUSED)
 {
-    const float mean = u.first[i] = n.beta1 * u.first[i] + n.share1 * g;
-    float square = u.second[i] = n.beta2 * u.second[i] + n.share2 * (g * g);
-    if (amsgrad) square = u.third[i] = u.third[i] > square ? u.third[i] : square;
+    const float mean = u.first[i] = flushed(n.beta1 * u.first[i] + n.share1 * g);
+    float square = u.second[i] = flushed(n.beta2 * u.second[i] + n.share2 * (g * g));
+    if (amsgrad) square = u.third[i] = flushed(u.third[i] > square ? u.third[i] : square);
     return n.rate * (mean / (sqrtf(square) + n.eps));
 }
 
@@ -82,13 +87,13 @@ INLINE rmsprop_numbers rmsprop_numbers_of(const double *n)
 INLINE float rmsprop_at(const update u, rmsprop_numbers n, isize i, float g, int centered,
                         int momentum)
 {
-    float square = u.first[i] = n.alpha * u.first[i] + n.share * (g * g);
+    float square = u.first[i] = flushed(n.alpha * u.first[i] + n.share * (g * g));
     if (centered) {
-        const float mean = u.second[i] = n.alpha * u.second[i] + n.share * g;
+        const float mean = u.second[i] = flushed(n.alpha * u.second[i] + n.share * g);
         square -= mean * mean;
     }
     float direction = g / (sqrtf(square) + n.eps);
-    if (momentum) direction = u.third[i] = n.momentum * u.third[i] + direction;
+    if (momentum) direction = u.third[i] = flushed(n.momentum * u.third[i] + direction);
     return n.rate * direction;
 }
 
@@ -101,8 +106,10 @@ static void mix_task(const void *job, isize index, float *scratch UNUSED)
 {
     const mixture m = *(const mixture *)job;
     const isize first = index * STREAM, end = least(first + STREAM, m.size);
-    if (m.y) INDEPENDENT for (isize i = first; i < end; i++) m.out[i] = m.a * m.x[i] + m.b * m.y[i];
-    else INDEPENDENT for (isize i = first; i < end; i++) m.out[i] = m.a * m.x[i];
+    if (!m.y) INDEPENDENT for (isize i = first; i < end; i++) m.out[i] = m.a * m.x[i];
+    else
+        INDEPENDENT for (isize i = first; i < end; i++)
+            m.out[i] = flushed(m.a * m.x[i] + m.b * m.y[i]);
 }
 
 static void mix(const resources *call, isize size, double a, const float *x, double b,
