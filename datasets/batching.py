@@ -136,7 +136,10 @@ def batches(
         ]
 
     step = max(1, _GROUP_BYTES // max(1, batch_size * math.prod(shape) * data.dtype.itemsize))
-    return _prefetch(prepare, [edges[i : i + step + 1] for i in range(0, len(edges) - 1, step)])
+    groups = [edges[i : i + step + 1] for i in range(0, len(edges) - 1, step)]
+    if deferred or len(groups) == 1:  # A thread would cost more than it could overlap.
+        return (batch for group in groups for batch in prepare(group))
+    return _prefetch(prepare, groups)
 
 
 def _refuse_spatial_targets(data: Dataset) -> None:

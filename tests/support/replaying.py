@@ -64,5 +64,6 @@ def replayed(make, data, **options):
 
     with mock.patch.object(Player, "link", noting):
         found = trained(make, data, True, **options)
+    assert found[1].replayed_steps
     assert_same_run(found, trained(make, data, False, **options))
     return sorted(callbacks)
