@@ -104,11 +104,13 @@ def spectrogram_gradient(x: Array, g: Array, frames: Frames, bands: Bands | None
     return _overlap_add(pieces, frames, x.shape[-1]).reshape(x.shape)
 
 
-def c_framing(steps: int, frames: Frames, bands: Bands | None) -> list[Any]:
+def c_framing(
+    steps: int, frames: Frames, bands: Bands | None, gain: float = 1.0, bias: float = 0.0
+) -> list[Any]:
     """The fields of the `framing` in native/spectra.h."""
     sizes = steps, frames.count_in(steps), frames.n_fft, frames.hop_length, frames.padding
     mel = (bands.n_mels, bands.eps) if bands else (0, 0.0)
-    return [*sizes, frames.pad_mode == "reflect", frames.power == 2, *mel]
+    return [*sizes, frames.pad_mode == "reflect", frames.power == 2, *mel, gain, bias]
 
 
 def c_tables(frames: Frames, bands: Bands | None) -> tuple[Array, Array]:

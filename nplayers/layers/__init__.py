@@ -75,7 +75,7 @@ from .shaping import (
     stack,
     where,
 )
-from .sound import LogMel, Spectrogram
+from .sound import LogMel, SoundAugmentation, Spectrogram
 from .state import Buffer
 from .step import training_step
 from .tables import DenseEnsemble, TableEncoder
@@ -147,6 +147,7 @@ __all__ = [
     "Sigmoid",
     "Sign",
     "Softmax",
+    "SoundAugmentation",
     "Spectrogram",
     "TableEncoder",
     "Tanh",

@@ -1,15 +1,21 @@
-"""Layers for sound and vibration: spectrograms and log-mel features."""
+"""Layers for sound and vibration: spectrograms, log-mel features and augmentation."""
+
+from typing import NoReturn
 
 from nplayers import runtime
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Shape
+from nplayers.autograd.backend import Array, Shape
+from nplayers.kernels.sound import Changes, augment
 from nplayers.kernels.spectra import spectrogram_gradient
-from nplayers.runtime.primitive import as_number
+from nplayers.runtime.primitive import as_number, check_image
 from nplayers.runtime.spectra import one_of
 from nplayers.tracing import traced_as
 
 from .arguments import count
 from .module import Module
+from .step import current_step
+
+_LARGEST_CHANGES = Changes(shift=1, speed=1, gain=100, tone=1, noise=100)
 
 
 @traced_as(lambda x, transform: x.then(transform))
@@ -98,3 +104,49 @@ class LogMel(Spectrogram):
         self._transform = runtime.LogMel(
             *frames, sample_rate, n_mels, f_min, top, unit_area, mel_scale, eps
         )
+
+
+class SoundAugmentation(Module):
+    """In training, change each sound (N, channels, steps) at random. Otherwise it does nothing.
+
+    Each argument is the limit of one change, and 0 turns that off. Each change is skipped for a
+    quarter of the sounds, so classes that differ only in pitch or in level stay apart.
+
+    Args:
+        shift: The sound moves anywhere in the zeros after it, and past either end of the sample by
+            up to this fraction of its length.
+        speed: Its speed, and so its pitch, is multiplied by exp(-`speed`) to exp(`speed`).
+        gain: It gets louder or quieter by up to this many decibels.
+        tone: Up to this fraction of each step is added to the next one or taken from it, which
+            makes it duller or brighter, as another microphone would.
+        noise: White noise is added, from this fraction of the sound's level down to 40 dB less.
+    """
+
+    def __init__(
+        self,
+        shift: float = 0.1,
+        speed: float = 0.2,
+        gain: float = 20.0,
+        tone: float = 0.9,
+        noise: float = 0.3,
+    ) -> None:
+        limits = Changes(shift, speed, gain, tone, noise)
+        for name, limit, largest in zip(Changes._fields, limits, _LARGEST_CHANGES, strict=True):
+            if not 0 <= as_number(limit, name) <= largest:
+                raise ValueError(f"{name} must be from 0 to {largest}, not {limit}")
+        self.shift, self.speed, self.gain, self.tone, self.noise = map(float, limits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        check_image(type(self).__name__, x.shape[1:], 1, None)
+        limits = Changes(self.shift, self.speed, self.gain, self.tone, self.noise)
+        step = current_step()
+        return record(augment(x.data, limits, step.offset, step.draw()), [x], _no_gradient)
+
+
+def _no_gradient(g: Array) -> NoReturn:
+    raise ValueError(
+        "SoundAugmentation has no gradient in training mode: put it before every layer that "
+        "learns, or for the gradient of the input, call model.eval()"
+    )

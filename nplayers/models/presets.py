@@ -14,7 +14,7 @@ from nplayers.layers import Module, Normalize, Sequential, TableEncoder
 from nplayers.layers.arguments import count
 from nplayers.runtime.primitive import as_shape
 
-from . import conformal, fast, mobilenet, mobilenet_v3, resnet, signals, tensor
+from . import conformal, fast, mobilenet, mobilenet_v3, resnet, signals, sound, tensor
 from .backbone import Backbone
 from .recipe import Recipe
 from .weights import Pretrained, Weights, load_weights, misfits, read_weights, with_own_parts
@@ -132,6 +132,7 @@ PRESETS: dict[str, Preset] = {
     "resnet50": _imagenet(functools.partial(resnet.imagenet_resnet, 50), _RESNET50),
     "mobilenetv3-small": _imagenet(mobilenet_v3.mobilenet_v3_small, _MOBILENET),
     "cnn-1d": Preset(signals.cnn_1d, signals.CNN_1D, "table", (3, 128)),
+    "cnn-audio": Preset(sound.cnn_audio, sound.RECIPE, "audio", (1, 16000)),
     "mlp": Preset(signals.mlp, signals.MLP, "table", (16,)),
 }
 

@@ -19,6 +19,7 @@ typedef struct {
     isize reflect, squared;     /* Whether the padding mirrors, and whether powers are wanted. */
     isize bands;                /* 0 for no mel filters and no logarithm. */
     float eps;
+    float gain, bias;           /* For each step of the signal, before all else. */
 } framing;
 
 /* A frame of even length is taken as half as many complex numbers. */
@@ -117,7 +118,7 @@ KERNEL phasor *fft(isize size, isize length, const float *roots, phasor *x, phas
 
 INLINE float signal_at(const void *x, int is_int16, isize at)
 {
-    return is_int16 ? (float)((const int16_t *)x)[at] * (1.0f / 32768) : ((const float *)x)[at];
+    return is_int16 ? (float)((const int16_t *)x)[at] : ((const float *)x)[at];
 }
 
 /* The steps from `start` on, times the window, into one lane of the FFT's input. */
@@ -125,14 +126,16 @@ INLINE void cut_frame(const framing *how, const float *window, const void *x, in
                       isize start, float *lane)
 {
     const isize length = how->length, last = how->steps - 1, pitch = FRAMES << length % 2;
+    const float gain = how->gain, bias = how->bias;
     if (start >= 0 && start + length - 1 <= last) {
         for (isize i = 0; i < length; i++, lane += pitch)
-            *lane = signal_at(x, is_int16, start + i) * window[i];
+            *lane = (signal_at(x, is_int16, start + i) * gain + bias) * window[i];
         return;
     }
     for (isize i = 0, at = start; i < length; i++, at++, lane += pitch) {
         const isize inside = at < 0 ? -at : at > last ? 2 * last - at : at;
-        *lane = inside == at || how->reflect ? signal_at(x, is_int16, inside) * window[i] : 0;
+        if (inside != at && !how->reflect) *lane = 0;
+        else *lane = (signal_at(x, is_int16, inside) * gain + bias) * window[i];
     }
 }
 
@@ -197,9 +200,9 @@ INLINE void one_spectrogram(const framing *how, const float *tables, const int32
     }
 }
 
-/* The signals from `first` to before `end`, each as (bins or bands, frames). They are floats, or
- * int16 in units of 1/32768. `tables` is the window, the roots of unity and the filters' weights,
- * and `scratch` has room for 2 * fft_size phasors. */
+/* The signals from `first` to before `end`, of floats or int16, each as (bins or bands, frames).
+ * `tables` is the window, the roots of unity and the filters' weights, and `scratch` has room for
+ * 2 * fft_size phasors. */
 KERNEL void spectrogram(const framing *how, const float *tables, const int32_t *spans,
                         const void *x, int is_int16, isize first, isize end, float *scratch,
                         float *out)

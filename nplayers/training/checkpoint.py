@@ -25,6 +25,7 @@ from nplayers.datasets.splits import BY_POSITION
 from nplayers.layers import Module, Normalize, Sequential, from_config
 from nplayers.layers.config import config_of
 from nplayers.models.signals import plain_mlp
+from nplayers.models.sound import FOR_REGRESSION
 from nplayers.runtime.primitive import as_shape
 
 from .fingerprints import (
@@ -246,7 +247,10 @@ def model_of_run(
             first = [] if statistics is None else [Normalize(*statistics)]
             model = Sequential(*first, *plain_mlp(input_shape, outputs, **options or {}))
         else:
-            model = _build_model(name, input_shape, outputs, statistics, options)
+            if name == "cnn-audio" and settings.get("target_statistics") is not None:
+                options = FOR_REGRESSION | (options or {})
+            rate = settings.get("sample_rate")
+            model = _build_model(name, input_shape, outputs, statistics, options, rate)
     if settings.get("target_statistics") is None:
         return model
     mean, std = np.array(settings["target_statistics"])
@@ -259,16 +263,21 @@ def _build_model(
     num_classes: int,
     normalize: Sequence[Sequence[float]] | None = None,
     options: Mapping[str, Any] | None = None,
+    sample_rate: int | None = None,
 ) -> Module:
     """Build a preset, or call "file.py:function"; `normalize=(mean, std)` adds a first layer.
 
-    The function gets `options`, and `num_classes` and `input_shape` if it has such parameters.
+    The function gets `options`, and `num_classes`, `input_shape` and a sound's `sample_rate` if it
+    has such parameters.
     """
-    facts = {"num_classes": num_classes, "input_shape": input_shape}
+    of_sound = {"sample_rate": sample_rate} if sample_rate else {}
+    facts = {"num_classes": num_classes, "input_shape": input_shape, **of_sound}
     options = dict(options or {})
     if fixed := sorted(options.keys() & {*facts, "normalize"}):
         raise ValueError(f"{fixed[0]} comes from the data, and cannot be given as an option")
     if ":" not in name:
+        if name in models.PRESETS and "sample_rate" in models.PRESETS[name].options:
+            options |= of_sound
         statistics = None if normalize is None else (normalize[0], normalize[1])
         return models.build(name, num_classes, input_shape, statistics, **options)
     function = _import_function(name)

@@ -234,6 +234,7 @@ def _with_model(
     stored = settings.to_json() | {
         "statistics": datasets.channel_statistics(train) if normalize else None,
         "target_statistics": targets,
+        "sample_rate": (train.preprocessing or {}).get("audio", {}).get("sample_rate"),
     }
     loss = run_loss(settings, train, None if targets is None else targets[1])
     manual_seed(settings.seed)

@@ -115,7 +115,7 @@ def arguments_of(name):
 def sample_shape(name):
     if name in ("TableEncoder", "DenseEnsemble"):
         return (6,)
-    if name in ("Spectrogram", "LogMel"):
+    if name in ("Spectrogram", "LogMel", "SoundAugmentation"):
         return 1, 500
     if name in ("GRU", "LSTM"):
         return 4, 6

@@ -32,7 +32,8 @@ def test_names():
         "resnet50",
         "mobilenetv3-small",
     ]
-    assert sorted(PRESETS) == sorted([*NAMES, *ordinary, "cnn-1d", "mlp", "cnn-fast", "tcnn-fast"])
+    own_data = ["cnn-1d", "cnn-audio", "mlp", "cnn-fast", "tcnn-fast"]
+    assert sorted(PRESETS) == sorted([*NAMES, *ordinary, *own_data])
 
 
 @pytest.mark.parametrize(
