@@ -49,7 +49,7 @@ def test_a_microphones_offset_changes_nothing(rng):
 
 def test_the_command_tells_near_pitches_apart_at_the_datas_rate(tmp_path):
     data = write_tones(tmp_path / "tones", {"a": 880, "b": 988, "c": 1109}, 11025, count=25)
-    arguments = ["train", "--data", str(data), "--out", str(tmp_path / "run"), "--epochs", "90"]
+    arguments = ["train", "--data", str(data), "--out", str(tmp_path / "run"), "--epochs", "200"]
     assert main([*arguments, "--max-steps", "10"]) == main([*arguments, "--resume"]) == 0
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
     assert (metrics["model"], metrics["test_accuracy"]) == ("cnn-audio", 1)
