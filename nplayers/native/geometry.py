@@ -109,6 +109,11 @@ class Geometry(NamedTuple):
         """How many of Winograd's tiles, of `side` outputs each way, cover the batch."""
         return self.images * parts(self.y[1], side) * parts(self.x[1], side)
 
+    @property
+    def training_side(self) -> int:
+        """The side of the tiles that take the fewest multiplications, as 3 does for 6×6 images."""
+        return min((4, 3), key=lambda side: self.tiles(side) * (side + 2) ** 2)
+
 
 def choose_kernel(
     geometry: Geometry, side: int = 4, steps: Sequence[int] = (), tasks: int = _LEAST_TASKS
@@ -152,7 +157,7 @@ def blocks(geometry: Geometry, side: int = 4, tasks: int = _LEAST_TASKS) -> Any:
     plane = sum(tiles * (round_up(width, PANEL) + PANEL) + 3 * PANEL for width in widths)
     row = (min(parts(geometry.x[1], side), tiles) * side + 2) * max(widths) + 4 * PANEL
     scratch = planes * plane + (side + 3) * row
-    return Window(*geometry, geometry.dense_steps, (0, 0, 0), tiles, scratch)
+    return Window(*geometry, geometry.dense_steps, (1, side, side), tiles, scratch)
 
 
 def parts(count: int, size: int) -> int:

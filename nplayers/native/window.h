@@ -14,7 +14,7 @@ typedef struct {
     axis y, x;
     isize images, channels, outputs, groups;
     triple steps;  /* Through the output, in floats. */
-    triple patch;  /* How much of the output is computed at a time. */
+    triple patch;  /* How much of the output is computed at a time; or Winograd's tile. */
     isize tiles;   /* The same for Winograd's method, in its tiles. */
     isize scratch; /* The floats that one patch needs. */
 } window;

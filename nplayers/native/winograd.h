@@ -2,7 +2,8 @@
  *
  * A tile of m x m outputs is Y = At [(G k Gt) . (Bt X B)] A, which takes (m + 2)^2 multiplications
  * for each pair of channels instead of 9 m^2. Each of those (m + 2)^2 planes is one matrix product
- * over a block of tiles. m is 4, or 2 where the larger weights would cost more than they save.
+ * over a block of tiles. m is 4; or 3 where such tiles fit the image better; or 2 where the larger
+ * weights would cost more than they save.
  *
  * The weights G k Gt are packed as (planes, panels, channels, PANEL), with a PANEL between planes
  * so that those start in different sets of the cache. There are at least PANEL
@@ -12,7 +13,7 @@
 #include "window.h"
 
 /* For m = 4 the points are 0, +-NEAR, +-FAR and infinity. These are exact in float, and lose
- * several times fewer digits than the usual +-1 and +-2. */
+ * several times fewer digits than the usual +-1 and +-2. For m = 3 infinity is left out. */
 #define NEAR_POINT 0.625f
 #define FAR_POINT 1.5f
 #define NEAR_2 (NEAR_POINT * NEAR_POINT)
@@ -30,7 +31,7 @@ INLINE void from_inputs(const int m, const floats *d, floats *v)
     v[0] = far_even - FAR_2 * (d[2] - NEAR_2 * d[0]);
     v[1] = near_even + NEAR_POINT * near_odd, v[2] = near_even - NEAR_POINT * near_odd;
     v[3] = far_even + FAR_POINT * far_odd, v[4] = far_even - FAR_POINT * far_odd;
-    v[5] = d[5] - NEAR_2 * d[3] - FAR_2 * far_odd;
+    if (m == 4) v[5] = d[5] - NEAR_2 * d[3] - FAR_2 * far_odd;
 }
 
 /* At v: from m + 2 planes to m outputs. */
@@ -45,15 +46,16 @@ INLINE void to_outputs(const int m, const floats *v, floats *y)
     y[0] = v[0] + near_even + far_even;
     y[1] = near_odd + far_odd;
     y[2] = NEAR_2 * near_even + FAR_2 * far_even;
-    y[3] = v[5] + NEAR_2 * near_odd + FAR_2 * far_odd;
+    if (m == 4) y[3] = v[5] + NEAR_2 * near_odd + FAR_2 * far_odd;
 }
 
-/* A y, the transpose of `to_outputs` for m = 4, which the weights' gradient needs. */
-INLINE void from_outputs(const floats *y, floats *v)
+/* A y, the transpose of `to_outputs` for m = 3 or 4, which the weights' gradient needs. */
+INLINE void from_outputs(const int m, const floats *y, floats *v)
 {
-    floats near_even = y[0] + NEAR_2 * y[2], near_odd = y[1] + NEAR_2 * y[3];
-    floats far_even = y[0] + FAR_2 * y[2], far_odd = y[1] + FAR_2 * y[3];
-    v[0] = y[0], v[5] = y[3];
+    const floats last = m == 4 ? y[3] : splat(0);
+    floats near_even = y[0] + NEAR_2 * y[2], near_odd = y[1] + NEAR_2 * last;
+    floats far_even = y[0] + FAR_2 * y[2], far_odd = y[1] + FAR_2 * last;
+    v[0] = y[0], v[5] = last;
     v[1] = near_even + NEAR_POINT * near_odd, v[2] = near_even - NEAR_POINT * near_odd;
     v[3] = far_even + FAR_POINT * far_odd, v[4] = far_even - FAR_POINT * far_odd;
 }
@@ -109,7 +111,7 @@ INLINE void transform_tiles(const window *w, const images *in, isize first, isiz
         for (isize next = 0; next < real; next += LANES) {
             isize j = least(next, real - LANES);
             UNROLLED for (int i = 0; i < side; i++) d[i] = load(source[i] + j);
-            if (side == m) from_outputs(d, v);
+            if (side == m) from_outputs(m, d, v);
             else from_inputs(m, d, v);
             UNROLLED for (int i = 0; i < m + 2; i++) store(rows + i * row + before + j, v[i]);
         }
@@ -122,7 +124,7 @@ INLINE void transform_tiles(const window *w, const images *in, isize first, isiz
                 float *tile = target + i * (m + 2) * plane + t * pitch;
                 for (isize j = 0; j < c; j += LANES) {
                     UNROLLED for (int k = 0; k < side; k++) d[k] = load(from + k * c + j);
-                    if (side == m) from_outputs(d, v);
+                    if (side == m) from_outputs(m, d, v);
                     else from_inputs(m, d, v);
                     UNROLLED for (int k = 0; k < m + 2; k++) store(tile + k * plane + j, v[k]);
                 }

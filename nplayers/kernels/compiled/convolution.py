@@ -61,7 +61,7 @@ class _Call:
         shape = shape.widened(self.pixels)
         taps = (shape.y[2], shape.x[2])[-len(axes) :]
         self.filters = (groups, outputs * self.pixels, channels, *taps)
-        self.kernel, window = geometry.choose_kernel(shape, steps=scatter or ())
+        self.kernel, window = geometry.choose_kernel(shape, shape.training_side, scatter or ())
         self.window = ctypes.byref(window)
 
     def convolve(self, x: Array, filters: Array, bias: Array | None, out: Pointer) -> None:

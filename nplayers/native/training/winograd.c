@@ -1,4 +1,4 @@
-/* Winograd's convolution of a batch in 4x4 tiles, and its gradient for the weights.
+/* Winograd's convolution of a batch in 4x4 or 3x3 tiles, and its gradient for the weights.
  *
  * That gradient is Gt [sum over tiles of (Bt X B) . (A g At)] G. So one pass can give both a
  * convolution of x and a gradient, from one transform of x. */
@@ -6,7 +6,6 @@
 #include "../winograd.h"
 #include "filters.h"
 
-#define PLANES 36
 /* The channels whose weights one task transforms. */
 #define FILTER_ROWS 16
 
@@ -14,6 +13,9 @@
 #define ZERO_SCALE (1 / (NEAR_2 * FAR_2))
 #define NEAR_SCALE (1 / (2 * NEAR_2 * (NEAR_2 - FAR_2)))
 #define FAR_SCALE (1 / (2 * FAR_2 * (FAR_2 - NEAR_2)))
+
+static int tile_side(const window *w) { return (int)w->patch.rows; }
+static isize count_planes(const window *w) { return (w->patch.rows + 2) * (w->patch.rows + 2); }
 
 /* G k. */
 INLINE void from_taps(const floats *k, floats *u)
@@ -40,6 +42,7 @@ static void pack_planes(const void *job, isize index, float *scratch UNUSED)
     const convolution *c = job;
     const filters *f = &c->weights;
     const isize channels = c->w->channels, outputs = c->w->outputs, plane = packed_plane(c->w);
+    const int side = tile_side(c->w) + 2;
     const isize first = index / parts_of(channels, FILTER_ROWS) * PANEL;
     const isize top = index % parts_of(channels, FILTER_ROWS) * FILTER_ROWS;
     for (isize channel = top; channel < least(top + FILTER_ROWS, channels); channel++) {
@@ -53,9 +56,10 @@ static void pack_planes(const void *job, isize index, float *scratch UNUSED)
                 from_taps(k, u);
                 UNROLLED for (int i = 0; i < 6; i++) half[i][x] = u[i];
             }
-            for (int i = 0; i < 6; i++) {
+            for (int i = 0; i < side; i++) {
                 from_taps(half[i], u);
-                UNROLLED for (int x = 0; x < 6; x++) store(to + (i * 6 + x) * plane, u[x]);
+                UNROLLED for (int x = 0; x < 6; x++)
+                    if (x < side) store(to + (i * side + x) * plane, u[x]);
             }
         }
     }
@@ -78,10 +82,12 @@ static void unpack_vector(const convolution *c, const float *from, float *taps, 
 {
     const filters *f = &c->gradient;
     const isize plane = packed_plane(c->w);
+    const int side = tile_side(c->w) + 2;
     floats half[3][6], k[3], u[6];
     for (int i = 0; i < 6; i++) {
         UNROLLED for (int x = 0; x < 6; x++)
-            u[x] = sum_shards(from + (i * 6 + x) * plane, c->shards, PLANES * plane);
+            u[x] = i == side || x == side ? splat(0)
+                 : sum_shards(from + (i * side + x) * plane, c->shards, side * side * plane);
         to_taps(u, k);
         UNROLLED for (int x = 0; x < 3; x++) half[x][i] = k[x];
     }
@@ -110,11 +116,12 @@ static void unpack_planes(const void *job, isize index, float *scratch UNUSED)
     }
 }
 
-static isize count_blocks(const window *w) { return parts_of(count_tiles(w, 4), w->tiles); }
+static isize all_tiles(const window *w) { return count_tiles(w, tile_side(w)); }
+static isize count_blocks(const window *w) { return parts_of(all_tiles(w), w->tiles); }
 
 static isize tiles_in(const window *w, isize block)
 {
-    return least(w->tiles, count_tiles(w, 4) - block * w->tiles);
+    return least(w->tiles, all_tiles(w) - block * w->tiles);
 }
 
 /* A block's transforms of x and of g, one after the other. */
@@ -123,21 +130,21 @@ typedef struct { planes x, g; float *end; } transforms;
 static transforms transforms_at(const window *w, float *memory)
 {
     planes x = planes_at(memory, w->tiles, w->channels);
-    planes g = planes_at(memory + PLANES * x.plane, w->tiles, w->outputs);
-    return (transforms){x, g, g.data + PLANES * g.plane};
+    planes g = planes_at(memory + count_planes(w) * x.plane, w->tiles, w->outputs);
+    return (transforms){x, g, g.data + count_planes(w) * g.plane};
 }
 
 static isize transforms_floats(const window *w)
 {
-    return PLANES * (planes_at(NULL, w->tiles, w->channels).plane
-                     + planes_at(NULL, w->tiles, w->outputs).plane);
+    return count_planes(w) * (planes_at(NULL, w->tiles, w->channels).plane
+                              + planes_at(NULL, w->tiles, w->outputs).plane);
 }
 
 /* About where a block's pixels are, among the `size` floats of an array. */
 static upcoming block_of(const window *w, isize block, const float *array, isize size)
 {
     if (block == count_blocks(w)) return (upcoming){NULL, 0};
-    const double each = (double)size / (double)count_tiles(w, 4);
+    const double each = (double)size / (double)all_tiles(w);
     return (upcoming){array + (isize)(each * (double)(block * w->tiles)),
                     (isize)(each * (double)tiles_in(w, block))};
 }
@@ -154,36 +161,44 @@ static upcoming outputs_of(const convolution *c, isize block, const float *array
 }
 
 /* What a plane's product fetches, if all planes together fetch these two. */
-static upcoming piece_of(const upcoming *both, isize plane)
+static upcoming piece_of(const window *w, const upcoming *both, isize plane)
 {
-    const upcoming whole = both[plane / (PLANES / 2)];
-    const isize size = whole.size / (PLANES / 2);
-    return size ? (upcoming){whole.start + plane % (PLANES / 2) * size, size} : (upcoming){NULL, 0};
+    const int pieces = (int)(count_planes(w) + 1) / 2, is_second = plane >= pieces;
+    const isize size = both[is_second].size / pieces;
+    if (!size) return (upcoming){NULL, 0};
+    return (upcoming){both[is_second].start + (plane - is_second * pieces) * size, size};
 }
 
 static void multiply_block(const convolution *c, isize block, const planes *in, const planes *out)
 {
     const upcoming later = c->g ? outputs_of(c, block, c->g) : inputs_of(c, block + 1);
     const upcoming both[] = {later, outputs_of(c, block, c->out)};
-    for (isize plane = 0; plane < PLANES; plane++) {
-        const upcoming next = piece_of(both, plane);
+    for (isize plane = 0; plane < count_planes(c->w); plane++) {
+        const upcoming next = piece_of(c->w, both, plane);
         multiply_plane(c->w, plane, tiles_in(c->w, block), in, c->packed, out, &next);
     }
 }
 
 /* Transform a block of x and of g, and on the way convolve x if that is wanted. */
-static void transform_block(const convolution *c, isize block, const transforms *t, float *scratch)
+INLINE void transform_by(const convolution *c, isize block, const transforms *t, float *scratch,
+                         const int m)
 {
     const window *w = c->w;
     const isize first = block * w->tiles, end = first + tiles_in(w, block);
     const transforms own = transforms_at(w, scratch);
     const images x = input_images(w, c->x), g = {c->g, w->y.count, w->x.count, w->outputs, 0, 0};
-    transform_tiles(w, &x, first, end, &t->x, own.end, 4, 6);
+    transform_tiles(w, &x, first, end, &t->x, own.end, m, m + 2);
     if (c->out) {
         multiply_block(c, block, &t->x, &own.g);
-        restore_tiles(w, &own.g, first, end, &c->last, c->out, 4);
+        restore_tiles(w, &own.g, first, end, &c->last, c->out, m);
     }
-    if (c->g) transform_tiles(w, &g, first, end, &t->g, own.end, 4, 4);
+    if (c->g) transform_tiles(w, &g, first, end, &t->g, own.end, m, m);
+}
+
+static void transform_block(const convolution *c, isize block, const transforms *t, float *scratch)
+{
+    if (tile_side(c->w) == 4) transform_by(c, block, t, scratch, 4);
+    else transform_by(c, block, t, scratch, 3);
 }
 
 /* sums[i, j] is, or gains, the sum over the tiles of a[tile, i] * b[tile, j]. */
@@ -221,17 +236,17 @@ static void winograd_shard(const void *job, isize shard, float *scratch)
         if (!c->g) continue;
         const upcoming later = c->out ? (upcoming){NULL, 0} : outputs_of(c, block + 1, c->g);
         const upcoming both[] = {later, inputs_of(c, block + 1)};
-        for (isize plane = 0; plane < PLANES; plane++)
-            sum_plane(c->w, block, &t, plane, block > first,
-                      c->sums + shard * PLANES * packed_plane(c->w), piece_of(both, plane));
+        float *sums = c->sums + shard * count_planes(c->w) * packed_plane(c->w);
+        for (isize plane = 0; plane < count_planes(c->w); plane++)
+            sum_plane(c->w, block, &t, plane, block > first, sums, piece_of(c->w, both, plane));
     }
 }
 
 /* With large ones, all transforms are kept, after the sums, and then each plane is a task. */
 static transforms kept_transforms(const convolution *c, isize block)
 {
-    return transforms_at(c->w,
-                         c->sums + PLANES * packed_plane(c->w) + block * transforms_floats(c->w));
+    const isize sums = count_planes(c->w) * packed_plane(c->w);
+    return transforms_at(c->w, c->sums + sums + block * transforms_floats(c->w));
 }
 
 static void winograd_keep(const void *job, isize block, float *scratch)
@@ -253,7 +268,7 @@ static void winograd_plane(const void *job, isize plane, float *scratch UNUSED)
 static void run_winograd(resources *call, const window *w, const float *x, const filters *weights,
                          const float *bias, float *out, const float *g, const filters *gradient)
 {
-    const isize blocks = count_blocks(w), size = PLANES * packed_plane(w);
+    const isize blocks = count_blocks(w), size = count_planes(w) * packed_plane(w);
     const isize kept = blocks * transforms_floats(w);
     const int keeps = g && kept < 12 * size;
     convolution c = {.w = w, .x = x, .g = g, .out = out, .shards = blocks};
@@ -262,7 +277,7 @@ static void run_winograd(resources *call, const window *w, const float *x, const
         c.shards = keeps ? 1 : shards;
         c.sums = reserve(call, c.shards * size + (keeps ? kept : 0));
     }
-    if (out) c.packed = reserve(call, PLANES * packed_plane(w));
+    if (out) c.packed = reserve(call, size);
     float *padded = reserve(call, w->outputs + PANEL);
     if (!reserved(call, w->scratch)) return;
 
@@ -273,7 +288,7 @@ static void run_winograd(resources *call, const window *w, const float *x, const
     }
     if (keeps) {
         share(call, winograd_keep, &c, blocks);
-        share(call, winograd_plane, &c, PLANES);
+        share(call, winograd_plane, &c, count_planes(w));
     } else {
         share(call, winograd_shard, &c, c.shards);
     }
