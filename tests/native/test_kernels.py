@@ -124,6 +124,8 @@ def test_transposes_that_add_windows(both, seed):
     [
         (40, 16, 20, 1, 3, (17, 30)),  # Winograd, in shards.
         (12, 128, 130, 1, 3, (9, 8)),  # Winograd, by planes.
+        (70, 16, 20, 1, 3, (6, 9)),  # Both again, in tiles of three.
+        (12, 128, 130, 1, 3, (3, 5)),
         (1, 16, 16, 1, 3, (5, 700)),  # Blocks shorter than a row.
         (33, 3, 6, 1, 5, (30, 31)),
         (5, 3, 6, 1, 5, (9, 12)),  # Widened, where vectors have 16 lanes.

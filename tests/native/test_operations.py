@@ -20,6 +20,7 @@ LAYERS = {
         Activation("mish"), GELU("tanh"), GELU(), Hardsigmoid(), Hardswish(), SiLU(inplace=True)
         Sigmoid(), Tanh(), Softmax(), LogSoftmax(), Identity(), Unflatten(1, (2, 3)), Flatten()
         Hardtanh(), Sign(), Dropout(0.3), LayerNorm(6), Normalize(1, 2)
+        ! Sign(), ReLU(), Embedding(2, 3)
         adapted(TableEncoder(6, 3, 4)), DenseEnsemble(18, 5, 8, 2, 3)
     """,
     SIGNAL: """
@@ -70,6 +71,7 @@ EXPRESSIONS = {
         elementwise(x, "sin"), softmax(x), log_softmax(x), dropout(x), layer_norm(x, 6, p(6))
         changed_in_place(x * 1)
         ! x[:, [0, 3, 3]], x.max(1).values, x.min(1).indices * x[:, 0], x.argmax(1).long() * x[:, 0]
+        ! embedding((x > 0).float() + 1, p(3, 2), 1) * x[..., None]
         ! einsum("ni,ij,nj->nj", x, p(6, 6), x)
     """,
     SIGNAL: """
@@ -189,8 +191,7 @@ def test_an_operation(both, shape, line):
     assert_close(found, wanted)
     nl.set_engine("c")
     data = Dataset(x, rng.normal(size=found[0].shape).astype(np.float32), task="regression")
-    callbacks = replayed(lambda: Case(shape, line), data, batch_size=4, epochs=1)
-    callbacks = set(callbacks) - {"random_words"}  # The step's keys, and no operation's work.
+    callbacks = replayed(lambda: Case(shape, line), data, batch_size=4, epochs=3)
     assert bool(callbacks) == line.startswith("!"), callbacks
 
 
@@ -213,7 +214,7 @@ def test_a_loss(both, targets, line):
     def model():
         return nl.Sequential(nl.Linear(x.shape[1], x.shape[1]), nl.Unflatten(1, shape))
 
-    assert replayed(model, data, loss=lambda y, t: evaluated(line, y=y, t=t), epochs=1) == []
+    assert replayed(model, data, loss=lambda y, t: evaluated(line, y=y, t=t), epochs=3) == []
 
 
 def test_the_tables_use_every_public_name():
