@@ -1,5 +1,6 @@
 """`quantize`: calibrate on some samples, measure the loss on others, and back off until small."""
 
+import bisect
 import collections
 import dataclasses
 import functools
@@ -43,8 +44,9 @@ _NEAR_TIE = 0.25
 _WIDEST_MARGIN = 8.0
 # Probabilities nearer than this to 0 or 1 all mean the same.
 _CERTAIN = 1e-6
-# The samples on which layers are ranked by their loss. That takes two passes for each layer.
-_RANKED_ON = 32
+# The samples on which layers are ranked by their loss. That takes two passes for each layer, so
+# large samples are held to about so many numbers, though never to fewer than a quarter as many.
+_RANKED_ON, _RANKED_NUMBERS = 32, 1 << 21
 # In integers, each use of a weight has scales of its own. Many of those would outgrow the weight.
 _MOST_INTEGER_USES = 4
 
@@ -211,7 +213,8 @@ class _Judge:
 
     def damage(self, graph: Graph) -> float:
         """A smoother and quicker measure, by which to rank layers."""
-        errors = self._errors(graph, _RANKED_ON)
+        count = np.clip(_RANKED_NUMBERS // self.x[0].size, _RANKED_ON // 4, _RANKED_ON)
+        errors = self._errors(graph, int(count))
         if self.is_regression:
             spreads = np.nan_to_num(self.expected, posinf=0, neginf=0).std(axis=0)
             errors /= np.where(spreads > 0, spreads, 1)
@@ -236,16 +239,25 @@ class _Judge:
 def _search(choices: _Choices, judge: _Judge) -> tuple[dict[int, str], Graph, float]:
     """The smallest forms that lose little, with their graph and its loss."""
     options = [(made, form) for made in choices.uses for form in choices.layers.get(made, ())]
-    ranked = False
-    while True:
-        forms = {made: form for form in (WEIGHTS, INTEGER) for made, f in options if f == form}
+
+    @functools.cache
+    def without(count: int) -> tuple[dict[int, str], Graph, float]:
+        kept = options[: len(options) - count]
+        forms = {made: form for form in (WEIGHTS, INTEGER) for made, f in kept if f == form}
         graph = choices.build(forms)
-        if (loss := judge.loss(graph)) <= TOLERANCE or not options:
-            return forms or dict.fromkeys(choices.layers, FLOAT), graph, loss
-        if not ranked:
-            options.sort(key=lambda option: judge.damage(choices.build(dict([option]))))
-            ranked = True
-        options.pop()
+        return forms or dict.fromkeys(choices.layers, FLOAT), graph, judge.loss(graph)
+
+    def is_enough(count: int) -> bool:
+        return count == len(options) or without(count)[2] <= TOLERANCE
+
+    if is_enough(0):
+        return without(0)
+    options.sort(key=lambda option: judge.damage(choices.build(dict([option]))))
+    # Give up twice as many of the worst until that is enough, then look between the last two tries.
+    too_few, enough = 0, 1
+    while not is_enough(enough):
+        too_few, enough = enough, min(2 * enough, len(options))
+    return without(bisect.bisect_left(range(enough), True, too_few + 1, key=is_enough))
 
 
 def _uses(graph: Graph) -> dict[int, list[int]]:
