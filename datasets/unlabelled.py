@@ -61,8 +61,9 @@ def read_samples(
         elif kind == "table":
             stream = _tables(run, model, batch_size, Dialect(encoding, decimal, sheet))
         elif kind == "sound":
-            audio = audio_of(model, sample_rate)
-            stream = _sounds(run, audio, batch_size, skipped if skip_unreadable else None)
+            stream = _sounds(
+                run, model, batch_size, sample_rate, skipped if skip_unreadable else None
+            )
         else:
             stream = _pictures(run, model, batch_size, white, skipped if skip_unreadable else None)
         for samples in stream:
@@ -121,10 +122,15 @@ def _tables(
 
 
 def _sounds(
-    files: Iterable[str], audio: Audio, batch_size: int, skipped: list[str] | None
+    files: Iterable[str],
+    model: Trained,
+    batch_size: int,
+    rate: int | None,
+    skipped: list[str] | None,
 ) -> Iterator[Samples]:
     def found() -> Iterator[_Heard]:
         for path in files:
+            audio = audio_of(model, path, rate)
             try:
                 wav = Wav.open(path)
                 yield from _heard(

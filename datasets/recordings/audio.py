@@ -133,7 +133,7 @@ def audio_splits(
     check_steps(hop=hop)
     dialect = Dialect(encoding, decimal, sheet)
     found = _find(given, as_names(target), labels, task, dialect, split_by)
-    trained = None if like is None else audio_of(like, sample_rate, duration)
+    trained = None if like is None else audio_of(like, given, sample_rate, duration)
     opened = [_opened(path, trained, skip_unreadable) for path in found.paths]
     skipped = [path for path, wav in zip(found.paths, opened, strict=True) if wav is None]
     warn_of_skipped(skipped, len(opened), "recordings")
@@ -167,13 +167,13 @@ def audio_splits(
 
 
 def audio_of(
-    model: Trained, sample_rate: int | None = None, duration: float | None = None
+    model: Trained, source: object, sample_rate: int | None = None, duration: float | None = None
 ) -> Audio:
-    """How `model` takes sound. One that was trained on arrays must be told its `sample_rate`."""
+    """How `model` takes the sound in `source`. One trained on arrays needs a `sample_rate`."""
     shape = tuple(model.input_shape)
     if (audio := Audio.stored_in(model.preprocessing)) is None:
         if shape[:-1] != (1,) or "table" in (model.preprocessing or {}):
-            raise ValueError(f"the model takes samples of shape {shape}, and no sound")
+            raise ValueError(f"{source} is sound, and the model takes samples of shape {shape}")
         if sample_rate is None:
             raise ValueError("the model does not know the rate of its sound: give --sample-rate")
         audio = Audio(_checked_rate(sample_rate), shape[-1])

@@ -53,7 +53,9 @@ def log_folder(given: Path, encoding: str | None, has_target: bool) -> Folder | 
         return None
     home = home_of(given, encoding)
     folder = Folder(home, log_files(home))
-    if not (paths := list(folder.media.files(home))):
+    paths = list(folder.media.files(home))
+    # The archives of time series name their tables so, and have a whole signal on each line.
+    if all(Path(path).stem.endswith(("_TRAIN", "_TEST")) for path in paths):
         return None
     try:
         table = table_file(home)

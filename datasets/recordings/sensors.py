@@ -204,6 +204,12 @@ class _Reader:
                     message = f"{path} has no targets, so it is not the {split} split"
                     warnings.warn(message, stacklevel=2)
                     continue
+                is_unlike = sheet.has_header and not any(map(sheet.matches, schema.columns or ()))
+                if pieces and is_unlike:
+                    raise ValueError(
+                        f"{path} has none of the channels of {pieces[0].log.path}: give one table, "
+                        "or a folder of recordings that share their columns"
+                    )
                 among = range(len(sheet.names))
                 chosen = choose_targets(sheet, schema.targets, among) if targets else []
                 if choices.split_column and not is_trained and found.division.split_by is None:

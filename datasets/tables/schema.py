@@ -107,7 +107,7 @@ class Schema:
         if not roles.inputs:
             raise ValueError(
                 f"{table.source} has no column to learn from ({'; '.join(roles.notes)}): --include "
-                "makes one an input. For a table of images' labels, give its folder as --data"
+                "makes one an input. For a table of files' labels, give its folder as --data"
             )
         self.columns = [table.names[index] for index in roles.inputs]
         self.categories = [[] if index in roles.categorical else None for index in roles.inputs]

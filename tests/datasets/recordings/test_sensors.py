@@ -200,11 +200,12 @@ def test_a_column_that_numbers_the_folders_is_no_channel(tmp_path, rng):
         (b"", "is empty"),
         (b"time,a,b\n", "has a header and no rows"),
         (b"time,a,c\n0,1,2\n1,2,3\n", "has no column 'b'"),
+        (b"price,rooms\n1,2\n3,4\n", "has no(ne of the channels.*give one table| column 'a')"),
         (b"1,2,3,4\n2,3,4,5\n", "has no column 'a'"),
         (b"time,a,b\n0,1,\n1,2,\n", "has no readings of channel 2"),
         (b"MATLAB 5.0 MAT-file" + bytes(range(256)), "is not a text file"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_recording_is_named(content, message, tmp_path):
     data = read(save_numbered(tmp_path, named("{label}/{n}.csv")))
