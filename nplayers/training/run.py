@@ -38,7 +38,7 @@ from .checkpoint import Checkpoint, load_model, model_of_run, read_checkpoint, r
 from .detector_run import run_detector
 from .evaluation import evaluate, spread_samples
 from .fitting import split_off, train_model, training_set
-from .metrics import baseline, worded
+from .metrics import Scores, baseline, worded
 from .objective import TASKS, Objective, run_loss
 from .parallel import Group
 from .report import CURVES, METRICS, Epoch, Progress
@@ -400,7 +400,7 @@ def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
         (out / name).unlink(missing_ok=True)
     program = _save_artifact(run.model, run.train, out / ARTIFACT, device)
     scores = None if run.test is None else evaluate(program, run.test, loss=run.loss)
-    figures = report.score_metrics(scores, run.train.task)
+    figures = report.score_metrics(cast(Scores | None, scores), run.train.task)
     if run.test_with_copies is not None:  # Other people's figures for this set include them.
         whole = evaluate(program, run.test_with_copies, loss=run.loss)
         figures["test_with_copies"] = report.finite(whole.metrics[TASKS[run.train.task].metric])

@@ -159,6 +159,8 @@ def test_onnx_has_the_score_and_the_threshold(detector, rng, tmp_path):
     assert_close(session.run(None, {"input": x})[0], detector(x), 1e-3)
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["threshold"]) == detector.trained_on.threshold
+    again = nl.fold(nl.from_onnx(tmp_path / "model.onnx"), x.shape[1:])
+    assert again.trained_on.summary((1,)) == detector.trained_on.summary((1,))
 
 
 def test_c_has_the_score_and_the_threshold(detector, rng, tmp_path, compiler):
