@@ -24,10 +24,11 @@ from nplayers.runtime.quantized import (
     Lookup,
     Quantize,
 )
+from nplayers.runtime.recurrent import Recurrent
 from nplayers.runtime.respro import Collapsed
 from nplayers.runtime.shaping import Pad, Reshape, Selection, Transpose
 
-from . import attention, integer_layers, integer_simd, respro
+from . import attention, integer_layers, integer_simd, recurrent, respro
 from .integer_layers import Layer, planar
 from .primitives import emit
 from .schedule import Buffer, Schedule, View
@@ -116,6 +117,8 @@ def _int8_weights(stage: Int8Weights, schedule: Schedule, x: View, *pad: Pad) ->
         return respro.collapse_int8(layer, stage, schedule, x)
     if isinstance(layer, Embedding) and (schedule.compact or not schedule.sharing.varies):
         return attention.embed(layer, schedule, x, stage)
+    if schedule.compact and isinstance(layer, Recurrent):
+        return recurrent.recur(layer, schedule, x, stage)
     weighted = Dense | Convolution | TransposedConvolution | TensorConvolution
     # A depthwise layer has few weights, and is several times as fast with its own float kernel.
     is_depthwise = isinstance(layer, Convolution) and layer.groups == x.shape[0] > 1

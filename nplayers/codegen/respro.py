@@ -14,7 +14,6 @@ from nplayers.native.geometry import PANEL, parts
 from nplayers.runtime import Block, Collapsed, Graph, Int8Weights, ScaleShift, SplitBlock
 
 from . import (
-    recurrent,  # noqa: F401 (It registers its primitive.)
     spectra,  # noqa: F401 (It registers its primitives.)
     windows,
 )

@@ -155,7 +155,7 @@ class Module(Configured):
         shape = primitive.as_shape(input_shape, "input_shape")
 
         def row(name: str, layer: Module, before: Shape) -> tuple[str, ...]:
-            stages = lower(layer, before)
+            stages = layer._summarized(before)
             size = sum(math.prod(parameter.shape) for parameter in layer.parameters())
             after, cost = (
                 chain(stages).output_shape(before),
@@ -235,6 +235,10 @@ class Module(Configured):
             yield self, shape
         for layer, before in calls:
             yield from layer._parts(before)
+
+    def _summarized(self, shape: Shape) -> Stages:
+        """What this layer's row in a summary describes."""
+        return lower(self, shape)
 
     def _placed(self, matrix: Any) -> Any:
         """A SciPy matrix on this module's device."""

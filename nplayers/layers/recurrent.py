@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nplayers.autograd import Tensor, record
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.tape import recording
 from nplayers.autograd.tensor import symbol_among, unshared
 from nplayers.kernels import recurrent
 from nplayers.kernels.recurrent import Cell, Forward, Weights
 from nplayers.runtime import Recurrent
+from nplayers.runtime.primitive import Stages
 from nplayers.tracing import traced_as
 from nplayers.tracing.recording import mixing
 
@@ -51,6 +52,11 @@ def recur(x: Tensor, h: Tensor | None, c: Tensor | None, weights: Weights, cell:
         return recurrent.gradients(g, done, arrays, cell, to_x)
 
     return record(y, inputs, backward)
+
+
+@traced_as(lambda x, layer: x.recording.calls.append((layer, x.sample_shape)))
+def _note_call(x: Tensor, layer: Module) -> None:
+    """For a summary. By itself, a trace notes only the layers that give one tensor."""
 
 
 class _Recurrent(Module):
@@ -107,6 +113,7 @@ class _Recurrent(Module):
             x, first = x.unsqueeze(0), [each.unsqueeze(1) for each in first]
         elif not self.batch_first:
             x = x.swapaxes(0, 1)
+        _note_call(x, self)
         steps, final = x.shape[1], list[list[Tensor]]()
         for layer in range(self.num_layers):
             x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
@@ -146,6 +153,13 @@ class _Recurrent(Module):
                     "first axis counts the layers and directions, also with batch_first"
                 )
         return first
+
+    def _summarized(self, shape: Shape) -> Stages:
+        def outputs(x: Tensor) -> Tensor:
+            order = (0, 1, 2) if self.batch_first else (1, 0, 2)
+            return self._run(x.permute(order), [])[0].permute(order)
+
+        return [self._trace(outputs, shape).graph]
 
     def _directions(self) -> tuple[bool, ...]:
         """For each direction, whether it is the reverse one."""

@@ -216,7 +216,9 @@ def from_onnx(
                 raise ValueError(f"{made_by(nodes, [name])} does not depend on the input's values")
             if walk.whole.get(name) is TRUNCATED:
                 raise ValueError(f"{made_by(nodes, [name])} is a Cast of floats to integers")
-            model = Imported(builder.finish(y), entry, name, probabilities, source.metadata)
+            with prefixed(made_by(nodes, [name])):
+                operations = builder.finish(y)
+            model = Imported(operations, entry, name, probabilities, source.metadata)
             model.trained_on = _described(source.metadata, chosen)
             return model.to(dtype=dtype).eval()
 

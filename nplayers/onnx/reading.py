@@ -155,7 +155,10 @@ def input_entry(described: Any, given: Sequence[int] | None) -> Entry:
     for seen in [sample, row] if sizes and sizes[-1] else [sample]:
         if sizes and _fits(sizes[1:], seen):
             return Entry(name, sizes[0], sample, (1, *seen))
-        if _fits(sizes, seen) and (len(sizes) == 1 or (sizes[0] or 1) > 1):  # It has no batch axis.
+        # It has no batch axis; or time comes first, and then a batch of 1.
+        if _fits(sizes, seen) and (
+            len(sizes) == 1 or (sizes[0] or 1) > 1 or seen[0] > seen[1] == 1
+        ):
             return Entry(name, 1, sample, seen)
     raise ValueError(
         f"it has the shape ({shown}), which --input-shape {' '.join(map(str, sample))} does "

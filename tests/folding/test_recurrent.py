@@ -169,6 +169,17 @@ def test_a_quantized_layer_keeps_int8_weights(kind, style, tmp_path):
     assert stored.count("recurrent") == len(recurrences(program))
     assert_close(small(x), program(x), 0.05)
     assert_close(in_onnx_runtime(small, x, tmp_path), small(x), 0.02)
+    before, after = (
+        nl.codegen.generate(p.graph, SHAPE, True).weight_bytes for p in (program, small)
+    )
+    assert after < before / 2
+
+
+@pytest.mark.parametrize("style", ["last step", "time first", "learnt state"])
+def test_a_summary_has_a_row_for_the_layer(style):
+    row = sequence_model("GRU", style).summary(SHAPE).splitlines()[2]
+    assert row.startswith("GRU(3, 20")
+    assert row.split()[-4:] == ["(15,", "20)", "1,500", "20,700"]
 
 
 def test_a_layer_that_runs_along_the_batch_is_refused():
@@ -199,3 +210,33 @@ def test_a_layer_that_runs_along_the_batch_is_refused():
 def test_the_primitive_checks_its_fields(change):
     with pytest.raises(ValueError):
         dataclasses.replace(rt.Recurrent("gru", np.ones((6, 3)), np.ones((6, 2))), **change)
+
+
+class Gestures(nl.Module):
+    def __init__(self):
+        self.norm = nl.BatchNorm1d(6)
+        self.gru = nl.GRU(6, 32, batch_first=True)
+        self.head = nl.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(self.gru(self.norm(x).transpose(1, 2))[0][:, -1])
+
+
+@pytest.mark.toolchains
+def test_a_gru_for_gestures_gives_its_artifacts_answers_on_a_cortex_m4(test_data, tmp_path):
+    train = nl.datasets.load("table", test_data / "gestures")
+    test = nl.datasets.load("table", test_data / "gestures", "test")
+    nl.manual_seed(0)
+    model = Gestures()
+    nl.fit(model, train, 0.2, epochs=30, batch_size=32, lr=0.01, seed=0, progress=False)
+    program = nl.fold(model, train.images.shape[1:])
+    program.save(tmp_path / "float.h5")
+    nl.quantize(program, train).save(tmp_path / "int8.h5")
+    cases = [(nl.load(tmp_path / f"{name}.h5"), test.images) for name in ("float", "int8")]
+    printed = c_programs.on_cortex_m(tmp_path, c_programs.write(tmp_path, cases, compact=True))
+    on_board = np.array(printed.split(), float).reshape(2, len(test.images), -1)
+    # The int8 head may round a state the other way.
+    for (artifact, x), found, tolerance in zip(cases, on_board, (1e-4, 0.02), strict=True):
+        assert_close(found, artifact(x), tolerance)
+        np.testing.assert_array_equal(found.argmax(1), artifact(x).argmax(1))
+        assert (found.argmax(1) == test.labels).mean() > 0.8

@@ -9,6 +9,8 @@ from nplayers.kernels import engine
 from nplayers.kernels.recurrent import Cell, Weights
 from nplayers.layers.recurrent import recur
 from tests.support.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
+from tests.support.replaying import replayed
+from tests.support.sequences import FEATURES, STYLES, sequence_model
 
 KINDS = ("GRU", "LSTM")
 
@@ -167,3 +169,9 @@ def test_a_layer_is_built_again_from_its_config():
 def test_refusals(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_replayed_run_is_the_tapes_and_calls_no_python(kind, style, compiler):
+    assert replayed(lambda: sequence_model(kind, style), (7, FEATURES)) == []

@@ -15,6 +15,7 @@ from nplayers.onnx.operators.table import OPERATORS
 
 # Earlier releases lack cases for some of our operators.
 onnx = pytest.importorskip("onnx", minversion="1.20")
+NEVER_REFUSED = {"GRU", "LSTM", "ReverseSequence"}
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +74,7 @@ def test_right_or_refused(name, cases, tmp_path):
                 try:
                     model = from_onnx(path, output=output.name)
                 except ValueError as error:
+                    assert not (batch_of_one and name in NEVER_REFUSED), case.name
                     assert re.search(rf"\b({name}|Reshape)\b", str(error)), case.name
                     continue
                 if isinstance(expected, onnx.TensorProto):

@@ -213,7 +213,7 @@ def _quantized(b: Builder, x: Computed, scale: Operand, zero: Operand, shift: in
 
 def _mapped(b: Builder, x: Computed, *steps: rt.Primitive) -> Computed:
     y = b.apply(_through, x, steps)
-    return Computed(y.slot, x.shape, y.held)
+    return Computed(y.slot, x.shape, y.held, x.batch_axis)
 
 
 @traced_as(lambda x, steps: x.map(*steps))

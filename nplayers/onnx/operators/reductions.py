@@ -24,11 +24,11 @@ def reduce(
 ) -> Computed:
     """The "sum", "mean", "max" or "min" over some axes."""
     axes = b.axes(axes, x.ndim)
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    shape = [1 if axis in axes else size for axis, size in enumerate(b.file_shape(x))]
     if long := [axis for axis in axes if b.file_shape(x)[axis] > 1]:
         x, places = b.along(x, long)
         x = b.apply(operator.methodcaller(method, tuple(places), keepdims=True), x)
-    return x.reshape([size for axis, size in enumerate(shape) if keepdims or axis not in axes])
+    return b.reshaped(x, [n for axis, n in enumerate(shape) if keepdims or axis not in axes])
 
 
 def reduction(
@@ -68,7 +68,7 @@ def log_sum_exp(
     top = reduction("max")(b, x, **over)
     rest = reduction("sum", operator.methodcaller("exp"), operator.methodcaller("log"))
     y = rest(b, b.broadcast(operator.sub, x, top), **over, keepdims=keepdims)
-    return b.broadcast(operator.add, y, top.reshape(y.shape))
+    return b.broadcast(operator.add, y, b.reshaped(top, b.file_shape(y)))
 
 
 def global_pool(method: str) -> Converter:
@@ -84,12 +84,12 @@ def softmax(log: bool) -> Converter:
     """The converter of a softmax. Up to opset 12, that runs over all the axes from `axis` on."""
 
     def convert(b: Builder, x: Computed, /, *, axis: int | None = None) -> Computed:
-        shape, last = x.shape, -1 if axis is None else axis
+        shape, last = b.file_shape(x), -1 if axis is None else axis
         if b.opset < 13:
             x, last = flatten(b, x, axis=1 if axis is None else axis), -1
         x, (place,) = b.along(x, [last])
         function = functools.partial(F.log_softmax if log else F.softmax, dim=place)
-        return b.apply(function, x).reshape(shape)
+        return b.reshaped(b.apply(function, x), shape)
 
     return convert
 

@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def reshape(b: Builder, x: Computed, shape: Array, /, *, allowzero: int = 0) -> 
     sizes = [whole[i] if size == 0 and not allowzero else int(size) for i, size in enumerate(shape)]
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = math.prod(whole) // -math.prod(sizes)
-    return x.reshape(b.sample_shape(sizes))
+    return b.reshaped(x, sizes)
 
 
 def flatten(b: Builder, x: Computed, /, *, axis: int = 1) -> Computed:
@@ -40,7 +41,7 @@ def squeeze(b: Builder, x: Computed, /, axes: Array = None) -> Computed:
     dropped = ones if axes is None else b.axes(np.ravel(axes).tolist(), x.ndim)
     if not set(dropped) <= set(ones):
         raise ValueError(f"its axes {dropped} are not all of size 1")
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+    return b.reshaped(x, [size for axis, size in enumerate(whole) if axis not in dropped])
 
 
 def unsqueeze(b: Builder, x: Computed, /, axes: Array) -> Computed:
@@ -48,7 +49,7 @@ def unsqueeze(b: Builder, x: Computed, /, axes: Array) -> Computed:
     sizes = list(b.file_shape(x))
     for axis in sorted(b.axes(np.ravel(axes).tolist(), x.ndim + np.size(axes))):
         sizes.insert(axis, 1)
-    return x.reshape(b.sample_shape(sizes))
+    return b.reshaped(x, sizes)
 
 
 def transpose(b: Builder, x: Computed, /, *, perm: Sequence[int] | None = None) -> Computed:
@@ -56,15 +57,16 @@ def transpose(b: Builder, x: Computed, /, *, perm: Sequence[int] | None = None) 
     order = b.axes(range(x.ndim)[::-1] if perm is None else perm, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"its perm {order} does not fit a rank of {x.ndim}")
-    if b.batch > 1 and order[0] != 0:
-        raise ValueError(f"it moves the batch axis ({PER_SAMPLE})")
-    shape = [x.shape[axis] for axis in order]
-    if (long := [axis for axis in order if x.shape[axis] > 1]) == sorted(long):
-        return x.reshape(shape)
-    keeps_first = order[0] == 0 and x.shape[0] == 1
-    x = b.hold(x, x.shape[keeps_first:])
-    places = order if keeps_first else [0, *(axis + 1 for axis in order)]
-    return b.apply(operator.methodcaller("transpose", places), x).reshape(shape)
+    batch_axis = order.index(x.batch_axis) if b.batch > 1 else 0
+    if batch_axis and x.shape[x.batch_axis] > 1:
+        raise ValueError(f"it moves the batch axis, with another merged into it ({PER_SAMPLE})")
+    x, shape = replace(x, batch_axis=0), [x.shape[axis] for axis in order]
+    if (long := [axis for axis in order if x.shape[axis] > 1]) != sorted(long):
+        keeps_first = order[0] == 0 and x.shape[0] == 1
+        x = b.hold(x, x.shape[keeps_first:])
+        places = order if keeps_first else [0, *(axis + 1 for axis in order)]
+        x = b.apply(operator.methodcaller("transpose", places), x)
+    return replace(x.reshape(shape), batch_axis=batch_axis)
 
 
 def depth_to_space(b: Builder, x: Computed, /, *, blocksize: int, mode: str = "DCR") -> Computed:
@@ -93,6 +95,8 @@ def concat(b: Builder, /, *operands: Operand, axis: int) -> Computed:
     first = next(each for each in operands if isinstance(each, Computed))
     parts = [each for each in operands if 0 not in each.shape]
     arranged = [b.along(_computed(b, each, first), [axis]) for each in parts]
+    if len({x.batch_axis for x, _ in arranged}) > 1:
+        raise ValueError(MIXES_SAMPLES)
     if len({(x.ndim, *places) for x, places in arranged}) > 1:
         raise ValueError(f"it cannot join the shapes {[each.shape for each in parts]}")
     return b.apply(functools.partial(_cat, axis=arranged[0][1][0]), *(x for x, _ in arranged))
@@ -141,9 +145,9 @@ def gather(b: Builder, x: Operand, indices: Operand, /, *, axis: int = 0) -> Com
         table = x.reshape(len(x), -1)
         rows = b.apply(b.layer(Embedding(*table.shape), weight=table), b.along(indices)[0])
         return rows.reshape((*indices.shape, *x.shape[1:]))
-    places = range(b.file_shape(x)[axis])
-    y = take(b, x, axis, [places[index] for index in indices.ravel()])
-    return y.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    whole = b.file_shape(x)
+    y = take(b, x, axis, [range(whole[axis])[index] for index in indices.ravel()])
+    return b.reshaped(y, (*whole[:axis], *indices.shape, *whole[axis + 1 :]))
 
 
 def gather_nd(b: Builder, x: Computed, indices: Array, /, *, batch_dims: int = 0) -> Computed:
@@ -161,11 +165,8 @@ def gather_nd(b: Builder, x: Computed, indices: Array, /, *, batch_dims: int = 0
 def expand(b: Builder, x: Computed, shape: Array, /) -> Computed:
     """x, broadcast against a shape."""
     whole = np.broadcast_shapes(b.file_shape(x), tuple(shape))
-    if b.batch > 1 and len(whole) > x.ndim:
-        raise ValueError(MIXES_SAMPLES)
-    wanted = b.sample_shape(whole)
-    x = x.reshape((1,) * (len(wanted) - x.ndim) + x.shape)
-    return tile(b, x, np.array(wanted) // x.shape)
+    x = b.reshaped(x, (1,) * (len(whole) - x.ndim) + b.file_shape(x))
+    return tile(b, x, np.array(whole) // b.file_shape(x))
 
 
 def tile(b: Builder, x: Computed, repeats: Array, /) -> Computed:
@@ -240,9 +241,9 @@ def _computed(b: Builder, x: Operand, like: Computed) -> Computed:
     """A constant as a value, so that each sample of a batch has it."""
     if isinstance(x, Computed):
         return x
-    x = b.of_one_sample(x, x.ndim)
+    x = b.of_one_sample(x, x.ndim, like.batch_axis)
     corner = b.apply(operator.getitem, like, (slice(None), *[slice(1)] * len(like.held)))
-    zero = b.broadcast(operator.mul, corner.reshape((1,) * x.ndim), np.array(0))
+    zero = b.broadcast(operator.mul, replace(corner, shape=(1,) * x.ndim), np.array(0))
     return b.broadcast(operator.add, zero, x)
 
 

@@ -7,7 +7,7 @@ from operator import methodcaller
 from nplayers import functional as F
 from nplayers.layers.shaping import maximum, minimum
 
-from . import elementwise, ml, quantized, reductions, shaping, windows
+from . import elementwise, ml, quantized, recurrent, reductions, shaping, windows
 from .elementwise import Converter, binary, comparison, unary, variadic
 from .reductions import global_pool, reduction, square
 
@@ -19,6 +19,10 @@ OPERATORS: dict[str, Converter] = {
     "Gemm": reductions.gemm,
     "MatMul": reductions.matmul,
     "Einsum": reductions.contraction,
+    # Sequences
+    "GRU": recurrent.gru,
+    "LSTM": recurrent.lstm,
+    "ReverseSequence": recurrent.reverse_sequence,
     # Pools
     "MaxPool": windows.max_pool,
     "AveragePool": windows.average_pool,
