@@ -168,7 +168,9 @@ def test_a_classifier_that_ends_in_a_pool(fold, tmp_path):
 
 
 def test_per_sample(fold, tmp_path):
-    path = write(tmp_path, "N,3,4", "t = Transpose(x)  s = Softmax<axis=0>(t)  y = Transpose(s)")
+    path = write(
+        tmp_path, "N,3,4", "t = Transpose(x)  s = Softmax<axis=0>(t)  y = Flatten<axis=0>(s)"
+    )
     assert "--per-sample" in fold(path, status=1)
     assert "largest difference" in fold(path, "--per-sample")
 

@@ -174,4 +174,4 @@ def test_refusals(call, message):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_replayed_run_is_the_tapes_and_calls_no_python(kind, style, compiler):
-    assert replayed(lambda: sequence_model(kind, style), (7, FEATURES)) == []
+    assert replayed(lambda: sequence_model(kind, style), (7, FEATURES), epochs=4) == []

@@ -15,7 +15,7 @@ from nplayers.onnx.operators.table import OPERATORS
 
 # Earlier releases lack cases for some of our operators.
 onnx = pytest.importorskip("onnx", minversion="1.20")
-NEVER_REFUSED = {"GRU", "LSTM", "ReverseSequence"}
+NEVER_REFUSED = {"GRU", "LSTM"}
 
 
 @pytest.fixture(scope="module")
