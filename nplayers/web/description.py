@@ -32,6 +32,7 @@ def describe(program: Program) -> dict[str, Any]:
         "names": _output_names(program),
         "threshold": info.threshold,
         "falseAlarms": info.false_alarms,
+        "takesPixels": info.takes_pixels and info.range == (0, 1),
         "fillsGaps": len(shape) == 1 and fills_gaps(program.graph, gaps),
         **dict.fromkeys(("image", "audio", "columns", "csv")),
         **_reader(program, info),

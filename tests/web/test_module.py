@@ -131,10 +131,12 @@ def test_a_wrong_input_is_refused_in_words(tmp_path):
         "predict({data: new Uint8Array(7), width: 2, height: 1})": "TypeError: .* RGB or RGBA",
         "predict({data: new Float32Array(6), width: 2, height: 1})": "TypeError: .* bytes",
         "predict(new Float32Array(12).fill(NaN))": "RangeError: a value is missing",
+        "predict(new Float32Array(12).fill(200))": "RangeError: .* divide them by 255",
         "predictFile(new Blob([]))": "TypeError: .* use predict",
     }
+    module = exported(mirror((3, 2, 2), dtype="uint8"), tmp_path)
     attempts = ", ".join(f"failure(() => model.{call})" for call in calls)
-    errors = in_node(exported(mirror((3, 2, 2)), tmp_path), f"Promise.all([{attempts}])")
+    errors = in_node(module, f"Promise.all([{attempts}])")
     for error, pattern in zip(errors, calls.values(), strict=True):
         assert re.match(pattern, error), error
 

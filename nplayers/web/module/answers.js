@@ -4,7 +4,7 @@
 export function answerOf(outputs, { task, names, outputKind, threshold }) {
   // A mask may rule a class out with a logit of minus infinity.
   const checked = task === "classification" ? [largest(outputs)] : outputs;
-  if (!checked.every(Number.isFinite)) throw new RangeError("the model's output is NaN or infinite");
+  if (!checked.every(Number.isFinite)) throw new RangeError("the output is NaN or infinite");
   if (task === "anomaly") {
     return { label: outputs[0] > threshold ? "anomaly" : "normal", score: outputs[0] };
   }

@@ -3,10 +3,12 @@
 
 import { checkUnit, isText, numberAt, numberIn, placeOf } from "./tables.js";
 
-const CLOCK_NAME =
-  /(^|[^a-z])(t|ts|(date)?time|timestamps?|elapsed|epoch|(milli|micro)?sec(ond)?s?|millis|micros|ms|ticks)($|[^a-z])/i;
-const SOURCE_NAME =
-  /^(subject|patient|participant|person|user|customer|speaker|session|recording|device|machine)[\W_]*(id|no|number)?$/i;
+// A clock's name has one of the words, or starts with one of the units.
+const CLOCK_WORD = /^(timestamps?|(date)?time|date|epoch|elapsed|zeit)$/;
+const CLOCK_UNIT = /^(ts?|secs?|(milli|micro)?seconds|millis|micros|ms|ticks)$/;
+const SOURCES =
+  "subject|patient|participant|person|user|customer|speaker|session|recording|device|machine";
+const SOURCE_NAME = new RegExp(`^(${SOURCES})[\\W_]*(id|no|nr|num|number)?$`, "i");
 const LABEL_NAME = /^(labels?|class|target|category)$/i;
 // Fewer rows than this may rise by chance, and show no usual pace.
 const MIN_ROWS = 16;
@@ -21,12 +23,14 @@ export function readLog(table, schema, count, steps) {
   const all = rows[0].cells.map((_, place) => place);
   const named = schema.columns && namedPlaces(table, schema);
   const rest = all.filter((place) => !named?.includes(place) && all.length > count);
-  const clock = rest.find((place) => timesIn(table, place));
+  // The finest clock orders the rows: a time of day, and not the date beside it.
+  const clocks = new Map(rest.map((place) => [place, timesIn(table, place)]));
+  const [times] = [...clocks.values()].sort((a, b) => new Set(b).size - new Set(a).size);
   const sources = rest.filter(
     (place) => SOURCE_NAME.test(header?.[place]) || schema.sources.includes(header?.[place]),
   );
   const isChannel = (place) =>
-    ![clock, ...sources].includes(place) &&
+    !(clocks.get(place) || sources.includes(place)) &&
     !(LABEL_NAME.test(header?.[place]) || isText(rows[0].cells[place]));
   const places = named ?? all.filter(isChannel);
   if (places.length !== count) {
@@ -37,7 +41,6 @@ export function readLog(table, schema, count, steps) {
     checkUnit(channels[c], schema.columns[c], schema.ranges[c], smallest),
   );
 
-  const times = clock === undefined ? null : timesIn(table, clock);
   // With no clock, the rows' numbers show where a subject was away.
   const order = times ?? [...rows.keys()];
   const stretches = bySource(rows, sources, times ? null : steps).flatMap((own) =>
@@ -66,14 +69,17 @@ function namedPlaces({ header, rows }, { columns, width }) {
 
 // A column's values, if it is a clock: it is named so, or comes first, and it runs one way.
 function timesIn({ header, rows }, place) {
-  const name = header?.[place]?.replace(/(?<=[a-z])(?=[A-Z])/g, " ");
-  if (header ? !CLOCK_NAME.test(name) : place || rows.length <= MIN_ROWS) return null;
+  const name = header?.[place] ?? "";
+  const words = name.replace(/([a-z])([A-Z])/g, "$1 $2").toLowerCase().match(/[a-z]+/g) ?? [];
+  const isNamed = words.some((word) => CLOCK_WORD.test(word)) || CLOCK_UNIT.test(words[0]);
+  if (header ? !isNamed : place || rows.length <= MIN_ROWS) return null;
   const times = rows.map(({ cells }) => timeIn(cells[place] ?? ""));
   if (times.some(Number.isNaN)) return null;
   if (/^time(stamp)?$/i.test(name)) return times;
-  const moves = differences(times).filter((step) => step || !header);
-  const rises = moves.filter((step) => step > 0).length;
-  const steady = header ? Math.max(rises, moves.length - rises) : rises;
+  // A coarse clock stands still for some rows, and so does a slow temperature.
+  const moves = differences(times).filter((step) => step || !header || /^T\b/.test(name));
+  const [rises, falls] = [1, -1].map((sign) => moves.filter((step) => sign * step > 0).length);
+  const steady = header ? Math.max(rises, falls) : rises;
   return steady >= Math.max(1, 0.9 * moves.length) ? times : null;
 }
 
@@ -141,6 +147,7 @@ function checkRate(stretches, times, usual) {
   const longest = stretches.reduce((a, b) => (b.length > a.length ? b : a));
   if (!usual || new Set(longest.map((row) => times[row])).size < MIN_ROWS) return;
   const interval = (times[longest.at(-1)] - times[longest[0]]) / (longest.length - 1);
+  if (interval === 1) return; // It only counts the rows.
   const ratio = interval / usual / 1000 ** Math.round(Math.log10(interval / usual) / 3);
   if (Math.max(ratio, 1 / ratio) > MAX_RATE_RATIO) {
     const [own, theirs] = [interval, usual].map((each) => Number(each.toPrecision(3)));

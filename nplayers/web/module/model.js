@@ -7,6 +7,8 @@ import { wavSamples } from "./sound.js";
 import { rowSample } from "./tables.js";
 
 const MAX_FILE_BYTES = 1 << 27;
+// Noise may take pixels past 1, but not this far.
+const MAX_PIXEL = 16;
 // How long a file's windows are worked on before a page gets to respond.
 const BUSY_MILLISECONDS = 50;
 
@@ -84,7 +86,12 @@ async function compile() {
 }
 
 async function sampleOf(source) {
-  if (kindOf(source) === "Float32Array") return source;
+  if (kindOf(source) === "Float32Array") {
+    if (MODEL.takesPixels && source.some((value) => value > MAX_PIXEL)) {
+      throw new RangeError("the model takes pixels from 0 to 1: divide them by 255");
+    }
+    return source;
+  }
   if (MODEL.image?.problem) throw new TypeError(MODEL.image.problem);
   if (MODEL.image) return imageSample(source, MODEL.image);
   if (MODEL.columns) return rowSample(source, MODEL.columns);

@@ -53,7 +53,7 @@ function* lineSamples(rows, schema, steps) {
 function* rowSamples(rows, size) {
   for (const [start, row] of rows.entries()) {
     if (row.cells.length !== size) {
-      throw new Error(`line ${row.line} has ${row.cells.length} cells, and the model takes ${size}`);
+      throw new Error(`line ${row.line} has ${row.cells.length} cells instead of ${size}`);
     }
     const sample = Float32Array.from(row.cells, (_, place) => numberAt(row, place));
     yield { start, end: start + 1, sample };
@@ -63,7 +63,7 @@ function* rowSamples(rows, size) {
 function checkLength(steps, { shortest }, subject) {
   if (2 * steps < shortest) {
     throw new Error(
-      `${subject} has ${steps} steps, and is too short for a model of ${shortest} or more`,
+      `${subject} is too short: it has ${steps} steps, and the model was trained on ${shortest}`,
     );
   }
 }

@@ -25,9 +25,8 @@ export function* wavSamples(buffer, { sample_rate: rate, steps, shortest = 0, ho
   const sound = resampled(file.sound, file.rate, rate).map((x) => Math.max(-1, Math.min(1, x)));
   if (!sound.length || sound.length < shortest / 2) {
     const seconds = (count) => `${Number((count / rate).toPrecision(2))} s`;
-    throw new Error(
-      `it lasts ${seconds(sound.length)}, and the model was trained on ${seconds(shortest)} or more`,
-    );
+    const trained = `the model was trained on ${seconds(shortest)} or more`;
+    throw new Error(`it lasts ${seconds(sound.length)}, and ${trained}`);
   }
   const starts = hop ? windowStarts(sound.length, steps, hop) : [loudestStart(sound, steps)];
   for (const start of starts) {
