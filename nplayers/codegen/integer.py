@@ -111,7 +111,7 @@ def _average_pool(stage: IntegerAveragePool, schedule: Schedule, x: View) -> Vie
 
 @emit.register
 def _int8_weights(stage: Int8Weights, schedule: Schedule, x: View, *pad: Pad) -> View:
-    """Where size counts, the layer runs on its integers, and its values are scaled instead."""
+    """Where flash counts, the layer runs on its integers, and its values are scaled instead."""
     layer = stage.layer
     if schedule.compact and isinstance(layer, Collapsed):
         return respro.collapse_int8(layer, stage, schedule, x)
@@ -122,9 +122,7 @@ def _int8_weights(stage: Int8Weights, schedule: Schedule, x: View, *pad: Pad) ->
     weighted = Dense | Convolution | TransposedConvolution | TensorConvolution
     # A depthwise layer has few weights, and is several times as fast with its own float kernel.
     is_depthwise = isinstance(layer, Convolution) and layer.groups == x.shape[0] > 1
-    if is_depthwise or not (
-        isinstance(layer, weighted) and (schedule.compact or schedule.downloaded)
-    ):
+    if not (schedule.compact and isinstance(layer, weighted)) or is_depthwise:
         return emit(layer, schedule, x, *pad)
     scale, whole = stage.scales[0], stage.integers["weight"].astype(np.float32)
     if isinstance(layer, TransposedConvolution):  # Its weight's first axis is that of the input.

@@ -119,7 +119,8 @@ def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | Non
         return pairs.reshape(panels, count, -1)
 
     if schedule.downloaded:
-        return schedule.transformed(np.kron(g, g), packed(weight), np.int16)
+        taps = packed(weight).astype(np.int8)
+        return schedule.expanded(taps, np.kron(g, g), weight.size // 9 * len(g) ** 2)
     return schedule.weights(packed((g @ weight @ g.T).astype(np.int16)), np.int16)
 
 

@@ -17,6 +17,8 @@ from nplayers.native.geometry import PANEL, round_up
 from nplayers.runtime import Graph, Primitive
 from nplayers.runtime.sharing import Pool, sharers
 
+from . import expanding
+
 BYTES = "inference/bytes.h"
 # The kernels of that header that have a twin in simd_bytes.h.
 _ON_VECTORS = {"quantize", "dequantize", "look_up", "add_bytes", "multiply_bytes", "copy_bytes"}
@@ -30,7 +32,7 @@ class Buffer:
     """`size` numbers: of the workspace, or else `name`d, as the input and the weights are.
 
     A `shared` buffer has several readers, so none may have its writer do more to it. Weights with
-    a `transform` are `transform @ content`, which is computed once, as the program loads.
+    an `expansion` are computed from their `content` once, as the program loads.
     """
 
     size: int
@@ -38,7 +40,7 @@ class Buffer:
     content: Array | None = None
     shared: bool = False
     dtype: Any = np.float32
-    transform: Array | None = None
+    expansion: expanding.Expansion | None = None
 
     @property
     def bytes(self) -> int:
@@ -230,7 +232,7 @@ class Schedule:
     @contextlib.contextmanager
     def storing_int8(self) -> Iterator[None]:
         """Meanwhile a float layer has no bias, and whole numbers for weights, to keep as bytes."""
-        self.int8_weights = self.compact
+        self.int8_weights = True
         yield
         self.int8_weights = False
 
@@ -252,18 +254,32 @@ class Schedule:
         if array is None:
             return None
         with np.errstate(over="raise"):
-            content = self._pool.array(np.array(to_host(array), dtype, order="C").reshape(-1))
-        return View.of(Buffer(content.size, content=content, dtype=dtype), np.shape(array))
+            content = np.array(to_host(array), dtype, order="C")
+        if self.downloaded and dtype == np.float32 and expanding.as_int8(content):
+            whole = self.expanded(content, np.ones((1, 1)), content.size)
+            return whole.reshaped(content.shape)
+        flat = self._pool.array(content.reshape(-1))
+        return View.of(Buffer(flat.size, content=flat, dtype=dtype), content.shape)
 
-    def transformed(self, transform: Array, stored: Array, dtype: Any = np.float32) -> View:
-        """The constant array `transform @ stored`, for a `downloaded` program to compute."""
-        shape = (len(stored), len(transform), stored.shape[2])
-        with np.errstate(over="raise"):
-            content = self._pool.array(np.array(stored, np.float32, order="C"))
-        buffer = Buffer(
-            math.prod(shape), content=content, dtype=dtype, transform=self._pool.array(transform)
-        )
-        return View.of(buffer, shape)
+    def expanded(
+        self, stored: Array, transform: Array, size: int, plane_step: int | None = None
+    ) -> View:
+        """`size` weights that a `downloaded` program makes of `stored` ones, by an `Expansion`.
+
+        Those of int8 become int16. With no `plane_step`, the planes of each block lie together.
+        """
+        dtype: Any = np.int16
+        scales = np.ones((len(stored), PANEL), np.float32)
+        if stored.dtype != np.int8:
+            with np.errstate(over="raise"):
+                dtype, stored = np.float32, stored.astype(np.float32)
+            stored, scales = expanding.as_int8(stored) or (stored, scales)
+        plane = stored[0].size // transform.shape[1]
+        steps = (plane_step, plane) if plane_step else (plane, plane * len(transform))
+        arrays = stored, scales, transform.astype(np.float32)
+        stored, scales, transform = (self._pool.array(np.ascontiguousarray(a)) for a in arrays)
+        how = expanding.Expansion(scales, transform, steps)
+        return View.of(Buffer(size, content=stored, dtype=dtype, expansion=how), (size,))
 
     def copy(self, source: View, target: View) -> None:
         """Copy between two views of the same sizes."""

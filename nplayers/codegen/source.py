@@ -17,7 +17,7 @@ from nplayers.runtime import Graph, Primitive
 from nplayers.runtime.sharing import distinct_arrays
 from nplayers.version import __version__
 
-from . import respro
+from . import expanding, respro
 from .integer import Image
 from .primitives import emit_graph
 from .schedule import Buffer, Call, Double, Schedule, Struct, View, Word, buffers_of, place_buffers
@@ -55,9 +55,6 @@ _LAYER_CODE, _HEADER_CODE = 650, 1200
 _MOST_WORKSPACE_BYTES = (1 << 31) - 1
 # A group of samples shares one reading of a block's Q, but their workspaces should stay in a cache.
 _MOST_GROUP, _GROUP_BYTES = 16, 1 << 22
-
-# Fewer numbers than this save less as bytes than the call that widens them takes.
-_LEAST_NARROWED = 64
 
 _BATCH = """\
 const isize group_samples = {group}, workspace_bytes = {workspace_bytes};
@@ -114,7 +111,8 @@ class CSource:
         self._weights, self._arrays = dict[Buffer, str](), dict[Hashable, tuple[str, Buffer]]()
         for buffer in (buffer for call in calls for buffer in buffers_of(call)):
             if buffer.content is not None:
-                key = buffer.dtype, id(buffer.content), id(buffer.transform)
+                parts = buffer.content, *(buffer.expansion or ())[:2]
+                key = buffer.dtype, buffer.size, *map(id, parts)
                 new = f"weights_{len(self._arrays)}", buffer
                 self._weights[buffer] = self._arrays.setdefault(key, new)[0]
         structs = (a for call in calls for a in call.arguments if isinstance(a, Struct))
@@ -224,7 +222,7 @@ def generate(
     schedule, inputs = Schedule(compact, downloaded), math.prod(input_shape)
     schedule.note_sharing(graph, input_shape)
     if downloaded:
-        schedule.headers["inference/expanding.h"] = None
+        schedule.headers[expanding.HEADER] = None
     x = View.of(Buffer(inputs, "input"), input_shape)
     image = Image.of(graph, input_shape) if raw == "pixels" else None
     if image and compact:
@@ -319,21 +317,18 @@ def _expanded_arrays(arrays: Iterable[tuple[str, Buffer]]) -> Iterator[str]:
     calls = []
     for name, buffer in arrays:
         stored: Array = buffer.content
-        transform = buffer.transform
-        is_large = stored.dtype == np.float32 and stored.size >= _LEAST_NARROWED
-        if is_large and (stored == stored.clip(-128, 127).round()).all():
-            stored = stored.astype(np.int8)
-            if transform is None:
-                transform, stored = np.ones((1, 1)), stored.reshape(1, 1, -1)
-        if transform is None:
+        if buffer.expansion is None:
             yield from _array_definition(name, stored)
             continue
-        yield from _array_definition(f"stored_{name}", stored)
-        yield from _array_definition(f"transform_{name}", transform.astype(np.float32))
+        scales, transform, steps = buffer.expansion
+        parts = {f"stored_{name}": stored, f"scales_{name}": scales, f"transform_{name}": transform}
+        for part, content in parts.items():
+            yield from _array_definition(part, content)
         yield f"\nEXPANDED({buffer.bytes}) {name};\n"
-        sizes = ", ".join(map(str, (len(transform), *stored.shape)))
-        arguments = f"transform_{name}.at, stored_{name}.at, {name}.at, {sizes}"
-        calls.append(f"expand_{stored.dtype}_to_{np.dtype(buffer.dtype)}({arguments});")
+        sizes = [len(stored), *transform.shape, stored[0].size // transform.shape[1], *steps]
+        arguments = ", ".join(f"{each}.at" for each in (*parts, name))
+        kernel = f"expand_{stored.dtype}_to_{np.dtype(buffer.dtype)}"
+        calls.append(f"{kernel}((expansion){_literal(sizes)}, {arguments});")
     yield f"\nvoid expand_weights(void)\n{{\n{_indented(calls, 1)}}}\n"
 
 

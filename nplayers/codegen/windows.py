@@ -247,18 +247,16 @@ def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | Non
     if side == 2:
         distances = np.abs(distances)  # There the sign is in Bᵀ.
     g = np.vstack([np.vander(points, 3, increasing=True) / distances[:, None], [0, 0, 1]])
-
-    def packed(planes: Array) -> Array:
-        each = panels(planes.reshape(-1, weight.shape[1], len(weight)))
-        return np.pad(each.reshape(len(each), -1), [(0, 0), (0, PANEL)])
-
     if schedule.downloaded:
-        return schedule.transformed(np.kron(g, g), packed(weight.transpose(2, 3, 1, 0))[None])
+        taps = panels(weight.transpose(2, 3, 1, 0).reshape(1, -1, len(weight)))[0]
+        step = taps.size // 9 + PANEL
+        return schedule.expanded(taps, np.kron(g, g), len(g) ** 2 * step, step)
     planes = np.ascontiguousarray(weight.transpose(3, 2, 1, 0))
     for _ in range(2):  # Not by BLAS, whose rounding differs between machines.
         first, second, third = (np.multiply.outer(g[:, tap], planes[tap]) for tap in range(3))
         planes = (first + second + third).swapaxes(0, 1)
-    return schedule.weights(packed(planes.swapaxes(0, 1).astype(np.float32)))
+    planes = planes.swapaxes(0, 1).astype(np.float32).reshape(-1, weight.shape[1], len(weight))
+    return schedule.weights(np.pad(panels(planes).reshape(len(planes), -1), [(0, 0), (0, PANEL)]))
 
 
 def panels(matrices: Array) -> Array:

@@ -19,6 +19,8 @@ from tests.support.quantized import random_inputs, random_program
 
 RUN = "given.map((x) => [...model.run(Float32Array.from(x))])"
 PREDICT = "Promise.all(given.map((x) => model.predict(Float32Array.from(x))))"
+# What a module takes besides its weights, which base64 makes a third larger.
+CODE_BYTES = 70_000
 
 
 def exported(program, folder):
@@ -63,24 +65,24 @@ def test_winograds_weights_are_made_as_the_module_loads(tmp_path, rng):
     weights = sum(array.size for stage in program.stages for array in stage.arrays())
     module = exported(program, tmp_path)
     assert_close(outputs(module, x[:1]), program(x[:1]).reshape(1, -1), 1e-5)
-    assert module.stat().st_size < 50_000 + 4 / 3 * 4 * weights
+    assert module.stat().st_size < CODE_BYTES + 4 / 3 * 4 * weights
 
     small = nl.quantize(program, x)
     module = exported(small, tmp_path)
     np.testing.assert_array_equal(outputs(module, x[:1]), small(x[:1]).reshape(1, -1))
-    assert module.stat().st_size < 50_000 + 4 / 3 * weights
+    assert module.stat().st_size < CODE_BYTES + 4 / 3 * weights
 
 
 def test_float_layers_with_int8_weights_are_stored_as_bytes(tmp_path, rng):
     def layer(kind, *shape):
         weight, bias = (rng.normal(0, 0.1, each).astype(np.float32) for each in (shape, shape[0]))
-        return Int8Weights(kind(weight, bias), [rng.uniform(3e-3, 4e-3, shape[0]).astype("f4")])
+        return Int8Weights(kind(weight, bias), [np.abs(weight).reshape(shape[0], -1).max(1) / 127])
 
     stages = [layer(rt.Convolution, 32, 16, 3, 3), rt.Rectifier(), rt.Reshape((2048,))]
     program = nl.Program([*stages, layer(rt.Dense, 50, 2048)], (16, 10, 10))
     x, module = rng.random((2, 16, 10, 10), np.float32), exported(program, tmp_path)
     assert_close(outputs(module, x), program(x), 1e-5)
-    assert module.stat().st_size < 50_000 + 4 / 3 * 50 * 2048
+    assert module.stat().st_size < CODE_BYTES + 4 / 3 * 50 * 2048
 
 
 @pytest.mark.toolchains

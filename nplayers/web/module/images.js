@@ -96,7 +96,7 @@ function fromArray({ data, width, height }) {
         `not a ${data[Symbol.toStringTag]} of ${data.length}`,
     );
   }
-  return { width, height, depth, strip: height, rows: (top) => data.subarray(top * width * depth) };
+  return { width, height, depth, strip: height, rows: () => data };
 }
 
 function fromBitmap(bitmap, [a, b, c, d] = TURNS[0]) {

@@ -1,5 +1,5 @@
-// Resizing as datasets/images/preprocessing.py does it with Pillow: along the rows and then down
-// them, with bytes in between. A canvas would use another filter in each browser.
+// Resizing as datasets/images/preprocessing.py does it with Pillow: one axis and then the other,
+// with bytes in between. A canvas would use another filter in each browser.
 
 const WEIGHT_BITS = 22;
 const FILTERS = {
@@ -16,51 +16,60 @@ export function resized(image, recipe) {
   const filter = FILTERS[recipe.interpolation ?? "bilinear"];
   const [across, down] = framing([image.width, image.height], [width, height], recipe);
   const [columns, rows] = [across, down].map((axis) => tapsOf(axis, filter));
-  const narrow = new Uint8Array(channels * image.height * columns.length);
-  const line = new Uint8Array(channels * image.width);
-  const end = rows.at(-1).first + rows.at(-1).weights.length;
-  for (let top = rows[0].first; top < end; top += image.strip) {
-    const count = Math.min(image.strip, end - top);
-    const bytes = image.rows(top, count);
-    for (let y = 0; y < count; y++) {
-      readLine(bytes, y * image.width * image.depth, image, line);
-      for (let c = 0; c < channels; c++) {
-        const start = (c * image.height + top + y) * columns.length;
-        for (let x = 0; x < columns.length; x++) {
-          narrow[start + x] = filtered(line, c * image.width, 1, columns[x]);
-        }
-      }
-    }
-  }
+  // The order decides only the rounding. This is that of Pillow 13.
+  const isDownFirst = image.height - down.count > Math.max(2 * (image.width - across.count), 0);
   const sample = new Float32Array(channels * height * width).fill(recipe.brightest);
-  for (let c = 0; c < channels; c++) {
-    const plane = c * image.height * columns.length;
-    rows.forEach((taps, y) => {
-      const start = (c * height + down.offset + y) * width + across.offset;
-      for (let x = 0; x < columns.length; x++) {
-        const byte = filtered(narrow, plane + x, columns.length, taps);
-        sample[start + x] = (byte * recipe.brightest) / 255;
-      }
+  planesOf(image, channels).forEach((plane, c) => {
+    const bytes = isDownFirst
+      ? alongRows(alongColumns(plane, image.width, rows), image.width, columns)
+      : alongColumns(alongRows(plane, image.width, columns), across.count, rows);
+    const corner = (c * height + down.offset) * width + across.offset;
+    bytes.forEach((byte, place) => {
+      const row = Math.floor(place / across.count);
+      sample[corner + row * width + (place % across.count)] = (byte * recipe.brightest) / 255;
     });
-  }
+  });
   return sample;
 }
 
-// One row of pixels on white, as three planes or as one of gray.
-function readLine(bytes, at, { width, depth }, line) {
-  for (let x = 0; x < width; x++, at += depth) {
-    const alpha = depth === 4 ? bytes[at + 3] : 255;
-    const red = onWhite(bytes[at], alpha);
-    const green = onWhite(bytes[at + 1], alpha);
-    const blue = onWhite(bytes[at + 2], alpha);
-    if (line.length === width) {
-      line[x] = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
-    } else {
-      line[x] = red;
-      line[width + x] = green;
-      line[2 * width + x] = blue;
+function alongRows(plane, width, columns) {
+  const result = new Uint8Array((plane.length / width) * columns.length);
+  for (let start = 0, place = 0; start < plane.length; start += width) {
+    for (const taps of columns) result[place++] = filtered(plane, start, 1, taps);
+  }
+  return result;
+}
+
+function alongColumns(plane, width, rows) {
+  const result = new Uint8Array(rows.length * width);
+  rows.forEach((taps, y) => {
+    for (let x = 0; x < width; x++) result[y * width + x] = filtered(plane, x, width, taps);
+  });
+  return result;
+}
+
+// The pixels on white, as three planes or as one of gray.
+function planesOf({ width, height, depth, strip, rows }, channels) {
+  const planes = Array.from({ length: channels }, () => new Uint8Array(width * height));
+  const [first, second, third] = planes;
+  for (let top = 0; top < height; top += strip) {
+    const count = Math.min(strip, height - top);
+    const bytes = rows(top, count);
+    for (let at = 0, place = top * width; at < count * width * depth; at += depth, place++) {
+      const alpha = depth === 4 ? bytes[at + 3] : 255;
+      const red = onWhite(bytes[at], alpha);
+      const green = onWhite(bytes[at + 1], alpha);
+      const blue = onWhite(bytes[at + 2], alpha);
+      if (channels === 1) {
+        first[place] = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16;
+      } else {
+        first[place] = red;
+        second[place] = green;
+        third[place] = blue;
+      }
     }
   }
+  return planes;
 }
 
 function onWhite(value, alpha) {
@@ -102,9 +111,11 @@ function roundToEven(value) {
 
 // The weights of each output pixel. The filter widens as the image shrinks, so all pixels count.
 function tapsOf({ size, start, length, count }, { reach, weight }) {
-  const spread = Math.max(length / count, 1);
+  const edge = Math.fround(start); // Pillow holds its box in float32.
+  const step = Math.fround(Math.fround(start + length) - edge) / count;
+  const spread = Math.max(step, 1);
   return Array.from({ length: count }, (_, place) => {
-    const center = start + ((place + 0.5) * length) / count;
+    const center = edge + (place + 0.5) * step;
     const first = Math.max(Math.floor(center - reach * spread + 0.5), 0);
     const end = Math.min(Math.floor(center + reach * spread + 0.5), size);
     const weights = Float64Array.from({ length: end - first }, (_, i) => {
