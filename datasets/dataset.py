@@ -359,6 +359,11 @@ class Dataset:
         index: Any = indices
         return np.asarray(self._stored[index if self._rows is None else self._rows[index]])
 
+    def storage(self) -> tuple[NDArray[Any], NDArray[np.intp] | None]:
+        """The array that holds the samples, and for a subset, their rows in it."""
+        rows = None if self._rows is None else np.ascontiguousarray(self._rows)
+        return np.asarray(self._stored), rows
+
     def subset(self, indices: ArrayLike | slice) -> Self:
         """The samples at `indices` (numbers, a mask or a slice), sharing this set's memory."""
         index: Any = indices

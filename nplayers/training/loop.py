@@ -103,7 +103,8 @@ class Trainer:
     def run(self, save: Callable[[], None] | None) -> None:
         """Train until `stopping` says so, calling `save` whenever the state is sound."""
         self._write = save
-        self._replayer = Replayer(self.replay, self.sampling.augment, self.on_epoch)
+        callbacks = self.sampling.augment is not None, self.on_epoch is not None
+        self._replayer = Replayer(self.replay, self.group, *callbacks)
         self._whole = Trained(self.model, self.train, self.validation)
         is_plain = self.resizing is None and not self.sampling.augments
         self._features = FeatureCache(self._whole, self.group) if is_plain else None
@@ -119,6 +120,7 @@ class Trainer:
                     self._run_round()
         finally:
             self.history.replayed_steps = self._replayer.replayed
+            self._replayer.forget()
             self._resident = self._features = self._trained = None
             self.model.eval().zero_grad()
         if self.best is not None:

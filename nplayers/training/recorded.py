@@ -12,12 +12,13 @@ from nplayers.autograd import Tensor
 from nplayers.autograd.backend import RECORDER, Array
 from nplayers.autograd.optim import KernelOptimizer
 from nplayers.autograd.updates import NUMBERS
+from nplayers.kernels import engine
 from nplayers.kernels.replay.placeholder import Placeholder, View
 from nplayers.kernels.replay.player import Player
 from nplayers.kernels.replay.recorder import Recorder
 
 from .parallel import Group
-from .step import Feed, Step, stored_samples
+from .step import Feed, Step
 
 
 class Exchange(Group):
@@ -69,7 +70,6 @@ class RecordedStep:
         current: Callable[[], tuple[Step, Mapping[Any, Tensor]]],
         feed: Feed,
         exchange: Exchange,
-        library: Any,
     ) -> None:
         self._current, self._recorder = current, Recorder()
         step, state = current()
@@ -87,7 +87,7 @@ class RecordedStep:
             for tensor, data, grad in real:
                 tensor.data, tensor.grad = data, grad
         results = [self.loss, *self.gradients.values(), *self.changed.values()]
-        self.player = Player(self._recorder, results, library)
+        self.player = Player(self._recorder, results, engine.library())
         del self._recorder
 
     def link(self, arena: Array, on_copies: bool = False) -> None:
@@ -128,22 +128,22 @@ class RecordedStep:
             lambda: current()[1][name].data, tensor.data, not tensor.requires_grad
         )
 
+    def _stored(self) -> tuple[Array, Array | None]:
+        """The data set's `storage`."""
+        current, unchanged = self._current, self._recorder.unchanged
+        samples = unchanged(lambda: current()[0].train.storage()[0])
+        is_subset = current()[0].train.storage()[1] is not None
+        return samples, unchanged(lambda: current()[0].train.storage()[1]) if is_subset else None
+
     def _record(
         self, step: Step, feed: Feed, exchange: Exchange, given: Mapping[Any, Placeholder]
     ) -> None:
-        recorder, current = self._recorder, self._current
+        recorder = self._recorder
         inputs, labels, index, share = (
             recorder.unchanged(functools.partial(np.asarray, each))
             for each in (self._inputs, self._labels, self._index, self._share)
         )
-        stored: Any = None
-        if step.deferred:
-            stored = [
-                None
-                if each is None
-                else recorder.unchanged(lambda n=n: stored_samples(current()[0].train)[n])
-                for n, each in enumerate(stored_samples(step.train))
-            ]
+        stored = self._stored() if step.deferred else None
         feed = Feed(inputs, labels, index, None if feed.share is None else share, feed.form)
         outputs, loss = step.differentiate(feed, stored, exchange)
         step.update.clip()
@@ -187,12 +187,7 @@ class _RecordedUpdate:
         assert isinstance(optimizer, KernelOptimizer)
         self._optimizer = optimizer
         self._groups = [
-            (
-                group,
-                optimizer.form(group),
-                [each for each in group["params"] if each.grad is not None],
-            )
-            for group in optimizer.param_groups
+            (each, optimizer.form(each), _reached(each)) for each in optimizer.param_groups
         ]
         self.parameters = {each for *_, members in self._groups for each in members}
         self._numbers = numbers = np.zeros((len(self.parameters), NUMBERS))
@@ -201,13 +196,7 @@ class _RecordedUpdate:
         for group, (names, *_), members in self._groups:
             fixed = {key: group[key] for key in optimizer.fixed}
             for each in members:
-                like = np.empty(each.shape, each.dtype)
-                state = {
-                    name: recorder.given(
-                        functools.partial(_buffer, optimizer, each, names, name), like
-                    )
-                    for name in names
-                }
+                state = {name: _buffer(recorder, optimizer, each, names, name) for name in names}
                 each.data = optimizer.apply(each.data, each.grad, next(rows), state, fixed)
 
     def link(self) -> None:
@@ -242,5 +231,13 @@ class _RecordedUpdate:
                 state["step"] += 1
 
 
-def _buffer(optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str) -> Array:
-    return optimizer.ready_state(parameter, names)[name]
+def _reached(group: Mapping[str, Any]) -> list[Tensor]:
+    return [each for each in group["params"] if each.grad is not None]
+
+
+def _buffer(
+    recorder: Recorder, optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str
+) -> Placeholder:
+    """One of a parameter's buffers. Like the tape's first step, the first link makes it."""
+    like = np.empty(parameter.shape, parameter.dtype)
+    return recorder.given(lambda: optimizer.ready_state(parameter, names)[name], like)

@@ -73,7 +73,7 @@ class Step:
 
     def __call__(self, feed: Feed, group: Group | None = None) -> Array:
         """Take the step on the tape; return the whole batch's loss, as a float unless on a GPU."""
-        stored = stored_samples(self.train) if self.deferred else None
+        stored = self.train.storage() if self.deferred else None
         outputs, loss = self.differentiate(feed, stored, group or self.group)
         if feed.index == 0:
             self.objective.check(outputs, feed.labels)
@@ -116,8 +116,3 @@ class Step:
         if not names:
             return "the model has no parameter to train: it has none, or all are frozen"
         return f"no gradient reaches any parameter ({listed(names)}): {CUT_OFF}"
-
-
-def stored_samples(data: Dataset) -> tuple[Array, Array | None]:
-    """The array that holds the samples, and for a subset, their rows in it."""
-    return np.asarray(data._stored), data._rows

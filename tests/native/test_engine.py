@@ -66,6 +66,28 @@ def test_the_choice_is_the_call_then_the_variable_then_auto(monkeypatch):
         nl.kernels.set_engine("C")
 
 
+def test_a_first_backward_pass_turns_c_on_for_all_but_programs(compiler, monkeypatch, batch):
+    monkeypatch.delenv("NPLAYERS_ENGINE", raising=False)
+    monkeypatch.setattr(engine, "_has_seen_backward", False)
+    model = network().eval()
+    program = nl.fold(model, batch.shape[1:])
+    before = program(batch), program(batch[:1])
+    nl.Parameter(np.ones(3)).sum().backward()  # C has no kernels for float64.
+    assert model(batch).requires_grad and engine.library() is None
+    model(batch).sum().backward()
+    assert engine.library() is not None
+    np.testing.assert_equal((program(batch), program(batch[:1])), before)
+    nl.set_engine("numpy")
+    assert engine.library() is None
+
+
+def test_a_loop_without_a_compiler_is_told_so_once(no_compiler, monkeypatch, capsys, batch):
+    monkeypatch.delenv("NPLAYERS_ENGINE", raising=False)
+    monkeypatch.setattr(engine, "_has_seen_backward", False)
+    np.testing.assert_array_equal(gradients(batch[:2]), gradients(batch[:2]))
+    assert capsys.readouterr().err.count("training on NumPy") == 1
+
+
 def test_kernels_do_not_keep_reading_the_variable(monkeypatch, batch):
     monkeypatch.delenv("NPLAYERS_ENGINE", raising=False)
     reads, read = [], engine.get_engine

@@ -34,15 +34,21 @@ class NotRecordable(Exception):
 class Memory:
     """The bytes behind an array and its views.
 
-    With a `source`, which gives the real array, they exist outside the step. Without one they are
-    temporary, and the player finds a place for them. `size` is how many the step may write into,
-    and `start` is their stand-in's address.
+    With a `source`, which gives the real array, they exist outside the step, and that array has
+    the `layout` that was recorded. Without one they are temporary, and the player finds a place for
+    them. `size` is how many the step may write into, and `start` is their stand-in's address.
     """
 
-    __slots__ = ("size", "source", "start")
+    __slots__ = ("layout", "size", "source", "start")
 
-    def __init__(self, start: int, size: int, source: Callable[[], Array] | None = None) -> None:
-        self.start, self.size, self.source = start, size, source
+    def __init__(self, stand_in: Array, size: int, source: Callable[[], Array] | None = None):
+        self.start, self.layout = address_of(stand_in), layout_of(stand_in)
+        self.size, self.source = size, source
+
+
+def layout_of(array: Array) -> tuple[Any, ...]:
+    """What decides where an array's elements lie."""
+    return array.shape, array.dtype, array.flags.c_contiguous or array.strides
 
 
 class View(NamedTuple):
@@ -103,9 +109,6 @@ class Placeholder(Deferred):
         self[...] = value
 
     def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(part, Placeholder) and part.dtype == bool for part in parts):
-            _recorder().refuse("picks elements by a mask, so a shape depends on values")
         return _recorder().operation(operator.getitem, (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -17,8 +17,8 @@ from nplayers.native.pointers import address_of
 
 from ..compiled.calling import provide_memory, resources
 from ..threads import free_threads, serial_blas
-from .placeholder import Memory, View, leaves, replaced
-from .recorder import MOST_ARGUMENTS, Call, Callback, Recorder, Struct, real_array
+from .placeholder import Memory, View, layout_of, leaves, replaced
+from .recorder import MOST_ARGUMENTS, Call, Callback, Recorder, Struct, laid_out_like, real_array
 
 _ALIGNMENT = 64
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -63,11 +63,7 @@ class Player:
 
     def link(self, arena: Array, on_copies: bool = False) -> None:
         """Use `arena` and what the sources now give, or copies of all that a run may change."""
-        arrays = [memory.source() for memory in self._given if memory.source]
-        if on_copies:
-            arrays = [
-                a.copy("K") if m.size else a for m, a in zip(self._given, arrays, strict=True)
-            ]
+        arrays = [_origin(memory, on_copies) for memory in self._given]
         self._origins = dict(zip(self._given, arrays, strict=True))
         self._arena = arena
         starts = np.array([*map(address_of, [self._words, arena, *arrays])], np.uintp)
@@ -172,6 +168,17 @@ class Player:
 
     def _argument(self, view: View) -> Any:
         return _Scalar(self.array(view)) if view.is_scalar else self.array(view)
+
+
+def _origin(memory: Memory, copied: bool) -> Array:
+    assert memory.source is not None
+    if layout_of(array := memory.source()) != memory.layout:
+        raise RuntimeError("an array has changed its layout since the step was recorded")
+    if not (copied and memory.size):
+        return array
+    copy, _ = laid_out_like(array)
+    copy[...] = array
+    return copy
 
 
 class _Scalar:

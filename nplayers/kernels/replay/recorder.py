@@ -104,8 +104,8 @@ class Recorder:
 
         If `readable`, the step may read single elements of it, which then become `settings`.
         """
-        stand_in, _ = _like(like)
-        memory = Memory(address_of(stand_in), stand_in.nbytes, source)
+        stand_in, _ = laid_out_like(like)
+        memory = Memory(stand_in, stand_in.nbytes, source)
         if readable:
             self._readable.add(memory)
         return Placeholder(memory, stand_in)
@@ -113,13 +113,13 @@ class Recorder:
     def unchanged(self, source: Callable[[], Array]) -> Placeholder:
         """As `given`, for an array that the step never writes into, which may be of any size."""
         array = _read_only(source())
-        self._filled.add(memory := Memory(address_of(array), 0, source))
+        self._filled.add(memory := Memory(array, 0, source))
         return Placeholder(memory, array)
 
     def empty(self, shape: Shape, dtype: Any) -> Placeholder:
         """For a temporary array in C order."""
         stand_in = np.empty(shape, dtype)
-        return Placeholder(Memory(address_of(stand_in), stand_in.nbytes), stand_in)
+        return Placeholder(Memory(stand_in, stand_in.nbytes), stand_in)
 
     def read(self, array: Placeholder) -> Any:
         """The value of one element of a readable array that no call has yet had."""
@@ -206,8 +206,10 @@ class Recorder:
                 return own.get(id(value))
             if not isinstance(value, np.ndarray | np.generic):
                 self.refuse(f"gets a Python {type(value).__name__} from {function.__name__}")
-            stand_in, block = _like(np.asarray(value))
-            memory = Memory(address_of(block), block.size)
+            if not value.size and all(each.size for each in own.values()):
+                self.refuse("picks elements by a mask, so a shape depends on values")
+            stand_in, block = laid_out_like(np.asarray(value))
+            memory = Memory(block, block.size)
             made = Placeholder(memory, stand_in, isinstance(value, np.generic))
             results.append(made.as_view())
             return made
@@ -272,7 +274,7 @@ def _as_recorder(recorder: Recorder | None) -> Iterator[None]:
         RECORDER.reset(token)
 
 
-def _like(array: Array) -> tuple[Array, Array]:
+def laid_out_like(array: Array) -> tuple[Array, Array]:
     """An uninitialized array with the same strides, and its bytes."""
     low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
     block = np.empty(high - low, np.uint8)
