@@ -78,9 +78,11 @@ def follows_backward() -> bool:
     return _loaded is not None and _offered.get(False) is False
 
 
-def not_training() -> contextlib.AbstractContextManager[None]:
-    """Hold "auto" to NumPy while the block runs."""
-    return _offering(None)
+@contextlib.contextmanager
+def not_training() -> Iterator[None]:
+    """Hold "auto" to NumPy while the block runs, whatever backward passes there have been."""
+    with _offering(None):
+        yield
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.autograd.tensor import unshared
 from nplayers.datasets import Dataset, batches
+from nplayers.kernels import engine
 from nplayers.layers import Module, Sequential, Sigmoid, Softmax
 from nplayers.layers.module import evaluation_mode
 from nplayers.layers.shaping import cat
@@ -196,6 +197,7 @@ def _is_zero(direction: Array) -> Array:
     return ~direction.reshape(len(direction), -1).any(axis=1)
 
 
+@engine.not_training()  # Or the engine would change after the first image.
 def _ascent(network: _Network, x: Array, labels: np.ndarray) -> tuple[Array, Array, Array]:
     """A positive multiple of each image's cross-entropy gradient, where it underflows, and logits.
 

@@ -175,6 +175,7 @@ def fit(
         )
 
 
+@engine.not_training()  # What comes before the steps must not depend on an earlier loop.
 def train_model(
     model: Module,
     train: Dataset,

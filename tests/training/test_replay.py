@@ -170,7 +170,7 @@ CHANGES = {
     "freezes statistics": lambda model, *_: model.freeze_statistics(),
     "switches a mode": lambda model, *_: model[3].eval(),
     "sets an attribute": lambda model, *_: setattr(model[3], "p", 0.6),
-    "swaps a layer": lambda model, *_: setattr(model, "2", nl.Tanh()),
+    "swaps a layer": lambda model, *_: model.layers.__setitem__(2, nl.Tanh()),
     "patches a forward": lambda model, *_: setattr(model[2], "forward", lambda x: x * 2),
     "loads weights": lambda model, *_: model.load_state_dict(cnn().state_dict()),
     "transposes memory": lambda m, *_: setattr(m[9].weight, "data", m[9].weight.data.copy("F")),
@@ -277,7 +277,7 @@ def _counts(self, x):
     return x
 
 
-CALLS = [0]
+CALLS, RANDOM = [0], np.random.default_rng(0)
 
 
 def _counts_in_a_global(self, x):
@@ -312,7 +312,7 @@ def _hides_a_refusal(self, x):
         (_counts, "changes calls"),
         (_counts_in_a_global, "changes CALLS"),
         (_counts_in_its_class, "changes forwards"),
-        (lambda _, x, rng=np.random.default_rng(): x * (rng.random() < 2), "changes a default"),
+        (lambda _, x: x * (RANDOM.random() < 2), "changes RANDOM"),
         (_counts_elsewhere, "at step 1 the replay and the tape disagree on the loss"),
         (_hides_a_refusal, "reads a value"),
     ],
