@@ -16,15 +16,19 @@ _GROUP_BYTES = 2 << 20
 
 
 def cropped(
-    samples: NDArray[Any], corners: NDArray[Any], padding: int, reflect: bool = False
+    samples: NDArray[Any], corners: NDArray[Any], padding: int, reflect: bool = False, fill: int = 0
 ) -> NDArray[Any]:
     """Pad (N, C, *size), and cut sample i back to `size` from `corners[i]` onwards.
 
-    The padding is zeros, or with `reflect` the sample mirrored about its edge.
+    The padding is `fill`, or with `reflect` the sample mirrored about its edge.
     """
     size = samples.shape[2:]
     widths = [(0, 0)] * 2 + [(padding, padding)] * len(size)
-    padded = np.pad(samples, widths, "reflect" if reflect else "constant")
+    padded = (
+        np.pad(samples, widths, "reflect")
+        if reflect
+        else np.pad(samples, widths, constant_values=fill)
+    )
     windows = sliding_window_view(padded, (samples.shape[1], *size), tuple(range(1, samples.ndim)))
     return np.asarray(windows[np.arange(len(samples)), 0, *corners.T])
 
@@ -70,6 +74,7 @@ def batches(
     """One pass over `dataset`, as host arrays of the stored type.
 
     Order and augmentation depend only on `seed` and `epoch`, not on the number of processes.
+    Masks move with their samples. Where a crop uncovers one, it holds `ignore_index`, or else 0.
 
     Args:
         crop: Shift each sample by up to this many places along every axis after the channels,
@@ -91,8 +96,7 @@ def batches(
         raise ValueError(f"rank {rank} is not one of {ranks} ranks")
     if (crop or flip) and len(shape) < 2:
         raise ValueError(f"crop and flip need an axis after the channels, and samples are {shape}")
-    if crop or flip:
-        _refuse_spatial_targets(data)
+    moves_masks = (crop or flip) and _has_masks(data)
     if crop and not 0 < crop < min(shape[1:]):
         raise ValueError(f"crop must be from 0 to {min(shape[1:]) - 1} for {shape}, not {crop}")
 
@@ -104,13 +108,12 @@ def batches(
 
     pick = np.dtype([("row", np.intp), ("shifts", np.intp, (len(shape[1:]),)), ("mirrored", bool)])
 
-    def augmented(picks: NDArray[Any]) -> NDArray[Any]:
-        inputs = data.take(picks["row"])
+    def augmented(arrays: NDArray[Any], picks: NDArray[Any], fill: int = 0) -> NDArray[Any]:
         if crop:
-            inputs = cropped(inputs, picks["shifts"] + crop, crop, reflect)
+            arrays = cropped(arrays, picks["shifts"] + crop, crop, reflect, fill)
         if flip:
-            mirror(inputs, picks["mirrored"])
-        return inputs
+            mirror(arrays, picks["mirrored"])
+        return arrays
 
     def prepare(group: Sequence[int]) -> list[Batch]:
         totals = np.diff(group)
@@ -129,7 +132,10 @@ def batches(
         if flip:
             chosen = mirrored[rows] if alternate else flipping.random(totals.sum())[mine] < 0.5
             picks["mirrored"] = chosen
-        inputs = picks if deferred else augmented(picks)
+        inputs = picks if deferred else augmented(data.take(rows), picks)
+        if moves_masks:
+            planes = labels[:, None] if data.task == "segmentation" else labels
+            labels = augmented(planes, picks, data.ignore_index or 0).reshape(labels.shape)
         return [
             Batch(inputs[start : start + size], labels[start : start + size], offset, total)
             for start, size, offset, total in np.stack([starts, sizes, offsets, totals], 1).tolist()
@@ -142,13 +148,21 @@ def batches(
     return _prefetch(prepare, groups)
 
 
-def _refuse_spatial_targets(data: Dataset) -> None:
+def _has_masks(data: Dataset) -> bool:
+    """Whether the targets are masks over the samples. Other spatial targets cannot be moved."""
     shape, targets = data.sample_shape, data.labels.shape[1:]
-    if len(targets) > 1 or (targets and targets[0] in (math.prod(shape), math.prod(shape[1:]))):
+    if (data.task, shape[1:]) in (("segmentation", targets), ("multilabel", targets[1:])):
+        return True
+    if (
+        len(targets) > 1
+        or data.task == "segmentation"
+        or (targets and targets[0] in (math.prod(shape), math.prod(shape[1:])))
+    ):
         raise ValueError(
             f"crop and flip would move the inputs but not their targets, whose shape is {targets}: "
             "leave them out (--crop 0 --no-flip), or add moved copies of both to the data"
         )
+    return False
 
 
 def _prefetch(

@@ -18,6 +18,8 @@ NORMAL = "normal"
 
 def change_task(dataset: Dataset, task: str) -> None:
     """Turn classes into sets of one label, or into the numbers that their names are."""
+    if task == "segmentation":
+        raise ValueError(f"segmentation needs masks, as in an .npz file: {dataset.name} has none")
     if task == "multilabel":
         marks = dataset.labels[:, None] == np.arange(len(dataset.classes))
         dataset.labels = marks.astype(np.float32)
@@ -70,6 +72,10 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
     table = np.array([numbers.get(name, -1) for name in data.classes], np.int64)
     if is_single:
         result.labels = table[data.labels]
+    elif data.task == "segmentation":
+        known = (data.labels >= 0) & (data.labels < len(table))
+        renumbered = table.astype(np.int32).take(data.labels, mode="clip")
+        result.labels = np.where(known, renumbered, data.labels)
     elif len(set(table)) < len(table):
         raise ValueError(f"{data.name} has two targets that differ only in letter case")
     elif data.task == "regression" and len(table) < len(classes):

@@ -19,16 +19,20 @@ _MIN_PICTURE_SIDE = 8
 # A last axis up to this length holds a signal's channels, if the other is four times as long.
 _MAX_SENSORS = 12
 
-TASKS = ("classification", "multilabel", "regression")
+TASKS = ("classification", "multilabel", "regression", "segmentation")
 """What a data set's targets may be."""
 
 # Labels beyond this are identifiers or measurements, and naming each would fill the memory.
 _MAX_CLASSES = 1_000_000
+# What masks usually hold where a pixel has no class. It does not add to the number of classes.
+_UNLABELLED = 255
 
 
 def check_single(value: object, how: str) -> None:
     """Refuse a dict or a tuple of arrays in place of one. `how` says where it came up."""
     is_several = isinstance(value, tuple) and any(getattr(each, "ndim", 0) for each in value)
+    # A list of arrays is a list of samples, but a list of tensors is what a `forward` returned.
+    is_several |= isinstance(value, list) and hasattr(next(iter(value), None), "backward")
     if is_several or isinstance(value, Mapping):
         raise TypeError(
             f"a model has one input and one output, and {how} a {type(value).__name__}: join the "
@@ -156,6 +160,8 @@ def as_targets(
     check_task(task)
     if task == "classification":
         return number_labels(labels, names)
+    if task == "segmentation":
+        return _as_masks(labels, names)
     array = np.asarray(labels)
     if array.dtype.kind == "c":
         raise ValueError(f"the targets for {task} must be real numbers, not {array.dtype}")
@@ -174,6 +180,29 @@ def as_targets(
     if names is not None and len(names) != array.shape[1]:
         raise ValueError(f"there are {len(names)} names for {array.shape[1]} targets")
     return array, [str(name) for name in (range(array.shape[1]) if names is None else names)]
+
+
+def _as_masks(labels: ArrayLike, names: Sequence[str] | None) -> tuple[NDArray[Any], list[str]]:
+    """Which numbers are classes is left to the loss, which may ignore one."""
+    masks = np.asarray(labels)
+    if masks.ndim > 2 and masks.shape[1] == 1:
+        masks = masks[:, 0]
+    if masks.ndim < 2 or masks.dtype.kind not in "biuf":
+        raise ValueError(
+            "segmentation needs a class number for each pixel or step, in an array of shape "
+            f"(N, ...), not {masks.dtype} of shape {masks.shape}"
+        )
+    with np.errstate(invalid="ignore"):
+        numbers = masks.astype(np.int32, copy=False)
+    if (wrong := (numbers != masks) | (numbers >= _MAX_CLASSES)).any():
+        raise ValueError(
+            f"{masks[wrong][0]} in mask {np.argwhere(wrong)[0, 0]} is not a class number: "
+            "for other targets, choose the task multilabel or regression"
+        )
+    if names is None:
+        largest = numbers.max(initial=0, where=numbers != _UNLABELLED)
+        names = [str(number) for number in range(max(largest + 1, 2))]
+    return numbers, [str(name) for name in names]
 
 
 def pixel_targets(targets: ArrayLike, samples: NDArray[Any]) -> ArrayLike:
@@ -202,7 +231,9 @@ def number_labels(
     if array.ndim != 1:
         raise ValueError(
             f"labels must have shape (N,), not {array.shape}; for one-hot rows, take "
-            "argmax(axis=1), and for several targets a row, the task multilabel or regression"
+            "argmax(axis=1), and for several targets a row, the task multilabel or regression. "
+            "For a class at each pixel or step, the task is segmentation, and the model gives "
+            "(N, classes, ...)"
         )
     names = None if classes is None else [str(name) for name in classes]
     if array.dtype.kind == "c":
@@ -270,17 +301,20 @@ class Dataset:
         images: uint8 images of shape (N, C, H, W), which stand for 0 to 1, or floats of any
             rank, which stand for themselves. Neither is copied. Other numbers become float32.
         labels: For classification, N class numbers from 0, or N class names. For multilabel,
-            (N, K) zeros and ones. For regression, N numbers, or N arrays of one shape.
+            (N, K) zeros and ones. For regression, N numbers, or N arrays of one shape. For
+            segmentation, N masks, with a class number for each pixel or step.
         classes: The name of each of a model's outputs: a class, or a quantity to predict. By
             default the sorted names, or the numbers.
         name: What reports call the data.
         preprocessing: How a file becomes a sample, as JSON-ready data.
         generated: Whether a program drew the samples, which reports then say.
-        task: "classification", "multilabel" or "regression".
+        task: "classification", "multilabel", "regression" or "segmentation", which is also the
+            default for labels of three axes or more.
         groups: For each sample, the name or number of its subject. A split keeps each group whole.
 
     Attributes:
-        labels: Class numbers as int64 (N,); for the other tasks, floats (N, K).
+        labels: Class numbers as int64 (N,), or masks of int32; for the other tasks, floats (N, K).
+        ignore_index: The number in a mask that the loss passes over, if `fit` knows of one.
         named: Whether `classes` are names, and do not only count the labels' numbers.
         times: For each sample, when it was taken, or None. A split then holds out the latest.
         split_by: The column that gave the groups or the times, or "random".
@@ -306,7 +340,9 @@ class Dataset:
         check_single(labels, "the targets are")
         self._stored = as_samples(images)
         self._rows: NDArray[np.intp] | None = None
-        if task == "regression":
+        if task == "classification" and np.ndim(labels) > 2:
+            task = "segmentation"
+        elif task == "regression":
             labels = pixel_targets(labels, self._stored)
         self.labels, self.classes = as_targets(labels, classes, task)
         self.named = classes is not None or has_named_labels((images, labels))
@@ -316,6 +352,7 @@ class Dataset:
         self.preprocessing = preprocessing
         self.generated = generated
         self.task = task
+        self.ignore_index: int | None = None
         self.groups = None if groups is None else np.asarray(groups)
         if self.groups is not None and self.groups.shape != (len(self.labels),):
             raise ValueError(

@@ -80,9 +80,12 @@ def describe(splits: Mapping[str, Dataset | None]) -> str:
 
 
 def class_counts(data: Dataset) -> dict[str, int]:
-    """The number of samples in each class."""
+    """The number of samples in each class, or in masks, of pixels."""
     if data.task == "classification":
         counts = np.bincount(data.labels, minlength=len(data.classes))
+    elif data.task == "segmentation":
+        counted = (data.labels >= 0) & (data.labels < len(data.classes))
+        counts = np.bincount(data.labels[counted], minlength=len(data.classes))
     else:
         counts = (data.labels >= 0.5).sum((0, *range(2, data.labels.ndim)))
     return dict(zip(data.classes, counts.tolist(), strict=True))

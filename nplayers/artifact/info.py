@@ -85,6 +85,9 @@ def kind_of_values(outputs: Array) -> str:
         return LOGITS
     if rows.shape[1] > 1 and np.abs(rows.sum(axis=1) - 1).max() <= _ROUNDING:
         return PROBABILITIES
+    by_place = outputs.ndim > 2 and outputs.shape[1] > 1  # As a softmax for each pixel gives.
+    if by_place and not (np.abs(outputs.sum(axis=1) - 1) > _ROUNDING).any():
+        return PROBABILITIES
     return LABEL_PROBABILITIES if np.ptp(rows) else LOGITS
 
 
@@ -104,11 +107,13 @@ def as_logits(
     if kind in (PROBABILITIES, LABEL_PROBABILITIES):
         tiny = float(np.finfo(outputs.dtype).tiny)
         logits = log(outputs.clip(tiny, None))
-        is_softmax = kind == PROBABILITIES and task == "classification"
+        is_softmax = kind == PROBABILITIES and task in ("classification", "segmentation")
         outputs = logits if is_softmax else logits - log((1 - outputs).clip(tiny, None))
     if task == "classification" and outputs.shape[1:] in ((), (1,)):  # The second class's score.
         column = outputs.reshape(-1, 1)
         return join([column * -0.5, column * 0.5], 1)
+    if task == "segmentation" and outputs.ndim > 2 and outputs.shape[1] == 1:
+        return join([outputs * -0.5, outputs * 0.5], 1)
     return outputs
 
 
@@ -134,7 +139,8 @@ class ModelInfo:
     """The record that a model, its checkpoint and its artifact share, as their `trained_on`.
 
     Attributes:
-        task: "classification", "multilabel", "regression" or "anomaly". None until something tells.
+        task: "classification", "multilabel", "regression", "segmentation" or "anomaly". None
+            until something tells.
         classes: The name of each output; or two classes for one output, which scores the second.
         outputs: "logits", "probabilities" that sum to 1, or "label probabilities", each on its own.
         input_shape, dtype, preprocessing: Those of the training samples.
@@ -246,6 +252,8 @@ class ModelInfo:
         count, shape = len(self.classes), tuple(output_shape) or (1,)
         if shape == (1,) and count == 2:
             return self.task in (None, "classification")
+        if self.task == "segmentation":
+            return len(shape) > 1 and count == max(shape[0], 2)
         return shape[0] == count and (len(shape) == 1 or self.task in ("multilabel", "regression"))
 
     def check_names(self, output_shape: Shape) -> None:

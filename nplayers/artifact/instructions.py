@@ -79,6 +79,10 @@ def output_note(program: Program) -> str:
     score, threshold = ("logit", 0) if are_logits else ("probability", 0.5)
     if task == "multilabel":
         return f"It gives one {score} for each label, which applies if it is above {threshold}."
+    if task == "segmentation":
+        if shape[0] == 1:
+            return f"It gives the second class's {score} at each place: above {threshold}, it wins."
+        return f"It gives one map of {score} values for each class. At each place the largest wins."
     if math.prod(shape) == 1:
         return f"It gives the second class's {score}, and that wins if it is above {threshold}."
     if info.outputs == PROBABILITIES:

@@ -157,6 +157,13 @@ class Prediction(_Classes, _Placed):
     """
 
 
+class Segmentation(NamedTuple):
+    """The answer for one sample: each pixel's class number, and by name, each class's map."""
+
+    mask: Array
+    probabilities: dict[str, Array]
+
+
 class Detection(_Score, _Placed):
     """A detector's answer for one sample: whether its score is above the threshold, and that."""
 
@@ -186,10 +193,11 @@ class Predictor:
         info, shape = model.trained_on, model.output_shape
         self._model, self.task = model, info.task_for(shape)
         self.threshold = info.threshold or 0.0
-        if self.task != "regression" and len(shape) > 1:
+        if self.task not in ("regression", "segmentation") and len(shape) > 1:
             raise ValueError(f"this is no classifier: it outputs {shape}, so call it")
         # A class that no training sample had is known only by its number.
-        names = info.classes + [str(n) for n in range(len(info.classes), math.prod(shape[:1]))]
+        count = max(math.prod(shape[:1]), 2 if self.task == "segmentation" else 0)
+        names = info.classes + [str(n) for n in range(len(info.classes), count)]
         self.names = names if self.task == "regression" else list(dict.fromkeys(names))
         places = {name: place for place, name in enumerate(self.names)}
         self._places = [places[name] for name in names]
@@ -207,14 +215,14 @@ class Predictor:
                 raise ValueError(f"the model's output for {origin(place)} is NaN or infinite")
         if self.task in ("regression", "anomaly"):
             return outputs
-        rows = outputs.reshape(len(batch), -1).astype(np.float64)
-        logits = as_logits(rows, self._model.trained_on.outputs, self.task)
-        merged = np.zeros((len(batch), len(self.names)))
+        rows = outputs if self.task == "segmentation" else outputs.reshape(len(batch), -1)
+        logits = as_logits(rows.astype(np.float64), self._model.trained_on.outputs, self.task)
+        merged = np.zeros((len(batch), len(self.names), *logits.shape[2:]))
         if self.task == "multilabel":
             np.maximum.at(merged.T, self._places, np.exp(-np.logaddexp(0, -logits.T)))
         else:
             odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-            np.add.at(merged.T, self._places, odds.T / odds.sum(axis=1))
+            np.add.at(merged, (slice(None), self._places), odds / odds.sum(axis=1, keepdims=True))
         return merged
 
     def ranked(self, probabilities: Array, top: int | None = None) -> list[tuple[str, float]]:
@@ -231,6 +239,8 @@ def predict(model: _Program, inputs: Any) -> list[Any]:
             rows.extend(predictor(batch, lambda place: f"sample {len(rows) + place}"))
         firsts = [row for _, row in origins] or [None] * len(batch)
         places += zip(firsts, times or [None] * len(batch), strict=True)
+    if predictor.task == "segmentation":
+        return [Segmentation(r.argmax(0), dict(zip(predictor.names, r, strict=True))) for r in rows]
     if predictor.task == "regression":
         return [row.item() if row.size == 1 else row for row in rows]
     return [_answer(predictor, row).at(*place) for row, place in zip(rows, places, strict=True)]

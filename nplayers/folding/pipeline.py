@@ -17,7 +17,7 @@ from nplayers.kernels import release_buffers
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
 from nplayers.layers.arguments import count
-from nplayers.layers.module import graph_of
+from nplayers.layers.module import check_one_input, graph_of
 from nplayers.runtime import Affine, Constant, Graph, ScaleShift
 from nplayers.runtime.primitive import as_shape, host_float64
 from nplayers.runtime.quantized import is_quantized
@@ -69,6 +69,7 @@ def fold(
         raise ValueError(f"unknown strategy {strategy!r}: choose from {', '.join(STRATEGIES)}")
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be at least 0 and below 1, not {tolerance}")
+    check_one_input(model)
     shape, batch_size = as_shape(input_shape, "input_shape"), count(batch_size, "batch_size")
     memory = default_memory() if max_memory is None else max_memory
     target = Target(model.dtype, model.device, batch_size, float(tolerance), memory)
@@ -155,6 +156,8 @@ def _describe(
         info = replace(info, classes=[str(name) for name in classes])
         if len(classes) == 2 and math.prod(outputs) == 1 and info.task == "multilabel":
             info = replace(info, task="classification")
+        elif info.task is None and math.prod(outputs[1:]) > 1:
+            info = replace(info, task="segmentation")
     else:
         # The digits of a run's data set are names. Other numbers only count the outputs.
         is_binary = len(info.classes) == 2 and math.prod(outputs) == 1

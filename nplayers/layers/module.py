@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -271,6 +272,23 @@ def _call(x: Tensor, layer: Module, others: Sequence[Any], options: dict[str, An
 @traced_as(lambda x: "N")
 def _batch_size(x: Tensor) -> int | str:
     return len(x)
+
+
+def check_one_input(model: Module) -> None:
+    """Refuse a model whose `forward` needs more than a batch."""
+    try:
+        inspect.signature(_entry(model)).bind(None)
+    except TypeError as error:
+        raise TypeError(
+            f"a model has one input and one output, and the forward of {type(model).__name__} is "
+            f"{error}: join its inputs into one array, and split that in the forward"
+        ) from None
+
+
+def one_output(model: Module, result: Any) -> Tensor:
+    """What `model` returned, unless that is several tensors."""
+    check_single(result, f"{type(model).__name__} returned")
+    return result  # type: ignore[no-any-return]
 
 
 def from_config(config: Mapping[str, Any], max_size: int | None = None) -> Module:

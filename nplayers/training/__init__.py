@@ -5,7 +5,7 @@ from .detection import AnomalyEvaluation
 from .detector import fit_detector
 from .evaluation import evaluate
 from .fitting import fit
-from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation
+from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation, SegmentationEvaluation
 from .parallel import Group, mpi_group
 from .report import Epoch, History
 from .run import run_experiment
@@ -23,6 +23,7 @@ __all__ = [
     "MultilabelEvaluation",
     "RegressionEvaluation",
     "Search",
+    "SegmentationEvaluation",
     "Settings",
     "evaluate",
     "fit",

@@ -15,17 +15,25 @@ from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, Dataset, batches
 from nplayers.datasets.anomalies import are_normal, normal_of, with_normal
 from nplayers.datasets.classes import NORMAL, check_columns, is_numbered, matched
-from nplayers.datasets.dataset import as_dataset
+from nplayers.datasets.dataset import as_dataset, as_samples, check_single
 from nplayers.datasets.statistics import chunks, listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.layers import Module, ReSPro
-from nplayers.layers.module import evaluation_mode, graph_of, is_stock, preserved
+from nplayers.layers.losses import Loss
+from nplayers.layers.module import (
+    check_one_input,
+    evaluation_mode,
+    graph_of,
+    is_stock,
+    one_output,
+    preserved,
+)
 from nplayers.runtime import Graph
 from nplayers.runtime.primitive import as_floats
 
 from .detection import AnomalyEvaluation
 from .metrics import Scores
-from .objective import TASKS, LossFunction, Objective
+from .objective import TASKS, LossFunction, Objective, as_loss
 from .parallel import Group
 
 # Outputs that differ by no more than this many roundings of the largest carry no signal.
@@ -59,7 +67,7 @@ def evaluate(
     """
     if ModelInfo.of(model).task == "anomaly":
         return evaluate_detector(model, data)
-    objective = Objective.of(data, loss, task, ModelInfo.of(model).task)
+    objective = objective_for(model, data, loss, task, ModelInfo.of(model).task)
     dataset = _matched_to_model(model, data, objective)
     if len(dataset) == 0:
         raise ValueError("there are no samples to evaluate")
@@ -73,6 +81,34 @@ def evaluate(
             "weights, and the scale of the inputs"
         )
     return scores
+
+
+def objective_for(
+    model: Module | Program,
+    data: Data,
+    loss: str | LossFunction | None,
+    task: str | None,
+    usual: str | None = None,
+) -> Objective:
+    """`Objective.of`, where a pair's labels may be masks. A model with more inputs is refused."""
+    if isinstance(model, Module):
+        check_one_input(model)
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return Objective.of(data, loss, task, usual)
+    check_single(data[0], "the inputs are")
+    check_single(data[1], "the targets are")
+    given, labels = None if loss is None else as_loss(loss), np.asarray(data[1])
+    assumed = task or (given.task if isinstance(given, Loss) else usual)
+    if assumed in (None, "classification") and math.prod(labels.shape[1:]) > 1:
+        is_own = not isinstance(given, Loss | None)
+        if labels.ndim > 2 and not is_own:
+            task = "segmentation"
+        elif labels.dtype.kind in "biu" and not has_frame(data):
+            # They may also be rows of labels, or numbers. The model's outputs tell.
+            with contextlib.nullcontext() if isinstance(model, Program) else preserved(model):
+                shape = outputs_of(model, as_samples(data[0][:2])).shape
+            task = "segmentation" if shape[2:] == labels.shape[1:] and shape[1] > is_own else task
+    return Objective.of(data, loss, task, usual)
 
 
 def evaluate_detector(model: Module | Program, data: Data) -> AnomalyEvaluation:
@@ -167,7 +203,7 @@ def outputs_of(model: Module | Program, inputs: Array) -> Tensor:
     if not isinstance(model, Module):
         return Tensor(to_host(model(inputs)))
     with evaluation_mode(model), no_grad():
-        return model(model_inputs(model, inputs))
+        return one_output(model, model(model_inputs(model, inputs)))
 
 
 def traced(model: Module | Program, shape: Sequence[int]) -> Graph | None:
@@ -209,7 +245,7 @@ def _kind_when_shaken(model: Module, data: Dataset, training: bool) -> str:
             with np.errstate(all="ignore"), preserved(model), evaluation_mode(model), no_grad():
                 for layer in itertools.filterfalse(is_stock, model.modules()):
                     layer.training = training
-                batches.append(model(x).numpy())
+                batches.append(one_output(model, model(x)).numpy())
             if kind_of_values(np.concatenate(batches)) == LOGITS:
                 break
             for each, before in parameters:

@@ -27,6 +27,7 @@ from .checkpoint import Checkpoint, refusing_inconsistent
 from .evaluation import (
     check_gaps,
     check_uses_input,
+    objective_for,
     output_kind,
     outputs_of,
     spread_samples,
@@ -97,8 +98,8 @@ def fit(
         validation: The same, or a count or a fraction of `train` for `balanced_split` to hold out.
         loss: A loss such as `MSELoss()`, its name, or any function from a batch's outputs and
             targets to their mean loss. By default, the usual one for the task.
-        task: For a pair: "classification", "multilabel" or "regression". By default the loss
-            tells, or for one of your own, the targets' type and shape.
+        task: For a pair: "classification", "multilabel", "regression" or "segmentation". By
+            default the loss and the targets' type and shape tell.
         epochs: Passes over `train` in all, those before a resume included.
         min_steps: Add epochs until the run has this many steps. It then prints and saves about
             once a second, not after each epoch.
@@ -116,6 +117,7 @@ def fit(
         flip: Flip half of the training images horizontally: at random, or with `alternate`, each
             image in every other epoch.
         augment: A function from a batch of inputs and a NumPy generator to the batch to train on.
+            For segmentation, the batch is the pair (images, masks).
         scales: Factors for the images' sides in equal parts of the run, such as (0.75, 1).
         patience: Stop after this many epochs without a new lowest validation loss, and keep the
             weights of the lowest. Without it, the last weights are kept.
@@ -153,7 +155,7 @@ def fit(
 
     with locked_checkpoint(checkpoint, checkpoint, refuse, group) as saved:
         options["seed"] = _choose_seed(seed, saved, str(checkpoint), group)
-        objective = Objective.of(train, loss, task)
+        objective = objective_for(model, train, loss, task)
         if has_frame(train):
             train = frame_for_training(*train, objective.task, ModelInfo.of(saved or model), model)
         whole = training_set(objective.dataset(train), model, saved)
@@ -199,6 +201,11 @@ def train_model(
     for name in FIT_OPTIONS:
         if OPTIONS[name].kind == "count" and options[name] is not None and options[name] < 1:
             raise ValueError(f"{name} must be at least 1; got {options[name]}")
+    if train.task == "segmentation":
+        if options["scales"] is not None:
+            raise ValueError("scales would shrink the images but not their masks: leave it out")
+        train = objective.dataset(train)
+        validation = None if validation is None else objective.dataset(validation)
     record = record_training(model, train, settings)
     if validation is not None:
         check_gaps(model, validation, "validation set")

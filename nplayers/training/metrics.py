@@ -10,6 +10,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
+from nplayers.datasets.statistics import class_counts
 
 from .parallel import Group
 
@@ -20,6 +21,7 @@ _NAMES = {
     "f1": "F1",
     "macro_f1": "macro F1",
     "auc": "AUC",
+    "iou": "IoU",
 }
 
 
@@ -132,6 +134,12 @@ class MultilabelEvaluation:
         return float(ratio(2 * self.hits.sum(), (self.given + self.class_counts).sum()))
 
     @property
+    def iou(self) -> float:
+        """The mean of the labels' intersections over their unions, for masks."""
+        each = ratio(self.hits, self.given + self.class_counts - self.hits)
+        return self.f1 if math.isnan(self.f1) else float(np.nanmean(each))
+
+    @property
     def macro_f1(self) -> float:
         """The mean of the labels' F1 scores."""
         return self.f1 if math.isnan(self.f1) else float(np.nanmean(self.class_f1))
@@ -186,7 +194,61 @@ class RegressionEvaluation:
         return _figures(self, "rmse", "mae", "r2")
 
 
-Scores: TypeAlias = Evaluation | MultilabelEvaluation | RegressionEvaluation
+@dataclass(frozen=True, eq=False)
+class SegmentationEvaluation:
+    """Scores over the pixels or steps of masks, less those that the loss ignores.
+
+    `sample_counts` is (3, samples, classes): the pixels that rightly got a class, that got it, and
+    that have it.
+    """
+
+    loss: float
+    sample_counts: Array = field(repr=False)
+    groups: Array | None = field(repr=False)
+
+    @property
+    def class_counts(self) -> Array:
+        """The number of pixels in each class."""
+        return self.sample_counts[2].sum(axis=0)
+
+    @property
+    def class_iou(self) -> Array:
+        """Each class's intersection over union; NaN for one that no pixel has or got."""
+        hits, given, true = self.sample_counts.sum(axis=1)
+        return ratio(hits, given + true - hits)
+
+    @property
+    def iou(self) -> float:
+        """The mean of the classes' intersections over their unions."""
+        return float(np.nanmean(self.class_iou)) if self.class_counts.any() else math.nan
+
+    @property
+    def accuracy(self) -> float:
+        """The fraction of pixels whose largest logit is their label's."""
+        return float(ratio(self.sample_counts[0].sum(), self.class_counts.sum()))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A 95% confidence interval of the mean IoU, over the groups if there are any."""
+        hits, given, true = self.sample_counts
+        unions, count = given + true - hits, len(hits)
+        # How far each sample pulls the mean, to first order.
+        pulls = np.nanmean((hits - self.class_iou * unions) / unions.sum(axis=0), axis=1)
+        pixels = np.full(count, true.sum() / count)
+        return wilson((self.iou + count * pulls) * pixels, pixels, self.groups)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The figures for the whole set, by name."""
+        return _figures(self, "iou", "accuracy")
+
+    def __repr__(self) -> str:
+        return f"SegmentationEvaluation(iou={self.iou:.4f}, loss={self.loss:.4f})"
+
+
+Scores: TypeAlias = (
+    Evaluation | MultilabelEvaluation | RegressionEvaluation | SegmentationEvaluation
+)
 
 
 def baseline(data: Dataset) -> float:
@@ -196,6 +258,9 @@ def baseline(data: Dataset) -> float:
     """
     if data.task == "classification":
         return float(np.bincount(data.labels).max() / len(data))
+    if data.task == "segmentation":
+        counts = np.array(list(class_counts(data).values()))
+        return float(ratio(counts.max(), counts.sum() * np.count_nonzero(counts)))
     axes = (0, *range(2, data.labels.ndim))
     if data.task == "regression":
         return math.sqrt(data.labels.var(axes, np.float64).mean())
@@ -207,6 +272,7 @@ def baseline(data: Dataset) -> float:
 def beside_baseline(key: str, value: float | None, constant: float) -> str:
     """The words that follow a score: its baseline, and whether the score fails to beat that."""
     answer = {"accuracy": "the majority class", "f1": "the commonest labels", "rmse": "the mean"}
+    answer["iou"] = answer["accuracy"]
     words = f"baseline {worded(key, constant).split()[-1]} ({answer[key]})"
     beats = value is not None and (value < constant if key == "rmse" else value > constant)
     return words if beats else f"{words}, which the model does not beat"
@@ -316,6 +382,34 @@ class LabelAccumulator:
         accuracy = float(group.sum(np.array(self._exact))) / self._samples
         (hits, given, true), by_sample = group.sum(self._counts), group.sum(self._by_sample)
         return MultilabelEvaluation(loss, accuracy, hits, given, true, by_sample, self._groups)
+
+
+class MaskAccumulator:
+    """For each sample and class, the pixels that rightly got it, that got it, and that have it."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data, self._counts = data, np.zeros((3, len(data), 0), np.int64)
+
+    def add(self, outputs: Array, targets: Array, start: int) -> None:
+        if outputs.shape[2:] != targets.shape[1:]:
+            raise ValueError(
+                f"outputs of {outputs.shape} are no logits for masks of {targets.shape}"
+            )
+        count, classes, ignored = len(outputs), outputs.shape[1], self._data.ignore_index
+        if not self._counts.size:
+            self._counts = np.zeros((3, len(self._data), classes), np.int64)
+        given, counted = outputs.argmax(axis=1), (targets >= 0) & (targets < classes)
+        counted &= targets != ignored
+        marks = counted & (given == targets), counted & (given != ignored), counted
+        rows = classes * np.arange(count).reshape(-1, *[1] * (targets.ndim - 1))
+        for total, numbers, marked in zip(
+            self._counts, (given, given, targets), marks, strict=True
+        ):
+            cells = np.bincount((rows + numbers)[marked], minlength=count * classes)
+            total[start : start + count] = cells.reshape(count, classes)
+
+    def scores(self, loss: float, group: Group) -> SegmentationEvaluation:
+        return SegmentationEvaluation(loss, group.sum(self._counts), self._data.groups)
 
 
 class ErrorAccumulator:

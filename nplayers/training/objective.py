@@ -1,5 +1,6 @@
 """What training minimizes: the tasks, their losses, and a loss of the user's own."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,13 @@ from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, 
 from nplayers.layers.shaping import cat
 from nplayers.models import PRESETS
 
-from .metrics import Accumulator, ClassAccumulator, ErrorAccumulator, LabelAccumulator
+from .metrics import (
+    Accumulator,
+    ClassAccumulator,
+    ErrorAccumulator,
+    LabelAccumulator,
+    MaskAccumulator,
+)
 from .settings import Settings
 
 LossFunction: TypeAlias = Callable[[Tensor, Any], Tensor]
@@ -36,7 +43,9 @@ TASKS = {
     "classification": Task("cross-entropy", ClassAccumulator, "accuracy"),
     "multilabel": Task("bce", LabelAccumulator, "f1"),
     "regression": Task("mse", ErrorAccumulator, "rmse"),
+    "segmentation": Task("cross-entropy", MaskAccumulator, "iou"),
 }
+_OF_CLASSES = ("classification", "segmentation")
 LOSSES: dict[str, type[Loss]] = {
     "cross-entropy": CrossEntropyLoss,
     "bce": BCEWithLogitsLoss,
@@ -72,7 +81,7 @@ class Objective:
         data: Data, loss: str | LossFunction | None, task: str | None, usual: str | None = None
     ) -> "Objective":
         """The objective for `data`. `usual` is the task to assume if nothing else tells."""
-        given = None if loss is None else _as_loss(loss)
+        given = None if loss is None else as_loss(loss)
         if isinstance(data, Dataset):
             if task not in (None, data.task):
                 raise ValueError(f"the task is {task}, but {data.name} is for {data.task}")
@@ -82,7 +91,7 @@ class Objective:
         task = task or usual or ("classification" if given is None else _task_of_targets(data))
         if task not in TASKS:
             raise ValueError(f"the task is one of {', '.join(TASKS)}, not {task!r}")
-        has_classes = task == "classification"
+        has_classes = task in _OF_CLASSES
         if isinstance(given, Loss) and (given.task == "classification") != has_classes:
             raise ValueError(f"{type(given).__name__} is for {given.task}, and the task is {task}")
         paired = isinstance(data, tuple | list) and len(data) == 2
@@ -91,7 +100,11 @@ class Objective:
 
     def dataset(self, data: Data) -> Dataset:
         """`data` as a data set for this task."""
-        return as_dataset(data, task=self.task)
+        dataset = as_dataset(data, task=self.task)
+        if self.task == "segmentation":
+            dataset = copy.copy(dataset)
+            dataset.ignore_index = getattr(self.loss, "ignore_index", dataset.ignore_index)
+        return dataset
 
     @property
     def name(self) -> str:
@@ -108,7 +121,8 @@ class Objective:
         """Whether a batch's `mass` is other than its size."""
         if not isinstance(self.loss, CrossEntropyLoss):
             return False
-        return self.loss.weight is not None or self.loss.ignore_index != losses.IGNORED
+        may_ignore = self.task == "segmentation" or self.loss.ignore_index != losses.IGNORED
+        return may_ignore or self.loss.weight is not None
 
     @property
     def is_sum(self) -> bool:
@@ -126,7 +140,7 @@ class Objective:
             return outputs.sum() * 0
         if self.takes_logits:
             outputs = self.logits(outputs)
-        if self.task != "classification":
+        if self.task not in _OF_CLASSES:
             targets = as_type(self._shaped(targets, outputs), outputs.dtype)
             targets = to_device(targets, outputs.device)
         value = self.loss(outputs, targets)
@@ -147,7 +161,7 @@ class Objective:
 
     def check(self, outputs: Tensor, targets: Array) -> None:
         """Look at a first batch for the mistakes that would still give a loss."""
-        if not isinstance(self.loss, Loss):
+        if not isinstance(self.loss, Loss) and self.task != "segmentation":
             self._refuse_broadcasting(outputs, targets)
 
     def _shaped(self, targets: Array, outputs: Tensor) -> Array:
@@ -192,18 +206,19 @@ class Standardized(Loss):
 def run_loss(settings: Settings, train: Dataset, deviations: Sequence[float] | None) -> Loss:
     """The loss that `settings` name. `deviations` are those of a regression's targets."""
     name = settings.loss or TASKS[train.task].loss
-    if name not in LOSSES or LOSSES[name].task != train.task:
-        suited = [key for key, loss in LOSSES.items() if loss.task == train.task]
+    task = "classification" if train.task in _OF_CLASSES else train.task
+    if name not in LOSSES or LOSSES[name].task != task:
+        suited = [key for key, loss in LOSSES.items() if loss.task == task]
         raise ValueError(f"the loss for {train.task} is {' or '.join(suited)}, not {name}")
     options: dict[str, Any] = {}
     # A recipe's own smoothing does not bar its network from other tasks.
     usual = PRESETS[settings.model].recipe.label_smoothing if settings.model in PRESETS else 0
-    if train.task == "classification":
+    if task == "classification":
         options["label_smoothing"] = settings.label_smoothing
     elif settings.label_smoothing not in (0, usual):
         raise ValueError(f"label smoothing is for classification, and the task is {train.task}")
     if settings.class_weights is not None:
-        key = "weight" if train.task == "classification" else "pos_weight"
+        key = "weight" if task == "classification" else "pos_weight"
         options[key] = _class_weights(settings.class_weights, train)
     loss = LOSSES[name](**options)
     return loss if deviations is None else Standardized(loss, deviations)
@@ -216,7 +231,7 @@ def _class_weights(text: str, train: Dataset) -> np.ndarray:
         counts = np.maximum(list(class_counts(train).values()), 1)
         if train.task == "multilabel":
             return np.asarray(np.maximum(len(train) - counts, 1) / counts)
-        return np.asarray(len(train) / len(counts) / counts)
+        return np.asarray(train.labels.size / len(counts) / counts)
     try:
         weights = np.array(text.split(","), float)
     except ValueError:
@@ -234,7 +249,8 @@ def function_name(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _as_loss(loss: str | LossFunction) -> LossFunction:
+def as_loss(loss: str | LossFunction) -> LossFunction:
+    """The object for a name or for one of the library's functions. Any other loss is itself."""
     loss = next((name for name, function in _FUNCTIONS.items() if loss is function), loss)
     if isinstance(loss, str):
         if loss not in LOSSES:

@@ -24,7 +24,7 @@ from .objective import TASKS
 from .settings import DATA_OPTIONS
 
 # The metrics that an epoch keeps. The first that it has sums it up.
-_METRICS = ("rmse", "f1", "accuracy")
+_METRICS = ("rmse", "f1", "iou", "accuracy")
 
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 
@@ -51,6 +51,7 @@ class Epoch:
     validation_accuracy: float | None = None
     validation_f1: float | None = None
     validation_rmse: float | None = None
+    validation_iou: float | None = None
 
     @property
     def metric(self) -> tuple[str, float] | None:

@@ -327,11 +327,14 @@ def _check_model(model: Module, train: Dataset) -> None:
         checked_lower(model, train.sample_shape)
     except TypeError as error:
         raise ValueError(f"the model could not be saved as an artifact: {error}") from error
-    wanted = (len(train.classes), *train.labels.shape[2:])
+    places = train.labels.shape[1 if train.task == "segmentation" else 2 :]
+    wanted = (len(train.classes), *places)
     shape = tuple(model.output_shape(train.sample_shape))
     is_one_score = train.task == "classification" and wanted == (2,) and shape in ((1,), ())
+    is_one_score |= train.task == "segmentation" and wanted[0] == 2 and shape == (1, *places)
     if shape != wanted and not is_one_score:
         has = f"targets of shape {wanted}" if train.task == "regression" else f"{wanted[0]} classes"
+        has += f" in masks of shape {places}" * (train.task == "segmentation")
         raise ValueError(f"the model's output has shape {shape}, but the data has {has}")
 
 

@@ -31,6 +31,7 @@ from .metrics import (
     Evaluation,
     MultilabelEvaluation,
     Scores,
+    SegmentationEvaluation,
     baseline,
     beside_baseline,
     metric_name,
@@ -250,6 +251,8 @@ def _by_output(scores: Scores) -> tuple[Array | None, dict[str, Array]]:
         return scores.class_counts, {"accuracy": scores.class_accuracy}
     if isinstance(scores, MultilabelEvaluation):
         return scores.class_counts, {"f1": scores.class_f1}
+    if isinstance(scores, SegmentationEvaluation):
+        return scores.class_counts, {"iou": scores.class_iou}
     return None, {"rmse": scores.target_rmse, "mae": scores.target_mae, "r2": scores.target_r2}
 
 
@@ -269,8 +272,9 @@ def _listing(
         return records, table(["Target", *titles], rows)
     classes = list(zip(names, counts.tolist(), figures, strict=False))
     rows = [[name, str(n), *map(percent, own.values())] for name, n, own in classes if n]
-    records = [{"class": name, "samples": n} | own for name, n, own in classes]
-    return records, table(["Class", "Samples", *(f"{title} %" for title in titles)], rows)
+    unit = "pixels" if "iou" in columns else "samples"
+    records = [{"class": name, unit: n} | own for name, n, own in classes]
+    return records, table(["Class", unit.title(), *(f"{title} %" for title in titles)], rows)
 
 
 def _plot(confusion: Array, classes: list[str], title: str, path: Path) -> None:
