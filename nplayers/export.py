@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nplayers import codegen
 from nplayers.artifact import Program
-from nplayers.artifact.instructions import input_notes, output_note
+from nplayers.artifact.instructions import input_notes, output_note, sample_rate
 from nplayers.artifact.program import check_float32
 from nplayers.files import C_MARK, check_replaceable, writing
 from nplayers.onnx.exporting import to_onnx
@@ -36,7 +36,7 @@ _HEADER = """\
 #define {macro}_INPUT_SIZE {inputs} /* floats in one sample */
 #define {macro}_OUTPUT_SIZE {outputs}
 #define {macro}_WORKSPACE_BYTES {workspace} /* aligned to 64 bytes, with any content */
-{raw_macros}{threshold}{names}
+{rate}{raw_macros}{threshold}{names}
 #ifdef __cplusplus
 extern "C" {{
 #endif
@@ -55,6 +55,7 @@ _RAW_MACROS = """\
 #define {macro}_RAW_OFFSET {} /* where in the workspace {name}_run_raw finds its sample */
 #define {macro}_RAW_BYTES {}
 """
+_RATE = "#define {}_SAMPLE_RATE {} /* in Hz */\n"
 _THRESHOLD = "#define {}_THRESHOLD {!r}f /* a larger output is an anomaly */\n"
 _RAW_FUNCTION = """
 /* The same, for a sample that you have put at byte {macro}_RAW_OFFSET of the workspace, which the
@@ -68,9 +69,9 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     """Write a program from `fold` or `load` as `path`, which is NAME.c, and as NAME.h beside it.
 
     The function `NAME_run` computes one sample, with no heap, thread or writable global. A
-    quantized program also gets `NAME_run_raw`, which takes the sample as a device has it. The same
-    program always gives the same bytes. `compact` is for a microcontroller: it keeps the weights
-    and the workspace small, and lays integer layers out for a Cortex-M.
+    quantized program, or one of sound, also gets `NAME_run_raw`, which takes the sample as a device
+    has it. The same program always gives the same bytes. `compact` is for a microcontroller: it
+    keeps the weights and the workspace small, and lays integer layers out for a Cortex-M.
     """
     if not isinstance(program, Program):
         raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
@@ -115,7 +116,9 @@ def _ram(program: Program, generated: codegen.CSource) -> int:
 
 def _generate(program: Program, compact: bool) -> codegen.CSource:
     raw: codegen.Raw | None = None
-    if is_quantized(program.graph, program.input_shape):
+    if sample_rate(program):
+        raw = "sound"
+    elif is_quantized(program.graph, program.input_shape):
         raw = "pixels" if program.trained_on.takes_pixels else "floats"
     return codegen.generate(program.graph, program.input_shape, compact, raw)
 
@@ -155,9 +158,12 @@ def _header(program: Program, name: str, generated: codegen.CSource, compact: bo
     sample = f"floats, as {name}_run takes them"
     if program.trained_on.takes_pixels:
         sample = "an image's bytes from 0 to 255: row by row, a pixel's channels together"
+    if rate := sample_rate(program):
+        sample = f"{macro}_INPUT_SIZE of int16_t: one channel at {macro}_SAMPLE_RATE"
     raw, words = generated.raw, {"name": name, "macro": macro, "sample": sample}
     threshold = program.trained_on.threshold
     return _HEADER.format(
+        rate=_RATE.format(macro, rate) if rate else "",
         threshold="" if threshold is None else _THRESHOLD.format(macro, float(threshold)),
         raw_macros=_RAW_MACROS.format(*raw, **words) if raw else "",
         raw_function=_RAW_FUNCTION.format(**words) if raw else "",

@@ -13,6 +13,12 @@ _FITTINGS = {"crop": "cropped to its middle", "pad": "padded with white", "stret
 _CATEGORIES = "the metadata's preprocessing.table.categories"
 
 
+def sample_rate(program: Program) -> int | None:
+    """The rate in Hz of a program that takes sound."""
+    audio = (program.trained_on.preprocessing or {}).get("audio")
+    return int(audio["sample_rate"]) if audio else None
+
+
 def feeding(program: Program) -> dict[str, Any] | None:
     """What is known of the input, as plain data; None for a bare vector, which explains itself."""
     shape, info, known = program.input_shape, program.trained_on.shipped(), dict[str, Any]()
@@ -22,6 +28,8 @@ def feeding(program: Program) -> dict[str, Any] | None:
         known["range"] = [float(end) for end in info.range]
     if info.columns:
         known["columns"] = info.columns
+    if rate := sample_rate(program):
+        known["sample_rate"] = rate
     if not known and len(shape) < 2:
         return None
     return {"dtype": "float32", "layout": _LAYOUTS.get(len(shape)), "shape": shape, **known}
@@ -53,7 +61,12 @@ def input_notes(program: Program, columns: str, categories: str) -> Iterator[str
             f"Give a category as its index from 0 in {categories}. Give NaN for one that is not "
             "listed, and for a missing cell."
         )
-    if "range" in known and "columns" not in known:
+    if "sample_rate" in known:
+        yield (
+            f"It is one channel of sound at {known['sample_rate']} Hz, from -1 to 1: divide int16 "
+            "by 32768. Put zeros after a shorter sound."
+        )
+    elif "range" in known and "columns" not in known:
         pixels = ": divide 8-bit pixels by 255" if info.takes_pixels else ""
         low, high = known["range"]
         yield f"It was trained on values from {low:g} to {high:g}{pixels}."

@@ -11,7 +11,7 @@ from nplayers.kernels.window import Axis, counts
 from nplayers.runtime.affine import Affine, Dense, ScaleShift
 from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
 from nplayers.runtime.embedding import Embedding
-from nplayers.runtime.graph import Graph, Node
+from nplayers.runtime.graph import Graph
 from nplayers.runtime.primitive import Primitive, as_floats
 from nplayers.runtime.quantized import (
     Dequantize,
@@ -169,10 +169,8 @@ class Image(NamedTuple):
             if tuple(graph.last_uses[place]) != (place,):
                 break
             if isinstance(stage, Quantize):
-                after = graph.nodes[place + 1 :]
-                rest = Graph([Node(p, tuple(i - place - 1 for i in at)) for p, at in after])
                 moves = [_on_bytes(each, stage) for each in moves]
-                return cls(shape, order, moves, normalization, stage, rest)
+                return cls(shape, order, moves, normalization, stage, graph.after(place))
             if isinstance(stage, Selection | Pad):
                 moves.append(stage)
                 is_whole &= isinstance(stage, Transpose | Reshape) and x.reshaped_to is None

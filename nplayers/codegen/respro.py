@@ -13,10 +13,7 @@ from nplayers.kernels import banded
 from nplayers.native.geometry import PANEL, parts
 from nplayers.runtime import Block, Collapsed, Graph, Int8Weights, ScaleShift, SplitBlock
 
-from . import (
-    spectra,  # noqa: F401 (It registers its primitives.)
-    windows,
-)
+from . import windows
 from .primitives import combine, emit, emit_graph
 from .schedule import Double, Schedule, Struct, View
 

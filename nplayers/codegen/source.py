@@ -21,8 +21,9 @@ from . import expanding, respro
 from .integer import Image
 from .primitives import emit_graph
 from .schedule import Buffer, Call, Double, Schedule, Struct, View, Word, buffers_of, place_buffers
+from .sound import read_sound
 
-Raw = Literal["pixels", "floats"]
+Raw = Literal["pixels", "sound", "floats"]
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -116,7 +117,9 @@ class CSource:
                 new = f"weights_{len(self._arrays)}", buffer
                 self._weights[buffer] = self._arrays.setdefault(key, new)[0]
         structs = (a for call in calls for a in call.arguments if isinstance(a, Struct))
-        self._structs = {struct: f"step_{number}" for number, struct in enumerate(structs)}
+        # Equal ones are one: GCC warns wrongly if calls share their weights but not their sizes.
+        distinct = dict.fromkeys((struct.type, _literal(struct.fields)) for struct in structs)
+        self._structs = {struct: f"step_{number}" for number, struct in enumerate(distinct)}
         self.weight_bytes = sum(buffer.bytes for _, buffer in self._arrays.values())
         self.code_bytes = _LAYER_CODE * len(schedule.specialized) + _HEADER_CODE * len(
             schedule.headers
@@ -177,8 +180,8 @@ class CSource:
         else:
             for name, buffer in self._arrays.values():
                 yield from _array_definition(name, buffer.content)
-        for struct, name in self._structs.items():
-            yield f"\nstatic const {struct.type} {name} = {_literal(struct.fields)};"
+        for (kind, fields), name in self._structs.items():
+            yield f"\nstatic const {kind} {name} = {fields};"
         yield "\n\n"
 
     def _statements(self, calls: Iterable[Call], **names: str) -> list[str]:
@@ -188,7 +191,7 @@ class CSource:
 
     def _argument(self, argument: Any) -> str:
         if isinstance(argument, Struct):
-            return f"&{self._structs[argument]}"
+            return f"&{self._structs[argument.type, _literal(argument.fields)]}"
         if not isinstance(argument, View):
             return _literal(argument)
         buffer = argument.buffer
@@ -227,6 +230,9 @@ def generate(
     image = Image.of(graph, input_shape) if raw == "pixels" else None
     if image and compact:
         entries = [Entry(_finish(image.rest, schedule, image.from_floats(schedule, x)))]
+    elif raw == "sound":
+        rest, start = read_sound(graph, schedule, x)
+        entries = [Entry(_finish(rest, schedule, start))]
     else:
         entries = [Entry(_finish(graph, schedule, x))]
     if image:
@@ -234,6 +240,10 @@ def generate(
         entries.append(
             Entry(_finish(image.rest, schedule, image.from_pixels(schedule, x)), x.buffer)
         )
+    elif raw == "sound":
+        x = schedule.new(input_shape, dtype=np.int16)
+        rest, start = read_sound(graph, schedule, x)
+        entries.append(Entry(_finish(rest, schedule, start), x.buffer))
     elif raw:
         x = schedule.new(input_shape)
         entries.append(Entry(_finish(graph, schedule, x), x.buffer))

@@ -71,6 +71,11 @@ class Graph(Primitive):
         numbers = {0: 0} | {place + 1: number for number, place in enumerate(kept, 1)}
         return Graph([_renumbered(nodes[place], numbers.__getitem__) for place in kept])
 
+    def after(self, place: int) -> Graph:
+        """The nodes after that at `place`, whose output must be all that they read from before."""
+        later = self.nodes[place + 1 :]
+        return Graph([_renumbered(node, lambda value: value - place - 1) for node in later])
+
     @cached
     def last_uses(self) -> Sequence[Sequence[int]]:
         """For each node, the values that no later node reads."""

@@ -152,6 +152,17 @@ KERNEL void pixels_to_floats(const walk *how, const uint8_t *restrict x, float *
     EACH_PLACE(how, out[k] = (float)x[i] / 255.0f);
 }
 
+KERNEL void int16_to_floats(const walk *how, const int16_t *restrict x, float *restrict out)
+{
+    EACH_PLACE(how, out[k] = (float)x[i] / 32768.0f);
+}
+
+KERNEL void quantize_int16(const walk *how, const int16_t *restrict x, uint8_t *restrict out,
+                           float gain, float bias, float scale, int zero)
+{
+    EACH_PLACE(how, out[k] = quantized((float)x[i] * gain + bias, scale, zero));
+}
+
 KERNEL void look_up(const walk *how, const uint8_t *x, uint8_t *out, const uint8_t *table)
 {
     EACH_PLACE(how, out[k] = table[x[i]]);
