@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     if len(program.output_shape) > 1:
         raise ValueError(
             f"{args.model} is no classifier: it outputs {program.output_shape}, and predict prints "
-            "one row of numbers a sample"
+            "one row of numbers a sample: in Python, use nplayers.load(MODEL).predict(INPUT)"
         )
     suffix = args.out.suffix[1:].lower() if args.out else ""
     form = args.format or (suffix if suffix in WRITERS else "table")

@@ -11,7 +11,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels.buffers import aligned
-from nplayers.kernels.embedding import check_indices
+from nplayers.kernels.embedding import checked_indices
 from nplayers.kernels.threads import map_threads
 from nplayers.native import building
 from nplayers.native.geometry import round_up
@@ -64,7 +64,7 @@ class Compiled:
             raise ValueError(f"expected samples of {self._input_shape}, not {batch.shape[1:]}")
         x = batch if batch.dtype is _FLOAT else as_floats(batch, _FLOAT)
         for indices, rows in self._lookups:
-            check_indices(indices.run(x), rows)
+            checked_indices(indices.run(x), rows)
         if x.flags.num & ALIGNED_IN_C_ORDER != ALIGNED_IN_C_ORDER:
             x = x.copy()
         out, own = np.empty((count, *self._output_shape), _FLOAT), self._local.__dict__

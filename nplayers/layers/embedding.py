@@ -7,9 +7,11 @@ import numpy as np
 
 from nplayers import runtime
 from nplayers.autograd import Parameter, Tensor, record
+from nplayers.autograd.backend import Array, reshaped, write
 from nplayers.autograd.parameter import generator
 from nplayers.autograd.tensor import as_tensor
-from nplayers.kernels.embedding import MOST_ROWS, check_indices, look_up, table_gradient
+from nplayers.kernels import layout
+from nplayers.kernels.embedding import MOST_ROWS, checked_indices
 from nplayers.tracing import traced_as
 
 from .arguments import count
@@ -28,16 +30,21 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Tensor
         raise ValueError(f"embedding needs a weight of floats, (rows, width), not {weight.shape}")
     if indices.dtype.kind not in "iuf":
         raise TypeError(f"embedding takes whole numbers as indices, not {indices.dtype}")
-    frozen = _row(padding_idx, len(weight))
-    return _embedding(indices.to(weight.device), weight, -1 if frozen is None else frozen)
+    return _embedding(indices.to(weight.device), weight, _row(padding_idx, len(weight)))
 
 
 @traced_as(lambda x, weight, _: x.map(runtime.Embedding(snapshot(weight))).to(dtype=weight.dtype))
-def _embedding(x: Tensor, weight: Tensor, frozen: int) -> Tensor:
-    indices, rows = x.data, len(weight)
-    check_indices(indices, rows)
-    y = look_up(weight.data, indices)
-    return record(y, [weight], lambda g: [table_gradient(g, indices, rows, frozen)])
+def _embedding(x: Tensor, weight: Tensor, frozen: int | None) -> Tensor:
+    (rows, width), indices = weight.shape, checked_indices(x.data, len(weight))
+
+    def backward(g: Array) -> list[Array]:
+        gradient = layout.take_transpose(reshaped(g, (len(indices), width)), indices, 0, rows)
+        if frozen is not None:
+            write(gradient[frozen], 0.0)
+        return [gradient]
+
+    y = layout.take(weight.data, indices, 0)
+    return record(reshaped(y, (*x.shape, width)), [weight], backward)
 
 
 class Embedding(Module):

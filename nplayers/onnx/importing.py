@@ -247,7 +247,7 @@ def _described(metadata: Mapping[str, str], output: Output) -> ModelInfo:
     low, high = (
         ends["range"] if "range" in ends and ends.get("dtype") == "float32" else (None, None)
     )
-    is_ours = bool(steps.keys() & {"shape", "table", "range"})
+    is_ours = bool(steps.keys() & {"shape", "table", "range", "audio"})
     threshold, false_alarms = entry("threshold", float), entry("false_alarms", float)
     is_detector = output.is_whole and task == "anomaly" and bool(false_alarms)
     return ModelInfo(

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, array_module, to_device
-from nplayers.kernels.embedding import MOST_ROWS, check_indices, look_up
+from nplayers.kernels.embedding import MOST_ROWS, checked_indices
 
 from .graph import Graph
 from .primitive import Primitive, check_array
@@ -31,8 +31,8 @@ class Embedding(Primitive):
         return (*shape, self.weight.shape[1])
 
     def run(self, x: Array) -> Array:
-        check_indices(x, len(self.weight))
-        return look_up(self.weight, x).astype(x.dtype, copy=False)
+        rows = self.weight.take(checked_indices(x, len(self.weight)), axis=0)
+        return rows.reshape(*x.shape, self.weight.shape[1]).astype(x.dtype, copy=False)
 
     def multiply_adds(self, shape: Shape) -> int:
         return math.prod(self.output_shape(shape))

@@ -160,7 +160,7 @@ def test_the_step_is_replayed(compiler, rng):
     for mode in "nearest", "bilinear":
         assert replayed(lambda m=mode: growing(m), Dataset(*scenes(22)), crop=2, flip=True) == []
     data = Dataset(rng.integers(9, size=(22, 5)), np.arange(22) % 2)
-    assert "check_indices" in replayed(tokens, data)
+    assert replayed(tokens, data) == ["checked_indices"]
 
 
 def test_from_the_command_line(tmp_path, capsys, monkeypatch):
@@ -175,4 +175,4 @@ def test_from_the_command_line(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out.count(f"IoU {score:.2%} on 12 samples") == 2
     np.save("new.npy", scenes(2)[0])
     assert main(["predict", "run/model.h5", "new.npy"]) == 1
-    assert "no classifier" in capsys.readouterr().err
+    assert ".predict(" in capsys.readouterr().err
