@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -38,6 +38,17 @@ def check_single(value: object, how: str) -> None:
             f"a model has one input and one output, and {how} a {type(value).__name__}: join the "
             "parts into one array, or take the one that is meant"
         )
+
+
+def check_pair(inputs: Any, targets: Any) -> None:
+    """Refuse several arrays as the inputs or as the targets. A sequence of samples is one."""
+    for value, other, role in (inputs, targets, "inputs"), (targets, inputs, "targets"):
+        count = len(other) if isinstance(other, Sized) and getattr(other, "ndim", 1) else 0
+        if isinstance(value, tuple | list) and len(value) != count:
+            if all(np.shape(part)[:1] == (count,) for part in value):
+                check_single(tuple(value), f"the {role} are")
+        elif isinstance(value, Mapping):
+            check_single(value, f"the {role} are")
 
 
 def as_samples(inputs: ArrayLike) -> NDArray[Any]:
@@ -336,8 +347,7 @@ class Dataset:
         task: str = "classification",
         groups: ArrayLike | None = None,
     ) -> None:
-        check_single(images, "the inputs are")
-        check_single(labels, "the targets are")
+        check_pair(images, labels)
         self._stored = as_samples(images)
         self._rows: NDArray[np.intp] | None = None
         if task == "classification" and np.ndim(labels) > 2:

@@ -125,7 +125,8 @@ class Program:
                 return self(inputs)
         batch = inputs
         if type(batch) is not np.ndarray and array_module(batch) is np:
-            check_single(batch, "the model was given")
+            if not isinstance(batch, tuple) or {*map(np.shape, batch)} != {self.input_shape}:
+                check_single(batch, "the model was given")
             by_name = is_frame(batch) and self._recorded.columns
             batch = np.asarray(frame_rows(batch, self.preprocessing) if by_name else batch)
         if batch.shape[1:] != self.input_shape or not batch.ndim:

@@ -13,9 +13,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from nplayers.autograd.backend import Shape
-from nplayers.runtime import Node, Primitive
-from nplayers.runtime.graph import splice
+from nplayers.runtime import Embedding, Node, Primitive
+from nplayers.runtime.graph import needed, splice
 from nplayers.runtime.primitive import Stages
+from nplayers.runtime.shaping import Selection
 from nplayers.runtime.sharing import Pool
 
 
@@ -115,6 +116,7 @@ class Recording:
         lowered: What modules' own `lower` gave, which the runs of one trace share.
         pool: Likewise their primitives, so that a weight is one array however often it is used.
         origins: The line that made each node.
+        truncated: The values that were cast to integers, each with that type and the line.
         calls: The outermost modules that were called, each with the shape of its input.
     """
 
@@ -125,6 +127,7 @@ class Recording:
     nodes: list[Node] = dataclasses.field(default_factory=list)
     origins: list[Origin] = dataclasses.field(default_factory=list)
     calls: list[tuple[Any, Shape]] = dataclasses.field(default_factory=list)
+    truncated: dict[int, tuple[str, Origin]] = dataclasses.field(default_factory=dict)
 
     def chain(self, stages: Stages, value: int) -> int:
         """Apply `stages` to a value, and give the number of the result."""
@@ -151,6 +154,23 @@ class Recording:
             # Holding the module keeps its id its own.
             self.lowered[key] = module, list(map(self.pool.primitive, stages))
         return self.lowered[key][1]
+
+    def check_casts(self, output: int) -> None:
+        """Refuse floats that were cast to integers, unless they are only moved and looked up.
+
+        A program does not round them. An embedding refuses a fraction, so it gives no wrong answer.
+        """
+        rounded, misuses = dict(self.truncated), list[tuple[str, Origin]]()
+        for place in needed(self.nodes, output) if rounded else ():
+            step, inputs = self.nodes[place]
+            for cast in (rounded[value] for value in inputs if value in rounded):
+                if isinstance(step, Selection):
+                    rounded[place + 1] = cast
+                elif not isinstance(step, Embedding):
+                    misuses.append(cast)
+        if misuse := next(iter(misuses), rounded.get(output)):
+            reason = f"rounds to {misuse[0]}, which a program can only look up in an Embedding"
+            raise refusal(f"{reason}: do any arithmetic and comparisons on the floats", misuse[1])
 
     def _note_origin(self) -> None:
         self.origins += [Origin.here()] * (len(self.nodes) - len(self.origins))

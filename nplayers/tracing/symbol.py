@@ -37,7 +37,7 @@ from nplayers.runtime import (
 from nplayers.runtime.graph import chain
 
 from . import batch_size
-from .recording import Recording, TraceError, mixing, refusal
+from .recording import Origin, Recording, TraceError, mixing, refusal
 
 # Each comparison, as a function of the difference of its sides, and that difference's sign.
 _COMPARISONS: dict[Any, tuple[str, int]] = {
@@ -147,9 +147,12 @@ class Symbol(Tensor):
             return self
         if kind.kind == "b":
             return self != 0
+        if self.dtype.kind == "f" and kind in (np.int32, np.int64):
+            indices = self.map(Reshape(self.sample_shape))
+            self.recording.truncated[indices.value] = kind.name, Origin.here()
+            return self._at(indices.value, self.sample_shape, dtype=kind)
         if self.dtype.kind == "f" and kind not in (np.float32, np.float64):
-            advice = ": an Embedding takes whole floats as they are" * (kind.kind == "i")
-            raise refusal(f"rounds to {kind}, and a program holds only float32 or float64{advice}")
+            raise refusal(f"rounds to {kind}, and a program holds only float32 or float64")
         return self._at(self.value, self.sample_shape, dtype=kind)
 
     def __add__(self, other: Any) -> Tensor:

@@ -184,6 +184,7 @@ def trace(
             raise refusal(f"returns a {kind}, {reason}", whole)
         if y.batch_axis:
             raise refusal(f"returns the batch as axis {y.batch_axis}, not as the first", whole)
+        recording.check_casts(y.value)
         origins = [recording.origins[place] for place in needed(recording.nodes, y.value)]
         return Trace(Graph.pruned(recording.nodes, y.value), origins, recording.calls)
 

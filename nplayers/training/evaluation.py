@@ -15,7 +15,7 @@ from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, Dataset, batches
 from nplayers.datasets.anomalies import are_normal, normal_of, with_normal
 from nplayers.datasets.classes import NORMAL, check_columns, is_numbered, matched
-from nplayers.datasets.dataset import as_dataset, as_samples, check_single
+from nplayers.datasets.dataset import as_dataset, as_samples, check_pair
 from nplayers.datasets.statistics import chunks, listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.layers import Module, ReSPro
@@ -95,8 +95,7 @@ def objective_for(
         check_one_input(model)
     if not isinstance(data, tuple | list) or len(data) != 2:
         return Objective.of(data, loss, task, usual)
-    check_single(data[0], "the inputs are")
-    check_single(data[1], "the targets are")
+    check_pair(*data)
     given, labels = None if loss is None else as_loss(loss), np.asarray(data[1])
     assumed = task or (given.task if isinstance(given, Loss) else usual)
     if assumed in (None, "classification") and math.prod(labels.shape[1:]) > 1:

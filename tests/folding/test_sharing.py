@@ -9,6 +9,7 @@ from nplayers import runtime as rt
 from nplayers.codegen.source import generate
 from nplayers.layers.module import graph_of
 from nplayers.runtime.sharing import Pool, distinct_arrays
+from tests.support.c_programs import SANITIZED, check, need, on_this_machine, write
 from tests.support.checks import assert_close
 from tests.support.onnx_runtime import in_onnx_runtime
 from tests.support.sharing import STEPS, WIDTH, Pyramid, TiedWords, Unrolled
@@ -74,6 +75,22 @@ def test_in_float_and_in_int8(kind, int8, rng, tmp_path, compiler):
     assert_close(program(x), expected, 0.06 if int8 else 1e-4)
     assert_stored_once(program, model.parameters()[0], x, tmp_path)
     assert_close(program.compile()(x), program(x), 1e-4)
+
+
+def test_compact_c_reads_shared_weights_with_each_uses_own_scales(rng, tmp_path):
+    class Twice(nl.Module):
+        def __init__(self):
+            self.conv, self.dense = nl.Conv1d(6, 6, 3, padding=1, groups=2), nl.Linear(5, 5)
+
+        def forward(self, x):
+            y = self.dense(self.conv(self.conv(x).clip(0)) + x).clip(0)
+            return self.dense(y[:, 2])
+
+    need("cc")
+    pairs = (Twice(), rng.standard_normal((40, 6, 5), np.float32)), samples_for(TiedWords, rng)
+    cases = [(nl.quantize(nl.fold(m, x.shape[1:]), x), np.float32(x[:4])) for m, x in pairs]
+    assert cases[0][0].report["quantization"]["layers"]["int8"] == 4
+    check(on_this_machine(tmp_path, write(tmp_path, cases, compact=True), *SANITIZED), cases, 0.02)
 
 
 def test_an_imported_weight_is_one_parameter(rng, tmp_path):

@@ -102,3 +102,16 @@ def test_bytes_as_indices_get_advice(rng):
     x = rng.integers(20, size=(8, 6), dtype=np.uint8)
     with pytest.raises(IndexError, match="uint8 input is divided by 255"):
         nl.fit(Bag(), (x, np.arange(8) % 2), progress=False)
+
+
+def test_a_column_that_is_cast_folds_if_it_is_only_looked_up(rng):
+    class Table(nl.Embedding):
+        def forward(self, x):
+            return nl.cat([super().forward(x.long()[:, 0]), self.rest(x)[:, 1:]], 1)
+
+    model, x = Table(5, 2), np.float32([[4, 0.5, 2.5], [0, -1.5, 3]])
+    model.rest = lambda x: x
+    assert_close(nl.fold(model, (3,))(x), model(x).data, 1e-6)
+    model.rest = lambda x: x.long()
+    with pytest.raises(nl.TraceError, match=r"rounds to int64.*model\.rest"):
+        nl.fold(model, (3,))

@@ -66,3 +66,11 @@ def test_a_forward_of_two_arguments():
 def test_cuda_and_cpu_move_a_model(stand_in):
     model = nl.Linear(3, 2)
     assert (model.cuda().device, model.cpu().device) == ("cuda", "cpu")
+
+
+def test_a_tuple_of_samples_is_one_input_and_a_list_of_batches_is_not():
+    program = nl.fold(nl.Linear(3, 2), (3,))
+    assert nl.evaluate(program, (tuple(X), tuple(Y))).loss == nl.evaluate(program, (X, Y)).loss
+    np.testing.assert_array_equal(program(tuple(X)), program(X))
+    with pytest.raises(TypeError, match=MESSAGE):
+        nl.evaluate(program, ([X, X], Y))

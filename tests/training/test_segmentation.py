@@ -143,6 +143,7 @@ def test_a_class_for_each_token(rng):
         (lambda masks: masks, {"scales": (0.5, 1)}, "not their masks"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:no training sample")
 def test_what_does_not_fit_is_refused(change, options, message, rng):
     x = rng.standard_normal((4, 1, 4, 4), np.float32)
     with pytest.raises(ValueError, match=message):
