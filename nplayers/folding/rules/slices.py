@@ -43,9 +43,9 @@ def slice_before_concat(value: Value) -> Value | None:
 
 def final_state_only(value: Value) -> Value | None:
     """One row of a recurrent layer's output, from a layer that stops there and stores no others."""
-    if not isinstance(value.primitive, Slice):
+    if not isinstance(value.primitive, Slice) or value.source.readers > 1:
         return None
-    if not isinstance(layer := value.source.absorbable, Recurrent) or not layer.sequence:
+    if not isinstance(layer := value.source.primitive, Recurrent) or not layer.sequence:
         return None
     x, (rows, units) = value.source.source, _ranges(value)
     steps, row = layer.steps(x.shape), rows[0]

@@ -1,7 +1,7 @@
 /* A GRU or an LSTM along one sequence, as in kernels/recurrent.py.
  *
  * A weight lies transposed, in panels: (columns / PANEL, depth, PANEL), where the columns are the
- * gates' units, with zeros after the last. Vectors of weights can be read a panel past their end. */
+ * gates' units, with zeros after the last. The peepholes can be read a panel past their end. */
 
 #include "../gates.h"
 #include "../product.h"
@@ -76,7 +76,21 @@ KERNEL void sum_int8_columns(const gate_matrix *m, const float *x, isize step, i
     sum_columns(m, x, step, first, end, backwards, out, 1);
 }
 
-INLINE floats squash(const recurrent_layer *l, floats x) { return l->relu ? rectified(x) : gate_tanh(x); }
+/* The sums of `count` steps' inputs, of which the first to be used is at `x`. */
+INLINE void sum_inputs(const recurrent_layer *l, const gate_matrix *m, const float *x, isize count,
+                       float *out)
+{
+    const isize step = l->reverse ? -l->x_step : l->x_step;
+    multiply(&(product){.a = x, .b = m->weights, .out = out, .last.bias = m->bias,
+                        .rows = {{count, step, l->columns}, ONCE, ONCE},
+                        .depth = {{m->depth, l->x_feature, PANEL}, ONCE, ONCE},
+                        .columns = l->columns, .panel = m->depth * PANEL});
+}
+
+INLINE floats squash(const recurrent_layer *l, floats x)
+{
+    return l->relu ? rectified(x) : gate_tanh(x);
+}
 
 /* In what follows, a vector may reach past a gate's last unit. Those lanes are never used. */
 INLINE void lstm_step(const recurrent_layer *l, const float *from_x, const float *from_h,
@@ -87,8 +101,9 @@ INLINE void lstm_step(const recurrent_layer *l, const float *from_x, const float
         floats i = load(from_x + j) + load(from_h + j);
         floats f = load(from_x + n + j) + load(from_h + n + j);
         const floats g = squash(l, load(from_x + 2 * n + j) + load(from_h + 2 * n + j));
-        if (peephole) i += load(peephole + j) * load(c + j), f += load(peephole + n + j) * load(c + j);
-        store(c + j, gate_sigmoid(i) * g + gate_sigmoid(f) * load(c + j));
+        const floats before = load(c + j);
+        if (peephole) i += load(peephole + j) * before, f += load(peephole + n + j) * before;
+        store(c + j, gate_sigmoid(i) * g + gate_sigmoid(f) * before);
     }
     for (isize j = 0; j < n; j += LANES) {
         floats o = load(from_x + 3 * n + j) + load(from_h + 3 * n + j);
@@ -122,7 +137,6 @@ INLINE void recur_with(const recurrent_layer *l, const float *x, const float *st
                        float *out, float *memory, const int is_int8)
 {
     const isize n = l->hidden, columns = l->columns, pitch = round_up(n, PANEL);
-    const isize x_step = l->reverse ? -l->x_step : l->x_step;
     float *const h = memory, *const c = h + pitch, *const r = c, *const z = c + pitch;
     float *const from_h = z + pitch, *const block = from_h + columns;
     void (*const sum)(const gate_matrix *, const float *, isize, isize, isize, int, float *)
@@ -133,13 +147,8 @@ INLINE void recur_with(const recurrent_layer *l, const float *x, const float *st
     for (isize turn = 0, row = 0; turn < l->steps; turn++, row = row + 1 < l->block ? row + 1 : 0) {
         const isize time = l->reverse ? l->steps - 1 - turn : turn;
         const float *const from_x = block + row * columns, *const input = x + time * l->x_step;
-        if (is_int8)
-            sum(of_x, input, l->x_feature, 0, columns, 0, block);
-        else if (!row)
-            multiply(&(product){.a = input, .b = of_x->weights, .out = block,
-                                .rows = {{least(l->block, l->steps - turn), x_step, columns}, ONCE, ONCE},
-                                .depth = {{l->features, l->x_feature, PANEL}, ONCE, ONCE},
-                                .columns = columns, .panel = l->features * PANEL, .last.bias = of_x->bias});
+        if (is_int8) sum(of_x, input, l->x_feature, 0, columns, 0, block);
+        else if (!row) sum_inputs(l, of_x, input, least(l->block, l->steps - turn), block);
         sum(of_h, h, 1, 0, l->cell == GRU_RESET_FIRST ? 2 * n : columns, turn % 2, from_h);
         if (l->cell == LSTM) {
             lstm_step(l, from_x, from_h, peephole, h, c);

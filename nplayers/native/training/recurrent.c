@@ -21,7 +21,7 @@ typedef struct {
     isize samples, steps, features, hidden, gates, reverse, sequence, x_sample, x_step, x_feature;
 } recurrent_sizes;
 
-/* What a pass reads, or the gradients of that. All may be NULL but the weights and the x read. */
+/* What a pass reads, or the gradients of that. Absent ones are NULL. */
 typedef struct { float *x, *h, *c, *weight_ih, *weight_hh, *bias_ih, *bias_hh; } recurrent_arrays;
 
 typedef struct {
@@ -130,7 +130,8 @@ INLINE void lstm_cells(isize n, const float *sums, float *h, float *c, float *ke
     for (isize j = 2 * n; j < 3 * n; j += LANES) store(kept + j, gate_tanh(load(sums + j)));
     for (isize j = 3 * n; j < 4 * n; j += LANES) store(kept + j, gate_sigmoid(load(sums + j)));
     for (isize j = 0; j < n; j += LANES) {
-        const floats next = load(kept + j) * load(kept + 2 * n + j) + load(kept + n + j) * load(c + j);
+        const floats added = load(kept + j) * load(kept + 2 * n + j);
+        const floats next = added + load(kept + n + j) * load(c + j);
         store(c + j, next), store(kept + 4 * n + j, next);
         store(h + j, load(kept + 3 * n + j) * gate_tanh(next));
     }
@@ -160,6 +161,7 @@ static void recur_forward_task(const void *job, isize index, float *rows)
     }
     for (isize turn = 0; turn < r->n.steps; turn++) {
         const isize time = time_of(r, turn);
+        float *const y = r->y + first * r->y_sample + (r->n.sequence ? time * hidden : 0);
         for (isize s = 0; s < count; s++) start_row(r, time, first + s, rows + s * r->row);
         for (int run = 0; run < 3; run++) {
             const plane_run part = run_of_planes(r, run);
@@ -173,7 +175,7 @@ static void recur_forward_task(const void *job, isize index, float *rows)
             float *kept = r->saved ? saved_at(r, time, first + s) : unsaved, *own = h + s * r->row;
             if (r->n.gates == 4) lstm_cells(plane, sums + s * r->sums, own, c + s * plane, kept);
             else gru_cells(plane, sums + s * r->sums, own, kept);
-            copy_floats(r->y + (first + s) * r->y_sample + r->n.sequence * time * hidden, own, hidden);
+            copy_floats(y + s * r->y_sample, own, hidden);
         }
     }
     for (isize s = 0; r->n.gates == 4 && s < count; s++)
@@ -368,8 +370,9 @@ static void unpack_recurrent_task(const void *job, isize index, float *panel)
     }
 }
 
-EXPORT void recur_backward(resources *call, const recurrent_sizes *sizes, const recurrent_arrays *in,
-                           float *y, float *saved, const float *g, const recurrent_arrays *d)
+EXPORT void recur_backward(resources *call, const recurrent_sizes *sizes,
+                           const recurrent_arrays *in, float *y, float *saved, const float *g,
+                           const recurrent_arrays *d)
 {
     recurrence r = recurrence_of(
         (recurrence){.n = *sizes, .in = *in, .d = *d, .y = y, .saved = saved, .g = g});
