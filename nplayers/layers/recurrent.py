@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from nplayers.autograd import Tensor, record
 from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.tape import recording
-from nplayers.autograd.tensor import symbol_among, unshared
+from nplayers.autograd.tensor import unshared
 from nplayers.kernels import recurrent
 from nplayers.kernels.recurrent import Cell, Forward, Weights
 from nplayers.runtime import Recurrent
 from nplayers.runtime.primitive import Stages
-from nplayers.tracing import traced_as
+from nplayers.tracing import Symbol, traced_as
 from nplayers.tracing.recording import mixing
 
 from .arguments import count, weight_for
@@ -29,13 +29,15 @@ def _trace_recur(
     x: Tensor, h: Tensor | None, c: Tensor | None, weights: Weights, cell: Cell
 ) -> Tensor:
     states = [each for each in (h, c) if each is not None]
-    if any(each.batch_axis for each in (x, *states) if each.symbolic):  # type: ignore[attr-defined]
+    if any(isinstance(each, Symbol) and each.batch_axis for each in (x, *states)):
         raise mixing("runs a recurrent layer along the batch: check batch_first, and the axes")
     reads_state = not x.symbolic or any(each.symbolic or each.numpy().any() for each in states)
     if reads_state:
         x = cat([x.flatten(1), *states], 1)
-    options = {"reverse": cell.reverse, "activation": cell.activation, "reads_state": reads_state}
-    return symbol_among([x]).map(Recurrent(cell.kind, *map(snapshot, weights), **options))
+    assert isinstance(x, Symbol)
+    arrays = {name: snapshot(each) for name, each in weights._asdict().items()}
+    options: dict[str, Any] = {"reverse": cell.reverse, "activation": cell.activation}
+    return x.map(Recurrent(cell.kind, **arrays, **options, reads_state=reads_state))
 
 
 @traced_as(_trace_recur, inputs=3)

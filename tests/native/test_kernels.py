@@ -16,6 +16,7 @@ from nplayers.kernels import (
     layout,
     pointwise,
     pooling,
+    recurrent,
     samples,
 )
 from nplayers.kernels.channels import Limits
@@ -387,3 +388,23 @@ def test_a_refused_shape_is_planned_once(c_engine, monkeypatch):
     wanted = convolution.transpose(g, weight, axes)
     monkeypatch.delattr(Geometry, "over")
     np.testing.assert_array_equal(convolution.transpose(g, weight, axes), wanted)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_recurrent_cells(both, seed):
+    rng = np.random.default_rng(seed)
+    cell = recurrent.Cell("lstm" if seed % 2 else "gru", bool(rng.integers(2)))
+    count, steps, features, hidden = (int(size) for size in rng.choice(WIDTHS[:-1], 4))
+    rows, state = cell.gates * hidden, (count, hidden)
+    shapes = [(count, steps, features), (count, steps + cell.states - 1, hidden), state, state]
+    weights = [awkward(rng, s) / 8 for s in [(rows, features), (rows, hidden), (rows,), (rows,)]]
+
+    def passes(x, g, h, c, *arrays):
+        given, c = recurrent.Weights(*arrays), c if cell.states == 2 else None
+        y, saved = recurrent.recur(x, h, c, given, cell, True, True)
+        found = recurrent.gradients(g, recurrent.Forward(x, h, c, y, saved), given, cell, True)
+        final, _ = recurrent.recur(x, h, c, given, cell, False)
+        return [y, final, *(each for each in found if each is not None)]
+
+    check(both, passes, *(awkward(rng, shape) for shape in shapes), *weights)
+    assert both.calls["recur_forward"] and both.calls["recur_backward"]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +28,12 @@ class Recurrence(Module, buildable=False):
     It takes (N, steps, features), and gives h at each step; an LSTM then gives its final c too.
     """
 
-    def __init__(self, cell: Cell, weights: Sequence[Parameter | None]) -> None:
+    def __init__(self, cell: Cell, weights: Sequence[Any]) -> None:
         self.cell = cell
         self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh, self.peephole = weights
 
     def forward(self, x: Tensor, h: Tensor | None = None, c: Tensor | None = None) -> Tensor:
+        """A first state is (N, hidden), or one vector for all samples."""
         h, c = (
             each if each is None or each.ndim > 1 else each.expand(len(x), -1) for each in (h, c)
         )
@@ -216,12 +218,14 @@ def _apply(
     return outputs
 
 
-def _of_one_sample(b: Builder, alone: Builder, x: Operand | None, layout: int) -> Operand | None:
+def _of_one_sample(b: Builder, alone: Builder, x: Operand | None, layout: int) -> Any:
     """An input or a first state, as one sample has it, with the file's batch as the second axis."""
     batch_axis = 0 if layout else 1
+    if x is None:
+        return None
     if not isinstance(x, Computed):
-        x = None if x is None else b.of_one_sample(x, 3, batch_axis)
-        return x.swapaxes(0, 1) if layout and x is not None else x
+        constant: Array = b.of_one_sample(x, 3, batch_axis)
+        return constant.swapaxes(0, 1) if layout else constant
     if b.batch > 1 and x.batch_axis != batch_axis:
         raise ValueError("its first state has the batch as another axis than its input has")
     x = dataclasses.replace(x, batch_axis=0)
