@@ -39,7 +39,7 @@ def test_frozen_layers_pass_a_gradient_on_and_compute_none_of_their_own(rng, mon
     forbid(monkeypatch, channels, "sums")
     forbid(monkeypatch, batch_norm, "gradients")
     products, matmul = [], dense.matmul
-    monkeypatch.setattr(dense, "matmul", lambda a, b: products.append(a) or matmul(a, b))
+    monkeypatch.setattr(dense, "matmul", lambda *a: products.append(a) or matmul(*a))
     y.backward(upstream)
     assert_close(x.grad, expected, 1e-6)
     assert len(products) == 1

@@ -37,6 +37,7 @@ def standardized(x):
     ],
 )
 def test_a_sum_and_a_clip_share_its_pass(x, norm, monkeypatch, written, wanted):
+    nl.set_engine("numpy")
     calls, kernel = [], channels.scale_shift
     monkeypatch.setattr(channels, "scale_shift", lambda *a: calls.append(a) or kernel(*a))
     y = norm(x)

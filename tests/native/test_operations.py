@@ -20,7 +20,7 @@ LAYERS = {
         Activation("mish"), GELU("tanh"), GELU(), Hardsigmoid(), Hardswish(), SiLU(inplace=True)
         Sigmoid(), Tanh(), Softmax(), LogSoftmax(), Identity(), Unflatten(1, (2, 3)), Flatten()
         Hardtanh(), Sign(), Dropout(0.3), LayerNorm(6), Normalize(1, 2)
-        ! Sign(), ReLU(), Embedding(2, 3)
+        ! Parallel(Identity(), Sequential(Sign(), ReLU(), Embedding(2, 1), Flatten()))
         adapted(TableEncoder(6, 3, 4)), DenseEnsemble(18, 5, 8, 2, 3)
     """,
     SIGNAL: """
@@ -93,6 +93,7 @@ EXPRESSIONS = {
         ! conv3d(x, p(2, 4, 1, 2, 2)), conv_transpose3d(x, p(4, 2, 1, 2, 2)), avg_pool3d(x, 2)
         ! max_pool3d(x, 2), adaptive_avg_pool3d(x, 2), adaptive_max_pool3d(x, 2)
     """,
+    (1, 64): "x * SoundAugmentation()(x.detach())",
 }
 
 # Each is a loss of outputs y of this shape, for labels or for numbers t.
@@ -191,7 +192,7 @@ def test_an_operation(both, shape, line):
     assert_close(found, wanted)
     nl.set_engine("c")
     data = Dataset(x, rng.normal(size=found[0].shape).astype(np.float32), task="regression")
-    callbacks = replayed(lambda: Case(shape, line), data, batch_size=4, epochs=3)
+    callbacks = replayed(lambda: Case(shape, line), data, batch_size=2, epochs=2)
     assert bool(callbacks) == line.startswith("!"), callbacks
 
 
