@@ -177,7 +177,6 @@ def fit(
         )
 
 
-@engine.not_training()  # What comes before the steps must not depend on an earlier loop.
 def train_model(
     model: Module,
     train: Dataset,
@@ -227,8 +226,9 @@ def train_model(
         epochs, options["patience"], options["max_steps"], epochs > options["epochs"]
     )
     update = _make_update(model, options, epochs * per_epoch)
-    fit_whitening(model, train)
-    adapt_to_table(model, train, objective)
+    with engine.not_training():  # The first weights must not depend on an earlier loop.
+        fit_whitening(model, train)
+        adapt_to_table(model, train, objective)
     if group.size > 1:
         model.load_state_dict(group.broadcast(model.state_dict()))
     scales = options["scales"]

@@ -239,5 +239,5 @@ def _buffer(
     recorder: Recorder, optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str
 ) -> Placeholder:
     """One of a parameter's buffers. Like the tape's first step, the first link makes it."""
-    like = np.empty(parameter.shape, parameter.dtype)
+    like = recorder.empty(parameter.shape, parameter.dtype).stand_in
     return recorder.given(lambda: optimizer.ready_state(parameter, names)[name], like)

@@ -1,6 +1,9 @@
 """When a step is replayed, when it is recorded again, and when it stays on the tape."""
 
+import gc
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -167,7 +170,8 @@ class Replayer:
     def _try_recording(self, key: Any, feed: Feed) -> Exception | None:
         self._recordings[key] = None
         try:
-            self._recordings[key] = recorded = self._record(feed)
+            with _uncollected():
+                self._recordings[key] = recorded = self._record(feed)
         except Exception as error:
             return error
         _check_labels(self._step, recorded.outputs)
@@ -182,7 +186,8 @@ class Replayer:
         ):
             raise _MaySettle("has a parameter that is not in C order")
         owners = [*step.model.modules(), *[loss] * hasattr(loss, "__dict__")]
-        before, snapshot = Signature(step), Snapshot(owners) if self._is_checked else None
+        before = Signature(step) if self._is_checked or not self._signature else self._signature
+        snapshot = Snapshot(owners) if self._is_checked else None
         try:
             recorded = RecordedStep(lambda: (self._step, self._state), feed, self._exchange)
             if snapshot is not None and snapshot.drew_random_numbers():
@@ -248,6 +253,18 @@ class Replayer:
                 f"the training step cannot be replayed, since {cause}. Without replay=True "
                 "(--replay), it runs on the tape"
             )
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A recording makes many objects that last, and searching them for cycles only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _obstacle(step: Step) -> str | None:

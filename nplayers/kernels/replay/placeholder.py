@@ -4,9 +4,12 @@ It is no subclass of NumPy's array. NumPy hands each operation on it back to thi
 it recorded, and every way to its values raises `NotRecordable`.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from nplayers.autograd.backend import RECORDER, Array, Deferred, Shape
 from nplayers.native.pointers import address_of
@@ -23,6 +26,7 @@ _FUNCTIONS = frozenset(
     """.split()
 )
 _ABOUT_LAYOUT = frozenset(["can_cast", "may_share_memory", "ndim", "result_type", "shape", "size"])
+_SLICES = frozenset([int, slice, type(None), type(...)])
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert"
 
@@ -109,6 +113,10 @@ class Placeholder(Deferred):
         self[...] = value
 
     def __getitem__(self, index: Any) -> Any:
+        if _SLICES.issuperset(map(type, index)) if type(index) is tuple else type(index) in _SLICES:
+            view = self.stand_in[index]
+            if type(view) is np.ndarray:
+                return Placeholder(self.memory, view)
         return _recorder().operation(operator.getitem, (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -167,19 +175,28 @@ def replaced(value: Any, change: Callable[[Any], Any]) -> Any:
         return kind([replaced(each, change) for each in value])
     if kind is dict:
         return {key: replaced(each, change) for key, each in value.items()}
-    if kind is not View and isinstance(value, tuple) and hasattr(kind, "_make"):
+    if _is_record(kind):
         return kind._make([replaced(each, change) for each in value])
     return change(value)
 
 
 def leaves(value: Any) -> list[Any]:
     """All that `replaced` would change, in its order."""
-    kind = type(value)
-    if kind is dict:
-        value = value.values()
-    elif not (kind is tuple or kind is list or (kind is not View and hasattr(kind, "_make"))):
-        return [value]
-    return [leaf for each in value for leaf in leaves(each)]
+    found, waiting = [], [value]
+    while waiting:
+        kind = type(each := waiting.pop())
+        if kind is dict:
+            waiting += each.values()
+        elif kind is tuple or kind is list or _is_record(kind):
+            waiting += each
+        else:
+            found.append(each)
+    return found[::-1]
+
+
+@functools.cache
+def _is_record(kind: type) -> bool:
+    return kind is not View and issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
 def _stand_in(value: Any) -> Any:

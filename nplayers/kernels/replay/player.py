@@ -18,10 +18,18 @@ from nplayers.native.pointers import address_of
 from ..compiled.calling import provide_memory, resources
 from ..threads import free_threads, serial_blas
 from .placeholder import Memory, View, layout_of, leaves, replaced
-from .recorder import MOST_ARGUMENTS, Call, Callback, Recorder, Struct, laid_out_like, real_array
+from .recorder import (
+    MOST_ARGUMENTS,
+    WORD,
+    Call,
+    Callback,
+    Recorder,
+    Struct,
+    laid_out_like,
+    real_array,
+)
 
 _ALIGNMENT = 64
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 _CALL_WORDS = 1 + MOST_ARGUMENTS
 
 # A step of less than this may be quicker on one thread, since cores are slow to pass data.
@@ -109,14 +117,24 @@ class Player:
 
     def _lay_out(self, calls: Sequence[Call], library: Any) -> None:
         """The table of replay.c and after it the structs, and where `link` must put addresses."""
-        words = [0] * (len(calls) * _CALL_WORDS)
+        words, structs = [0] * (len(calls) * _CALL_WORDS), bytearray()
         owners = {memory: number for number, memory in enumerate(self._given, 2)}
-        addresses: list[tuple[int, int, int]] = []
+        places, shared = self._places, dict[bytes, int]()
+        addresses: list[int] = []  # For each, its slot, whose memory it is in, and where.
         kernel = functools.cache(lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
 
         def point(slot: int, view: View) -> None:
-            start = self._places.get(view.memory, 0)
-            addresses.append((slot, owners.get(view.memory, 1), start + view.offset))
+            memory = view.memory
+            addresses.extend((slot, owners.get(memory, 1), places.get(memory, 0) + view.offset))
+
+        def store(struct: Struct) -> int:
+            if not struct.pointers and struct.content in shared:
+                return shared[struct.content]
+            start = len(words) * WORD + len(structs)
+            structs.extend(struct.content + bytes(-len(struct.content) % WORD))
+            for offset, view in struct.pointers:
+                point((start + offset) // WORD, view)
+            return start if struct.pointers else shared.setdefault(struct.content, start)
 
         for number, call in enumerate(calls):
             words[number * _CALL_WORDS] = kernel(call.name) or 0
@@ -124,13 +142,10 @@ class Player:
                 if isinstance(each, View):
                     point(slot, each)
                 elif isinstance(each, Struct):
-                    addresses.append((slot, 0, len(words) * _WORD))
-                    for offset, view in each.pointers:
-                        point(len(words) + offset // _WORD, view)
-                    words += memoryview(each.content + bytes(-len(each.content) % _WORD)).cast("n")
+                    addresses.extend((slot, 0, store(each)))
                 else:
                     words[slot] = each
-        self._words = np.array(words, np.intp)
+        self._words = np.concatenate([np.array(words, np.intp), np.frombuffer(structs, np.intp)])
         self._slots, self._owners, self._offsets = np.array(addresses, np.intp).reshape(-1, 3).T
 
     def _step(self, part: Callback | range) -> Callable[[], None]:

@@ -6,6 +6,9 @@ array that is no placeholder owes nothing to one, so it is a constant, as Python
 
 import ctypes
 import functools
+import math
+import mmap
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
@@ -14,15 +17,17 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nplayers.autograd.backend import RECORDER, Array, Shape
+from nplayers.native.geometry import Size
 from nplayers.native.pointers import Pointer, address_of, pointer_to
 
+from ..buffers import POOLED_BYTES
 from ..threads import one_thread
 from .placeholder import Memory, NotRecordable, Placeholder, View, leaves, replaced
 
 MOST_ARGUMENTS = 16
 """As in replay.c."""
 
-_WHOLE_NUMBERS = (ctypes.c_ssize_t, ctypes.c_size_t)
+WORD = ctypes.sizeof(Size)
 
 
 class Struct(NamedTuple):
@@ -38,13 +43,15 @@ class Call(NamedTuple):
     name: str
     arguments: list[int | View | Struct]
 
-    def views(self) -> Iterator[View]:
+    def views(self) -> list[View]:
         """The arrays that it reads or writes."""
+        found = []
         for each in self.arguments:
-            if isinstance(each, View):
-                yield each
-            elif isinstance(each, Struct):
-                yield from (view for _, view in each.pointers)
+            if type(each) is View:
+                found.append(each)
+            elif type(each) is Struct and each.pointers:
+                found += [view for _, view in each.pointers]
+        return found
 
 
 class Callback(NamedTuple):
@@ -60,10 +67,10 @@ class Callback(NamedTuple):
         """The function's."""
         return str(getattr(self.function, "__name__", self.function))
 
-    def views(self) -> Iterator[View]:
+    def views(self) -> list[View]:
         """The arrays that it reads or writes."""
         everything = leaves([self.arguments, self.options, self.results])
-        return (each for each in everything if isinstance(each, View))
+        return [each for each in everything if isinstance(each, View)]
 
 
 class Recorder:
@@ -82,6 +89,7 @@ class Recorder:
         self._readable: set[Memory] = set()
         self._filled: set[Memory] = set()
         self._pointed: dict[int, Array] = {}
+        self._contents: dict[bytes, bytes] = {}  # Many calls have the same struct.
         self._refusal: NotRecordable | None = None
 
     @contextmanager
@@ -118,7 +126,7 @@ class Recorder:
 
     def empty(self, shape: Shape, dtype: Any) -> Placeholder:
         """For a temporary array in C order."""
-        stand_in = np.empty(shape, dtype)
+        stand_in = np.ndarray(shape, dtype, _untouched(math.prod(shape) * dtype.itemsize))
         return Placeholder(Memory(stand_in, stand_in.nbytes), stand_in)
 
     def read(self, array: Placeholder) -> Any:
@@ -229,22 +237,23 @@ class Recorder:
         return value.stand_in[()] if value.is_scalar else value.stand_in
 
     def _argument(self, value: Any) -> int | View | Struct:
-        if value is None or type(value) is int:
-            return value or 0
-        if isinstance(value, _WHOLE_NUMBERS):
-            return value.value
-        if isinstance(value, Pointer):
+        kind = type(value)
+        if kind is Pointer:
             return self._view(value.array)
+        if kind is Size:
+            return value.value  # type: ignore[no-any-return]
+        if value is None or kind is int:
+            return value or 0
         value = getattr(value, "_obj", value)  # What `byref` was given.
         if not isinstance(value, ctypes.Structure | ctypes.Array):
-            self.refuse(f"gives C a {type(value).__name__} by value")
+            self.refuse(f"gives C a {kind.__name__} by value")
         content, pointers = bytes(value), []
         for offset in _pointer_offsets(type(value)):
-            if address := ctypes.c_void_p.from_buffer_copy(content, offset).value:
+            if address := int.from_bytes(content[offset : offset + WORD], sys.byteorder):
                 if address not in self._pointed:
                     self.refuse("gives C an address that `pointer` did not make")
                 pointers.append((offset, self._view(self._pointed[address])))
-        return Struct(content, pointers)
+        return Struct(self._contents.setdefault(content, content), pointers)
 
     def _view(self, array: Array) -> View:
         if not isinstance(array, Placeholder):
@@ -277,9 +286,16 @@ def _as_recorder(recorder: Recorder | None) -> Iterator[None]:
 def laid_out_like(array: Array) -> tuple[Array, Array]:
     """An uninitialized array with the same strides, and its bytes."""
     low, high = byte_bounds(array) if array.size else (address_of(array),) * 2
-    block = np.empty(high - low, np.uint8)
+    block = _untouched(high - low)
     offset, strides = address_of(array) - low, array.strides if array.size else None
     return np.ndarray(array.shape, array.dtype, block, offset, strides), block
+
+
+def _untouched(size: int) -> Array:
+    """Bytes that take no RAM until they are written. malloc would touch a page or two of each."""
+    if size < POOLED_BYTES:
+        return np.empty(size, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
 
 
 def _owner(array: Array) -> Any:
