@@ -1,5 +1,7 @@
 """All that decides which calls a step makes, so that a recording is known to be out of date."""
 
+import functools
+import operator
 import pickle
 import sys
 import types
@@ -72,7 +74,11 @@ class Signature:
         if isinstance(value, Tensor):
             self._visit(name, None if isinstance(value, Parameter | Buffer) else value.data)
             return
-        if callable(value) and not is_ours(value):
+        if isinstance(value, functools.partial | operator.methodcaller):  # As ONNX's import has.
+            self._visit(name, value.__reduce__()[1:])
+            return
+        is_operator = getattr(value, "__module__", None) == operator.add.__module__
+        if callable(value) and not (is_operator or is_ours(value)):
             self.is_ours = False
         if isinstance(value, types.MethodType):
             self._visit(name, (value.__self__, value.__func__))

@@ -57,6 +57,18 @@ def test_a_replay_follows_new_values(function, rng):
         np.testing.assert_array_equal(replay(), function(x), strict=True)
 
 
+def test_a_setting_is_read_and_then_watched():
+    recorder, settings = Recorder(), np.array([3, 7])
+    with recorder.recording():
+        given = recorder.given(lambda: settings, settings, readable=True)
+        assert given[1, ...].item() == 7
+    player = Player(recorder, [], engine.library())
+    player.link(aligned(0))
+    for place, holds in (0, True), (1, False):
+        settings[place] += 1
+        assert player.settings_hold() == holds
+
+
 def _into_a_constant(x):
     np.zeros(x.shape)[...] = x
 

@@ -211,11 +211,24 @@ def test_a_change_between_epochs(change):
     np.testing.assert_equal(found[2], wanted[2])  # What the callback saw, and kept.
 
 
-def test_a_callback_that_changes_nothing_costs_no_recording(monkeypatch):
-    made, make = [], player.Player.__init__
-    monkeypatch.setattr(player.Player, "__init__", lambda *given: made.append(make(*given)))
-    trained(cnn, images(), None, epochs=4, validation=4, on_epoch=lambda epoch: None)
+@pytest.mark.parametrize("make", [mlp, lambda: build("mlp", 3, (5,))])
+def test_a_callback_that_changes_nothing_costs_no_recording(make, monkeypatch):
+    made, begin = [], player.Player.__init__
+    monkeypatch.setattr(player.Player, "__init__", lambda *given: made.append(begin(*given)))
+    trained(make, rows(), None, epochs=4, validation=4, on_epoch=lambda epoch: None)
     assert len(made) == 2  # The full batches, and the last.
+
+
+def test_an_imported_network_is_the_librarys_code(tmp_path):
+    pytest.importorskip("onnx")
+    nl.export.to_onnx(
+        nl.fold(nl.Sequential(cnn(), nl.Residual(nl.GELU())), (3, 8, 8)), tmp_path / "a.onnx"
+    )
+    runs = [
+        trained(lambda: nl.from_onnx(tmp_path / "a.onnx"), images(), each) for each in (None, False)
+    ]
+    assert runs[0][1].replayed_steps
+    assert_same_run(*runs)
 
 
 def test_arrays_from_before_keep_their_values():

@@ -86,7 +86,7 @@ class Recorder:
         self.constants: list[Array] = []
         self.settings: list[tuple[View, Any]] = []
         self.in_kernel = False
-        self._readable: set[Memory] = set()
+        self._readable: dict[Memory, Array] = {}
         self._filled: set[Memory] = set()
         self._pointed: dict[int, Array] = {}
         self._contents: dict[bytes, bytes] = {}  # Many calls have the same struct.
@@ -110,12 +110,12 @@ class Recorder:
     ) -> Placeholder:
         """For the array that `source` will give before a replay, which is laid out `like`.
 
-        If `readable`, the step may read single elements of it, which then become `settings`.
+        If `readable`, the step may read single elements of `like`, which then become `settings`.
         """
         stand_in, _ = laid_out_like(like)
         memory = Memory(stand_in, stand_in.nbytes, source)
         if readable:
-            self._readable.add(memory)
+            self._readable[memory] = like
         return Placeholder(memory, stand_in)
 
     def unchanged(self, source: Callable[[], Array]) -> Placeholder:
@@ -135,8 +135,7 @@ class Recorder:
         used = (each.memory for call in self.calls for each in call.views())
         if array.size != 1 or array.memory not in self._readable or array.memory in used:
             self.refuse("reads a value that changes from step to step")
-        assert view.memory.source is not None
-        self.settings.append((view, value := real_array(view, view.memory.source()).item()))
+        self.settings.append((view, value := real_array(view, self._readable[view.memory]).item()))
         return value
 
     def kernel(
