@@ -35,7 +35,7 @@ def augment(x: Array, limits: Changes, first: int, keys: Array) -> Array:
     words = hashed(counters, keys).reshape(count, each)
     draws = words[:, : len(limits), None, None].swapaxes(0, 1)
     # A word's lowest bits say whether its change is made, and the others how much of it.
-    made, even = draws % np.uint32(_ONE_SKIPPED_IN) > 0, draws / 2**32
+    made, even = draws % np.uint32(_ONE_SKIPPED_IN) > 0, draws / 2.0**32
     _, speed, decibels, tone, _ = made * (2 * even - 1)
     rate, gain = xp.exp(limits.speed * speed), 10 ** (limits.gain / 20 * decibels)
     tone, noise = limits.tone * tone, limits.noise * made[4] * 10 ** (-_NOISE_SPAN / 20 * even[4])

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +13,12 @@ import nplayers as nl
 from nplayers.datasets import load
 from tests.support.c_programs import (
     SANITIZED,
+    STRICT,
     check,
     on_64_bit_arm,
     on_cortex_m,
     on_this_machine,
+    shell,
     write,
 )
 
@@ -101,7 +105,8 @@ def digits(test_data):
     model = nl.models.build("cnn-audio", 10, train.sample_shape, sample_rate=8000)
     options = {"batch_size": 32, "lr": 0.005, "schedule": "one-cycle", "progress": False}
     nl.fit(model, train, epochs=2, **options)
-    program = nl.quantize(nl.fold(model, train.sample_shape), train.take(slice(0, None, 20)))
+    folded = nl.fold(model, train.sample_shape, classes=train.classes)
+    program = nl.quantize(folded, train.take(slice(0, None, 20)))
     sounds = {path: wavfile.read(path)[1] for path in sorted(folder.glob("recordings/*_0.wav"))}
     return program, {
         path: each for path, each in sounds.items() if len(each) <= train.sample_shape[1]
@@ -123,3 +128,14 @@ def test_c_names_the_digit_that_predict_names(digits, target, tmp_path):
     assert np.mean([path.name[0] == name for path, name in zip(sounds, named, strict=True)]) > 0.7
     flash, ram = nl.export.c_memory(program)
     assert flash < 64_000 and ram < 24_000
+
+
+def test_the_manuals_program(digits, tmp_path, compiler):
+    program, sounds = digits
+    page = (Path(__file__).parents[2] / "docs" / "sound.md").read_text(encoding="utf-8")
+    (tmp_path / "main.c").write_text(re.findall(r"```c\n(.*?)```", page, re.DOTALL)[0])
+    nl.export.to_c(program, tmp_path / "word.c", compact=True)
+    shell(tmp_path, *compiler, *STRICT, "main.c", "word.c", "-lm", "-o", "word")
+    for path in list(sounds)[::6]:
+        run = subprocess.run(tmp_path / "word", input=sounds[path].tobytes(), capture_output=True)
+        assert run.stdout.decode().split() == [program.predict(path)[0].label]

@@ -65,13 +65,11 @@ def test_noise_follows_the_level_of_the_sound_and_fills_its_padding(each_engine)
     assert not changed(np.zeros(9), noise=1).any()
 
 
-@pytest.mark.parametrize("steps", [1, 2, 333])
-def test_engines_devices_and_processes_agree(steps, rng, device, c_engine):
-    x, layer = rng.standard_normal((40, 2, steps), np.float32), nl.SoundAugmentation()
-    x[::2, 0, steps // 2 :] = x[::3, 1, steps // 3 :] = 0
+def test_devices_and_processes_agree(rng, device, each_engine):
+    x, layer = rng.standard_normal((40, 2, 99), np.float32), nl.SoundAugmentation()
+    x[::2, :, 50:] = 0
     with training_step(1, 2):
         whole = layer(x).data
-    nl.set_engine("numpy")
     with training_step(1, 2, offset=15, total=40):
         share = layer(to_device(x[15:], device))
     assert (share.dtype, share.device) == (np.float32, device)

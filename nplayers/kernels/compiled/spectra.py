@@ -26,10 +26,8 @@ _tables = functools.lru_cache(16)(spectra.c_tables)
 @replaces(spectra.spectrogram)
 def _spectrogram(x: Array, frames: Frames, bands: Bands | None) -> Array:
     *others, steps = x.shape
-    how, (tables, spans) = (
-        _Framing(*spectra.c_framing(steps, frames, bands)),
-        _tables(frames, bands),
-    )
+    how = _Framing(*spectra.c_framing(steps, frames, bands))
+    tables, spans = _tables(frames, bands)
     out = empty((*others, bands.n_mels if bands else frames.bins, frames.count_in(steps)), x)
     constants = pointer(tables, tables.shape), pointer(spans, spans.shape, np.int32)
     arrays = pointer(contiguous(x), x.shape), pointer(out, out.shape)
