@@ -128,7 +128,7 @@ class _Recurrent(Module):
                     [y[:, row] for row in (0 if reverse else steps - 1, -1)[: cell.states]]
                 )
             x = cat(outputs, 2) if self.bidirectional else unshared(outputs[0])
-        last = [stack(each) for each in zip(*final, strict=True)]
+        last = [_stacked(each) for each in zip(*final, strict=True)]
         if not is_batched:
             return x[0], [each[:, 0] for each in last]
         return x if self.batch_first else x.swapaxes(0, 1), last
@@ -200,6 +200,11 @@ class LSTM(_Recurrent):
             raise TypeError("an LSTM's first state is a pair of tensors, (h_0, c_0)")
         output, (h, c) = self._run(x, hx or [])
         return output, (h, c)
+
+
+def _stacked(states: Sequence[Tensor]) -> Tensor:
+    """As `stack`. One state needs no copy, and most models never read it."""
+    return stack(states) if len(states) > 1 else unshared(states[0]).unsqueeze(0)
 
 
 def _keys(layer: int, reverse: bool) -> list[str]:
