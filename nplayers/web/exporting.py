@@ -33,10 +33,11 @@ def to_mjs(program: Program, path: str | os.PathLike[str]) -> None:
     model = describe(program)
     script = _script(program, model, "module/model.js")
     source = "Picture | Blob | Pixels | " if model["image"] else "Row | " * bool(model["columns"])
+    answer = f"{model['task'].capitalize()}Answer" if model["names"] else "never"
     types = (
         f"{JS_MARK}\n\n{_read('module/model.d.mts')}\n"
         f"export type Source = {source}Float32Array;\n"
-        f"export type Answer = {model['task'].capitalize()}Answer;\n"
+        f"export type Answer = {answer};\n"
     )
     with writing(declarations, "module") as new_types, writing(module, "module") as new_module:
         _write(new_types, types)

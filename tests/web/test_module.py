@@ -143,6 +143,17 @@ def test_a_wrong_input_is_refused_in_words(tmp_path):
         assert re.match(pattern, error), error
 
 
+def test_a_model_whose_output_is_an_image_only_runs(tmp_path):
+    module = exported(program_of([rt.Rectifier()], (3, 1, 1), task="segmentation"), tmp_path)
+    sample = "Float32Array.of(1, -2, 3)"
+    both = f"Promise.all([[...model.run({sample})], failure(() => model.predict({sample}))])"
+    assert in_node(module, both) == [
+        [1, 0, 3],
+        "TypeError: the model outputs (3, 1, 1), so use run",
+    ]
+    assert "Answer = never" in (tmp_path / "model.d.mts").read_text()
+
+
 def test_the_command_writes_a_module_for_workers_and_its_declarations(tmp_path, capsys):
     program_of([rt.Dense(np.eye(2))], (2,), classes=["a", "b"]).save(model := tmp_path / "m.h5")
     module = tmp_path / "my net.v2.mjs"

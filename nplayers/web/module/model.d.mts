@@ -8,7 +8,7 @@ export interface Model {
   predict(source: Source): Promise<Answer>;
   /** For a model of signals or sound, the answer for each window of a CSV or WAV file. */
   predictFile(file: Blob): Promise<(Answer & Stretch)[]>;
-  readonly task: "classification" | "multilabel" | "regression" | "anomaly";
+  readonly task: "classification" | "multilabel" | "regression" | "anomaly" | "segmentation";
   /** The names of the outputs, if the model has them. */
   readonly classes: readonly string[] | null;
   /** The inputs of a table's model, in the order that `run` takes them. */
