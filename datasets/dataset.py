@@ -30,7 +30,7 @@ _UNLABELLED = 255
 
 def check_single(value: object, how: str) -> None:
     """Refuse a dict or a tuple of arrays in place of one. `how` says where it came up."""
-    is_several = isinstance(value, tuple) and any(getattr(each, "ndim", 0) for each in value)
+    is_several = isinstance(value, tuple) and any(getattr(each, "ndim", 0) > 0 for each in value)
     # A list of arrays is a list of samples, but a list of tensors is what a `forward` returned.
     is_several |= isinstance(value, list) and hasattr(next(iter(value), None), "backward")
     if is_several or isinstance(value, Mapping):

@@ -222,7 +222,8 @@ class Predictor:
             np.maximum.at(merged.T, self._places, np.exp(-np.logaddexp(0, -logits.T)))
         else:
             odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-            np.add.at(merged, (slice(None), self._places), odds / odds.sum(axis=1, keepdims=True))
+            odds /= odds.sum(axis=1, keepdims=True)
+            np.add.at(merged.swapaxes(0, 1), self._places, odds.swapaxes(0, 1))
         return merged
 
     def ranked(self, probabilities: Array, top: int | None = None) -> list[tuple[str, float]]:

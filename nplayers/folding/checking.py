@@ -227,7 +227,7 @@ def _recording(layer: Module, calls: list[_Lowered]) -> Iterator[None]:
 def _contradiction(layer: Module, graph: Graph, shape: Shape) -> str | None:
     """How `graph` differs from `layer` on random inputs, if it does."""
     after = graph.output_shape(shape)
-    x = np.random.default_rng(0).standard_normal((len(_PROBE_SIZES), *shape))
+    x: Array = np.random.default_rng(0).standard_normal((len(_PROBE_SIZES), *shape))
     x = (x.T * _PROBE_SIZES).T.astype(layer.dtype)
     x[4:6] = np.abs(x[4:6])  # For a layer that is only meant for positive inputs.
     exact = graph.map_arrays(host_float64)

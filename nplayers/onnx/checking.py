@@ -85,7 +85,7 @@ def compare_with_runtime(
         size = 1 if per_sample or "DynamicQuantizeLinear" in operators else entry.batch or 4
         calls = -(-_INT8_SAMPLES // size) if quantized else 1
         shape, is_whole = (calls * size, *program.input_shape), np.dtype(dtype).kind != "f"
-        x = np.random.default_rng(0).integers(256, size=shape).astype(program.dtype)
+        x: Any = np.random.default_rng(0).integers(256, size=shape).astype(program.dtype)
         # A file of integers needs whole numbers, whether or not `front` scales them up.
         x /= 1 if is_whole and front.scale.data.max() == 1 else 255
         if (x := as_indices(x, program.graph)) is None:

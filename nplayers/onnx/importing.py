@@ -313,7 +313,7 @@ def _working_type(source: Source, entry: Any, nodes: Sequence[Any]) -> Any:
 
 def _check_same(model: Imported, other: Imported) -> None:
     """Refuse a file whose numbers follow its batch size, such as one that divides by it."""
-    x = np.random.default_rng(0).random((1, *model.input_shape))
+    x: Array = np.random.default_rng(0).random((1, *model.input_shape))
     if any(isinstance(layer, Embedding) for layer in model.layers):
         x = as_indices(x, graph_of(model, model.input_shape))
         if x is None:

@@ -46,7 +46,7 @@ class Pool:
             return primitive
         if any(array is not fields[name] for name, array in arrays.items()):
             primitive = dataclasses.replace(primitive, **arrays)
-        key = type(primitive), self._key([*primitive.values().values()])
+        key: Any = type(primitive), self._key([*primitive.values().values()])
         return self._first.setdefault(key, primitive)  # type: ignore[no-any-return]
 
     def _key(self, value: Any) -> Hashable:

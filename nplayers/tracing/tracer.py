@@ -233,7 +233,7 @@ def _first_difference(first: Trace, second: Trace, whole: Origin) -> Origin | No
 
 def _agree(first: Trace, second: Trace, shape: Shape) -> bool:
     """Whether two runs give the same numbers for random samples, in whatever shape."""
-    x = np.random.default_rng(0).standard_normal((2, *shape))
+    x: Any = np.random.default_rng(0).standard_normal((2, *shape))
     x[1] = np.abs(x[1])  # For a model that is only meant for positive inputs.
     if (x := as_indices(x, first.graph)) is None:
         return True

@@ -105,7 +105,7 @@ def objective_for(
         elif labels.dtype.kind in "biu" and not has_frame(data):
             # They may also be rows of labels, or numbers. The model's outputs tell.
             with contextlib.nullcontext() if isinstance(model, Program) else preserved(model):
-                shape = outputs_of(model, as_samples(data[0][:2])).shape
+                shape = outputs_of(model, as_samples(data[0])[:2]).shape
             task = "segmentation" if shape[2:] == labels.shape[1:] and shape[1] > is_own else task
     return Objective.of(data, loss, task, usual)
 

@@ -74,3 +74,8 @@ def test_a_tuple_of_samples_is_one_input_and_a_list_of_batches_is_not():
     np.testing.assert_array_equal(program(tuple(X)), program(X))
     with pytest.raises(TypeError, match=MESSAGE):
         nl.evaluate(program, ([X, X], Y))
+
+
+def test_a_recurrent_layer_whose_state_was_not_dropped():
+    with pytest.raises(TypeError, match=f"{MESSAGE}, and GRU returned a tuple"):
+        nl.fit(nl.GRU(3, 4, batch_first=True), (X[:, None], Y), progress=False)
