@@ -20,7 +20,7 @@ from nplayers.kernels import engine
 from nplayers.layers import Masked, Module
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
-from .batches import ProgressiveResizing, Sampling
+from .batches import ProgressiveResizing, Resident, Sampling
 from .evaluation import model_inputs, outputs_of, score
 from .features import FeatureCache, Trained
 from .objective import Objective
@@ -109,6 +109,7 @@ class Trainer:
         is_plain = self.resizing is None and not self.sampling.augments
         self._features = FeatureCache(self._whole, self.group) if is_plain else None
         self._trained: Trained | None = None
+        self._resident: Resident | None = None
         whole = self.stopping.epochs * self.steps_per_epoch
         steps = int(min(whole, self.stopping.steps_left(0)))
         rounds = 2 if self.start is not None and steps == whole else 1
@@ -202,18 +203,16 @@ class Trainer:
         epoch, done = divmod(index, self.steps_per_epoch)
         stop = int(min(self.steps_per_epoch, done + self.stopping.steps_left(index)))
         self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
-        step, replayer, unread = self._begin_steps(), self._replayer, self._unread_losses
+        step, replayer, resizing = self._begin_steps(), self._replayer, self.resizing
         stream = self.sampling.epoch(step.train, epoch, self.group, self._resident, step.deferred)
         with closing(stream), closing(replayer):
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
-                sides = self.resizing and self.resizing.sides(step.sample_shape(batch), epoch)
+                sides = resizing.sides(step.sample_shape(batch), epoch) if resizing else None
                 loss = replayer(step.feed(batch, index, sides))
-                unread.append(loss)
+                self._unread_losses.append(loss)
                 index += 1
-                if self._unreached:
-                    self._unreached = [
-                        pair for pair in self._unreached if not replayer.reaches(pair[1])
-                    ]
+                if unreached := self._unreached:
+                    self._unreached = [pair for pair in unreached if not replayer.reaches(pair[1])]
                 self.progress.advance()
                 is_bad = type(loss) is float and not math.isfinite(loss)
                 if is_bad or (index % LOG_EVERY == 0 and count < stop):
@@ -225,21 +224,18 @@ class Trainer:
     def _begin_steps(self) -> Step:
         """The step, as the model and the data now stand."""
         before = self._trained
-        self._trained = model, train, _ = (
-            self._features.trained() if self._features else self._whole
-        )
+        self._trained = self._features.trained() if self._features else self._whole
+        model, train, _ = self._trained
         has_changed = self._may_have_changed or before is None or before.model is not model
         if has_changed:
             self._resident = None  # A callback may have changed the samples.
             self._resident = self.sampling.resident(train, model.device)
         self._may_have_changed = False
         in_c = engine.library() is not None and (model.device, model.dtype) == ("cpu", np.float32)
-        deferred, reflect = (
-            in_c and self.sampling.can_defer(train),
-            self.sampling.options["reflect"],
+        deferred = in_c and self.sampling.can_defer(train)
+        step = Step(
+            model, train, self.objective, self.update, self.group, self.sampling, in_c, deferred
         )
-        parts = self.objective, self.update, self.group, self.sampling.seed
-        step = Step(model, train, *parts, in_c, deferred, reflect)
         self._replayer.begin(step, has_changed)
         return step
 

@@ -108,7 +108,7 @@ class RecordedStep:
     def load(self, feed: Feed) -> None:
         """Make ready for the next step, with no effect on the model or the optimizer."""
         self._input_bytes[:] = feed.inputs.tobytes()  # NumPy is slow to assign records.
-        self._labels[...], self._index[...] = feed.labels, feed.index
+        self._labels[...], self._index[...] = feed.labels, feed.number
         if feed.share is not None:
             self._share[...] = feed.share
         self._update.load()
@@ -222,7 +222,7 @@ class _RecordedUpdate:
                 if state["step"] != last:
                     row = self._optimizer.numbers(group, (last := state["step"]) + 1)
                 numbers += row
-        self._pack(self._numbers, 0, *numbers)
+        self._pack(self._numbers.data, 0, *numbers)
 
     def count(self) -> None:
         """What is left of `Optimizer.step`."""

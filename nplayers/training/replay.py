@@ -242,7 +242,7 @@ class Replayer:
         for name, found, wanted in pairs:
             if not np.array_equal(found, wanted, equal_nan=True):
                 self._give_up(
-                    f"at step {feed.index + 1} the replay and the tape disagree on {name}, so it "
+                    f"at step {feed.number + 1} the replay and the tape disagree on {name}, so it "
                     "depends on something besides the batch, the parameters and the buffers"
                 )
         return loss

@@ -12,6 +12,7 @@ from nplayers.datasets.statistics import listed
 from nplayers.kernels import batches as kernels
 from nplayers.layers import Module, training_step
 
+from .batches import Sampling
 from .objective import Objective
 from .optimizers import Update
 from .parallel import Group
@@ -25,6 +26,7 @@ class Feed(NamedTuple):
 
     Attributes:
         inputs: The samples, or the picks of a deferred batch.
+        number: The step's, counted from 0.
         share: The factor of this rank's loss in the whole batch's, if there are several ranks.
         form: The batch's `offset` and `total`, the sides that its samples shrink to, if they do,
             and whether it counts for anything.
@@ -32,7 +34,7 @@ class Feed(NamedTuple):
 
     inputs: Array
     labels: Array
-    index: int | Array
+    number: int | Array
     share: Array | None
     form: tuple[int, int, Shape | None, bool]
 
@@ -49,10 +51,9 @@ class Step:
     objective: Objective
     update: Update
     group: Group
-    seed: int
+    sampling: Sampling
     in_c: bool
     deferred: bool
-    reflect: bool
 
     def sample_shape(self, batch: Batch) -> Shape:
         """That of a batch's samples, which `augment` may have changed."""
@@ -75,7 +76,7 @@ class Step:
         """Take the step on the tape; return the whole batch's loss, as a float unless on a GPU."""
         stored = self.train.storage() if self.deferred else None
         outputs, loss = self.differentiate(feed, stored, group or self.group)
-        if feed.index == 0:
+        if feed.number == 0:
             self.objective.check(outputs, feed.labels)
         del outputs
         self.update.step()
@@ -86,11 +87,10 @@ class Step:
     ) -> tuple[Tensor, Array]:
         """Give the parameters their gradients; return the outputs and the whole batch's loss."""
         offset, total, sides, counts = feed.form
+        seed, reflect = self.sampling.seed, self.sampling.options["reflect"]
         self.update.optimizer.zero_grad()
-        with training_step(
-            self.seed, feed.index, offset, total, group.sum if group.size > 1 else None
-        ):
-            x = feed.inputs if stored is None else kernels.take(*stored, feed.inputs, self.reflect)
+        with training_step(seed, feed.number, offset, total, group.sum if group.size > 1 else None):
+            x = feed.inputs if stored is None else kernels.take(*stored, feed.inputs, reflect)
             outputs = self.model(self._floats(x if sides is None else kernels.shrunk(x, sides)))
             loss = self.objective(outputs, feed.labels, counts)
             if not loss.requires_grad:

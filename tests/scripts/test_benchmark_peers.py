@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from benchmarking import onnx_peer
 from benchmarking.presets import build_preset, random_images, relative_error, resized
-from benchmarking.steps import step_workloads
+from benchmarking.steps import FIT, JAX, step_workloads
 from benchmarking.workloads import NplayersStep, OnnxInference, TorchInference, TorchStep
 
 from nplayers import layers, models
@@ -107,6 +107,23 @@ def test_each_engine_takes_the_peers_steps(side):
     losses = np.array([(ours().item(), theirs().item()) for _ in range(3)])
     assert losses[-1, 0] < losses[0, 0]
     np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-3)
+
+
+@needs_compiler
+@pytest.mark.parametrize("spec", ["small-mlp:units=8", "small-cnn:pools=True:input_shape=2,16"])
+def test_jax_takes_the_steps_that_fit_does(spec):
+    pytest.importorskip("jax")
+    workloads = step_workloads(spec, [FIT], batch_size=8, peer=JAX)
+    ours, theirs = (workload.prepare() for workload in workloads.values())
+    found = fit(
+        workloads[FIT].model(),
+        (workloads[FIT].inputs, workloads[FIT].labels),
+        epochs=4,
+        progress=False,
+    )
+    np.testing.assert_allclose(found.step_losses, [theirs() for _ in range(4)], rtol=1e-3)
+    assert ours() == pytest.approx(found.step_losses[0])
+    assert min(workloads[FIT].time(ours, 0.01)) > 0 < min(workloads[JAX].time(theirs, 0.01))
 
 
 @pytest.mark.parametrize("handwritten", [True, False])

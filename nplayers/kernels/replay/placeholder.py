@@ -170,7 +170,7 @@ class Placeholder(Deferred):
 
 def replaced(value: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to all that its tuples, lists and dicts hold."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is tuple or kind is list:
         return kind([replaced(each, change) for each in value])
     if kind is dict:
@@ -184,7 +184,7 @@ def leaves(value: Any) -> list[Any]:
     """All that `replaced` would change, in its order."""
     found, waiting = [], [value]
     while waiting:
-        kind = type(each := waiting.pop())
+        kind: Any = type(each := waiting.pop())
         if kind is dict:
             waiting += each.values()
         elif kind is tuple or kind is list or _is_record(kind):

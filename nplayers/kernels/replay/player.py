@@ -82,12 +82,12 @@ class Player:
 
     def unlink(self) -> None:
         """Let go of all memory but the table."""
-        self._origins, self._arena, self._steps, self._watched = {}, None, None, []
+        self._origins, self._arena, self._steps, self._watched = {}, None, [], []
 
     @property
     def is_linked(self) -> bool:
         """Whether it can run."""
-        return self._steps is not None
+        return self._arena is not None
 
     def settings_hold(self) -> bool:
         """Whether the values that the step read while it was recorded are still the same."""

@@ -222,8 +222,8 @@ class Recorder:
             return made
 
         result = replaced(result, adopted)
-        described = replaced(given, lambda x: x.as_view() if type(x) is Placeholder else x)
-        self.calls.append(Callback(function, *described, results))
+        arguments, options = replaced(given, lambda x: x.as_view() if type(x) is Placeholder else x)
+        self.calls.append(Callback(function, arguments, options, results))
         return result
 
     def _zeroed(self, value: Any) -> Any:
