@@ -40,8 +40,8 @@ print(json.dumps({
 """
 
 
-def run(*command, cwd=None):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300)
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -80,13 +80,13 @@ def requirement(request, checkout):
     return [f"git+{checkout.as_uri()}"]
 
 
-def bare_environment(folder):
-    """Make a virtual environment that has numpy and h5py alone, and return its Python."""
+def bare_environment(folder, *others):
+    """Make a virtual environment of only numpy, h5py and `others`, and return its Python."""
     venv.create(folder, symlinks=True)
     paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
-    for name in ("numpy", "h5py"):
+    for name in ("numpy", "h5py", *others):
         distribution = importlib.metadata.distribution(name)
-        for entry in {file.parts[0] for file in distribution.files} - {".."}:
+        for entry in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             Path(paths["purelib"], entry).symlink_to(distribution.locate_file(entry))
     return Path(paths["scripts"], "python")
 
@@ -111,6 +111,25 @@ def test_an_artifact_runs_however_the_package_is_installed(requirement, checkout
     for found in (outside, inside):
         assert found["imported"] == []
         np.testing.assert_allclose(found["output"], expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.toolchains
+def test_the_extra_is_all_the_compiler_that_a_new_machine_needs(wheel, tmp_path):
+    pytest.importorskip("ziglang")
+    python = bare_environment(tmp_path / "environment", *REQUIRED.values(), "ziglang")
+    place = ["--ignore-installed", "--prefix", tmp_path / "environment"]
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", *place, wheel)
+    variables = {"PATH": str(python.parent), "NPLAYERS_CACHE": str(tmp_path / "cache")}
+
+    def command(line):
+        return run(python, "-m", "nplayers", *line.split(), cwd=tmp_path, env=variables)
+
+    command("train --model lenet --dataset shapes --max-steps 3")
+    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["engine"] == "c"
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(0, 256, (4, 3, 32, 32), np.uint8))
+    assert command("predict run/model.h5 x.npy --engine c") == command("predict run/model.h5 x.npy")
+    command("export run/model.h5 shapes.html")
+    assert "AGFzbQ" in (tmp_path / "shapes.html").read_text("utf-8")  # "\0asm" in base64
 
 
 def test_the_wheel_holds_the_whole_source_under_one_name(wheel, checkout):

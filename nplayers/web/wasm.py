@@ -34,19 +34,20 @@ def build(program: Program) -> bytes:
 
 
 def compiler() -> list[str]:
-    """The command that `CC` gives; or else Clang, if it has WebAssembly; or else the extra's."""
-    fix = f"{how_to_install('compiler')}; or install Clang with its linker (apt install clang lld)"
-    if os.environ.get("CC"):
-        if _builds_wasm(command := compilers.compiler()):
-            return command
-        raise BuildError(
-            f"CC names {command[0]}, which cannot build WebAssembly: unset it, and {fix}"
-        )
+    """The first that has WebAssembly of the command that `CC` gives, Clang and the extra's.
+
+    `CC` is for this machine's own code, so it need not have that target.
+    """
+    if os.environ.get("CC") and _builds_wasm(command := compilers.compiler()):
+        return command
     if (clang := compilers.installed("clang")) and _builds_wasm([clang]):
         return [clang]
     if extra := compilers.extra_compiler():
         return extra
-    raise BuildError(f"no compiler for WebAssembly was found: {fix}")
+    raise BuildError(
+        f"no compiler for WebAssembly was found: {how_to_install('compiler')}; or install Clang "
+        "with its linker (apt install clang lld)"
+    )
 
 
 def _builds_wasm(command: list[str]) -> bool:

@@ -186,7 +186,7 @@ def test_with_no_compiler_the_error_names_the_extra(tmp_path, no_compiler, monke
     with pytest.raises(BuildError, match=r"no compiler for WebAssembly .*\[compiler\]"):
         exported(mirror((2,)), tmp_path)
     monkeypatch.setenv("CC", sys.executable)
-    with pytest.raises(BuildError, match=r"CC names .* cannot build WebAssembly.*\[compiler\]"):
+    with pytest.raises(BuildError, match=r"no compiler for WebAssembly .*\[compiler\]"):
         exported(mirror((2,)), tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -198,6 +198,6 @@ def test_the_extra_builds_it_where_there_is_no_clang(tmp_path, monkeypatch, rng)
     program, x = all_examples(), rng.normal(size=(2, *SHAPE)).astype(np.float32)
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
-        patch.delenv("CC", raising=False)
+        patch.setenv("CC", sys.executable)  # Like GCC, it cannot build WebAssembly.
         module = exported(program, tmp_path)
     assert_close(outputs(module, x), program(x))
