@@ -19,7 +19,7 @@ from nplayers.training.checkpoint import Checkpoint, load_model, read_checkpoint
 from nplayers.training.evaluation import numbered_for, output_kind, outputs_of
 from nplayers.training.scoring import Source, load_shared_data
 
-from .attacks import Attack, MaskedGradientError, describe_zero_gradient
+from .attacks import Attack, MaskedGradientError, describe_zero_gradient, engine_for, run_attacks
 
 
 @dataclass
@@ -79,26 +79,27 @@ def attack_curves(
     total = len(rounds) * len(attacks) * len(dataset)
     with tqdm(desc=attack, total=total, unit="image", disable=None if progress else True) as bar:
         for attacked, targets in rounds:
-            for strength in attacks:
-                correct = dict.fromkeys(targets, 0)
-                zero_gradient = stuck = 0
-                for batch in strength.run(attacked, dataset, batch_size):
+            correct = {name: np.zeros(len(attacks), int) for name in targets}
+            zero_gradient, stuck = np.zeros((2, len(attacks)), int)
+            for strengths in run_attacks(attacks, attacked, dataset, batch_size):
+                for place, batch in enumerate(strengths):
                     for name in targets:
                         predicted = predict(models[name], batch.images, kinds[name])
-                        correct[name] += int((predicted == batch.labels).sum())
-                    zero_gradient += int(batch.zero_gradient.sum())
-                    stuck += int(batch.stuck.sum())
+                        correct[name][place] += (predicted == batch.labels).sum()
+                    zero_gradient[place] += int(batch.zero_gradient.sum())
+                    stuck[place] += int(batch.stuck.sum())
                     bar.update(len(batch.labels))
-                for name in targets:
-                    curves[name].accuracy.append(correct[name] / len(dataset))
-                    curves[name].zero_gradient.append(zero_gradient / len(dataset))
-                    curves[name].stuck.append(stuck / len(dataset))
+            for name in targets:
+                curves[name].accuracy = (correct[name] / len(dataset)).tolist()
+                curves[name].zero_gradient = (zero_gradient / len(dataset)).tolist()
+                curves[name].stuck = (stuck / len(dataset)).tolist()
     return curves
 
 
 def predict(model: Module, images: Array, kind: str) -> np.ndarray:
     """The class that `model`, whose outputs are of this `kind`, gives each of a batch of images."""
-    logits = as_logits(outputs_of(model, images).numpy(), kind, "classification")
+    with engine_for(model):
+        logits = as_logits(outputs_of(model, images).numpy(), kind, "classification")
     if np.isnan(logits).any():  # argmax takes a NaN for the largest logit.
         raise ValueError("the model's outputs are NaN, so it has no accuracy")
     return np.asarray(logits.argmax(axis=1))

@@ -1,8 +1,9 @@
 """Adversarial images: L∞ attacks on pixels in 0 to 1."""
 
+import functools
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -106,42 +107,69 @@ class Attack:
 
     def run(self, model: Module, data: Dataset, batch_size: int) -> Iterator[Attacked]:
         """Attack `data` a batch at a time, on the model's device."""
-        if not isinstance(model, Module):
-            raise TypeError(
-                f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
-                "use load_checkpoint"
-            )
-        check_scale(data.take(slice(batch_size)), ModelInfo.of(model))
-        network = _Network.of(model, data)
+        return (batch for (batch,) in run_attacks([self], model, data, batch_size))
+
+    def _climb(
+        self,
+        network: "_Network",
+        clean: Array,
+        labels: np.ndarray,
+        rng: np.random.Generator | None,
+        at_clean: Callable[[], tuple[Array, Array, Array]],
+    ) -> Attacked:
+        """The attack on one batch. `at_clean` gives `_ascent` at the images as they are."""
         # Python numbers keep float32 arrays in float32.
-        epsilon = float(self.epsilon)
+        epsilon, x, xp = float(self.epsilon), clean, array_module(clean)
         step = float(2.5 * epsilon / self.steps if self.step_size is None else self.step_size)
-        rng = None if self.seed is None else np.random.default_rng(self.seed)
-        for batch in batches(data, batch_size):
-            least, most = batch.inputs.min(), batch.inputs.max()
-            if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
-                raise ValueError(
-                    f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
-                    "train on samples in that range, and normalize inside the model"
-                )
-            x = model_inputs(model, batch.inputs)
-            xp = array_module(x)
-            low, high = xp.maximum(x - epsilon, 0), xp.minimum(x + epsilon, 1)
-            if rng is not None:
-                start = rng.uniform(-epsilon, epsilon, x.shape).astype(x.dtype)
-                x = xp.clip(x + xp.asarray(start), low, high)
-            with evaluation_mode(model), _frozen(model):
-                for index in range(self.steps if epsilon else 1):
-                    direction, saturated, _ = _ascent(network, x, batch.labels)
-                    if index == 0:
-                        stuck = _is_zero(direction)
-                        zero_gradient = stuck | saturated
-                        if stuck.any():
-                            x, stuck = _leave_plateau(network, x, batch.labels, stuck, low, high)
-                    x = xp.clip(x + step * xp.sign(direction), low, high)
-            if not xp.isfinite(x).all():
-                raise ValueError("the model's gradient is NaN, so it cannot be attacked")
-            yield Attacked(x, batch.labels, zero_gradient, stuck)
+        low, high = xp.maximum(x - epsilon, 0), xp.minimum(x + epsilon, 1)
+        if rng is not None:
+            start = rng.uniform(-epsilon, epsilon, x.shape).astype(x.dtype)
+            x = xp.clip(x + xp.asarray(start), low, high)
+        for index in range(self.steps if epsilon else 1):
+            direction, saturated, _ = at_clean() if x is clean else _ascent(network, x, labels)
+            if index == 0:
+                stuck = _is_zero(direction)
+                zero_gradient = stuck | saturated
+                if stuck.any():
+                    x, stuck = _leave_plateau(network, x, labels, stuck, low, high)
+            x = xp.clip(x + step * xp.sign(direction), low, high)
+        if not xp.isfinite(x).all():
+            raise ValueError("the model's gradient is NaN, so it cannot be attacked")
+        return Attacked(x, labels, zero_gradient, stuck)
+
+
+def run_attacks(
+    attacks: Sequence[Attack], model: Module, data: Dataset, batch_size: int
+) -> Iterator[list[Attacked]]:
+    """Each batch of `data` under every attack. Those with no random start share a gradient."""
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
+            "use load_checkpoint"
+        )
+    check_scale(data.take(slice(batch_size)), ModelInfo.of(model))
+    network = _Network.of(model, data)
+    rngs = [None if each.seed is None else np.random.default_rng(each.seed) for each in attacks]
+    for batch in batches(data, batch_size):
+        least, most = batch.inputs.min(), batch.inputs.max()
+        if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
+            raise ValueError(
+                f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
+                "train on samples in that range, and normalize inside the model"
+            )
+        x = model_inputs(model, batch.inputs)
+        at_clean = functools.cache(functools.partial(_ascent, network, x, batch.labels))
+        with evaluation_mode(model), _frozen(model), engine_for(model):
+            found = [
+                attack._climb(network, x, batch.labels, rng, at_clean)
+                for attack, rng in zip(attacks, rngs, strict=True)
+            ]
+        yield found
+
+
+def engine_for(model: Module) -> AbstractContextManager[str]:
+    """The engine that would train `model`, from the first image on."""
+    return engine.training(model.device == "cpu" and model.dtype == np.float32, quiet=True)
 
 
 class _Network(NamedTuple):
@@ -197,7 +225,6 @@ def _is_zero(direction: Array) -> Array:
     return ~direction.reshape(len(direction), -1).any(axis=1)
 
 
-@engine.not_training()  # Or the engine would change after the first image.
 def _ascent(network: _Network, x: Array, labels: np.ndarray) -> tuple[Array, Array, Array]:
     """A positive multiple of each image's cross-entropy gradient, where it underflows, and logits.
 

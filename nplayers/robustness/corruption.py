@@ -89,6 +89,7 @@ def corruption_errors(
     official: CIFAR10C | None = None,
     seed: int = 0,
     frost_photographs: Sequence[str | os.PathLike[str]] = (),
+    clean_errors: Mapping[str, float] | None = None,
     batch_size: int = 256,
     progress: bool = False,
 ) -> dict[str, CorruptionErrors]:
@@ -102,12 +103,15 @@ def corruption_errors(
         official: Read the corrupted images from these files instead of generating them. `data`
             is then CIFAR-10's test set, or its first images.
         seed, frost_photographs: As for `datasets.corrupt`.
+        clean_errors: Each model's clean error from an earlier call, so as not to measure it again.
         progress: Show a progress bar.
     """
     from tqdm import tqdm
 
     if not models:
         raise ValueError("there are no models to score")
+    if clean_errors and clean_errors.keys() != models.keys():
+        raise ValueError("clean_errors must have the same names as the models")
     clean = numbered_for(next(iter(models.values())), data)
     if corruptions is None:
         corruptions = official.corruptions if official else CORRUPTIONS
@@ -154,7 +158,7 @@ def corruption_errors(
 
     results = {
         name: CorruptionErrors(error, {}, official is not None, len(clean))
-        for name, error in errors([clean]).items()
+        for name, error in (clean_errors or errors([clean])).items()
     }
     sets = [(name, severity) for name in dict.fromkeys(corruptions) for severity in SEVERITIES]
     with tqdm(sets, unit="set", disable=None if progress else True) as bar:

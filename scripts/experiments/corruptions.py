@@ -1,7 +1,8 @@
 """Rerun table 2 and figure 5 of the ConformalLayers paper.
 
-Trains its six networks on CIFAR-10, the ReSPro ones both as in the paper and with Rescale, and
-scores them on all 19 corruptions of the test set. After a stop, the same command continues.
+Trains its six networks on CIFAR-10, the ReSPro ones both as in the paper and with Rescale. It
+adds the LeNets in int8, and scores all on the 19 corruptions of the test set. After a stop, the
+same command continues.
 """
 
 import argparse
@@ -11,10 +12,13 @@ from functools import partial
 import reproduction
 
 from nplayers import datasets
-from nplayers.artifact import load
+from nplayers.artifact import Program, load
 from nplayers.cli.arguments import positive
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
+from nplayers.export import c_memory
+from nplayers.kernels import engine
 from nplayers.plotting import optional_plots
+from nplayers.quantization import quantize
 from nplayers.reports import percent, publish, table
 from nplayers.robustness import CorruptionErrors, corruption_errors
 from nplayers.robustness import corruption_report as report
@@ -29,6 +33,8 @@ NETWORKS: reproduction.Networks = {
     "lenet-binary": ("lenet-binary", {}),
     "lenet-masked": ("lenet-masked", {}),
 }
+# Each of these is also scored in int8, as NAME-int8.
+QUANTIZED = ("lenet", "lenet-cl", "lenet-cl-rescale")
 # All train alike but for the learning rate, which is the preset's unless one of these did better
 # on the validation split. Without Rescale the logits start tiny, and need a far higher rate.
 RECIPE = {"optimizer": "adam", "schedule": "constant", "weight_decay": 0.0, "validation": 0.2}
@@ -54,29 +60,54 @@ PUBLISHED = {
 }
 
 
-def score(args: argparse.Namespace) -> report.Results:
+def artifacts(args: argparse.Namespace) -> dict[str, Program]:
+    """The trained networks, and the quantized ones, which are calibrated on training images."""
+    programs = {name: load(args.out / name / "model.h5", args.device) for name in NETWORKS}
+    train = datasets.load("cifar10", args.data, "train")
+    return programs | {f"{n}-int8": quantize(programs[n].to("cpu"), train) for n in QUANTIZED}
+
+
+def score(args: argparse.Namespace, programs: dict[str, Program]) -> report.Results:
     """Every network's errors, kept a corruption at a time."""
-    files = {name: args.out / name / "model.h5" for name in NETWORKS}
-    programs = {name: load(path, device=args.device) for name, path in files.items()}
+    files = [args.out / name / "model.h5" for name in NETWORKS]
+    with engine.training(quiet=True) as fastest:
+        if fastest == "c":
+            programs = {n: p.compile() if p.device == "cpu" else p for n, p in programs.items()}
     test = datasets.load("cifar10", args.data, "test").subset(slice(args.limit))
     official = CIFAR10C(args.official) if args.official else None
+    results: dict[str, CorruptionErrors] = {}
 
     def measure(corruption: str) -> dict[str, object]:
-        results = corruption_errors(
-            programs, test, [corruption], official=official, seed=args.seed, progress=True
+        found = corruption_errors(
+            programs,
+            test,
+            [corruption],
+            official=official,
+            seed=args.seed,
+            clean_errors={name: errors.clean for name, errors in results.items()},
+            progress=True,
         )
-        return {name: asdict(errors) for name, errors in results.items()}
+        return {name: asdict(errors) for name, errors in found.items()}
 
-    results: dict[str, CorruptionErrors] = {}
     for corruption in official.corruptions if official else CORRUPTIONS:
         path = args.out / "scores" / f"{corruption}.json"
-        options = args.seed, len(test), args.official
-        part = reproduction.remembered(path, files.values(), options, partial(measure, corruption))
+        options = args.seed, len(test), args.official, list(programs)
+        part = reproduction.remembered(path, files, options, partial(measure, corruption))
         for name, errors in part.items():
             results.setdefault(name, CorruptionErrors(**errors)).corrupted.update(
                 errors["corrupted"]
             )
     return results
+
+
+def compression_table(programs: dict[str, Program]) -> list[str]:
+    """Paragraphs with each network's size, and the forms that a quantized one's layers took."""
+    rows = []
+    for name, program in programs.items():
+        layers = program.report.get("quantization", {}).get("layers", {})
+        forms = ", ".join(f"{count} {form}" for form, count in layers.items() if count)
+        rows.append([name, f"{c_memory(program)[0]:,}", forms or "float"])
+    return ["The networks in C:", table(["Network", "Bytes of weights", "Layers"], rows)]
 
 
 def beside_the_paper(results: report.Results, baseline: str) -> list[str]:
@@ -111,13 +142,15 @@ def main() -> None:
     if args.only:
         return
 
-    results = score(args)
+    programs = artifacts(args)
+    results = score(args, programs)
     # As in figure 5, a network is compared with the ReLU network of its own depth.
     families = {
         baseline: {n: e for n, e in results.items() if n.startswith(baseline.split("-")[0])}
         for baseline in PUBLISHED
     }
     paragraphs = [report.provenance(results), *reproduction.training_table(runs)]
+    paragraphs += compression_table(programs)
     for baseline in PUBLISHED:
         paragraphs += beside_the_paper(results, baseline)
     for baseline, family in families.items():

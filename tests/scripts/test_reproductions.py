@@ -41,12 +41,14 @@ def run(tmp_path, rng, monkeypatch):
 
 def test_corruptions_are_scored_beside_the_papers_and_resume(run, monkeypatch):
     monkeypatch.setattr(corruptions, "CORRUPTIONS", ("fog", "contrast"))
+    monkeypatch.setenv("NPLAYERS_ENGINE", "numpy")  # Compiling eleven programs would take longest.
     out = run(corruptions, "--only", "lenet")
     assert [path.name for path in out.iterdir()] == ["lenet"]
     run(corruptions)
     report = (out / "corruptions.json").read_bytes()
+    quantized = ["lenet-int8", "lenet-cl-int8", "lenet-cl-rescale-int8"]
     for baseline, measured in json.loads(report)["measured"].items():
-        assert list(measured["models"]) == list(corruptions.NETWORKS)
+        assert list(measured["models"]) == [*corruptions.NETWORKS, *quantized]
         assert measured["models"][baseline]["scores"][0]["mce"] == 1
     rates = {name: run["settings"]["lr"] for name, run in json.loads(report)["runs"].items()}
     assert (rates["lenet-cl"], rates["lenet-cl-rescale"]) == (0.01, 0.001)
