@@ -43,7 +43,8 @@ def check_single(value: object, how: str) -> None:
 def check_pair(inputs: Any, targets: Any) -> None:
     """Refuse several arrays as the inputs or as the targets. A sequence of samples is one."""
     for value, other, role in (inputs, targets, "inputs"), (targets, inputs, "targets"):
-        count = len(other) if isinstance(other, Sized) and getattr(other, "ndim", 1) else 0
+        is_scalar = getattr(other, "ndim", None) == 0
+        count = len(other) if isinstance(other, Sized) and not is_scalar else 0
         if isinstance(value, tuple | list) and len(value) != count:
             if all(np.shape(part)[:1] == (count,) for part in value):
                 check_single(tuple(value), f"the {role} are")

@@ -20,7 +20,7 @@ class Changes(NamedTuple):
 
     shift: float
     speed: float
-    gain: float
+    volume: float
     tone: float
     noise: float
 
@@ -37,7 +37,7 @@ def augment(x: Array, limits: Changes, first: int, keys: Array) -> Array:
     # A word's lowest bits say whether its change is made, and the others how much of it.
     made, even = draws % np.uint32(_ONE_SKIPPED_IN) > 0, draws / 2.0**32
     _, speed, decibels, tone, _ = made * (2 * even - 1)
-    rate, gain = xp.exp(limits.speed * speed), 10 ** (limits.gain / 20 * decibels)
+    rate, volume = xp.exp(limits.speed * speed), 10 ** (limits.volume / 20 * decibels)
     tone, noise = limits.tone * tone, limits.noise * made[4] * 10 ** (-_NOISE_SPAN / 20 * even[4])
 
     times = xp.arange(steps)
@@ -51,7 +51,7 @@ def augment(x: Array, limits: Changes, first: int, keys: Array) -> Array:
     toned = padded[..., 1:] + tone.astype(x.dtype) * padded[..., :-1]
     y = _between(toned, (places + 1).clip(0, steps + 2))
     y += (noise * loudness).astype(x.dtype) * noise_of(words[:, len(limits) :]).reshape(x.shape)
-    return y * (gain / xp.sqrt(1 + tone * tone)).astype(x.dtype)
+    return y * (volume / xp.sqrt(1 + tone * tone)).astype(x.dtype)
 
 
 def _between(x: Array, places: Array) -> Array:

@@ -15,7 +15,7 @@ from .arguments import count
 from .module import Module
 from .step import current_step
 
-_LARGEST_CHANGES = Changes(shift=1, speed=1, gain=100, tone=1, noise=100)
+_LARGEST_CHANGES = Changes(shift=1, speed=1, volume=100, tone=1, noise=100)
 
 
 @traced_as(lambda x, transform: x.then(transform))
@@ -116,7 +116,7 @@ class SoundAugmentation(Module):
         shift: The sound moves anywhere in the zeros after it, and past either end of the sample by
             up to this fraction of its length.
         speed: Its speed, and so its pitch, is multiplied by exp(-`speed`) to exp(`speed`).
-        gain: It gets louder or quieter by up to this many decibels.
+        volume: It gets louder or quieter by up to this many decibels.
         tone: Up to this fraction of each step is added to the next one or taken from it, which
             makes it duller or brighter, as another microphone would.
         noise: White noise is added, from this fraction of the sound's level down to 40 dB less.
@@ -126,21 +126,21 @@ class SoundAugmentation(Module):
         self,
         shift: float = 0.1,
         speed: float = 0.2,
-        gain: float = 20.0,
+        volume: float = 20.0,
         tone: float = 0.9,
         noise: float = 0.3,
     ) -> None:
-        limits = Changes(shift, speed, gain, tone, noise)
+        limits = Changes(shift, speed, volume, tone, noise)
         for name, limit, largest in zip(Changes._fields, limits, _LARGEST_CHANGES, strict=True):
             if not 0 <= as_number(limit, name) <= largest:
                 raise ValueError(f"{name} must be from 0 to {largest}, not {limit}")
-        self.shift, self.speed, self.gain, self.tone, self.noise = map(float, limits)
+        self.shift, self.speed, self.volume, self.tone, self.noise = map(float, limits)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
         check_image(type(self).__name__, x.shape[1:], 1, None)
-        limits = Changes(self.shift, self.speed, self.gain, self.tone, self.noise)
+        limits = Changes(self.shift, self.speed, self.volume, self.tone, self.noise)
         step = current_step()
         return record(augment(x.data, limits, step.offset, step.draw()), [x], _no_gradient)
 

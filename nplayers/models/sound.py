@@ -31,7 +31,7 @@ RECIPE = Recipe(
     normalize=False,
 )
 
-FOR_REGRESSION = {"speed": 0.0, "gain": 0.0, "tone": 0.0}
+FOR_REGRESSION = {"speed": 0.0, "volume": 0.0, "tone": 0.0}
 """The options that a run on numbers starts from: those may depend on the pitch and the level."""
 
 # Longer frames tell pitches apart better, and shorter ones consonants.
@@ -50,7 +50,7 @@ def cnn_audio(
     n_mels: int = 32,
     shift: float = 0.1,
     speed: float = 0.2,
-    gain: float = 20.0,
+    volume: float = 20.0,
     tone: float = 0.9,
     noise: float = 0.3,
 ) -> list[Module]:
@@ -70,7 +70,7 @@ def cnn_audio(
     features = LogMel(rate, n_fft, f_min=rate / n_fft, n_mels=n_mels)
     channels, bands, frames = features.output_shape(shape)
     layers: list[Module] = [
-        SoundAugmentation(shift, speed, gain, tone, noise),
+        SoundAugmentation(shift, speed, volume, tone, noise),
         features,
         BatchNorm2d(channels, momentum=None, affine=False),
     ]

@@ -39,5 +39,6 @@ def _fourier_filters(stage: Spectrogram, graph: OnnxGraph) -> str:
     angles = 2 * np.pi * times / n_fft
     phases = graph.add("Mul", times[: stage.frames.bins, None], times)
     phases = graph.add("Mod", phases, np.int32(n_fft))
-    waves = graph.add("Gather", np.float32([np.cos(angles), np.sin(angles)]), phases, axis=1)
+    circle = np.array([np.cos(angles), np.sin(angles)], np.float32)
+    waves = graph.add("Gather", circle, phases, axis=1)
     return graph.reshape(graph.add("Mul", waves, window(stage.frames, np.float32)), (1, 1, n_fft))

@@ -8,7 +8,7 @@ from nplayers.autograd.backend import to_device
 from nplayers.layers import training_step
 from tests.support.checks import assert_close
 
-NONE = dict.fromkeys(["shift", "speed", "gain", "tone", "noise"], 0)
+NONE = dict.fromkeys(["shift", "speed", "volume", "tone", "noise"], 0)
 
 
 def changed(sound, **limits):
@@ -47,8 +47,8 @@ def test_speed(each_engine):
     assert_spans(np.log(rates), -0.3, 0.3, 0)
 
 
-def test_gain(each_engine):
-    assert_spans(20 * np.log10(changed([1, 1, 1], gain=12)[:, 1]), -12, 12, 0)
+def test_volume(each_engine):
+    assert_spans(20 * np.log10(changed([1, 1, 1], volume=12)[:, 1]), -12, 12, 0)
 
 
 def test_tone(each_engine):

@@ -63,7 +63,7 @@ def test_a_regression_keeps_pitch_and_level(tmp_path):
     options = ["--task", "regression", "--epochs", "1", "--option", "tone=0.5"]
     assert main(["train", "--data", str(data), "--out", str(tmp_path / "run"), *options]) == 0
     limits = layer_of(nl.load_checkpoint(tmp_path / "run" / "checkpoint.h5"), nl.SoundAugmentation)
-    assert (limits.speed, limits.gain, limits.tone, limits.shift) == (0, 0, 0.5, 0.1)
+    assert (limits.speed, limits.volume, limits.tone, limits.shift) == (0, 0, 0.5, 0.1)
 
 
 def test_your_own_model_is_told_the_rate(tmp_path, capsys):

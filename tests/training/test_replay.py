@@ -88,7 +88,7 @@ def test_random_networks(seed):
         {"crop": 3, "reflect": True, "flip": True, "alternate": True, "full_batches": True},
         {"loss": nl.CrossEntropyLoss([1, 5, 2], label_smoothing=0.1)},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_options_leave_no_python_in_a_step(options):
     callbacks = replayed(cnn, images(), epochs=6, **options)
