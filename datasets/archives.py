@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, TYPE_CHECKING
 
 from nplayers.files import cache_folder, clear_drafts, draft, locked, replace
+from nplayers.progress import tracked
 
 from .paths import TABLE_SUFFIXES
 
@@ -136,12 +137,10 @@ def _name(archive: Path, member: "ZipInfo", encoding: str | None) -> str:
 def _extract(archive: Path, encoding: str | None, folder: Path) -> None:
     import tarfile
 
-    from tqdm import tqdm
-
     with _as_damage(archive):
         is_tar = tarfile.is_tarfile(archive)
         members = _tar_members(archive) if is_tar else _zip_members(archive, encoding)
-        for name, source in tqdm(members, archive.name, unit=" files", disable=None, delay=1):
+        for name, source in tracked(members, "unpacking", "files"):
             # Read as a Windows path, a name splits at either slash and shows its drive.
             member = PureWindowsPath(name)
             if member.anchor or ".." in member.parts:

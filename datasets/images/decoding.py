@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from nplayers.progress import progress_bar
+
 from ..archives import cached, file_state
 from ..dataset import Dataset, Targets
 from ..paths import warn_of_skipped
@@ -98,17 +100,15 @@ def _decode(
     skip_unreadable: bool,
     folder: Path,
 ) -> None:
-    from tqdm import tqdm
-
     labels, skipped = array.array("q"), list[str]()
-    bar = tqdm(desc="decoding", total=count, unit=" images", disable=None, delay=1)
-    with bar, (folder / "images").open("wb") as images:
+    bar = progress_bar("decoding", "images", count)
+    with bar as advance, (folder / "images").open("wb") as images:
         while chunk := list(itertools.islice(files, _CHUNK)):
             paths = [path for path, _ in chunk]
             samples = read_images(paths, preprocessing, skipped if skip_unreadable else None)
             images.writelines(sample.tobytes() for sample in samples.values())
             labels.extend(chunk[place][1] for place in samples)
-            bar.update(len(chunk))
+            advance(len(chunk))
     if not labels:
         raise ValueError(f"none of the {count} images can be read")
     (folder / "labels").write_bytes(labels)

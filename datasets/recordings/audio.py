@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nplayers.progress import tracked
+
 from ..anomalies import are_named
 from ..archives import cached, file_state
 from ..dataset import Dataset, Targets, Trained
@@ -276,10 +278,8 @@ def _decoded(
     """All sounds at their `offsets` in one memory-mapped array, which is kept in the cache."""
 
     def fill(folder: Path) -> None:
-        from tqdm import tqdm
-
         with (folder / "sound").open("wb") as file:
-            shown = tqdm(wavs, "decoding", unit=" recordings", disable=None, delay=1)
+            shown = tracked(wavs, "decoding", "recordings")
             for wav, cut, offset in zip(shown, is_cut, offsets.tolist(), strict=False):
                 blocks = wav.blocks(audio.sample_rate)
                 file.seek(4 * offset)

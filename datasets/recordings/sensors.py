@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nplayers.progress import tracked
+
 from ..anomalies import are_named
 from ..dataset import Dataset, Targets, Trained
 from ..folders.folder import Folder
@@ -195,7 +197,7 @@ class _Reader:
         schema, choices, pieces, first = self.schema, self.choices, list[_Piece](), 0
         is_trained, is_old = schema.columns is not None, choices.split_by == BY_POSITION
         order = sorted(range(len(found.paths)), key=lambda file: found.splits[file] != "train")
-        for file in order:
+        for file in tracked(order, "reading", "files"):
             path, split = Path(found.paths[file]), found.splits[file]
             if path.suffix.lower() == ".ts":
                 raise ValueError(f"{path} holds whole signals: --window is for tables with columns")

@@ -1,13 +1,22 @@
-"""Train small networks, fold them into HDF5 artifacts, and run, test and export those."""
+"""Train a small network on your own files, get an honest score, and ship it to a small device.
+
+examples:
+  nplayers train --data recordings --out run    # also images, tables or sound
+  nplayers quantize run/model.h5 small.h5
+  nplayers export small.h5 net.c --compact
+
+`nplayers COMMAND --help` has each command's flags and more examples.
+"""
 
 import argparse
 import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 from nplayers.kernels import get_engine, set_engine
+from nplayers.progress import showing_bars
 from nplayers.version import __version__
 
 from .errors import UsageError, exit_status
@@ -34,6 +43,16 @@ class _CommandParser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def add_usage(
+        self, usage: str | None, actions: Iterable[argparse.Action], *_: Any, **__: Any
+    ) -> None:
+        """Name only the positional arguments, since the flags would fill a screen."""
+        required = [each for each in actions if not each.option_strings]
+        names = [f"{each.metavar}{'...' * (each.nargs == '+')}" for each in required]
+        super().add_usage(" ".join(["%(prog)s", *names, "[options]"]), [], [])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, `sys.argv[1:]` by default, and return its exit status.
 
@@ -46,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> None:
     args = _parser(argv).parse_args(argv)
     with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(showing_bars(not getattr(args, "quiet", False)))
         engine = getattr(args, "engine", None)
         # A compiled artifact has kernels of its own, so those for training need not be built.
         if engine and not (engine == "c" and args.runs_artifacts):
@@ -55,7 +75,12 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    parser = _CommandParser(prog="nplayers", description=__doc__, allow_abbrev=False)
+    parser = _CommandParser(
+        prog="nplayers",
+        description=__doc__,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"nplayers {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # A command starts sooner when the others are not imported.
@@ -67,7 +92,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             help=description.partition("\n")[0],
             description=description,
             allow_abbrev=False,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=_Help,
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -2,7 +2,8 @@
 
 import argparse
 import ast
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,20 @@ _CHOICES: dict[str, Collection[str]] = {
     "loss": LOSSES,
 }
 
+# The headings of --help, in its order, by an option's group. The common flags come before them all.
+_HEADINGS = {
+    "model": "model",
+    "data": "data",
+    "images": "images",
+    "tables": "tables",
+    "recordings": "sensor recordings and sound",
+    "anomalies": "anomaly detection",
+    "training": "training (default: the model's recipe)",
+    "augmentation": "augmentation (default: the model's recipe)",
+    "validation": "validation and stopping",
+    "hardware": "hardware",
+}
+
 # Any other suffix, as in model.v2, is only part of a name.
 _FORMATS = """
     .onnx .h5 .hdf5 .hdf .c .tflite .lite .litert .pb .pbtxt .keras .pt .pth .pt2 .pte .ptl
@@ -32,17 +47,25 @@ _FORMATS = """
 """
 
 
+@functools.lru_cache(1)
+def _groups(parser: argparse.ArgumentParser) -> dict[str, Callable[..., object]]:
+    """Each group's `add_argument`. A heading without flags is not shown."""
+    made = {name: parser.add_argument_group(heading) for name, heading in _HEADINGS.items()}
+    return {"common": parser.add_argument} | {name: g.add_argument for name, g in made.items()}
+
+
 def add_device_argument(parser: argparse.ArgumentParser, artifacts: bool = False) -> None:
     """Add --device and --engine. A command that runs `artifacts` opens them by `load_program`."""
     parser.set_defaults(runs_artifacts=artifacts)
-    parser.add_argument(
+    add = _groups(parser)["hardware"]
+    add(
         "--device",
         choices=("cpu", "cuda", "auto"),
         default="cpu",
         help="where to compute; auto takes a GPU if there is one (default: cpu)",
     )
     meaning = "c compiles the model first" if artifacts else "auto trains in C if it can be built"
-    parser.add_argument(
+    add(
         "--engine",
         choices=ENGINES,
         help=f"{meaning} (default: NPLAYERS_ENGINE, or else auto)",
@@ -109,15 +132,13 @@ _KINDS: dict[Kind, dict[str, Any]] = {
 
 def add_options(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:
     """Add a flag for each option, which `given_options` reads."""
-    titles = dict.fromkeys(option.group for option in options.values())
-    groups = {title: parser.add_argument_group(title) for title in titles}
     for name, option in options.items():
         own: dict[str, Any] = {
             "metavar": option.metavar,
             "choices": _CHOICES.get(name, option.choices),
         }
         keywords = _KINDS[option.kind] | {key: value for key, value in own.items() if value}
-        groups[option.group].add_argument(
+        _groups(parser)[option.group](
             option.flag_for(name), dest=name, help=option.help, **keywords
         )
 
@@ -130,7 +151,7 @@ def given_options(args: argparse.Namespace, options: Mapping[str, Option]) -> di
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     """Add --dataset, --data and the readers' options."""
-    add_options(parser, {name: OPTIONS[name] for name in ("dataset", "data")} | DATA_OPTIONS)
+    add_options(parser, {name: OPTIONS[name] for name in ("data", "dataset")} | DATA_OPTIONS)
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:
@@ -152,16 +173,15 @@ def given_source(args: argparse.Namespace) -> Source:
 def add_run_arguments(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:
     """Add the flags of a run or a sweep: where it computes, `options`, and the readers' options."""
     add_device_argument(parser)
-    parser.add_argument(
+    _groups(parser)["hardware"](
         "--threads",
         type=positive,
         metavar="N",
         help="for each process (default: its share of the cores)",
     )
     parser.add_argument("--quiet", action="store_true", help="print no progress")
-    # The help lists the model and the data first.
-    first = {name: option for name, option in options.items() if option.group != "recipe"}
-    add_options(parser, first | DATA_OPTIONS | dict(options))
+    # The help lists the data first.
+    add_options(parser, {"data": options["data"]} | DATA_OPTIONS | dict(options))
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

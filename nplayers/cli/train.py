@@ -5,11 +5,12 @@ comes from the preset's recipe, or with --resume, from the checkpoint. Under mpi
 share each batch.
 
 examples:
-  nplayers train --data photos
-  nplayers train --model lenet-cl --dataset shapes --epochs 3 --out run
-  nplayers train --model mine.py:build --data photos --image-size 64 --out mine
-  nplayers train --model resnet18 --pretrained --data photos --out tuned
+  nplayers train --data recordings
   nplayers train --data houses.csv --target price --task regression --out prices
+  nplayers train --data photos --pretrained --out tuned
+  nplayers train --data fan --task anomaly --normal normal --out detector
+  nplayers train --model dk-cl --dataset shapes --epochs 3
+  nplayers train --model mine.py:build --data photos --image-size 64
   nplayers train --out run --resume --epochs 6
 """
 
@@ -24,7 +25,9 @@ from .arguments import add_run_arguments, given_settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.add_argument("--out", type=Path, default="run", metavar="DIR", help="(default: run)")
+    parser.add_argument(
+        "--out", type=Path, default="run", metavar="DIR", help="the run's folder (default: run)"
+    )
     parser.add_argument("--resume", action="store_true", help="continue the run in --out, if any")
     add_run_arguments(parser, OPTIONS)
 

@@ -39,7 +39,7 @@ class Option:
     metavar: str | None = None
     _: KW_ONLY
     choices: tuple[Any, ...] | None = None
-    group: str = "recipe"
+    group: str = "training"
     flag: str | None = None
     for_fit: bool = True
     free: bool = False
@@ -77,9 +77,14 @@ def options_of(declaring: type) -> dict[str, Option]:
 class Recipe:
     """The defaults of `nplayers train` for a preset. `fit` describes most of them at length."""
 
-    epochs: Annotated[int, Option("count", "in all, also on resuming", "N", free=True)] = 10
+    epochs: Annotated[
+        int,
+        Option(
+            "count", "passes over the data in all, also on resuming", "N", free=True, group="common"
+        ),
+    ] = 10
     batch_size: Annotated[
-        int | None, Option("count", "over all processes", "N", in_sweep=False)
+        int | None, Option("count", "samples per step, over all processes", "N", in_sweep=False)
     ] = 64
     optimizer: Annotated[str, Option("text", "what updates the weights", in_sweep=False)] = "adam"
     lr: Annotated[
@@ -90,10 +95,17 @@ class Recipe:
     normalize: Annotated[
         bool, Option("switch", "standardize each input channel", for_fit=False)
     ] = True
-    crop: Annotated[int, Option("int", "random crop: shift images by up to this", "PIXELS")] = 0
+    crop: Annotated[
+        int,
+        Option("int", "random crop: shift images by up to this", "PIXELS", group="augmentation"),
+    ] = 0
     flip: Annotated[
         bool,
-        Option("switch", "random horizontal flip (a recipe has it only for published photographs)"),
+        Option(
+            "switch",
+            "random horizontal flip (a recipe has it only for published photographs)",
+            group="augmentation",
+        ),
     ] = False
     keep: Annotated[
         float | None,
@@ -103,15 +115,22 @@ class Recipe:
             "FRACTION",
         ),
     ] = None
-    min_steps: Annotated[int, Option("int", "add epochs to reach this many", "N", free=True)] = 0
+    min_steps: Annotated[
+        int, Option("int", "add epochs to reach this many steps", "N", free=True)
+    ] = 0
     label_smoothing: Annotated[
         float, Option("float", "for cross-entropy", "FRACTION", for_fit=False)
     ] = 0.0
     clip_grad_norm: Annotated[float | None, Option("float", "the largest gradient norm", "X")] = (
         None
     )
-    reflect: Annotated[bool, Option("switch", "--crop pads by reflection, not with 0")] = False
-    alternate: Annotated[bool, Option("switch", "--flip goes by turns, not at random")] = False
+    reflect: Annotated[
+        bool, Option("switch", "--crop pads by reflection, not with 0", group="augmentation")
+    ] = False
+    alternate: Annotated[
+        bool,
+        Option("switch", "--flip alternates by epoch, instead of at random", group="augmentation"),
+    ] = False
     optimizer_options: Annotated[
         dict[str, Any] | None,
         Option(
@@ -124,7 +143,10 @@ class Recipe:
     scales: Annotated[
         list[float] | None,
         Option(
-            "floats", "factors for the images' sides in equal parts of the run, such as 0.75 1", "X"
+            "floats",
+            "progressive resizing: the images' scale in equal parts of the run, such as 0.75 1",
+            "X",
+            group="augmentation",
         ),
     ] = field(default=None, hash=False)
     full_batches: Annotated[bool, Option("switch", "merge an epoch's short last batch")] = False

@@ -9,6 +9,7 @@ import numpy as np
 
 from nplayers import runtime as rt
 from nplayers.autograd.backend import Array, Shape
+from nplayers.progress import tracked
 from nplayers.runtime import Graph, Node, Primitive
 from nplayers.runtime.quantized import rounded_rows, scaled_rows, weight_names
 from nplayers.runtime.shaping import Selection
@@ -67,7 +68,7 @@ def observe(graph: Graph, samples: Array) -> list[Statistics]:
 
     run = graph.with_functions(noting(v, node.primitive) for v, node in enumerate(graph.nodes, 1))
     with np.errstate(all="ignore"):
-        for batch in batches(graph, samples):
+        for batch in tracked(list(batches(graph, samples)), "calibrating", "batches"):
             note(0, batch)
             run(batch)
     return [found[value] for value in range(len(found))]

@@ -18,6 +18,7 @@ from nplayers.artifact.program import check_float32
 from nplayers.autograd.backend import Array, notify, to_host
 from nplayers.datasets import Dataset
 from nplayers.datasets.tables.frames import frame_rows, is_frame
+from nplayers.progress import tracked
 from nplayers.runtime import Graph, Node
 from nplayers.runtime.primitive import as_floats
 from nplayers.runtime.quantized import is_quantized, weight_names
@@ -252,7 +253,9 @@ def _search(choices: _Choices, judge: _Judge) -> tuple[dict[int, str], Graph, fl
 
     if is_enough(0):
         return without(0)
-    options.sort(key=lambda option: judge.damage(choices.build(dict([option]))))
+    tried = tracked(options, "ranking the layers", "trials")
+    damage = {option: judge.damage(choices.build(dict([option]))) for option in tried}
+    options.sort(key=damage.__getitem__)
     # Give up twice as many of the worst until that is enough, then look between the last two tries.
     too_few, enough = 0, 1
     while not is_enough(enough):

@@ -28,6 +28,7 @@ from nplayers.layers.module import (
     one_output,
     preserved,
 )
+from nplayers.progress import progress_bar
 from nplayers.runtime import Graph
 from nplayers.runtime.primitive import as_floats
 
@@ -135,7 +136,7 @@ def score(
 ) -> Scores:
     """`evaluate`, for data whose targets are already in the model's order."""
     accumulator, sums, start = TASKS[data.task].accumulator(data), np.zeros(2), 0
-    with no_grad():
+    with no_grad(), progress_bar("scoring", "samples", len(data)) as advance:
         for batch in batches(data, batch_size, rank=group.rank, ranks=group.size):
             outputs = outputs_of(model, batch.inputs)
             values = objective.logits(outputs).numpy()
@@ -147,6 +148,7 @@ def score(
                 values[:, None] if values.ndim == 1 else values, batch.labels, start + batch.offset
             )
             start += batch.total
+            advance(batch.total)
     total, mass = group.sum(sums).tolist()
     return accumulator.scores(total / (mass or 1), group)
 

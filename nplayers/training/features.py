@@ -12,6 +12,7 @@ from nplayers.datasets import Dataset
 from nplayers.layers import Dropout, Module
 from nplayers.layers.module import evaluation_mode
 from nplayers.models import Backbone
+from nplayers.progress import tracked
 from nplayers.tracing.recording import is_library
 
 from .evaluation import model_inputs
@@ -64,7 +65,8 @@ class FeatureCache:
         with evaluation_mode(model), no_grad():
             first = features(0)
             found = np.zeros((len(data), *first.shape[1:]), first.dtype)
-            for start in range(0, len(data), _CHUNK)[self._group.rank :: self._group.size]:
+            starts = range(0, len(data), _CHUNK)[self._group.rank :: self._group.size]
+            for start in tracked(starts, "computing features", "batches"):
                 found[start : start + _CHUNK] = features(start) if start else first
         return self._group.sum(found)
 

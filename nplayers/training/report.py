@@ -17,6 +17,7 @@ import numpy as np
 
 from nplayers.files import printable
 from nplayers.plotting import figure
+from nplayers.progress import showing_bars
 from nplayers.reports import save_text
 
 from .metrics import Scores, beside_baseline, metric_name, worded, worded_interval
@@ -97,7 +98,7 @@ class History:
         return math.inf if loss is None else loss
 
     def plot(self, path: str | os.PathLike[str], held_out: str = "validation") -> None:
-        """Save the learning curves as a image. `held_out` names the validation set in it."""
+        """Save the learning curves as an image. `held_out` names the validation set in it."""
         validated = [epoch for epoch in self.epochs if epoch.validation_loss is not None]
         scored = {epoch.epoch: epoch.metric for epoch in self.epochs if epoch.metric}
         columns = 2 if scored else 1
@@ -161,7 +162,8 @@ class Progress:
     def bar(self, done: int, steps: int) -> Iterator[None]:
         """Show a bar for a whole run during the block, which calls `advance` after each step."""
         if not (self._shown and sys.stderr is not None and sys.stderr.isatty()):
-            yield
+            with showing_bars(False):
+                yield
             return
         from tqdm import tqdm
 

@@ -38,31 +38,31 @@ _CONFIRMING = (("white", 65535), ("labels", "folders"))
 
 # The readers' options, which `Settings.data_options` hands to `datasets.load`.
 DATA_OPTIONS = {
-    "image_size": Option("size", "resize images to N×N or H×W", "N|HxW", group="data"),
-    "channels": Option("int", "make images grayscale or color", choices=(1, 3), group="data"),
+    "image_size": Option("size", "resize images to N×N or H×W", "N|HxW", group="images"),
+    "channels": Option("int", "make images grayscale or color", choices=(1, 3), group="images"),
     "resize": Option(
         "text",
         "how to change an image's proportions",
         choices=("crop", "pad", "stretch"),
-        group="data",
+        group="images",
     ),
     "interpolation": Option(
         "text",
         "for resizing (default: bilinear, or as pretrained weights expect)",
         choices=INTERPOLATIONS,
-        group="data",
+        group="images",
     ),
     "crop_fraction": Option(
         "float",
         "keep this much of an image's shorter side (default: 1, or as pretrained weights expect)",
         "FRACTION",
-        group="data",
+        group="images",
     ),
     "white": Option(
         "float",
         "what stands for white in 16- and 32-bit images",
         "VALUE",
-        group="data",
+        group="images",
         inherited=True,
     ),
     "labels": Option(
@@ -74,7 +74,7 @@ DATA_OPTIONS = {
     ),
     "test_size": Option(
         "float",
-        "of your own data without splits, to hold out for testing (default: 0.2)",
+        "the fraction to hold out for testing, if your data has no splits (default: 0.2)",
         "FRACTION",
         group="data",
         inherited=True,
@@ -84,18 +84,18 @@ DATA_OPTIONS = {
     ),
     "task": Option(
         "text",
-        "one class per sample, several labels, numbers, or whatever is unlike the normal samples "
-        "(default: what the data says)",
+        f"{', '.join(TASKS)} or anomaly (default: what the data says)",
+        "TASK",
         choices=(*TASKS, "anomaly"),
-        group="data",
+        group="common",
     ),
     "normal": Option(
         "columns",
         "for --task anomaly, the classes to learn from (default: the data has no labels)",
         "CLASS",
-        group="data",
+        group="anomalies",
     ),
-    "target": Option("columns", "the columns to predict", group="tables"),
+    "target": Option("columns", "the columns to predict", group="common"),
     "ignore": Option("columns", "the columns that are not inputs", group="tables"),
     "include": Option("columns", "columns that are inputs, whatever their names", group="tables"),
     "categorical": Option("columns", "columns whose numbers are categories", group="tables"),
@@ -103,25 +103,35 @@ DATA_OPTIONS = {
         "text",
         "the column of subjects, which stay whole, or of times; or random (default: by the names)",
         "COLUMN",
-        group="tables",
+        group="data",
         inherited=True,
     ),
     "window": Option(
-        "count", "cut a recording into samples of this length", "STEPS", group="tables"
+        "count", "cut a recording into samples of this length", "STEPS", group="recordings"
     ),
-    "hop": Option("count", "from one window to the next", "STEPS", group="tables"),
+    "hop": Option("count", "the steps from one window to the next", "STEPS", group="recordings"),
     "sample_rate": Option(
-        "count", "resample to this (default: the files' lowest, up to 16000)", "HZ", group="sound"
+        "count",
+        "resample sound to this (default: the files' lowest, up to 16000)",
+        "HZ",
+        group="recordings",
     ),
     "duration": Option(
-        "float", "of a sample (default: that of most clips, or 1)", "SECONDS", group="sound"
+        "float",
+        "of a sample of sound (default: that of most clips, or 1)",
+        "SECONDS",
+        group="recordings",
     ),
     "encoding": Option(
-        "text", "of text, such as cp1252 (default: UTF-8)", "NAME", group="tables", of_file=True
+        "text",
+        "the text encoding, such as cp1252 (default: UTF-8)",
+        "NAME",
+        group="tables",
+        of_file=True,
     ),
-    "sheet": Option("text", "of an .xlsx file", "NAME", group="tables", of_file=True),
+    "sheet": Option("text", "the worksheet of an .xlsx file", "NAME", group="tables", of_file=True),
     "decimal": Option(
-        "text", "a point or a comma", "MARK", choices=(".", ","), group="tables", of_file=True
+        "text", "the decimal mark", "MARK", choices=(".", ","), group="tables", of_file=True
     ),
 }
 
@@ -143,7 +153,7 @@ class Settings(Recipe):
             "cnn-1d for signals, cnn-audio for sound, cnn-fast for your images, "
             f"{PRETRAINED_MODEL} with --pretrained, {DEFAULT_MODEL} for a published set)",
             "NAME",
-            group="model",
+            group="common",
             for_fit=False,
         ),
     ]
@@ -154,7 +164,7 @@ class Settings(Recipe):
             f"{', '.join(NAMES)} (default: what --data holds); shapes is generated",
             "NAME",
             choices=tuple(NAMES),
-            group="data",
+            group="common",
             for_fit=False,
         ),
     ]
@@ -174,7 +184,7 @@ class Settings(Recipe):
             "text",
             "the data's file, folder or archive (default: a published set is downloaded)",
             "PATH",
-            group="data",
+            group="common",
             for_fit=False,
             free=True,
         ),
@@ -189,6 +199,7 @@ class Settings(Recipe):
             "the test set, which makes the test accuracy optimistic",
             "SIZE",
             for_fit=False,
+            group="validation",
         ),
     ] = "auto"
     cv: Annotated[
@@ -200,6 +211,7 @@ class Settings(Recipe):
             for_fit=False,
             free=True,
             in_sweep=False,
+            group="validation",
         ),
     ] = None
     false_alarms: Annotated[
@@ -208,7 +220,7 @@ class Settings(Recipe):
             "float",
             "for --task anomaly, the fraction of normal samples to be flagged (default: 0.05)",
             "RATE",
-            group="model",
+            group="anomalies",
             for_fit=False,
             free=True,
             in_sweep=False,
@@ -219,7 +231,7 @@ class Settings(Recipe):
         Option(
             "file",
             "train a new head on published weights, or on those of this .safetensors file",
-            group="model",
+            group="common",
             for_fit=False,
         ),
     ] = None
@@ -249,6 +261,7 @@ class Settings(Recipe):
             "stop after N epochs without a new lowest validation loss, and keep the best weights",
             "N",
             free=True,
+            group="validation",
         ),
     ] = None
     max_steps: Annotated[
@@ -259,6 +272,7 @@ class Settings(Recipe):
             "N",
             free=True,
             in_sweep=False,
+            group="validation",
         ),
     ] = None
     replay: Annotated[
@@ -268,6 +282,7 @@ class Settings(Recipe):
             "record a step once and replay it in C, which gives the same numbers sooner (default: "
             "if all its code is the library's)",
             free=True,
+            group="hardware",
         ),
     ] = None
     seed: Annotated[int, Option("int", "(default: 0)", "N")] = 0

@@ -236,6 +236,17 @@ def test_help_lists_every_command(capsys):
     for name in ("train", "sweep", "predict", "evaluate", "fold", "inspect", "export", "attack"):
         assert f"\n    {name}" in listed
         assert main([name, "--help"]) == 0
+        usage, rest = capsys.readouterr().out.split("\n", 1)
+        assert usage.endswith("[options]")
+        assert f"\n  nplayers {name} " in rest
+
+
+def test_help_has_the_common_flags_first(capsys):
+    assert main(["train", "--help"]) == 0
+    first = capsys.readouterr().out.partition("\noptions:\n")[2].partition("\n\n")[0]
+    flags = {line.split()[0] for line in first.splitlines() if line.startswith("  --")}
+    assert {"--data", "--out", "--target", "--model"} <= flags
+    assert len(flags) <= 10
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
