@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from nplayers.autograd.backend import add, replaceable
-from nplayers.kernels import engine
+from nplayers.autograd.backend import add, compute, replaceable
+from nplayers.kernels import engine, pointwise
 from nplayers.kernels.buffers import aligned, zeros
 from nplayers.kernels.compiled.calling import Size, pointer, run
 from nplayers.kernels.replay.placeholder import Memory, NotRecordable
@@ -55,6 +55,30 @@ def test_a_replay_follows_new_values(function, rng):
     for _ in range(3):
         x[...] = rng.normal(size=x.shape)
         np.testing.assert_array_equal(replay(), function(x), strict=True)
+
+
+def _two_results(x):
+    return x + 1, x * x
+
+
+@pytest.mark.parametrize(
+    ("function", "arrays"),
+    [
+        (lambda y: pointwise.relu(add(add(y, y), 1)), 1),
+        (lambda y: add(pointwise.relu(y), y), 2),
+        (lambda y: add(y, y.T), 2),
+        (lambda y: add(y, y[:1]), 2),
+        (lambda y: add(y[::-1], 1), 2),
+        (lambda y: add(*compute(_two_results, y)), 3),
+    ],
+)
+def test_an_element_wise_call_writes_over_an_input_only_if_nothing_else_reads_it(
+    function, arrays, rng
+):
+    x = rng.normal(size=(64, 64)).astype(np.float32)
+    found = played(lambda x: function(add(x, 1)), x)()
+    np.testing.assert_array_equal(found, function(x + 1))
+    assert found.base.origin.nbytes == arrays * x.nbytes  # The arena.
 
 
 def test_a_setting_is_read_and_then_watched():

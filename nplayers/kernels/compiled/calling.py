@@ -132,6 +132,15 @@ def run(name: str, *arguments: Any) -> None:
         provide_memory(call)
 
 
+def allow_in_place(out: Array, inputs: Sequence[Array]) -> None:
+    """The kernel just `run` reads each element of `inputs` before it writes that of the new `out`.
+
+    So a replay, which knows when an input is no longer needed, may write over it.
+    """
+    if recorder := RECORDER.get():
+        recorder.allow_in_place(out, inputs)
+
+
 def resources() -> Any:
     """This thread's `resources` struct of team.h."""
     kept = thread_buffers()

@@ -14,7 +14,17 @@ from ..batch_norm import Norm, SumEach
 from ..buffers import constant, empty
 from ..channels import Activation, Limits
 from ..layout import Rows, contiguous
-from .calling import DOUBLE, FLOAT, is_array, pointer, replaces, require, run, upper_limit
+from .calling import (
+    DOUBLE,
+    FLOAT,
+    allow_in_place,
+    is_array,
+    pointer,
+    replaces,
+    require,
+    run,
+    upper_limit,
+)
 
 # The channels' numbers are spread over one period of the layout. With a longer one than this,
 # moving the channels last costs less.
@@ -37,12 +47,14 @@ class _Layout:
         require(count == 1 or x.shape[1:2] == (count,))
         self.count = count
         self.order, self.shape, self.undo, self.struct = _order(x.shape, Rows(x).order, count)
+        self._arrays: list[Array] = []
         self.x = self.of(x)
 
     def of(self, array: Array) -> Pointer:
         """The address of an array of this shape, in this order."""
         require(array.ndim == len(self.order))
-        return pointer(contiguous(array.transpose(self.order)), self.shape)
+        self._arrays.append(contiguous(array.transpose(self.order)))
+        return pointer(self._arrays[-1], self.shape)
 
     def numbers(self, values: Array) -> Pointer:
         """The address of one float32 for each channel, from that many numbers or one."""
@@ -70,6 +82,7 @@ class _Layout:
         """The array of this shape that a kernel writes."""
         out = empty(self.shape, self.x.array)
         run(kernel, self.struct, self.x, *arguments, pointer(out, self.shape))
+        allow_in_place(out, self._arrays[::-1])
         return out.transpose(self.undo)
 
     def total(self, kernel: str, *arguments: Any) -> Array:

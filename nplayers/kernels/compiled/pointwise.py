@@ -13,6 +13,7 @@ from nplayers.native.geometry import Size
 from .. import pointwise, softmax
 from ..buffers import empty
 from .calling import (
+    allow_in_place,
     in_one_order,
     numbers,
     pointer,
@@ -90,4 +91,5 @@ def _map(kernel: str, arrays: list[Array], a: float = 0, b: float = 0) -> Array:
     rows, given = in_one_order(*arrays)
     out, inputs = empty(rows.shape, arrays[0]), [*given, None, None][:3]
     run(kernel, Size(out.size), *inputs, numbers([a, b]), pointer(out, rows.shape))
+    allow_in_place(out, [each.array for each in given])
     return out.transpose(rows.undo)

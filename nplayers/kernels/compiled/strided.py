@@ -20,6 +20,7 @@ from .calling import (
     DOUBLE,
     FLOAT,
     NoKernel,
+    allow_in_place,
     is_array,
     numbers,
     require,
@@ -79,6 +80,8 @@ def _compute(function: Callable[..., Any], *arguments: Any) -> Any:
     addresses = (ctypes.c_void_p * len(given))(*given)
     run("formula", formula.program, plan.loops, addresses, numbers(values, DOUBLE))
     results = [each.transpose(plan.undo) for each in results]
+    if len(results) == 1 and not formula.written:  # A second result might still need the input.
+        allow_in_place(results[0], arrays)
     if formula.returns:
         return formula.returns(results)
     return results[0] if results else None

@@ -6,7 +6,7 @@ it recorded, and every way to its values raises `NotRecordable`.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -41,13 +41,15 @@ class Memory:
     With a `source`, which gives the real array, they exist outside the step, and that array has
     the `layout` that was recorded. Without one they are temporary, and the player finds a place for
     them. `size` is how many the step may write into, and `start` is their stand-in's address.
+    The call that first writes them could as well write over any of `may_replace`.
     """
 
-    __slots__ = ("layout", "size", "source", "start")
+    __slots__ = ("layout", "may_replace", "size", "source", "start")
 
     def __init__(self, stand_in: Array, size: int, source: Callable[[], Array] | None = None):
         self.start, self.layout = address_of(stand_in), layout_of(stand_in)
         self.size, self.source = size, source
+        self.may_replace: Sequence[Memory] = ()
 
 
 def layout_of(array: Array) -> tuple[Any, ...]:

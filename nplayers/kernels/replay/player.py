@@ -233,14 +233,21 @@ class _ThreadChoice:
 def place_temporaries(used: Sequence[Sequence[Memory]]) -> tuple[dict[Memory, int], int]:
     """Each temporary's offset in an arena, and the arena's size, from the memory of each call.
 
-    A temporary lives from its first call to its last. The largest goes first, and each into the
-    lowest gap among those that live with it.
+    A temporary lives from its first call to its last. Where it may, it takes the place of one that
+    dies at its birth, which the caches still hold. Of the others the largest goes first, and each
+    into the lowest gap among those that live with it.
     """
     lives: dict[Memory, list[int]] = {}
     for moment, memories in enumerate(used):
         for memory in memories:
             if memory.source is None:
                 lives.setdefault(memory, [moment, moment])[1] = moment
+    heirs: dict[Memory, Memory] = {}  # For each, the first that had its place.
+    for memory, (birth, _) in lives.items():
+        if dying := [each for each in memory.may_replace if lives[each][1] == birth]:
+            heirs[memory] = heirs.get(dying[0], dying[0])
+    for memory, first in heirs.items():
+        lives[first][1] = lives.pop(memory)[1]
     order = sorted(lives, key=lambda memory: -memory.size)
     born, dead = np.array([lives[memory] for memory in order], np.intp).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(order)), np.int64)
@@ -253,7 +260,9 @@ def place_temporaries(used: Sequence[Sequence[Memory]]) -> tuple[dict[Memory, in
             (gaps,) = (free_from[:-1] + size <= starts[others]).nonzero()
             starts[number] = free_from[gaps[0] if len(gaps) else -1]
         ends[number] = starts[number] + size
-    return dict(zip(order, starts.tolist(), strict=True)), int(ends.max(initial=0))
+    places = dict(zip(order, starts.tolist(), strict=True))
+    places |= {memory: places[first] for memory, first in heirs.items()}
+    return places, int(ends.max(initial=0))
 
 
 def _checksum(arrays: Iterable[Array]) -> list[int]:

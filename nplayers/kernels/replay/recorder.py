@@ -180,6 +180,19 @@ class Recorder:
             self.refuse(f"gives the kernel {name} more than {MOST_ARGUMENTS} arguments")
         self.calls.append(Call(name, [self._argument(each) for each in arguments]))
 
+    def allow_in_place(self, out: Placeholder, inputs: Sequence[Array]) -> None:
+        """The last call is element-wise, so `out` may replace an input that is laid out alike."""
+        alike = [
+            each.memory
+            for each in inputs
+            if type(each) is Placeholder
+            and (each.memory.source, each.memory.size) == (None, out.memory.size)
+            and (each.shape, each.strides, each.dtype) == (out.shape, out.strides, out.dtype)
+        ]
+        if alike:  # Not if the call also reads that memory in another way, as `x + x.T` does.
+            used = [view.memory for view in self.calls[-1].views()]
+            out.memory.may_replace = [one for one in alike if used.count(one) == alike.count(one)]
+
     def copy(self, source: Array, target: Placeholder) -> None:
         """Record a copy between two arrays of one shape and type, in C order."""
         self.calls.append(Call("copy_bytes", [target.nbytes, self._view(source), target.as_view()]))
