@@ -11,9 +11,10 @@ import functools
 import importlib
 import itertools
 import operator
+import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -42,6 +43,8 @@ DEVICE_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """The same, for a first argument that is on a GPU."""
 RECORDER: ContextVar[Any] = ContextVar("recorder", default=None)
 """The `Recorder` of `kernels/replay/`, while a step is recorded."""
+
+_capacities: dict[int | None, int] = {}  # What CuPy's pool may grow to, on each GPU.
 
 
 class Deferred:
@@ -98,13 +101,20 @@ def resolve_device(device: str) -> str:
     if device == "cpu":
         return device
     try:
-        _try_kernels(_cupy())
+        cupy = _cupy()
+        if checks_gpu():
+            _try_kernels(cupy)
     except DeviceError as error:
         if device == "cuda":
             raise
         _notify_once(f"using the CPU, since {str(error).removesuffix(_OR_THE_CPU)}")
         return "cpu"
     return "cuda"
+
+
+def checks_gpu() -> bool:
+    """Whether a GPU's results are checked on first use. `NPLAYERS_CHECK_GPU=0` says no."""
+    return os.environ.get("NPLAYERS_CHECK_GPU") != "0"
 
 
 def to_host(array: Array) -> Array:
@@ -127,10 +137,17 @@ def current_gpu(xp: Any) -> int | None:
     return None if xp is np else int(xp.cuda.runtime.getDevice())
 
 
-def free_bytes() -> int:
-    """The memory that new arrays can have on the current GPU."""
-    cupy = _cupy()
-    return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
+def free_bytes(ask: bool = True) -> int:
+    """The memory that new arrays can have on the current GPU.
+
+    The driver may take milliseconds to answer. Without `ask` its last answer is used, with what
+    CuPy's pool has lent and got back since.
+    """
+    cupy = sys.modules["cupy"]
+    gpu, pool = current_gpu(cupy), cupy.get_default_memory_pool()
+    if ask or gpu not in _capacities:
+        _capacities[gpu] = cupy.cuda.runtime.memGetInfo()[0] + pool.total_bytes()
+    return int(_capacities[gpu] - pool.used_bytes())
 
 
 def device_cache(size: int) -> Callable[[_Function], _Function]:
@@ -293,6 +310,14 @@ def matmul(a: Array, b: Array) -> Array:
 def write(target: Array, source: Any) -> None:
     """Fill `target` with a number, or with an array that broadcasts and is converted to fit."""
     target[...] = source
+
+
+@replaceable
+def write_each(*targets: Array, sources: Sequence[Array]) -> tuple[Array, ...]:
+    """`write` each source into its target, which a GPU does in one launch. Returns the targets."""
+    for target, source in zip(targets, sources, strict=True):
+        target[...] = source
+    return targets
 
 
 @replaceable

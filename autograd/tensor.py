@@ -33,6 +33,7 @@ from .backend import (
     to_device,
     to_host,
     total,
+    write_each,
 )
 from .elementwise import FUNCTIONS, formulas
 from .tape import Backward, Node, no_grad, recording, walk_back
@@ -192,14 +193,22 @@ class Tensor(Shaping["Tensor"]):
 
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Add the gradient of `sum(self * grad)` to each leaf's `grad`; a scalar needs no grad."""
-        for node, gradient in _walk(self, grad, retain_graph):
-            leaf = node.leaf
-            if leaf is not None:
-                if leaf.grad is not None:
-                    gradient = add(leaf.grad, gradient)
+        on_gpu: dict[int, Tensor] = {}
+        try:
+            for node, gradient in _walk(self, grad, retain_graph):
+                if (leaf := node.leaf) is None:
+                    continue
+                leaf.grad = as_array(gradient if leaf.grad is None else add(leaf.grad, gradient))
                 # An op may hand one array to several inputs. A recorded step writes into none.
-                is_safe = RECORDER.get() and gradient.flags.c_contiguous
-                leaf.grad = as_array(gradient) if is_safe else copied(as_array(gradient))
+                if RECORDER.get() and leaf.grad.flags.c_contiguous:
+                    continue
+                if device_of(gradient) == "cpu":
+                    leaf.grad = copied(leaf.grad)
+                else:
+                    on_gpu[id(leaf)] = leaf
+        finally:
+            if on_gpu:
+                _copy_gradients(list(on_gpu.values()))
 
     def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
         """This tensor on another device or of another type; itself if nothing would change.
@@ -720,6 +729,15 @@ def _is_numeric(value: Any) -> bool:
 def _whole(limit: float, least: int, most: int) -> float:
     """A limit as an integer within a type's range, unless it has a fraction."""
     return limit if math.isfinite(limit) and limit % 1 else int(max(least, min(limit, most)))
+
+
+def _copy_gradients(leaves: Sequence[Tensor]) -> None:
+    """Give each leaf on a GPU a gradient of its own in C order, all in one launch."""
+    shared: list[Array] = [each.grad for each in leaves]
+    own = [array_module(each).empty(each.shape, each.dtype) for each in shared]
+    write_each(*own, sources=shared)
+    for leaf, gradient in zip(leaves, own, strict=True):
+        leaf.grad = gradient
 
 
 def _walk(output: Tensor, gradient: Any, retain: bool) -> Iterator[tuple[Node, Array]]:

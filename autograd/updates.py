@@ -1,8 +1,7 @@
 """The optimizers' arithmetic on arrays.
 
-Each `*_step` changes an optimizer's state and returns the new weight, and is one kernel in C. Its
-`numbers` are a float64 array on the host, so that a replay can change them from step to step.
-`sgd`, `adam` and `rmsprop` are their usual cases, and each is one kernel on a GPU.
+Each `*_step` changes an optimizer's state and returns the new weight, and is one kernel in C and in
+CUDA. Its `numbers` are a float64 array on the host, so that a replay can change them at each step.
 Callers work out 1 − β: CuPy before 14.3 fuses arithmetic between Python numbers in float16.
 """
 
@@ -27,7 +26,7 @@ _waiting: ContextVar[dict[tuple[_Launch, Hashable], list[Any]] | None] = Context
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Let a GPU run the block's `sgd`, `adam` and `rmsprop` at its end, many in one launch.
+    """Let a GPU run the block's steps of SGD, Adam and RMSprop at its end, many in one launch.
 
     Until then, nothing may read their results or their state.
     """
@@ -108,7 +107,7 @@ def muon_direction(grad: Array, numbers: Array, velocity: Array, eps: float) -> 
     velocity *= momentum
     velocity += added
     direction = add_scaled(added, velocity, momentum) if nesterov else velocity
-    return direction / _norm(direction, eps)
+    return direction / frobenius_norm(direction, eps)
 
 
 def orthogonalized(x: Array, coefficients: Sequence[float], steps: int) -> Array:
@@ -129,7 +128,9 @@ def muon_step(
 ) -> Array:
     """Go along `step` at `factor` times the rate. If `norm` is not 0, scale to it first."""
     rate, *_, kept = numbers.tolist()
-    return add_scaled(weight * (norm / _norm(weight, eps) if norm else kept), step, -rate * factor)
+    return add_scaled(
+        weight * (norm / frobenius_norm(weight, eps) if norm else kept), step, -rate * factor
+    )
 
 
 @replaceable
@@ -152,8 +153,8 @@ def _decayed(weight: Array, grad: Array, decay: float, kept: float) -> tuple[Arr
     ) if decay else grad
 
 
-def _norm(array: Array, least: float) -> Array:
-    """The Frobenius norm, left on the device: reading it would make the host wait for a GPU."""
+def frobenius_norm(array: Array, least: float) -> Array:
+    """At least `least`, and left on the device: reading it would make the host wait for a GPU."""
     xp, flat = array_module(array), array.reshape(-1)
     return xp.maximum(xp.sqrt(flat @ flat), least)
 
@@ -163,7 +164,6 @@ def _polynomial(diagonal: Array, gram: Array, square: Array, b: float, c: float)
     return diagonal + gram * b + square * c
 
 
-@replaceable
 @fused
 def sgd(
     weight: Array,
@@ -180,7 +180,6 @@ def sgd(
     return weight - (grad * from_grad + velocity * from_velocity)
 
 
-@replaceable
 @fused
 def adam(
     weight: Array,
@@ -202,7 +201,6 @@ def adam(
     return weight - mean / (ufuncs(weight).sqrt(square) + eps) * rate
 
 
-@replaceable
 @fused
 def rmsprop(
     weight: Array,

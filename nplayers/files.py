@@ -185,7 +185,7 @@ _KINDS: dict[FileKind, tuple[str, _Test]] = {
     ),
     "metrics": ("a run's metrics", _is_json_with({"settings", "history", "step_losses"})),
     "report": ("a report", lambda path: _is_report_text(path) or _is_report_data(path)),
-    # For the scripts' results, which have no fixed form. The library never writes this kind.
+    # For what has no fixed form: the scripts' results, and the cache's notes on a GPU.
     "text": ("a text file", lambda path: _is_text(_head(path))),
 }
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nplayers.autograd.backend import resolve_device
+from nplayers.autograd.backend import free_bytes, resolve_device
 from nplayers.kernels import engine
+from nplayers.kernels.cuda.checking import is_sound
+from nplayers.kernels.cuda.launching import REALS
 from nplayers.native import BuildError, compilers
 from tests.support import standin
 
@@ -114,6 +116,10 @@ def stand_in(request, monkeypatch):
         pytest.skip("counts the stand-in's transfers")
     for name, module in standin.MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
+    # What happens on the first use of a GPU is no part of a test's counts.
+    free_bytes()
+    for dtype in REALS:
+        is_sound(print, dtype)
     standin.traffic.reset()
     return standin.traffic
 

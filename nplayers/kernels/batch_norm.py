@@ -3,12 +3,20 @@
 The arithmetic on per-channel numbers is fused too: on a GPU each operation would cost a launch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, fused, multiply, replaceable, ufuncs
+from nplayers.autograd.backend import (
+    Array,
+    as_array,
+    fused,
+    multiply,
+    replaceable,
+    try_replacement,
+    ufuncs,
+)
 
 from .buffers import empty, scratch
 from .channels import Activation, Channels, Limits, prelu_rows_gradient
@@ -27,6 +35,14 @@ class Norm(NamedTuple):
     scale: Array
     shift: Array
     bias: Array
+
+
+class Running(NamedTuple):
+    """The running averages of the mean and of the unbiased variance, and their count of batches."""
+
+    means: Array
+    variances: Array
+    seen: Array
 
 
 def statistics(x: Array, size: int, sum_each: SumEach) -> tuple[Array, Array]:
@@ -58,6 +74,29 @@ def moments(x: Array) -> tuple[Array, Array]:
 def norm(mean: Array, variance: Array, eps: float, weight: Array, bias: Array) -> Norm:
     """The per-channel numbers of the forward and backward passes, in the weight's type."""
     return Norm(*_norm(weight, bias, mean, variance, eps), bias)
+
+
+def track(
+    weight: Array,
+    bias: Array,
+    eps: float,
+    sums: Sequence[Array],
+    size: int,
+    running: Running,
+    momentum: float | None,
+) -> tuple[Norm, Running]:
+    """From the whole batch's `moments`, its `norm` and the moved averages: one launch on a GPU.
+
+    Without a `momentum`, all batches weigh alike.
+    """
+    found = try_replacement(track, weight, bias, eps, sums, size, running, momentum)
+    if found is not NotImplemented:
+        return found  # type: ignore[no-any-return]
+    mean, variance = _mean_and_variance(sums[0], sums[1], float(size))
+    seen, share = map(as_array, _count_batch(running.seen))
+    share = share if momentum is None else momentum
+    moved = blend(running.means, running.variances, mean, variance, size / (size - 1), share)
+    return norm(mean, variance, eps, weight, bias), Running(*moved, seen)
 
 
 @replaceable
@@ -127,7 +166,7 @@ def blend(
 
 
 @fused
-def count_batch(seen: Array) -> tuple[Array, Array]:
+def _count_batch(seen: Array) -> tuple[Array, Array]:
     """The count with one more batch, and the momentum that weighs all those batches alike."""
     return seen + 1, 1.0 / (seen.astype(np.float64) + 1.0)
 

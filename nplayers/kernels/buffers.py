@@ -88,10 +88,10 @@ if hasattr(os, "register_at_fork"):
 def empty(shape: Shape, like: Array, dtype: Any = None) -> Array:
     """An uninitialized array on the device of `like`, and by default of its type."""
     dtype = like.dtype if dtype is None else np.dtype(dtype)
-    if (recorder := RECORDER.get()) and (recorder.in_kernel or isinstance(like, Deferred)):
-        return recorder.empty(shape, dtype)
     if type(like) is not np.ndarray and (xp := array_module(like)) is not np:
         return xp.empty(shape, dtype)
+    if (recorder := RECORDER.get()) and (recorder.in_kernel or isinstance(like, Deferred)):
+        return recorder.empty(shape, dtype)
     size = math.prod(shape) * dtype.itemsize
     return np.empty(shape, dtype) if size < POOLED_BYTES else _pool.take(size, dtype).reshape(shape)
 
@@ -101,6 +101,12 @@ def zeros(shape: Shape, like: Array, dtype: Any = None) -> Array:
     out = empty(shape, like, dtype)
     write(out, 0)
     return out
+
+
+def next_weight(weight: Array) -> Array:
+    """A replay owns its weights, and nothing reads them after the update, which overwrites them."""
+    in_place = weight.flags.c_contiguous and isinstance(weight, Deferred)
+    return weight if in_place else empty(weight.shape, weight)
 
 
 def scratch(name: str, shape: Shape, like: Array) -> Array:

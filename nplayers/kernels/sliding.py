@@ -65,6 +65,16 @@ def places_of_maxima(x: Array, axes: Axes) -> Array:
     return planes[1]
 
 
+def window_view(x: Array, place: int, length: int, stride: int) -> Array:
+    """A view with the windows along the axis `place`, and their elements along a new last axis.
+
+    CuPy's `sliding_window_view` would upload its arguments, and wait for the device to test them.
+    """
+    shape, strides = [*x.shape, length], [*x.strides, x.strides[place]]
+    shape[place], strides[place] = (shape[place] - length) // stride + 1, strides[place] * stride
+    return array_module(x).lib.stride_tricks.as_strided(x, tuple(shape), tuple(strides))
+
+
 def _reduce(
     planes: _Planes, paddings: tuple[float, ...], place: int, axis: Axis, combine: _Combine
 ) -> _Planes:
@@ -76,10 +86,8 @@ def _reduce(
     if axis.count * axis.taps > 2 * axis.extent:
         return _in_pairs(planes, place, axis, combine)
     # Windows that hardly overlap have little to share, so each gets an axis of its own.
-    view = array_module(planes[0]).lib.stride_tricks.sliding_window_view
     single = axis._replace(count=1, stride=0)
-    starts = (*(slice(None),) * place, slice(None, None, axis.stride))
-    windows = tuple(view(x, single.extent, axis=place)[starts] for x in planes)
+    windows = tuple(window_view(x, place, single.extent, axis.stride) for x in planes)
     return tuple(x[..., 0] for x in _in_pairs(windows, planes[0].ndim, single, combine))
 
 

@@ -74,7 +74,7 @@ def cross_entropy(
         counted, own, mass = placed(~ignored), placed(own * masses), float(masses.sum())
         logits = xp.where(counted[:, None] > 0, logits, 0)  # An ignored row may hold anything.
     chosen = to_device(labels, device_of(logits))
-    losses, log_odds = label_losses(logits, chosen)
+    losses, log_odds = _label_losses(logits, chosen)
     losses, whole = own * losses, own
     if by.smoothing:
         fractions = (np.ones(classes) if by.weight is None else by.weight) * by.smoothing / classes
@@ -87,19 +87,17 @@ def cross_entropy(
     if not learns:
         return loss, None
     factors = xp.full(count, 1 / mass if mass else 0, logits.dtype)
-    gradient = label_gradient(log_odds, chosen, factors * whole, factors * own)
+    gradient = _label_gradient(log_odds, chosen, factors * whole, factors * own)
     return loss, gradient - factors[:, None] * spread if by.smoothing else gradient
 
 
-@replaceable
-def label_losses(logits: Array, labels: Array) -> tuple[Array, Array]:
+def _label_losses(logits: Array, labels: Array) -> tuple[Array, Array]:
     """−log softmax at each row's label, which must be in range, and log softmax everywhere."""
     log_odds = softmax(logits, 1, log=True)
     return -log_odds[array_module(logits).arange(len(labels)), labels], log_odds
 
 
-@replaceable
-def label_gradient(log_odds: Array, labels: Array, on_all: Array, on_label: Array) -> Array:
+def _label_gradient(log_odds: Array, labels: Array, on_all: Array, on_label: Array) -> Array:
     """softmax times each row's `on_all`, less its `on_label` at its label."""
     xp = array_module(log_odds)
     gradient = xp.exp(log_odds) * on_all[:, None]

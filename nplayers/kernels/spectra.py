@@ -7,6 +7,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, array_module, device_cache, replaceable
 
+from .sliding import window_view
 from .threads import serial_blas
 
 # Signals go through the FFT this many numbers at a time. More would leave the processor's cache.
@@ -127,8 +128,8 @@ def _spectra(signals: Array, frames: Frames) -> Array:
     xp = array_module(signals)
     if frames.padding:
         signals = xp.pad(signals, ((0, 0), (frames.padding,) * 2), frames.pad_mode)
-    pieces = xp.lib.stride_tricks.sliding_window_view(signals, frames.n_fft, axis=1)
-    return xp.fft.rfft(pieces[:, :: frames.hop_length] * window(frames, signals.dtype, xp))
+    pieces = window_view(signals, 1, frames.n_fft, frames.hop_length)
+    return xp.fft.rfft(pieces * window(frames, signals.dtype, xp))
 
 
 def _powers(spectra: Array, frames: Frames) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor, record
-from nplayers.autograd.backend import Array, Shape, array_module, as_array, device_cache, write
+from nplayers.autograd.backend import Array, Shape, array_module, device_cache, to_device, write
 from nplayers.autograd.tensor import as_tensor
 from nplayers.autograd.views import as_axes
 from nplayers.kernels import batch_norm as kernels
@@ -57,26 +57,18 @@ class _Statistics(NamedTuple):
     variance: Array
     size: int = 0
 
-    def blend_into(self, means: Tensor, variances: Tensor, momentum: Any) -> None:
-        """Move running averages towards these, with the unbiased variance."""
-        unbias = self.size / (self.size - 1)
-        means.data, variances.data = kernels.blend(
-            means.data, variances.data, self.mean, self.variance, unbias, momentum
-        )
-
 
 def _refuse_statistics(x: Symbol) -> NoReturn:
     raise mixing("normalises by the batch's own statistics")
 
 
 @traced_as(_refuse_statistics)
-def _batch_statistics(x: Tensor) -> _Statistics | None:
-    """Those of the global batch, unless it is empty."""
-    step = current_step()
-    size = step.samples(len(x)) * math.prod(x.shape[2:])
+def _batch_size(x: Tensor) -> int:
+    """How many values each channel has in the global batch."""
+    size = current_step().samples(len(x)) * math.prod(x.shape[2:])
     if size == 1:
         raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
-    return _Statistics(*kernels.statistics(x.data, size, step.sum_each), size) if size else None
+    return size
 
 
 def batch_norm(
@@ -96,16 +88,19 @@ def batch_norm(
         raise ShapeError("batch_norm", x.shape[1:], "a channel for each entry of its arrays")
     means, variances, weight, bias = given
     tracked = means is not None and variances is not None
-    if not (training and (statistics := _batch_statistics(x))):
+    if not (training and (size := _batch_size(x))):
         if not tracked:
             raise ValueError("batch_norm needs running statistics, or a batch and training=True")
-        statistics = _Statistics(means.data, variances.data)
-    elif tracked:
-        statistics.blend_into(means := means.detach(), variances := variances.detach(), momentum)
-        for running, moved in ((running_mean, means), (running_var, variances)):
+        return _normalize(x, _Statistics(means.data, variances.data), eps, weight, bias)
+    mean, variance = kernels.statistics(x.data, size, current_step().sum_each)
+    if tracked:
+        moved = kernels.blend(
+            means.data, variances.data, mean, variance, size / (size - 1), momentum
+        )
+        for running, values in zip((running_mean, running_var), moved, strict=True):
             target = as_tensor(running)
-            write(target.data, moved.to(target.device).data)
-    return _normalize(x, statistics, eps, weight, bias)
+            write(target.data, to_device(values, target.device))
+    return _normalize(x, _Statistics(mean, variance, size), eps, weight, bias)
 
 
 def _trace_normalize(
@@ -134,14 +129,29 @@ def _normalize(
     bias: Tensor | None,
     activation: Tensor | Limits | None = None,
 ) -> Tensor:
+    norm = kernels.norm(by.mean, by.variance, eps, *_affine(x, weight, bias))
+    return _apply(x, norm, by.size, weight, bias, activation)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Array, Array]:
+    xp = array_module(x.data)
+    gain = xp.ones(x.shape[1], x.dtype) if weight is None else weight.data
+    return gain, xp.zeros(x.shape[1], x.dtype) if bias is None else bias.data
+
+
+def _apply(
+    x: Tensor,
+    norm: kernels.Norm,
+    size: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: Tensor | Limits | None,
+) -> Tensor:
     """The op. A PReLU's slopes or a clip may follow in it, which saves memory and passes."""
-    xp = array_module(by.mean)
-    gain = xp.ones(len(by.mean), x.dtype) if weight is None else weight.data
-    shift = xp.zeros(len(by.mean), x.dtype) if bias is None else bias.data
-    inputs, norm = x.data, kernels.norm(by.mean, by.variance, eps, gain, shift)
+    inputs, xp = x.data, array_module(x.data)
     slope = activation if isinstance(activation, Tensor) else None
     after = activation if slope is None else slope.data
-    size, sum_each = by.size, current_step().sum_each if by.size else None
+    sum_each = current_step().sum_each if size else None
 
     def backward(g: Array) -> list[Array | None]:
         gradients = kernels.gradients(inputs, g, norm, after, size, sum_each)
@@ -192,14 +202,16 @@ class BatchNorm(Module):
         """With a `slope` a PReLU follows in the same op, and with limits a clip."""
         self._check(x.shape[1:])
         means, variances, seen = self.running_mean, self.running_var, self.num_batches_tracked
-        if self.training and not self.statistics_frozen and (statistics := _batch_statistics(x)):
-            seen.data, share = map(as_array, kernels.count_batch(seen.data))
-            statistics.blend_into(
-                means, variances, share if self.momentum is None else self.momentum
-            )
-        else:
+        weight, bias = self.weight, self.bias
+        if not (self.training and not self.statistics_frozen and (size := _batch_size(x))):
             statistics = _Statistics(means.data, variances.data)
-        return _normalize(x, statistics, self.eps, self.weight, self.bias, slope)
+            return _normalize(x, statistics, self.eps, weight, bias, slope)
+        sums = current_step().sum_each(list(kernels.moments(x.data)))
+        running = kernels.Running(means.data, variances.data, seen.data)
+        norm, (means.data, variances.data, seen.data) = kernels.track(
+            *_affine(x, weight, bias), self.eps, sums, size, running, self.momentum
+        )
+        return _apply(x, norm, size, weight, bias, slope)
 
     def fuse(self, following: Module) -> Callable[[Tensor], Tensor] | None:
         if not isinstance(following, Fusable) or Fusable not in type(following).__bases__:

@@ -12,8 +12,10 @@ carried, in float64: o itself would overflow near depth 60. Without biases z shr
 and would underflow float32 near depth 160, so its size is carried apart from it, in float64 too.
 """
 
+import functools
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -350,10 +352,10 @@ def _homogeneous(layer: Module) -> bool:
 
 def total_gain(layers: Sequence[Module]) -> Tensor | float:
     """The product of the layers' factors in the automatic α."""
-    product: Tensor | float = 1.0
-    for layer in layers:
-        product = product * hook(layer, "gain")()
-    return product
+    gains = (hook(layer, "gain")() for layer in layers)
+    # A product with 1 would cost a GPU a launch in each pass.
+    factors = [each for each in gains if isinstance(each, Tensor) or each != 1]
+    return functools.reduce(operator.mul, factors) if factors else 1.0
 
 
 @replaceable

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +16,6 @@ from nplayers.autograd.backend import (
 )
 from nplayers.datasets import Batch, Dataset, batches, count_batches
 from nplayers.kernels.cuda import batches as kernels
-from nplayers.kernels.cuda.launching import can_launch
 from nplayers.layers import Module
 
 from .parallel import Group
@@ -30,40 +28,15 @@ _UPLOAD_BYTES = 64 << 20
 Augmentation: TypeAlias = Callable[[Array, np.random.Generator], Array]
 
 
-class Resident:
-    """The samples of `data` on the current GPU. The labels stay on the host, which checks them."""
-
-    def __init__(self, data: Dataset) -> None:
-        self._data = data
-        self._samples = _library(data).empty((len(data), *data.sample_shape), data.dtype)
-        self.upload()
-
-    def upload(self) -> None:
-        """Copy the samples from the host, as they are now."""
-        data = self._data
-        step = max(_UPLOAD_BYTES // _sample_bytes(data), 1)
-        for first in range(0, len(data), step):
-            part = slice(first, first + step)
-            self._samples[part] = to_device(data.take(part), "cuda")
-
-    @staticmethod
-    def fits(data: Dataset, largest_batch: int) -> bool:
-        """Whether there is room for `data`, and a kernel for its batches."""
-        has_kernel = can_launch(_library(data)) and kernels.suits(
-            (largest_batch, *data.sample_shape)
-        )
-        return has_kernel and len(data) * _sample_bytes(data) <= _MEMORY_FRACTION * free_bytes()
-
-    def batches(self, batch_size: int, **options: Any) -> Generator[Batch, None, None]:
-        """The batches that `datasets.batches` makes, with their inputs on the GPU."""
-        reflect = bool(options.get("reflect"))
-        for batch in batches(self._data, batch_size, deferred=True, **options):
-            picks = batch.inputs["row"], batch.inputs["shifts"], batch.inputs["mirrored"]
-            yield batch._replace(inputs=kernels.take(self._samples, *picks, reflect))
-
-
-def _library(data: Dataset) -> Any:
-    return array_module(to_device(data.take(slice(0)), "cuda"))
+def _uploaded(data: Dataset) -> Array:
+    """The samples on the current GPU. The labels stay on the host, which checks them."""
+    xp = array_module(to_device(data.take(slice(0)), "cuda"))
+    samples = xp.empty((len(data), *data.sample_shape), data.dtype)
+    step = max(_UPLOAD_BYTES // _sample_bytes(data), 1)
+    for first in range(0, len(data), step):
+        part = slice(first, first + step)
+        samples[part] = to_device(data.take(part), "cuda")
+    return samples
 
 
 def _sample_bytes(data: Dataset) -> int:
@@ -84,11 +57,13 @@ class Sampling:
         """The number of batches in one pass over `train`."""
         return count_batches(len(train), self.batch_size, self._min_size)
 
-    def resident(self, train: Dataset, device: str) -> Resident | None:
-        """`train` on the GPU, if it fits there. A user's `augment` takes batches on the host."""
-        wanted = device == "cuda" and self.augment is None
-        largest = self.batch_size + self._min_size - 1
-        return Resident(train) if wanted and Resident.fits(train, largest) else None
+    def resident(self, train: Dataset, device: str) -> Array | None:
+        """`train`'s samples on the GPU, if they fit. A user's `augment` takes host batches."""
+        if device != "cuda" or self.augment is not None:
+            return None
+        has_kernel = kernels.suits((self.batch_size + self._min_size - 1, *train.sample_shape))
+        fits = len(train) * _sample_bytes(train) <= _MEMORY_FRACTION * free_bytes()
+        return _uploaded(train) if has_kernel and fits else None
 
     @property
     def augments(self) -> bool:
@@ -100,19 +75,14 @@ class Sampling:
         return self.augment is None and type(train).take is Dataset.take
 
     def epoch(
-        self,
-        train: Dataset,
-        number: int,
-        group: Group,
-        resident: Resident | None = None,
-        deferred: bool = False,
+        self, train: Dataset, number: int, group: Group, deferred: bool = False
     ) -> Generator[Batch, None, None]:
         """This rank's share of each batch of an epoch, which counts from 0."""
         fixed = {"seed": self.seed, "epoch": number, "min_size": self._min_size, "shuffle": True}
         options: dict[str, Any] = self.options | fixed
         if self.augment is None:
-            source = resident.batches if resident else partial(batches, train, deferred=deferred)
-            yield from source(self.batch_size, rank=group.rank, ranks=group.size, **options)
+            options |= {"rank": group.rank, "ranks": group.size, "deferred": deferred}
+            yield from batches(train, self.batch_size, **options)
             return
         # Every rank augments the whole batch, so that its draws do not depend on their number.
         for step, whole in enumerate(batches(train, self.batch_size, **options)):

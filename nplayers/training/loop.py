@@ -20,7 +20,7 @@ from nplayers.kernels import engine
 from nplayers.layers import Masked, Module
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
-from .batches import ProgressiveResizing, Resident, Sampling
+from .batches import ProgressiveResizing, Sampling
 from .evaluation import model_inputs, outputs_of, score
 from .features import FeatureCache, Trained
 from .objective import Objective
@@ -109,7 +109,7 @@ class Trainer:
         is_plain = self.resizing is None and not self.sampling.augments
         self._features = FeatureCache(self._whole, self.group) if is_plain else None
         self._trained: Trained | None = None
-        self._resident: Resident | None = None
+        self._resident: Array | None = None
         whole = self.stopping.epochs * self.steps_per_epoch
         steps = int(min(whole, self.stopping.steps_left(0)))
         rounds = 2 if self.start is not None and steps == whole else 1
@@ -204,7 +204,7 @@ class Trainer:
         stop = int(min(self.steps_per_epoch, done + self.stopping.steps_left(index)))
         self.progress.title(f"epoch {epoch + 1}/{self.stopping.epochs}")
         step, replayer, resizing = self._begin_steps(), self._replayer, self.resizing
-        stream = self.sampling.epoch(step.train, epoch, self.group, self._resident, step.deferred)
+        stream = self.sampling.epoch(step.train, epoch, self.group, step.deferred)
         with closing(stream), closing(replayer):
             for count, batch in enumerate(islice(stream, done, stop), done + 1):
                 sides = resizing.sides(step.sample_shape(batch), epoch) if resizing else None
@@ -232,10 +232,9 @@ class Trainer:
             self._resident = self.sampling.resident(train, model.device)
         self._may_have_changed = False
         in_c = engine.library() is not None and (model.device, model.dtype) == ("cpu", np.float32)
-        deferred = in_c and self.sampling.can_defer(train)
-        step = Step(
-            model, train, self.objective, self.update, self.group, self.sampling, in_c, deferred
-        )
+        deferred = self._resident is not None or (in_c and self.sampling.can_defer(train))
+        parts = self.objective, self.update, self.group, self.sampling
+        step = Step(model, train, *parts, in_c, deferred, self._resident)
         self._replayer.begin(step, has_changed)
         return step
 

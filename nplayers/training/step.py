@@ -43,7 +43,7 @@ class Feed(NamedTuple):
 class Step:
     """From a batch of `train` to new weights. With `deferred`, it gathers the samples itself.
 
-    `in_c` is whether the C engine runs it.
+    `in_c` is whether the C engine runs it. `resident` holds the samples, if they are on a GPU.
     """
 
     model: Module
@@ -54,6 +54,11 @@ class Step:
     sampling: Sampling
     in_c: bool
     deferred: bool
+    resident: Array | None = None
+
+    def storage(self) -> tuple[Array, Array | None]:
+        """What a deferred batch is gathered from, as `Dataset.storage` gives it."""
+        return self.train.storage() if self.resident is None else (self.resident, None)
 
     def sample_shape(self, batch: Batch) -> Shape:
         """That of a batch's samples, which `augment` may have changed."""
@@ -74,7 +79,7 @@ class Step:
 
     def __call__(self, feed: Feed, group: Group | None = None) -> Array:
         """Take the step on the tape; return the whole batch's loss, as a float unless on a GPU."""
-        stored = self.train.storage() if self.deferred else None
+        stored = self.storage() if self.deferred else None
         outputs, loss = self.differentiate(feed, stored, group or self.group)
         if feed.number == 0:
             self.objective.check(outputs, feed.labels)

@@ -2,13 +2,14 @@
 
 import importlib
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.autograd.backend import to_device
-from nplayers.autograd.optim import SGD, Adam, RMSprop
+from nplayers.autograd.backend import free_bytes, to_device
+from nplayers.autograd.optim import SGD, Adam, AdamW, RMSprop, clip_grad_norm_
 from nplayers.kernels import threads
 from nplayers.kernels.cuda import convolution
 from nplayers.layers import training_step
@@ -42,7 +43,7 @@ def counted(traffic, work):
     return traffic.launches, traffic.waits
 
 
-@pytest.mark.parametrize(("name", "most"), [("tcnn0", 400), ("lenet-cl", 120)])
+@pytest.mark.parametrize(("name", "most"), [("tcnn0", 280), ("lenet-cl", 100)])
 def test_launches_of_a_step(name, most, stand_in):
     launches, waits = counted(stand_in, stepper(nl.models.build(name), images(2)))
     assert launches <= most and waits == 0
@@ -53,6 +54,7 @@ def test_windows_are_built_again_only_where_memory_is_short(stand_in, monkeypatc
     roomy, _ = counted(stand_in, step)
     assert not convolution._kept
     monkeypatch.setattr("cupy.cuda.runtime.memGetInfo", lambda: (0, 0))
+    free_bytes()
     assert counted(stand_in, step) == (roomy + 2, 0)
 
 
@@ -61,12 +63,15 @@ def test_dropout_is_two_launches(stand_in):
     assert counted(stand_in, lambda: nl.Dropout()(x)) == (2, 0)
 
 
-@pytest.mark.parametrize("make", [Adam, RMSprop, lambda params: SGD(params, momentum=0.9)])
+@pytest.mark.parametrize(
+    "make", [Adam, AdamW, RMSprop, SGD, partial(SGD, momentum=0.9, weight_decay=0.1)]
+)
 def test_an_update_of_all_parameters_is_one_launch(make, stand_in):
     parameters = nl.models.build("lenet").to("cuda").parameters()
     for each in parameters:
         each.grad = each.data * 2
     assert counted(stand_in, make(parameters).step) == (1, 0)
+    assert counted(stand_in, lambda: clip_grad_norm_(parameters, 1)) == (5, 0)
 
 
 def test_toeplitz_layers_neither_wait_nor_upload_their_matrices(stand_in):

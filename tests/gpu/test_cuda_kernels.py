@@ -1,13 +1,13 @@
 """Each CUDA kernel against the NumPy kernel that it replaces. Layers meet PyTorch elsewhere."""
 
-import importlib
+import itertools
 import math
 
 import numpy as np
 import pytest
 
-from nplayers.autograd import Parameter, optim
-from nplayers.autograd.backend import to_device, to_host
+from nplayers.autograd import Parameter, optim, updates
+from nplayers.autograd.backend import to_device, to_host, write_each
 from nplayers.datasets import Dataset, batches
 from nplayers.kernels import (
     batch_norm,
@@ -19,10 +19,10 @@ from nplayers.kernels import (
     softmax,
     threads,
 )
+from nplayers.kernels.batches import take
 from nplayers.kernels.channels import Limits
 from nplayers.kernels.cuda import launching
 from nplayers.kernels.window import Window, counts
-from nplayers.training.batches import Resident
 from tests.support.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
 
 pytestmark = pytest.mark.parametrize(
@@ -34,7 +34,7 @@ each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.fixture(autouse=True)
 def launched(device, monkeypatch):
     """The names of the kernels that have run."""
-    if not launching.can_launch(importlib.import_module("cupy")):
+    if not launching.can_launch():
         pytest.skip("the stand-in's kernels need C++")
     names, find = set(), launching._kernel
     monkeypatch.setattr(launching, "_kernel", lambda *key: names.add(key[0]) or find(*key))
@@ -44,7 +44,9 @@ def launched(device, monkeypatch):
 def moved(value, layout):
     if isinstance(value, batch_norm.Norm):
         return batch_norm.Norm(*(moved(each, layout) for each in value))
-    return laid_out(value, layout, "cuda") if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    return laid_out(value, layout, "cuda") if value.ndim else to_device(value, "cuda")
 
 
 def assert_same(function, *arguments, layout="channels-last"):
@@ -135,19 +137,73 @@ def test_samples(scale, rng, launched):
 
 @each_type
 def test_dropout_draws_the_same_bits(dtype, launched):
-    x, draws = np.ones((30, 17), dtype), (0.3, 2**32 - 100, [2**32 - 1, 12345])
+    x, draws = np.ones((30, 17), dtype), (0.3, 2**32 - 100, np.uint32([2**32 - 1, 12345]))
     found = random.dropout_factors(to_device(x, "cuda"), *draws)
     np.testing.assert_array_equal(to_host(found), random.dropout_factors(x, *draws), strict=True)
     assert launched == {"dropout_factors"}
 
 
 @each_type
-def test_cross_entropy(dtype, rng, launched):
-    logits, labels = (300 * rng.standard_normal((270, 7))).astype(dtype), rng.integers(7, size=270)
-    assert_same(softmax.label_losses, logits, labels, layout="strided")
-    _, log_odds = softmax.label_losses(logits / 300, labels)
-    assert_same(softmax.label_gradient, log_odds, labels, *rng.random((2, 270), dtype))
-    assert launched == {"label_losses", "label_gradient"}
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy(reduction, dtype, rng, launched):
+    logits, labels = rng.standard_normal((270, 7)).astype(dtype), rng.integers(7, size=270)
+    options = [300, 1], [None, rng.random(7)], [-100, 3], [0.0, 0.2]
+    for scale, weight, ignored, smoothing in itertools.product(*options):
+        by = softmax.Labelling(weight, ignored, smoothing, reduction)
+        given = np.where(labels[:, None] == ignored, np.nan, scale * logits)
+        assert_same(
+            lambda x, by=by: softmax.cross_entropy(x, labels, by, True), given, layout="strided"
+        )
+    with pytest.raises(ValueError, match="label 7 is not among"):
+        softmax.cross_entropy(to_device(logits, "cuda"), labels + 1, by, False)
+    assert launched == {"cross_entropy"}
+
+
+@each_type
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_running_averages(momentum, dtype, rng, launched):
+    x = (3 + rng.standard_normal((9, 300))).astype(dtype)
+
+    def tracked(weight, bias, total, squares, *running):
+        before = batch_norm.Running(*running)
+        norm, after = batch_norm.track(weight, bias, 0.1, [total, squares], 9, before, momentum)
+        return *norm, *after
+
+    weight, bias, *running = rng.random((4, 300), dtype)
+    assert_same(
+        tracked, weight, bias, *batch_norm.moments(x), *running, np.array(4), layout="strided"
+    )
+    assert launched == {"track"}
+
+
+def test_more_copies_than_one_launch_takes(rng, launched):
+    def views(array):
+        yield from (array, array[1, 1, 1, 1, 1, 1, 1, ...], array[:0], array[::-1, :, ::2], array.T)
+        yield from (array.transpose(order) for order in orders)
+
+    orders = [rng.permutation(7).tolist() for _ in range(20)]
+    for dtypes in [np.float32, np.float64, np.int64, np.uint8], [np.float32] * 5:
+        arrays = [rng.integers(200, size=(2, 3, 4, 2, 3, 2, 2)).astype(each) for each in dtypes]
+        sources = [view for each in arrays for view in views(to_device(each, "cuda"))]
+        targets = [to_device(np.zeros(each.shape, each.dtype), "cuda") for each in sources]
+        write_each(*targets, sources=sources)
+        for ours, theirs in zip(targets, [v for each in arrays for v in views(each)], strict=True):
+            np.testing.assert_array_equal(to_host(ours), theirs, strict=True)
+    assert launched == {"copy_each"}
+
+
+@each_type
+@pytest.mark.parametrize("most", [0.5, 1e6])
+def test_clipping_of_more_gradients_than_one_launch_takes(most, dtype, rng, launched):
+    def clipped(*grads):
+        norm, results = updates.clipped(*grads, max_norm=most, power=2.0)
+        return norm, *results
+
+    sizes = [4096, 4097, *rng.integers(1, 50, 170)]
+    assert_same(
+        clipped, *(rng.standard_normal((n, 2)).astype(dtype) for n in sizes), layout="strided"
+    )
+    assert launched == {"square_parts", "clip_gradients"}
 
 
 class Halved(optim.Adam):
@@ -162,6 +218,13 @@ class Halved(optim.Adam):
         ("adam", lambda params: optim.AdamW(params, 0.1)),
         ("adam", lambda params: Halved(params, 0.1)),
         ("rmsprop", optim.RMSprop),
+        ("sgd", lambda params: optim.SGD(params, 0.1, weight_decay=0.1)),
+        ("sgd", lambda params: optim.SGD(params, 0.1, 0.9, dampening=0.3)),
+        (
+            "adam",
+            lambda params: optim.Adam(params, 0.1, (0.9, 0.5), weight_decay=0.1, amsgrad=True),
+        ),
+        ("rmsprop", lambda params: optim.RMSprop(params, momentum=0.5, centered=True)),
     ],
 )
 def test_updates_of_more_parameters_than_one_launch_takes(kernel, make, rng, launched):
@@ -189,13 +252,12 @@ def test_updates_of_more_parameters_than_one_launch_takes(kernel, make, rng, lau
 def test_batches_are_those_of_the_host(shape, dtype, rng, launched):
     inputs = rng.integers(1, 255, (23, *shape)).astype(dtype)
     data = Dataset(inputs, np.arange(23) % 2).subset(np.arange(22, 1, -1))
+    samples = to_device(data.take(slice(None)), "cuda")
     shifts = {"crop": 3, "flip": True} if len(shape) > 1 else {}
     for options in ({}, {"reflect": True, "alternate": True}, {"rank": 1, "ranks": 3}):
         options |= shifts | {"shuffle": True, "seed": 3, "epoch": 1}
-        pairs = zip(
-            Resident(data).batches(10, **options), batches(data, 10, **options), strict=True
-        )
-        for ours, theirs in pairs:
-            np.testing.assert_array_equal(to_host(ours.inputs), theirs.inputs, strict=True)
-            assert (ours.labels.tolist(), *ours[2:]) == (theirs.labels.tolist(), *theirs[2:])
+        picks = batches(data, 10, deferred=True, **options)
+        for deferred, whole in zip(picks, batches(data, 10, **options), strict=True):
+            found = take(samples, None, deferred.inputs, "reflect" in options)
+            np.testing.assert_array_equal(to_host(found), whole.inputs, strict=True)
     assert launched == {"take_batch"}

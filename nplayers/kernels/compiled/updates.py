@@ -3,17 +3,17 @@
 import functools
 
 from nplayers.autograd import updates
-from nplayers.autograd.backend import Array, Deferred
+from nplayers.autograd.backend import Array
 from nplayers.native.geometry import Size
 from nplayers.native.pointers import Pointer
 
-from ..buffers import empty
+from ..buffers import empty, next_weight
 from ..layout import contiguous
 from .calling import DOUBLE, is_array, numbers, pointer, replaces, require, run
 
 
 def _step(kernel: str, weight: Array, grad: Array, given: Array, *state: Array | None) -> Array:
-    shape, out = weight.shape, _next_weight(weight)
+    shape, out = weight.shape, next_weight(weight)
     arrays = _read(weight, weight), _read(grad, weight), _numbers(given)
     buffers = [None if each is None else _written(each, weight) for each in (*state, None, None)]
     run(kernel, Size(weight.size), *arrays, *buffers[:3], pointer(out, shape))
@@ -35,7 +35,7 @@ def _muon_direction(grad: Array, given: Array, velocity: Array, eps: float) -> A
 
 @replaces(updates.muon_step)
 def _muon_step(weight: Array, step: Array, given: Array, *fixed: float) -> Array:
-    out, constants = _next_weight(weight), (_numbers(given), numbers(fixed, DOUBLE))
+    out, constants = next_weight(weight), (_numbers(given), numbers(fixed, DOUBLE))
     arrays = _read(weight, weight), _read(step, weight)
     run("muon_step", Size(weight.size), *arrays, *constants, _written(out, weight))
     return out
@@ -53,12 +53,6 @@ def _clipped(*grads: Array, max_norm: float, power: float) -> tuple[Array, list[
         limit = numbers([max_norm], DOUBLE)
         run("clip_to_norm", Size(grad.size), address, sums, limit, _written(out, grad))
     return totals[1, ...], results
-
-
-def _next_weight(weight: Array) -> Array:
-    """A replay owns its weights, and nothing reads them after the update, which overwrites them."""
-    in_place = isinstance(weight, Deferred) and weight.flags.c_contiguous  # type: ignore[attr-defined]
-    return weight if in_place else empty(weight.shape, weight)
 
 
 def _read(array: Array, like: Array) -> Pointer:

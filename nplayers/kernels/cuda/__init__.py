@@ -4,6 +4,16 @@ CuPy compiles the `.cu` files on first use, and caches the result. No kernel's t
 sums have a fixed order, and the tests can run the same source on a CPU.
 """
 
-from . import channels, convolution, losses, pointwise, pooling, samples
+from . import batches, channels, convolution, copies, dropout, losses, pooling, samples, updates
 
-__all__ = ["channels", "convolution", "losses", "pointwise", "pooling", "samples"]
+__all__ = [
+    "batches",
+    "channels",
+    "convolution",
+    "copies",
+    "dropout",
+    "losses",
+    "pooling",
+    "samples",
+    "updates",
+]

@@ -124,3 +124,26 @@ extern "C" __global__ void norm_gradients(Channels c, const real *x, const real 
         to_x[i] = gain * (u - from_mean - (x[i] - center) * from_variance);
     }
 }
+
+// From the sums of a batch of `size` values a channel: `norm` (4, count), which is the mean, the
+// inverse deviation, the scale and the shift; and the moved running averages. A thread takes a
+// channel. A negative momentum weighs all the batches alike.
+extern "C" __global__ void track(int count, const double *total, const double *squares, double size,
+                                 const real *means, const real *variances, const long long *seen,
+                                 double eps, const real *weight, const real *bias, double momentum,
+                                 real *norm, real *new_means, real *new_variances,
+                                 long long *new_seen) {
+    int c = thread_number();
+    if (c >= count) return;
+    double mean = total[c] / size, variance = squares[c] / size - mean * mean;
+    if (variance < 0) variance = 0;
+    double inverse_std = 1 / sqrt(variance + eps), scale = weight[c] * inverse_std;
+    norm[c] = mean;
+    norm[count + c] = inverse_std;
+    norm[2 * count + c] = scale;
+    norm[3 * count + c] = bias[c] - scale * mean;
+    double share = momentum < 0 ? 1 / (*seen + 1.0) : momentum;
+    new_means[c] = means[c] + (mean - means[c]) * share;
+    new_variances[c] = variances[c] + (variance * (size / (size - 1)) - variances[c]) * share;
+    if (c == 0) *new_seen = *seen + 1;
+}

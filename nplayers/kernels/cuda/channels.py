@@ -1,6 +1,7 @@
 """BatchNorm, PReLU and scale-and-shift: a launch for each pass, and one to add up partial sums."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from .. import batch_norm, channels
 from ..buffers import constant, empty
 from ..channels import Activation, Limits
 from ..layout import contiguous
-from .launching import launch, replaces, structure
+from .checking import replaces
+from .launching import launch, structure
 
 # More threads keep a large GPU busier, and leave more partial sums to add.
 _MOST_THREADS = 1 << 17
@@ -77,6 +79,27 @@ def _prelu_gradients(x: Array, g: Array, slope: Array) -> list[Array]:
 def _moments(x: Array) -> tuple[Array, Array]:
     total, squares = _Channels(x, x.shape[1]).launch_sums("moments", 2)
     return total, squares
+
+
+@replaces(batch_norm.track)
+def _track(
+    weight: Array,
+    bias: Array,
+    eps: float,
+    sums: Sequence[Array],
+    size: int,
+    running: batch_norm.Running,
+    momentum: float | None,
+) -> Any:
+    types = [each.dtype for each in (bias, *running, *sums)]
+    if types != [*[weight.dtype] * 3, np.int64, np.float64, np.float64]:
+        return NotImplemented
+    norm = empty((4, weight.size), weight)
+    moved = batch_norm.Running(*(empty(each.shape, each) for each in running))
+    before = *map(contiguous, sums), float(size), *map(contiguous, running), float(eps)
+    given = contiguous(weight), contiguous(bias), -1.0 if momentum is None else float(momentum)
+    launch("track", weight.size, weight, weight.size, *before, *given, norm, *moved)
+    return batch_norm.Norm(norm[0], norm[1], norm[2], norm[3], bias), moved
 
 
 @replaces(batch_norm.gradients)

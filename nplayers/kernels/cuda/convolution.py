@@ -9,14 +9,24 @@ from .. import convolution, threads
 from ..buffers import empty
 from ..layout import channels_first, channels_last, contiguous
 from ..window import Axes, counts, sizes
-from .launching import launch, replaces, window
+from .checking import replaces
+from .launching import launch, window
 
 # Windows are kept for a backward pass while they take at most this fraction of what is still free.
 # A larger one spares more copies, and leaves less for the layers that follow.
 _KEPT_FRACTION = 0.25
 
-# For the id of each held input, the windows of its tiles, by their first image.
-_kept: dict[int, dict[int, Array]] = {}
+
+class _Kept:
+    """What the convolution of a held input leaves for its backward pass."""
+
+    def __init__(self) -> None:
+        self.windows: dict[int, Array] = {}  # Those of each tile, by its first image.
+        self.weight: Array = None
+        self.matrix: Array = None
+
+
+_kept: dict[int, _Kept] = {}  # By the id of the input.
 
 
 class _Windows:
@@ -59,7 +69,7 @@ class _Windows:
 @replaces(convolution.held)
 def _held(x: Array) -> Array:
     view = channels_first(channels_last(x))
-    _kept[id(view)] = {}
+    _kept[id(view)] = _Kept()
     weakref.finalize(view, _kept.pop, id(view))
     return view
 
@@ -69,15 +79,15 @@ def _convolve(x: Array, weight: Array, axes: Axes, groups: int = 1, bias: Array 
     windows = _Windows(axes, weight)
     if not windows.suit(groups, x, weight):
         return NotImplemented
-    images, matrix, kept = channels_last(x), _matrix(weight), _kept.get(id(x))
-    if kept is not None and not _can_keep(len(x) * windows.image_bytes):
-        kept = None
+    images, matrix, kept = channels_last(x), _matrix(weight), _kept.get(id(x), _Kept())
+    kept.weight, kept.matrix = weight, matrix
+    keeps = id(x) in _kept and _can_keep(len(x) * windows.image_bytes)
     out = empty((len(x), *counts(axes), len(weight)), x)
     for part in windows.tiles(x):
         rows = windows.of(images[part])
         array_module(x).dot(rows, matrix, out=_flat(out[part]))
-        if kept is not None:
-            kept[part.start] = rows
+        if keeps:
+            kept.windows[part.start] = rows
         del rows  # Before the next tile's are made.
     if bias is not None:
         out += bias
@@ -101,7 +111,7 @@ def _weight_gradient(x: Array, g: Array, weight: Array, axes: Axes, groups: int 
     windows = _Windows(axes, weight)
     if not windows.suit(groups, x, g, weight):
         return NotImplemented
-    images, outputs, kept = channels_last(x), channels_last(g), _kept.get(id(x), {})
+    images, outputs, kept = channels_last(x), channels_last(g), _kept.get(id(x), _Kept()).windows
 
     def work(part: slice) -> Array:
         rows = kept.pop(part.start) if part.start in kept else windows.of(images[part])
@@ -116,12 +126,14 @@ def _gradients(x: Array, g: Array, weight: Array, axes: Axes, groups: int = 1) -
     g = channels_first(channels_last(g))
     # The weight's goes first, so that the input's can have the memory of the kept windows.
     to_weight = convolution.weight_gradient(x, g, weight, axes, groups)
+    if (kept := _kept.get(id(x))) and kept.weight is weight:  # It is reordered only once.
+        weight = convolution.as_weight(kept.matrix.reshape(convolution.as_kernel(weight).shape))
     return [convolution.transpose(g, weight, axes, groups), to_weight]
 
 
 def _can_keep(size: int) -> bool:
-    held = sum(rows.nbytes for tiles in [*_kept.values()] for rows in [*tiles.values()])
-    return bool(held + size <= _KEPT_FRACTION * free_bytes())
+    held = sum(rows.nbytes for each in [*_kept.values()] for rows in [*each.windows.values()])
+    return bool(held + size <= _KEPT_FRACTION * free_bytes(ask=False))
 
 
 def _matrix(weight: Array) -> Array:

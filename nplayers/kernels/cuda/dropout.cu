@@ -7,11 +7,12 @@ __device__ unsigned scramble(unsigned word) {
     return word ^ word >> 16;
 }
 
-extern "C" __global__ void dropout_factors(int size, unsigned first, unsigned key,
-                                           unsigned second_key, unsigned least, double kept,
-                                           real *factors) {
+struct Keys { unsigned first, second; };
+
+extern "C" __global__ void dropout_factors(int size, Keys keys, unsigned first, unsigned least,
+                                           double kept, real *factors) {
     int i = thread_number();
     if (i >= size) return;
-    unsigned bits = scramble(scramble((first + i) ^ key) ^ second_key);
+    unsigned bits = scramble(scramble((first + i) ^ keys.first) ^ keys.second);
     factors[i] = bits >= least ? 1 / (real)kept : 0;
 }

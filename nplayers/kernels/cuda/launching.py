@@ -1,14 +1,16 @@
-"""How a CUDA kernel is chosen, compiled and launched."""
+"""How a CUDA kernel is compiled and launched."""
 
 import functools
+import re
 import struct
-from collections.abc import Callable
+import sys
+from collections.abc import Iterator, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import DEVICE_REPLACEMENTS, Array, array_module
+from nplayers.autograd.backend import RECORDER, Array
 
 from ..window import Axes, Axis
 
@@ -18,44 +20,75 @@ MOST_ELEMENTS = 1 << 30
 """Kernels index with 32 bits, since a GPU divides those several times faster than 64."""
 REALS = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 
-_FILES = ("threads", "windows", "channels", "samples", "dropout", "updates", "losses", "batches")
 _NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
 
 
-def replaces(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
-    """Offer a kernel for `function`, where that is given floats on a GPU.
+class Table(NamedTuple):
+    """A C structure to pass by value, in which device arrays become their addresses."""
 
-    The kernel may still return NotImplemented, which leaves the call to CuPy's own functions.
-    """
-
-    def offer(kernel: Callable[..., Any]) -> None:
-        def attempt(x: Array, *arguments: Any, **options: Any) -> Any:
-            suits = x.dtype in REALS and 0 < x.size < MOST_ELEMENTS and can_launch(array_module(x))
-            return kernel(x, *arguments, **options) if suits else NotImplemented
-
-        DEVICE_REPLACEMENTS[function] = attempt
-
-    return offer
+    layout: str
+    fields: list[Any]
 
 
-def can_launch(xp: Any) -> bool:
-    """Whether an array library compiles CUDA source."""
-    return hasattr(xp, "RawKernel")
+class Entry(NamedTuple):
+    """One of the arrays that share a launch: its pointers, its size, and any further ints."""
+
+    arrays: Sequence[Array | None]
+    size: int
+    numbers: Sequence[int] = ()
 
 
-def launch(name: str, threads: int, like: Array, *arguments: Any) -> None:
+def can_launch() -> bool:
+    """Whether CuPy compiles CUDA source. The tests' mock does so only with a C++ compiler."""
+    return hasattr(sys.modules["cupy"], "RawKernel")
+
+
+def launch(name: str, threads: int, like: Array | None, *arguments: Any) -> None:
     """Run a kernel, whose `real` is the type of `like`, on at least `threads` threads.
 
     Arrays must be contiguous. An int, a float and None become an int, a double and a null pointer.
     """
-    kernel = _kernel(name, REALS.get(like.dtype, "float"), array_module(like))
-    kernel((-(-threads // BLOCK),), (BLOCK,), tuple(map(_argument, arguments)))
+    kernel = _kernel(name, "float" if like is None else REALS[like.dtype], sys.modules["cupy"])
+    grid, given = (-(-threads // BLOCK),), tuple(map(_argument, arguments))
+    if recorder := RECORDER.get():
+        recorder.launch(kernel, grid, given)
+    else:
+        kernel(grid, (BLOCK,), packed(given))
+
+
+def packed(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """A launch's arguments, with the addresses written into each `Table`."""
+    return tuple([_filled(each) if type(each) is Table else each for each in arguments])
 
 
 def structure(layout: str, *fields: float) -> Array:
     """A C structure to pass by value, from a format of the `struct` module."""
-    packed = struct.pack(layout, *fields)
-    return np.frombuffer(packed, [("bytes", np.uint8, len(packed))])
+    return by_value(np.frombuffer(struct.pack(layout, *fields), np.uint8))
+
+
+def by_value(array: Array) -> Array:
+    """A contiguous host array as a C structure. It is a view, which each launch reads afresh."""
+    return array.reshape(-1).view(_opaque(array.nbytes))
+
+
+def tables(
+    entries: Sequence[Entry], most: int, block_size: int = BLOCK
+) -> Iterator[tuple[Table, slice, int]]:
+    """For each launch over up to `most` entries: its table, which entries it has, and its threads.
+
+    A row is an entry's pointers, its size, its first block and its numbers, as `entry_of_block` in
+    threads.cu expects. A block takes `block_size` elements.
+    """
+    for first in range(0, len(entries), most):
+        some, blocks = entries[first : first + most], 0
+        fields: list[Any] = []
+        for arrays, size, numbers in some:
+            fields += [*arrays, size, blocks, *numbers]
+            blocks += -(-size // block_size)
+        row = f"{len(arrays)}P{2 + len(numbers)}i"
+        unused = struct.calcsize(row) * (most - len(some))
+        table = Table(f"{row * len(some)}{unused}x", fields)
+        yield table, slice(first, first + len(some)), blocks * BLOCK
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,16 +102,31 @@ def window(axes: Axes, channels: int) -> Array | None:
 
 
 @functools.cache
-def source(real: str) -> str:
-    """All the kernels, for "float" or "double"."""
-    folder = resources.files(__package__)
-    texts = (folder.joinpath(f"{name}.cu").read_text("utf-8") for name in _FILES)
-    return "\n".join([f"typedef {real} real;", *texts])
+def sources(real: str) -> dict[str, str]:
+    """Each kernel's source, for "float" or "double".
+
+    Files compile apart, so that one which a compiler refuses leaves the others.
+    """
+    files = (each for each in resources.files(__package__).iterdir() if each.name.endswith(".cu"))
+    texts = {each.name: each.read_text("utf-8") for each in files}
+    shared = f"typedef {real} real;\n{texts['threads.cu']}\n"
+    names = re.compile(r"__global__ void (\w+)")
+    return {name: shared + text for text in texts.values() for name in names.findall(text)}
 
 
 @functools.cache  # A RawKernel keeps a binary for each GPU by itself.
-def _kernel(name: str, real: str, xp: Any) -> Any:
-    return xp.RawKernel(source(real), name)
+def _kernel(name: str, real: str, cupy: Any) -> Any:
+    return cupy.RawKernel(sources(real)[name], name)
+
+
+@functools.lru_cache(maxsize=64)
+def _opaque(size: int) -> Any:
+    return np.dtype([("bytes", np.uint8, (size,))])
+
+
+def _filled(table: Table) -> Array:
+    fields = [n if type(n) is int else 0 if n is None else n.data.ptr for n in table.fields]
+    return structure(table.layout, *fields)
 
 
 def _argument(value: Any) -> Any:

@@ -1,24 +1,36 @@
 // Cross-entropy over rows of logits.
 
-// A thread takes a row.
-extern "C" __global__ void label_losses(int samples, int classes, const real *logits,
-                                        const long long *labels, real *losses, real *log_odds) {
+// What the losses are divided by: their labels' total weight for a mean, or else 1.
+struct Mass { double value; };
+
+// A thread takes a row. `weights` has a factor for each class; it and `to_logits` may be null.
+extern "C" __global__ void cross_entropy(int samples, int classes, const real *logits,
+                                         const long long *labels, long long ignored,
+                                         const real *weights, double smoothing, Mass mass,
+                                         real *losses, real *to_logits) {
     int sample = thread_number();
     if (sample >= samples) return;
     const real *row = logits + sample * classes;
-    real largest = row[0], total = 0, *out = log_odds + sample * classes;
+    long long label = labels[sample];
+    bool counts = label != ignored;
+    real largest = row[0], total = 0;
     for (int i = 1; i < classes; i++) largest = row[i] > largest ? row[i] : largest;
     for (int i = 0; i < classes; i++) total += exp(row[i] - largest);
-    real log_total = log(total);
-    for (int i = 0; i < classes; i++) out[i] = row[i] - largest - log_total;
-    losses[sample] = -out[labels[sample]];
-}
-
-extern "C" __global__ void label_gradient(int size, int classes, const real *log_odds,
-                                          const long long *labels, const real *on_all,
-                                          const real *on_label, real *to_logits) {
-    int i = thread_number(), sample = i, column = take_digit(sample, classes);
-    if (i >= size) return;
-    real gradient = exp(log_odds[i]) * on_all[sample];
-    to_logits[i] = column == labels[sample] ? gradient - on_label[sample] : gradient;
+    real log_total = log(total), spread = smoothing / classes, own = 0, loss = 0, whole = 0;
+    if (counts) {
+        whole = own = (real)(1 - smoothing) * (weights ? weights[label] : 1);
+        loss = -own * (row[label] - largest - log_total);
+        for (int i = 0; spread && i < classes; i++) {
+            real target = weights ? spread * weights[i] : spread;
+            loss -= target * (row[i] - largest - log_total);
+            whole += target;
+        }
+    }
+    losses[sample] = loss / (real)mass.value;
+    real factor = mass.value ? 1 / mass.value : 0;
+    for (int i = 0; to_logits && i < classes; i++) {
+        real target = (weights ? spread * weights[i] : spread) + (i == label ? own : 0);
+        real odds = exp(row[i] - largest - log_total);
+        to_logits[sample * classes + i] = counts ? (odds * whole - target) * factor : 0;
+    }
 }

@@ -1,35 +1,39 @@
-"""Cross-entropy, in one launch for each pass."""
+"""Cross-entropy and its gradient, in one launch and a sum."""
 
 from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import Array, replaceable, to_device
 
 from .. import softmax
 from ..buffers import empty
 from ..layout import contiguous
-from .launching import launch, replaces
+from .checking import replaces
+from .launching import by_value, launch
 
 # One thread reads a sample's logits. For more, CuPy's reductions are worth their launches.
 _MOST_CLASSES = 256
 
 
-@replaces(softmax.label_losses)
-def _label_losses(logits: Array, labels: Array) -> Any:
-    if logits.shape[1] > _MOST_CLASSES or labels.dtype != np.int64:
+@replaces(softmax.cross_entropy)
+def _cross_entropy(logits: Array, labels: Array, by: softmax.Labelling, learns: bool) -> Any:
+    count, classes = logits.shape
+    if classes > _MOST_CLASSES or labels.dtype != np.int64:
         return NotImplemented
-    results = empty(labels.shape, logits), empty(logits.shape, logits)
-    inputs = map(contiguous, (logits, labels))
-    launch("label_losses", len(logits), logits, *logits.shape, *inputs, *results)
-    return results
+    mass = by_value(_checked_mass(labels, classes, by))
+    weights = None if by.weight is None else to_device(by.weight.astype(logits.dtype), "cuda")
+    inputs = contiguous(logits), contiguous(to_device(labels, "cuda")), np.int64(by.ignore_index)
+    losses, slopes = empty((count,), logits), empty(logits.shape, logits) if learns else None
+    options = weights, by.smoothing, mass
+    launch("cross_entropy", count, logits, count, classes, *inputs, *options, losses, slopes)
+    return losses if by.reduction == "none" else losses.sum(), slopes
 
 
-@replaces(softmax.label_gradient)
-def _label_gradient(log_odds: Array, labels: Array, on_all: Array, on_label: Array) -> Array:
-    if labels.dtype != np.int64 or not log_odds.dtype == on_all.dtype == on_label.dtype:
-        return NotImplemented
-    out = empty(log_odds.shape, log_odds)
-    inputs = map(contiguous, (log_odds, labels, on_all, on_label))
-    launch("label_gradient", out.size, out, out.size, out.shape[1], *inputs, out)
-    return out
+@replaceable  # So that a replay calls it on the host, with each step's labels.
+def _checked_mass(labels: Array, classes: int, by: softmax.Labelling) -> Array:
+    """The `Mass` of losses.cu. The kernel indexes by the labels, so they must be in range."""
+    softmax.check_labels(labels, classes, by.ignore_index)
+    counted = labels[labels != by.ignore_index]
+    mass = len(counted) if by.weight is None else by.weight[counted].sum()
+    return np.array([mass if by.reduction == "mean" else 1], np.float64)

@@ -9,7 +9,8 @@ from .. import pooling
 from ..buffers import empty
 from ..layout import channels_first, channels_last
 from ..window import Axes, counts, sizes
-from .launching import MOST_ELEMENTS, launch, replaces, window
+from .checking import replaces
+from .launching import MOST_ELEMENTS, launch, window
 
 # A thread reads a whole window. For longer ones, `sliding` takes more launches but far less work.
 _MOST_TAPS = 64

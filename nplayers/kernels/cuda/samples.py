@@ -6,7 +6,8 @@ from nplayers.autograd.backend import Array, array_module
 
 from .. import samples
 from ..layout import Rows
-from .launching import launch, replaces
+from .checking import replaces
+from .launching import launch
 
 # Threads that share a sample. With more, the one that adds up their parts takes longer.
 _MOST_LANES = 512

@@ -9,3 +9,15 @@ __device__ int take_digit(int &index, int base) {
     index = rest;
     return digit;
 }
+
+// One launch may serve many arrays, each of which takes the blocks from its `first_block` on.
+// This is the place of this block's array among the first `count`.
+template <class Table> __device__ int entry_of_block(const Table &table, int count) {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+        int middle = (low + high) / 2;
+        if (table.each[middle].first_block <= (int)blockIdx.x) low = middle;
+        else high = middle;
+    }
+    return low;
+}

@@ -1,49 +1,106 @@
-// The optimizers' updates.
+// The optimizers' updates, and gradient clipping. A kernel's arguments may take 4 kB.
 
-// One launch updates many parameters. Each takes the blocks from its `first_block` on.
+// The `numbers` of updates.py, and then 1 - a and 1 - b, which the host works out in float64.
+struct Numbers { real rate, a, b, c, decay, kept, rest_of_a, rest_of_b; };
+// A buffer that the optimizer does not keep is null. `updated` may be `weight`.
 struct Parameter {
     const real *weight, *grad;
-    real *state, *second_state, *updated;
+    real *first, *second, *third, *updated;
     int size, first_block;
 };
-// A kernel's arguments may take 4 kB.
-struct Parameters { Parameter each[80]; };
+struct Parameters { Parameter each[32]; };
+struct AllNumbers { Numbers each[32]; };
 
-// Call update(parameter, i) for this thread's element, if it has one.
-template <class Update>
-__device__ void for_element(const Parameters &all, int count, Update update) {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-        int middle = (low + high) / 2;
-        if (all.each[middle].first_block <= (int)blockIdx.x) low = middle;
-        else high = middle;
-    }
-    Parameter p = all.each[low];
+// Move this thread's weight by step(parameter, numbers, index, gradient), if it has one.
+template <class Step>
+__device__ void update(const Parameters &all, const AllNumbers &numbers, int count, Step step) {
+    int place = entry_of_block(all, count);
+    Parameter p = all.each[place];
+    Numbers n = numbers.each[place];
     int i = (blockIdx.x - p.first_block) * blockDim.x + threadIdx.x;
-    if (i < p.size) update(p, i);
+    if (i >= p.size) return;
+    real weight = p.weight[i], g = n.decay ? p.grad[i] + weight * n.decay : p.grad[i];
+    p.updated[i] = weight * n.kept - step(p, n, i, g) * n.rate;
 }
 
-extern "C" __global__ void sgd(Parameters all, int count, real momentum, real fraction, real from_grad,
-                               real from_velocity) {
-    for_element(all, count, [&](const Parameter &p, int i) {
-        real g = p.grad[i], velocity = p.state[i] = p.state[i] * momentum + g * fraction;
-        p.updated[i] = p.weight[i] - (g * from_grad + velocity * from_velocity);
+// a is the momentum, b the gradient's share in it, and c whether it is Nesterov's.
+extern "C" __global__ void sgd(Parameters all, AllNumbers numbers, int count) {
+    update(all, numbers, count, [](const Parameter &p, const Numbers &n, int i, real g) -> real {
+        if (!p.first) return g;
+        real velocity = p.first[i] = p.first[i] * n.a + g * n.b;
+        return n.c ? g + velocity * n.a : velocity;
     });
 }
 
-extern "C" __global__ void adam(Parameters all, int count, real beta1, real share1, real beta2,
-                                real share2, real rate, real eps) {
-    for_element(all, count, [&](const Parameter &p, int i) {
-        real g = p.grad[i], mean = p.state[i] = p.state[i] * beta1 + g * share1;
-        real square = p.second_state[i] = p.second_state[i] * beta2 + g * g * share2;
-        p.updated[i] = p.weight[i] - mean / ((real)sqrt(square) + eps) * rate;
+// a and b are the betas, and c is epsilon.
+extern "C" __global__ void adam(Parameters all, AllNumbers numbers, int count) {
+    update(all, numbers, count, [](const Parameter &p, const Numbers &n, int i, real g) -> real {
+        real mean = p.first[i] = p.first[i] * n.a + g * n.rest_of_a;
+        real square = p.second[i] = p.second[i] * n.b + g * g * n.rest_of_b;
+        if (p.third) square = p.third[i] = p.third[i] > square ? p.third[i] : square;
+        return mean / ((real)sqrt(square) + n.c);
     });
 }
 
-extern "C" __global__ void rmsprop(Parameters all, int count, real alpha, real fraction, real rate,
-                                   real eps) {
-    for_element(all, count, [&](const Parameter &p, int i) {
-        real g = p.grad[i], square = p.state[i] = p.state[i] * alpha + g * g * fraction;
-        p.updated[i] = p.weight[i] - g / ((real)sqrt(square) + eps) * rate;
+// a is alpha, b the momentum, and c epsilon.
+extern "C" __global__ void rmsprop(Parameters all, AllNumbers numbers, int count) {
+    update(all, numbers, count, [](const Parameter &p, const Numbers &n, int i, real g) -> real {
+        real square = p.first[i] = p.first[i] * n.a + g * g * n.rest_of_a;
+        if (p.second) {
+            real mean = p.second[i] = p.second[i] * n.a + g * n.rest_of_a;
+            square -= mean * mean;
+        }
+        real direction = g / ((real)sqrt(square) + n.c);
+        return p.third ? p.third[i] = p.third[i] * n.b + direction : direction;
+    });
+}
+
+// The numbers are those of `sgd`.
+extern "C" __global__ void muon_direction(int size, Numbers n, const real *grad, real *velocity,
+                                          real *direction) {
+    int i = thread_number();
+    if (i >= size) return;
+    real added = grad[i] * n.rest_of_a, moved = velocity[i] = velocity[i] * n.a + added;
+    direction[i] = n.c ? added + moved * n.a : moved;
+}
+
+// If the weight's `length` is given, the weight is first scaled to `norm`.
+extern "C" __global__ void muon_step(int size, Numbers n, const real *weight, const real *step,
+                                     real factor, real norm, const real *length, real *updated) {
+    int i = thread_number();
+    if (i >= size) return;
+    updated[i] = weight[i] * (length ? norm / *length : n.kept) - step[i] * (n.rate * factor);
+}
+
+struct Gradient {
+    const real *given;
+    real *clipped;
+    int size, first_block;
+};
+struct Gradients { Gradient each[160]; };
+
+// Call visit(gradient, index) for this thread's elements, of which it has up to `share`.
+template <class Visit>
+__device__ void for_share(const Gradients &all, int count, int share, Visit visit) {
+    Gradient g = all.each[entry_of_block(all, count)];
+    int i = (blockIdx.x - g.first_block) * blockDim.x * share + threadIdx.x;
+    for (; share-- && i < g.size; i += blockDim.x) visit(g, i);
+}
+
+// Each thread's part of the sum of squares.
+extern "C" __global__ void square_parts(Gradients all, int count, int share, double *parts) {
+    double sum = 0;
+    for_share(all, count, share, [&](const Gradient &g, int i) {
+        sum += (double)g.given[i] * g.given[i];
+    });
+    parts[thread_number()] = sum;
+}
+
+extern "C" __global__ void clip_gradients(Gradients all, int count, int share, const double *norm,
+                                          double most) {
+    double ratio = most / (*norm + 1e-6);
+    real factor = ratio > 1 ? 1 : ratio;
+    for_share(all, count, share, [&](const Gradient &g, int i) {
+        g.clipped[i] = g.given[i] * factor;
     });
 }

@@ -38,8 +38,10 @@ class MemoryPool:
     def free_all_blocks(self):
         pass
 
-    def free_bytes(self):
+    def total_bytes(self):
         return 0
+
+    used_bytes = total_bytes
 
 
 class Stream:
