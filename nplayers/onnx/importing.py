@@ -197,13 +197,18 @@ def from_onnx(
     limits = limits or Limits()
     with prefixed(f"cannot import {path}"):
         source = Source(path, limits)
+        if output is None and (shared := _shared_nodes(source.graph)):
+            # Before asking for a choice among the outputs, tell what no choice would avoid.
+            _only_input(source, shared)
+            _check_operators(source, shared)
         chosen = choose_output(source, output, Budget(limits))
         name, softmax = chosen.name, final_softmax(source.graph, chosen.name)
         if logits and softmax is not None:
             name, softmax = softmax.input[0], None
         nodes = needed_nodes(source.graph, [name])
+        described = _only_input(source, nodes)
         _check_operators(source, nodes)
-        described, entry = _find_input(source, nodes, input_shape)
+        entry = _entry_of(source, described, nodes, input_shape)
         probabilities = softmax is not None and softmax.op_type == "Softmax"
         dtype, batch = _working_type(source, described, nodes), entry.batch
 
@@ -267,26 +272,46 @@ def _check_operators(source: Source, nodes: Sequence[Any]) -> None:
         raise ValueError(f"it has operators that are not supported: {', '.join(faults)}")
 
 
-def _find_input(
-    source: Source, nodes: Sequence[Any], given: Sequence[int] | None
-) -> tuple[Any, Entry]:
-    """The one input, as the file describes it and as a model takes it."""
-    inputs = source.inputs
-    users = {each.name: [n.op_type for n in nodes if each.name in reads(n)] for each in inputs}
-    inputs = [each for each in inputs if users[each.name]] or inputs
-    shown = [f"{each.name!r} (read by {', '.join(sorted({*users[each.name]}))})" for each in inputs]
+def _shared_nodes(graph: Any) -> list[Any]:
+    """The nodes that every output needs, if there are several outputs."""
+    if len(graph.output) == 1:
+        return []
+    first, *others = (needed_nodes(graph, [each.name]) for each in graph.output)
+    made = [{tuple(node.output) for node in nodes} for nodes in others]
+    return [node for node in first if all(tuple(node.output) in each for each in made)]
+
+
+def _only_input(source: Source, nodes: Sequence[Any]) -> Any:
+    """The one input, as the file describes it."""
+    read = {name for node in nodes for name in reads(node)}
+    inputs = [each for each in source.inputs if each.name in read] or source.inputs
     if len(inputs) != 1:
-        listed = ", ".join(shown) or ", ".join(sorted({node.op_type for node in nodes}))
+        listed = [_read_by(each.name, nodes) for each in inputs]
+        listed = listed or sorted({node.op_type for node in nodes})
+        is_frame = source.producer == "skl2onnx"
         raise ValueError(
-            f"a model has one input and one output, and it has {len(inputs)} inputs: {listed}"
+            f"a model has one input and one output, and it has {len(inputs)} inputs: "
+            + ", ".join(listed)
+            + "; give skl2onnx an array, since it makes an input of each column" * is_frame
         )
-    (entry,) = inputs
-    with prefixed(f"its input {shown[0]}"):
+    return inputs[0]
+
+
+def _read_by(name: str, nodes: Sequence[Any]) -> str:
+    users = {node.op_type for node in nodes if name in reads(node)}
+    return f"{name!r} (read by {', '.join(sorted(users))})"
+
+
+def _entry_of(
+    source: Source, entry: Any, nodes: Sequence[Any], given: Sequence[int] | None
+) -> Entry:
+    """The input as a model takes it."""
+    with prefixed(f"its input {_read_by(entry.name, nodes)}"):
         kind = source.onnx.TensorProto.DataType.Name(entry.type.tensor_type.elem_type).lower()
         cast_at_once = kind == "uint8" and _only_moved_until_cast(nodes, entry.name)
         if kind not in ("float", "float16", "double", "int32", "int64") and not cast_at_once:
             raise ValueError(f"its type is {kind}, and a model takes floats, int32 or int64")
-        return entry, input_entry(entry, given)
+        return input_entry(entry, given)
 
 
 def _only_moved_until_cast(nodes: Sequence[Any], name: str) -> bool:

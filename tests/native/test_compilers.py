@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from nplayers.native import BuildError, building, compilers
+from nplayers.web import wasm
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="its compilers are shell scripts")
 
@@ -39,6 +41,19 @@ def test_the_order_is_cc_then_the_system_then_the_extra(zig, tmp_path, monkeypat
     monkeypatch.setenv("CC", "absent")
     with pytest.raises(BuildError, match="CC names 'absent'"):
         compilers.compiler()
+
+
+def test_webassembly_takes_the_first_compiler_that_has_that_target(zig, tmp_path, monkeypatch):
+    builds = r"printf '\0asm' > model.wasm"
+    monkeypatch.setenv("CC", own := program(tmp_path / "gcc"))
+    clang = program(tmp_path / "no programs" / "clang")
+    assert wasm.compiler() == [zig, "cc"]
+    program(Path(clang), builds)
+    assert wasm.compiler() == [clang]
+    program(Path(own), "echo native > model.wasm")
+    assert wasm.compiler() == [clang]
+    program(Path(own), builds)
+    assert wasm.compiler() == [own]
 
 
 @pytest.mark.parametrize("platform", ["linux", "win32"])

@@ -1,5 +1,6 @@
 """scikit-learn's networks, as skl2onnx writes them."""
 
+import re
 import warnings
 
 import numpy as np
@@ -74,6 +75,25 @@ def test_what_prepares_the_rows(front, tmp_path):
     maps = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": x})[1]
     assert_close(program(x), np.array([[*each.values()] for each in maps]), 1e-4)
     assert len(program.predict(x)) == len(x)
+
+
+@pytest.mark.parametrize("front", ["standard", "picked"])
+def test_a_table_of_whole_numbers(front, tmp_path):
+    x, picked = np.int64(X * 10), [("a", scalers.StandardScaler(), [2, 0, 1])]
+    first = compose.ColumnTransformer(picked) if front == "picked" else scalers.StandardScaler()
+    trained, program = converted([first, networks.MLPClassifier(**OPTIONS)], CLASS, tmp_path, x)
+    assert_close(program(x), trained.predict_proba(x), 1e-4)
+
+
+def test_a_file_that_cannot_come_in_says_what_stops_it(tmp_path, capsys):
+    linear, pandas = (pytest.importorskip(name) for name in ("sklearn.linear_model", "pandas"))
+    with pytest.raises(AssertionError):
+        converted([linear.LogisticRegression()], CLASS, tmp_path)
+    assert "not supported: ai.onnx.ml.LinearClassifier" in capsys.readouterr().err
+    steps = scalers.StandardScaler(), networks.MLPClassifier(**OPTIONS)
+    with pytest.raises(AssertionError):
+        converted(steps, CLASS, tmp_path, pandas.DataFrame(X, columns=list("abcd")))
+    assert re.search(r"one output, and it has 4 inputs.*an array", capsys.readouterr().err)
 
 
 def test_several_labels_for_each_sample(tmp_path):

@@ -20,13 +20,14 @@ _KEEP_INTEGERS = frozenset(
     """
     Identity Reshape Flatten Squeeze Unsqueeze Transpose DepthToSpace SpaceToDepth Concat Slice
     Split Gather GatherND Expand Tile Pad MaxPool Clip Relu Max Min ReduceMax ReduceMin
+    ArrayFeatureExtractor
     """.split()  # noqa: SIM905
 )
 _EXACT = {np.int32: ("Add", "Sub"), np.int64: ("Add", "Sub", "Mul", "Neg", "Abs", "ReduceSum")}
 _TRUTHS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "And", "Or")
 TRUNCATED = "truncated"
 """The type of floats that a file casts to integers. Only an embedding can take them as they are."""
-_READ_INTEGERS = ("Cast", "CastLike", "Shape", "Size", "DequantizeLinear")
+_READ_INTEGERS = ("Cast", "CastLike", "Shape", "Size", "DequantizeLinear", "Scaler", "Normalizer")
 
 _UINT8, _INT8 = 2, 3
 _TO_BYTES = rt.Quantize(1.0), rt.Dequantize(1.0)
