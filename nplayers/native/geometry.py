@@ -22,6 +22,9 @@ _DEPTHWISE_FLOATS = 1 << 14
 _BLOCK_FLOATS, _CACHED_WEIGHTS = 1 << 16, 3 << 15
 # Rows that tiles of either height, in product.h, divide.
 _WHOLE_TILES = 24
+# Tiles of five must cut the multiplications to this fraction, to repay their rounding errors, which
+# are twice as large, and their longer transforms.
+_FIVES_GAIN = 0.875
 # Widening must cut the arithmetic to this fraction, to repay rearranging the weights.
 _WIDENING_GAIN = 0.75
 # Work is cut into at least this many tasks where it can be, whatever the number of threads.
@@ -112,7 +115,8 @@ class Geometry(NamedTuple):
     @property
     def training_side(self) -> int:
         """The side of the tiles that take the fewest multiplications, as 3 does for 6×6 images."""
-        return min((4, 3), key=lambda side: self.tiles(side) * (side + 2) ** 2)
+        costs = {side: self.tiles(side) * (side + 2) ** 2 for side in (4, 3, 5)}
+        return min(costs, key=lambda side: costs[side] / (_FIVES_GAIN if side == 5 else 1))
 
 
 def choose_kernel(

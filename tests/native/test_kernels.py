@@ -123,11 +123,15 @@ def test_transposes_that_add_windows(both, seed):
 @pytest.mark.parametrize(
     ("batch", "inputs", "outputs", "groups", "taps", "size"),
     [
-        (40, 16, 20, 1, 3, (17, 30)),  # Winograd, in shards.
+        (40, 16, 20, 1, 3, (16, 31)),  # Winograd, in shards.
         (12, 128, 130, 1, 3, (9, 8)),  # Winograd, by planes.
         (70, 16, 20, 1, 3, (6, 9)),  # Both again, in tiles of three.
         (12, 128, 130, 1, 3, (3, 5)),
+        (40, 16, 20, 1, 3, (10, 14)),  # And in tiles of five.
+        (12, 128, 130, 1, 3, (4, 5)),
+        (30, 128, 130, 1, 3, (7, 7)),  # Tiles that some planes leave out.
         (1, 16, 16, 1, 3, (5, 700)),  # Blocks shorter than a row.
+        (2, 16, 16, 1, 3, (7, 703)),
         (33, 3, 6, 1, 5, (30, 31)),
         (5, 3, 6, 1, 5, (9, 12)),  # Widened, where vectors have 16 lanes.
         (5, 2, 1, 1, 3, (9, 24)),  # Widened both ways.
@@ -143,9 +147,10 @@ def test_convolutions_of_many_tasks(both, rng, batch, inputs, outputs, groups, t
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs"), [(36, 36), (20, 17), (19, 20), (52, 35), (24, 40), (132, 20), (128, 68)]
+    ("inputs", "outputs"),
+    [(36, 36), (27, 27), (20, 17), (19, 20), (52, 35), (24, 40), (132, 20), (128, 68)],
 )
-@pytest.mark.parametrize(("batch", "size"), [(1, (3, 3)), (3, (7, 9)), (9, (15, 15))])
+@pytest.mark.parametrize(("batch", "size"), [(1, (3, 3)), (3, (7, 9)), (7, (7, 7)), (9, (15, 15))])
 def test_winograd_with_a_few_channels_past_a_vector(both, rng, inputs, outputs, batch, size):
     axes = Window((3, 3), (1, 1), (1, 1), (1, 1)).axes(size)
     check_convolution(both, rng, batch, inputs, outputs, 1, axes, size)
