@@ -238,6 +238,14 @@ def test_batch_norm_with_each_activation(both, seed):
     assert {"moments", "scale_shift", "gradient_sums", "input_gradient"} <= set(both.calls)
 
 
+def test_outputs_that_are_written_past_the_caches(c_engine, rng):
+    x, g = rng.standard_normal((2, 2**22 // 3 + 3, 3), np.float32)  # The last row is ragged.
+    slope = np.float32([0.5, -2, 0.25])
+    np.testing.assert_array_equal(channels.prelu(x, slope), np.where(x > 0, x, slope * x))
+    found, _ = channels.prelu_gradients(x, g, slope)
+    np.testing.assert_array_equal(found, np.where(x > 0, g, slope * g))
+
+
 def test_a_large_mean_costs_the_variance_no_digits(c_engine, rng):
     x = rng.normal(1e5, 1, (64, 3, 2000)).astype(np.float32)
     _, variance = batch_norm.statistics(x, 64 * 2000, list)

@@ -22,12 +22,16 @@ typedef struct {
     const float *mean, *from_x, *constant;
     const float *x, *g, *addend;
     float *out;
+    int streams;              /* Whether `out` is written past the caches. */
     double *partial;          /* (tasks, TOTALS, channels) */
 } channelwise;
 
 #define TOTALS 3
 /* How many floats ahead a sum asks for its inputs. */
 #define AHEAD 1024
+/* An output of this many floats would leave the caches before it is read. Writing past them spares
+ * the read of each line that an ordinary store starts with, which is a third of the time. */
+#define STREAMED_FLOATS (1 << 22)
 
 static channelwise plan_rows(resources *call, const layout *shape, const float *x)
 {
@@ -141,6 +145,12 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     }
 }
 
+static void set_output(channelwise *c, float *out)
+{
+    const int whole_lines = c->width % PANEL == 0 && (uintptr_t)out % (PANEL * sizeof *out) == 0;
+    c->out = out, c->streams = CAN_STREAM && whole_lines && c->shape.size >= STREAMED_FLOATS;
+}
+
 /* Call `work(..., kind)` with the activation as a constant. */
 #define BY_ACTIVATION(c, task, work, ...)                                    \
     switch ((c)->by.kind) {                                                  \
@@ -149,12 +159,12 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \
     }
 
-INLINE void apply_affine(const channelwise *c, isize start, isize count, const int adds,
-                         const int kind)
+INLINE void apply_affine(const channelwise *c, isize start, isize count, float *row,
+                         const int adds, const int kind)
 {
     const affine by = c->by;
     const float *x = c->x + start, *addend = c->addend;
-    float *out = c->out;
+    float *out = c->streams ? row : c->out + start;
     INDEPENDENT for (isize j = 0; j < count; j++) {
         float y = by.scale[j] * x[j] + by.shift[j];
         if (adds) y += addend[start + j];
@@ -163,15 +173,17 @@ INLINE void apply_affine(const channelwise *c, isize start, isize count, const i
             float leaked = y * by.slope[j];
             y = y > 0 ? y : leaked;
         }
-        out[start + j] = y;
+        out[j] = y;
     }
+    if (c->streams) stream_floats(c->out + start, row, count);
 }
 
-static void affine_task(const void *job, isize task, float *scratch UNUSED)
+static void affine_task(const void *job, isize task, float *row)
 {
     const channelwise *c = job;
-    if (c->addend) BY_ACTIVATION(c, task, apply_affine, 1)
-    else BY_ACTIVATION(c, task, apply_affine, 0)
+    if (c->addend) BY_ACTIVATION(c, task, apply_affine, row, 1)
+    else BY_ACTIVATION(c, task, apply_affine, row, 0)
+    if (c->streams) end_streaming();
 }
 
 /* The `addend`, which may be NULL, comes before the activation. */
@@ -180,8 +192,9 @@ EXPORT void scale_shift(resources *call, const layout *shape, const float *x, co
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 3 * c.width);
-    if (!reserved(call, 0)) return;
-    c.addend = addend, c.out = out;
+    if (!reserved(call, c.width)) return;
+    c.addend = addend;
+    set_output(&c, out);
     spread_affine(&c, by, rows);
     share(call, affine_task, &c, c.tasks);
 }
@@ -234,26 +247,29 @@ EXPORT void gradient_sums(resources *call, const layout *shape, const float *x, 
     total_sums(&c, by->kind == LEAK ? 3 : 2, totals);
 }
 
-INLINE void combine(const channelwise *c, isize start, isize count, float *out, const int kind)
+INLINE void combine(const channelwise *c, isize start, isize count, float *row, const int kind)
 {
     const affine by = c->by;
     const float *x = c->x + start, *g = c->g + start, *from_x = c->from_x, *constant = c->constant;
+    float *out = c->streams ? row : c->out + start;
     if (kind == LEAK && !from_x) {
         INDEPENDENT for (isize j = 0; j < count; j++)
-            out[start + j] = before_activation(&by, j, x[j], g[j], kind);
-        return;
+            out[j] = before_activation(&by, j, x[j], g[j], kind);
+    } else {
+        INDEPENDENT for (isize j = 0; j < count; j++) {
+            float y = by.scale[j] * x[j] + by.shift[j];
+            out[j] = by.scale[j] * before_activation(&by, j, y, g[j], kind)
+                     + (from_x[j] * x[j] + constant[j]);
+        }
     }
-    INDEPENDENT for (isize j = 0; j < count; j++) {
-        float y = by.scale[j] * x[j] + by.shift[j];
-        out[start + j] = by.scale[j] * before_activation(&by, j, y, g[j], kind)
-                         + (from_x[j] * x[j] + constant[j]);
-    }
+    if (c->streams) stream_floats(c->out + start, row, count);
 }
 
-static void input_gradient_task(const void *job, isize task, float *scratch UNUSED)
+static void input_gradient_task(const void *job, isize task, float *row)
 {
     const channelwise *c = job;
-    BY_ACTIVATION(c, task, combine, c->out)
+    BY_ACTIVATION(c, task, combine, row)
+    if (c->streams) end_streaming();
 }
 
 /* The gradient for x: scale * h + from_x * x + constant; or without those two, the gradient of
@@ -264,9 +280,10 @@ EXPORT void input_gradient(resources *call, const layout *shape, const float *x,
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 5 * c.width);
-    if (!reserved(call, 0)) return;
+    if (!reserved(call, c.width)) return;
     spread_affine(&c, by, rows);
-    c.g = g, c.out = out;
+    c.g = g;
+    set_output(&c, out);
     c.from_x = spread(&c, from_x, rows + 3 * c.width);
     c.constant = spread(&c, constant, rows + 4 * c.width);
     share(call, input_gradient_task, &c, c.tasks);

@@ -175,3 +175,29 @@ INLINE void prefetch(const float *from, isize count)
 {
     for (isize i = 0; i < count; i += PANEL) __builtin_prefetch(from + i);
 }
+
+#ifdef __AVX__
+#define CAN_STREAM 1
+#else
+#define CAN_STREAM 0
+#endif
+
+/* A copy that passes the caches by, to the start of a line. */
+INLINE void stream_floats(float *to, const float *from, isize count)
+{
+    isize i = 0;
+#if CAN_STREAM
+    typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+    for (; i + 8 <= count; i += 8)
+        __asm__("vmovntps %1, %0" : "=m"(*(eight *)(to + i)) : "x"(*(const eight *)(from + i)));
+#endif
+    if (i < count) copy_floats(to + i, from + i, count - i);
+}
+
+/* Such stores are not ordered with others, so a task must end with this. */
+INLINE void end_streaming(void)
+{
+#if CAN_STREAM
+    __asm__ volatile("sfence" ::: "memory");
+#endif
+}
