@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from .published.mnist import FASHION_MNIST, MNIST, name_of_set, read_fashion_mni
 from .published.shapes import read_shapes
 from .published.tiny_imagenet import TINY_IMAGENET, read_tiny_imagenet
 from .recordings.audio import audio_splits
-from .recordings.files import SOUNDS
+from .recordings.files import SOUNDS, UNREAD
 from .recordings.sensors import are_recordings, sensor_splits
 from .splits import BY_POSITION
 from .tables.reading import table_splits
@@ -58,7 +59,8 @@ OWN_DATA = ("folder", "npz", "table", "audio")
 
 _PUBLISHED = (CIFAR10, CIFAR100, MNIST, FASHION_MNIST, TINY_IMAGENET)
 _ARRAYS = (".npz", ".npy")
-_UNREAD = (".mat", ".json", ".cbor", ".h5", ".hdf5", ".parquet", ".edf", ".tdms", ".bin", ".dat")
+# Images may each have a table or a sound beside them. With more of those, the images are plots.
+_MAX_FILES_PER_IMAGE = 2
 
 
 def load(
@@ -229,7 +231,7 @@ def _published_under(root: Path, usual: str | None) -> set[str]:
 def _own_data(given: Path, folder: Path) -> str:
     """Images are the data where they have labels. Others may be plots beside what is."""
     has_images = any(image_files(folder))
-    if has_images and _has_labels(Folder(folder.resolve(), IMAGES)):
+    if has_images and not _are_plots(folder) and _has_labels(Folder(folder.resolve(), IMAGES)):
         return "folder"
     if any(find_files(folder, _ARRAYS, recursive=False)):
         return "npz"
@@ -238,7 +240,7 @@ def _own_data(given: Path, folder: Path) -> str:
     tables = [Path(path) for path in find_files(folder, TABLE_SUFFIXES)]
     if any(table.suffix.lower() != ".txt" or not has_images for table in tables):
         return "table"
-    if not has_images and (other := next(find_files(folder, _UNREAD), None)):
+    if not has_images and (other := next(find_files(folder, UNREAD), None)):
         raise ValueError(
             f"{given} holds files such as {other}, whose format is not read: save them as CSV or "
             "WAV files, or as arrays in an .npz file"
@@ -246,6 +248,12 @@ def _own_data(given: Path, folder: Path) -> str:
     if has_images or subfolders(folder):
         return "folder"  # whose reader says what is missing
     raise ValueError(f"{given} holds no images, tables or arrays, and no sound")
+
+
+def _are_plots(folder: Path) -> bool:
+    recordings = sum(1 for _ in find_files(folder, (".csv", ".wav")))
+    enough = -(-recordings // _MAX_FILES_PER_IMAGE)
+    return len(list(islice(image_files(folder), enough))) < enough
 
 
 def _has_labels(folder: Folder) -> bool:

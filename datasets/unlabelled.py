@@ -15,9 +15,10 @@ from .images.preprocessing import is_picture, on_scale_of, preprocessing_for
 from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, existing, find_files, read_npy, warn_of_skipped
 from .recordings.audio import Audio, audio_of
 from .recordings.files import SOUNDS, log_files
-from .recordings.logs import Log, Time
-from .recordings.new_tables import of_log, table_samples
+from .recordings.logs import Log, Time, table_log
+from .recordings.new_tables import Found, of_log, table_samples
 from .recordings.wav import Sound, UnreadableSound, Wav, array_blocks
+from .tables.frames import frame_table
 from .tables.rows import Dialect
 from .tables.schema import Schema
 
@@ -117,8 +118,20 @@ def _tables(
     files: Iterable[str], model: Trained, batch_size: int, dialect: Dialect
 ) -> Iterator[Samples]:
     for path in files:
-        for found in table_samples(Path(path), model, dialect, batch_size):
-            yield Samples(found.inputs, [(path, row) for row in found.rows], found.times)
+        yield from _from(path, table_samples(Path(path), model, dialect, batch_size))
+
+
+def _from(source: str, found: Iterable[Found]) -> Iterator[Samples]:
+    return (Samples(x.inputs, [(source, row) for row in x.rows], x.times) for x in found)
+
+
+def frame_windows(frame: Any, model: Trained, batch_size: int) -> Iterator[Samples] | None:
+    """The samples in a frame as in a file of the same rows, if `model` takes sensor logs."""
+    shape, schema = tuple(model.input_shape), Schema.stored_in(model.preprocessing)
+    if schema.columns is None or len(shape) != 2:
+        return None
+    table = frame_table(frame)
+    return _from(table.source, of_log(table_log(table, schema), schema, shape, batch_size))
 
 
 def _sounds(
@@ -183,8 +196,7 @@ def recording_samples(
     if not steps.size or np.isinf(steps).any():
         raise ValueError(f"{source} is empty, or holds infinity")
     log = Log(Path(source), steps.T.astype(np.float32), None, None, {})
-    found = of_log(log, schema, shape, batch_size)
-    return (Samples(each.inputs, [(source, row) for row in each.rows]) for each in found)
+    return _from(source, of_log(log, schema, shape, batch_size))
 
 
 def _pictures(

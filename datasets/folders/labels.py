@@ -56,7 +56,8 @@ def find_tables(top: Path, media: Media) -> list[Path]:
     splits = list(split_folders(top).values())
     inner = subfolders(top)
     folders = [top, *(splits or (inner if len(inner) == 1 else []))]
-    folders += [f for f in inner if f.name.lower() in LABEL_WORDS and f not in folders]
+    about = {*LABEL_WORDS, "meta", "metadata"}
+    folders += [f for f in inner if f.name.lower() in about and f not in folders]
     tables = []
     for folder in folders:
         for path in map(Path, find_files(folder, TABLE_SUFFIXES, recursive=False)):

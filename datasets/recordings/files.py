@@ -34,6 +34,10 @@ SOUNDS = Media(
     "recording",
     _WRAPPERS,
 )
+UNREAD = (
+    ".mat", ".json", ".cbor", ".h5", ".hdf5", ".parquet", ".edf", ".tdms", ".bin", ".dat", ".xls",
+)  # fmt: skip
+"""Formats in which people keep recordings, and which are not read."""
 _SHEETS = (".csv", ".tsv", ".xlsx")
 # Files whose names are made of these words describe the recordings.
 _ABOUT = {
@@ -72,7 +76,7 @@ def log_folder(given: Path, encoding: str | None, has_target: bool) -> Folder | 
 def log_files(home: Path) -> Media:
     """The tables under `home` that are recordings, and not about them.
 
-    A few text files among many of another format are notes.
+    A few text files among many of another format are notes, unless they start as those do.
     """
     heads = {path: _head(path) for path in find_files(home, (*_SHEETS, ".txt"))}
     named = {path for path in heads if _ABOUT.issuperset(words(Path(path).stem) or ["-"])}
@@ -82,9 +86,29 @@ def log_files(home: Path) -> Media:
     splits = Counter(Path(path).name for path in named if Path(path).stem.lower() in SPLIT_NAMES)
     others = {path for path in named if forms[path] not in usual and splits[Path(path).name] < 2}
     others |= {path for path, head in heads.items() if len(set(_FILE_NAME.findall(head))) > 2}
-    texts = sum(path.lower().endswith(".txt") for path in heads if path not in others)
-    suffixes = (*_SHEETS, ".txt") if 3 * texts >= len(heads) - len(others) else _SHEETS
-    return Media(suffixes, "recording", _WRAPPERS, frozenset(others))
+    texts = {path for path in heads.keys() - others if path.lower().endswith(".txt")}
+    if 3 * len(texts) < len(heads) - len(others):
+        of_sheets = {forms[path] for path in heads.keys() - others - texts}
+        others |= {path for path in texts if forms[path] not in of_sheets}
+    return Media((*_SHEETS, ".txt"), "recording", _WRAPPERS, frozenset(others))
+
+
+def refuse_unread(found: Labelled) -> None:
+    """Stop at a recording in another format, which would be lost, unless a copy of it is read.
+
+    A JSON or HDF5 file with no number in its name holds settings or a model.
+    """
+    twins = {each for path in map(Path, found.paths) for each in (path, path.with_suffix(""))}
+    has_own = any(path.parent == found.top for path in twins)
+    for path in map(Path, find_files(found.top, UNREAD)):
+        is_about = path.suffix.lower() in (".json", ".h5") and not re.search(r"\d", path.stem)
+        is_twin = not twins.isdisjoint([path, path.with_suffix("")])
+        is_beside = path.parent == found.top and not has_own
+        if not (is_about or is_beside or is_twin):
+            raise ValueError(
+                f"{path} is among the recordings, and its format is not read: save it as CSV, or "
+                "move it out of the folder"
+            )
 
 
 def _head(path: str) -> bytes:
@@ -105,10 +129,15 @@ def unlabelled(folder: Folder, split_by: str | None) -> Labelled:
         splits = list(map(str, named))
     found = in_one_class(folder.top, paths, splits)
     people = [_PERSON.search(name_in(folder.top, path)) for path in paths]
-    groups = [each[2] or each[3] for each in people if each]
-    if len(groups) < len(paths) or len(set(groups)) < _MIN_PEOPLE or people[0] is None:
+    known = [each for each in people if each]
+    if 2 * len(known) <= len(paths) or len({each[2] or each[3] for each in known}) < _MIN_PEOPLE:
         return found
-    word = (people[0][1] or "speaker").lower()
+    # A file that names nobody, such as one of background noise, is a group of its own.
+    groups = [
+        each[2] or each[3] if each else name_in(folder.top, path)
+        for each, path in zip(people, paths, strict=True)
+    ]
+    word = (known[0][1] or "speaker").lower()
     word = word if word in PEOPLE else "subject"
     if split_by not in (None, word):
         return found
@@ -129,10 +158,13 @@ def labelled_by_layout(
     top, paths, splits, _, division, notes = found = unlabelled(folder, split_by)
     homes = {home: name for each in folder.layout.values() for name, home in each.items()}
     owners = [next((p for p in Path(path).parents if p in homes), None) for path in paths]
+    stems = [Path(path).stem for path in paths]
+    # A detector's files may be named for days or machines. If only some say normal, they are not.
+    needs_id = is_optional and len({NORMAL in words(stem) for stem in stems}) == 1
     if folder.has_classes:
-        names = _labels_below_people(paths, owners, is_optional)
+        names = _labels_below_people(paths, owners, needs_id)
     else:
-        names = _labels_in_names([Path(path).stem for path in paths], is_optional)
+        names = _labels_in_names(stems, needs_id)
     are_classes = folder.has_classes or not any(map(folder.media.is_wrapper, homes.values()))
     if homes and (labels or (are_classes and len(set(names or ())) < 2)):
         folder.check_classes(labels)

@@ -16,7 +16,7 @@ from ..paths import words
 from ..tables.cells import MISSING, Column, are_dates, holds_numbers, is_numeral
 from ..tables.columns import Choices, choose_roles, names_id, names_subject
 from ..tables.schema import Schema, find_inputs
-from ..tables.sheet import Sheet
+from ..tables.sheet import Sheet, Table
 from ..tables.signals import filled
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
@@ -27,7 +27,10 @@ MAX_RATE_RATIO = 1.5
 """Sensors of one nominal rate differ by less than this factor."""
 
 # A clock's name has one of the first words, or starts with one of the others, which are also units.
-_CLOCK_WORDS = {"time", "timestamp", "timestamps", "datetime", "date", "epoch", "elapsed", "zeit"}
+_CLOCK_WORDS = {
+    *("time", "timestamp", "timestamps", "datetime", "date", "epoch", "elapsed", "clock", "uptime"),
+    *("unixtime", "utc", "zeit", "zeitstempel", "tiempo", "tempo", "temps"),
+}
 _CLOCK_UNITS = {
     *("t", "ts", "seconds", "secs", "sec", "millis", "milliseconds", "ms", "micros"),
     *("microseconds", "ticks"),
@@ -192,13 +195,9 @@ def read_log(
     if not is_new:  # Whole readings leave the decimal mark to the clock.
         with contextlib.suppress(ValueError):
             sheet.settle_decimal(rest)
-    may_be_clock = rest if len(rest) + len(wanted) > 1 else []
-    clocks = {c: times for c in may_be_clock if (times := _times(sheet, c)) is not None}
-    asked = [c for name in [choices.split_column, *schema.sources] for c in _named(sheet, name)]
-    sources = [c for c in rest if c not in clocks and (c in asked or _is_source(sheet, c))]
-    # The finest clock orders the rows: a time of day, and not the date beside it.
-    clock = max(clocks, key=lambda c: len(np.unique(clocks[c])), default=None)
-    notes = []
+    is_alone = len(rest) + len(wanted) == 1
+    keys = _Keys.among(sheet, rest, [choices.split_column, *schema.sources], is_alone)
+    (clocks, clock, sources), notes = keys, []
     if is_new:
         others = [c for c in (*taken, *clocks, *sources) if c not in wanted]
         roles = choose_roles(sheet, [], others, replace(choices, split_by="random"), True)
@@ -208,16 +207,53 @@ def read_log(
         schema.ranges, schema.decimal = None, sheet.numerals.decimal
         schema.sources = [sheet.names[c] for c in sources if not _is_source(sheet, c)]
         notes += [f"time, which orders the rows: {sheet.names[clock]}"] if clock is not None else []
+        notes += [f"left out: {sheet.names[c]} (also a time)" for c in clocks if c != clock]
     else:
         values = schema.read(sheet, channels, check).values
-    named = {sheet.names[c]: sheet.columns[c].categories() for c in sources}
-    columns = {name: np.array(names)[codes] for name, (names, codes) in named.items()}
+    log = keys.log(sheet, values)
     if clock is None:
-        return Log(sheet.path, values, None, None, columns, _takes(sheet, schema.window)), notes
-    if is_new and not sources:
+        log.takes = _takes(sheet, schema.window)
+    elif is_new and not sources:
         ignored = {*clocks, *sheet.find_all(choices.ignore)}
         _refuse_turns(sheet, clocks[clock], [c for c in rest if c not in ignored])
-    return Log(sheet.path, values, sheet.columns[clock], clocks[clock], columns), notes
+    return log, notes
+
+
+def table_log(table: Table, schema: Schema) -> Log:
+    """The log in a frame, for a model that knows its channels."""
+    channels = [table.find(name) for name in schema.columns or ()]
+    rest = [column for column in range(len(table.names)) if column not in channels]
+    return _Keys.among(table, rest, schema.sources).log(table, schema.read(table, channels).values)
+
+
+class _Keys(NamedTuple):
+    """The columns that tell when a row was logged, the one that orders them, and those of whose."""
+
+    clocks: dict[int, NDArray[np.float64]]
+    clock: int | None
+    sources: list[int]
+
+    @classmethod
+    def among(
+        cls, table: Table, columns: list[int], named: Sequence[str | None], is_alone: bool = False
+    ) -> "_Keys":
+        """Those `named` are sources in any case. A column that `is_alone` is no clock."""
+        found = {} if is_alone else {c: _times(table, c) for c in columns}
+        clocks = {c: times for c, times in found.items() if times is not None}
+        asked = [c for name in named for c in _named(table, name)]
+        sources = [c for c in columns if c not in clocks and (c in asked or _is_source(table, c))]
+        # The finest clock orders the rows: a time of day, and not the date beside it.
+        clock = max(clocks, key=lambda c: len(np.unique(clocks[c])), default=None)
+        return cls(clocks, clock, sources)
+
+    def log(self, table: Table, values: NDArray[np.float32]) -> Log:
+        """The log with these readings."""
+        named = {table.names[c]: table.columns[c].categories() for c in self.sources}
+        sources = {name: np.array(names)[codes] for name, (names, codes) in named.items()}
+        if self.clock is None:
+            return Log(Path(table.source), values, None, None, sources)
+        clock, times = table.columns[self.clock], self.clocks[self.clock]
+        return Log(Path(table.source), values, clock, times, sources)
 
 
 def _takes(sheet: Sheet, window: int | None) -> NDArray[np.intp] | None:
@@ -245,7 +281,7 @@ def _refuse_turns(sheet: Sheet, times: NDArray[np.float64], columns: Sequence[in
             )
 
 
-def _named(sheet: Sheet, name: str | None) -> Iterator[int]:
+def _named(sheet: Table, name: str | None) -> Iterator[int]:
     if name is not None:
         yield from sheet.matches(name) or sheet.matches(f"column {name}")
 
@@ -256,10 +292,11 @@ def names_clock(name: str) -> bool:
     return not (_CLOCK_WORDS.isdisjoint(found) and _CLOCK_UNITS.isdisjoint(found[:1]))
 
 
-def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
+def _times(sheet: Table, index: int) -> NDArray[np.float64] | None:
     """A column's values if it is a clock: dates, times of day, or numbers that its name calls so.
 
     Where the name is in doubt, as T may be a temperature, or there is none, they must run one way.
+    Under any other name they must tick: as a channel they would tell when a class was recorded.
     """
     column, name, first = sheet.columns[index], words(sheet.names[index]), sheet.first_cells(index)
     if not first:
@@ -270,7 +307,8 @@ def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
             return np.array([_seconds(cell) for cell in cells])[codes]
         days = column.days(only_order=True) if are_dates(first[:_MIN_ROWS]) else None
         return None if days is None else days * _DAY
-    if sheet.has_header and not names_clock(sheet.names[index]):
+    is_unlike = sheet.has_header and not names_clock(sheet.names[index])
+    if is_unlike and not _tick(first):
         return None
     values = column.values()
     values[np.isinf(values)] = np.nan
@@ -279,7 +317,7 @@ def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
     known = values[values == values]
     steps = np.diff(known)
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
-    if not sheet.has_header:
+    if is_unlike or not sheet.has_header:
         is_steady = rises >= max(_MIN_ROWS, _MIN_STEADINESS * len(steps))
         return values if is_steady and (not index or known[0] > 1e6) else None
     # A coarse clock stands still for some rows, and so does a slow temperature.
@@ -292,13 +330,22 @@ def _times(sheet: Sheet, index: int) -> NDArray[np.float64] | None:
     )
 
 
+def _tick(cells: list[str]) -> bool:
+    """Whether these are whole numbers that rise at about one pace, and do not just count rows."""
+    if len(cells) <= _MIN_ROWS or not all(map(str.isdecimal, cells)):
+        return False
+    steps = np.diff(np.array(cells, np.float64))
+    usual = np.median(steps)
+    return bool(usual > 1 and np.mean(np.abs(steps - usual) <= usual / 2) >= _MIN_STEADINESS)
+
+
 def _seconds(cell: str) -> float:
     if not (found := _TIME_OF_DAY.fullmatch(cell)):
         return np.nan
     return 3600 * int(found[1] or 0) + 60 * int(found[2]) + float(found[3].replace(",", "."))
 
 
-def _is_source(sheet: Sheet, index: int) -> bool:
+def _is_source(sheet: Table, index: int) -> bool:
     """Whether a column says whose the rows are. Ids that never repeat only number them."""
     name, cells = words(sheet.names[index]), sheet.first_cells(index)
     if not cells or any(

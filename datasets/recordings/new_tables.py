@@ -121,7 +121,7 @@ def of_log(log: Log, schema: Schema, shape: tuple[int, ...], size: int) -> Itera
         for start in own
     )
     if schema.shortest is not None and len(firsts) == 1:
-        return _batched(samples, [None], None, window, size)
+        return _batched(samples, [None], [None], window, size)
     return _batched(samples, firsts, log.time_of(firsts), window, size)
 
 

@@ -23,7 +23,7 @@ from ..tables.labels import TargetReader
 from ..tables.reading import FILES, lacks_targets, split_files, table_file
 from ..tables.rows import Dialect
 from ..tables.schema import Inputs, Schema
-from .files import PEOPLE, in_one_class, labelled_by_layout, log_folder, unlabelled
+from .files import PEOPLE, in_one_class, labelled_by_layout, log_folder, refuse_unread, unlabelled
 from .logs import LABEL_NAMES, MAX_RATE_RATIO, USUAL_WINDOW, Log, Stretch, read_log
 from .windows import (
     by_split,
@@ -41,6 +41,8 @@ from .windows import (
 _MAX_WHOLE_ROWS, _MIN_WHOLE_PER_CLASS = 2048, 3
 # One that is this many times longer than usual is cut into windows, and sets no length.
 _MAX_LENGTH_RATIO = 2
+# A file with fewer rows than this, and more columns, has its steps along the rows.
+_MIN_STEPS = 16
 # So many windows of the default length fit in a usual recording, so that its end can be held out.
 _MIN_WINDOWS = 8
 
@@ -136,7 +138,7 @@ class _Reader:
         split_by = self.choices.split_by
         if found := folder.table_labels(target or named, labels, self.task, self.dialect, split_by):
             return found, False
-        found = unlabelled(folder, split_by)
+        refuse_unread(found := unlabelled(folder, split_by))
         with self.schema.open(Path(found.paths[0]), self.dialect) as sheet:
             has_column = any(map(sheet.matches, named or LABEL_NAMES * (not is_optional)))
         if target or (has_column and not labels):
@@ -266,6 +268,12 @@ class _Reader:
         if is_inside and is_whole:
             labels = (targets.labels[each.first + each.stretch.rows] for each in pieces)
             is_whole = all((each == each[0]).all() for each in labels)
+        if not is_inside and schema.width and usual < _MIN_STEPS < schema.width:
+            raise ValueError(
+                f"{pieces[0].log.path} has {len(pieces[0].log.values)} row(s) of {schema.width} "
+                "numbers, and a recording has a row for each step: transpose the files, or if "
+                f"each column is a channel, give --window {int(usual)}"
+            )
         if is_whole:
             alike = (usual <= 2 * _MAX_LENGTH_RATIO * lengths) & (
                 lengths <= _MAX_LENGTH_RATIO * usual

@@ -44,7 +44,7 @@ def frame_dataset(
     `like` is the preprocessing of a model or a data set, whose columns and categories to take.
     `classes` numbers targets that are names.
     """
-    table, schema = _table(frame), Schema.stored_in(like)
+    table, schema = frame_table(frame), Schema.stored_in(like)
     trained, choices = schema.categories, Choices(ignore, include, categorical, split_by)
     inputs = None if schema.columns is None else [table.find(name) for name in schema.columns]
     roles = choose_roles(table, [], [], choices, inputs=inputs)
@@ -71,7 +71,7 @@ def frame_dataset(
 
 def frame_rows(frame: Any, preprocessing: Mapping[str, Any] | None) -> NDArray[np.float32]:
     """`frame` as a model with this preprocessing takes it: by name, if it knows its columns'."""
-    table, schema = _table(frame), Schema.stored_in(preprocessing)
+    table, schema = frame_table(frame), Schema.stored_in(preprocessing)
     if schema.columns is None:
         values = [column.numbers(gaps=True) for column in table.columns]
         return np.stack(values, axis=1, dtype=np.float32)
@@ -79,7 +79,8 @@ def frame_rows(frame: Any, preprocessing: Mapping[str, Any] | None) -> NDArray[n
     return recoded(schema.read(table, inputs), schema.categories)
 
 
-def _table(frame: Any) -> Table:
+def frame_table(frame: Any) -> Table:
+    """The columns of `frame`."""
     keys = list(frame.columns)
     table = Table(_SOURCE, [str(key).strip() for key in keys])
     if not (keys and len(frame)):

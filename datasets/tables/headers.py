@@ -88,8 +88,8 @@ def find_start(
 def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
     """Whether a row numbers the columns, or counts wavelengths beside a word that is no class."""
     counted = cells[cells[0] == "" : used_width(cells)]
-    if len(counted) > 2 and counted == [*map(str, range(len(counted)))]:  # as pandas does
-        return True
+    if len(counted) > 1 and counted == [*map(str, range(len(counted)))]:  # as pandas does
+        return len(counted) > 2 or _is_unlike_zero_one(cells, below)
     numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     if len({a < b for a, b in itertools.pairwise(numbers)}) != 1 or len(set(numbers)) < 3:
         return False
@@ -99,6 +99,24 @@ def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
     return any(
         cell not in MISSING and cell not in column and len(column) >= 5 * len(set(column)) > 0
         for cell, column in texts
+    )
+
+
+def _is_unlike_zero_one(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether `0,1` is no row like those below: it tops an index, or a column of no such integers.
+
+    A curve may well start at (0, 1), and rises from there in its first column.
+    """
+    first, second = (present_cells(below, i) for i in (0, 1))
+    if not cells[0]:
+        return first[:2] == ["0", "1"]
+    pairs = zip("01", (first, second), strict=True)
+    if texts := [(cell, each) for cell, each in pairs if not holds_numbers(each)]:
+        return any(each and cell not in each for cell, each in texts)
+    steps = [0, *(float(cell) for cell in first if re.fullmatch(r"\d+(\.\d+)?", cell))]
+    is_curve = len(steps) > len(first) and all(a < b for a, b in itertools.pairwise(steps))
+    return not is_curve and any(
+        not any(cell.lstrip("-").isdecimal() for cell in each) for each in (first, second)
     )
 
 

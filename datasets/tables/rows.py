@@ -24,6 +24,12 @@ _WIDE_TEXT = re.compile(rb"\0{0,3}([\t-~]\0{1,3}){4}")
 # What Arduino's serial monitor writes in front of each line.
 _ARRIVAL = re.compile(r"\d\d:\d\d:\d\d\.\d{3} -> ?")
 
+# How a sketch names each value for Arduino's plotter, and how MicroPython prints a reading.
+_VALUE = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
+_NAME = re.compile(r"[A-Za-z_]\w{0,30} ?[:=] ?")
+_NAMED_VALUES = re.compile(rf"(?:{_NAME.pattern}{_VALUE}(?:[,\s]++|$)){{2,}}")
+_BRACKETED = re.compile(rf"[(\[]{_VALUE}(?:, ?{_VALUE})+[)\]]\s*")
+
 Row: TypeAlias = tuple[int, list[str]]
 """A row's number, as a spreadsheet shows it, and its cells."""
 
@@ -117,18 +123,32 @@ def open_rows(path: Path, dialect: Dialect) -> Iterator[Rows]:
 def _logged_lines(file: TextIO) -> Iterator[str]:
     """The lines without what loggers put around them.
 
-    That is the time of arrival in front, a semicolon after cells that commas separate, and the NUL
-    bytes that a memory card has after the last line.
+    That is the time of arrival in front, the same names before the values of each, brackets, a
+    semicolon after cells that commas separate, and the NUL bytes that a memory card has at the end.
     """
     first = list(itertools.islice(file, _SAMPLED_ROWS))
     lines: Iterator[str] = (line.strip("\0") for line in itertools.chain(first, file))
     if any(map(_ARRIVAL.match, first)):
         lines = (_ARRIVAL.sub("", line, 1) for line in lines)
+    bare = [_ARRIVAL.sub("", line, 1) for line in first if line.strip()]
+    names = Counter(tuple(_NAME.findall(line)) for line in bare if _NAMED_VALUES.fullmatch(line))
+    if 2 * max(names.values(), default=0) > len(bare):
+        usual = names.most_common(1)[0][0]
+        lines = (_without_names(line, usual) for line in lines)
+    elif 2 * sum(bool(_BRACKETED.fullmatch(line)) for line in bare) > len(bare):
+        lines = (line.strip().strip("()[]") + "\n" for line in lines)
     ended = [line for line in first if re.fullmatch(r"[^;,]*,[^;]*;\s*", line)]
     ended = [line for line in ended if not is_numeral(line.rstrip("; \r\n"))]
     if 2 * len(ended) > sum(bool(line.strip()) for line in first):
         lines = (part + "\n" for line in lines for part in line.rstrip("; \r\n").split(";"))
     return filter(None, lines)
+
+
+def _without_names(line: str, names: tuple[str, ...]) -> str:
+    """A line with other names keeps them, so that its values are refused and not misplaced."""
+    found = tuple(_NAME.findall(line))
+    is_part = found in (names[: len(found)], names[-len(found) :])  # Either end may be cut off.
+    return _NAME.sub("", line) if is_part else line
 
 
 def _numbered(rows: Iterable[list[str]]) -> Iterator[Row]:

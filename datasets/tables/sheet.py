@@ -10,6 +10,7 @@ import unicodedata
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,11 @@ class Table:
         parts = (p for name in names for p in ([name] if self.matches(name) else name.split(",")))
         return list(dict.fromkeys(self.find(p if self.matches(p) else p.strip()) for p in parts))
 
+    def first_cells(self, column: int) -> list[str]:
+        """A column's cells in the first rows, without the missing ones."""
+        cells, codes = replace(self.columns[column], rows=slice(0, _HEAD_ROWS)).coded()
+        return [cells[code] for code in codes.tolist() if cells[code] not in MISSING]
+
     def contents(self) -> str:
         """The columns, for a message."""
         if not self.has_header:
@@ -176,7 +182,7 @@ class Sheet(Table):
         return [""] * (is_short and are_names and len(set(first)) == len(first)) + names
 
     def first_cells(self, column: int) -> list[str]:
-        """A column's cells in the first rows, without the missing ones."""
+        """As a table's, but before the sheet is read."""
         return present_cells(self._sample, column)
 
     def widths(self) -> tuple[int, int]:

@@ -31,7 +31,8 @@ class Answer(NamedTuple):
     """One sample's answer. `row` is its place, if its file holds several.
 
     `figures` has, by name, the likeliest classes' probabilities, every label's, the values, or a
-    detector's score and threshold. `time` is when it starts, in a longer recording.
+    detector's score and threshold. `time` is when it starts, in a longer recording, and
+    `is_recorded` whether it is from a recording of any length.
     """
 
     file: str
@@ -39,6 +40,7 @@ class Answer(NamedTuple):
     task: str
     figures: list[tuple[str, float]]
     time: Time = None
+    is_recorded: bool = False
 
     @property
     def likely(self) -> list[tuple[str, float]]:
@@ -124,7 +126,7 @@ def _write_csv(batches: Iterable[list[Answer]], out: TextIO) -> None:
         for answer in batch:
             cells = [("file", _as_text(answer.file)), ("row", answer.row), *answer.cells()]
             if has_times is None:
-                has_times = any(each.time is not None for each in batch)
+                has_times = answer.is_recorded  # A later recording may be longer than this one.
                 writer.writerow([title for title, _ in cells] + ["time"] * has_times)
             time = _as_text(answer.time) if isinstance(answer.time, str) else answer.time
             writer.writerow([cell for _, cell in cells] + [time] * has_times)
@@ -169,6 +171,8 @@ def save_answers(batches: Iterable[list[Answer]], out: Path, form: str) -> None:
 
 def _answers(predictor: Predictor, samples: Samples, top: int | None) -> Iterator[Answer]:
     task, names = predictor.task, predictor.names
+    if task == "multilabel" and top is not None:
+        task = "classification"
     if task == "regression" and is_numbered(names):
         names = ["value"] if len(names) == 1 else [f"value_{name}" for name in names]
     rows = predictor(samples.inputs, lambda place: _origin(*samples.origins[place]))
@@ -176,14 +180,13 @@ def _answers(predictor: Predictor, samples: Samples, top: int | None) -> Iterato
     for (path, row), values, time in zip(samples.origins, rows, times, strict=True):
         file = os.fsencode(path).decode(errors="backslashreplace")
         if task == "anomaly":
-            score = ("score", float(str(values[0])))
-            yield Answer(file, row, task, [score, ("threshold", predictor.threshold)], time)
-        elif task == "regression" or (task == "multilabel" and top is None):
+            figures = [("score", float(str(values[0]))), ("threshold", predictor.threshold)]
+        elif task in ("regression", "multilabel"):
             # By way of text, so that a float32 does not gain digits that it never had.
-            figures = [float(str(value)) for value in values.ravel()]
-            yield Answer(file, row, task, list(zip(names, figures, strict=True)), time)
+            figures = list(zip(names, map(float, map(str, values.ravel())), strict=True))
         else:
-            yield Answer(file, row, "classification", predictor.ranked(values, top or 1), time)
+            figures = predictor.ranked(values, top or 1)
+        yield Answer(file, row, task, figures, time, samples.times is not None)
 
 
 def _origin(path: str, row: int | None) -> str:

@@ -17,7 +17,7 @@ from nplayers.datasets.images.preprocessing import (
 )
 from nplayers.datasets.recordings.logs import Time
 from nplayers.datasets.tables.frames import frame_rows, is_frame
-from nplayers.datasets.unlabelled import Samples, read_samples, recording_samples
+from nplayers.datasets.unlabelled import Samples, frame_windows, read_samples, recording_samples
 from nplayers.runtime.activations import Elementwise
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.joins import Multiply, Where
@@ -261,7 +261,8 @@ def _batches(model: _Program, inputs: Any) -> Iterator[Samples]:
     if isinstance(inputs, str | os.PathLike):
         yield from read_samples([os.fspath(inputs)], model, _BATCH)
     elif is_frame(inputs):
-        yield from _in_array(model, frame_rows(inputs, model.preprocessing))
+        windows = frame_windows(inputs, model, _BATCH)
+        yield from windows or _in_array(model, frame_rows(inputs, model.preprocessing))
     elif _is_encoded(inputs):
         yield Samples(_image(model, inputs), [])
     elif isinstance(inputs, list | tuple) and not (inputs and _is_numbers(inputs[0])):

@@ -151,6 +151,22 @@ def test_sound(rng):
     program = nl.load("run/model.h5")
     assert metrics()["test_auc"] == 1 and program.input_shape == (1, 4000)
     assert program.predict("sounds/whine/0.wav")[0].anomaly
+    assert run("export run/model.h5 hum.c --compact") == 0
+    assert "#define HUM_RAW_BYTES 8000\n" in Path("hum.h").read_text()
+
+
+def test_each_window_of_a_long_sound_has_its_time(rng):
+    def hum(seconds, pitch):
+        steps = np.arange(8000 * seconds)
+        return (5000 * np.sin(pitch * steps) + rng.normal(0, 500, len(steps))).astype(np.int16)
+
+    wavfile.write("hum.wav", 8000, hum(30, 0.3))
+    wavfile.write("new.wav", 8000, np.r_[hum(1, 0.3), hum(1, 0.5)])
+    assert run("train --data hum.wav --task anomaly --quiet") == 0
+    assert run("predict run/model.h5 new.wav --out found.json") == 0
+    found = json.loads(Path("found.json").read_text())
+    assert [each["time"] for each in found] == [0, 0.5, 1] and found[2]["anomaly"]
+    assert [each.time for each in nl.load("run/model.h5").predict("new.wav")] == [0, 0.5, 1]
 
 
 def test_resuming_fits_again_and_may_change_only_the_rate(motor, capsys):

@@ -98,7 +98,30 @@ def test_an_event_in_the_last_rows_of_a_log_gets_a_window_and_its_time(capsys):
     with pytest.raises(ValueError, match="19 steps, and is too short"):
         program.predict(spike[:19])
     pandas = pytest.importorskip("pandas")
-    assert [x.label for x in program.predict(pandas.read_csv("new.csv"))][2:] == ["calm", "event"]
+    assert places(program.predict(pandas.read_csv("new.csv"))) == expected
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_frame_is_sorted_and_cut_as_its_file_is(library, rng):
+    frames = pytest.importorskip(library)
+    program = summing((1, 20), {"table": {"columns": ["x"], "window": 20, "hop": 20}})
+    steps = rng.permutation(80)
+    columns = {"subject": steps // 40, "time": steps % 40 / 4, "x": 0.3 * (steps >= 60)}
+    found = places(program.predict(frames.DataFrame(columns)))
+    assert found == places(program.predict(save_log(Path("new.csv"), columns)))
+    assert [each[1:] for each in found] == [(0, "calm"), (5, "calm"), (0, "calm"), (5, "event")]
+    dates = np.datetime64("2024-03-01T10:00:00.000") + 250 * (steps % 40)
+    dated = program.predict(frames.DataFrame(columns | {"time": dates}))
+    assert [(each.row, each.label) for each in dated] == [(row, x) for row, _, x in found]
+
+
+def test_a_csv_has_the_times_of_a_long_recording_after_a_short_one():
+    summing((1, 20), {"table": {"columns": ["x"], "window": 20, "hop": 20, "shortest": 20}})
+    for name, rows in (("short", 20), ("long", 40)):
+        save_log(Path(f"{name}.csv"), {"time": np.arange(rows) / 4, "x": np.zeros(rows)})
+    run("predict model.h5 short.csv long.csv --out found.csv")
+    rows = csv.DictReader(Path("found.csv").read_text("utf-8-sig").splitlines())
+    assert [row["time"] for row in rows] == ["", "0.0", "5.0"]
 
 
 def test_a_long_signal_on_one_line_has_an_answer_for_each_window():

@@ -93,6 +93,8 @@ def test_the_exports_state_the_rate_and_the_scale(cases, tmp_path):
     model = onnx.load(tmp_path / "net.onnx")
     metadata = {each.key: json.loads(each.value) for each in model.metadata_props}
     assert metadata["input"]["sample_rate"] == 8000 and "8000 Hz" in model.doc_string
+    imported = nl.fold(nl.from_onnx(tmp_path / "net.onnx"), (1, STEPS))
+    assert imported.preprocessing["audio"] == PREPROCESSING["audio"]
 
 
 @pytest.fixture(scope="module")

@@ -39,10 +39,11 @@ def path(tmp_path):
         {"t": STEPS * 20},
         {"millis": 5000 + STEPS * 20},
         {"timestamp": 1_700_000_000 * 10**9 + STEPS * 10**7},
+        {"unixtime": 1_700_000_000 + STEPS / 50},
         {"when": [f"2024-03-01 10:00:{step / 4:06.3f}" for step in STEPS]},
         {"date": ["2024-03-01"] * 120, "clock": [f"10:00:{step / 4:06.3f}" for step in STEPS]},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_time_column_orders_the_rows_and_is_no_channel(clock, path, rng):
     late = np.r_[:10, 11:90, 10, 90:120]
@@ -58,6 +59,38 @@ def test_a_reading_that_is_named_like_a_time_is_a_channel(name, values, path):
     save_log(path, {name: values, "a": STEPS + 0.5, "label": LABELS})
     data = read(path, window=10, hop=10)
     assert (data.columns, data.images[:, 1].tolist()) == ([name, "a"], WINDOWS)
+
+
+@pytest.mark.parametrize("start", [5000, 1_700_000_000_000])
+def test_whole_numbers_that_tick_are_a_clock_under_any_name(start, path, rng):
+    ticks, readings = start + STEPS * 20 + rng.integers(3, size=120), {"a": STEPS + 0.5}
+    columns = {"stamp": ticks} | readings if start < 1e6 else readings | {"stamp": ticks}
+    save_log(path, columns | {"label": LABELS})
+    assert read(path, window=10).columns == ["a"]
+
+
+def test_rising_readings_that_do_not_tick_are_a_channel(path, rng):
+    save_log(path, {"pulses": rng.integers(50, size=120).cumsum(), "label": LABELS})
+    assert read(path, window=10).columns == ["pulses"]
+
+
+@pytest.mark.parametrize("form", ["X:{},Y:{}", "x = {} y = {}", "({}, {})", "[{}, {}]"])
+def test_readings_as_a_sketch_prints_them(form, tmp_path):
+    printed = [form.format(step % 7 + 0.5, -step / 4) for step in STEPS]
+    text = "\r\n".join([printed[0][form.index("{}") + 5 :], *printed, printed[0][:5]])
+    for name in ("tap", "wave"):
+        (tmp_path / f"{name}.csv").write_text(text, newline="")
+    with warnings.catch_warnings(action="ignore"):
+        data = read(tmp_path, window=10, hop=10)
+    assert np.hstack(data.images[:12]).tolist() == [list(STEPS % 7 + 0.5), list(-STEPS / 4)]
+
+
+def test_named_readings_in_another_order_are_refused(tmp_path):
+    usual = "".join(f"X:{np.sin(step):.3f},Y:{np.cos(step):.3f}\n" for step in range(60))
+    for name in ("tap", "wave"):
+        (tmp_path / f"{name}.csv").write_text(usual + "Y:2.5,X:1.5\n" * 2)
+    with pytest.raises(ValueError, match=r"row 61.*'Y:2.5' is not a number"):
+        read(tmp_path, window=10)
 
 
 def test_with_no_header_a_first_column_that_rises_is_the_clock(tmp_path):

@@ -79,6 +79,7 @@ def test_given_splits_hold(pattern, tmp_path):
         ("labels.csv", "{}.csv", ""),
         ("gestures.csv", "{}.csv", ".csv"),
         ("train.csv", "raw/{}.csv", ""),
+        ("meta/gestures.csv", "raw/{}.csv", ".csv"),
     ],
 )
 def test_a_table_of_labels_and_its_subjects(table, files, suffix, tmp_path):
@@ -136,6 +137,12 @@ def test_people_that_the_paths_name_stay_whole_and_are_no_classes(pattern, tmp_p
     assert labels_by_file(read(save_numbered(tmp_path, named(pattern)))) == EXPECTED
     parts = three_splits(tmp_path, window=10)
     assert sorted(len({file % 5 for file in origins(part)}) for part in parts) == [1, 1, 3]
+
+
+def test_a_file_that_names_nobody_leaves_the_people_whole(tmp_path):
+    save_numbered(tmp_path, [*named("{label}/a{n}f_nohash_0.csv"), "_noise_/kitchen.csv"])
+    people = [{file % 5 for file in origins(part) if file < 10} for part in three_splits(tmp_path)]
+    assert sorted(map(len, people)) == [1, 1, 3]
 
 
 def test_people_are_the_classes_where_nothing_else_is(tmp_path):
@@ -215,6 +222,35 @@ def test_a_bad_recording_is_named(content, message, tmp_path):
             attempt()
 
 
+@pytest.mark.parametrize("name", ["wave/7.mat", "idle/rest.cbor", "tap/tap.7a.json"])
+def test_a_recording_in_another_format_is_never_lost_in_silence(name, tmp_path):
+    save_numbered(tmp_path, named("{label}/{n}.csv"))
+    for other in ("wave/0.mat", "wave/1.csv.json", "wave/device.json", "small8.h5"):
+        (tmp_path / other).touch()
+    assert labels_by_file(read(tmp_path)) == EXPECTED
+    with pytest.raises(ValueError, match=rf"{name[5:]} is among the recordings.*is not read"):
+        read(save_numbered(tmp_path, [name]))
+
+
+def test_a_text_file_that_starts_as_the_others_do_is_a_recording(tmp_path):
+    save_numbered(tmp_path, [*named("{label}/{n}.csv"), "idle/0.txt"])
+    (tmp_path / "wave/how.txt").write_text("Hold it in the left hand")
+    assert labels_by_file(read(tmp_path)) == EXPECTED | {10: "idle"}
+
+
+def test_plots_beside_the_recordings_are_not_the_data(tmp_path):
+    save_numbered(tmp_path, [*named("{label}/{n}.csv"), "tap/plot.png", "wave/plot.png"])
+    assert detect(tmp_path) == "table"
+
+
+def test_steps_along_the_rows_are_not_taken_for_channels(tmp_path, rng):
+    for name in named("{label}.{n}.csv"):
+        np.savetxt(tmp_path / name, rng.normal(size=(3, 40)), delimiter=",")
+    with pytest.raises(ValueError, match=r"3 row\(s\) of 40 numbers.*transpose.*--window 3"):
+        read(tmp_path)
+    assert read(tmp_path, window=3).sample_shape == (40, 3)
+
+
 def test_a_recording_shorter_than_a_window_is_never_lost_in_silence(tmp_path):
     save_numbered(tmp_path, "a.1.csv a.2.csv b.1.csv", [40, 9, 20])
     with pytest.warns(UserWarning, match=r"1 of 3 recordings are too short.*a\.2\.csv has 9 rows"):
@@ -228,3 +264,9 @@ def test_recordings_without_labels_are_all_normal_for_a_detector(tmp_path):
     train, test = (load("table", tmp_path, split, task="anomaly") for split in ("train", "test"))
     assert (train.classes, len(train), len(test)) == (["normal"], 8, 2)
     assert len(load("table", tmp_path / "0000.csv", "all", task="anomaly", window=10)) == 3
+
+
+def test_a_detector_does_not_learn_from_files_whose_names_differ_from_normal(tmp_path):
+    save_numbered(tmp_path, [f"{name}_{n}.csv" for name in ("normal", "worn") for n in range(5)])
+    with pytest.raises(ValueError, match="with --normal: it has normal, worn"):
+        load("table", tmp_path, task="anomaly")

@@ -167,6 +167,23 @@ def test_a_header_of_numbers_and_a_sheet_with_none(write):
         assert (data.images.tolist(), data.classes) == ([[0.5, 0.25], [1.5, 0.75]], ["a", "b"])
 
 
+@pytest.mark.parametrize(
+    ("text", "inputs"),
+    [
+        ("0,1\n0.5,a\n1.5,b\n", [0.5, 1.5]),
+        ("0,1\n1.5,1\n0.5,0\n", [1.5, 0.5]),
+        ("0,1\n0.0,1.0\n0.5,2.0\n", [0, 0.5]),
+        (",0,1\n0,7,1\n1,4,0\n", [7, 4]),
+        ("0,1\n7,0\n4,1\n", [0, 7, 4]),
+        ("0,1\n0.5,0\n1.5,1\n", [0, 0.5, 1.5]),
+        ("0,1\n0.5,a\n0.25,1\n3.5,a\n1.5,a\n", [0, 0.5, 0.25, 3.5, 1.5]),
+    ],
+)
+def test_pandas_header_of_two_columns_unless_it_is_like_the_rows(text, inputs, write):
+    target = "1" if len(inputs) == 2 else "2"
+    assert read(write(text), target=target).images[:, 0].tolist() == inputs
+
+
 def test_a_lone_table_gives_up_a_fifth_also_for_a_trained_model(write):
     path = write(lines([["a", "label"], *([(-1) ** i * i, "xy"[i < 10]] for i in range(30))]))
     train, test = (load("table", path, split) for split in ("train", "test"))
