@@ -7,8 +7,10 @@ import nplayers as nl
 import nplayers.functional as F
 from nplayers.autograd.backend import to_device, to_host
 from nplayers.codegen.compiled import Compiled
+from tests.support import c_programs
 from tests.support.checks import assert_close
 from tests.support.onnx_runtime import in_onnx_runtime
+from tests.support.sharing import TiedWords
 
 WRONG = [-1, 20, 2**31, 2**40, 0.5, np.nan, np.inf, -1e30]
 
@@ -96,6 +98,24 @@ def test_c_gives_nan_for_an_index_out_of_range(compiler):
     bare._lookups = []
     y = bare(np.float32([[19, index] for index in WRONG]))
     assert np.isnan(y[:, 1]).all() and (y[:, 0] == program(np.array([[19, 0]]))[0, 0]).all()
+
+
+@pytest.mark.toolchains
+@pytest.mark.parametrize("compact", [False, True])
+def test_exported_c_reads_nothing_outside_the_table(compact, rng, tmp_path):
+    """In float, in int8, and in the packing of a table that a dense layer shares."""
+    x = rng.integers(20, size=(40, 6))
+    programs = [nl.fold(model, (6,)) for model in (Bag(), TiedWords())]
+    cases = [(each, np.float32(x[:2])) for p in programs for each in (p, nl.quantize(p, x))]
+    files = c_programs.write(tmp_path, cases, compact=compact)
+    main, wrong = tmp_path / "main.c", "-1, 100, 0x1p31f, 0x1p70f, NAN, -INFINITY"
+    spoil = f"memcpy(input, n ? samples[n] : (const float[]){{{wrong}}}, sizeof input)"
+    text = main.read_text().replace("memcpy(input, samples[n], sizeof input)", spoil)
+    main.write_text(f"#include <math.h>\n{text}")
+    flags = *c_programs.SANITIZED, "-fsanitize=float-cast-overflow"
+    printed = np.array(c_programs.on_this_machine(tmp_path, files, *flags).split(), float)
+    assert np.isnan(printed[:2]).all()
+    assert_close(printed[-100:], cases[-1][0](x[1:2])[0], 0.02)
 
 
 def test_bytes_as_indices_get_advice(rng):

@@ -96,6 +96,18 @@ def test_images_are_chosen_dropped_and_pasted_and_names_stay_text(open_page, tmp
     assert page.locator("script").count() == 1
 
 
+def test_names_that_run_from_right_to_left_leave_the_sentence_in_order(open_page):
+    page = open_page(colors(classes=["אדום", "ירוק", "\u202eeulb"]))
+    places = page.locator("#purpose").evaluate("""({firstChild: text}) =>
+        ["אדום", "ירוק", "eulb", "."].map((word) => {
+            const range = new Range(), start = text.data.indexOf(word);
+            range.setStart(text, start), range.setEnd(text, start + word.length);
+            const {y, x} = range.getBoundingClientRect();
+            return [Math.round(y / 20), x];
+        })""")
+    assert places == sorted(places)
+
+
 def test_the_camera_is_watched_until_it_is_stopped(open_page):
     page = open_page(colors(classes=["red", "green", "blue"], task="multilabel"))
     page.get_by_role("button", name="Use the camera").click()

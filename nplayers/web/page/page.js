@@ -2,7 +2,7 @@
 
 import { load } from "../module/model.js";
 import { showForm } from "./form.js";
-import { answersView, answerView, counted, element, figure, note } from "./views.js";
+import { answersView, answerView, counted, element, figure, isolated, note } from "./views.js";
 
 const NAMED_CLASSES = 10;
 // The pause between two of the camera's frames, which keeps a phone cool.
@@ -28,7 +28,7 @@ try {
 function purpose() {
   const kind = MODEL.image ? "an image" : MODEL.audio ? "a sound" : "a signal";
   const sample = MODEL.columns || MODEL.inputShape.length === 1 ? "a row of values" : kind;
-  const names = [...new Set(MODEL.names)];
+  const names = [...new Set(MODEL.names)].map(isolated);
   const count = figure(names.length);
   const listed = (type, otherwise) =>
     names.length > NAMED_CLASSES ? otherwise : new Intl.ListFormat("en-GB", { type }).format(names);
@@ -90,7 +90,9 @@ function wanted() {
   const { columns, width } = MODEL.csv;
   const [count, steps] = MODEL.inputShape;
   const isNamed = columns && !width;
-  const content = isNamed ? `the columns ${columns.join(", ")}` : counted(count, "column");
+  const content = isNamed
+    ? `the columns ${columns.map(isolated).join(", ")}`
+    : counted(count, "column");
   const layout =
     columns || (steps && count > 1)
       ? `A file needs ${content}, with a row for each step.`

@@ -14,6 +14,11 @@ export function note(text) {
   return element("p", { className: "note" }, text);
 }
 
+/** A name for use in a sentence, which then keeps its order if the name runs from right to left. */
+export function isolated(name) {
+  return `\u2068${name}\u2069`;
+}
+
 export function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
@@ -81,7 +86,8 @@ function tally(answers, noun) {
   const share = (count) => `in ${figure(count)} of ${counted(answers.length, noun)}`;
   if (MODEL.task !== "anomaly") {
     const [[commonest, count]] = ranked;
-    return [verdict(`${commonest} ${share(count)}`), bars(rows.slice(0, SHOWN_CLASSES))];
+    const words = element("span", {}, element("bdi", {}, commonest), ` ${share(count)}`);
+    return [verdict(words), bars(rows.slice(0, SHOWN_CLASSES))];
   }
   const alarms = counts.get("anomaly");
   const usual = `About ${figure(100 * MODEL.falseAlarms, 2)}% of normal ${noun}s`;
