@@ -35,8 +35,8 @@ INLINE void over_window(loop *nest, const window *w, const inputs *in, isize pit
     merge_loops(nest);
 }
 
-KERNEL void direct_patch(const window *w, isize index, const float *x, const float *packed,
-                         const epilogue *last, float *out, float *scratch)
+INLINE void convolve_patch(const window *w, isize index, const float *x, const float *packed,
+                           const epilogue *last, float *out, float *scratch, lookahead *two)
 {
     const patch p = patch_at(w, index);
     const inputs in = patch_inputs(w, &p, x, 0, scratch);
@@ -53,6 +53,12 @@ KERNEL void direct_patch(const window *w, isize index, const float *x, const flo
         m.b = packed + group * packed_group(w);
         m.out = out + place;
         m.last = moved(*last, group * m.columns, place);
-        multiply(&m);
+        multiply_ahead(&m, two);
     }
+}
+
+KERNEL void direct_patch(const window *w, isize index, const float *x, const float *packed,
+                         const epilogue *last, float *out, float *scratch)
+{
+    convolve_patch(w, index, x, packed, last, out, scratch, NULL);
 }

@@ -133,8 +133,9 @@ INLINE void add_products(floats sums[][BROADEST], const float **a, isize i, cons
     }
 }
 
-/* Tiles of `height` rows and `width` vectors, held in registers, from `column` on. */
-INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize column,
+/* Tiles of `height` rows and `width` vectors, held in registers, from `column` on. They take turns
+ * at the `two` lookaheads, which may be NULL. */
+INLINE void multiply_tiles(const product *p, lookahead *two, cursor *at, isize left, isize column,
                            const int height, const int width)
 {
     const float *b = p->b + column / PANEL * p->panel + column % PANEL;
@@ -150,8 +151,10 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
         EACH_SUM(sums[r][v] = bias[v])
 
         cursor run = {0, 0, 0, 0};
+        lookahead soon = two ? two[0] : (lookahead){0, 0};
         for (isize runs = p->depth[1].count * p->depth[2].count; runs; runs--) {
-            add_products(sums, a, run.a, b + run.b, inner, panel, NULL, height, width);
+            if (two) add_products(sums, a, run.a, b + run.b, inner, panel, &soon, height, width);
+            else add_products(sums, a, run.a, b + run.b, inner, panel, NULL, height, width);
             run.a += p->depth[1].a, run.b += p->depth[1].b;
             if (++run.middle == p->depth[1].count) {
                 run.middle = 0;
@@ -159,6 +162,7 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
                 run.b += p->depth[2].b - p->depth[1].count * p->depth[1].b;
             }
         }
+        if (two) two[0] = two[1], two[1] = soon;
 
         float *out = p->out + column;
         /* A lone strip's ragged vector may run over into rows that are still to be written. */
@@ -185,7 +189,7 @@ INLINE void multiply_tiles(const product *p, cursor *at, isize left, isize colum
 }
 
 /* All rows of a strip of columns. Tiles of four rows finish it where that wastes less. */
-INLINE void multiply_strip(const product *p, isize column, const int width)
+INLINE void multiply_strip(const product *p, lookahead *two, isize column, const int width)
 {
     const int height = HEIGHT(width);
     isize rows = p->rows[0].count * p->rows[1].count * p->rows[2].count;
@@ -193,15 +197,15 @@ INLINE void multiply_strip(const product *p, isize column, const int width)
     if (rest > 4 || LANES == 1) rest = 0;
     else if (height == 6 && rest && rest <= 2 && rows > height) rest += height;
     cursor at = {0, 0, 0, 0};
-    multiply_tiles(p, &at, rows - rest, column, height, width);
-    multiply_tiles(p, &at, rest, column, 4, width);
+    multiply_tiles(p, two, &at, rows - rest, column, height, width);
+    multiply_tiles(p, two, &at, rest, column, 4, width);
 }
 
-KERNEL void multiply_1(const product *p, isize column) { multiply_strip(p, column, 1); }
-KERNEL void multiply_2(const product *p, isize column) { multiply_strip(p, column, 2); }
-KERNEL void multiply_3(const product *p, isize column) { multiply_strip(p, column, 3); }
+KERNEL void multiply_1(const product *p, lookahead *two, isize j) { multiply_strip(p, two, j, 1); }
+KERNEL void multiply_2(const product *p, lookahead *two, isize j) { multiply_strip(p, two, j, 2); }
+KERNEL void multiply_3(const product *p, lookahead *two, isize j) { multiply_strip(p, two, j, 3); }
 #if WIDEST == 4
-KERNEL void multiply_4(const product *p, isize column) { multiply_strip(p, column, 4); }
+KERNEL void multiply_4(const product *p, lookahead *two, isize j) { multiply_strip(p, two, j, 4); }
 #endif
 
 /* The vectors of the strip at `column`. On any target, a last three are faster as one strip, but
@@ -212,15 +216,17 @@ INLINE isize strip_width(const product *p, isize column)
     return left <= (LANES > 1 && column % PANEL ? 2 : 3) ? left : WIDEST;
 }
 
-INLINE void multiply(const product *p)
+INLINE void multiply_ahead(const product *p, lookahead *two)
 {
     for (isize column = 0, width; column < p->columns; column += width * LANES) {
         width = strip_width(p, column);
-        if (width == 1) multiply_1(p, column);
-        else if (width == 3) multiply_3(p, column);
+        if (width == 1) multiply_1(p, two, column);
+        else if (width == 3) multiply_3(p, two, column);
 #if WIDEST == 4
-        else if (width == 4) multiply_4(p, column);
+        else if (width == 4) multiply_4(p, two, column);
 #endif
-        else multiply_2(p, column);
+        else multiply_2(p, two, column);
     }
 }
+
+INLINE void multiply(const product *p) { multiply_ahead(p, NULL); }

@@ -37,10 +37,26 @@ static void pack_panel(const void *job, isize index, float *scratch UNUSED)
     move_panel(c->w, &c->weights, index, c->packed + index * window_floats(c->w) * PANEL, PANEL, 0);
 }
 
+/* Lookaheads that fetch a patch of x and of y while the one before it is multiplied. Both lie about
+ * as far into their arrays as the patch lies into the batch. */
+static void plan_ahead(const window *w, isize index, const float *x, const float *y, lookahead *two)
+{
+    const patch p = patch_at(w, index);
+    const isize pixels = w->y.count * w->x.count;
+    const isize before = p.first.images * pixels + p.first.rows * w->x.count + p.first.columns;
+    const isize vectors = window_floats(w) * w->groups * parts_of(w->outputs / w->groups, LANES);
+    const isize sizes[] = {w->y.size * w->x.size * w->channels, w->steps.images};
+    for (int i = 0; i < 2; i++)
+        two[i] = ahead_of((uintptr_t)(i ? y : x) + 4 * (uintptr_t)(before * sizes[i] / pixels),
+                          sizes[i], pixels * vectors);
+}
+
 static void direct_task(const void *job, isize index, float *scratch)
 {
     const convolution *c = job;
-    direct_patch(c->w, index, c->x, c->packed, &c->last, c->out, scratch);
+    lookahead two[2];
+    plan_ahead(c->w, index + 1, c->x, c->out, two);
+    convolve_patch(c->w, index, c->x, c->packed, &c->last, c->out, scratch, two);
 }
 
 EXPORT void direct(resources *call, const window *w, const float *x, const filters *weights,
@@ -129,9 +145,8 @@ static void direct_gradient_task(const void *job, isize index, float *scratch)
             sum_along_rows(w, &p, &in, c->g, i > first, sums, pixels);
             continue;
         }
-        if (in.data != scratch && p.size.columns == w->x.count)
-            prefetch(in.data,
-                     (p.size.images - 1) * in.image + (span(&w->y, p.size.rows) - 1) * in.row);
+        lookahead two[2];
+        plan_ahead(w, i + 1, c->x, c->g, two);
         const isize row = p.size.columns * PANEL;
         product m = {.b = pixels, .panel = packs ? patch_pixels(w) * PANEL : PANEL};
         over_window(m.rows, w, &in, each * PANEL);
@@ -146,7 +161,7 @@ static void direct_gradient_task(const void *job, isize index, float *scratch)
             m.out = sums + group * packed_group(w) + column;
             m.last.addend = i == first ? NULL : m.out;
             m.columns = round_up(count, LANES);
-            multiply(&m);
+            multiply_ahead(&m, two);
             at += parts_of(count, PANEL);
         }
     }

@@ -1,5 +1,6 @@
 /* What the convolutions' drivers share: their arguments, and sums of gradients in a fixed order. */
 
+#include "../product.h"
 #include "../window.h"
 #include "team.h"
 
@@ -23,6 +24,14 @@ static float *padded_bias(float *to, const float *bias, isize outputs)
     copy_floats(to, bias, outputs);
     clear_floats(to + outputs, PANEL);
     return to;
+}
+
+/* One of the two lookaheads of `multiply_ahead`: for `size` floats from an address on, during so
+ * many multiply-adds of `vectors`. */
+static lookahead ahead_of(uintptr_t address, isize size, isize vectors)
+{
+    const isize steps = parts_of(vectors, 2 * 6 * WIDEST);
+    return (lookahead){address, (uintptr_t)least(parts_of(4 * size, steps), 64)};
 }
 
 /* Each shard sums the gradient over its own run of the `parts` of a batch. More shards keep more

@@ -64,12 +64,16 @@ static void transposed_task(const void *job, isize index, float *windows)
     product m = {.b = c->packed, .out = windows, .rows = {{0, w->outputs, pitch}, ONCE, ONCE},
                  .depth = {{w->outputs, 1, PANEL}, ONCE, ONCE},
                  .columns = round_up(window_floats(w), LANES), .panel = w->outputs * PANEL};
+    const isize steps = pixels * w->outputs * parts_of(window_floats(w), LANES);
+    const isize read = images * w->steps.images;
+    lookahead two[] = {ahead_of((uintptr_t)(c->g + first * w->steps.images + read), read, steps),
+                       ahead_of((uintptr_t)(out + size), size, steps)};
     clear_floats(out, size);
     isize n = 0, oy = 0, ox = 0;
     for (isize done = 0; done < pixels; done += m.rows[0].count) {
         m.a = c->g + first * w->steps.images + done * w->outputs;
         m.rows[0].count = least(windows_at_once(w), pixels - done);
-        multiply(&m);
+        multiply_ahead(&m, two);
         for (const float *from = windows; from < windows + m.rows[0].count * pitch; from += pitch) {
             const reach down = reach_of(&ay, oy, 0), across = reach_of(&ax, ox, 0);
             const isize top = down.first - (ay.start + oy * ay.stride);
