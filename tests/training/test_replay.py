@@ -95,6 +95,16 @@ def test_options_leave_no_python_in_a_step(options):
     assert callbacks == (["random_words"] if "seed" in options else [])
 
 
+@pytest.mark.parametrize("channels", [5, 16, 21])
+@pytest.mark.parametrize("window", [(2, 2), (3, 3), (4, 4), (2, 3), (3, 1), (2, 2, 1)], ids=str)
+def test_a_max_pools_gradient_may_replace_its_input(channels, window):
+    def make():
+        pooled = nl.Conv2d(3, channels, 1), nl.MaxPool2d(*window), nl.Conv2d(channels, 3, 1)
+        return nl.Sequential(*pooled, nl.AdaptiveAvgPool2d(1), nl.Flatten())
+
+    replayed(make, images(8, (3, 6, 12)))
+
+
 @pytest.mark.parametrize("loss", ["mse", "l1", "bce"])
 def test_other_tasks(loss):
     x = rows().images

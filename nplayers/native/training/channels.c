@@ -27,8 +27,9 @@ typedef struct {
 } channelwise;
 
 #define TOTALS 3
-/* How many floats ahead a sum asks for its inputs. */
-#define AHEAD 1024
+/* A task goes through this many parts of its rows side by side. The processor then fetches ahead in
+ * each, which keeps the memory busier than one does. Eight would crowd the fastest cache. */
+#define STRANDS 4
 /* An output of this many floats would leave the caches before it is read. Writing past them spares
  * the read of each line that an ordinary store starts with, which is a third of the time. */
 #define STREAMED_FLOATS (1 << 22)
@@ -89,25 +90,34 @@ static void total_sums(const channelwise *c, isize count, double *totals)
             totals[i] += c->partial[task * TOTALS * channels + i];
 }
 
-/* Call `work(c, start, count, ...)` on each row of a task. */
-#define OVER_ROWS(c, task, work, ...)                                                       \
-    for (isize start = (task) * (c)->each, end = least(start + (c)->each, (c)->shape.size); \
-         start < end; start += (c)->width)                                                  \
-        work(c, start, least((c)->width, end - start), __VA_ARGS__)
+/* Rows of `count` floats that lie `apart`, from `start` on. */
+typedef struct { isize start, count, apart; } spaced_rows;
 
-INLINE void look_ahead(const channelwise *c, const float *array, isize start)
-{
-    if (start + AHEAD + c->width <= c->shape.size) prefetch(array + start + AHEAD, c->width);
-}
+/* Call `work(c, rows, height, ...)` on all rows of a task, with their number as a constant. */
+#define OVER_ROWS(c, task, work, ...)                                                              \
+    do {                                                                                           \
+        const isize first = (task) * (c)->each, end = least(first + (c)->each, (c)->shape.size);   \
+        const isize width = (c)->width, apart = (end - first) / width / STRANDS * width;           \
+        for (isize i = first; i < first + apart; i += width)                                       \
+            work(c, (spaced_rows){i, width, apart}, STRANDS, __VA_ARGS__);                         \
+        for (isize i = first + STRANDS * apart; i < end; i += width)                               \
+            work(c, (spaced_rows){i, least(width, end - i), 0}, 1, __VA_ARGS__);                   \
+    } while (0)
 
-INLINE void add_moments(const channelwise *c, isize start, isize count, float *sums)
+/* Float j of each row r is float i of the array. */
+#define EACH_ROW UNROLLED for (isize r = 0, i = rows.start + j; r < height; r++, i += rows.apart)
+
+INLINE void add_moments(const channelwise *c, spaced_rows rows, const int height, float *sums)
 {
     const isize width = c->width;
-    const float *x = c->x + start, *mean = c->mean;
-    look_ahead(c, c->x, start);
-    INDEPENDENT for (isize j = 0; j < count; j++) {
-        float centred = x[j] - mean[j];
-        sums[j] += centred, sums[width + j] += centred * centred;
+    const float *x = c->x, *mean = c->mean;
+    INDEPENDENT for (isize j = 0; j < rows.count; j++) {
+        float total = sums[j], squares = sums[width + j];
+        EACH_ROW {
+            const float centred = x[i] - mean[j];
+            total += centred, squares += centred * centred;
+        }
+        sums[j] = total, sums[width + j] = squares;
     }
 }
 
@@ -145,10 +155,19 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     }
 }
 
+/* An output that replaces an input is in the caches by the time that it is written. */
 static void set_output(channelwise *c, float *out)
 {
     const int whole_lines = c->width % PANEL == 0 && (uintptr_t)out % (PANEL * sizeof *out) == 0;
-    c->out = out, c->streams = CAN_STREAM && whole_lines && c->shape.size >= STREAMED_FLOATS;
+    const int is_new = out != c->x && out != c->g && out != c->addend;
+    c->out = out;
+    c->streams = CAN_STREAM && whole_lines && is_new && c->shape.size >= STREAMED_FLOATS;
+}
+
+INLINE void stream_rows(const channelwise *c, spaced_rows rows, int height, const float *staged)
+{
+    for (int r = 0; c->streams && r < height; r++)
+        stream_floats(c->out + rows.start + r * rows.apart, staged + r * rows.count, rows.count);
 }
 
 /* Call `work(..., kind)` with the activation as a constant. */
@@ -159,30 +178,34 @@ static void set_output(channelwise *c, float *out)
     case LEAK: OVER_ROWS(c, task, work, __VA_ARGS__, LEAK); break;           \
     }
 
-INLINE void apply_affine(const channelwise *c, isize start, isize count, float *row,
+INLINE void apply_affine(const channelwise *c, spaced_rows rows, const int height, float *staged,
                          const int adds, const int kind)
 {
     const affine by = c->by;
-    const float *x = c->x + start, *addend = c->addend;
-    float *out = c->streams ? row : c->out + start;
-    INDEPENDENT for (isize j = 0; j < count; j++) {
-        float y = by.scale[j] * x[j] + by.shift[j];
-        if (adds) y += addend[start + j];
-        if (kind == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
-        if (kind == LEAK) {
-            float leaked = y * by.slope[j];
-            y = y > 0 ? y : leaked;
+    const float *x = c->x, *addend = c->addend;
+    float *out = c->streams ? staged : c->out + rows.start;
+    const isize pitch = c->streams ? rows.count : rows.apart;
+    INDEPENDENT for (isize j = 0; j < rows.count; j++) {
+        const float scale = by.scale[j], shift = by.shift[j];
+        EACH_ROW {
+            float y = scale * x[i] + shift;
+            if (adds) y += addend[i];
+            if (kind == LIMIT) y = y < by.low ? by.low : y, y = y > by.high ? by.high : y;
+            if (kind == LEAK) {
+                float leaked = y * by.slope[j];
+                y = y > 0 ? y : leaked;
+            }
+            out[r * pitch + j] = y;
         }
-        out[j] = y;
     }
-    if (c->streams) stream_floats(c->out + start, row, count);
+    stream_rows(c, rows, height, staged);
 }
 
-static void affine_task(const void *job, isize task, float *row)
+static void affine_task(const void *job, isize task, float *staged)
 {
     const channelwise *c = job;
-    if (c->addend) BY_ACTIVATION(c, task, apply_affine, row, 1)
-    else BY_ACTIVATION(c, task, apply_affine, row, 0)
+    if (c->addend) BY_ACTIVATION(c, task, apply_affine, staged, 1)
+    else BY_ACTIVATION(c, task, apply_affine, staged, 0)
     if (c->streams) end_streaming();
 }
 
@@ -192,7 +215,7 @@ EXPORT void scale_shift(resources *call, const layout *shape, const float *x, co
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 3 * c.width);
-    if (!reserved(call, c.width)) return;
+    if (!reserved(call, STRANDS * c.width)) return;
     c.addend = addend;
     set_output(&c, out);
     spread_affine(&c, by, rows);
@@ -208,19 +231,20 @@ INLINE float before_activation(const affine *by, isize j, float y, float g, cons
     return y <= 0 ? leaked : g;
 }
 
-INLINE void add_gradients(const channelwise *c, isize start, isize count, float *sums,
+INLINE void add_gradients(const channelwise *c, spaced_rows rows, const int height, float *sums,
                           const int kind)
 {
     const affine by = c->by;
     const isize width = c->width;
-    const float *x = c->x + start, *g = c->g + start, *mean = c->mean;
-    look_ahead(c, c->x, start);
-    look_ahead(c, c->g, start);
-    INDEPENDENT for (isize j = 0; j < count; j++) {
-        float y = by.scale[j] * x[j] + by.shift[j];
-        float inner = before_activation(&by, j, y, g[j], kind);
-        float along = inner * (x[j] - mean[j]), to_slope = (y > 0 ? 0 : y) * g[j];
-        sums[j] += inner, sums[width + j] += along;
+    const float *x = c->x, *g = c->g, *mean = c->mean;
+    INDEPENDENT for (isize j = 0; j < rows.count; j++) {
+        float total = sums[j], along = sums[width + j], to_slope = 0;
+        EACH_ROW {
+            const float y = by.scale[j] * x[i] + by.shift[j];
+            const float inner = before_activation(&by, j, y, g[i], kind);
+            total += inner, along += inner * (x[i] - mean[j]), to_slope += (y > 0 ? 0 : y) * g[i];
+        }
+        sums[j] = total, sums[width + j] = along;
         if (kind == LEAK) sums[2 * width + j] += to_slope;
     }
 }
@@ -247,28 +271,33 @@ EXPORT void gradient_sums(resources *call, const layout *shape, const float *x, 
     total_sums(&c, by->kind == LEAK ? 3 : 2, totals);
 }
 
-INLINE void combine(const channelwise *c, isize start, isize count, float *row, const int kind)
+INLINE void combine(const channelwise *c, spaced_rows rows, const int height, float *staged,
+                    const int kind)
 {
     const affine by = c->by;
-    const float *x = c->x + start, *g = c->g + start, *from_x = c->from_x, *constant = c->constant;
-    float *out = c->streams ? row : c->out + start;
+    const float *x = c->x, *g = c->g, *from_x = c->from_x, *constant = c->constant;
+    float *out = c->streams ? staged : c->out + rows.start;
+    const isize pitch = c->streams ? rows.count : rows.apart;
     if (kind == LEAK && !from_x) {
-        INDEPENDENT for (isize j = 0; j < count; j++)
-            out[j] = before_activation(&by, j, x[j], g[j], kind);
+        INDEPENDENT for (isize j = 0; j < rows.count; j++)
+            EACH_ROW out[r * pitch + j] = before_activation(&by, j, x[i], g[i], kind);
     } else {
-        INDEPENDENT for (isize j = 0; j < count; j++) {
-            float y = by.scale[j] * x[j] + by.shift[j];
-            out[j] = by.scale[j] * before_activation(&by, j, y, g[j], kind)
-                     + (from_x[j] * x[j] + constant[j]);
+        INDEPENDENT for (isize j = 0; j < rows.count; j++) {
+            const float scale = by.scale[j], shift = by.shift[j];
+            const float along = from_x[j], rest = constant[j];
+            EACH_ROW {
+                const float inner = before_activation(&by, j, scale * x[i] + shift, g[i], kind);
+                out[r * pitch + j] = scale * inner + (along * x[i] + rest);
+            }
         }
     }
-    if (c->streams) stream_floats(c->out + start, row, count);
+    stream_rows(c, rows, height, staged);
 }
 
-static void input_gradient_task(const void *job, isize task, float *row)
+static void input_gradient_task(const void *job, isize task, float *staged)
 {
     const channelwise *c = job;
-    BY_ACTIVATION(c, task, combine, row)
+    BY_ACTIVATION(c, task, combine, staged)
     if (c->streams) end_streaming();
 }
 
@@ -280,7 +309,7 @@ EXPORT void input_gradient(resources *call, const layout *shape, const float *x,
 {
     channelwise c = plan_rows(call, shape, x);
     float *rows = reserve(call, 5 * c.width);
-    if (!reserved(call, c.width)) return;
+    if (!reserved(call, STRANDS * c.width)) return;
     spread_affine(&c, by, rows);
     c.g = g;
     set_output(&c, out);

@@ -44,7 +44,8 @@ static void take_task(const void *job, isize task, float *scratch UNUSED)
     const isize first = task * t->each, end = least(first + t->each, s.outer * s.count);
     for (isize row = first, outer = first / s.count, place = first % s.count; row < end; row++) {
         const float *from = t->from + taken_row(t, outer, place);
-        if (s.inner < LANES) copy_few(t->to + row * s.inner, from, s.inner);
+        if (s.inner == 1) t->to[row] = *from;
+        else if (s.inner < LANES) copy_few(t->to + row * s.inner, from, s.inner);
         else copy_floats(t->to + row * s.inner, from, s.inner);
         if (++place == s.count) place = 0, outer++;
     }

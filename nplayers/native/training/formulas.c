@@ -6,7 +6,7 @@
 #include "../exponential.h"
 #include "team.h"
 
-#define FORMULA_BLOCK 512
+#define FORMULA_BLOCK 1024
 #define FORMULA_AXES 8
 #define FORMULA_ARRAYS 16
 #define FORMULA_LENGTH 96
