@@ -4,7 +4,9 @@ import contextlib
 import errno
 import hashlib
 import os
+import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO, TYPE_CHECKING
@@ -71,6 +73,10 @@ MAX_MEMBERS = 1_000_000
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _UTF8_FLAG = 0x800
 _ZIP_ENCODING = "cp437"
+# On Windows such a name is refused or changed, or means a drive, a hidden stream or a device.
+_NOT_FOR_WINDOWS = re.compile(
+    r'(?i)[\0-\x1f<>:"|?*]|[. ]$|^(con|prn|aux|nul|(com|lpt)[1-9]) *(\.|$)'
+)
 
 
 class DamagedArchive(ValueError):
@@ -140,12 +146,24 @@ def _extract(archive: Path, encoding: str | None, folder: Path) -> None:
     with _as_damage(archive):
         is_tar = tarfile.is_tarfile(archive)
         members = _tar_members(archive) if is_tar else _zip_members(archive, encoding)
+        written = set()
         for name, source in tracked(members, "unpacking", "files"):
             # Read as a Windows path, a name splits at either slash and shows its drive.
             member = PureWindowsPath(name)
             if member.anchor or ".." in member.parts:
                 raise ValueError(f"{archive} is refused: its member {name!r} points outside it")
+            if sys.platform == "win32" and any(map(_NOT_FOR_WINDOWS.search, member.parts)):
+                raise ValueError(
+                    f"{archive} holds {name!r}, a name that Windows does not allow: unpack it with "
+                    "a program that renames such files, and give the folder"
+                )
             target = folder.joinpath(*member.parts)
+            if member.parts not in written and target.is_file():
+                raise ValueError(
+                    f"{archive} holds {name!r} and the same name in another letter case, which "
+                    "this file system cannot tell apart: rename one of them"
+                )
+            written.add(member.parts)
             target.parent.mkdir(parents=True, exist_ok=True)
             with source, target.open("wb") as file:
                 shutil.copyfileobj(source, file)

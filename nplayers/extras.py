@@ -15,7 +15,7 @@ REQUIRED = {
 # Each extra's, for someone who has no clone: "nplayers[extra]" could fetch a stranger's package.
 PACKAGES = {
     "plot": "matplotlib",
-    "sweep": "optuna",
+    "sweep": "optuna sqlalchemy",
     "mpi": "mpi4py",
     "onnx": "onnx",
     "sklearn": "scikit-learn",

@@ -1,6 +1,7 @@
 """The one writer of files, their kinds and locks, the cache folder, and names as plain text."""
 
 import contextlib
+import errno
 import json
 import mmap
 import os
@@ -262,7 +263,15 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.with_name(f".{path.name}.lock")
-    with FileLock(file, timeout=timeout):
+    lock = FileLock(file, timeout=timeout)
+    try:
+        held = lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            raise
+        cause = "its file system has no locks, as on NFS without a lock service: use another"
+        raise OSError(error.errno, cause, os.fspath(path.parent)) from error
+    with held:
         try:
             yield
         finally:
@@ -282,8 +291,10 @@ def owning(file: Path, name: object) -> Iterator[None]:
             try:
                 held.enter_context(locked(file, _GRACE_SECONDS))
             except TimeoutError:
+                # Where there is no flock, the file is the lock, and outlives a run that was killed.
                 raise FileExistsError(
-                    f"{name} is in use by another run: wait for it to end, or choose another place"
+                    f"{name} is in use by another run: wait for it to end, or choose another "
+                    f"place. If there is no such run, delete .{file.name}.lock"
                 ) from None
             clear_drafts(file.parent)
             yield

@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import re
+import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +40,20 @@ def relative(path: str | os.PathLike[str], start: Path = Path()) -> str:
         return os.path.relpath(path, start)
     except ValueError:  # It is on another drive of Windows.
         return os.fspath(path)
+
+
+def command_line(words: Iterable[str]) -> str:
+    """`words` as they are typed into this system's shell: a POSIX one, cmd.exe or PowerShell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+
+    def quoted(word: str) -> str:
+        if re.fullmatch(r"[\w+:./\\-]+", word):
+            return word
+        # Backslashes are escapes only before a quote.
+        return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) + '"'
+
+    return " ".join(map(quoted, words))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -153,7 +169,7 @@ class Report:
 
     def _identify(self, models: Iterable[str | Path]) -> str:
         """A hash of where `models` lie, which does not depend on the working directory."""
-        places = sorted({relative(model, self.folder) for model in models})
+        places = sorted({Path(relative(model, self.folder)).as_posix() for model in models})
         return hashlib.sha256(json.dumps(places).encode()).hexdigest()[:16]
 
     def _set_aside(self, paths: Iterable[Path]) -> Path | None:

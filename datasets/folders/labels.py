@@ -259,7 +259,8 @@ def _by_file(
                 f"{path} is on several rows with different labels: keep one, or for several labels "
                 "a file, add --task multilabel"
             )
-    rows = [first[key] for key in sorted(first)]
+    # In one order on every system, so that a run resumes on another.
+    rows = [first[k] for k in sorted(first, key=lambda k: (k[0].replace(os.sep, "/"), k[1]))]
     labels, names = labels[rows], targets.names
     if targets.task == "classification":  # a class may be only on rows that name no file
         present, labels = np.unique(labels, return_inverse=True)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import time
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,8 +16,16 @@ from ..paths import Root, find_files, subfolders
 
 _BLOCK = 1 << 16
 _TIMEOUT_SECONDS = 30
-# Connections to one address, for as long as each gets further than the last.
+# Connections to one address, for as long as each gets further than the last or the server is busy.
 _ATTEMPTS = 5
+# A server that asks for a longer pause is left for the next mirror.
+_LONGEST_PAUSE_SECONDS = 60
+
+
+class _Busy(OSError):
+    """An answer that passes. `seconds` is the pause that the server asks for, if it does."""
+
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -81,14 +90,20 @@ def _fetch(remote: Remote, url: str, path: Path) -> None:
 
     partial = path.with_name(path.name + ".part")
     partial.touch()
-    for attempts_left in reversed(range(_ATTEMPTS)):
+    for attempt in range(1, _ATTEMPTS + 1):
         before = partial.stat().st_size
         try:
             _continue(url, partial, remote)
             break
         except (OSError, HTTPException) as error:
             after = partial.stat().st_size
-            if after <= before or not attempts_left:
+            if isinstance(error, _Busy) and attempt < _ATTEMPTS:
+                pause = 2 ** (attempt - 1) if error.seconds is None else error.seconds
+                if pause <= _LONGEST_PAUSE_SECONDS:
+                    print(f"{error}: trying again in {pause:.0f} s", file=sys.stderr)
+                    time.sleep(pause)
+                    continue
+            if after <= before or attempt == _ATTEMPTS:
                 kept = f"; the next try resumes from byte {after:,}" if after else ""
                 raise OSError(f"{getattr(error, 'reason', error)}{kept}") from error
     if not remote.matches(partial):
@@ -117,7 +132,12 @@ def _continue(url: str, partial: Path, remote: Remote) -> None:
         error.close()
         if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # nothing is left to fetch, and the checksum will tell whether that is right
-        raise OSError(f"HTTP {error.code} {error.reason}") from error
+        message = f"HTTP {error.code} {error.reason}"
+        if error.code != HTTPStatus.TOO_MANY_REQUESTS and error.code < 500:
+            raise OSError(message) from error
+        busy = _Busy(message)
+        busy.seconds = _seconds_until(error.headers.get("Retry-After", ""))
+        raise busy from error
     with response:
         if response.headers.get_content_type() == "text/html" and done:
             raise OSError("the server sent a web page")  # which must not replace what is saved
@@ -137,6 +157,18 @@ def _continue(url: str, partial: Path, remote: Remote) -> None:
                 bar.update(len(block))
     if total is not None and done < total:
         raise OSError(f"the download was cut short of its {total:,} bytes, so fails the checksum")
+
+
+def _seconds_until(retry_after: str) -> float | None:
+    """That header's value, which is a number of seconds or a date."""
+    from email.utils import parsedate_to_datetime
+
+    if retry_after.strip().isdecimal():
+        return float(retry_after)
+    try:
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        return None
 
 
 @dataclass(frozen=True)

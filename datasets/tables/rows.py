@@ -239,8 +239,8 @@ def _arff_rows(path: Path, file: TextIO) -> Rows:
     return Rows(_numbered(itertools.chain([list(declared)], rows)), "", declared)
 
 
-def _open_workbook(path: Path) -> Any:
-    """The workbook, for the caller to close."""
+def _open_workbook(path: Path, formulas: bool = False) -> Any:
+    """The workbook, for the caller to close. A formula gives its result, unless `formulas`."""
     import zipfile
 
     try:
@@ -255,7 +255,7 @@ def _open_workbook(path: Path) -> Any:
         size = sum(member.file_size for member in archive.infolist())
     _check_size(path, size)
     with _as_damage(path):
-        return openpyxl.load_workbook(path, read_only=True, data_only=True)
+        return openpyxl.load_workbook(path, read_only=True, data_only=not formulas)
 
 
 def _sheet_rows(path: Path, book: Any, name: str | None, mark: str) -> Iterator[list[str]]:
@@ -269,9 +269,26 @@ def _sheet_rows(path: Path, book: Any, name: str | None, mark: str) -> Iterator[
         name = next(iter(tables or sheets), None)
     if name not in sheets:
         raise ValueError(f"{path} has the sheets {', '.join(sheets)}: choose one with --sheet")
+    blank = set()
     with _as_damage(path):
-        for values in sheets[name].values:
-            yield [_as_text(value, mark) for value in values]
+        for cells in sheets[name].rows:
+            # A formula that gave "" is of another type, and a cell that is not stored has no row.
+            gaps = (each for each in cells if each.value is None and each.data_type == "n")
+            blank |= {(each.row, each.column) for each in gaps if hasattr(each, "row")}
+            yield [_as_text(each.value, mark) for each in cells]
+    if blank and (cell := _first_formula(path, name, blank)):
+        raise ValueError(
+            f"{path} has a formula in {cell}, but not its result, since a program wrote it: open "
+            "it in Excel or LibreOffice and save it, or write the values"
+        )
+
+
+def _first_formula(path: Path, name: str, places: set[tuple[int, int]]) -> str | None:
+    """The name of the first cell at one of these rows and columns that has a formula."""
+    with contextlib.closing(_open_workbook(path, formulas=True)) as book, _as_damage(path):
+        book[name].reset_dimensions()
+        cells = (each for row in book[name].rows for each in row if each.data_type == "f")
+        return next((each.coordinate for each in cells if (each.row, each.column) in places), None)
 
 
 def _as_text(value: object, mark: str) -> str:

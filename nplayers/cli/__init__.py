@@ -10,6 +10,7 @@ examples:
 
 import argparse
 import contextlib
+import glob
 import importlib
 import sys
 from collections.abc import Iterable, Sequence
@@ -58,8 +59,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     A mistake gets one line on stderr. Set NPLAYERS_TRACEBACK=1 to see where it was raised.
     """
-    argv = sys.argv[1:] if argv is None else argv
+    argv = _arguments() if argv is None else argv
     return exit_status(lambda: _run(argv))
+
+
+def _arguments() -> list[str]:
+    """Those of the process. Windows' shells leave it to the program to expand `*.jpg`."""
+    if sys.platform != "win32":
+        return sys.argv[1:]
+    words = []
+    for word in sys.argv[1:]:
+        pattern = word.replace("[", "[[]")  # Brackets are a part of the name there.
+        words += sorted(glob.glob(pattern)) or [word]  # noqa: PTH207 (it may be absolute)
+    return words
 
 
 def _run(argv: Sequence[str]) -> None:

@@ -9,10 +9,10 @@ example:
 """
 
 import argparse
-import shlex
 from pathlib import Path
 
 from nplayers.files import printable
+from nplayers.reports import command_line
 from nplayers.training import Search, run_sweep
 from nplayers.training.metrics import worded
 from nplayers.training.optimizers import OPTIMIZERS
@@ -98,4 +98,4 @@ def run(args: argparse.Namespace) -> None:
     engine = ["--engine", args.engine] if args.engine else []
     out = ["--out", str(args.out / "best")]
     command = ["nplayers", "train", *best.settings.flags(), *device, *engine, *out]
-    print(printable(shlex.join(command)))
+    print(printable(command_line(command)))

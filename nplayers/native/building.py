@@ -114,7 +114,8 @@ def _build(source: Callable[[], Iterable[str]], command: Sequence[str], stem: Pa
         built = Path(folder, "library.so")
         run_compiler([*command, "library.c", "-lm"], built)
         _make_room(stem.parent)
-        return built.replace(_named(stem, built.read_bytes()))
+        # Windows cannot replace a library that another process has built meanwhile, and loaded.
+        return _find(stem) or built.replace(_named(stem, built.read_bytes()))
 
 
 def _make_room(folder: Path) -> None:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,8 @@ _Value = TypeVar("_Value")
 
 # Set by the launchers of MPICH and its relatives, of Open MPI, and by Slurm's srun.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# Set by the mpiexec of MPICH and its relatives and of Open MPI, and not by srun.
+_MPIEXEC_VARIABLES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_SIZE")
 # A mistake on the command line stops every rank. The others give rank 0 this long to report it
 # and end the job, so that it is printed once; a failure of their own is reported this much later.
 _GRACE_SECONDS = 2.0
@@ -44,6 +47,11 @@ class Group:
         if self.size > 1:
             value = self._communicator.bcast(value)
         return value
+
+    def ranks_unlike_first(self, value: object) -> list[int]:
+        """The ranks whose `value` is not rank 0's."""
+        values = self._communicator.allgather(value) if self.size > 1 else [value]
+        return [rank for rank, each in enumerate(values) if each != values[0]]
 
     def sum(self, array: Array) -> Array:
         """The sum of every rank's `array`, on the array's device."""
@@ -88,7 +96,7 @@ def mpi_group() -> Iterator[Group]:
     The other ranks would otherwise wait for it for ever.
     """
     launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
-    if launched == 1:
+    if launched == 1 or _is_typed_into_slurms_shell():
         yield Group()
         return
     try:
@@ -107,6 +115,18 @@ def mpi_group() -> Iterator[Group]:
         if world.rank > 0:
             time.sleep(_GRACE_SECONDS)
         raise
+
+
+def _is_typed_into_slurms_shell() -> bool:
+    """`srun -n 4 --pty bash` sets the variables of four tasks, but its commands run only once."""
+    if "SLURM_PTY_PORT" not in os.environ or any(map(os.environ.get, _MPIEXEC_VARIABLES)):
+        return False
+    try:
+        # The tasks of a second srun, from that shell, inherit its variables but not its terminal.
+        Path("/dev/tty").open("rb").close()
+    except OSError:
+        return False
+    return os.environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def _cores() -> set[int]:

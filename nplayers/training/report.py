@@ -4,7 +4,6 @@ import importlib.util
 import json
 import math
 import os
-import shlex
 import statistics
 import sys
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ import numpy as np
 from nplayers.files import printable
 from nplayers.plotting import figure
 from nplayers.progress import showing_bars
-from nplayers.reports import save_text
+from nplayers.reports import command_line, save_text
 
 from .metrics import Scores, beside_baseline, metric_name, worded, worded_interval
 from .objective import TASKS
@@ -273,7 +272,7 @@ def last_lines(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> 
     times = (_duration(metrics[key]) for key in ("training_seconds", "total_seconds"))
     lines = [
         "saved {} ({}); training took {}, and this whole run {}".format(artifact, written, *times),
-        f"next: {shlex.join(['nplayers', *_next_command(metrics, artifact, data)])}",
+        f"next: {command_line(['nplayers', *_next_command(metrics, artifact, data)])}",
     ]
     return list(map(printable, lines))
 

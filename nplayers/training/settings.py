@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Self
 
 from nplayers import datasets, models
@@ -559,7 +559,7 @@ def _found_again(given: str | None, run: Path, way: str) -> str | None:
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Files may move or be named from another folder. Fingerprints tell if they are the same."""
-    model = Path(str(settings.get("model"))).name
+    model = PureWindowsPath(str(settings.get("model"))).name  # After either slash.
     options = dict(settings.get("data_options") or {})
     options = {key: value for key, value in options.items() if (key, value) not in _CONFIRMING}
     simpler = {"model": model, "pretrained": bool(settings["pretrained"]), "data_options": options}

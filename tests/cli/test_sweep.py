@@ -10,6 +10,7 @@ import pytest
 
 from nplayers.cli import main
 from nplayers.training import loop, read_checkpoint, sweep
+from tests.support.shell import words_of
 from tests.support.tiny import write_npz
 
 optuna = pytest.importorskip("optuna")
@@ -56,6 +57,13 @@ def states(*url):
     return [trial.state.name for trial in trials(*url)]
 
 
+@pytest.mark.parametrize("out", ["é #1 100%25", "a?b" if sys.platform != "win32" else "a&b"])
+def test_the_database_is_in_a_folder_of_any_name(out):
+    assert main(command(f"--trials 1 --epochs 1 --out '{out}'")) == 0
+    assert sorted(path.name for path in Path().iterdir()) == sorted([out, "my data.npz"])
+    assert Path(out, "study.db").stat().st_size
+
+
 def test_the_printed_command_repeats_the_best_trial(capsys):
     flags = "--trials 8 --epochs 3 --option rescale=true --image-size 16x18 --no-flip"
     assert main(command(flags)) == 0
@@ -64,7 +72,7 @@ def test_the_printed_command_repeats_the_best_trial(capsys):
     best = max((t for t in trials() if t.state.name == "COMPLETE"), key=lambda t: t.value)
     found = json.loads(Path(f"sweep/trial-{best.number:03d}/metrics.json").read_text())
     assert found["test_accuracy"] is None
-    printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    printed = words_of(capsys.readouterr().out.splitlines()[-1])
     assert (printed[0], main(printed[1:])) == ("nplayers", 0)
     repeated = json.loads(Path("sweep/best/metrics.json").read_text())
     assert repeated["validation_accuracy"] == best.value

@@ -29,8 +29,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(302, b"", {"Location": f"/moved/{name}"})
         if fault == "page":
             return self.answer(200, b"<html>Down for repairs</html>", {"Content-Type": "text/html"})
-        if fault == "unavailable" or name not in server.files:
-            return self.answer(503 if fault else 404, b"")
+        if isinstance(fault, tuple):
+            return self.answer(fault[0], b"", {"Retry-After": fault[1]} if fault[1:] else {})
+        if name not in server.files:
+            return self.answer(404, b"")
         content, status, headers = server.files[name], 200, {}
         if wanted and fault != "no ranges":
             start = int(wanted.removeprefix("bytes=").removesuffix("-"))

@@ -2,6 +2,7 @@ import gzip
 import io
 import tarfile
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,6 +44,23 @@ def test_a_member_that_points_outside_is_refused(path, name, tmp_path, cache):
     with pytest.raises(ValueError, match="points outside"):
         unpack(path)
     assert not [*tmp_path.rglob("*escaped"), *cache.rglob("*escaped"), *cache.rglob("fine")]
+
+
+@pytest.mark.parametrize("name", ["a/C:b", "10:30.csv", "a?.png", "a./b", "a/NUL.png", "com1"])
+def test_windows_refuses_the_names_that_it_would_misread(path, name, monkeypatch):
+    monkeypatch.setattr(archives, "sys", SimpleNamespace(platform="win32"))
+    assert (unpack(write_archive(path, {"./a b/null.é": b""})) / "a b/null.é").exists()
+    with pytest.raises(ValueError, match="Windows does not allow"):
+        unpack(write_archive(path, {name: b""}))
+
+
+def test_no_member_is_lost_to_one_in_another_letter_case(path):
+    write_archive(path, {"a.png": b"small", "A.png": b"capital"})
+    if path.with_name(path.name.upper()).exists():  # As on Windows and macOS.
+        with pytest.raises(ValueError, match="another letter case"):
+            unpack(path)
+    else:
+        assert (unpack(path) / "a.png").read_bytes() == b"small"
 
 
 def test_nothing_is_written_through_a_link(tmp_path):

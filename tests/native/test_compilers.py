@@ -103,6 +103,12 @@ def test_another_version_of_the_extra_is_another_compiler(zig, tmp_path):
     assert found[0] != found[1]
 
 
+@pytest.mark.parametrize("platform", ["linux", "darwin", "win32"])
+def test_only_windows_links_its_threads_in(platform, monkeypatch):
+    monkeypatch.setattr(building, "sys", SimpleNamespace(platform=platform))
+    assert ("-static" in building._flags()) == (platform == "win32")
+
+
 def test_a_library_that_does_not_load_is_not_blamed_on_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", program(tmp_path / "cc", "echo nonsense > library.so"))
     with pytest.raises(BuildError, match="built cannot be loaded"):

@@ -181,3 +181,29 @@ def test_a_launcher_without_mpi4py_names_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
     assert main(command("")) == 1
     assert '".[mpi]"' in capsys.readouterr().err
+
+
+# A shell's first terminal becomes its own. Without mpi4py, any attempt at a group is an error.
+IN_SLURM = """
+import os, sys
+if sys.argv[1] != "second srun":
+    os.open(os.ttyname(os.openpty()[1]), os.O_RDWR)
+os.environ["SLURM_TASK_PID"] = str(os.getpid() if sys.argv[1] == "the task" else os.getppid())
+if sys.argv[1] == "mpiexec":
+    os.environ["MPI_LOCALNRANKS"] = "2"
+sys.modules["mpi4py.MPI"] = None
+from nplayers.training import mpi_group
+with mpi_group() as group:
+    print(group.size)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+@pytest.mark.parametrize("started", ["typed", "the task", "second srun", "mpiexec"])
+def test_a_command_in_slurms_interactive_shell_runs_alone(started):
+    slurm = {"SLURM_STEP_NUM_TASKS": "4", "PMI_SIZE": "4", "SLURM_PTY_PORT": "45418"}
+    command = [sys.executable, "-c", IN_SLURM, started]
+    run = subprocess.run(
+        command, env=os.environ | slurm, capture_output=True, text=True, start_new_session=True
+    )
+    assert run.stdout == "1\n" if started == "typed" else ".[mpi]" in run.stderr

@@ -1,6 +1,8 @@
 import dataclasses
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 
 import pytest
 
@@ -8,6 +10,13 @@ from nplayers.datasets.published.download import download
 
 CONTENT = bytes(range(256)) * 400
 HALF = f"bytes={len(CONTENT) // 2}-"
+UNAVAILABLE = (503, "3600")
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr(time, "sleep", (taken := []).append)
+    return taken
 
 
 @pytest.fixture
@@ -40,6 +49,21 @@ def test_troubles_that_pass_by_themselves(server, remote, tmp_path, faults, requ
     assert server.requests == requests
 
 
+def test_a_busy_server_is_asked_again_when_it_says(server, remote, tmp_path, pauses):
+    soon = formatdate(time.time() + 50, usegmt=True)
+    server.faults = [(429, "7"), (502,), (503, soon), (500, "later")]
+    assert download(remote, tmp_path).read_bytes() == CONTENT
+    assert pauses == [7, 2, pytest.approx(35, abs=15), 8]
+
+
+@pytest.mark.parametrize(("status", "waited"), [(503, [1, 2, 4, 8]), (403, []), (404, [])])
+def test_a_lasting_refusal_is_reported(server, remote, tmp_path, pauses, status, waited):
+    server.faults = [(status,)] * 9
+    with pytest.raises(OSError, match=f"HTTP {status}"):
+        download(remote, tmp_path)
+    assert (pauses, len(server.requests)) == (waited, len(waited) + 1)
+
+
 def test_an_error_page_fails_the_checksum_and_the_next_try_recovers(server, remote, tmp_path):
     server.faults = ["page"]
     with pytest.raises(OSError, match="fail the checksum"):
@@ -48,7 +72,7 @@ def test_an_error_page_fails_the_checksum_and_the_next_try_recovers(server, remo
     assert download(remote, tmp_path).read_bytes() == CONTENT
 
 
-@pytest.mark.parametrize("outage", ["unavailable", "page"])
+@pytest.mark.parametrize("outage", [UNAVAILABLE, "page"])
 def test_a_download_cut_short_resumes_at_the_next_try(server, remote, tmp_path, outage):
     server.faults = ["cut", outage]
     with pytest.raises(OSError, match="resumes from byte 51,200"):
@@ -71,7 +95,7 @@ def test_a_part_that_was_complete_is_checked_and_kept(remote, tmp_path):
 
 
 def test_the_next_mirror_is_tried(server, remote, tmp_path):
-    server.faults = ["unavailable"]
+    server.faults = [UNAVAILABLE]
     mirrored = dataclasses.replace(remote, mirrors=(server.url, server.url + "mirror/"))
     assert download(mirrored, tmp_path).read_bytes() == CONTENT
     assert server.requests[-1][0] == "/mirror/set.tar.gz"

@@ -1,7 +1,9 @@
 import itertools
+import re
 import sys
 import tracemalloc
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -244,6 +246,26 @@ def test_predicting_matches_columns_by_name(write):
         samples(write("length,weight,x\n1,2,3\n"), data)
     with pytest.warns(UserWarning, match="in their order"):
         assert samples(write("1,2,0\n"), data)[0].tolist() == [[1, 2, 0]]
+
+
+@pytest.mark.parametrize("result", [None, "><v>2</v>", ' t="str"><v></v>'])
+def test_a_formula_needs_its_stored_result(result, tmp_path):
+    openpyxl = pytest.importorskip("openpyxl")
+    book, path = openpyxl.Workbook(), tmp_path / "data.xlsx"
+    for row in [["a", "b", "label"], [1.5, "=A2+0.5", "x"], [2.5, 7, "y"], [0.5, 4, "x"]]:
+        book.active.append(row)
+    book.active["A9"].number_format = "0.0"  # Stored, and empty.
+    book.save(path)
+    if result is None:
+        with pytest.raises(ValueError, match="formula in B2, but not its result"):
+            read(path)
+        return
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "saved.xlsx", "w") as new:
+        for name in old.namelist():
+            cell = f'r="B2"{result.replace(">", "><f>A2+0.5</f>", 1)}</c>'.encode()
+            new.writestr(name, re.sub(rb'r="B2".*?</c>', cell, old.read(name)))
+    found = read(tmp_path / "saved.xlsx").images[:, 1]
+    np.testing.assert_array_equal(found, [2 if "2" in result else np.nan, 7, 4])
 
 
 def test_a_workbook(tmp_path, monkeypatch):

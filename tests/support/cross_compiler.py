@@ -1,0 +1,19 @@
+"""`CC` for Windows' Python under Wine: it hands its arguments to MinGW-w64's GCC on Linux."""
+
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+if __name__ == "__main__":
+    command = shlex.join(["x86_64-w64-mingw32-gcc-posix", *sys.argv[1:]])
+    script = f"{command} >cc.log 2>&1; echo $? >cc.part; mv cc.part cc.status"
+    Path("cc.sh").write_text(script, encoding="utf-8")
+    # Wine can start a program of Linux, but cannot wait for it.
+    subprocess.run(["start.exe", "/unix", "/bin/sh", "cc.sh"], check=True)
+    deadline = time.monotonic() + 1500
+    while not Path("cc.status").exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    sys.stdout.buffer.write(Path("cc.log").read_bytes())
+    sys.exit(int(Path("cc.status").read_bytes()))
