@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from .dataset import Data, Dataset, as_dataset
+from .warping import Warp
 
 # Batches are prepared this many bytes at a time. Each NumPy call of the background thread takes
 # the interpreter's lock from the training loop, so calls are few and large; more costs memory.
@@ -66,6 +67,9 @@ def batches(
     flip: bool = False,
     reflect: bool = False,
     alternate: bool = False,
+    rotate: float = 0,
+    zoom: float = 0,
+    elastic: float = 0,
     rank: int = 0,
     ranks: int = 1,
     min_size: int = 1,
@@ -80,14 +84,19 @@ def batches(
         crop: Shift each sample by up to this many places along every axis after the channels,
             filling with zeros.
         flip: Mirror half of the samples along the last axis.
-        reflect: `crop` fills with the sample's mirror image about its edge.
+        reflect: Fill with the sample's mirror image about its edge, not with zeros.
         alternate: `flip` mirrors each sample in every other epoch, not at random, so that any
             two epochs in a row show both of its forms (Jordan, arXiv 2404.00498).
+        rotate: Before those, turn each image by up to this many degrees either way.
+        zoom: And scale it by a factor from 1 − zoom to 1 + zoom.
+        elastic: And move its pixels by a smooth random field, with this standard deviation in
+            pixels along each axis.
         rank, ranks: Yield the `rank`-th of `ranks` contiguous shares of each batch. A share may
             be empty.
         min_size: A last batch that is smaller than this joins the one before.
         deferred: Read no samples. In their place give records of each one's "row", how many
-            places ahead to read it ("shifts"), and whether it is then "mirrored".
+            places ahead to read it ("shifts"), and whether it is then "mirrored". Such a
+            record cannot hold a rotation, a zoom or a distortion.
     """
     data = as_dataset(dataset)
     n, shape = len(data), data.sample_shape
@@ -96,11 +105,16 @@ def batches(
         raise ValueError(f"rank {rank} is not one of {ranks} ranks")
     if (crop or flip) and len(shape) < 2:
         raise ValueError(f"crop and flip need an axis after the channels, and samples are {shape}")
-    moves_masks = (crop or flip) and _has_masks(data)
+    warp = Warp(rotate, zoom, elastic)
+    if warp and len(shape) != 3:
+        raise ValueError(f"rotate, zoom and elastic need images (C, H, W), and samples are {shape}")
+    if warp and deferred:
+        raise ValueError("rotate, zoom and elastic cannot be deferred")
+    moves_masks = (crop or flip or warp) and _has_masks(data)
     if crop and not 0 < crop < min(shape[1:]):
         raise ValueError(f"crop must be from 0 to {min(shape[1:]) - 1} for {shape}, not {crop}")
 
-    ordering, cropping, flipping = np.random.default_rng([seed, epoch]).spawn(3)
+    ordering, cropping, flipping, warping = np.random.default_rng([seed, epoch]).spawn(4)
     order = ordering.permutation(n) if shuffle else np.arange(n)
     if flip and alternate:
         # The seed alone decides which samples start mirrored, so a resumed run stays in phase.
@@ -108,9 +122,13 @@ def batches(
 
     pick = np.dtype([("row", np.intp), ("shifts", np.intp, (len(shape[1:]),)), ("mirrored", bool)])
 
-    def augmented(arrays: NDArray[Any], picks: NDArray[Any], fill: int = 0) -> NDArray[Any]:
+    def augmented(
+        arrays: NDArray[Any], picks: NDArray[Any], warps: NDArray[Any], mask_fill: int | None = None
+    ) -> NDArray[Any]:
+        if warp:
+            arrays = warp.apply(arrays, warps, reflect, mask_fill)
         if crop:
-            arrays = cropped(arrays, picks["shifts"] + crop, crop, reflect, fill)
+            arrays = cropped(arrays, picks["shifts"] + crop, crop, reflect, mask_fill or 0)
         if flip:
             mirror(arrays, picks["mirrored"])
         return arrays
@@ -132,10 +150,11 @@ def batches(
         if flip:
             chosen = mirrored[rows] if alternate else flipping.random(totals.sum())[mine] < 0.5
             picks["mirrored"] = chosen
-        inputs = picks if deferred else augmented(data.take(rows), picks)
+        warps = warp.draw(warping, totals.sum())[mine] if warp else np.empty(0)
+        inputs = picks if deferred else augmented(data.take(rows), picks, warps)
         if moves_masks:
             planes = labels[:, None] if data.task == "segmentation" else labels
-            labels = augmented(planes, picks, data.ignore_index or 0).reshape(labels.shape)
+            labels = augmented(planes, picks, warps, data.ignore_index or 0).reshape(labels.shape)
         return [
             Batch(inputs[start : start + size], labels[start : start + size], offset, total)
             for start, size, offset, total in np.stack([starts, sizes, offsets, totals], 1).tolist()
@@ -159,8 +178,9 @@ def _has_masks(data: Dataset) -> bool:
         or (targets and targets[0] in (math.prod(shape), math.prod(shape[1:])))
     ):
         raise ValueError(
-            f"crop and flip would move the inputs but not their targets, whose shape is {targets}: "
-            "leave them out (--crop 0 --no-flip), or add moved copies of both to the data"
+            f"augmentation would move the inputs but not their targets, whose shape is {targets}: "
+            "leave it out (--crop 0 --no-flip, and no --rotate, --zoom or --elastic), or add moved "
+            "copies of both to the data"
         )
     return False
 

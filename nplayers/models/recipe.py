@@ -150,3 +150,13 @@ class Recipe:
         ),
     ] = field(default=None, hash=False)
     full_batches: Annotated[bool, Option("switch", "merge an epoch's short last batch")] = False
+    rotate: Annotated[
+        float, Option("float", "random rotation by up to this", "DEGREES", group="augmentation")
+    ] = 0.0
+    zoom: Annotated[
+        float, Option("float", "random zoom by up to this", "FRACTION", group="augmentation")
+    ] = 0.0
+    elastic: Annotated[
+        float,
+        Option("float", "elastic distortion's standard deviation", "PIXELS", group="augmentation"),
+    ] = 0.0

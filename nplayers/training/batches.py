@@ -25,6 +25,9 @@ _MEMORY_FRACTION = 0.25
 # The set goes up in parts, so that a memory-mapped one is never whole in the host's memory.
 _UPLOAD_BYTES = 64 << 20
 
+WARPS = ("rotate", "zoom", "elastic")
+"""The options of `datasets.batches` that resample images."""
+
 Augmentation: TypeAlias = Callable[[Array, np.random.Generator], Array]
 
 
@@ -58,8 +61,8 @@ class Sampling:
         return count_batches(len(train), self.batch_size, self._min_size)
 
     def resident(self, train: Dataset, device: str) -> Array | None:
-        """`train`'s samples on the GPU, if they fit. A user's `augment` takes host batches."""
-        if device != "cuda" or self.augment is not None:
+        """`train`'s samples on the GPU, if they fit. Some augmentations need the host."""
+        if device != "cuda" or self._needs_host:
             return None
         has_kernel = kernels.suits((self.batch_size + self._min_size - 1, *train.sample_shape))
         fits = len(train) * _sample_bytes(train) <= _MEMORY_FRACTION * free_bytes()
@@ -68,11 +71,11 @@ class Sampling:
     @property
     def augments(self) -> bool:
         """Whether a sample may differ from one epoch to the next."""
-        return bool(self.augment is not None or self.options["crop"] or self.options["flip"])
+        return bool(self._needs_host or self.options["crop"] or self.options["flip"])
 
     def can_defer(self, train: Dataset) -> bool:
         """Whether a step may gather its own batch from the stored samples."""
-        return self.augment is None and type(train).take is Dataset.take
+        return not self._needs_host and type(train).take is Dataset.take
 
     def epoch(
         self, train: Dataset, number: int, group: Group, deferred: bool = False
@@ -90,6 +93,11 @@ class Sampling:
             inputs, labels = _augmented(self.augment, whole, random, train)
             start, stop = (whole.total * n // group.size for n in (group.rank, group.rank + 1))
             yield Batch(inputs[start:stop], labels[start:stop], start, whole.total)
+
+    @property
+    def _needs_host(self) -> bool:
+        """Whether batches are augmented in a way that a step's own gathering has no kernel for."""
+        return self.augment is not None or any(map(self.options.get, WARPS))
 
     @property
     def _min_size(self) -> int:

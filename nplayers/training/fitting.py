@@ -22,7 +22,7 @@ from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import Module, Whitening2d
 
-from .batches import Augmentation, ProgressiveResizing, Sampling
+from .batches import WARPS, Augmentation, ProgressiveResizing, Sampling
 from .checkpoint import Checkpoint, refusing_inconsistent
 from .evaluation import (
     check_gaps,
@@ -74,6 +74,9 @@ def fit(
     flip: bool = False,
     reflect: bool = False,
     alternate: bool = False,
+    rotate: float = 0.0,
+    zoom: float = 0.0,
+    elastic: float = 0.0,
     augment: Augmentation | None = None,
     scales: Sequence[float] | None = None,
     patience: int | None = None,
@@ -116,6 +119,10 @@ def fit(
             padded with zeros, or with `reflect`, by reflection.
         flip: Flip half of the training images horizontally: at random, or with `alternate`, each
             image in every other epoch.
+        rotate: Turn each training image by up to this many degrees either way.
+        zoom: Scale each training image by a factor from 1 − zoom to 1 + zoom.
+        elastic: Distort each training image by a smooth random field, whose standard deviation
+            is this many pixels.
         augment: A function from a batch of inputs and a NumPy generator to the batch to train on.
             For segmentation, the batch is the pair (images, masks).
         scales: Factors for the images' sides in equal parts of the run, such as (0.75, 1).
@@ -212,7 +219,7 @@ def train_model(
     if group.rank == 0:
         check_classes(train)
 
-    crops = {name: options[name] for name in ("crop", "flip", "reflect", "alternate")}
+    crops = {name: options[name] for name in ("crop", "flip", "reflect", "alternate", *WARPS)}
     sampling = Sampling(
         options["batch_size"] or batch_size_for(train),
         options["seed"],

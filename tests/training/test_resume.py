@@ -34,6 +34,7 @@ def refusal(capsys, flags=""):
         ("--lr 0.5", "lr was 0.01, not 0.5"),
         ("--no-flip", "flip was True, not False"),
         ("--reflect", "reflect was False, not True"),
+        ("--rotate 10", "rotate was 0.0, not 10.0"),
         ("--label-smoothing 0.1", "label_smoothing was 0.0, not 0.1"),
     ],
 )
