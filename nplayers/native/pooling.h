@@ -41,6 +41,14 @@ INLINE reach reach_of(const axis *a, isize output, const int pairs)
             }                                                                                   \
     }
 
+/* Ask for the float that the next row of windows will read in place of this one. A window's taps
+ * hide from the processor that the image is read in order. */
+INLINE void fetch_below(const float *at, const axis *y, isize row)
+{
+    const uintptr_t below = (uintptr_t)at + 4 * (uintptr_t)(y->stride * row);
+    if (LANES >= 8) __builtin_prefetch((const void *)below);
+}
+
 /* Pool one image. With `factors`, one for each output pixel, the sums times those; else maxima.
  * A ragged vector runs over into the next pixel, which is written later. */
 INLINE void pool_image(const window *w, const float *x, const float *factors, float *out,
@@ -60,6 +68,7 @@ INLINE void pool_image(const window *w, const float *x, const float *factors, fl
                 floats value = splat(averages ? 0 : -INFINITY);
                 EACH_TAP({
                     const floats input = load_some(x + i, size - i);
+                    if (pairs) fetch_below(x + i, &ay, row);
                     value = averages ? value + input : larger(value, input);
                 })
                 store_some(out + j, averages ? value * factor : value, end - out - j);

@@ -58,6 +58,7 @@ INLINE void spread_image(const window *w, const float *x, const float *g, const 
                 } else {
                     EACH_TAP({
                         const floats value = load_some(x + i, size - i);
+                        if (pairs) fetch_below(x + i, &ay, row);
                         const truths wins = (value > best) | (value != value);
                         best = choose(wins, value, best);
                         winner = (truths)choose(wins, (floats)tap, (floats)winner);

@@ -293,7 +293,9 @@ static void winograd_plane(const void *job, isize plane, float *scratch UNUSED)
     for (isize block = 0; block < count_blocks(c->w); block++) {
         const transforms t = kept_transforms(c, block);
         const tile_counts counts = counts_in(c->w, block);
-        sum_plane(c->w, &counts, &t, (int)plane, block > 0, c->sums, (upcoming){NULL, 0});
+        const planes later = kept_transforms(c, block + 1 < count_blocks(c->w) ? block + 1 : 0).g;
+        sum_plane(c->w, &counts, &t, (int)plane, block > 0, c->sums,
+                  (upcoming){later.data + plane * later.plane, later.plane});
     }
 }
 
