@@ -122,20 +122,20 @@ INLINE float signal_at(const void *x, int is_int16, isize at)
 }
 
 /* The steps from `start` on, times the window, into one lane of the FFT's input. */
-INLINE void cut_frame(const framing *how, const float *window, const void *x, int is_int16,
+INLINE void cut_frame(const framing *how, const float *taper, const void *x, int is_int16,
                       isize start, float *lane)
 {
     const isize length = how->length, last = how->steps - 1, pitch = FRAMES << length % 2;
     const float gain = how->gain, bias = how->bias;
     if (start >= 0 && start + length - 1 <= last) {
         for (isize i = 0; i < length; i++, lane += pitch)
-            *lane = (signal_at(x, is_int16, start + i) * gain + bias) * window[i];
+            *lane = (signal_at(x, is_int16, start + i) * gain + bias) * taper[i];
         return;
     }
     for (isize i = 0, at = start; i < length; i++, at++, lane += pitch) {
         const isize inside = at < 0 ? -at : at > last ? 2 * last - at : at;
         if (inside != at && !how->reflect) *lane = 0;
-        else *lane = (signal_at(x, is_int16, inside) * gain + bias) * window[i];
+        else *lane = (signal_at(x, is_int16, inside) * gain + bias) * taper[i];
     }
 }
 
