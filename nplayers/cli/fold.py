@@ -22,6 +22,7 @@ from nplayers.onnx.converting import convert_onnx
 from nplayers.training.run import fold_checkpoint
 
 from .arguments import check_suffix, positive
+from .hints import print_next
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 
@@ -90,6 +91,7 @@ def run(args: argparse.Namespace) -> None:
         )
     print(program.summary())
     print(f"saved {printable(args.out)} ({args.out.stat().st_size:,} bytes)")
+    print_next(program, args.out)
 
 
 def _bytes(text: str) -> int:

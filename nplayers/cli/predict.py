@@ -16,7 +16,8 @@ import sys
 from pathlib import Path
 
 from nplayers.artifact.answers import WRITERS, read_answers, save_answers
-from nplayers.files import check_replaceable
+from nplayers.files import check_replaceable, printable
+from nplayers.progress import tracked
 from nplayers.training.settings import DATA_OPTIONS
 
 from .arguments import (
@@ -74,4 +75,5 @@ def run(args: argparse.Namespace) -> None:
     if args.out is None:
         WRITERS[form](batches, sys.stdout)
     else:
-        save_answers(batches, args.out, form)
+        save_answers(tracked(batches, "predicting", "batches"), args.out, form)
+        print(f"saved {printable(args.out)}")

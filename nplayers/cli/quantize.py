@@ -16,6 +16,7 @@ from pathlib import Path
 from nplayers.training.quantizing import report_quantization
 
 from .arguments import add_data_arguments, check_suffix, given_source
+from .hints import print_next
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,4 +38,4 @@ def run(args: argparse.Namespace) -> None:
         [".h5", ".hdf5", ".hdf"],
         "quantize writes an artifact (.h5), which export turns into ONNX or C",
     )
-    report_quantization(args.model, args.out, given_source(args))
+    print_next(report_quantization(args.model, args.out, given_source(args)), args.out)

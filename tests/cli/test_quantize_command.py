@@ -1,5 +1,6 @@
 """`nplayers quantize`, from a run or from flags, and the other commands on its result."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -62,3 +63,22 @@ def test_samples_without_labels_and_what_is_refused(capsys):
         assert main(["quantize", *arguments.split()]) == 1
         assert message in capsys.readouterr().err
     assert not Path("out.h5").exists()
+
+
+def test_each_command_suggests_the_next_one_up_to_c(capsys):
+    words, ran = ["fold", "run/checkpoint.h5", "run/again.h5"], []
+    while words:
+        capsys.readouterr()
+        assert main(words) == 0
+        ran.append(words[0])
+        hint = capsys.readouterr().out.splitlines()[-1].partition("next: nplayers ")[2]
+        words = shlex.split(hint.replace("\\", "/"))
+    assert ran == ["fold", "quantize", "export"]
+    assert "NET_RAW_BYTES" in Path("run/net.h").read_text(encoding="utf-8").upper()
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["evaluate", "--data", "rows.csv"]])
+def test_a_model_without_its_run_is_not_sent_to_quantize(command, capsys):
+    shutil.copy("run/model.h5", "alone.h5")
+    assert main([*command, "alone.h5"]) == 0
+    assert capsys.readouterr().out.endswith("\nnext: nplayers export alone.h5 net.c\n")

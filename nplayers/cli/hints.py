@@ -1,0 +1,21 @@
+"""The line with which a command suggests the next one."""
+
+from pathlib import Path
+
+from nplayers.artifact import Program
+from nplayers.files import printable
+from nplayers.reports import command_line
+from nplayers.runtime.quantized import is_quantized
+from nplayers.training.run import CHECKPOINT
+
+
+def print_next(program: Program, path: Path) -> None:
+    """Print the next step from the artifact in `path` toward a device."""
+    source = path.with_name("net.c")
+    if "quantization" in program.report or is_quantized(program.graph, program.input_shape):
+        words = ["export", path, source, "--compact"]
+    elif program.trained_on.signature and path.with_name(CHECKPOINT).exists():
+        words = ["quantize", path, path.with_stem(f"{path.stem}_int8")]  # The run names the data.
+    else:
+        words = ["export", path, source]
+    print(printable(f"next: {command_line(['nplayers', *map(str, words)])}"))
