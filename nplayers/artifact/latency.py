@@ -1,4 +1,4 @@
-"""A program's way through a single sample on the CPU, worked out once."""
+"""A program's way through a single sample or a few on the CPU, worked out once."""
 
 import functools
 import math
@@ -28,6 +28,10 @@ _SMALL = 1 << 18
 # Each tap of a pooling costs a call.
 _FEW_TAPS = 3
 
+FEW_SAMPLES = 64
+"""The most for `for_few_samples`, whose arrays are then too small to need the pool."""
+_NARROW = 512
+
 
 def for_one_sample(graph: Graph, shape: Shape) -> Kernel:
     """A function that does what `graph.run` does for a batch of one, with far fewer calls."""
@@ -41,6 +45,19 @@ def for_one_sample(graph: Graph, shape: Shape) -> Kernel:
 
     for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
         kernels.append(kernel(primitive, after, *(shapes[value] for value in inputs)))
+    return graph.with_functions(kernels)
+
+
+def for_few_samples(graph: Graph, shape: Shape) -> Kernel:
+    """The same for a few samples, where only the narrow layers of a dense head gain."""
+    shapes, kernels = graph.shapes(shape), list[Kernel]()
+    for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
+        before = shapes[inputs[0]]
+        is_narrow = len(after) == 1 and max(*after, math.prod(before)) <= _NARROW
+        kernel = None
+        if is_narrow and type(primitive) in (Dense, Rectifier, Reshape):
+            kernel = _KERNELS[type(primitive)](primitive, before)
+        kernels.append(kernel or primitive.run)
     return graph.with_functions(kernels)
 
 
@@ -69,7 +86,7 @@ _KERNELS: dict[type, Callable[..., Kernel | None]] = {
     MaxPool: _pool,
     Rectifier: _rectifier,
     Clip: lambda stage, shape: operator.methodcaller("clip", stage.low, stage.high),
-    Reshape: lambda stage, shape: operator.methodcaller("reshape", (1, *stage.shape)),
+    Reshape: lambda stage, shape: operator.methodcaller("reshape", (-1, *stage.shape)),
     Dense: lambda stage, shape: single.multiplier(stage.weight, stage.bias),
     Add: lambda stage, *shapes: operator.add if len(shapes) == 2 else None,
 }

@@ -143,10 +143,12 @@ class Program:
                 return self._run_one(as_floats(batch, self.dtype)).copy()
         out = array_module(batch).empty((len(batch), *self.output_shape), self.dtype)
         like = out if home == self.device else to_device(out[:0], self.device)
+        on_numpy = self.device == "cpu" and engine.library() is None
 
         def work(chunk: slice) -> None:
             x = as_floats(to_device(batch[chunk], self.device), self.dtype)
-            out[chunk] = to_device(self.graph.run(x), home)
+            run = self._run_few if on_numpy and len(x) <= latency.FEW_SAMPLES else self.graph.run
+            out[chunk] = to_device(run(x), home)
 
         map_tiles(work, self._chunks(len(batch), like), like)
         return out
@@ -229,6 +231,10 @@ class Program:
     @cached
     def _run_one(self) -> Callable[[Array], Array]:
         return latency.for_one_sample(self.graph, self.input_shape)
+
+    @cached
+    def _run_few(self) -> Callable[[Array], Array]:
+        return latency.for_few_samples(self.graph, self.input_shape)
 
     @cached
     def _sample_bytes(self) -> int:

@@ -156,6 +156,7 @@ class Call:
         result: What it makes, if a later step may be fused into it.
         activation: Its activation's fields, for as long as they can still be filled in.
         grouped: Whether it serves several samples at once, where there are several.
+        for_group: The header and the template of a statement that could serve several instead.
         overwrites: An input at whose very place the result may lie, if nothing reads it later.
         trails: Such an input that the result may overlap, if it starts this many bytes before it.
     """
@@ -165,6 +166,7 @@ class Call:
     result: View | None = None
     activation: list[Any] | None = None
     grouped: bool = False
+    for_group: tuple[str, str] | None = None
     overwrites: View | None = None
     trails: tuple[View, int] | None = None
 

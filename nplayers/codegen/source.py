@@ -1,5 +1,6 @@
 """A program's C text. Nothing in it comes from the program but numbers."""
 
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -56,6 +57,7 @@ _LAYER_CODE, _HEADER_CODE = 650, 1200
 _MOST_WORKSPACE_BYTES = (1 << 31) - 1
 # A group of samples shares one reading of a block's Q, but their workspaces should stay in a cache.
 _MOST_GROUP, _GROUP_BYTES = 16, 1 << 22
+_DENSE_GROUP = 4  # As in dense_group.h.
 
 _BATCH = """\
 const isize group_samples = {group}, workspace_bytes = {workspace_bytes};
@@ -152,19 +154,33 @@ class CSource:
         time, and the memory for those.
         """
         calls, pitch, body = self._entries[0].calls, self.workspace_bytes // 4, ""
-        names = {"denominator": "denominators[n]", "group": f"denominators, samples, {pitch}"}
+        names = {"denominator": "denominators[n]", "samples": f"samples, {pitch}"}
+        names["group"] = f"denominators, {names['samples']}"
+        most = _MOST_GROUP if any(call.grouped for call in calls) else _DENSE_GROUP
+        calls = [self._for_group(call, most == _MOST_GROUP) for call in calls]
         for grouped, run in itertools.groupby(calls, lambda call: call.grouped):
             lines = self._statements(run, **names)
             if grouped:
                 body += _indented(lines, 1)
             else:
                 body += _EACH_SAMPLE.format(body=_indented(lines, 2), pitch=pitch, **self._sizes)
-        fitting = min(max(_GROUP_BYTES // self.workspace_bytes, 1), _MOST_GROUP)
+        fitting = min(max(_GROUP_BYTES // self.workspace_bytes, 1), most)
         group = fitting if any(call.grouped for call in calls) else 1
         yield from self._definitions()
         yield _BATCH.format(
             workspace_bytes=group * self.workspace_bytes, group=group, body=body, **self._sizes
         )
+
+    def _for_group(self, call: Call, has_groups: bool) -> Call:
+        """The call for a whole group, if the reading that it saves repays the group's memory."""
+        buffers = list(buffers_of(call))
+        saved = sum(each.bytes for each in buffers if each.content is not None)
+        pays = has_groups or saved >= _DENSE_GROUP * self.workspace_bytes
+        if call.for_group is None or not pays or any(each.name for each in buffers):
+            return call
+        header, template = call.for_group
+        self._schedule.headers[header] = None
+        return dataclasses.replace(call, template=template, grouped=True)
 
     def _definitions(self) -> Iterator[str]:
         """The kernels, the weights and the constants that the calls name."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, to_host
+from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels.pooling import divisors
 from nplayers.kernels.window import Axes, Axis, counts
 from nplayers.native import geometry
@@ -29,6 +29,12 @@ _WEIGHT_COST, _TRANSFORM_COST = 6, 8
 _BAND_FLOATS = 1 << 14
 # As in int8_weights.h.
 _MIXED_TILE = 8
+# As in planar.h.
+_PLANAR_OUTPUTS = 6
+# Its kernel must cut the arithmetic to this fraction, to repay reordering its results.
+_PLANAR_GAIN = 0.8
+# A matrix of this many numbers outgrows the fastest cache, so samples gain by sharing its reading.
+_SHARED_MATRIX = 1 << 13
 _POINT = Axis(1, 1, 1, 1, 1, 0)
 
 
@@ -71,6 +77,8 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     sizes = Geometry.over(axes, images, x.shape[-1], outputs, groups)
     weight = weight.reshape(*weight.shape[:2], sizes.y[2], sizes.x[2])
     is_plain = schedule.compact or schedule.sharing.varies
+    if not is_plain and _suits_planar(sizes) and not x.reshaped_to and x.steps[-2] == 1:
+        return _convolve_planar(schedule, x, weight, bias, sizes).reshaped(shape)
     if not is_plain and (pixels := sizes.widening(PANEL)) > 1:
         weight, sizes = widened_filters(weight, pixels, sizes.x[3]), sizes.widened(pixels)
         bias, outputs = None if bias is None else np.tile(to_host(bias), pixels), len(weight)
@@ -87,7 +95,21 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
         packed = schedule.weights(panels(by_group.reshape(groups, -1, outputs // groups)))
         window.scratch *= sizes.padded  # Without padding, inputs are read in place.
     schedule.headers[f"{method}.h"] = None
-    x, out, then = schedule.arranged(x, range(len(shape))), schedule.new(shape), no_activation()
+    x = schedule.arranged(x, range(len(shape)))
+    return _call_kernel(schedule, kernel, window, side, x, packed, bias, shape)
+
+
+def _call_kernel(
+    schedule: Schedule,
+    kernel: str,
+    window: Any,
+    side: int,
+    x: View,
+    packed: View | None,
+    bias: Array | None,
+    shape: Shape,
+) -> View:
+    out, then = schedule.new(shape), no_activation()
     added = None if bias is None else np.pad(to_host(bias), (0, PANEL))
     arguments = _Arguments(
         step=Struct("convolution", [_fields(window), side, then]),
@@ -129,7 +151,9 @@ def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> Vie
     out, then = schedule.new((len(matrix),)), no_activation()
     arrays = x, schedule.weights(_whole_panels(matrix)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])
-    schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
+    call = schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
+    if x.buffer.working and matrix.size >= _SHARED_MATRIX:
+        call.for_group = "inference/dense_group.h", "dense_group({}, {}, {}, {}, {}, {samples});"
     return out
 
 
@@ -193,6 +217,39 @@ def _pool_in_convolution(
     schedule.calls.pop()
     schedule.call(_HEADER, "convolve_and_pool", *convolving, *pooling)
     return True
+
+
+def _suits_planar(sizes: Geometry) -> bool:
+    """Whether vectors of pixels would take clearly fewer multiply-adds than vectors of outputs."""
+    y, x = Axis(*sizes.y), Axis(*sizes.x)
+    is_plain = sizes.images == sizes.groups == y.stride == x.stride == y.dilation == x.dilation == 1
+    if not is_plain or x.count < PANEL or sizes.outputs >= PANEL:
+        return False
+    wide = sizes.widened(sizes.widening(PANEL))
+    usual = wide.x[1] * wide.x[2] * round_up(wide.outputs, PANEL // 2)
+    planar = round_up(x.count, PANEL) * x.taps * round_up(sizes.outputs, _PLANAR_OUTPUTS)
+    return planar <= _PLANAR_GAIN * usual
+
+
+def _convolve_planar(
+    schedule: Schedule, x: View, weight: Array, bias: Array | None, sizes: Geometry
+) -> View:
+    """That of an image whose channels lie apart, as those of a program's input do."""
+    rows, columns = Axis(*sizes.y), Axis(*sizes.x)
+    x = x.reshaped((rows.size, columns.size, sizes.channels)).transposed([2, 0, 1])
+    if sizes.padded:
+        inputs, places = zip((slice(None),) * 2, rows.overlap, columns.overlap, strict=True)
+        x = schedule.embedded(
+            x.sliced(inputs), (sizes.channels, rows.extent, columns.extent), places
+        )
+        rows, columns = (each._replace(size=each.extent, start=0) for each in (rows, columns))
+    window = geometry.plain(sizes._replace(y=rows, x=columns))
+    whole = np.pad(weight.reshape(len(weight), -1), [(0, -len(weight) % _PLANAR_OUTPUTS), (0, 0)])
+    window.patch[:], window.scratch = (1, rows.count, columns.count), len(whole) * columns.count
+    packed = schedule.weights(whole.reshape(-1, _PLANAR_OUTPUTS, whole.shape[1]).swapaxes(1, 2))
+    schedule.headers["inference/planar.h"] = None
+    x, shape = schedule.arranged(x, range(3)), (1, rows.count, columns.count, len(weight))
+    return _call_kernel(schedule, "planar_patch", window, 0, x, packed, bias, shape)
 
 
 def _convolve_mixed(schedule: Schedule, x: View, weight: Array, axes: Axes, groups: int) -> View:

@@ -23,6 +23,8 @@ from .threads import sum_tiles, tiles
 
 # Multiply-adds in a tile. Less work than this is done before another thread has woken.
 _TILE_WORK = 1 << 24
+# Reading a block from memory takes about as long as using it for this many samples.
+_READING = 8
 
 
 class Layout(NamedTuple):
@@ -118,13 +120,20 @@ def quadratic(x: Array, blocks: Array, layout: Layout, repeated: Shape = (0, 0))
                 xp.matmul(blocks[stored_a, stored_d], windows[a, d], out=products[a, d])
         own = strip[:, : down * tall, :, beside * count : (beside + wide) * count]
         terms = products.reshape(own.shape)
+        if xp is np:  # One pass, where CuPy's `einsum` would make several.
+            sums = np.einsum("abcj,abcj->j", terms, own)
+            return sums.reshape(-1, count).sum(axis=0, dtype=np.float64)
         terms *= own
         terms = terms.reshape(-1, count)
         return (xp.dot(constant(1, len(terms), x), terms)).astype(np.float64)
 
-    # Reading a block from memory takes about as long as using it for eight samples.
-    work_a_strip = down * numbers * reach * (count + 8)
+    work_a_strip = down * numbers * reach * (count + _READING)
     return sum_tiles(work, tiles(across, work_a_strip, x, _TILE_WORK), x)
+
+
+def is_one_task(blocks: Array, count: int) -> bool:
+    """Whether `count` samples are too little work to share among threads."""
+    return bool(blocks.size * (count + _READING) <= _TILE_WORK)
 
 
 def _staggered(x: Array) -> Array:

@@ -33,7 +33,7 @@ def norms(x: Array) -> Array:
         return _scaled_norms(rows)
     with np.errstate(over="ignore", under="ignore"):
         squares = _row_dots(rows, rows)
-    result, (least, most) = np.sqrt(squares), _range(x.dtype)
+    result, (least, most) = np.sqrt(squares), safe_range(x.dtype)
     if not _within(squares, least, most):
         doubtful = (squares < least) | (squares > most)
         result[doubtful] = _scaled_norms(rows[doubtful])
@@ -52,7 +52,7 @@ def scale(x: Array, factors: Array) -> Array:
     """Each sample times its factor."""
     xp, layout = array_module(x), Rows(x)
     rows = layout.of(x)
-    if xp is np and _within(np.abs(factors), *_range(x.dtype)):
+    if xp is np and _within(np.abs(factors), *safe_range(x.dtype)):
         factors = factors.astype(x.dtype)  # Quicker, but the factors may not fit.
     out = empty(rows.shape, x)
     stream_tiles(
@@ -117,7 +117,7 @@ def _row_dots(a: Array, b: Array) -> Array:
 
 
 @functools.cache
-def _range(dtype: Any) -> tuple[float, float]:
+def safe_range(dtype: Any) -> tuple[float, float]:
     """The magnitudes at which a type is far from underflow, and short of overflow."""
     limits = np.finfo(dtype)
     return float(limits.tiny / limits.eps**2), float(limits.max)

@@ -1,6 +1,7 @@
 """A ReSPro block: layer by layer, or collapsed into one matrix and one quadratic form."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -9,8 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from nplayers.autograd.backend import Array, Shape
-from nplayers.kernels import banded, dense, layout, samples
+from nplayers.kernels import banded, batch_last, dense, engine, layout, samples
 
+from .convolution import AveragePool, Convolution
 from .graph import Graph, as_stages, chain
 from .primitive import (
     Primitive,
@@ -22,6 +24,10 @@ from .primitive import (
     check_array,
     host_float64,
 )
+
+# Where a block runs with the batch last. With fewer samples its products are too narrow, with more
+# numbers it outgrows the cache, and with more channels the usual kernels' runs are long enough.
+_LEAST_BATCH, _SMALL_IMAGE, _SMALL_BATCH, _FEW_CHANNELS = 16, 1 << 14, 1 << 19, 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,11 +64,15 @@ class Block(Primitive):
         return self.boundaries(shape)[-1]
 
     def run(self, x: Array) -> Array:
-        z, o = self.fraction(x)
-        return samples.scale(z, self.scale * samples.reciprocal(o))
+        return _divided(*self.fraction(x), self.scale)
 
     def fraction(self, x: Array) -> tuple[Array, Array]:
         """The numerator z, and the denominator in float64."""
+        if len(x) >= _LEAST_BATCH and _is_small(x) and self._suits_batch_last(x.shape[1:]):
+            calls = batch_last.calls_for(self, x, self._add_layers)
+            if _in_range(squares := calls.run(x), x.dtype):
+                o = np.sqrt(squares[0]) + np.dot(self.weights, squares[1:])
+                return calls.image.transpose(3, 2, 0, 1).copy(), o
         o = samples.norms(x)
         for segment, weight in zip(self.chains, self.weights, strict=False):
             x = segment.run(x)
@@ -108,6 +118,27 @@ class Block(Primitive):
                 form = form + weight / self.scale * (product.T @ product)
         l_m = sparse.block_diag([product, np.array([[1 / self.scale]])], "csr")
         return l_m, sparse.block_diag([form, sparse.csr_matrix((1, 1))], "csr")
+
+    def _suits_batch_last(self, shape: Shape) -> bool:
+        if shape not in self._suited:
+            fits = all(itertools.starmap(_has_batch_last, self.placed_inner(shape)))
+            self._suited[shape] = fits and self.live(shape) <= _SMALL_IMAGE
+        return self._suited[shape]
+
+    @cached
+    def _suited(self) -> dict[Shape, bool]:
+        return {}
+
+    def _add_layers(self, calls: batch_last.Calls) -> None:
+        starts = self.boundaries(calls.source.shape[1:])
+        for term, segment in enumerate(self.chains):
+            for stage, before in segment.placed_inner(starts[term]):
+                if isinstance(stage, Convolution):
+                    calls.convolve(stage.weight, stage.bias, stage.axes(before))
+                elif isinstance(stage, AveragePool):
+                    calls.average(stage.axes(before))
+            if term < len(self.weights):
+                calls.sum_squares()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,18 +203,27 @@ class Collapsed(Primitive):
     def run(self, x: Array, start: Array | None = None) -> Array:
         """With a `start`, that stands in the denominator in place of ‖x‖."""
         flat = layout.reshape(x, self.numerator.shape[1:])
-        form = banded.quadratic(
-            flat.reshape(x.shape), self.form, self.layout(x.shape[1:]), self.middle
-        )
+        norms, form = self._norms_and_form(flat.reshape(x.shape))
         if self.form_bias is not None:
             form += dense.matmul(flat, self.form_bias[:, None])[:, 0]
-        start = samples.norms(flat) if start is None else start
-        o = start + self.form_scale * form + self.constant
+        o = (norms if start is None else start) + self.form_scale * form + self.constant
         z = dense.linear(flat, self.numerator.T, self.numerator_bias)
-        y = samples.scale(z, self.scale * samples.reciprocal(o))
+        y = _divided(z, o, self.scale)
         if self.bias is not None:
             y += self.bias
         return y.reshape(len(x), *self.shape)
+
+    def _norms_and_form(self, x: Array) -> tuple[Array, Array]:
+        """‖x‖ and xᵀQx for each sample."""
+        if self.kind == Collapsed.kind and _is_small(x) and banded.is_one_task(self.form, len(x)):
+            sums = batch_last.calls_for(self, x, self._add_form).run(x)
+            if _in_range(sums[0], x.dtype):
+                return np.sqrt(sums[0]), sums[1]
+        form = banded.quadratic(x, self.form, self.layout(x.shape[1:]), self.middle)
+        return samples.norms(x), form
+
+    def _add_form(self, calls: batch_last.Calls) -> None:
+        calls.sum_form(self.form, self.layout(calls.source.shape[1:]))
 
     def multiply_adds(self, shape: Shape) -> int:
         return (
@@ -257,3 +297,31 @@ class SplitBlock(Primitive):
     def map_inner(self, change: Callable[[Stages], Stages]) -> Self:
         parts: Sequence[Any] = change(self.inner())
         return type(self)(*parts)
+
+
+def _divided(z: Array, o: Array, scale: float) -> Array:
+    """scale · z / o for each sample, and 0 where o is 0."""
+    if type(z) is np.ndarray and 0 < z.size <= _SMALL_IMAGE and o.all():  # In fewer calls.
+        return (z.T * (scale / o)).T.astype(z.dtype)
+    return samples.scale(z, scale * samples.reciprocal(o))
+
+
+def _is_small(x: Array) -> bool:
+    """Whether a batch is of images, for NumPy's kernels, and small."""
+    is_images = type(x) is np.ndarray and x.ndim == 4
+    return is_images and 0 < x.size <= _SMALL_BATCH and engine.library() is None
+
+
+def _in_range(squares: Array, dtype: Any) -> bool:
+    least, most = samples.safe_range(dtype)
+    return bool(least <= squares.min() and squares.max() <= most)
+
+
+def _has_batch_last(stage: Primitive, shape: Shape) -> bool:
+    if isinstance(stage, Convolution):
+        is_plain = stage.groups == max(stage.dilation) == 1
+        return is_plain and min(stage.weight.shape[:2]) <= _FEW_CHANNELS
+    return isinstance(stage, AveragePool) and all(
+        (axis.stride, axis.start, axis.extent) == (axis.taps, 0, axis.size)
+        for axis in stage.axes(shape)
+    )
