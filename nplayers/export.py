@@ -80,7 +80,7 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     for file in (source, header):
         check_replaceable(file, "c")
     generated = _generate(program, compact)
-    check_float32(program)
+    check_float32(program, _target(compact))
     with writing(header, "c") as new_header, writing(source, "c") as new_source:
         new_header.write_text(
             _header(program, name, generated, compact), encoding="ascii", newline="\n"
@@ -120,7 +120,12 @@ def _generate(program: Program, compact: bool) -> codegen.CSource:
         raw = "sound"
     elif is_quantized(program.graph, program.input_shape):
         raw = "pixels" if program.trained_on.takes_pixels else "floats"
-    return codegen.generate(program.graph, program.input_shape, compact, raw)
+    graph = program.tuned_for(_target(compact)).graph
+    return codegen.generate(graph, program.input_shape, compact, raw)
+
+
+def _target(compact: bool) -> str:
+    return "microcontroller" if compact else "c"
 
 
 def _name(path: Path) -> str:

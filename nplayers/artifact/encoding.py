@@ -1,7 +1,7 @@
 """An artifact's description: primitives to and from plain data, and older files as today's."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,15 @@ def decode(value: Any, pool: Pool | None = None) -> Any:
     return [decode(each, pool) for each in value] if isinstance(value, list) else value
 
 
-def format_version(encoded: Any) -> int:
-    """The lowest version of the format that can hold the encoded primitives, each weight once."""
-    census = list(_census(encoded))
+def format_version(encoded: Any, forms: Mapping[str, Any] | None = None) -> int:
+    """The lowest version of the format that can hold the encoded primitives, each weight once.
+
+    `forms` are those of other targets, which came with the sharing of weights.
+    """
+    census = list(_census([encoded, *(forms or {}).values()]))
     arrays = [each for _, _, fields in census for each in fields.values() if is_array(each)]
     uses = Counter(map(id, arrays))
-    shares = any(uses[id(each)] > 1 and is_weight(each) for each in arrays)
+    shares = bool(forms) or any(uses[id(each)] > 1 and is_weight(each) for each in arrays)
     return max([SHARING_VERSION if shares else 1, *(kind.version for kind, _, _ in census)])
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from nplayers.reports import plain_table
 from nplayers.runtime.graph import Graph, Skip, as_stages, as_stored, chain, cut
 from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
 from nplayers.runtime.quantized import Int8Weights, integer_values, is_quantized
+from nplayers.runtime.respro import Block, Collapsed, SplitBlock
 from nplayers.runtime.sharing import Pool
 
 from . import hdf5, latency, predicting
@@ -38,6 +39,9 @@ from .encoding import check_size, decode, encode, format_version, upgrade
 from .info import LOGITS, ModelInfo, kind_of_outputs
 from .precision import float32_problem
 from .predicting import check_scale
+
+TARGETS = ("numpy", "c", "microcontroller", "gpu")
+"""Where a program may run. It can have a form for each."""
 
 # A batch with this many samples and multiply-adds runs as two chunks even if it fits in one:
 # threads that each take a whole pass wait for each other less than ones that share every kernel.
@@ -48,7 +52,7 @@ class Program:
     """A folded model, from `fold` or `load`. Call it on a batch; several threads may at once.
 
     Attributes:
-        graph: The primitives, as one flat `Graph`.
+        graph: The primitives that run on its device, as one flat `Graph`.
         stages: The same as a chain, whose branches are inside a `Skip` or a `Graph`.
         input_shape, output_shape: The shapes of one sample.
         dtype: The type of the arrays and of the output, float32 or float64.
@@ -70,11 +74,12 @@ class Program:
         preprocessing: dict[str, Any] | None = None,
         report: dict[str, Any] | None = None,
         device: str = "cpu",
+        forms: Mapping[str, Graph | Stages] | None = None,
     ) -> None:
         self.dtype, self.device = np.dtype(dtype), resolve_device(device)
         if self.dtype not in (np.float32, np.float64):
             raise ValueError(f"a program computes in float32 or float64, not {self.dtype}")
-        given = stages if isinstance(stages, Graph) else chain(as_stages(stages))
+        given = _as_graph(stages)
         self.input_shape = as_shape(input_shape, "input_shape")
         self.output_shape = given.output_shape(self.input_shape)
         flat = Graph.of([given])
@@ -88,8 +93,17 @@ class Program:
                     "a quantized program runs on the CPU: for a GPU, use the float one"
                 )
             self.device = "cpu"
-        flat = _adopted(flat, self.dtype, self.device)
-        self.graph = as_stored(flat, self.input_shape)
+        pool, forms = Pool(), {"numpy": flat} | self._checked(forms or {}, flat)
+        # Each form on the host, by its targets. Those that are not here take NumPy's.
+        self._forms = {
+            name: as_stored(_adopted(form, self.dtype, pool), self.input_shape)
+            for name, form in forms.items()
+        }
+        self.graph = self._form("numpy" if self.device == "cpu" else "gpu")
+        if self.device != "cpu":
+            self.graph = self.graph.map_arrays(
+                lambda a: to_device(a, self.device) if a.dtype.kind == "f" else a
+            )
         report = dict(report or {})
         self._recorded = _record(report, classes, preprocessing, self.output_shape)
         self.report = _report_with(report, self._recorded, self.output_shape)
@@ -153,19 +167,29 @@ class Program:
         map_tiles(work, self._chunks(len(batch), like), like)
         return out
 
+    def tuned_for(self, target: str) -> Program:
+        """The form that `fold` chose for "numpy", "c", "microcontroller" or "gpu", by itself.
+
+        Forms differ in which ReSPro blocks are collapsed, and in how Q is laid out. `compile`,
+        `to`, `quantize` and the exports each take theirs, so this is only for looking at one.
+        """
+        if target not in TARGETS:
+            raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+        return self._like(self._form(target), forms=None) if len(self._forms) > 1 else self
+
     def compile(self) -> Program:
         """The same program, run on the CPU by the C that `export.to_c` writes, in float32.
 
         That is built for this machine once, and then loaded from the cache. Without GCC or Clang,
         BuildError says what to install.
         """
-        check_float32(self)
-        compiled = Compiled(self.graph, self.input_shape)
+        check_float32(self, "c")
+        compiled = Compiled(self._form("c"), self.input_shape)
         if self.dtype == np.float32 and self.device == "cpu":  # Its arrays serve as they are.
             program = object.__new__(Program)
             vars(program).update(vars(self), report=dict(self.report))
         else:
-            program = self._like(self.graph, dtype=np.float32, device="cpu")
+            program = self._like(self._form("numpy"), dtype=np.float32, device="cpu")
         program._compiled = compiled
         return program
 
@@ -180,12 +204,14 @@ class Program:
 
     def to(self, device: str) -> Program:
         """The same program on another device."""
-        return self._like(self.graph, device=device)
+        return self._like(self._form("numpy"), device=device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact, atomically. It holds only what inference needs."""
         info = self._recorded.shipped()
-        stages = encode(cut(self.graph.map_arrays(to_host), self.input_shape))
+        pool = Pool()
+        forms = {n: encode(cut(form, self.input_shape), pool) for n, form in self._forms.items()}
+        stages = forms.pop("numpy")
         tree = {
             "dtype": self.dtype.name,
             "input_shape": self.input_shape,
@@ -194,7 +220,8 @@ class Program:
             "report": _report_with(self.report, info, self.output_shape),
             "stages": stages,
         }
-        hdf5.write(path, "artifact", tree, format_version(stages))
+        tree |= {"forms": forms} if forms else {}
+        hdf5.write(path, "artifact", tree, format_version(stages, forms))
 
     def summary(self) -> str:
         """A table of the stages, with their sizes and cost, and what folding dropped."""
@@ -204,6 +231,7 @@ class Program:
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
         lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
+        lines += self.block_notes()
         for stage, _ in self.graph.walk(self.input_shape):
             if remark := stage.remark():
                 lines.append(remark)
@@ -213,9 +241,24 @@ class Program:
             lines.append(str(self.report["fallback"]))
         return "\n".join(line if line is table else printable(line) for line in lines)
 
+    def block_notes(self) -> list[str]:
+        """A line for each ReSPro block: whether it collapsed and with what gain, or why not."""
+        records = self.report.get("blocks")
+        if isinstance(records, list) and "quantization" not in self.report:
+            return [str(each.get("note")) for each in records if isinstance(each, dict)]
+        # A quantized program is another form than the notes are of, and older files have none.
+        steps = (getattr(node.primitive, "layer", node.primitive) for node in self.graph.nodes)
+        blocks = (each for each in steps if isinstance(each, Block | Collapsed | SplitBlock))
+        kept = "did not collapse; nplayers fold --strategy collapse forces it"
+        return [
+            f"block {number} {kept if isinstance(block, Block) else 'collapsed into M and Q'}"
+            for number, block in enumerate(blocks, 1)
+        ]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # For worker processes. A fresh graph holds none of the closures that running prepares.
-        build, graph = self._like, self.graph.map_arrays(to_host)
+        forms = {name: form.map_arrays(to_host) for name, form in self._forms.items()}
+        graph, build = forms.pop("numpy"), functools.partial(self._like, forms=forms)
         return (build, (graph,)) if self._compiled is None else (Program.compile, (build(graph),))
 
     def __repr__(self) -> str:
@@ -226,7 +269,24 @@ class Program:
     def _like(self) -> Callable[..., Program]:
         """The constructor, with all but the graph filled in as they are here."""
         names = "input_shape", "dtype", "classes", "preprocessing", "report", "device"
-        return functools.partial(Program, **{name: getattr(self, name) for name in names})
+        forms = {name: form for name, form in self._forms.items() if name != "numpy"}
+        return functools.partial(Program, forms=forms, **{n: getattr(self, n) for n in names})
+
+    def _form(self, target: str) -> Graph:
+        return self._forms.get(target, self._forms["numpy"])
+
+    def _checked(self, forms: Mapping[str, Graph | Stages], own: Graph) -> dict[str, Graph]:
+        """Other targets' forms as flat graphs."""
+        found = {name: Graph.of([_as_graph(form)]) for name, form in forms.items()}
+        for name, form in found.items():
+            if name not in TARGETS[1:]:
+                raise ValueError(f"a form is for {', '.join(TARGETS[1:])}, not for {name!r}")
+            if form.output_shape(self.input_shape) != self.output_shape:
+                raise ValueError(f"the form for {name} does not give shape {self.output_shape}")
+            integer_values(form)
+            if is_quantized(form, self.input_shape) != is_quantized(own, self.input_shape):
+                raise ValueError(f"only one of the program and its form for {name} is quantized")
+        return found
 
     @cached
     def _run_one(self) -> Callable[[Array], Array]:
@@ -239,15 +299,12 @@ class Program:
     @cached
     def _sample_bytes(self) -> int:
         """The most that one sample's values take within a stage."""
-        places = chain(self.stages).placed_inner(self.input_shape)
-        sizes = [math.prod(self.input_shape), *(stage.live(before) for stage, before in places)]
-        return int(self.dtype.itemsize * max(sizes))
+        return int(self.dtype.itemsize * _live_numbers(self.stages, self.input_shape))
 
     @cached
     def _workspace_bytes(self) -> int:
         """The largest array that a kernel makes for one sample."""
-        sizes = (stage.workspace(before) for stage, before in self.graph.walk(self.input_shape))
-        return int(self.dtype.itemsize * max(sizes, default=0))
+        return int(self.dtype.itemsize * _workspace_numbers(self.graph, self.input_shape))
 
     @cached
     def _chunk_bytes(self) -> int:
@@ -278,10 +335,12 @@ def load(
     try:
         if "stages" not in tree:
             raise ValueError("it lacks 'stages'")
-        check_size(tree["stages"], limits)
-        tree = upgrade(tree)
-        program = Program(decode(tree.pop("stages")), **tree, device=device)
-        needed = max(program._workspace_bytes, program._sample_bytes)
+        tree, pool = upgrade(tree), Pool()
+        forms = dict(tree.pop("forms", {}))
+        check_size([tree["stages"], *forms.values()], limits)
+        forms = {name: decode(form, pool) for name, form in forms.items()}
+        program = Program(decode(tree.pop("stages"), pool), **tree, device=device, forms=forms)
+        needed = max(_largest_bytes(each, program) for each in program._forms.values())
     except hdf5.ArtifactError as error:
         raise hdf5.ArtifactError(f"{path} {error}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
@@ -294,14 +353,34 @@ def load(
     return program
 
 
-def check_float32(program: Program) -> None:
-    """Refuse a float64 program, unless samples show that float32 gives its results."""
+def _largest_bytes(form: Graph, program: Program) -> int:
+    """What one sample needs at once, in a form of `program`."""
+    shape = program.input_shape
+    numbers = max(_live_numbers(cut(form, shape), shape), _workspace_numbers(form, shape))
+    return int(program.dtype.itemsize * numbers)
+
+
+def _live_numbers(stages: Stages, shape: Shape) -> int:
+    places = chain(stages).placed_inner(shape)
+    return max([math.prod(shape), *(stage.live(before) for stage, before in places)])
+
+
+def _workspace_numbers(graph: Graph, shape: Shape) -> int:
+    return max((stage.workspace(before) for stage, before in graph.walk(shape)), default=0)
+
+
+def _as_graph(stages: Graph | Stages) -> Graph:
+    return stages if isinstance(stages, Graph) else chain(as_stages(stages))
+
+
+def check_float32(program: Program, target: str = "numpy") -> None:
+    """Refuse a float64 program, unless samples show that float32 gives its results on a target."""
     if program.dtype == np.float32:
         return
     if (verdict := program.report.get("float32_agrees")) is not None:  # From `fold`'s real samples.
         problem = None if verdict else "float32 gives other outputs on its samples"
     else:
-        problem = float32_problem(program.graph, program.input_shape, program.trained_on)
+        problem = float32_problem(program._form(target), program.input_shape, program.trained_on)
     if problem:
         raise ValueError(
             f"C and ONNX compute in float32, but this program is float64, and {problem}. Subtract "
@@ -310,12 +389,11 @@ def check_float32(program: Program) -> None:
         )
 
 
-def _adopted(graph: Graph, dtype: np.dtype[Any], device: str) -> Graph:
-    """`graph` in a type and on a device, without denormals, which are slow.
+def _adopted(graph: Graph, dtype: np.dtype[Any], pool: Pool) -> Graph:
+    """`graph` in a type and on the host, without denormals, which are slow.
 
     Equal weights become one array, and equal layers one primitive.
     """
-    pool = Pool()
 
     def adopt(array: Array) -> Array:
         if array.dtype.kind != "f":
@@ -324,10 +402,7 @@ def _adopted(graph: Graph, dtype: np.dtype[Any], device: str) -> Graph:
         denormal = (np.abs(array) < np.finfo(dtype).tiny) & (array != 0)
         return pool.array(array * ~denormal if denormal.any() else array)
 
-    graph = pool.primitive(graph.map_arrays(adopt))
-    if device == "cpu":
-        return graph
-    return graph.map_arrays(lambda a: to_device(a, device) if a.dtype.kind == "f" else a)
+    return pool.primitive(graph.map_arrays(adopt))
 
 
 def _record(

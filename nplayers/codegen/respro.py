@@ -87,40 +87,43 @@ def _add_quadratic(
     stage: Collapsed, schedule: Schedule, x: View, stored: Int8Weights | None
 ) -> None:
     layout = stage.layout(x.shape)
-    (tall, wide), beside, (across, down, rows, reach) = layout.tile, layout.band[1], layout.blocks
-    strips = _strips(schedule, x, layout)
-    places = np.arange(reach).reshape(layout.window[0], -1, layout.window[1])
+    (grid_rows, depth, columns), (tall, wide), (below, beside) = layout
+    (across, down, rows, reach), span = layout.blocks, layout.window[1]
+    channels = math.prod(x.shape[:1])
+    sizes = channels, grid_rows, columns, depth // channels
+    grid = schedule.viewed(x.reshaped(sizes)).transposed([1, 0, 3, 2])
+    # The kernels read whole panels, and so a little beyond the last window.
+    height = down * tall + below + parts(PANEL, depth * span)
+
+    places = np.arange(reach).reshape(layout.window[0], -1, span)
     own = places[:tall, :, beside : beside + wide].ravel()
     blocks = stored.integers["form"] if stored else to_host(stage.form)
     table, weights = windows.pieces(blocks.reshape(-1, rows, reach), own)
-    steps = strips.steps[0], tall * strips.steps[1]
+    steps = height * depth * span, tall * depth * span
     axes = zip((across, down), stage.form.shape[:2], stage.middle, steps, strict=True)
     form = Struct("banded_form", [*axes, table.shape[1], Double(stage.form_scale)])
     kept = schedule.weights(weights, np.int8 if stored else np.float32)
-    arrays = schedule.weights(table, np.int32), kept, strips
-    if stored:
-        template, scales = "{denominator} += int8_quadratic({}, {}, {}, {}, {});", stored.scales[1]
-        schedule.statement(
-            "inference/int8_form.h", template, form, *arrays, schedule.weights(scales)
-        )
+    arrays = schedule.weights(table, np.int32), kept
+    if not schedule.compact:
+        strips = _strips(schedule, grid, layout, height)
+        template = "add_quadratic({}, {}, {}, {}, {group});"
+        schedule.statement("inference/banded.h", template, form, *arrays, strips, grouped=True)
         return
-    template = "add_quadratic({}, {}, {}, {}, {group});"
-    schedule.statement("inference/banded.h", template, form, *arrays, grouped=True)
+    plan = Struct("strip_plan", [*grid.sizes, grid.steps, height, span, wide, beside])
+    arguments = [form, plan, *arrays, grid, schedule.new(steps[:1])]
+    arguments += [schedule.weights(stored.scales[1])] if stored else []
+    call = f"{'int8' if stored else 'float'}_quadratic({', '.join(['{}'] * len(arguments))})"
+    schedule.statement("inference/compact_form.h", f"{{denominator}} += {call};", *arguments)
 
 
-def _strips(schedule: Schedule, x: View, layout: banded.Layout) -> View:
+def _strips(schedule: Schedule, grid: View, layout: banded.Layout, height: int) -> View:
     """For each column of tiles, the part of the grid that its windows cover, with its zeros.
 
-    That is (across, rows, depth, a window's columns), in which each window is contiguous.
+    That is (across, height, depth, a window's columns), in which each window is contiguous.
     """
-    (rows, depth, columns), (tall, wide), (below, beside) = layout
-    (across, down, _, _), span = layout.blocks, layout.window[1]
-    channels = math.prod(x.shape[:1])
-    rest = depth // channels
-    grid = schedule.viewed(x.reshaped((channels, rows, columns, rest))).transposed([1, 0, 3, 2])
-    # The kernel reads whole panels, and so a little beyond the last window.
-    height = down * tall + below + parts(PANEL, depth * span)
-    padded = schedule.new((height, channels, rest, across * wide + 2 * beside))
+    (rows, depth, columns), (_, wide), (_, beside) = layout
+    across, span = layout.blocks[0], layout.window[1]
+    padded = schedule.new((height, *grid.sizes[1:3], across * wide + 2 * beside))
     schedule.call("inference/combining.h", "fill", padded, padded.size, 0.0)
     inside = [slice(rows), slice(None), slice(None), slice(beside, beside + columns)]
     schedule.copy(grid, padded.sliced(inside))

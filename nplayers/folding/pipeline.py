@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,15 @@ from nplayers.kernels.threads import serial_blas
 from nplayers.layers import Module
 from nplayers.layers.arguments import count
 from nplayers.layers.module import check_one_input, graph_of
-from nplayers.runtime import Affine, Constant, Graph, ScaleShift
+from nplayers.runtime import Affine, Block, Constant, Graph, ScaleShift
 from nplayers.runtime.primitive import as_shape, host_float64
 from nplayers.runtime.quantized import is_quantized
 
 from .checking import FoldError, Reference, checked_lower
-from .collapse.strategy import collapse, keep_in_range
-from .cost import Target, default_memory
+from .collapse.block import Collapse
+from .collapse.strategy import Choices, collapse, keep_in_range
+from .collapse.verdicts import all_kept, records
+from .cost import GPU, MACHINES, NUMPY, Target, default_memory
 from .rewriting import rewrite
 from .rules import INT8_RULES, RULES
 from .rules.channels import drop_dead_channels
@@ -52,7 +54,8 @@ def fold(
     Args:
         strategy: "collapse" turns every ReSPro block into a matrix M and a quadratic form Q.
             "layers" runs blocks layer by layer. "auto" takes for each block whichever it
-            estimates to be faster. All three merge constants, branches and stacks first.
+            estimates to be cheaper, and does so for each target: see `Program.tuned_for`. All
+            three merge constants, branches and stacks first.
         tolerance: A bound on what is dropped from Q: its largest absolute row sum, over Q's.
             It also bounds what dead channels may carry. With 0 only exactly dead ones are dropped.
         batch_size: The batch that the program is tuned for. It runs any.
@@ -94,19 +97,25 @@ def fold(
         first = next(attempts)  # A collapse that cannot fit is refused before any sample is run.
         reference = None if check is False else Reference.for_fold(model, shape, check, lowered)
         report["checked_on"] = None if reference is None else f"{reference.kind} samples"
-        for name, graph, fired in itertools.chain([first], attempts):
+        for name, graphs, fired, blocks in itertools.chain([first], attempts):
             report |= {"strategy": name, "rules": dict(fired)}
+            report |= {"blocks": blocks} if blocks else {}
             names, recorded = info.classes or None, report | {"trained_on": info.to_json()}
-            program = Program(graph, shape, target.dtype, names, None, recorded, target.device)
+            forms = {key: graph for key, graph in graphs.items() if graph is not graphs["numpy"]}
+            program = Program(
+                graphs["numpy"], shape, target.dtype, names, None, recorded, target.device, forms
+            )
             if reference is None:
                 return program
-            if fault := reference.fault(program):
+            tuned = {graph: program.tuned_for(key) for key, graph in graphs.items()}
+            if fault := next(filter(None, map(reference.fault, tuned.values())), None):
                 reason = f"it differed from the model on {report['checked_on']}"
-            elif name == "auto" and reference.leaves_doubt(program, lowered):
+            elif name == "auto" and any(reference.leaves_doubt(p, lowered) for p in tuned.values()):
                 reason = "only real samples could vouch for a collapsed block on inputs this large"
             else:
                 if reference.kind == "real" and target.dtype == np.float64:
-                    program.report["float32_agrees"] = float32_agrees(graph, reference.x)
+                    agree = (float32_agrees(graph, reference.x) for graph in tuned)
+                    program.report["float32_agrees"] = all(agree)
                 return program
             report.setdefault("fallback", f'the strategy "{strategy}" was given up, as {reason}')
         raise FoldError(
@@ -118,25 +127,54 @@ def fold(
         release_buffers()
 
 
-def _attempts(
-    lowered: Graph, shape: Shape, target: Target, strategy: str
-) -> Iterator[tuple[str, Graph, Counter[str]]]:
-    """Each strategy with its graph and the rules that fired, from that asked for to the safest."""
+class _Attempt(NamedTuple):
+    """A strategy's graph for each target, the rules that fired, and its record of the blocks."""
+
+    strategy: str
+    graphs: dict[str, Graph]
+    fired: Counter[str]
+    blocks: list[dict[str, Any]]
+
+
+def _attempts(lowered: Graph, shape: Shape, target: Target, strategy: str) -> Iterator[_Attempt]:
+    """Each strategy's attempt, from that asked for to the safest."""
     quantized = is_quantized(lowered, shape)
     rules = INT8_RULES if quantized else RULES
     with serial_blas:
         merged = rewrite(lowered, shape, rules, merges := Counter[str]())
         merged = drop_dead_channels(merged, shape, target.tolerance, merges)
+    has_blocks = any(isinstance(node.primitive, Block) for node in merged.nodes)
+
+    def finished(graph: Graph, fired: Counter[str]) -> Graph:
+        graph = rewrite(keep_in_range(graph, shape), shape, rules, fired)
+        return with_integers(graph, shape, fired) if quantized else graph
+
+    def uncollapsed(name: str, given: Graph, graph: Graph, fired: Counter[str]) -> _Attempt:
+        verdicts = {"numpy": all_kept(given, shape, name) if has_blocks else []}
+        return _Attempt(name, {"numpy": graph}, fired, records(verdicts, "numpy"))
+
+    def collapsed() -> _Attempt:
+        # Without a block, one form serves all machines.
+        own = GPU if has_blocks and target.device != "cpu" else NUMPY
+        graphs, verdicts, counts, options = {}, {}, {}, dict[Hashable, Collapse]()
+        distinct: dict[Hashable, Graph] = {}
+        for machine in dict.fromkeys([own, *(MACHINES if has_blocks else ())]):
+            choices, fired = Choices(machine, options), merges.copy()
+            graph = collapse(merged, shape, target, strategy == "collapse", fired, choices)
+            if (key := tuple(choices.made)) not in distinct:
+                distinct[key] = finished(graph, fired)
+            graphs[machine.name], verdicts[machine.name] = distinct[key], choices.verdicts
+            counts[machine] = fired
+        return _Attempt(strategy, graphs, counts[own], records(verdicts, own.name))
+
     for name in dict.fromkeys([strategy, "layers"]):
-        graph, fired = merged, merges.copy()
         with serial_blas:
-            if name != "layers":
-                graph = collapse(graph, shape, target, name == "collapse", fired)
-            graph = rewrite(keep_in_range(graph, shape), shape, rules, fired)
-            if quantized:
-                graph = with_integers(graph, shape, fired)
-        yield name, graph, fired
-    yield "unmerged", keep_in_range(lowered, shape), Counter()
+            if name == "layers":
+                attempt = uncollapsed(name, merged, finished(merged, merges), merges)
+            else:
+                attempt = collapsed()
+        yield attempt
+    yield uncollapsed("unmerged", lowered, keep_in_range(lowered, shape), Counter())
 
 
 def _describe(

@@ -14,6 +14,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nplayers.autograd.backend import Array, Shape, array_module
 
@@ -79,6 +80,19 @@ def from_grid(x: Array, shape: Shape) -> Array:
     count, rows, _, columns = x.shape
     split = x.reshape(count, rows, shape[0] if shape else 1, -1, columns)
     return split.transpose(0, 2, 1, 4, 3).reshape(count, *shape)
+
+
+def places(layout: Layout, shape: Shape) -> tuple[Array, Array]:
+    """The indices of each tile and each window in a flattened sample with a zero appended."""
+    (rows, depth, columns), (tall, wide), (below, beside) = layout
+    across, down = layout.blocks[:2]
+    size = math.prod(shape)
+    grid = np.full((down * tall + below, depth, across * wide + 2 * beside), size, np.int32)
+    grid[:rows, :, beside : beside + columns] = to_grid(np.arange(size).reshape(1, *shape))
+    windows = sliding_window_view(grid, (layout.window[0], depth, layout.window[1]))
+    windows = windows[::tall, 0, ::wide].swapaxes(0, 1)
+    tiles = windows[:, :, :tall, :, beside : beside + wide]
+    return tiles.reshape(across, down, -1), windows.reshape(across, down, -1)
 
 
 def quadratic(x: Array, blocks: Array, layout: Layout, repeated: Shape = (0, 0)) -> Array:

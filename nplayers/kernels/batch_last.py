@@ -1,7 +1,7 @@
 """ReSPro blocks on a batch of small images, held with the batch last, as lists of NumPy calls.
 
-With few channels, channels-last images have short runs, which NumPy copies and adds slowly. With the
-batch last every run is long, and the windows of one place are a matrix that BLAS reads where it
+With few channels, channels-last images have short runs, which NumPy copies and adds slowly. With
+the batch last every run is long, and the windows of one place are a matrix that BLAS reads where it
 lies. Threads wait for each other while Python runs, so every view is made beforehand.
 """
 
@@ -119,7 +119,9 @@ class Calls:
         terms = products.reshape(own.shape)
         self._add_sum(np.einsum, wide * count, "abcj,abcj->j", terms, own)
 
-    def _windows(self, image: Array, shape: Shape, steps: Shape, down: Shape) -> tuple[Array, Array]:
+    def _windows(
+        self, image: Array, shape: Shape, steps: Shape, down: Shape
+    ) -> tuple[Array, Array]:
         """Strips of that shape, and in each the windows of a count, a stride and a height."""
         (count, stride, height), strips = down, scratch("strip", shape, image)
         self._add(np.copyto, strips, strided(image, shape, steps))

@@ -10,7 +10,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from nplayers import runtime
 from nplayers.autograd.backend import Array, Shape
@@ -282,7 +281,7 @@ def _collapse(graph: OnnxGraph, stage: Collapsed, x: str, shape: Shape, start: s
 
 def _quadratic(graph: OnnxGraph, flat: str, stage: Collapsed, shape: Shape) -> str:
     """xᵀQx for each flattened sample of `shape`: Σ tileᵀ · block · window, as in `banded`."""
-    tiles, windows = _places(stage.layout(shape), shape)
+    tiles, windows = banded.places(stage.layout(shape), shape)
     # With the batch last, gathering copies runs of numbers, and a block multiplies all samples.
     columns = graph.transpose(graph.add("Pad", flat, integers([0, 0, 0, 1])), (1, 0))
     (across, down), (first, second) = tiles.shape[:2], stage.middle
@@ -297,19 +296,6 @@ def _quadratic(graph: OnnxGraph, flat: str, stage: Collapsed, shape: Shape) -> s
         terms = graph.cast(terms, np.float64)
         sums.append(graph.add("ReduceSum", terms, integers([0, 1, 2]), keepdims=0))
     return graph.reshape(graph.total(sums), [1])
-
-
-def _places(layout: banded.Layout, shape: Shape) -> tuple[Array, Array]:
-    """The indices of each tile and each window in a flattened sample with a zero appended."""
-    (rows, depth, columns), (tall, wide), (below, beside) = layout
-    across, down = layout.blocks[:2]
-    size = math.prod(shape)
-    grid = np.full((down * tall + below, depth, across * wide + 2 * beside), size, np.int32)
-    grid[:rows, :, beside : beside + columns] = banded.to_grid(np.arange(size).reshape(1, *shape))
-    windows = sliding_window_view(grid, (layout.window[0], depth, layout.window[1]))
-    windows = windows[::tall, 0, ::wide].swapaxes(0, 1)
-    tiles = windows[:, :, :tall, :, beside : beside + wide]
-    return tiles.reshape(across, down, -1), windows.reshape(across, down, -1)
 
 
 def _double_rows(graph: OnnxGraph, x: str) -> str:

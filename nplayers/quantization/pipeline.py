@@ -68,7 +68,7 @@ def quantize(program: Program, samples: Any) -> Program:
     """
     check_float(program)
     shape, info = program.input_shape, program.trained_on
-    graph = Program(program.graph, shape).graph
+    graph = Program(program.tuned_for("microcontroller").graph, shape).graph  # The smallest form.
     x, are_bytes = _checked_samples(program, graph, samples)
     if are_bytes and info.dtype is None:
         info = dataclasses.replace(info, dtype="uint8")

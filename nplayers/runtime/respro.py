@@ -68,7 +68,7 @@ class Block(Primitive):
 
     def fraction(self, x: Array) -> tuple[Array, Array]:
         """The numerator z, and the denominator in float64."""
-        if len(x) >= _LEAST_BATCH and _is_small(x) and self._suits_batch_last(x.shape[1:]):
+        if _is_small(x) and self.runs_batch_last(x.shape[1:], len(x)):
             calls = batch_last.calls_for(self, x, self._add_layers)
             if _in_range(squares := calls.run(x), x.dtype):
                 o = np.sqrt(squares[0]) + np.dot(self.weights, squares[1:])
@@ -81,6 +81,17 @@ class Block(Primitive):
 
     def multiply_adds(self, shape: Shape) -> int:
         return sum(math.prod(each) for each in self.boundaries(shape))
+
+    def alphas(self) -> list[float]:
+        """Each ReSPro's α, from weights[l] = 1 / (2 α_l c_l) with c_l = Π α_j / 2 up to l.
+
+        Folding rescales the weights of a block of over 16 ReSPros, after which this does not hold.
+        """
+        found, inverse_c = [], 1.0
+        for weight in self.weights:
+            found.append(math.sqrt(inverse_c / weight) if weight and inverse_c else math.inf)
+            inverse_c *= 2 / found[-1]
+        return found
 
     def boundaries(self, shape: Shape) -> list[Shape]:
         """The shape before each segment, and after the last."""
@@ -119,7 +130,10 @@ class Block(Primitive):
         l_m = sparse.block_diag([product, np.array([[1 / self.scale]])], "csr")
         return l_m, sparse.block_diag([form, sparse.csr_matrix((1, 1))], "csr")
 
-    def _suits_batch_last(self, shape: Shape) -> bool:
+    def runs_batch_last(self, shape: Shape, count: int) -> bool:
+        """Whether NumPy takes `count` samples through `kernels.batch_last`."""
+        if count < _LEAST_BATCH or len(shape) != 3:
+            return False
         if shape not in self._suited:
             fits = all(itertools.starmap(_has_batch_last, self.placed_inner(shape)))
             self._suited[shape] = fits and self.live(shape) <= _SMALL_IMAGE

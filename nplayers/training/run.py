@@ -128,7 +128,7 @@ def run_experiment(
         )
         metrics: dict[str, Any] = {}
         if group.rank == 0:
-            metrics = _save_and_test(run, out, device) | facts
+            metrics = _save_and_test(run, out, device, shown) | facts
         scores = [
             _score_fold(settings, f"fold {number}", *fold, device, group, shown)
             for number, fold in enumerate(run.folds, 1)
@@ -397,11 +397,13 @@ def _facts(run: Prepared, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _save_and_test(run: Prepared, out: Path, device: str) -> dict[str, Any]:
+def _save_and_test(run: Prepared, out: Path, device: str, shown: Progress) -> dict[str, Any]:
     # Until the new ones are written, old reports would pass for the new artifact's.
     for name in (METRICS, CURVES):
         (out / name).unlink(missing_ok=True)
     program = _save_artifact(run.model, run.train, out / ARTIFACT, device)
+    for note in program.block_notes():
+        shown.say(note)
     scores = None if run.test is None else evaluate(program, run.test, loss=run.loss)
     figures = report.score_metrics(cast(Scores | None, scores), run.train.task)
     if run.test_with_copies is not None:  # Other people's figures for this set include them.

@@ -22,6 +22,7 @@ _FLAGS = (
 def build(program: Program) -> bytes:
     """The binary module, which exports its memory and the functions of `entry.c`."""
     command = compiler()
+    program = program.tuned_for("c")
     source = codegen.generate(program.graph, program.input_shape, downloaded=True)
     check_float32(program)
     sizes = [

@@ -44,6 +44,7 @@ def test_inspect_shows_stages_cost_and_what_was_dropped(capsys):
         "dropped",
         "rules fired:",
         "blocks collapsed (",
+        "block 1 collapsed from ",
     ):
         assert part in shown
 

@@ -61,6 +61,8 @@ def pictures():
                 )
             ],
             [graph((wide, 0), (relu, 1), (rt.Add(), 1, 2), (rt.Add(), 3, 3, 1))],
+            [conv(5, 6, 4, 3), relu, rt.AveragePool((2, 2))],  # These two have vectors of pixels.
+            [graph((conv(5, 6, 1, 3), 0), (conv(5, 6, 3, 5, padding=(1, 1)), 0), (rt.Add(), 1, 2))],
             [conv(5, 10, 2, 4, groups=5, stride=(2, 1), dilation=(2, 3), padding=(3, 0))],
             [conv(5, 5, 5, 5, groups=5, stride=(2, 2)), rt.MaxPool((2, 2), (1, 1), ceil_mode=True)],
             [conv(5, 300, 1, 1), relu, rt.MaxPool((3, 3), (2, 2), (1, 1))],
@@ -166,6 +168,21 @@ def test_a_group_of_samples_shares_q_and_nothing_else(compiler):
     found = program.compile()(x)
     assert np.isnan(found[5]).all()
     assert_close(np.delete(found, 5, 0), program(np.delete(x, 5, 0)))
+
+
+def test_a_group_of_samples_shares_a_matrix_and_gives_each_its_own_bits(compiler):
+    layers = [rt.Dense(numbers(131, 9)), rt.Dense(numbers(131, 131), numbers(131)), rt.Rectifier()]
+    program = Program([*layers, rt.Dense(numbers(3, 131))], (9,))
+    assert "dense_group(&" in "".join(codegen.generate(program.graph, (9,)).batch_text())
+    x, compiled = samples(program, 11), program.compile()
+    assert_close(compiled(x), program(x))
+    np.testing.assert_array_equal(compiled(x), [compiled(each[None])[0] for each in x])
+
+
+def test_few_outputs_of_a_first_layer_take_vectors_of_pixels(compiler):
+    program = Program([conv(2, 6, 5, 5, padding=(2, 3)), rt.MaxPool((2, 2))], (2, 37, 29))
+    assert "planar_patch," in "".join(codegen.generate(program.graph, (2, 37, 29)).text("run"))
+    assert_close(program.compile()(x := samples(program)), program(x))
 
 
 @pytest.mark.toolchains

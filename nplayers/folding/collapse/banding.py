@@ -2,11 +2,13 @@
 
 Sliding windows treat every place alike. So away from the border each row of Q is the same stencil,
 or one of a few that take turns under strides, and an image needs only its two borders and one turn
-between them to hold every row that there is.
+between them to hold every row that there is. The border's effect also fades long before it ends,
+so within the tolerance most of its rows can be the stencil too.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +19,7 @@ from nplayers.kernels.banded import Layout
 from nplayers.runtime import Graph, Primitive
 from nplayers.runtime.primitive import Field
 
-from .. import cost
-from ..cost import Target
+from ..cost import Machine, Target
 from .form import Form
 
 # Up to this many numbers, each tile keeps its own block: version 1 of the format can hold that.
@@ -31,18 +32,33 @@ _SLIDING = (
 
 
 class Band(NamedTuple):
-    """The rows and columns within which couplings are `kept`, their layout, and the loss."""
+    """The rows and columns within which couplings are `kept`, their layout, and the loss.
+
+    That is `dropped`, as a fraction of `row_sum`, which Q's largest is not below. `stored` is about
+    how many numbers its blocks will take.
+    """
 
     kept: Shape
     layout: Layout
     dropped: float
+    row_sum: float
+    stored: int
 
 
-def choose_band(stencils: Array, tail: float, grid: Shape, periods: Shape, target: Target) -> Band:
-    """The fastest band whose dropped row sums, with `tail`, are within the tolerance.
+class Blocks(NamedTuple):
+    """Q as stored, the place of its repeated block if it has one, and its loss, as in `Band`."""
+
+    form: Array
+    repeated: Shape | None
+    dropped: float
+
+
+def choose_band(
+    stencils: Array, tail: float, miniature: "Miniature", target: Target, machine: Machine
+) -> Band:
+    """The cheapest band whose dropped row sums, with `tail`, are within the tolerance.
 
     `stencils` is (points, *window). `tail` bounds the row sums of terms that they leave out.
-    A tile's rows and columns are multiples of `periods`.
     """
     outside, largest = _row_sums(stencils)
     least = largest - tail  # Of the largest row sum of the whole Q.
@@ -50,11 +66,28 @@ def choose_band(stencils: Array, tail: float, grid: Shape, periods: Shape, targe
     allowed[-1, -1] = True  # Nothing lies outside, and the tail was sized to fit.
     narrowest = [(rows, int(np.argmax(fits))) for rows, fits in enumerate(allowed) if fits.any()]
     corners = [next(group) for _, group in itertools.groupby(narrowest, key=lambda kept: kept[1])]
-    kept, layout = min(
-        ((kept, layout) for kept in corners for layout in _layouts(grid, kept, periods)),
-        key=lambda choice: cost.form_seconds(choice[1], target.batch_size),
+    shared = miniature.repeats if machine.shares_blocks else (None, None)
+    periods = tuple(own or side.period for own, side in zip(shared, miniature.sides, strict=True))
+    bands = (
+        Band(
+            kept,
+            layout,
+            float((outside[kept] + tail) / least) if least > 0 else 0.0,
+            least,
+            _stored_numbers(layout, shared),
+        )
+        for kept in corners
+        for layout in _layouts(miniature.whole.grid, kept, periods)
     )
-    return Band(kept, layout, float((outside[kept] + tail) / least) if least > 0 else 0.0)
+    return min(bands, key=lambda band: machine.form(band.layout, band.stored, target.batch_size))
+
+
+def _stored_numbers(layout: Layout, repeats: Sequence[int | None]) -> int:
+    """A forecast, for borders as wide as the band. Tiles share blocks on an axis that repeats."""
+    across, down, *block = layout.blocks
+    axes = zip((down, across), layout.tile, layout.band, repeats, strict=True)
+    tiles = (min(n, 2 * -(-band // tile) + 1) if period else n for n, tile, band, period in axes)
+    return math.prod([*tiles, *block])
 
 
 def to_blocks(stencils: Array, band: Band) -> Array:
@@ -155,6 +188,15 @@ class _Side(NamedTuple):
         middle = np.minimum(points, self.head + (points - self.head) % self.period)
         return np.where(points < stop, middle, points - stop + self.head + self.period)
 
+    def from_middle(self) -> Array:
+        """For each point, itself in a border, or else the one of its phase at the very middle."""
+        points, middle = (
+            np.arange(self.size),
+            (self.head + self.size - self.tail - self.period) // 2,
+        )
+        is_inner = (points >= self.head) & (points < self.size - self.tail)
+        return np.where(is_inner, middle + (points - middle) % self.period, points)
+
     def spare(self, tile: int) -> range:
         """The tiles that have the same block as the tile before them."""
         return range(-(-self.head // tile) + 1, (self.size - self.tail) // tile)
@@ -165,61 +207,112 @@ class Miniature:
 
     Attributes:
         form: Q on that image, at one point for each distinct row.
-        periods: The rows and columns of which a tile must have a multiple, to be repeated.
+        repeats: After how many rows, and columns, an endless image's Q repeats; None if never.
     """
 
     def __init__(self, whole: Form) -> None:
         self.whole, graph = whole, Graph.of(whole.kept.inner())
-        self.sides = [_side(graph, whole, axis) for axis in (1, 2)]
-        self.periods = tuple(side.period for side in self.sides)
+        endless = [_side(graph, whole, axis) for axis in (1, 2)]
+        self.repeats = tuple(side and side.period for side in endless)
+        self.sides = list(map(_or_all_border, endless, whole.grid[::2]))
         sizes = list(map(_Side.cheapest_size, self.sides, whole.window[::2]))
         shape = (*whole.shape[:1], *sizes, *whole.shape[3:])[: len(whole.shape)]
         exact = whole.target._replace(tolerance=0.0)
         self.form = Form(whole.kept, shape, exact, list(map(_Side.distinct, self.sides, sizes)))
 
     def stored(self, band: Band) -> Layout:
-        """The layout of the blocks that are stored for `band`."""
-        (rows, columns), layout = map(len, self._sources(band)), band.layout
-        return layout._replace(grid=(rows, layout.grid[1], columns))
+        """The layout of the blocks that `blocks` stores for `band`."""
+        sources = [side.sources() for side in self.sides]
+        rows, columns = map(len, _without_spares(sources, self._spare(band), band))
+        return band.layout._replace(grid=(rows, band.layout.grid[1], columns))
 
-    def blocks(self, stencils: Array, band: Band) -> tuple[Array, Shape | None]:
-        """The blocks from `form`'s stencils, and the place of the repeated one, if there is one."""
-        layout = self.stored(band)
-        if not stencils.shape[:3] == layout.grid == self.whole.grid:
-            (below, beside), (row, column) = band.kept, self.form.reach
-            near = stencils[
-                ..., row - below : row + below + 1, :, column - beside : column + beside + 1
+    def blocks(self, stencils: Array, band: Band) -> Blocks:
+        """Q from `form`'s stencils."""
+        sources = [side.sources() for side in self.sides]
+        return _blocks(self._near(stencils, band), band, sources, self._spare(band))
+
+    def shared_blocks(self, stencils: Array, band: Band, tolerance: float) -> Blocks:
+        """The same with the narrowest borders that leave Q within the tolerance."""
+        near, exact = self._near(stencils, band), [side.sources() for side in self.sides]
+        for border in range(1, max(self.whole.reach) + 1):
+            sides = [
+                _Side(side.size, border, border, period)
+                if period and 2 * border + period < side.size
+                else side
+                for side, period in zip(self.sides, self.repeats, strict=True)
             ]
-            rows, columns = self._sources(band)
-            stencils = near[np.ix_(rows, np.arange(layout.grid[1]), columns)]
-        blocks = to_blocks(stencils, band._replace(layout=layout))
-        down, across = (spare.start - 1 if spare else 0 for spare in self._spare(band))
-        return blocks, None if layout == band.layout else (across, down)
+            spares = list(map(_Side.spare, sides, band.layout.tile))
+            sources = [own[side.from_middle()] for own, side in zip(exact, sides, strict=True)]
+            if not any(spares):
+                break
+            error = _change(near, band.kept, exact, sources)
+            if error <= (tolerance - band.dropped) * band.row_sum:
+                lost = band._replace(dropped=band.dropped + (error and error / band.row_sum))
+                return _blocks(near, lost, sources, spares)
+        return _blocks(near, band, exact, list(map(_Side.spare, self.sides, band.layout.tile)))
+
+    def _near(self, stencils: Array, band: Band) -> Array:
+        (below, beside), (row, column) = band.kept, self.form.reach
+        return stencils[
+            ..., row - below : row + below + 1, :, column - beside : column + beside + 1
+        ]
 
     def _spare(self, band: Band) -> list[range]:
         if math.prod(band.layout.blocks) <= _SMALL_FORM:
             return [range(0)] * 2
         return list(map(_Side.spare, self.sides, band.layout.tile))
 
-    def _sources(self, band: Band) -> list[Array]:
-        """The row, and the column, of `form`'s stencils for each of those of the stored tiles."""
-        axes = zip(self.sides, band.layout.tile, self._spare(band), strict=True)
-        return [
-            np.delete(side.sources(), slice(spare.start * tile, spare.stop * tile))
-            for side, tile, spare in axes
-        ]
+
+def _blocks(near: Array, band: Band, sources: list[Array], spares: list[range]) -> Blocks:
+    """Q from the stencils that `sources` name for each row and column, less the spare tiles."""
+    rows, columns = _without_spares(sources, spares, band)
+    layout = band.layout._replace(grid=(len(rows), near.shape[1], len(columns)))
+    if not all(np.array_equal(each, range(len(each))) for each in (rows, columns)) or (
+        near.shape[:3] != layout.grid
+    ):
+        near = near[np.ix_(rows, np.arange(near.shape[1]), columns)]
+    down, across = (spare.start - 1 if spare else 0 for spare in spares)
+    repeated = None if layout == band.layout else (across, down)
+    return Blocks(to_blocks(near, band._replace(layout=layout)), repeated, band.dropped)
 
 
-def _side(graph: Graph, form: Form, axis: int) -> _Side:
-    """How far the borders reach along an axis.
+def _without_spares(sources: list[Array], spares: list[range], band: Band) -> list[Array]:
+    axes = zip(sources, band.layout.tile, spares, strict=True)
+    return [np.delete(each, slice(s.start * tile, s.stop * tile)) for each, tile, s in axes]
+
+
+def _change(near: Array, kept: Shape, exact: list[Array], sources: list[Array]) -> float:
+    """A bound on the largest absolute row sum of what Q changes by, with these other stencils."""
+    points, inside = [], []
+    for own, other, reach in zip(exact, sources, kept, strict=True):
+        points.append(np.unique(np.stack([own, other]), axis=1, return_index=True)[1])
+        partners = points[-1][:, None] + np.arange(-reach, reach + 1)
+        inside.append((partners >= 0) & (partners < len(own)))
+    (rows, columns), below = points, kept[0]
+    largest = np.zeros_like(near[0, :, 0, below:])
+    for row, seen in zip(rows, inside[0][:, below:], strict=True):
+        old, new = (near[each[0][row]][:, each[1][columns], below:] for each in (exact, sources))
+        # An entry for a point outside the image only meets zeros.
+        change = np.abs(new - old) * (seen[:, None, None] & inside[1][:, None, None])
+        largest = np.maximum(largest, change.max(axis=1))
+    largest[:, 1:] *= 2  # As stored. Q is the mean of that and its transpose.
+    return float((largest.sum(axis=(1, 2, 3)) + largest.sum(axis=(0, 1, 3))).max()) / 2
+
+
+def _or_all_border(side: _Side | None, size: int) -> _Side:
+    has_middle = side is not None and side.head + side.period + side.tail < size
+    return side if side and has_middle else _Side(size, size - 1, 0, 1)
+
+
+def _side(graph: Graph, form: Form, axis: int) -> _Side | None:
+    """How far the borders reach along an axis; None if its places are not alike.
 
     An input feels them only if some output reads both it and a place beyond the edge of a value.
     That output's field holds all of that place's field, and is no wider than the reach of Q.
     """
     size, reach = form.grid[2 * axis - 2], form.reach[axis - 1]
-    all_border = _Side(size, size - 1, 0, 1)
     if size == 1 or not all(_slides(node.primitive) for node in graph.nodes):
-        return all_border
+        return None
     shapes, fields = graph.shapes(form.shape), [Field()]
     head, tail, period = reach, reach, 1
     for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
@@ -231,12 +324,12 @@ def _side(graph: Graph, form: Form, axis: int) -> _Side:
             own = primitive.field(shapes[inputs[0]], axis)
             field = field and own and field.then(own)
         if field is None or after[axis] == 1:  # A single place may be broadcast to all.
-            return all_border
+            return None
         fields.append(field)
         head = max(head, math.ceil(field.low - field.step) + reach + 1)
         tail = max(tail, size - math.floor(after[axis] * field.step + field.high) + reach)
         period = math.lcm(period, field.step.numerator)
-    return _Side(size, head, tail, period) if head + period + tail < size else all_border
+    return _Side(size, head, tail, period)
 
 
 def _slides(primitive: Primitive) -> bool:

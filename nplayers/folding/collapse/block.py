@@ -8,7 +8,7 @@ searched for, and what removes them is left in front of the form. No samples are
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from nplayers.runtime.graph import chain
 from nplayers.runtime.primitive import Stages
 
 from .. import cost
-from ..cost import Target
+from ..cost import Machine, Target
 from .banding import Band, Miniature, choose_band
 from .form import Form, bias_terms, dense_matrix, leading, offset, operator
 
@@ -36,6 +36,8 @@ _SEARCH_STEPS = 32
 # What is dropped from Q grows by cancellation as rounding does. Ordinary networks stay below this
 # factor; beyond it the tolerance is tightened to match, which widens the band.
 _USUAL_GROWTH = 4.0
+# A Q of up to this many numbers is too small to be worth another layout for each machine.
+_TINY_FORM = 1 << 12
 
 
 class Split(NamedTuple):
@@ -162,13 +164,6 @@ def _centre(block: Block, shape: Shape, limit: float) -> Array | None:
     return centre.astype(np.float32).astype(np.float64)  # What the program will subtract, exactly.
 
 
-class _Forecast(NamedTuple):
-    """The size of Q's entries and its band, as a few of its rows suggest."""
-
-    scale: float
-    band: Band
-
-
 class Collapse:
     """One collapse, which tells its cost before anything large is allocated.
 
@@ -179,7 +174,8 @@ class Collapse:
         self, block: Block, head: Stages, shape: Shape, target: Target, front: Block | None = None
     ) -> None:
         self.block, self.head, self.shape, self.target = block, head, shape, target
-        self.front = front
+        self.front, self._built = front, dict[Hashable, Collapsed | SplitBlock]()
+        self._forecasts, self._bands = dict[Machine, Band](), dict[Machine, Band]()
         self.layers = [*block.inner(), *head]
         self.output_shape = chain(self.layers).output_shape(shape)
         self.inputs, self.outputs = math.prod(shape), math.prod(self.output_shape)
@@ -194,6 +190,7 @@ class Collapse:
         """The small image on which Q is built."""
         return Miniature(self.form)
 
+    @functools.cached_property
     def accurate(self) -> "Collapse":
         """This, or one in its place that loses no accuracy to inputs with a large offset."""
         front, rest, growth = split(self.block, self.shape, self.form.terms, self.target.dtype)
@@ -211,64 +208,90 @@ class Collapse:
             small = self.miniature.form
             needed += math.prod(map(len, small.wanted)) * math.prod(small.window) * size
         if needed <= self.target.max_memory:
-            needed += 3 * math.prod(self.miniature.stored(self._forecast.band).blocks) * size
+            needed += 3 * math.prod(self.miniature.stored(self._forecast(cost.NUMPY)).blocks) * size
         return int(needed)
 
     def build_seconds(self) -> float:
-        """The time that building takes."""
+        """The time that building takes, which is spent once for all machines."""
+        if self._built:
+            return 0.0
         lines = cost.seconds(self.layers, self.shape, min(self.inputs, self.outputs))
         small = self.miniature.form
         probes = math.prod(map(len, small.probes))
         return 2 * (lines + cost.seconds(small.kept.inner(), small.shape, probes))
 
-    def pays(self) -> bool:
-        """Whether the result would run faster than the layers do."""
+    def gain(self, machine: Machine) -> float:
+        """The layers' cost over that of M and Q; or of M alone, if that is too large already."""
         batch = self.target.batch_size
-        saved = cost.seconds([self.block, *self.head], self.shape, batch)
-        saved -= cost.matrix_seconds(self.outputs, self.inputs, batch)
-        return (
-            saved > 0
-            and self.memory() <= self.target.max_memory
-            and saved > cost.form_seconds(self._forecast.band.layout, batch)
-        )
+        layers = machine.layers([self.block, *self.head], self.shape, batch)
+        collapsed = machine.matrix(self.outputs, self.inputs, batch)
+        if collapsed < layers and self.memory() <= self.target.max_memory:
+            band = self._forecast(machine)
+            collapsed += machine.form(band.layout, band.stored, batch)
+        return layers / collapsed
 
-    def build(self) -> Collapsed | SplitBlock:
-        """Build M and Q."""
-        form_scale = self._forecast.scale
-        stencils = self.miniature.form.stencils(form_scale)
-        band = self._band(stencils.reshape(-1, *stencils.shape[3:]), form_scale)
-        blocks, repeated = self.miniature.blocks(stencils, band)
+    def build(self, machine: Machine) -> Collapsed | SplitBlock:
+        """M and Q, with Q laid out for a machine. All of its layouts share M."""
+        band = self._band(cost.NUMPY)
+        if machine.shares_blocks and math.prod(band.layout.blocks) > _TINY_FORM:
+            band = self._band(machine)
+            blocks = self.miniature.shared_blocks(self._stencils, band, self.target.tolerance)
+        elif (band.layout, False) in self._built:
+            return self._built[band.layout, False]
+        else:
+            machine, blocks = cost.NUMPY, self.miniature.blocks(self._stencils, band)
+        fields = {"tile": band.layout.tile, "band": band.layout.band, **self._common}
+        fields |= {"form": blocks.form, "dropped": blocks.dropped}
+        repeated = blocks.repeated
+        made = Collapsed(**fields) if repeated is None else Stencil(**fields, repeated=repeated)
+        whole = made if self.front is None else SplitBlock(self.front, made)
+        is_shared = machine.shares_blocks and repeated is not None
+        return self._built.setdefault((band.layout, is_shared), whole)
+
+    @functools.cached_property
+    def _common(self) -> dict[str, Any]:
+        """The fields of a `Collapsed` that do not depend on Q's layout."""
+        form_scale = self._sample[0]
         form_bias, constant = bias_terms(self.block, self.shape)
-
         # The block's biases are divided by the denominator; those of the head are not.
         numerator = dense_matrix(self.layers, self.shape, self.target.device)
         inside = offset([*self.block.inner(), *(each.unbiased() for each in self.head)], self.shape)
         extremes = [0.0] if inside is None else np.abs(inside)
         size = max(numerator.max(), -numerator.min(), np.max(extremes)) or 1.0
         numerator /= size
-        make = Collapsed if repeated is None else functools.partial(Stencil, repeated=repeated)
-        collapsed = make(
-            shape=self.output_shape,
-            numerator=numerator.astype(self.target.dtype, copy=False),
-            numerator_bias=None if inside is None else inside / size,
-            scale=self.block.scale * size,
-            form=blocks,
-            form_bias=None if form_bias is None else form_bias / form_scale,
-            form_scale=form_scale,
-            constant=constant,
-            tile=band.layout.tile,
-            band=band.layout.band,
-            bias=offset(self.head, self.block.output_shape(self.shape)),
-            dropped=band.dropped,
-        )
-        return collapsed if self.front is None else SplitBlock(self.front, collapsed)
+        return {
+            "shape": self.output_shape,
+            "numerator": numerator.astype(self.target.dtype, copy=False),
+            "numerator_bias": None if inside is None else inside / size,
+            "scale": self.block.scale * size,
+            "form_bias": None if form_bias is None else form_bias / form_scale,
+            "form_scale": form_scale,
+            "constant": constant,
+            "bias": offset(self.head, self.block.output_shape(self.shape)),
+        }
 
     @functools.cached_property
-    def _forecast(self) -> _Forecast:
+    def _sample(self) -> tuple[float, Array]:
+        """The size of Q's entries, and a few of its rows over that."""
         sample = self.miniature.form.sample()
         scale = float(np.abs(sample).max()) or max(self.block.weights, default=0) or 1.0
-        return _Forecast(scale, self._band(sample / scale, scale))
+        return scale, sample / scale
 
-    def _band(self, stencils: np.ndarray, scale: float) -> Band:
-        tail, periods = self.form.tail / scale, self.miniature.periods
-        return choose_band(stencils, tail, self.form.grid, periods, self.target)
+    @functools.cached_property
+    def _stencils(self) -> Array:
+        return self.miniature.form.stencils(self._sample[0])
+
+    def _forecast(self, machine: Machine) -> Band:
+        return self._chosen(self._forecasts, self._sample[1], machine)
+
+    def _band(self, machine: Machine) -> Band:
+        stencils = self._stencils.reshape(-1, *self._stencils.shape[3:])
+        return self._chosen(self._bands, stencils, machine)
+
+    def _chosen(self, known: dict[Machine, Band], stencils: Array, machine: Machine) -> Band:
+        # A GPU takes NumPy's layout, so that a file holds only one large Q.
+        machine = machine if machine.shares_blocks else cost.NUMPY
+        if machine not in known:
+            tail = self.form.tail / self._sample[0]
+            known[machine] = choose_band(stencils, tail, self.miniature, self.target, machine)
+        return known[machine]
