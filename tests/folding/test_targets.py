@@ -1,5 +1,6 @@
 """Each target gets its own form of a program, and a program says what became of its blocks."""
 
+import json
 import pickle
 
 import numpy as np
@@ -11,7 +12,7 @@ from nplayers.export import c_memory
 from nplayers.folding import respro_blocks
 from tests.support.c_programs import STRICT, check, need, shell, write
 from tests.support.checks import assert_close
-from tests.support.tampering import rewrite
+from tests.support.tampering import description, rewrite_description
 
 SHAPE = (3, 24, 22)
 
@@ -32,7 +33,7 @@ def samples(count=4):
 
 @pytest.fixture(scope="module")
 def model():
-    return network(16, 4)
+    return network(32, 4)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,8 @@ def test_c_and_int8_take_their_own_forms(program, tmp_path):
     assert small.stages[0].layer.tile == program.tuned_for("microcontroller").stages[0].tile
     assert c_memory(small)[0] < c_memory(program)[0] / 3 < c_memory(program, False)[0] / 3
     cases = [(program, x[:2]), (small, x[:2])]
-    shell(tmp_path, "gcc", "-O1", *STRICT, *write(tmp_path, cases, True), "-o", "all", "-lm")
+    files = write(tmp_path, cases, compact=True)
+    shell(tmp_path, "gcc", "-O1", *STRICT, *files, "-o", "all", "-lm")
     check(shell(tmp_path, "./all"), cases)
 
 
@@ -98,7 +100,9 @@ def test_a_network_without_blocks_has_one_form():
 
 def test_a_form_that_does_not_fit_is_refused(program, tmp_path):
     program.save(path := tmp_path / "model.h5")
-    rewrite(path, lambda tree: tree["forms"]["c"][0].update(shape=[2, 2]))
+    tree = description(path)
+    tree["forms"]["c"][0]["shape"] = [2, 2]
+    rewrite_description(path, json.dumps(tree))
     with pytest.raises(nl.ArtifactError, match="form for c"):
         nl.load(path)
 
