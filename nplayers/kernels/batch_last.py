@@ -59,7 +59,7 @@ class Calls:
 
         def cost(wide: int) -> float:
             each_number = wide * outputs + _PACKING_COST + _COPY_COST * y.stride / y.taps
-            return (x.taps + (wide - 1) * x.stride) * each_number / wide
+            return float((x.taps + (wide - 1) * x.stride) * each_number / wide)
 
         # One window serves several neighboring outputs.
         wide = min((n for n in range(1, 9) if x.count % n == 0), key=cost)
