@@ -34,7 +34,7 @@ from .evaluation import (
     traced,
     training_output_kind,
 )
-from .fingerprints import record_training
+from .fingerprints import fingerprint, record_training
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
 from .optimizers import Schedule, Update, make_optimizer, make_schedule
@@ -216,6 +216,13 @@ def train_model(
     if validation is not None:
         check_gaps(model, validation, "validation set")
         check_scale(spread_samples(validation, _KEPT_SAMPLES), record)
+    if group.size > 1 and (
+        others := group.ranks_unlike_first((record.samples, fingerprint(validation)))
+    ):
+        raise ValueError(
+            f"rank {others[0]} has other data than rank 0, or the same in another order: every "
+            "machine needs the same files, and the same versions of the packages that read them"
+        )
     if group.rank == 0:
         check_classes(train)
 
