@@ -3,7 +3,7 @@
 import _ctypes
 import ctypes
 import math
-import os
+import sys
 import threading
 import weakref
 
@@ -29,6 +29,11 @@ _CALL_WORK = 1 << 24
 _SHARED_WORK = 1 << 23
 _FLOAT = np.dtype(np.float32)
 
+if sys.platform == "win32":
+    _unload = _ctypes.FreeLibrary
+else:
+    _unload = _ctypes.dlclose
+
 
 class Compiled:
     """Runs batches through the calls that `export.to_c` writes. Any thread may call."""
@@ -40,8 +45,8 @@ class Compiled:
             fingerprint(graph, input_shape),
             lambda: generate(graph, input_shape).batch_text(),
         )
-        if os.name == "posix":  # The library holds the weights, so it should go with the program.
-            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        # The library holds the weights, so it should go with the program.
+        weakref.finalize(self, _unload, library._handle).atexit = False
         self._workspace_bytes = ctypes.c_ssize_t.in_dll(library, "workspace_bytes").value
         self._run = library.run_batch
         self._run.restype = None

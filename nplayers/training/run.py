@@ -93,7 +93,7 @@ def run_experiment(
     device = resolve_device(device)
     if device == "cuda":
         group.select_gpu()
-    if out.exists() and not out.is_dir():
+    if group.rank == 0 and out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out} is a file, but --out needs a folder")
     lock = locked_checkpoint(out / CHECKPOINT, out, lambda: _check_folder(out, resume), group)
     with lock as saved, ExitStack() as cleanup:

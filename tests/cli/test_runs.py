@@ -17,6 +17,7 @@ from nplayers.cli import main
 from nplayers.datasets.splits import BY_POSITION
 from nplayers.training import Settings, run_experiment
 from tests.support.layouts import save_picture
+from tests.support.shell import words_of
 from tests.support.tiny import images, write_npz
 
 pytestmark = pytest.mark.filterwarnings("default")
@@ -57,7 +58,7 @@ def test_the_last_lines_sum_up_and_give_a_command_that_runs(run):
     score, saved, following = run(TRAIN).out.splitlines()[-3:]
     assert score.startswith(f"test accuracy {read()['test_accuracy']:.2%} on 30 samples (95%")
     assert f"({Path('run/model.h5').stat().st_size / 1000:.0f} kB); training took" in saved
-    run(following.removeprefix("next: nplayers "))
+    run(shlex.join(words_of(following.removeprefix("next: nplayers "))))
     assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
 
 

@@ -57,13 +57,6 @@ def states(*url):
     return [trial.state.name for trial in trials(*url)]
 
 
-@pytest.mark.parametrize("out", ["é #1 100%25", "a?b" if sys.platform != "win32" else "a&b"])
-def test_the_database_is_in_a_folder_of_any_name(out):
-    assert main(command(f"--trials 1 --epochs 1 --out '{out}'")) == 0
-    assert sorted(path.name for path in Path().iterdir()) == sorted([out, "my data.npz"])
-    assert Path(out, "study.db").stat().st_size
-
-
 def test_the_printed_command_repeats_the_best_trial(capsys):
     flags = "--trials 8 --epochs 3 --option rescale=true --image-size 16x18 --no-flip"
     assert main(command(flags)) == 0

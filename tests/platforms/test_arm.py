@@ -54,7 +54,7 @@ def test_the_engine_builds_for_macos(build_for_a_mac, tmp_path):
 
 def test_float_and_int8_exports_build_for_macos(build_for_a_mac, tmp_path):
     nl.manual_seed(0)
-    x = images(8)[0].astype(np.float32) / 255
+    x = images(32)[0].astype(np.float32) / 255
     layers = nl.Conv2d(2, 16, 3), nl.ReLU(), nl.MaxPool2d(2), nl.Flatten(), nl.Linear(144, 3)
     program = nl.fold(nl.Sequential(*layers).eval(), x.shape[1:])
     files = write(tmp_path, [(program, x[:1]), (nl.quantize(program, x), x[:1])])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shlex
 import shutil
 import subprocess
@@ -76,11 +77,13 @@ def on_the_cluster(line):
     )
 
 
-def is_running(pid):
+def ends(pid):
+    """mpiexec may return while a rank that it has killed is still on its way out."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
+        with os.fdopen(os.pidfd_open(pid), "rb") as process:
+            return bool(select.select([process], [], [], 30)[0])
+    except ProcessLookupError:
+        return True
 
 
 def test_a_killed_rank_stops_the_other_and_the_run_resumes(nodes):
@@ -92,7 +95,7 @@ def test_a_killed_rank_stops_the_other_and_the_run_resumes(nodes):
         assert job.returncode and not (victim / "doomed").exists(), job.stderr
         for node in nodes:
             host, pid, others = json.loads((node / "seen").read_text())
-            assert (host, is_running(pid), others) == (node.name, False, [])
+            assert (host, ends(pid), others) == (node.name, True, [])
         assert len(read_checkpoint(nodes[0] / "run/checkpoint.h5").state["history"]["epochs"]) == 1
     job = on_the_cluster("train --resume")
     assert job.returncode == 0, job.stderr
