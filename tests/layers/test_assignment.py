@@ -96,6 +96,7 @@ GIVEN = {
     **{"normalized_shape": 6, "output_size": 2, "mean": 0.5, "std": 2.0, "function": "elu"},
     **{"contract": (2,), "produce": (2,), "unflattened_size": (2, 2), "dim": 1, "padding": 1},
     **{"columns": 6, "input_size": 6, "hidden_size": 3, "num_embeddings": 5, "embedding_dim": 2},
+    **{"gate": 2, "hardswish": True},
 }
 OTHERS = {
     **{"algorithm": "toeplitz", "padding_mode": "reflect", "approximate": "tanh", "dim": -3},
