@@ -48,9 +48,12 @@ _capacities: dict[int | None, int] = {}  # What CuPy's pool may grow to, on each
 
 
 class Deferred:
-    """The base of `Placeholder`, which stands for an array on the host while a step is recorded."""
+    """The base of `Placeholder`, which stands for an array while a step is recorded."""
 
     __slots__ = ()
+
+    module: Any = np
+    """Its `array_module`. On a GPU, that is one which records the calls of CuPy."""
 
     def as_array(self) -> Array:
         """Itself, or for a NumPy scalar, an array without axes."""
@@ -64,6 +67,8 @@ class DeviceError(RuntimeError):
 def array_module(array: Array) -> Any:
     """`cupy` for a CuPy array, and `numpy` for anything else."""
     if type(array) is not np.ndarray:
+        if isinstance(array, Deferred):
+            return array.module
         cupy = sys.modules.get("cupy")
         if cupy is not None and isinstance(array, cupy.ndarray):
             return cupy
@@ -129,6 +134,8 @@ def to_device(array: Array, device: str) -> Array:
     # An upload must not wait for the device, as trying a kernel would.
     if device != "cuda" and resolve_device(device) == "cpu":
         return to_host(array)
+    if isinstance(array, Deferred):
+        return RECORDER.get().upload(array)
     return _cupy().asarray(array)
 
 
@@ -162,13 +169,19 @@ def device_cache(size: int) -> Callable[[_Function], _Function]:
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             cupy = sys.modules.get("cupy")
-            on_gpu = cupy is not None and any(each is cupy for each in arguments)
-            return cached(current_gpu(cupy) if on_gpu else None, *arguments)
+            if cupy is None or not any(map(_is_cupy, arguments)):
+                return cached(None, *arguments)
+            # While a step is recorded too, what is cached must be real.
+            return cached(current_gpu(cupy), *[cupy if _is_cupy(x) else x for x in arguments])
 
         vars(call)["cache_clear"] = cached.cache_clear
         return cast(_Function, call)
 
     return decorate
+
+
+def _is_cupy(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and value is not np
 
 
 def fused(function: _Function) -> _Function:
@@ -177,25 +190,31 @@ def fused(function: _Function) -> _Function:
     Its first argument is an array, and the others are arrays or Python numbers. It takes its
     ufuncs from `ufuncs(first_argument)`, and does not branch on values.
     """
-    compiled: dict[Any, Any] = {}
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         xp = array_module(arguments[0])
         if xp is np:
             return compute(function, *arguments)
-        if xp not in compiled:
-            # Without the prefix, a name such as norm would clash with a function of CUDA's.
-            name = f"nplayers_{function.__name__.lstrip('_')}"
-            compiled[xp] = xp.fuse(kernel_name=name)(function)
-        return compiled[xp](*arguments)
+        if recorder := RECORDER.get():
+            return recorder.fused(function, arguments)
+        return fused_kernel(function, xp)(*arguments)
 
     return cast(_Function, call)
+
+
+@functools.cache
+def fused_kernel(function: Callable[..., Any], cupy: Any) -> Any:
+    """An element-wise function as one kernel of CuPy's."""
+    # Without the prefix, a name such as norm would clash with a function of CUDA's.
+    return cupy.fuse(kernel_name=f"nplayers_{function.__name__.lstrip('_')}")(function)
 
 
 def ufuncs(array: Array) -> Any:
     """The array module inside a `fused` function, where CuPy passes tracers for its arrays."""
     on_host = isinstance(array, np.ndarray | np.generic | NDArrayOperatorsMixin)
+    if isinstance(array, Deferred):
+        return array.module
     return np if on_host else sys.modules["cupy"]
 
 
@@ -258,6 +277,11 @@ def replaceable(function: _Function) -> _Function:
             result = try_replacement(call, *arguments, **options)
         return function(*arguments, **options) if result is NotImplemented else result
 
+    def unrecorded(*arguments: Any, **options: Any) -> Any:
+        result = try_replacement(call, *arguments, **options)
+        return function(*arguments, **options) if result is NotImplemented else result
+
+    vars(call)["unrecorded"] = unrecorded  # For the GPU's recorder, which looks inside.
     return cast(_Function, call)
 
 

@@ -109,7 +109,7 @@ class Trainer:
         is_plain = self.resizing is None and not self.sampling.augments
         self._features = FeatureCache(self._whole, self.group) if is_plain else None
         self._trained: Trained | None = None
-        self._resident: Array | None = None
+        self._step: Step | None = None
         whole = self.stopping.epochs * self.steps_per_epoch
         steps = int(min(whole, self.stopping.steps_left(0)))
         rounds = 2 if self.start is not None and steps == whole else 1
@@ -122,7 +122,8 @@ class Trainer:
         finally:
             self.history.replayed_steps = self._replayer.replayed
             self._replayer.forget()
-            self._resident = self._features = self._trained = None
+            self._free_resident()
+            self._features = self._trained = None
             self.model.eval().zero_grad()
         if self.best is not None:
             self.model.load_state_dict(self.best)
@@ -227,16 +228,23 @@ class Trainer:
         self._trained = self._features.trained() if self._features else self._whole
         model, train, _ = self._trained
         has_changed = self._may_have_changed or before is None or before.model is not model
-        if has_changed:
-            self._resident = None  # A callback may have changed the samples.
-            self._resident = self.sampling.resident(train, model.device)
+        if has_changed or self._step is None:
+            self._free_resident()  # A callback may have changed the samples.
+            resident = self.sampling.resident(train, model.device)
+        else:
+            resident = self._step.resident
         self._may_have_changed = False
         in_c = engine.library() is not None and (model.device, model.dtype) == ("cpu", np.float32)
-        deferred = self._resident is not None or (in_c and self.sampling.can_defer(train))
+        deferred = resident is not None or (in_c and self.sampling.can_defer(train))
         parts = self.objective, self.update, self.group, self.sampling
-        step = Step(model, train, *parts, in_c, deferred, self._resident)
-        self._replayer.begin(step, has_changed)
-        return step
+        self._step = Step(model, train, *parts, in_c, deferred, resident)
+        self._replayer.begin(self._step, has_changed)
+        return self._step
+
+    def _free_resident(self) -> None:
+        """Others hold the last step too, and must not keep its samples on the GPU."""
+        if self._step is not None:
+            self._step.resident = None
 
     def _read_losses(self) -> None:
         """Bring the unread losses to the host and into the history, and stop at a bad one."""

@@ -9,16 +9,23 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd import Tensor
-from nplayers.autograd.backend import RECORDER, Array
+from nplayers.autograd.backend import RECORDER, Array, array_module, to_host
 from nplayers.autograd.optim import KernelOptimizer
-from nplayers.autograd.updates import NUMBERS
+from nplayers.autograd.updates import NUMBERS, together
 from nplayers.kernels import engine
+from nplayers.kernels.buffers import empty
+from nplayers.kernels.replay.gpu_player import GpuPlayer
+from nplayers.kernels.replay.gpu_recorder import GpuRecorder
 from nplayers.kernels.replay.placeholder import Placeholder, View
 from nplayers.kernels.replay.player import Player
 from nplayers.kernels.replay.recorder import Recorder
 
 from .parallel import Group
 from .step import Feed, Step
+
+# How far a replay on a GPU may be from the tape, as a fraction of an array's largest value. Some of
+# CuPy's sums use atomics, whose order varies.
+_GPU_TOLERANCE = 1e-5
 
 
 class Exchange(Group):
@@ -71,8 +78,9 @@ class RecordedStep:
         feed: Feed,
         exchange: Exchange,
     ) -> None:
-        self._current, self._recorder = current, Recorder()
         step, state = current()
+        self._current, self._on_gpu = current, step.on_gpu
+        self._recorder = GpuRecorder() if step.on_gpu else Recorder()
         self._inputs, self._labels = np.array(feed.inputs), np.array(feed.labels)
         self._input_bytes = self._inputs.reshape(-1).view(np.uint8).data
         self._index, self._share = np.zeros((), np.int64), np.zeros((), np.float32)
@@ -81,13 +89,17 @@ class RecordedStep:
         try:
             for name, tensor in state.items():
                 tensor.data, tensor.grad = given[name], None
-            with self._recorder.recording(), exchange.summing_by(np.array):
+            with self._recorder.recording(), exchange.summing_by(_copy):
                 self._record(step, feed, exchange, given)
         finally:
             for tensor, data, grad in real:
                 tensor.data, tensor.grad = data, grad
         results = [self.loss, *self.gradients.values(), *self.changed.values()]
-        self.player = Player(self._recorder, results, engine.library())
+        self.player = (
+            GpuPlayer(self._recorder, results)
+            if isinstance(self._recorder, GpuRecorder)
+            else Player(self._recorder, results, engine.library())
+        )
         del self._recorder
 
     def link(self, arena: Array, on_copies: bool = False) -> None:
@@ -113,14 +125,39 @@ class RecordedStep:
             self._share[...] = feed.share
         self._update.load()
 
-    def run(self) -> float:
-        """Take the step that was loaded, and return its loss."""
+    def run(self) -> Any:
+        """Take the step that was loaded, and return its loss, as a float unless on a GPU."""
         self.player.run()
-        return self._loss.item()  # type: ignore[no-any-return]
+        return self._loss.copy() if self._on_gpu else self._loss.item()
+
+    def disagreement(self, loss: Any) -> str | None:
+        """Run on copies from before a step that the tape has taken; name a result that differs."""
+        player, state = self.player, self._current()[1]
+        pairs = [("the loss", self.run(), loss)]
+        if isinstance(player, GpuPlayer):
+            for name, view in self.gradients.items():
+                pairs.append((f"the gradient of {name}", player.array(view), state[name].grad))
+        pairs += [
+            (name, player.array(view), state[name].data) for name, view in self.changed.items()
+        ]
+        if isinstance(player, GpuPlayer):
+            named = {id(each.data) for name, each in state.items() if name in self.changed}
+            rest = [pair for pair in player.copies() if id(pair[1]) not in named]
+            pairs += [("the optimizer's state", *pair) for pair in rest]
+        return next((name for name, *sides in pairs if not self._agree(*sides)), None)
 
     def count(self) -> None:
         """Tell the optimizer of a step that has run."""
         self._update.count()
+
+    def _agree(self, found: Array, wanted: Array | None) -> bool:
+        if wanted is None:  # The tape gave this parameter no gradient.
+            return False
+        if not self._on_gpu:
+            return np.array_equal(found, wanted, equal_nan=True)
+        found, wanted = to_host(found), to_host(wanted)
+        largest = np.max(np.abs(wanted), initial=0, where=np.isfinite(wanted))
+        return np.allclose(found, wanted, 0, _GPU_TOLERANCE * largest, equal_nan=True)
 
     def _given(self, name: Any, tensor: Tensor) -> Placeholder:
         current = self._current
@@ -129,11 +166,11 @@ class RecordedStep:
         )
 
     def _stored(self) -> tuple[Array, Array | None]:
-        """The data set's `storage`."""
+        """The step's `storage`."""
         current, unchanged = self._current, self._recorder.unchanged
-        samples = unchanged(lambda: current()[0].train.storage()[0])
-        is_subset = current()[0].train.storage()[1] is not None
-        return samples, unchanged(lambda: current()[0].train.storage()[1]) if is_subset else None
+        samples = unchanged(lambda: current()[0].storage()[0])
+        is_subset = current()[0].storage()[1] is not None
+        return samples, unchanged(lambda: current()[0].storage()[1]) if is_subset else None
 
     def _record(
         self, step: Step, feed: Feed, exchange: Exchange, given: Mapping[Any, Placeholder]
@@ -147,7 +184,8 @@ class RecordedStep:
         feed = Feed(inputs, labels, index, None if feed.share is None else share, feed.form)
         outputs, loss = step.differentiate(feed, stored, exchange)
         step.update.clip()
-        self._update = _RecordedUpdate(step.update.optimizer, recorder)
+        with together():
+            self._update = _RecordedUpdate(step.update.optimizer, recorder)
         state = state_of(step)
         if state.keys() != given.keys() or not isinstance(loss, Placeholder):
             recorder.refuse("adds or removes a buffer, or has a loss that ignores the model")
@@ -231,6 +269,10 @@ class _RecordedUpdate:
                 state["step"] += 1
 
 
+def _copy(array: Array) -> Array:
+    return array_module(array).array(array)
+
+
 def _reached(group: Mapping[str, Any]) -> list[Tensor]:
     return [each for each in group["params"] if each.grad is not None]
 
@@ -239,5 +281,5 @@ def _buffer(
     recorder: Recorder, optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str
 ) -> Placeholder:
     """One of a parameter's buffers. Like the tape's first step, the first link makes it."""
-    like = recorder.empty(parameter.shape, parameter.dtype).stand_in
+    like = empty(parameter.shape, parameter.data).stand_in
     return recorder.given(lambda: optimizer.ready_state(parameter, names)[name], like)

@@ -1,6 +1,7 @@
 """When a step is replayed, when it is recorded again, and when it stays on the tape."""
 
 import gc
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd import Parameter, Tensor
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, Shape, checks_gpu, free_bytes, notify
 from nplayers.autograd.optim import KernelOptimizer
 from nplayers.autograd.views import refresh_views
 from nplayers.kernels import engine, release_buffers
@@ -25,8 +26,11 @@ from .recorded import Exchange, RecordedStep, state_of
 from .signature import Signature, is_ours
 from .step import Feed, Step
 
-# A user's code is checked against the tape on so many first steps, and at each power of two.
+# A user's code is checked against the tape on so many first steps, and at each power of two. So is
+# any step on a GPU, on the first steps alone.
 _CHECKED_STEPS = 3
+# A check needs room for both the replay and the tape. A step that large keeps a GPU busy anyway.
+_GPU_MEMORY_FRACTION = 1 / 3
 # A run has a few forms of batch. An `augment` whose shapes keep changing would record for ever.
 _MOST_RECORDINGS = 32
 
@@ -113,7 +117,7 @@ class Replayer:
         """Whether the last step gave a parameter a gradient."""
         return parameter.grad is not None or bool(self._last and parameter in self._last.trained)
 
-    def _replay(self, recorded: RecordedStep, feed: Feed) -> float:
+    def _replay(self, recorded: RecordedStep, feed: Feed) -> Any:
         recorded.load(feed)
         loss = recorded.run()
         recorded.count()
@@ -145,7 +149,10 @@ class Replayer:
         if not (recorded := self._recordings[key]):
             return self._on_tape(feed)
         run = self._runs[key] = self._runs.get(key, 0) + 1
-        if self._is_checked and (run <= _CHECKED_STEPS or run.bit_count() == 1):
+        is_first = run <= _CHECKED_STEPS and (
+            self._is_checked or (self._step.on_gpu and checks_gpu())
+        )
+        if is_first or (self._is_checked and run.bit_count() == 1):
             return self._checked_step(recorded, feed)
         self._link(recorded)
         self._last = recorded
@@ -173,6 +180,9 @@ class Replayer:
             with _uncollected():
                 self._recordings[key] = recorded = self._record(feed)
         except Exception as error:
+            traceback.clear_frames(
+                error.__traceback__
+            )  # On a GPU, they hold a whole step's memory.
             return error
         _check_labels(self._step, recorded.outputs)
         return None
@@ -197,6 +207,8 @@ class Replayer:
         finally:
             if snapshot is not None:
                 snapshot.restore()
+        if step.on_gpu and recorded.player.arena_bytes > _GPU_MEMORY_FRACTION * free_bytes():
+            raise NotRecordable("needs more than a third of the GPU's free memory")
         return recorded
 
     def _link(self, recorded: RecordedStep) -> None:
@@ -216,7 +228,8 @@ class Replayer:
     def _new_arena(self) -> Array:
         """One for all recordings, in place of what the tape and validation have pooled."""
         release_buffers()
-        return aligned(max(each.player.arena_bytes for each in self._recordings.values() if each))
+        size = max(each.player.arena_bytes for each in self._recordings.values() if each)
+        return sys.modules["cupy"].empty(size, np.uint8) if self._step.on_gpu else aligned(size)
 
     def _checked_step(self, recorded: RecordedStep, feed: Feed) -> Any:
         """Take the step on the tape, and replay it on a copy of the state from before."""
@@ -234,18 +247,26 @@ class Replayer:
                 loss = self._on_tape(feed, exchange)
             release_buffers()
             with exchange.summing_by(lambda array: sums.pop(0)):
-                pairs = [("the loss", recorded.run(), loss)]
-            for name, view in recorded.changed.items():
-                pairs.append((name, recorded.player.array(view), self._state[name].data))
+                fault = self._fault(recorded, loss)
         finally:
             recorded.unlink()
-        for name, found, wanted in pairs:
-            if not np.array_equal(found, wanted, equal_nan=True):
-                self._give_up(
-                    f"at step {feed.number + 1} the replay and the tape disagree on {name}, so it "
-                    "depends on something besides the batch, the parameters and the buffers"
-                )
+        if fault:
+            self._give_up(cause := f"at step {feed.number + 1} {fault}")
+            notify(f"training on the tape, which is slower, since on this GPU {cause}")
+            self._wanted = self._is_on = False
+            self.forget()
         return loss
+
+    def _fault(self, recorded: RecordedStep, loss: Any) -> str | None:
+        """What is wrong with the replay of the step that the tape has just taken."""
+        try:
+            name = recorded.disagreement(loss)
+        except Exception as error:  # CuPy's errors share no base class.
+            if not self._step.on_gpu:
+                raise
+            return f"the replay failed with {error!r}"
+        why = ", so it depends on something besides the batch, the parameters and the buffers"
+        return name and f"the replay and the tape disagree on {name}{why * self._is_checked}"
 
     def _give_up(self, cause: str) -> None:
         if self._wanted:
@@ -270,9 +291,9 @@ def _uncollected() -> Iterator[None]:
 def _obstacle(step: Step) -> str | None:
     """Why nothing can be recorded."""
     model, optimizer = step.model, step.update.optimizer
-    if model.device != "cpu" or model.dtype != np.float32:
-        return f"only float32 on the CPU is recorded, not {model.dtype} on {model.device}"
-    if engine.library() is None:
+    if model.dtype != np.float32:
+        return f"only float32 is recorded, not {model.dtype}"
+    if not step.on_gpu and engine.library() is None:
         return "it needs the C engine, and NumPy is running the kernels"
     if not (isinstance(optimizer, KernelOptimizer) and is_ours(optimizer)):
         return f"the optimizer {type(optimizer).__name__} is not the library's own"

@@ -40,7 +40,7 @@ class Signature:
         for group in optimizer.param_groups:
             members = [id(each) for each in group["params"]]
             self._visit("optimizer", [id(group), optimizer.form(group), members])
-        labels, stored = step.train.labels, step.train.storage() if step.deferred else ()
+        labels, stored = step.train.labels, step.storage() if step.deferred else ()
         layouts = [each is not None and (each.shape, each.strides, each.dtype) for each in stored]
         self._visit("data", [layouts, labels.min(), labels.max(), id(engine.library())])
         del self._seen

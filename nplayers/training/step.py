@@ -1,5 +1,6 @@
 """One training step: the code that runs on the tape, and that a replay is recorded from."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +57,11 @@ class Step:
     deferred: bool
     resident: Array | None = None
 
+    @functools.cached_property
+    def on_gpu(self) -> bool:
+        """Whether the model is."""
+        return self.model.device == "cuda"
+
     def storage(self) -> tuple[Array, Array | None]:
         """What a deferred batch is gathered from, as `Dataset.storage` gives it."""
         return self.train.storage() if self.resident is None else (self.resident, None)
@@ -73,7 +79,8 @@ class Step:
                 whole = float(self.group.sum(np.array(mass)))
             share = np.array(1 if self.objective.is_sum else mass / (whole or 1), self.model.dtype)
         inputs, labels, offset, total = batch
-        if self.in_c:  # The order of memory decides among kernels, and a replay has one order.
+        # The order of memory decides among kernels, and a replay has one order.
+        if self.in_c or self.on_gpu:
             inputs, labels = np.ascontiguousarray(inputs), np.ascontiguousarray(labels)
         return Feed(inputs, labels, index, share, (offset, total, sides, bool(mass)))
 

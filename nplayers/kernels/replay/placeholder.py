@@ -19,7 +19,7 @@ _METHODS = """
     all any argmax argmin argsort astype clip copy cumsum diagonal dot flatten max mean min prod
     ravel reshape round squeeze std sum swapaxes take transpose var view
 """
-_FUNCTIONS = frozenset(
+FUNCTIONS = frozenset(
     f"""{_METHODS} amax amin broadcast_to concatenate copyto einsum empty_like expand_dims flip
     full_like moveaxis nan_to_num norm ones_like outer pad put_along_axis roll searchsorted sort
     stack take_along_axis tensordot tile tril triu where zeros_like
@@ -108,7 +108,7 @@ class Placeholder(Deferred):
 
     def item(self) -> Any:
         """The only element, if it is a setting that the step does not change."""
-        return _recorder().read(self)
+        return current_recorder().read(self)
 
     def fill(self, value: Any) -> None:
         """Set every element."""
@@ -119,31 +119,31 @@ class Placeholder(Deferred):
             view = self.stand_in[index]
             if type(view) is np.ndarray:
                 return Placeholder(self.memory, view)
-        return _recorder().operation(operator.getitem, (self, index), {})
+        return current_recorder().operation(operator.getitem, (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _recorder().call_back(operator.setitem, (self, index, value), {})
+        current_recorder().call_back(operator.setitem, (self, index, value), {})
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **options: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         if method == "at" and not isinstance(arguments[0], Placeholder):  # It ignores the flag.
-            _recorder().refuse("adds to an array that is not part of the step")
-        return _recorder().call_back(function, arguments, options)
+            current_recorder().refuse("adds to an array that is not part of the step")
+        return current_recorder().call_back(function, arguments, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         name = function.__name__
         if name in _ABOUT_LAYOUT:
             return function(*replaced(arguments, _stand_in), **options)
-        if name not in _FUNCTIONS or (name == "where" and len(arguments) == 1):
-            _recorder().refuse(f"calls np.{name} on an array")
-        return _recorder().operation(function, arguments, options)
+        if name not in FUNCTIONS or (name == "where" and len(arguments) == 1):
+            current_recorder().refuse(f"calls np.{name} on an array")
+        return current_recorder().operation(function, arguments, options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         self.tolist()
 
     def tolist(self) -> NoReturn:
         """There are no values to give."""
-        _recorder().refuse("reads the values of an array")
+        current_recorder().refuse("reads the values of an array")
         raise AssertionError
 
     def __len__(self) -> int:
@@ -205,7 +205,8 @@ def _stand_in(value: Any) -> Any:
     return value.stand_in if isinstance(value, Placeholder) else value
 
 
-def _recorder() -> Any:
+def current_recorder() -> Any:
+    """The one that is recording."""
     if (recorder := RECORDER.get()) is None:
         raise NotRecordable("uses an array that it has kept from the recording of a step")
     return recorder
@@ -216,7 +217,7 @@ def _method(name: str) -> Callable[..., Any]:
         return getattr(array, name)(*arguments, **options)
 
     function.__name__ = name
-    return lambda *arguments, **options: _recorder().operation(function, arguments, options)
+    return lambda *arguments, **options: current_recorder().operation(function, arguments, options)
 
 
 def _operator(name: str, order: int = 1) -> Callable[..., Any]:
@@ -226,7 +227,7 @@ def _operator(name: str, order: int = 1) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         if getattr(operands[-1], "__array_ufunc__", True) is None:  # A tensor answers for itself.
             return NotImplemented
-        return _recorder().call_back(function, operands[::order], {})
+        return current_recorder().call_back(function, operands[::order], {})
 
     return method
 

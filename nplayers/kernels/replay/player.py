@@ -148,24 +148,8 @@ class Player:
         self._words = np.concatenate([np.array(words, np.intp), np.frombuffer(structs, np.intp)])
         self._slots, self._owners, self._offsets = np.array(addresses, np.intp).reshape(-1, 3).T
 
-    def _step(self, part: Callback | range) -> Callable[[], None]:
-        if isinstance(part, range):
-            return self._kernels(part)
-        given = [part.arguments, part.options]
-        arrays = replaced(given, lambda x: self._argument(x) if isinstance(x, View) else x)
-        targets = [view and self.array(view) for view in part.results]
-        has_scalars = any(isinstance(each, _Scalar) for each in leaves(arrays))
-
-        def step() -> None:
-            arguments, options = replaced(arrays, _value) if has_scalars else arrays
-            results = leaves(part.function(*arguments, **options))
-            for target, result in zip(targets, results, strict=True):
-                if target is not None:
-                    if result.shape != target.shape:
-                        raise RuntimeError(f"the shape of {part.name}'s result depends on values")
-                    target[...] = result
-
-        return step
+    def _step(self, part: Callback | range) -> Callable[[], Any]:
+        return self._kernels(part) if isinstance(part, range) else bound_callback(part, self.array)
 
     def _kernels(self, part: range) -> Callable[[], None]:
         replay, call, threads = self._replay, resources(), self._threads
@@ -181,8 +165,31 @@ class Player:
 
         return step
 
-    def _argument(self, view: View) -> Any:
-        return _Scalar(self.array(view)) if view.is_scalar else self.array(view)
+
+def bound_callback(call: Callback, array: Callable[[View], Array]) -> Callable[[], Any]:
+    """A callback with the real `array` for each of its views."""
+
+    def argument(value: Any) -> Any:
+        if not isinstance(value, View):
+            return value
+        return _Scalar(array(value)) if value.is_scalar else array(value)
+
+    arrays = replaced([call.arguments, call.options], argument)
+    targets = [view and array(view) for view in call.results]
+    has_scalars = any(isinstance(each, _Scalar) for each in leaves(arrays))
+    if not (has_scalars or any(call.results)):
+        return functools.partial(call.function, *arrays[0], **arrays[1])
+
+    def step() -> None:
+        arguments, options = replaced(arrays, _value) if has_scalars else arrays
+        results = leaves(call.function(*arguments, **options))
+        for target, result in zip(targets, results, strict=bool(targets)):
+            if target is not None:
+                if result.shape != target.shape:
+                    raise RuntimeError(f"the shape of {call.name}'s result depends on values")
+                target[...] = result
+
+    return step
 
 
 def _origin(memory: Memory, copied: bool) -> Array:

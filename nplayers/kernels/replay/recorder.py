@@ -95,7 +95,7 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record the block. A refusal is raised even if the block has caught it."""
-        with _as_recorder(self), one_thread(), np.errstate(all="ignore"):
+        with as_recorder(self), one_thread(), np.errstate(all="ignore"):
             yield
         if self._refusal is not None:
             raise self._refusal
@@ -135,8 +135,12 @@ class Recorder:
         used = (each.memory for call in self.calls for each in call.views())
         if array.size != 1 or array.memory not in self._readable or array.memory in used:
             self.refuse("reads a value that changes from step to step")
-        self.settings.append((view, value := real_array(view, self._readable[view.memory]).item()))
+        self.settings.append((view, value := self.value_of(array)))
         return value
+
+    def value_of(self, array: Placeholder) -> Any:
+        """That of the one element of a readable array."""
+        return real_array(array.as_view(), self._readable[array.memory]).item()
 
     def kernel(
         self,
@@ -148,7 +152,7 @@ class Recorder:
         """Record a `replaceable` function: the calls of its replacement, or else a callback."""
         kinds = set(map(type, leaves([arguments, options])))
         if Placeholder not in kinds:
-            with _as_recorder(None):
+            with as_recorder(None):
                 return function(*arguments, **options)
         if np.ndarray in kinds:
             arguments, options = replaced([arguments, options], _read_only)
@@ -216,7 +220,7 @@ class Recorder:
         given = replaced([arguments, options], _read_only)
         own = {id(each.stand_in): each for each in leaves(given) if type(each) is Placeholder}
         on_zeros = replaced(given, self._zeroed)
-        with _as_recorder(None):
+        with as_recorder(None):
             result = function(*on_zeros[0], **on_zeros[1])
         results: list[View | None] = []
 
@@ -287,7 +291,8 @@ def real_array(view: View, origin: Array, shift: int = 0) -> Array:
 
 
 @contextmanager
-def _as_recorder(recorder: Recorder | None) -> Iterator[None]:
+def as_recorder(recorder: Recorder | None) -> Iterator[None]:
+    """Let `recorder` record the block; with None, it really runs."""
     token = RECORDER.set(recorder)
     try:
         yield

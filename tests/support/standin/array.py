@@ -1,11 +1,13 @@
 """The stand-in's array. It wraps a NumPy array, since `np.asarray` sees through a subclass."""
 
+import ctypes
 import operator
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tests.support.standin import allowed
 
@@ -65,6 +67,19 @@ class Device:
         traffic.waits += 1
 
 
+class MemoryPointer:
+    """An address, which keeps its memory alive."""
+
+    def __init__(self, mem, ptr):
+        self.mem, self.ptr = mem, ptr
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.ptr + offset)
+
+    def __sub__(self, offset):
+        return self + -offset
+
+
 class ndarray:
     """`cupy.ndarray`. Most of its methods and operators are added below, from `allowed`."""
 
@@ -73,7 +88,13 @@ class ndarray:
     __array_priority__ = 100
     __hash__ = None
 
-    def __init__(self, values):
+    def __init__(self, values, dtype=None, memptr=None, strides=None):
+        """From NumPy's array; or as CuPy's, from a shape and memory that must be large enough."""
+        if memptr is not None:
+            low, high = byte_bounds(memptr.mem)
+            block = (ctypes.c_byte * (high - low)).from_address(low)
+            block.owner = memptr.mem
+            values = np.ndarray(values, dtype, block, memptr.ptr - low, strides)
         if values.dtype.kind not in "biufc":
             raise ValueError(f"Unsupported dtype {values.dtype}")
         self._values, self.device = values, Device()
@@ -85,7 +106,7 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._values.ctypes.data)
+        return MemoryPointer(self._values, self._values.ctypes.data)
 
     def get(self, *, order="C"):
         traffic.download(self._values)
