@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, array_module, device_of, replaceable, to_device
+from nplayers.autograd.backend import Array, array_module, replaceable
 
 # The mean and the standard deviation of the sum of four random bytes.
 _MEAN, _DEVIATION = 510, math.sqrt(4 * (256**2 - 1) / 12)
@@ -42,8 +42,8 @@ def dropout_factors(x: Array, p: float, first: int, keys: Array) -> Array:
 @replaceable
 def noise(x: Array, first: int, keys: Array) -> Array:
     """`noise_of` for each number of `x`, counted from `first`."""
-    words = hashed(np.arange(x.size, dtype=np.uint32) + np.uint32(first), keys)
-    return to_device(noise_of(words).reshape(x.shape).astype(x.dtype, copy=False), device_of(x))
+    words = hashed(array_module(x).arange(x.size, dtype=np.uint32) + np.uint32(first), keys)
+    return noise_of(words).reshape(x.shape).astype(x.dtype, copy=False)
 
 
 @replaceable

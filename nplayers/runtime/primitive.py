@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, to_host
+from nplayers.autograd.backend import Array, Shape, array_module, current_gpu, to_host
 
 _T = TypeVar("_T")
 _INTEGER = int | np.integer
@@ -234,6 +234,20 @@ class Primitive:
     def arrays(self) -> list[Array]:
         """The arrays among the fields."""
         return [value for value in self.values().values() if is_array(value)]
+
+    def _beside(self, like: Array, name: str) -> Array:
+        """An attribute that stays on the host, as an array on the device of `like`.
+
+        It goes to each GPU once.
+        """
+        xp = array_module(like)
+        if (key := (name, current_gpu(xp))) not in self._uploads:
+            self._uploads[key] = xp.asarray(getattr(self, name))
+        return self._uploads[key]
+
+    @cached
+    def _uploads(self) -> dict[tuple[str, int | None], Array]:
+        return {}
 
     def map_arrays(self, change: Callable[[Array], Array]) -> Self:
         """A copy with every array changed, also in the primitives inside.

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape
+from nplayers.autograd.backend import Array, Shape, array_module, current_gpu, to_host
 from nplayers.kernels import convolution, layout, pooling
 from nplayers.kernels.window import Axes, Window, counts
 
@@ -73,9 +73,10 @@ class Quantize(_Conversion):
     kind = "quantize"
 
     def run(self, x: Array) -> Array:
+        xp = array_module(x)
         with np.errstate(over="ignore"):
-            steps = np.rint(x / np.float32(self.scale)) + np.float32(self.zero)
-        return np.fmin(np.fmax(steps, 0), 255).astype(np.uint8)
+            steps = xp.rint(x / np.float32(self.scale)) + np.float32(self.zero)
+        return xp.fmin(xp.fmax(steps, 0), 255).astype(np.uint8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,7 +107,7 @@ class Lookup(IntegerPrimitive):
         _check_typed(self.table, "table", np.uint8, (256,))
 
     def run(self, x: Array) -> Array:
-        return self.table[x]
+        return self._beside(x, "table")[x]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,9 +158,9 @@ class _Weighted(_Requantized):
     def _total(self, sums: Array) -> Array:
         """From exact sums with their channels last."""
         total = sums.astype(np.int64)
-        total *= self.multiplier.astype(np.int64)
+        total *= self._beside(sums, "multiplier").astype(np.int64)
         total >>= 24
-        total += self.offset.astype(np.int64)
+        total += self._beside(sums, "offset").astype(np.int64)
         return total
 
 
@@ -178,7 +179,8 @@ class IntegerDense(_Weighted):
         return (*shape[:-1], len(self.weight))
 
     def run(self, x: Array) -> Array:
-        return self._bytes(self._total(x.astype(self._floats.dtype) @ self._floats))
+        matrix = self._beside(x, "_floats")
+        return self._bytes(self._total(x.astype(matrix.dtype) @ matrix))
 
     def multiply_adds(self, shape: Shape) -> int:
         return math.prod(shape) * len(self.weight)
@@ -267,14 +269,15 @@ class IntegerConvolution(_Windowed, _Weighted):
 
     def _convolved(self, x: Array) -> Array:
         padded, axes = self._padded(x)
-        if axes not in self._convolvers:
-            weight = self.weight.astype(np.float64)
-            self._convolvers[axes] = convolution.convolver(weight, None, axes, self.groups)
-        sums = layout.channels_last(self._convolvers[axes](padded))
-        return layout.channels_first(self._total(np.rint(sums)))
+        xp = array_module(x)
+        if (key := (axes, current_gpu(xp))) not in self._convolvers:
+            weight = xp.asarray(self.weight.astype(np.float64))
+            self._convolvers[key] = convolution.convolver(weight, None, axes, self.groups)
+        sums = layout.channels_last(self._convolvers[key](padded))
+        return layout.channels_first(self._total(xp.rint(sums)))
 
     @cached
-    def _convolvers(self) -> dict[Axes, Callable[[Array], Array]]:
+    def _convolvers(self) -> dict[tuple[Axes, int | None], Callable[[Array], Array]]:
         return {}
 
 
@@ -332,7 +335,8 @@ class IntegerAveragePool(_Windowed):
         return (shape[0], *size)
 
     def run(self, x: Array) -> Array:
-        sums = np.rint(pooling.average(*self._padded(x), True) * math.prod(self.kernel_size))
+        means = pooling.average(*self._padded(x), True)
+        sums = array_module(x).rint(means * math.prod(self.kernel_size))
         return self._bytes((sums.astype(np.int64) * self.multiplier >> 24) + self.offset)
 
     def multiply_adds(self, shape: Shape) -> int:
@@ -424,7 +428,9 @@ class Int8Weights(Primitive):
     def integers(self) -> dict[str, Array]:
         """The int8 weights, by their names in the layer."""
         rows = zip(weight_names(type(self.layer)), self.scales, strict=True)
-        return {name: rounded_rows(getattr(self.layer, name), scale) for name, scale in rows}
+        return {
+            name: rounded_rows(to_host(getattr(self.layer, name)), scale) for name, scale in rows
+        }
 
     @property
     def linear(self) -> bool:
@@ -506,7 +512,7 @@ def is_quantized(graph: Graph, shape: Shape) -> bool:
 
 def _is_same(old: Array, new: Array) -> bool:
     """Whether a weight is rounded already, and so stays the array that other layers may share."""
-    return bool(old.dtype == new.dtype and np.array_equal(old, new))
+    return bool(old.dtype == new.dtype and np.array_equal(to_host(old), new))
 
 
 def _term(x: Array, multiplier: int) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, current_gpu
+from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels import layout
 
 from .primitive import (
@@ -17,7 +17,6 @@ from .primitive import (
     ShapeError,
     as_number,
     as_shape,
-    cached,
     check_rank,
 )
 
@@ -199,16 +198,16 @@ class Take(Selection):
             raise ValueError("a take needs at least one index")
 
     def output_shape(self, shape: Shape) -> Shape:
-        if len(shape) <= self.axis or shape[self.axis] <= self._on(np).max():
+        if len(shape) <= self.axis or shape[self.axis] <= max(self.indices):
             wanted = f"more than {max(self.indices)} entries along axis {self.axis + 1}"
             raise ShapeError(self.kind, shape, wanted)
         return (*shape[: self.axis], len(self.indices), *shape[self.axis + 1 :])
 
     def run(self, x: Array) -> Array:
-        return layout.take(x, self._on(array_module(x)), self.axis + 1)
+        return layout.take(x, self._beside(x, "indices"), self.axis + 1)
 
     def transpose(self, g: Array, shape: Shape) -> Array:
-        return layout.take_transpose(g, self._on(array_module(g)), self.axis + 1, shape[self.axis])
+        return layout.take_transpose(g, self._beside(g, "indices"), self.axis + 1, shape[self.axis])
 
     def norm(self, shape: Shape) -> float:
         return math.sqrt(np.bincount(self.indices).max())
@@ -216,15 +215,5 @@ class Take(Selection):
     def field(self, shape: Shape, axis: int) -> Field | None:
         if axis != self.axis:
             return Field()
-        shifts = self._on(np) - np.arange(len(self.indices))
+        shifts = np.asarray(self.indices) - np.arange(len(self.indices))
         return Field(Fraction(1), Fraction(int(shifts.min())), Fraction(int(shifts.max())))
-
-    def _on(self, xp: Any) -> Array:
-        """The indices as an array, which goes to each GPU once."""
-        if (gpu := current_gpu(xp)) not in self._arrays:
-            self._arrays[gpu] = xp.asarray(self.indices)
-        return self._arrays[gpu]
-
-    @cached
-    def _arrays(self) -> dict[int | None, Array]:
-        return {}

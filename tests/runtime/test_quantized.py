@@ -9,6 +9,7 @@ import pytest
 import nplayers as nl
 from nplayers import runtime as rt
 from nplayers.runtime.quantized import IntegerPrimitive
+from tests.support.checks import assert_close
 from tests.support.quantized import by_definition, random_inputs, random_program
 
 
@@ -63,11 +64,26 @@ def test_a_float_layer_stores_int8_weights(rng, tmp_path):
     np.testing.assert_allclose(program(x), x @ rounded.T, atol=1e-4)
 
 
-def test_it_runs_on_the_cpu_where_there_is_a_gpu(stand_in, tmp_path):
-    random_program(0).save(tmp_path / "model.h5")
-    assert nl.load(tmp_path / "model.h5", device="auto").device == "cpu"
-    with pytest.raises(nl.DeviceError, match="runs on the CPU"):
-        nl.load(tmp_path / "model.h5", device="cuda")
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_gpu_gives_the_same_bytes(device, tmp_path):
+    for seed in range(40):
+        (program := random_program(seed)).save(tmp_path / "model.h5")
+        x, there = random_inputs(program.input_shape, seed), nl.load(tmp_path / "model.h5", device)
+        assert there.device == nl.load(tmp_path / "model.h5", device="auto").device == "cuda"
+        np.testing.assert_array_equal(there(x), program(x))
+    np.testing.assert_array_equal(there.to("cpu")(x), program(x))
+
+
+def test_a_mixed_network_on_each_device(device, rng, tmp_path):
+    x = rng.random((16, 3, 32, 32), np.float32)
+    nl.manual_seed(0)
+    integers = nl.quantize(nl.fold(nl.models.build("lenet").eval(), x.shape[1:]), x)
+    weight = rng.standard_normal((4, 10)).astype(np.float32)
+    head = rt.Int8Weights(rt.Dense(weight), [np.abs(weight).max(1) / 127])
+    program = nl.Program([*integers.stages, head], x.shape[1:])
+    program.to(device).save(tmp_path / "model.h5")
+    np.testing.assert_array_equal(nl.load(tmp_path / "model.h5")(x), program(x))
+    assert_close(nl.load(tmp_path / "model.h5", device)(x), program(x), 1e-5)
 
 
 def _dense(weight, multiplier=1, offset=0):

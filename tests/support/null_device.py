@@ -1,13 +1,12 @@
 """Real CuPy over a device that does nothing.
 
-CuPy's own argument checks, fusion, code generation and memory pool all run. Its calls of the
-driver, cuBLAS, cuSPARSE and cuFFT end here, where they are counted. No kernel runs, and whatever is
-downloaded is zero, so values are for the mock in `standin/` to check.
+CuPy's own argument checks, fusion, code generation and memory pool all run, and NVRTC compiles
+every kernel. The calls of the driver, cuBLAS, cuSPARSE and cuFFT end here, where they are counted.
+No kernel runs, so values are for the mock in `standin/` to check: a download gives zeros.
 
 `install` must come before the first import of CuPy in a process, and cannot be undone.
 """
 
-import collections
 import ctypes
 import os
 import re
@@ -17,7 +16,7 @@ MEMORY_BYTES = 24 << 30
 
 # What `cudaDeviceGetAttribute` gives for an H100: its warp, processors and compute capability.
 _ATTRIBUTES = {10: 32, 16: 132, 75: 9, 76: 0}
-_MOST_THREADS = 1024
+_MOST_THREADS, _CUSPARSE_VERSION = 1024, 12510
 _COPIES = {1: "upload", 2: "download"}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -33,22 +32,18 @@ class NullDevice:
 
     Attributes:
         calls: The name of each kernel, library call, fill, copy and upload since `reset`.
-        stalls: Likewise for what makes the host wait: downloads, waits and calls of the driver.
-        sources: The arguments of each request to NVRTC. `compile` carries one out.
+        stalls: Likewise for what makes the host wait: downloads, waits and `memGetInfo`.
+        answer: What the download of a single bool or int64 gives.
     """
 
     def __init__(self):
-        self.calls, self.stalls, self.sources = [], [], []
-        self.compile = None
+        self.calls, self.stalls, self.answer = [], [], 0
         self._kernels, self._sizes, self._pinned, self._callbacks = [], {}, {}, []
         self._top = 1 << 40
 
     def reset(self):
         self.calls.clear()
         self.stalls.clear()
-
-    def counts(self):
-        return collections.Counter(self.calls)
 
     def _replace(self, module, **functions):
         """For Python, and for the compiled modules, which read a pointer when they are imported."""
@@ -114,21 +109,19 @@ class NullDevice:
 
     def _replace_library(self, module, work):
         """Every function gives a handle, and those whose names match `work` count as calls."""
-        for name in module.__pyx_capi__.keys() - {"check_status", "get_build_version"}:
-            if name in vars(module):
+        for name, value in [*vars(module).items()]:
+            if callable(value) and not isinstance(value, type) and not re.search("^_|_version", name):
                 setattr(module, name, self._counted(name) if re.search(work, name) else _handle)
 
     def _counted(self, name):
         return lambda *_: self.calls.append(name)
 
     def _allocate(self, size):
-        self.stalls.append("malloc")
         address, self._top = self._top, self._top + size + -size % 512
         self._sizes[address] = size
         return address
 
     def _pin(self, size, flags):
-        self.stalls.append("hostAlloc")
         block = ctypes.create_string_buffer(size)
         self._pinned[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
@@ -140,33 +133,49 @@ class NullDevice:
     def _copy(self, target, source, size, kind, *stream):
         if (name := _COPIES.get(kind, "copy")) == "download":
             ctypes.memset(target, 0, size)
+            ctypes.memset(target, self.answer, size in (1, 8))
         (self.stalls if name == "download" else self.calls).append(name)
 
-    def _request(self, *arguments):
-        self.sources.append(arguments)
-        return b"no code", None
+
+device = NullDevice()
 
 
 def install():
-    """Put the null device under CuPy, and return it."""
+    """Put `device` under CuPy."""
     assert "cupy" not in sys.modules, "CuPy has already taken the driver's own functions"
+    os.environ.update(NPLAYERS_CHECK_GPU="0", CUPY_NVRTC_USE_PCH="1")  # That halves NVRTC's time.
     # CUB's reductions call the driver from C++. CuPy's own take their place, one launch for one.
-    os.environ.update(NPLAYERS_CHECK_GPU="0", CUPY_CACHE_IN_MEMORY="1", CUPY_ACCELERATORS="")
+    os.environ["CUPY_ACCELERATORS"] = ""
     from cupy_backends.cuda.api import driver, runtime
 
-    device = NullDevice()
     device._replace_runtime(runtime)
     device._replace_driver(driver)
 
-    from cupy.cuda import compiler
+    from cupy.cuda import cufft
     from cupy_backends.cuda.libs import cublas, cusparse
 
     device._replace_library(cublas, "gemm")
     device._replace_library(cusparse, "^(sp(MM|MV|GEMM_copy)|.*2(csr|coo|csc).*|.*ToDense)$")
-    cusparse.getVersion = lambda _: cusparse.get_build_version()
-    device.compile = compiler._compile_using_nvrtc_no_warning
-    compiler._compile_using_nvrtc_no_warning = device._request
-    return device
+    cusparse.getVersion = lambda _: _CUSPARSE_VERSION
+    cufft.Plan1d = _Plan
+    _Plan.fft = device._counted("fft")
+
+
+class _Plan:
+    """In place of cuFFT's plan, for transforms to and from real numbers."""
+
+    work_area = gpus = None
+
+    def __init__(self, length, *_, **__):
+        self._length = length
+
+    _create = classmethod(type.__call__)
+
+    def get_output_array(self, array):
+        is_real = array.dtype.kind == "f"
+        dtype = array.dtype.char.swapcase()  # "f" and "F" are a real type and its complex one.
+        shape = *array.shape[:-1], self._length // 2 + 1 if is_real else self._length
+        return sys.modules["cupy"].empty(shape, dtype)
 
 
 def _c_type(declaration):

@@ -9,6 +9,23 @@ from nplayers.datasets import Dataset
 from nplayers.kernels.replay.player import Player
 
 
+def mlp():
+    return nl.Sequential(nl.Linear(5, 16), nl.ReLU(), nl.Dropout(0.3), nl.Linear(16, 3))
+
+
+def cnn(width=8):
+    return nl.Sequential(
+        *(nl.Conv2d(3, width, 3, padding=1), nl.BatchNorm2d(width), nl.ReLU(), nl.Dropout(0.2)),
+        *(nl.Conv2d(width, width, 3, padding=1), nl.BatchNorm2d(width, momentum=None), nl.PReLU()),
+        *(nl.AdaptiveAvgPool2d(1), nl.Flatten(), nl.Linear(width, 3)),
+    )
+
+
+def images(count=22, shape=(3, 8, 8)):
+    pixels = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
+    return Dataset(pixels, np.arange(count) % 3)
+
+
 def random_data(model, shape, count=22, seed=0):
     """Samples of `shape`, with classes if the model gives a row, and else with numbers."""
     rng = np.random.default_rng(seed)

@@ -17,10 +17,10 @@ ALIGNMENT = 512
 """That of CuPy's pool. cuBLAS chooses its kernels, and so its rounding, by alignment."""
 
 # Beyond NumPy's: these too give shapes that depend on no values.
-_FUNCTIONS = FUNCTIONS | set(
-    """arange array as_strided asarray ascontiguousarray empty eye full irfft ones repeat rfft
-    zeros""".split()
-)
+_MORE = """
+    arange array as_strided asarray ascontiguousarray empty eye full irfft ones repeat rfft zeros
+"""
+_FUNCTIONS = FUNCTIONS.union(_MORE.split())
 
 
 class GpuMemory(Memory):
@@ -94,6 +94,10 @@ class GpuPlaceholder(Placeholder):
         array = self.stand_in
         offset = array.data.ptr - self.memory.start if array.size else 0
         return View(self.memory, offset, array.shape, array.strides, array.dtype, False)
+
+    def repeat(self, repeats: int, axis: int | None = None) -> Array:
+        """Each element so many times."""
+        return self.module.repeat(self, operator.index(repeats), axis)
 
     def get(self) -> Array:
         """There are no values to download."""

@@ -48,7 +48,7 @@ class GpuPlayer:
         self._arena = arena
         array = functools.cache(self.array)
         self._steps = [_bound(call, array) for call in self._calls]
-        # Reading a value waits for the GPU. Only a callback can change one, and then a link follows.
+        # Reading a value waits for the GPU. Only `on_epoch` changes one, and a link follows that.
         self._holds = all(array(view).item() == value for view, value in self._settings)
 
     def unlink(self) -> None:

@@ -31,11 +31,12 @@ _UFUNCS = {
     "ne": "not_equal", "neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert",
 }  # fmt: skip
 _IN_PLACE = {f"i{name.rstrip('_')}": ufunc for name, ufunc in _UFUNCS.items()}
-_WRITE_FIRST = frozenset(["at", "copyto", "put_along_axis", "setitem"])
-_TAKE_OUT = frozenset("all any clip concatenate dot max mean min prod sum take".split())
+_WRITE_FIRST = {"at", "copyto", "put_along_axis", "setitem"}
+_TAKE_OUT = {"all", "any", "concatenate", "dot", "max", "mean", "min", "prod", "sum", "take"}
 # Each gives its first argument's elements in C order, or a view.
-_COPIES = frozenset("array asarray ascontiguousarray astype copy flatten ravel reshape".split())
+_COPIES = {"array", "asarray", "ascontiguousarray", "astype", "copy", "flatten", "ravel", "reshape"}
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
+_BY_MASK = "picks elements by a mask, so a shape depends on values"
 
 
 class Launch(Callback):
@@ -174,7 +175,7 @@ class GpuRecorder(Recorder):
         if name == "where" and len(arguments) == 1:
             self.refuse("calls where on a mask alone, so a shape depends on values")
         if name == "getitem" and any(getattr(x, "dtype", 0) == "?" for x in leaves(arguments[1])):
-            self.refuse("picks elements by a mask, so a shape depends on values")
+            self.refuse(_BY_MASK)
         return self._call(name, function, arguments, options)
 
     def _call(
@@ -190,6 +191,8 @@ class GpuRecorder(Recorder):
             raise self._refusal
         creates = name.removesuffix("_like") in (*_FILLS, "full")
         result, new = self._try(function, arguments, options, creates)
+        if name == "callback" and _has_empty(result) and not _has_empty([arguments, options]):
+            self.refuse(_BY_MASK)
         if not new and target is None and name != "callback":
             return result  # A view, or a constant.
         if not new:
@@ -272,12 +275,16 @@ def _into(
     if kind in _FILLS:
         return operator.setitem, (target, ..., _FILLS[kind]), {}
     if kind == "full" and len(arguments) > 1 and np.isscalar(arguments[1]):
-        return operator.setitem, (target, ..., arguments[1]), {}
+        return sys.modules["cupy"].copyto, (target, arguments[1]), {"casting": "unsafe"}
     if name in _COPIES and _on_gpu(first) and first.shape == target.shape:
         return operator.setitem, (target, ..., first), {}
     if name in _COPIES and _on_gpu(first) and target.flags.c_contiguous and not reorders:
         return operator.setitem, (target.reshape(first.shape), ..., first), {}
     return None
+
+
+def _has_empty(value: Any) -> bool:
+    return any(isinstance(each, Placeholder) and not each.size for each in leaves(value))
 
 
 def _on_gpu(value: Any) -> bool:

@@ -11,7 +11,7 @@ SHARED_WITH_NUMPY = """
 
 UFUNCS = """
     abs absolute add bitwise_and bitwise_or bitwise_xor ceil copysign cos divide equal exp expm1
-    floor floor_divide frexp greater greater_equal hypot invert isfinite isinf isnan ldexp
+    floor floor_divide fmax fmin frexp greater greater_equal hypot invert isfinite isinf isnan ldexp
     left_shift less less_equal log log1p log2 logaddexp logical_and logical_not logical_or
     logical_xor maximum minimum multiply negative not_equal positive power reciprocal remainder
     right_shift rint sign signbit sin sqrt square subtract tanh true_divide
