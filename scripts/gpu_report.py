@@ -1,4 +1,4 @@
-"""Check a release on a GPU, in under eight minutes: time it beside PyTorch, and run the GPU tests.
+"""Check a release on a GPU, in under 15 minutes: check its kernels, time it, and run the GPU tests.
 
 Each result is saved as it comes, and a failure does not stop the rest. The exit status is 1 if
 anything failed or ran out of time. Run it in a clone that has the extras test and cuda12 or cuda13.
@@ -25,7 +25,7 @@ from nplayers.models import PRESETS
 ROOT = Path(__file__).resolve().parents[1]
 BENCHMARKS = ROOT / "scripts" / "benchmarks"
 # One job that hangs must leave time for the others, and the timings must leave some for the tests.
-JOB_SECONDS, TESTS_SHARE = 75.0, 0.45
+JOB_SECONDS, TESTS_SHARE = 120.0, 0.45
 TRAINED = "cnn-fast"
 PYTORCH_HAS_A_GPU = "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
@@ -42,6 +42,29 @@ class Check:
         self.report = Report(args.out, "gpu-report", "cuda")
         self.failures: list[str] = []
         self.remarks: list[str] = []
+
+    def check_kernels(self) -> None:
+        """Each CUDA kernel against CuPy's plain operations, as on the first use of a GPU."""
+        self.report.table("The kernels' check")
+        if found := self._measure("the kernels' check", "kernels"):
+            self.report.row({"Failed": len(found["faults"]), "Seconds": found["seconds"]})
+            for name, cause in found["faults"].items():
+                self._fail(f"kernel {name}", JobError(cause))
+        self._add_remarks()
+
+    def replay(self) -> None:
+        """A table of `fit`'s step, replayed and on the tape."""
+        self.report.table(f"A step of fit, at batch {self.args.batch_size}")
+        sizes = {"batch_size": self.args.batch_size, "steps": self.args.fit_steps}
+        for model in filter(self._exists, self.args.replays):
+            for way, found in self._measure(
+                f"replay of {model}", "replay", model=model, **sizes
+            ).items():
+                cells = {"Model": model, "Way": way, "ms": found["ms"], "Host ms": found["host_ms"]}
+                self.report.row(
+                    cells | {"Replayed steps": found["replayed"], "Last loss": found["loss"]}
+                )
+        self._add_remarks()
 
     def compare(self, title: str, job: str, models: list[str], beside_pytorch: bool) -> None:
         """A table of times, with a row for each of `models` that is a preset."""
@@ -151,6 +174,8 @@ def main() -> None:
     check.report.path.with_suffix(".log").write_bytes(b"")
     if args.stand_in:
         check.report.note("**This ran on the stand-in, so its times say nothing of a GPU.**")
+    check.check_kernels()
+    check.replay()
     beside_pytorch = check.pytorch_runs()
     check.compare("One training step", "step", args.steps, beside_pytorch)
     folded = [f"dk-cl:depth={depth}" for depth in args.depths]
@@ -169,12 +194,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     add = parser.add_argument
     add("--steps", nargs="*", default=["tcnn0", TRAINED], help="presets whose step is timed")
+    add("--replays", nargs="*", default=["tcnn0", "lenet-cl"], help="presets to replay in fit")
+    add("--fit-steps", type=positive, default=200, help="that are timed in fit, each way")
     add("--depths", type=positive, nargs="*", default=[1, 2, 8], help="of the folded dk-cl")
     add("--data", type=Path, help=f"CIFAR-10, to train {TRAINED} on it as well")
     add("--tests", nargs="+", default=["tests"], help="for pytest, from the clone's root")
     add("--batch-size", type=positive, default=64, help="images in a step or a batch")
     add("--seconds", type=float, default=1.0, help="for each timing")
-    add("--limit", type=positive, default=465, help="seconds for everything")
+    add("--limit", type=positive, default=870, help="seconds for everything")
     add("--stand-in", action="store_true", help="try this script without a GPU")
     return parser.parse_args()
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from nplayers.autograd.backend import (
     Array,
-    DeviceError,
     Shape,
     array_module,
     device_of,
@@ -84,15 +83,8 @@ class Program:
         self.output_shape = given.output_shape(self.input_shape)
         flat = Graph.of([given])
         integer_values(flat)
-        is_plain = self.dtype == np.float32 and self.device == "cpu"
-        if not is_plain and is_quantized(flat, self.input_shape):
-            if self.dtype != np.float32:
-                raise ValueError("a quantized program takes and gives float32, not float64")
-            if device != "auto":
-                raise DeviceError(
-                    "a quantized program runs on the CPU: for a GPU, use the float one"
-                )
-            self.device = "cpu"
+        if self.dtype != np.float32 and is_quantized(flat, self.input_shape):
+            raise ValueError("a quantized program takes and gives float32, not float64")
         pool, forms = Pool(), {"numpy": flat} | self._checked(forms or {}, flat)
         # Each form on the host, by its targets. Those that are not here take NumPy's.
         self._forms = {

@@ -207,8 +207,12 @@ class Replayer:
         finally:
             if snapshot is not None:
                 snapshot.restore()
-        if step.on_gpu and recorded.player.arena_bytes > _GPU_MEMORY_FRACTION * free_bytes():
-            raise NotRecordable("needs more than a third of the GPU's free memory")
+        if step.on_gpu:
+            if (size := recorded.player.arena_bytes) > _GPU_MEMORY_FRACTION * free_bytes():
+                raise NotRecordable("needs more than a third of the GPU's free memory")
+            # Whatever another release of CuPy may refuse, it does here, where the tape takes over.
+            recorded.player.link(self._memory(size), False)
+            recorded.player.unlink()
         return recorded
 
     def _link(self, recorded: RecordedStep) -> None:
@@ -228,7 +232,9 @@ class Replayer:
     def _new_arena(self) -> Array:
         """One for all recordings, in place of what the tape and validation have pooled."""
         release_buffers()
-        size = max(each.player.arena_bytes for each in self._recordings.values() if each)
+        return self._memory(max(one.player.arena_bytes for one in self._recordings.values() if one))
+
+    def _memory(self, size: int) -> Array:
         return sys.modules["cupy"].empty(size, np.uint8) if self._step.on_gpu else aligned(size)
 
     def _checked_step(self, recorded: RecordedStep, feed: Feed) -> Any:

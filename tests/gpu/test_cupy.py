@@ -7,8 +7,10 @@ import contextlib
 import inspect
 import re
 import sys
+import weakref
 from pkgutil import resolve_name
 
+import numpy as np
 import pytest
 
 from nplayers.autograd.backend import fused
@@ -132,6 +134,16 @@ def compiled(source):
         pytest.fail(nvrtc.getProgramLog(program))
     finally:
         nvrtc.destroyProgram(program)
+
+
+def test_what_the_cuda_kernels_assume():
+    array = addressless((2,), "float32")
+    finalizer = weakref.finalize(array, int)
+    del array
+    assert not finalizer.alive
+    structure = launching.by_value(np.zeros(2, np.int32))
+    assert cupy.cuda.function.CNumpyArray(structure).ptr == structure.ctypes.data  # It is no copy.
+    assert resolve_name("cupyx.scipy.sparse.csr_matrix").has_canonical_format.fset
 
 
 @pytest.mark.parametrize("real", launching.REALS.values())

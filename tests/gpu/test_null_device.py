@@ -119,11 +119,13 @@ def test_calls_of_a_step_on_the_tape(name, most, run):
 @pytest.mark.parametrize("name", ["tcnn0", "lenet-cl"])
 def test_a_replay_makes_the_tapes_calls_and_allocates_only_its_loss(name, run):
     def named(calls):
-        """A replay copies fewer gradients, but also its buffers; and last of all its loss."""
+        """A replay copies fewer gradients, but also its buffers, and at last its loss."""
         return [each.removesuffix("_into") for each in calls if each not in ("copy", "copy_each")]
 
     (taped, _, _), (replayed, _, allocated) = (run(with_recipe, name, way) for way in (False, True))
-    assert named(replayed[:-1]) == named(taped) and len(replayed) <= len(taped) + 2 and allocated == 1
+    assert (
+        named(replayed[:-1]) == named(taped) and len(replayed) <= len(taped) + 2 and allocated == 1
+    )
 
 
 def folded(name, strategy):
@@ -165,7 +167,7 @@ def sparse_paths():
 
     with mock.patch.object(csr_matrix, "__init__", untrimmed):
         steps = [last_step(make, samples((3, 8, 8), 6), way, batch_size=2) for way in (False, True)]
-    block = nl.Sequential(nl.Conv1d(1, 2, 3, bias=False), nl.ReSPro(2.0)).to("cuda")
+    block = nl.ConformalLayers(nl.Conv1d(1, 2, 3, bias=False), nl.ReSPro(2.0)).to("cuda")
     device.reset()
     with mock.patch.object(device, "answer", 1):  # Whether a matrix's indices are sorted.
         shapes = [(each @ cupy.ones((6, 2))).shape for each in block.matrices((1, 5))]

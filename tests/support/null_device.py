@@ -38,7 +38,7 @@ class NullDevice:
 
     def __init__(self):
         self.calls, self.stalls, self.answer = [], [], 0
-        self._kernels, self._sizes, self._pinned, self._callbacks = [], {}, {}, []
+        self._kernels, self._sizes, self._pinned = [], {}, {}
         self._top = 1 << 40
 
     def reset(self):
@@ -56,7 +56,7 @@ class NullDevice:
             ).groups()
             given = [each for each in listed.split(", ") if not re.search("^void$|skip_dis", each)]
             callback = ctypes.PYFUNCTYPE(*map(_c_type, [result, *given]))(function)
-            self._callbacks.append(callback)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))  # CuPy calls it even at exit.
             _set_capsule(capsule, ctypes.cast(callback, ctypes.c_void_p))
 
     def _replace_runtime(self, runtime):
@@ -110,7 +110,11 @@ class NullDevice:
     def _replace_library(self, module, work):
         """Every function gives a handle, and those whose names match `work` count as calls."""
         for name, value in [*vars(module).items()]:
-            if callable(value) and not isinstance(value, type) and not re.search("^_|_version", name):
+            if (
+                callable(value)
+                and not isinstance(value, type)
+                and not re.search("^_|_version", name)
+            ):
                 setattr(module, name, self._counted(name) if re.search(work, name) else _handle)
 
     def _counted(self, name):
@@ -140,8 +144,8 @@ class NullDevice:
 device = NullDevice()
 
 
-def install():
-    """Put `device` under CuPy."""
+def install(compiles=True):
+    """Put `device` under CuPy. Unless it `compiles`, NVRTC is left out too."""
     assert "cupy" not in sys.modules, "CuPy has already taken the driver's own functions"
     os.environ.update(NPLAYERS_CHECK_GPU="0", CUPY_NVRTC_USE_PCH="1")  # That halves NVRTC's time.
     # CUB's reductions call the driver from C++. CuPy's own take their place, one launch for one.
@@ -151,12 +155,15 @@ def install():
     device._replace_runtime(runtime)
     device._replace_driver(driver)
 
-    from cupy.cuda import cufft
+    from cupy.cuda import compiler, cufft
     from cupy_backends.cuda.libs import cublas, cusparse
 
     device._replace_library(cublas, "gemm")
     device._replace_library(cusparse, "^(sp(MM|MV|GEMM_copy)|.*2(csr|coo|csc).*|.*ToDense)$")
     cusparse.getVersion = lambda _: _CUSPARSE_VERSION
+    if not compiles:
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"  # No cache may keep these binaries.
+        compiler._compile_using_nvrtc_no_warning = lambda *_: (b"no code", None)
     cufft.Plan1d = _Plan
     _Plan.fft = device._counted("fft")
 

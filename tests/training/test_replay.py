@@ -20,27 +20,19 @@ from nplayers.training import read_checkpoint
 from nplayers.training.settings import FIT_OPTIONS
 from tests.support import random_layers
 from tests.support.mpi import MPIEXEC, ROOT, needs_mpi
-from tests.support.replaying import assert_same_run, fresh, random_data, replayed, trained
+from tests.support.replaying import (
+    assert_same_run,
+    cnn,
+    fresh,
+    images,
+    mlp,
+    random_data,
+    replayed,
+    trained,
+)
 from tests.support.tiny import write_npz
 
 pytestmark = pytest.mark.usefixtures("compiler")
-
-
-def mlp():
-    return nl.Sequential(nl.Linear(5, 16), nl.ReLU(), nl.Dropout(0.3), nl.Linear(16, 3))
-
-
-def cnn(width=8):
-    return nl.Sequential(
-        *(nl.Conv2d(3, width, 3, padding=1), nl.BatchNorm2d(width), nl.ReLU(), nl.Dropout(0.2)),
-        *(nl.Conv2d(width, width, 3, padding=1), nl.BatchNorm2d(width, momentum=None), nl.PReLU()),
-        *(nl.AdaptiveAvgPool2d(1), nl.Flatten(), nl.Linear(width, 3)),
-    )
-
-
-def images(count=22, shape=(3, 8, 8)):
-    pixels = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
-    return Dataset(pixels, np.arange(count) % 3)
 
 
 def rows():

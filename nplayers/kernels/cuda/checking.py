@@ -66,7 +66,7 @@ def is_sound(function: _Function, dtype: Any = _FLOAT) -> bool:
     if (tried := _on_trial.get()) is not None:
         return function in tried
     cupy = sys.modules["cupy"]
-    return can_launch() and function not in _unsound(cupy, current_gpu(cupy), dtype)
+    return function not in _unsound(cupy, current_gpu(cupy), dtype)
 
 
 def faults(dtype: Any) -> dict[str, str]:
@@ -94,6 +94,8 @@ def card_name() -> str:
 
 @functools.cache
 def _unsound(cupy: Any, gpu: int, dtype: Any) -> frozenset[_Function]:
+    if not can_launch():
+        return frozenset(DEVICE_REPLACEMENTS)
     if not checks_gpu():
         return frozenset()
     path = _record_path(cupy, dtype)

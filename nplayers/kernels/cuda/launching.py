@@ -63,12 +63,14 @@ def packed(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def structure(layout: str, *fields: float) -> Array:
     """A C structure to pass by value, from a format of the `struct` module."""
-    return by_value(np.frombuffer(struct.pack(layout, *fields), np.uint8))
+    data = struct.pack(layout, *fields)
+    return np.frombuffer(data, f"V{len(data)}")
 
 
 def by_value(array: Array) -> Array:
     """A contiguous host array as a C structure. It is a view, which each launch reads afresh."""
-    return array.reshape(-1).view(_opaque(array.nbytes))
+    # CuPy would take microseconds at each launch to describe a type with fields.
+    return array.reshape(-1).view(f"V{array.nbytes}")
 
 
 def tables(
@@ -117,11 +119,6 @@ def sources(real: str) -> dict[str, str]:
 @functools.cache  # A RawKernel keeps a binary for each GPU by itself.
 def _kernel(name: str, real: str, cupy: Any) -> Any:
     return cupy.RawKernel(sources(real)[name], name)
-
-
-@functools.lru_cache(maxsize=64)
-def _opaque(size: int) -> Any:
-    return np.dtype([("bytes", np.uint8, (size,))])
 
 
 def _filled(table: Table) -> Array:

@@ -33,7 +33,9 @@ def _cross_entropy(logits: Array, labels: Array, by: softmax.Labelling, learns: 
 @replaceable  # So that a replay calls it on the host, with each step's labels.
 def _checked_mass(labels: Array, classes: int, by: softmax.Labelling) -> Array:
     """The `Mass` of losses.cu. The kernel indexes by the labels, so they must be in range."""
-    softmax.check_labels(labels, classes, by.ignore_index)
-    counted = labels[labels != by.ignore_index]
+    counted = labels
+    if 0 <= by.ignore_index < classes or labels.view(np.uint64).max() >= classes:
+        softmax.check_labels(labels, classes, by.ignore_index)
+        counted = labels[labels != by.ignore_index]
     mass = len(counted) if by.weight is None else by.weight[counted].sum()
     return np.array([mass if by.reduction == "mean" else 1], np.float64)

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nplayers.autograd.backend import Array
+import numpy as np
+
+from nplayers.autograd.backend import Array, device_of
 
 from ..buffers import aligned
 from ..cuda.launching import packed
@@ -93,7 +95,10 @@ def _bound(call: Any, array: Callable[[View], Array]) -> Callable[[], Any]:
     if not isinstance(call, Launch):
         return bound_callback(call, array)
     grid, block, given = replaced(call.arguments, lambda x: array(x) if type(x) is View else x)
-    return functools.partial(call.function, grid, block, packed(given))
+    # What CuPy would make of each number and structure at each launch: a pointer to its bytes.
+    pointer = sys.modules["cupy"].cuda.function.CNumpyArray
+    ready = [pointer(np.asarray(x)) if device_of(x) == "cpu" else x for x in packed(given)]
+    return functools.partial(call.function, grid, block, tuple(ready))
 
 
 def _origin(memory: Memory, copied: bool) -> Array:

@@ -12,14 +12,36 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nplayers.autograd.backend import resolve_device
 from nplayers.folding import fold
+from nplayers.kernels.cuda import checking
+from nplayers.kernels.cuda.launching import REALS
 from nplayers.training import Settings, run_experiment
 
+from .gpu_steps import time_fit
 from .presets import build_preset, random_images
 from .steps import PEER, step_workloads
 from .workloads import ArtifactInference, TorchInference, Workload
 
 _LEAST_CALLS = 3
+
+
+def kernels() -> dict[str, Any]:
+    """The first-use check, whatever the cache says: each kernel that fails it, and its seconds."""
+    resolve_device("cuda")
+    start = time.perf_counter()
+    faults = {
+        f"{name} in {dtype}": why for dtype in REALS for name, why in checking.faults(dtype).items()
+    }
+    return {"faults": faults, "seconds": time.perf_counter() - start}
+
+
+def replay(model: str, batch_size: int, steps: int) -> dict[str, Any]:
+    """A step of `fit` both ways. A replay that fails its checks raises."""
+    return {
+        way: time_fit(model, batch_size, steps, replay=way == "replay")
+        for way in ("replay", "tape")
+    }
 
 
 def step(model: str, batch_size: int, seconds: float, peer: bool) -> dict[str, Any]:
@@ -72,7 +94,9 @@ def _main(arguments: Sequence[str]) -> None:
     name, keywords, *flags = arguments
     if "--stand-in" in flags:
         install_stand_in()
-    jobs: dict[str, Any] = {"step": step, "inference": inference, "training": training}
+    jobs: dict[str, Any] = {
+        job.__name__: job for job in (kernels, replay, step, inference, training)
+    }
     print(json.dumps(jobs[name](**json.loads(keywords))))
 
 

@@ -131,6 +131,7 @@ _WRITTEN_OUT = {
     "cupy.__version__": "14.1.0",
     "cupy.asnumpy": lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a),
     "cupy.cuda.Device": Device,
+    "cupy.cuda.function.CNumpyArray": raw.CNumpyArray,
     "cupy.cuda.get_current_stream": Stream,
     "cupy.cuda.memory.OutOfMemoryError": OutOfMemoryError,
     "cupy.cuda.runtime.CUDARuntimeError": CUDARuntimeError,

@@ -38,6 +38,13 @@ extern "C" void launch_{name}(unsigned blocks, unsigned threads, void **given) {
 _MOST_ARGUMENT_BYTES = 4096
 
 
+class CNumpyArray:
+    """A pointer to a host array, whose bytes a launch reads."""
+
+    def __init__(self, array):
+        self.array = array
+
+
 class RawKernel:
     """Refuses arguments that a GPU would silently misread."""
 
@@ -59,6 +66,8 @@ class RawKernel:
 
 
 def _by_value(argument, kind, dtypes):
+    if isinstance(argument, CNumpyArray):
+        argument = argument.array[()] if argument.array.ndim == 0 else argument.array
     dtype = dtypes.get(kind.removeprefix("const ").strip(" *"))
     if kind.endswith("*"):
         if type(argument) is np.uint64 and not argument:
