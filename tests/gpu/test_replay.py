@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import nplayers as nl
+from nplayers.autograd.backend import device_of, to_device, to_host
 from nplayers.datasets import Dataset
 from nplayers.kernels.cuda import launching
 from nplayers.kernels.replay.gpu_player import GpuPlayer
 from nplayers.models import PRESETS, build
+from nplayers.training.parallel import Group
 from nplayers.training.settings import FIT_OPTIONS
 from tests.support import random_layers, sequences
 from tests.support.checks import assert_close
@@ -39,7 +41,7 @@ def compare(monkeypatch):
     """Replay from the first step on. Gives the names of the calls that allocate."""
     callbacks, link = set(), GpuPlayer.link
 
-    def poisoned(player, arena, on_copies):
+    def poisoned(player, arena, on_copies=False):
         callbacks.update(player.callbacks)
         arena.fill(255)  # NaN, for whatever is read before it is written.
         link(player, arena, on_copies)
@@ -141,6 +143,26 @@ def test_a_callback_that_changes_the_model(compare):
         return lambda epoch: (model[0].requires_grad_(False), model.freeze_statistics())
 
     compare(cnn, images(), on_epoch=fresh(freezing))
+
+
+class Twins(Group):
+    """Rank 0 of two, whose other rank has the same samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.size = 2
+
+    def sum(self, array):
+        return to_device(np.asarray(to_host(array) * 2), device_of(array))
+
+    def broadcast(self, value):
+        return value
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_sums_over_ranks(checked, compare, monkeypatch):
+    monkeypatch.setattr("nplayers.training.replay.checks_gpu", lambda: checked)
+    assert compare(cnn, images(), group=Twins()) == ["sum"]
 
 
 def test_the_first_three_steps_of_each_shape_are_checked(capsys):

@@ -33,7 +33,9 @@ def _axes(shape: Shape, strides: Shape, itemsize: int) -> Shape | None:
     """The `lengths` and `steps` of a `Copy`, if it can describe this source."""
     if itemsize % _WORD or 0 in shape:
         return None
-    lengths, steps, size, reach = [], [], 1, 0
+    lengths: list[int] = []
+    steps: list[int] = []
+    size, reach = 1, 0
     for length, stride in [
         (itemsize // _WORD, _WORD),
         *zip(shape[::-1], strides[::-1], strict=True),

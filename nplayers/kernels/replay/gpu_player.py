@@ -16,7 +16,7 @@ from .gpu_placeholder import GpuMemory
 from .gpu_recorder import GpuRecorder, Launch
 from .placeholder import Memory, View, layout_of, replaced
 from .player import bound_callback, place_temporaries
-from .recorder import real_array
+from .recorder import Callback, real_array
 
 
 class GpuPlayer:
@@ -28,7 +28,7 @@ class GpuPlayer:
     """
 
     def __init__(self, recorder: GpuRecorder, results: Iterable[View]) -> None:
-        self._calls: list[Any] = recorder.calls
+        self._calls = [call for call in recorder.calls if isinstance(call, Callback)]
         self._settings = recorder.settings
         used = [[view.memory for view in call.views()] for call in self._calls]
         used.append([view.memory for view in results])
@@ -91,7 +91,7 @@ class GpuPlayer:
             step()
 
 
-def _bound(call: Any, array: Callable[[View], Array]) -> Callable[[], Any]:
+def _bound(call: Callback, array: Callable[[View], Array]) -> Callable[[], Any]:
     if not isinstance(call, Launch):
         return bound_callback(call, array)
     grid, block, given = replaced(call.arguments, lambda x: array(x) if type(x) is View else x)

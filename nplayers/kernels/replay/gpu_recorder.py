@@ -17,7 +17,7 @@ from nplayers.autograd.backend import Array, device_of, fused_kernel, write_each
 
 from ..cuda.launching import BLOCK
 from .gpu_placeholder import GpuMemory, GpuPlaceholder, writing_into
-from .placeholder import NotRecordable, Placeholder, leaves, replaced
+from .placeholder import NotRecordable, Placeholder, View, leaves, replaced
 from .recorder import Callback, Recorder, as_recorder
 
 _Form = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]
@@ -204,7 +204,7 @@ class GpuRecorder(Recorder):
         else:
             fresh = set(map(id, new))
             results = [each.as_view() if id(each) in fresh else None for each in leaves(result)]
-            self.calls.append(Callback(function, *self._views([arguments, options]), results))
+            self._add((function, arguments, options), results)
         return result
 
     def _try(
@@ -255,13 +255,13 @@ class GpuRecorder(Recorder):
     def _views(self, value: Any) -> Any:
         return replaced(value, lambda x: x.as_view() if isinstance(x, Placeholder) else x)
 
-    def _add(self, form: _Form) -> None:
-        function, arguments, options = form
-        self.calls.append(Callback(function, *self._views([arguments, options]), []))
+    def _add(self, form: _Form, results: Sequence[View | None] = ()) -> None:
+        function, arguments, options = self._views(form)
+        self.calls.append(Callback(function, arguments, options, list(results)))
 
 
 def _into(
-    target: Placeholder,
+    target: Array,
     name: str,
     function: Callable[..., Any],
     arguments: Sequence[Any],
