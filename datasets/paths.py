@@ -25,6 +25,7 @@ _RUN_FILES = (
     "checkpoint.h5", ".model.h5.lock", "study.db", "evaluation.json", "robustness.json",
     "attack.json",
 )  # fmt: skip
+_NOT_ENOUGH_MEMORY = 8
 
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -140,9 +141,10 @@ def read_npy(path: Path) -> NDArray[Any]:
     """An .npy file, memory-mapped. Nothing is unpickled."""
     try:
         array: NDArray[Any] = np.lib.format.open_memmap(path, "r")
-    except OSError:
-        raise
     except Exception as error:  # the header is parsed as Python, which raises all kinds
+        # Asked to map more than a file holds, Windows says that memory is short.
+        if isinstance(error, OSError) and getattr(error, "winerror", None) != _NOT_ENOUGH_MEMORY:
+            raise
         raise ValueError(
             f"{path.name} is not a whole .npy file of numbers or text ({error})"
         ) from error

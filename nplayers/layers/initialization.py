@@ -103,6 +103,8 @@ class Whitening2d(Intercepting, Module):
         mean = patches.mean(0, np.float64)
         centered = patches - mean
         variances, vectors = np.linalg.eigh(centered.T @ centered / len(centered))
+        # LAPACK's builds differ in the signs, which would give each system another run of a seed.
+        vectors *= np.where(np.sqrt(np.arange(2, len(vectors) + 2)) @ vectors < 0, -1, 1)
         filters = (vectors / np.sqrt(variances.clip(0) + self.eps)).T[::-1][: self.components]
         filters = np.concatenate([filters, -filters])
         assign(self, weight=filters, bias=-filters @ mean, fitted=1)

@@ -1,6 +1,7 @@
 """nplayers fold, inspect and export."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ def files(tmp_path, monkeypatch):
 def test_fold(strategy, kind, capsys):
     options = ["--strategy", strategy, "--tolerance", "0", "--max-memory", "1.5GiB"]
     assert main(["fold", "checkpoint.h5", "new/folded.h5", *options]) == 0
-    assert "saved new/folded.h5" in capsys.readouterr().out
+    assert f"saved {Path('new/folded.h5')}" in capsys.readouterr().out
     program = nl.load("new/folded.h5")
     assert kind in [stage.kind for stage in program.stages]
     assert program.classes == ["ant", "bee", "cicada"]

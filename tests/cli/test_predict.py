@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -48,7 +49,7 @@ def test_the_table_lines_up(predict, tmp_path):
 
 def test_a_line_for_each_image_of_files_and_folders(predict, tmp_path):
     images, expected = pictures(3, (3, 8, 8)), artifact()
-    names = ["z.png", "album/B.PNG", "album/deep/a.png"]
+    names = [str(Path(name)) for name in ("z.png", "album/B.PNG", "album/deep/a.png")]
     for name, image in zip(names, images, strict=True):
         save_picture(tmp_path / name, image)
     (tmp_path / "album/._B.PNG").touch()
@@ -91,7 +92,7 @@ def test_a_model_of_signals_takes_arrays_and_no_pictures(predict, tmp_path, rng)
     np.save("logs/a.npy", signals)
     printed = predict("logs", "--top", 3, "--format", "json")
     np.testing.assert_allclose(probabilities(printed), expected, atol=1e-6)
-    assert predict("logs").out.startswith("logs/a.npy[0]  ")
+    assert predict("logs").out.startswith(f"{Path('logs/a.npy')}[0]  ")
     assert "arrays of shape (4, 20)" in predict("logs/plot.png", status=1).err
 
 

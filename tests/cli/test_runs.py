@@ -284,7 +284,7 @@ def test_a_run_from_before_the_record_resumes(run):
     assert read()["epochs"] == 2
 
 
-@pytest.mark.parametrize("out", ["sw?b", "sw%20a", "é #1"])
+@pytest.mark.parametrize("out", ["sw?b" if sys.platform != "win32" else "sw&b", "sw%20a", "é #1"])
 def test_a_sweep_stays_in_its_folder_and_with_its_data(run, out):
     pytest.importorskip("optuna")
     before = set(Path().iterdir())
@@ -304,7 +304,7 @@ def test_a_sweep_of_a_regression_seeks_the_lowest_error(run, rng):
     best, command = run(f"{SWEEP} --task regression --trials 3").out.splitlines()[-2:]
     lowest = min(read(path)["validation_rmse"] for path in Path("sweep").glob("*/metrics.json"))
     assert f"RMSE {lowest:.4g}" in best
-    run(command.removeprefix("nplayers "))
+    run(shlex.join(words_of(command.removeprefix("nplayers "))))
     assert read("sweep/best/metrics.json")["validation_rmse"] == lowest
 
 

@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import nplayers as nl
 from nplayers import cli, files, reports
 from nplayers.cli import main
 from nplayers.datasets.archives import filling
@@ -43,6 +45,15 @@ def test_a_model_of_ones_own_is_known_again_after_either_slash():
     on_windows = Settings(model="C:\\nets\\mine.py:build", dataset="shapes").to_json()
     assert not Settings(model="nets/mine.py:build", dataset="shapes").changes_from(on_windows, [])
     assert Settings(model="nets/other.py:build", dataset="shapes").changes_from(on_windows, [])
+
+
+def test_whitening_does_not_depend_on_lapacks_signs(rng, monkeypatch):
+    images, eigh, found = rng.random((20, 3, 6, 6)), np.linalg.eigh, []
+    for signs in (1, rng.choice([-1, 1], 12)):
+        monkeypatch.setattr(np.linalg, "eigh", lambda m, s=signs: (eigh(m)[0], eigh(m)[1] * s))
+        (layer := nl.Whitening2d(3, 2)).whiten(images)
+        found.append(layer.weight.numpy())
+    np.testing.assert_array_equal(*found)
 
 
 @pytest.fixture

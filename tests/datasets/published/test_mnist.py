@@ -62,7 +62,7 @@ def test_a_damaged_file_is_named(content, tmp_path):
 def test_a_download_of_four_files_carries_on_where_it_stopped(server, monkeypatch):
     remotes = tuple(server.publish(name, content) for name, content in FILES.items())
     monkeypatch.setattr(mnist, "MNIST", dataclasses.replace(mnist.MNIST, files=remotes))
-    server.faults = [None, None, "unavailable"]
+    server.faults = [None, None, (503, "3600")]
     with pytest.raises(OSError, match="HTTP 503"):
         load("mnist")
     assert load("mnist", split="test").labels.tolist() == LABELS
