@@ -239,17 +239,18 @@ class _RecordedUpdate:
 
     def link(self) -> None:
         """Find the optimizer's state, which `load_state_dict` replaces."""
+        self._linked = self._optimizer._state
         self._states = [
             (group, [self._optimizer.ready_state(each, form[0]) for each in members])
             for group, form, members in self._groups
         ]
 
     def holds(self) -> bool:
-        """A schedule may have turned the momentum off, say."""
-        for group, form, _ in self._groups:  # noqa: SIM110 (a generator costs a microsecond)
+        """A schedule may have turned the momentum off, say, or loaded a state."""
+        for group, form, _ in self._groups:
             if self._optimizer.form(group) != form:
                 return False
-        return True
+        return self._optimizer._state is self._linked
 
     def load(self) -> None:
         """Write the numbers of the next step."""

@@ -61,6 +61,7 @@ class Replayer:
         self._owned: set[Any] = set()
         self._linked: list[tuple[Tensor, Array]] = []
         self._is_on = self._is_checked = self._has_settled = False
+        self._calls_between_steps = self._has_just_changed = False
         self.replayed = 0
 
     def begin(self, step: Step, has_changed: bool) -> None:
@@ -76,8 +77,9 @@ class Replayer:
             self._give_up(cause)
             return
         schedule = step.update.schedule
-        self._is_checked = self._augments or not (schedule is None or is_ours(schedule))
-        self._is_checked |= not all(map(is_ours, [step.objective.loss, *step.model.modules()]))
+        self._calls_between_steps = self._augments or not (schedule is None or is_ours(schedule))
+        parts = [step.objective.loss, *step.model.modules()]
+        self._is_checked = self._calls_between_steps or not all(map(is_ours, parts))
         if self._is_checked and not self._wanted:
             return
         signature = Signature(step)
@@ -131,6 +133,8 @@ class Replayer:
             self._pause()
             self.begin(self._step, True)
             return self(feed)
+        if self._is_checked and (self._calls_between_steps or _is_due(self._runs.get(key, 0) + 1)):
+            self._follow_changes()
         if recorded := self._recordings.get(key):
             self._link(recorded)
             if not recorded.holds():
@@ -149,14 +153,25 @@ class Replayer:
         if not (recorded := self._recordings[key]):
             return self._on_tape(feed)
         run = self._runs[key] = self._runs.get(key, 0) + 1
-        is_first = run <= _CHECKED_STEPS and (
-            self._is_checked or (self._step.on_gpu and checks_gpu())
-        )
-        if is_first or (self._is_checked and run.bit_count() == 1):
+        is_first_on_gpu = run <= _CHECKED_STEPS and self._step.on_gpu and checks_gpu()
+        if is_first_on_gpu or (self._is_checked and _is_due(run)):
             return self._checked_step(recorded, feed)
         self._link(recorded)
         self._last = recorded
         return self._replay(recorded, feed)
+
+    def _follow_changes(self) -> None:
+        """Record again if `augment` or a schedule has changed what the step can reach.
+
+        What changes at every step, such as the schedule's own count, cannot be followed.
+        """
+        name = self._signature and self._signature.difference(Signature(self._step, False))
+        if name and self._has_just_changed:
+            self._give_up(f"it can reach {name}, which changes from step to step")
+        self._has_just_changed = bool(name)
+        if name:
+            self._pause()
+            self.begin(self._step, True)
 
     def _pause(self) -> None:
         """Leave the model's arrays to whoever takes them, and free the replay's memory."""
@@ -292,6 +307,11 @@ def _uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _is_due(run: int) -> bool:
+    """Whether a user's code is checked at this run of its recording."""
+    return run <= _CHECKED_STEPS or run.bit_count() == 1
 
 
 def _obstacle(step: Step) -> str | None:

@@ -27,10 +27,11 @@ class Signature:
     """The attributes of a step's model and loss at any depth, but for the values of its state; the
     variables that a user's functions among them can reach; and the layout of the data.
 
-    `is_ours` is whether the model and the loss run only the library's code.
+    `is_ours` is whether the model and the loss run only the library's code. One without the data,
+    whose labels may be many, is compared only as far as it goes.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, with_data: bool = True) -> None:
         self._entries: list[tuple[Any, ...]] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # Holding an object keeps its id its own.
         self.is_ours = True
@@ -40,15 +41,19 @@ class Signature:
         for group in optimizer.param_groups:
             members = [id(each) for each in group["params"]]
             self._visit("optimizer", [id(group), optimizer.form(group), members])
-        labels, stored = step.train.labels, step.storage() if step.deferred else ()
-        layouts = [each is not None and (each.shape, each.strides, each.dtype) for each in stored]
-        self._visit("data", [layouts, labels.min(), labels.max(), id(engine.library())])
+        if with_data:
+            self._visit_data(step)
         del self._seen
 
     def difference(self, later: "Signature") -> str | None:
         """The name of the first thing that has changed, if any has."""
         pairs = zip(self._entries, later._entries, strict=False)  # Lengths are entries too.
         return next((new[0] for old, new in pairs if old != new), None)
+
+    def _visit_data(self, step: Step) -> None:
+        labels, stored = step.train.labels, step.storage() if step.deferred else ()
+        layouts = [each is not None and (each.shape, each.strides, each.dtype) for each in stored]
+        self._visit("data", [layouts, labels.min(), labels.max(), id(engine.library())])
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, _PLAIN):

@@ -287,6 +287,53 @@ def test_a_global_that_a_callback_changes():
     replayed(lambda: Own(lambda _, x: x * factor[-1]), rows(), batch_size=2, on_epoch=start)
 
 
+BETWEEN_STEPS = {
+    "sets an attribute": lambda model, _: setattr(model[2], "p", 0.6),
+    "freezes": lambda model, _: model[0].requires_grad_(False),
+    "swaps a layer": lambda model, _: model.layers.__setitem__(1, nl.Tanh()),
+    "loads weights": lambda model, _: model.load_state_dict(mlp().state_dict()),
+    "restarts": lambda model, own: own.load_state_dict(nl.Adam(model.parameters()).state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_STEPS)
+@pytest.mark.parametrize("changer", ["augment", "schedule"])
+def test_a_change_between_two_steps(change, changer):
+    def run(replay):
+        nl.manual_seed(0)
+        optimizer, calls = nl.Adam((model := mlp()).parameters()), []
+
+        def changing(result, *_):
+            calls.append(result)
+            if len(calls) == 10:  # No check against the tape follows in this epoch.
+                BETWEEN_STEPS[change](model, optimizer)
+            return result
+
+        class Changing(LRScheduler):
+            def options(self, index):
+                return changing({})
+
+        given = {changer: changing if changer == "augment" else Changing(optimizer)}
+        given |= {"optimizer": optimizer, "batch_size": 2, "replay": replay, "progress": False}
+        return model, nl.fit(model, random_data(mlp(), (5,), 30), epochs=1, **given)
+
+    found = run(True)
+    assert found[1].replayed_steps
+    assert_same_run(found, run(False))
+
+
+def test_a_loss_that_follows_the_schedule_is_refused():
+    optimizer = nl.SGD((model := mlp()).parameters())
+    schedule = nl.CosineAnnealingLR(optimizer, 11)
+
+    def loss(outputs, labels):  # Its one change would come after the last check.
+        return nl.CrossEntropyLoss()(outputs, labels) * (1 + (schedule.last_epoch > 8))
+
+    options = {"optimizer": optimizer, "schedule": schedule, "loss": loss, "progress": False}
+    with pytest.raises(ValueError, match=r"can reach \w+, which changes from step to step"):
+        nl.fit(model, rows(), epochs=1, batch_size=2, replay=True, **options)
+
+
 def _counts(self, x):
     self.calls += 1
     return x
