@@ -276,7 +276,7 @@ def _sheet_rows(path: Path, book: Any, name: str | None, mark: str) -> Iterator[
             gaps = (each for each in cells if each.value is None and each.data_type == "n")
             blank |= {(each.row, each.column) for each in gaps if hasattr(each, "row")}
             yield [_as_text(each.value, mark) for each in cells]
-    if blank and (cell := _first_formula(path, name, blank)):
+    if blank and (cell := _first_formula(path, sheets[name].title, blank)):
         raise ValueError(
             f"{path} has a formula in {cell}, but not its result, since a program wrote it: open "
             "it in Excel or LibreOffice and save it, or write the values"
