@@ -158,6 +158,9 @@ class Twins(Group):
     def broadcast(self, value):
         return value
 
+    def ranks_unlike_first(self, value):
+        return []
+
 
 @pytest.mark.parametrize("checked", [False, True])
 def test_sums_over_ranks(checked, compare, monkeypatch):
