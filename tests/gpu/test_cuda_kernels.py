@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nplayers.autograd import Parameter, optim, updates
-from nplayers.autograd.backend import to_device, to_host, write_each
+from nplayers.autograd.backend import extreme, to_device, to_host, total, write_each
 from nplayers.datasets import Dataset, batches
 from nplayers.kernels import (
     batch_norm,
@@ -22,6 +22,7 @@ from nplayers.kernels import (
 from nplayers.kernels.batches import take
 from nplayers.kernels.channels import Limits
 from nplayers.kernels.cuda import launching
+from nplayers.kernels.layout import contiguous
 from nplayers.kernels.window import Window, counts
 from tests.support.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
 
@@ -37,7 +38,11 @@ def launched(device, monkeypatch):
     if not launching.can_launch():
         pytest.skip("the stand-in's kernels need C++")
     names, find = set(), launching._kernel
-    monkeypatch.setattr(launching, "_kernel", lambda *key: names.add(key[0]) or find(*key))
+    # Any kernel may first reorder an array.
+    ignored = {"copy_small"}
+    monkeypatch.setattr(
+        launching, "_kernel", lambda *key: names.update({key[0]} - ignored) or find(*key)
+    )
     return names
 
 
@@ -156,7 +161,7 @@ def test_cross_entropy(reduction, dtype, rng, launched):
         )
     with pytest.raises(ValueError, match="label 7 is not among"):
         softmax.cross_entropy(to_device(logits, "cuda"), labels + 1, by, False)
-    assert launched == {"cross_entropy"}
+    assert launched - {"reduce_small"} == {"cross_entropy"}
 
 
 @each_type
@@ -189,7 +194,23 @@ def test_more_copies_than_one_launch_takes(rng, launched):
         write_each(*targets, sources=sources)
         for ours, theirs in zip(targets, [v for each in arrays for v in views(each)], strict=True):
             np.testing.assert_array_equal(to_host(ours), theirs, strict=True)
+        for target, source in zip(targets, sources, strict=True):
+            np.testing.assert_array_equal(to_host(contiguous(source)), to_host(target), strict=True)
     assert launched == {"copy_each"}
+
+
+@each_type
+def test_small_reductions_over_any_axes(dtype, rng, launched):
+    for shape in (), (300,), (3, 1, 4, 5, 2), (40, 7, 9):
+        x = np.array(rng.standard_normal(shape), dtype)
+        spoilt = np.where(rng.random(shape) < 0.05, np.nan, x)
+        for chosen in itertools.product([0, 1], repeat=len(shape)):
+            axes = tuple(np.flatnonzero(chosen).tolist())
+            assert_close(total(to_device(x, "cuda"), axes), total(x, axes), 10 * TOLERANCE[dtype])
+            for which in "max", "min":
+                found = to_host(extreme(to_device(spoilt, "cuda"), axes, which))
+                np.testing.assert_array_equal(found, extreme(spoilt, axes, which), strict=True)
+    assert launched == {"reduce_small"}
 
 
 @each_type

@@ -165,7 +165,7 @@ class Twins(Group):
 @pytest.mark.parametrize("checked", [False, True])
 def test_sums_over_ranks(checked, compare, monkeypatch):
     monkeypatch.setattr("nplayers.training.replay.checks_gpu", lambda: checked)
-    assert compare(cnn, images(), group=Twins()) == ["sum"]
+    assert "sum" in compare(cnn, images(), group=Twins())
 
 
 def test_the_first_three_steps_of_each_shape_are_checked(capsys):

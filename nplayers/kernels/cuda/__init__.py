@@ -4,7 +4,18 @@ CuPy compiles the `.cu` files on first use, and caches the result. No kernel's t
 sums have a fixed order, and the tests can run the same source on a CPU.
 """
 
-from . import batches, channels, convolution, copies, dropout, losses, pooling, samples, updates
+from . import (
+    batches,
+    channels,
+    convolution,
+    copies,
+    dropout,
+    losses,
+    pooling,
+    reductions,
+    samples,
+    updates,
+)
 
 __all__ = [
     "batches",
@@ -14,6 +25,7 @@ __all__ = [
     "dropout",
     "losses",
     "pooling",
+    "reductions",
     "samples",
     "updates",
 ]

@@ -1,4 +1,4 @@
-// Many strided copies in one launch, each into a contiguous array. They move words of 4 bytes.
+// Strided copies into contiguous arrays, many in a launch or one. They move words of 4 bytes.
 
 // The source's axes, innermost first, with their steps in words.
 struct Copy {
@@ -8,10 +8,17 @@ struct Copy {
 };
 struct Copies { Copy each[56]; };
 
-extern "C" __global__ void copy_each(Copies all, int count) {
-    const Copy &copy = all.each[entry_of_block(all, count)];
+__device__ void copy_word(const Copy &copy) {
     int i = (blockIdx.x - copy.first_block) * blockDim.x + threadIdx.x, rest = i, from = 0;
     if (i >= copy.size) return;
-    for (int axis = 0; rest; axis++) from += take_digit(rest, copy.lengths[axis]) * copy.steps[axis];
+#pragma unroll
+    for (int axis = 0; axis < 6; axis++)
+        if (rest) from += take_digit(rest, copy.lengths[axis]) * copy.steps[axis];
     copy.target[i] = copy.source[from];
 }
+
+extern "C" __global__ void copy_each(Copies all, int count) {
+    copy_word(all.each[entry_of_block(all, count)]);
+}
+
+extern "C" __global__ void copy_small(Copy copy) { copy_word(copy); }

@@ -1,4 +1,4 @@
-"""Copies of many arrays, such as a step's gradients, in one launch."""
+"""Copies of many arrays, such as a step's gradients, in one launch; and of small ones."""
 
 import functools
 from collections.abc import Sequence
@@ -6,11 +6,25 @@ from collections.abc import Sequence
 from nplayers.autograd import backend
 from nplayers.autograd.backend import Array, Shape
 
+from .. import layout
+from ..buffers import empty
 from .checking import replaces
 from .launching import MOST_ELEMENTS, Entry, launch, tables
 
 # As in copies.cu.
 _MOST_COPIES, _MOST_AXES, _WORD = 56, 6, 4
+# A copy of up to so many elements takes longer to launch than to run, and CuPy's launch is slower.
+_SMALL = 1 << 18
+
+
+@replaces(layout.copy)
+def _copy(x: Array) -> Array:
+    if x.size > _SMALL or not (axes := _axes(x.shape, x.strides, x.itemsize)):
+        return NotImplemented
+    out = empty(x.shape, x)
+    ((table, _, threads),) = tables([Entry((out, x), out.nbytes // _WORD, axes)], 1)
+    launch("copy_small", threads, None, table)
+    return out
 
 
 @replaces(backend.write_each, any_type=True)

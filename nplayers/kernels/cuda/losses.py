@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, replaceable, to_device
+from nplayers.autograd.backend import Array, replaceable, to_device, total
 
 from .. import softmax
 from ..buffers import empty
@@ -27,7 +27,7 @@ def _cross_entropy(logits: Array, labels: Array, by: softmax.Labelling, learns: 
     losses, slopes = empty((count,), logits), empty(logits.shape, logits) if learns else None
     options = weights, by.smoothing, mass
     launch("cross_entropy", count, logits, count, classes, *inputs, *options, losses, slopes)
-    return losses if by.reduction == "none" else losses.sum(), slopes
+    return losses if by.reduction == "none" else total(losses, (0,)).reshape(()), slopes
 
 
 @replaceable  # So that a replay calls it on the host, with each step's labels.

@@ -15,7 +15,7 @@ from nplayers.autograd.backend import Array, to_device
 from nplayers.datasets import Dataset
 from nplayers.datasets import batches as batches_of
 
-from .. import batch_norm, batches, channels, convolution, pooling, random, samples, softmax
+from .. import batch_norm, batches, channels, convolution, layout, pooling, random, samples, softmax
 from ..channels import Limits
 from ..window import Window, counts
 
@@ -175,5 +175,8 @@ def _others(new: _Arrays) -> _Probes:
 
     return {batches.take: lambda: [take(False), take(True)]} | _calls(
         partial(random.dropout_factors, x, 0.25, 2**32 - 100, keys),
+        partial(backend.total, x, (1, 3)),
+        *(partial(backend.extreme, x, (2,), which) for which in ("max", "min")),
+        partial(layout.copy, x.transpose(3, 0, 2, 1)),
         partial(backend.write_each, *new(2, 6, 5, 3, 7), sources=[x.transpose(3, 0, 1, 2)] * 2),
     )
