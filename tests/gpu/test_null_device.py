@@ -167,10 +167,13 @@ def sparse_paths():
 
     with mock.patch.object(csr_matrix, "__init__", untrimmed):
         steps = [last_step(make, samples((3, 8, 8), 6), way, batch_size=2) for way in (False, True)]
-    block = nl.ConformalLayers(nl.Conv1d(1, 2, 3, bias=False), nl.ReSPro(2.0)).to("cuda")
+    block = nl.ConformalLayers(nl.Conv1d(1, 2, 3, bias=False), nl.ReSPro(2.0))
+    # The weights stay on the host, which builds these matrices: the null device would lose them.
+    with mock.patch.object(nl.ConformalLayers, "device", "cuda"):
+        matrices = block.matrices((1, 5))
     device.reset()
     with mock.patch.object(device, "answer", 1):  # Whether a matrix's indices are sorted.
-        shapes = [(each @ cupy.ones((6, 2))).shape for each in block.matrices((1, 5))]
+        shapes = [(each @ cupy.ones((6, 2))).shape for each in matrices]
     return steps, shapes, device.calls
 
 
