@@ -44,10 +44,13 @@ def run(tmp_path_factory):
     """Call a function of this module on the null device."""
     folder = tmp_path_factory.getbasetemp()
     shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    # Each kernel compiles once, and with precompiled headers in half the time.
+    quickly = {"CUPY_CACHE_DIR": str(shared / "cupy"), "CUPY_NVRTC_USE_PCH": "1"}
     with (
-        mock.patch.dict(os.environ, CUPY_CACHE_DIR=str(shared / "cupy")),  # Each compiles once.
+        mock.patch.dict(os.environ, quickly),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), null_device.install) as pool,
     ):
+        pool.submit(os.chdir, tmp_path_factory.mktemp("nvrtc")).result()  # Those are written here.
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 

@@ -147,7 +147,7 @@ device = NullDevice()
 def install(compiles=True):
     """Put `device` under CuPy. Unless it `compiles`, NVRTC is left out too."""
     assert "cupy" not in sys.modules, "CuPy has already taken the driver's own functions"
-    os.environ.update(NPLAYERS_CHECK_GPU="0", CUPY_NVRTC_USE_PCH="1")  # That halves NVRTC's time.
+    os.environ["NPLAYERS_CHECK_GPU"] = "0"
     # CUB's reductions call the driver from C++. CuPy's own take their place, one launch for one.
     os.environ["CUPY_ACCELERATORS"] = ""
     from cupy_backends.cuda.api import driver, runtime
