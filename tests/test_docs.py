@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 MISSING_EXTRA = re.compile(
-    r"ModuleNotFoundError: (this needs .*|No module named '(torch|onnxruntime)')"
+    r"ModuleNotFoundError: (this needs .*|No module named '(torch|onnxruntime|matplotlib)')"
 )
 
 

@@ -1,8 +1,9 @@
 """Time folded models at inference. Run it on an idle machine.
 
 Part "onnx" sets them beside ONNX Runtime on the matching ReLU network, with the accuracy of those
-that come from checkpoints. Part "strategies" sets "auto" beside the other two strategies. Part
-"bare" starts them under an interpreter that has only numpy and h5py.
+that come from checkpoints. Part "strategies" sets "auto" beside the other two strategies, in
+time and in the memory of compact C. Part "bare" starts them under an interpreter that has only
+numpy and h5py.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Shape
 from nplayers.cli.arguments import positive
 from nplayers.cli.errors import exit_status
+from nplayers.export import c_memory
 from nplayers.folding import fold
 from nplayers.folding.pipeline import STRATEGIES
 from nplayers.layers import Module
@@ -85,7 +87,7 @@ def main() -> None:
             report.table("Strategies, each planned for the batch that it runs")
             for spec in args.strategy_models:
                 for batch_size in args.batch_sizes:
-                    report.row(strategies(preset(spec), sides, batch_size))
+                    report.row(strategies(preset(spec), sides, batch_size, args.compiled))
         if "bare" in args.parts and args.bare_python:
             cold_starts(subjects, args.bare_python, report)
 
@@ -101,7 +103,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", type=Path, help="CIFAR-10's folder, for the checkpoints")
     add("--test-images", type=positive, default=10_000, help="how many of its test images to score")
     add("--batch-sizes", type=positive, nargs="+", default=[64, 1], help="the first is also scored")
-    add("--compiled", action="store_true", help="in part onnx, also time compile()")
+    add("--compiled", action="store_true", help="also time compile()")
     add("--bare-python", type=Path, help="an interpreter for part bare, which is skipped without")
     add_timing_arguments(parser, rounds=5, seconds=0.1)
     return parser.parse_args()
@@ -146,14 +148,22 @@ def score(
     }
 
 
-def strategies(subject: Subject, sides: Sides, batch_size: int) -> dict[str, Any]:
-    """A row with each strategy's time."""
-    found = sides.compare({name: subject.workload(name, batch_size) for name in STRATEGIES})
-    return (
-        {"Model": subject.name, "Batch": batch_size}
-        | {f"{name} ms": side.ms for name, side in found.items()}
-        | {"auto over the better": found["auto"].ms / min(found["collapse"].ms, found["layers"].ms)}
-    )
+def strategies(subject: Subject, sides: Sides, batch_size: int, compiled: bool) -> dict[str, Any]:
+    """A row with each strategy's time, and what it takes of a microcontroller."""
+
+    def columns(title: str, unit: str, costs: dict[str, float]) -> dict[str, float]:
+        ratio = costs["auto"] / min(costs["collapse"], costs["layers"])
+        cells = {f"{title}{name} {unit}": cost for name, cost in costs.items()}
+        return cells | {f"{title}auto over the better": ratio}
+
+    row: dict[str, Any] = {"Model": subject.name, "Batch": batch_size}
+    for title, in_c in ({"": False} | ({"Compiled: ": True} if compiled else {})).items():
+        workloads = {n: replace(subject.workload(n, batch_size), compiled=in_c) for n in STRATEGIES}
+        row |= columns(title, "ms", {n: side.ms for n, side in sides.compare(workloads).items()})
+    sizes = {name: c_memory(load(subject.artifact(name, batch_size))) for name in STRATEGIES}
+    for place, title in enumerate(("Flash: ", "RAM: ")):
+        row |= columns(title, "kB", {name: size[place] / 1e3 for name, size in sizes.items()})
+    return row
 
 
 def cold_starts(subjects: list[Subject], python: Path, report: Report) -> None:
