@@ -133,7 +133,7 @@ def fit(
             that ended largest), rewind, and train again. The history is the second round's.
         seed: Decides the split, the order, the augmentation and dropout. By default it is drawn
             from the generator that `manual_seed` sets.
-        replay: Record a step once and replay it in C, with the same results. None does so if all
+        replay: Record a step once and replay it, with the same results. None does so if all
             the step's code is the library's. True extends it to yours, or says why it cannot.
         checkpoint: A file to save to after each epoch, and every five minutes within one.
         resume: Continue from `checkpoint` if it exists, exactly as if there had been no stop.
