@@ -223,6 +223,7 @@ def test_an_export_has_no_heap_no_writable_global_and_a_small_stack(compiler, ca
 
 
 def test_the_manuals_program_classifies_a_picture(compiler, tmp_path):
+    need("sh")
     page = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")
     (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
     head = [rt.Reshape((60,)), rt.Dense(numbers(50, 60))]

@@ -150,8 +150,8 @@ def test_a_resume_that_switches(first, tmp_path):
 
 
 def test_the_flag(tmp_path):
-    write_npz(tmp_path / "data.npz")
-    common = f"train --data {tmp_path / 'data.npz'} --model lenet --epochs 1 --quiet".split()
+    data = str(write_npz(tmp_path / "data.npz"))
+    common = ["train", "--data", data, "--model", "lenet", "--epochs", "1", "--quiet"]
     for name, flags in ("replayed", []), ("taped", ["--no-replay"]):
         assert main([*common, *flags, "--out", str(tmp_path / name)]) == 0
     counts = [(tmp_path / name / "metrics.json").read_text() for name in ("replayed", "taped")]
