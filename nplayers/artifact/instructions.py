@@ -15,7 +15,7 @@ _CATEGORIES = "the metadata's preprocessing.table.categories"
 
 def sample_rate(program: Program) -> int | None:
     """The rate in Hz of a program that takes sound."""
-    audio = (program.trained_on.preprocessing or {}).get("audio")
+    audio = (program.preprocessing or {}).get("audio")
     return int(audio["sample_rate"]) if audio else None
 
 

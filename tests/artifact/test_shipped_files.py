@@ -1,5 +1,6 @@
 """An artifact or an export holds what inference needs, and nothing else of the training data."""
 
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ def table(folder, rng, window=""):
     values[rng.integers(120), 0], values[rng.integers(120), 1] = largest, -least
     rows = [f"{a},{b},{note},{'ab'[n // 10 % 2]}" for n, (a, b) in enumerate(values)]
     (path := folder / f"{file}.csv").write_text("\n".join([f"{kept},b,{ignored},label", *rows]))
-    flags = f"--data {path} --ignore {ignored} {window}"
+    flags = f"--data '{path}' --ignore {ignored} {window}"
     return flags, [file, ignored, note], [largest, -least], kept
 
 
@@ -53,7 +54,7 @@ def arrays(folder, rng):
     x, file, kept = rng.random((30, 3, 8, 8), np.float32), marker(rng), marker(rng)
     x[:, 0, 0, 0] = largest = 7 + rng.integers(1000, 9999) / 1e4
     np.savez(folder / f"{file}.npz", x=x, y=np.array([kept, "other"])[np.arange(30) % 2])
-    return f"--model mlp --data {folder / file}.npz", [file], [largest], kept
+    return f"--model mlp --data '{folder / file}.npz'", [file], [largest], kept
 
 
 def photos(folder, rng):
@@ -61,7 +62,7 @@ def photos(folder, rng):
     for number, file in enumerate(files):
         pixels = rng.integers(256, size=(3, 8, 8), dtype=np.uint8)
         save_picture(folder / (kept, "other")[number % 2] / f"{file}.png", pixels)
-    return f"--model mlp --data {folder}", files, [], kept
+    return f"--model mlp --data '{folder}'", files, [], kept
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -74,10 +75,11 @@ def test_nothing_planted_in_the_training_data_is_shipped(plant, seed, tmp_path, 
     (folder := tmp_path / marker(rng)).mkdir()
     flags, names, values, needed = plant(folder, rng)
     out = marker(rng)
-    assert main(f"train {flags} --option width=4 --epochs 1 --out {out} --quiet".split()) == 0
+    words = shlex.split(f"train {flags} --option width=4 --epochs 1 --out {out} --quiet")
+    assert main(words) == 0
 
     run = nl.training.read_checkpoint(f"{out}/checkpoint.h5")
-    data = nl.datasets.load(run.settings["dataset"], flags.split("--data ")[1].split()[0], like=run)
+    data = nl.datasets.load(run.settings["dataset"], words[words.index("--data") + 1], like=run)
     hashes = [
         each.tobytes()
         for order in "<>"
