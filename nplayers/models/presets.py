@@ -70,6 +70,8 @@ _SHORT = replace(
     optimizer_options={},
     label_smoothing=0.1,
 )
+_RESNET8 = replace(_SHORT, epochs=24, optimizer_options={"bias_rate": 10.0})
+_RESNET20 = replace(_RESNET8, epochs=14, lr=0.07)
 _NEW_HEAD = Recipe(epochs=4, batch_size=8, lr=0.01, schedule="cosine", min_steps=100)
 _UNFROZEN = replace(_NEW_HEAD, optimizer="adam-tune", batch_size=16, flip=True, min_steps=50)
 _RESNET18 = Weights(
@@ -123,10 +125,8 @@ PRESETS: dict[str, Preset] = {
     "cnn-mnist": Preset(tensor.cnn_mnist, _MNIST, "mnist", (1, 28, 28)),
     "cnn-fast": Preset(fast.cnn_fast, fast.RECIPE),
     "tcnn-fast": Preset(fast.tcnn_fast, fast.RECIPE),
-    "resnet8": Preset(
-        functools.partial(resnet.cifar_resnet, 1), replace(_SHORT, epochs=16, lr=0.035)
-    ),
-    "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _SHORT),
+    "resnet8": Preset(functools.partial(resnet.cifar_resnet, 1), _RESNET8),
+    "resnet20": Preset(functools.partial(resnet.cifar_resnet, 3), _RESNET20),
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=6)),
     "resnet18": _imagenet(functools.partial(resnet.imagenet_resnet, 18), _RESNET18),
     "resnet50": _imagenet(functools.partial(resnet.imagenet_resnet, 50), _RESNET50),

@@ -15,6 +15,7 @@ import numpy as np
 from sklearn import covariance, ensemble, metrics, neighbors, neural_network, preprocessing, svm
 
 import nplayers as nl
+from nplayers.cli.errors import exit_status
 from nplayers.datasets import Dataset, balanced_split
 from nplayers.datasets.anomalies import are_normal, normal_part, with_normal
 from nplayers.layers.anomalies import GaussianMixture
@@ -114,4 +115,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(exit_status(main))

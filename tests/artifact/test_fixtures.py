@@ -31,10 +31,17 @@ def expected(folder):
 
 
 def test_the_artifact_gives_its_outputs(folder, expected, device):
-    device = "cpu" if folder.name == "v3" else device  # That one is int8.
     program = nl.load(folder / "model.h5", device=device)
     np.testing.assert_allclose(program(expected["inputs"]), expected["artifact"], 1e-4, 1e-5)
     assert program.classes == ["ant", "bee", "cicada"]
+
+
+def test_a_targets_form_is_read():
+    folder = FIXTURES.with_name("v3")
+    program, expected = nl.load(folder / "model.h5"), dict(np.load(folder / "expected.npz"))
+    form = program.tuned_for("microcontroller")
+    assert len(form.graph.nodes) == len(program.graph.nodes) + 2
+    np.testing.assert_allclose(form(expected["inputs"]), expected["artifact"], 1e-4, 1e-5)
 
 
 def test_the_checkpoint_gives_its_outputs(folder, expected):

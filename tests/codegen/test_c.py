@@ -323,9 +323,10 @@ def test_shortcuts_activations_and_poolings_are_fused_and_transposes_cost_nothin
 
 
 def test_the_workspace_follows_the_live_values_and_compact_weights_their_own_size():
-    short, long = (codegen.generate(rt.Graph.of([same(16, 16)] * n), (16, 16, 16)) for n in (3, 30))
+    layers = [same(16, 16) for _ in range(30)]  # Their weights differ, or they would be shared.
+    short, long = (codegen.generate(rt.Graph.of(layers[:n]), (16, 16, 16)) for n in (3, 30))
     assert long.workspace_bytes == short.workspace_bytes
-    compact = codegen.generate(rt.Graph.of([same(16, 16)] * 3), (16, 16, 16), compact=True)
+    compact = codegen.generate(rt.Graph.of(layers[:3]), (16, 16, 16), compact=True)
     assert compact.weight_bytes < 1.05 * 3 * 4 * 16 * 16 * 9 < short.weight_bytes / 3
 
 
