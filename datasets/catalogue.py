@@ -153,7 +153,7 @@ def _splits_of(
         dataset = read(split)
         if not _holds_pictures(dataset) and asked != Framing():
             raise ValueError(
-                "image_size, channels, resize and white are for uint8 pictures, and the samples "
+                "image_size, channels, resize and white are for uint8 images, and the samples "
                 f"are {dataset.dtype} of shape {dataset.sample_shape}"
             )
         # Readers of image files resize as they decode.

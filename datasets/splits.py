@@ -54,7 +54,7 @@ def check_split(name: str, split: str, *present: str) -> None:
 def plan_split(path: Path, present: Collection[str], split: str, test_size: float) -> Plan:
     """Where a split of a user's data comes from. A lone training set gives up a part."""
     if not (isinstance(test_size, int | float) and 0 <= test_size < 1):
-        raise ValueError(f"test_size must be a share, at least 0 and below 1, not {test_size!r}")
+        raise ValueError(f"test_size must be a fraction, at least 0 and below 1, not {test_size!r}")
     name = os.fsencode(path.resolve().name).decode(errors="backslashreplace")
     if split == "all":
         return Plan(list(present), False, name)

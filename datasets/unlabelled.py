@@ -85,7 +85,7 @@ def _files(given: str, model: Trained, sample_rate: int | None) -> Iterable[str]
     schema, others = Schema.stored_in(model.preprocessing), frozenset[str]()
     suffixes: tuple[str, ...]
     if is_picture(model.input_shape):
-        suffixes, wanted = IMAGE_SUFFIXES, "pictures"
+        suffixes, wanted = IMAGE_SUFFIXES, "images"
     elif "table" in (model.preprocessing or {}):
         logs = log_files(Path(path)) if schema.window else None
         suffixes = (".npy", *(logs.suffixes if logs else TABLE_SUFFIXES))
@@ -108,7 +108,7 @@ def _kind(file: str, model: Trained) -> str:
     if suffix == ".npy":
         return "array"
     if is_picture(model.input_shape) or suffix in IMAGE_SUFFIXES:
-        return "picture"
+        return "image"
     if suffix in SOUNDS.suffixes or "audio" in (model.preprocessing or {}):
         return "sound"
     return "table"

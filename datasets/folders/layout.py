@@ -53,7 +53,7 @@ class Media(NamedTuple):
 
 IMAGES = Media(
     IMAGE_SUFFIXES,
-    "picture",
+    "image",
     ("images", "image", "imgs", "img", "pictures", "photos", "data", "dataset"),
 )
 

@@ -63,7 +63,7 @@ def folder_splits(
     Classes are numbered over all splits together: by sorted name, or by line in `classes.txt`.
     With `labels="folders"` they are the folders' names, whatever a table or those names suggest.
     """
-    given = existing(root, "a folder of pictures, one subfolder a class")
+    given = existing(root, "a folder of images, one subfolder per class")
     folder = Folder(home_of(given, encoding), IMAGES)
     top, layout, dialect = folder.top, folder.layout, Dialect(encoding, decimal, sheet)
     if (top / "val" / "val_annotations.txt").exists() and (top / "wnids.txt").exists():
@@ -132,13 +132,13 @@ def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
         )
     tables = find_tables(top, IMAGES)
     if tables and not any(image_files(top)):
-        return f"{given} has no pictures: for {tables[0].name}, use --dataset table"
-    table = f"no row of {tables[0]} names a picture and a label" if tables else "no table of labels"
+        return f"{given} has no images: for {tables[0].name}, use --dataset table"
+    table = f"no row of {tables[0]} names an image and a label" if tables else "no table of labels"
     if wants_table:
         return f"--target names a column of a table, but in {given}: {table}"
     if split_folders(top):
         return f"the splits of {given} have no class folders, such as train/cats/, and {table}"
-    return f"{given} has no class folders with pictures, such as cats/1.jpg, and {table}"
+    return f"{given} has no class folders with images, such as cats/1.jpg, and {table}"
 
 
 def _select_rows(

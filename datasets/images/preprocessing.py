@@ -136,7 +136,7 @@ def read_image(path: Source, preprocessing: Mapping[str, Any]) -> NDArray[np.uin
 
     if "shape" not in (preprocessing or {}):
         raise ValueError(
-            "the model was not trained on image files or uint8 pictures, so its preprocessing does "
+            "the model was not trained on image files or uint8 images, so its preprocessing does "
             'not say how to read one: give {"shape": [C, H, W], "resize": "crop"}'
         )
     name, white = _name(path), preprocessing.get("white")

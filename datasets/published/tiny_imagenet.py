@@ -61,7 +61,7 @@ def read_tiny_imagenet(
             yield path, numbers[wnid]
 
     if not folder.is_dir() or not any(listing()):
-        raise MissingSplit(f"there are no pictures in {folder}")
+        raise MissingSplit(f"there are no images in {folder}")
     classes, preprocessing = _names(top / "words.txt", ids), framing.preprocessing((3, 64, 64))
     targets = Targets(np.arange(len(classes)), classes, "classification")
     return decoded_dataset(

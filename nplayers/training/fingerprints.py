@@ -20,7 +20,7 @@ from nplayers.tracing import is_library
 from .evaluation import traced
 from .objective import function_name
 
-# A larger array, such as a image that an augmentation mixes in, is known by its shape alone.
+# A larger array, such as an image that an augmentation mixes in, is known by its shape alone.
 _MOST_NUMBERS = 4096
 
 # The hashes that a record keeps. Each costs a checkpoint 16 bytes.

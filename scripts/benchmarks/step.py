@@ -77,9 +77,7 @@ def parse_arguments() -> argparse.Namespace:
         "--engines", nargs="+", choices=(FIT, *ENGINES), help="ours; if not given, all that can run"
     )
     add("--width", type=float, help="for the networks that have this option: a factor on channels")
-    add(
-        "--image-size", type=positive, help="the side of the pictures; if not given, each one's own"
-    )
+    add("--image-size", type=positive, help="the side of the images; if not given, each one's own")
     add("--batch-size", type=positive, help="if not given, 64, or beside JAX 32")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="for all sides")
     add("--threads", type=positive, default=get_num_threads(), help="for each side")

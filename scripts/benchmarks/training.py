@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     """The script's flags."""
     parser = make_parser(__doc__)
     add = parser.add_argument
-    add("--dataset", default="cifar10", help="a set of pictures that fits in memory")
+    add("--dataset", default="cifar10", help="a set of images that fits in memory")
     add("--data", metavar="PATH", help="if not given, downloaded to a cache")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run of ours for each")
     add("--epochs", type=positive, default=PRESETS[MODEL].recipe.epochs, help="for each run")

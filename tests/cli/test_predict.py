@@ -132,7 +132,7 @@ def test_an_unreadable_image_is_named_or_counted(predict, tmp_path):
     ("arguments", "message"),
     [
         (["absent.png"], "absent.png does not exist"),
-        (["empty"], "empty has no pictures"),
+        (["empty"], "empty has no images"),
         (["small.npy"], "shape (3, 4, 4), and the model takes (3, 8, 8)"),
         (["nan.npy"], "nan.npy holds NaN"),
         (["none.npy"], "no sample"),

@@ -71,7 +71,7 @@ def test_faults_are_named(arrays, message, path):
 
 def test_only_pictures_can_be_resized(path):
     np.savez(path, x=np.ones((4, 2, 9)), y=[0, 1, 0, 1])
-    with pytest.raises(ValueError, match="for uint8 pictures"):
+    with pytest.raises(ValueError, match="for uint8 images"):
         load("npz", path, image_size=4)
 
 

@@ -31,7 +31,7 @@ def relu_twin(model: Module) -> Module:
 
 
 def build(model: Module, batch_shape: Shape) -> bytes:
-    """A flat `Sequential` of the first paper's ReLU layers, from "input" of `batch_shape`."""
+    """A flat `Sequential` of the ReLU baselines' layers, from "input" of `batch_shape`."""
     onnx = require("onnx", "bench")
     state, nodes, value = model.state_dict(), [], "input"
     for index, layer in enumerate(model.config()["layers"]):

@@ -17,7 +17,7 @@ SPEC_HELP = "presets, each as NAME or NAME:KEY=VALUE:KEY=VALUE"
 
 
 def random_images(count: int, shape: Shape) -> Array:
-    """A seeded float32 batch, uniform in 0 to 1 as in the first paper's timings."""
+    """A seeded float32 batch, uniform in 0 to 1 as in the ConformalLayers paper's timings."""
     return np.random.default_rng(0).random((count, *shape), dtype=np.float32)
 
 
@@ -40,7 +40,7 @@ def build_preset(spec: str) -> tuple[Module, Shape]:
 
 
 def resized(spec: str, width: float | None, side: int | None) -> str:
-    """`spec` with another width and picture size, where it takes them and has none of its own."""
+    """`spec` with another width and image size, where it takes them and has none of its own."""
     _, preset, options = _parse(spec)
     if width is not None and "width" in preset.options and "width" not in options:
         spec += f":width={width:g}"

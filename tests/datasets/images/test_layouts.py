@@ -86,8 +86,8 @@ def test_a_contests_unlabelled_test_pictures_and_missing_files_are_counted(tmp_p
         train, test = read(tmp_path, "train"), read(tmp_path, "test")
     assert train | test == {i: "ab"[i % 2] for i in range(10)}
     assert (len(train), sorted(test.values())) == (8, ["a", "b"])
-    assert "1 of 11 rows name no picture, such as '99'" in str(caught[0].message)
-    assert "3 pictures have no row" in str(caught[1].message)
+    assert "1 of 11 rows name no image, such as '99'" in str(caught[0].message)
+    assert "3 images have no row" in str(caught[1].message)
 
 
 def test_doubtful_rows_are_refused(tmp_path):
@@ -246,7 +246,7 @@ def test_other_columns_and_other_tables_give_no_labels(tmp_path):
     (tmp_path / "train.csv").write_text("image,age,label\na,3,x\nb,4,y\nlost,5,z\n")
     (tmp_path / "test.csv").write_text("image,age\nc,3\n")
     (tmp_path / "out.csv").write_text('"file","row","class"\n"c.png","","x"\n')
-    with pytest.warns(UserWarning, match="test.csv has no labels|no picture|no row"):
+    with pytest.warns(UserWarning, match="test.csv has no labels|no image|no row"):
         data = load("folder", tmp_path, "all")
     assert (levels(data), data.classes) == ([0, 1], ["x", "y"])
 
@@ -265,7 +265,7 @@ def test_splits_below_the_table_and_a_list_of_classes(tmp_path):
 def test_a_table_that_names_no_picture(tmp_path):
     fill(tmp_path, "images/a.png", "images/b.png")
     (tmp_path / "labels.csv").write_text("file,label\np.png,cat\nq.png,dog\n")
-    with pytest.raises(ValueError, match=r"no row of .*labels\.csv names a picture"):
+    with pytest.raises(ValueError, match=r"no row of .*labels\.csv names an image"):
         read(tmp_path)
 
 
