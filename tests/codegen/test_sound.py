@@ -134,8 +134,9 @@ def test_c_names_the_digit_that_predict_names(digits, target, tmp_path):
 
 def test_the_manuals_program(digits, tmp_path, compiler):
     program, sounds = digits
-    page = (Path(__file__).parents[2] / "docs" / "sound.md").read_text(encoding="utf-8")
-    (tmp_path / "main.c").write_text(re.findall(r"```c\n(.*?)```", page, re.DOTALL)[0])
+    page = (Path(__file__).parents[2] / "docs" / "recordings.md").read_text(encoding="utf-8")
+    section = page.partition("\n## Sound\n")[2]
+    (tmp_path / "main.c").write_text(re.findall(r"```c\n(.*?)```", section, re.DOTALL)[0])
     nl.export.to_c(program, tmp_path / "word.c", compact=True)
     shell(tmp_path, *compiler, *STRICT, "main.c", "word.c", "-lm", "-o", "word")
     for path in list(sounds)[::6]:
