@@ -1,7 +1,7 @@
 """Time a data-parallel training step against the number of MPI ranks, at a fixed global batch.
 
-It also measures what docs/parallel.md's model of communication needs: the reductions in a step,
-the latency of one, and the time that the gradients take. Run it on an idle machine.
+It also measures what the model of communication in docs/platforms.md needs: the reductions in a
+step, the latency of one, and the time that the gradients take. Run it on an idle machine.
 """
 
 import argparse
