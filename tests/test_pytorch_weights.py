@@ -1,4 +1,4 @@
-"""The recipe of docs/pytorch.md, on trained models of every kind of layer that PyTorch shares."""
+"""The recipe of docs/importing.md, on trained models of each kind of layer that PyTorch shares."""
 
 from collections import OrderedDict
 

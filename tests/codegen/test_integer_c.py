@@ -273,8 +273,8 @@ def test_export_and_inspect_print_the_flash_and_the_ram(classifier, tmp_path, ca
 @pytest.mark.toolchains
 def test_the_manuals_program_runs_on_a_cortex_m4(classifier, tmp_path):
     need("arm-none-eabi-gcc", "qemu-system-arm")
-    page = (Path(__file__).parents[2] / "docs" / "microcontrollers.md").read_text(encoding="utf-8")
-    sources = re.findall(r"```c\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")
+    sources = re.findall(r"```c\n(.*?)```", page.split("\n## Microcontrollers")[1], re.DOTALL)
     for name, text in zip(("main.c", "start.c"), sources, strict=True):
         (tmp_path / name).write_text(text)
     program, images = classifier

@@ -103,7 +103,8 @@ def test_external_data(tmp_path):
 
 def test_the_manual_lists_the_operators():
     page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| [A-Z][^|]* \| (`.*?) \|", page, re.MULTILINE)
+    section = page.split("# Operators\n")[1].split("\n#")[0]
+    rows = re.findall(r"^\| [A-Z][^|]* \| (`.*?) \|", section, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {
         *OPERATORS,
         *ML_OPERATORS,
