@@ -50,15 +50,17 @@ def for_one_sample(graph: Graph, shape: Shape) -> Kernel:
 
 def for_few_samples(graph: Graph, shape: Shape) -> Kernel:
     """The same for a few samples, where only the narrow layers of a dense head gain."""
-    shapes, kernels = graph.shapes(shape), list[Kernel]()
-    for (primitive, inputs), after in zip(graph.nodes, shapes[1:], strict=True):
-        before = shapes[inputs[0]]
+    shapes, quicker = graph.shapes(shape), dict[int, Kernel | None]()
+    for place, (primitive, inputs) in enumerate(graph.nodes):
+        before, after = shapes[inputs[0]], shapes[place + 1]
         is_narrow = len(after) == 1 and max(*after, math.prod(before)) <= _NARROW
-        kernel = None
         if is_narrow and type(primitive) in (Dense, Rectifier, Reshape):
-            kernel = _KERNELS[type(primitive)](primitive, before)
-        kernels.append(kernel or primitive.run)
-    return graph.with_functions(kernels)
+            quicker[place] = _KERNELS[type(primitive)](primitive, before)
+    if not quicker:
+        return graph.run
+    return graph.with_functions(
+        quicker.get(place) or node.primitive.run for place, node in enumerate(graph.nodes)
+    )
 
 
 def _convolution(stage: Convolution, shape: Shape) -> Kernel | None:

@@ -332,7 +332,9 @@ def load(
         check_size([tree["stages"], *forms.values()], limits)
         forms = {name: decode(form, pool) for name, form in forms.items()}
         program = Program(decode(tree.pop("stages"), pool), **tree, device=device, forms=forms)
-        needed = max(_largest_bytes(each, program) for each in program._forms.values())
+        others = [each for each in program._forms.values() if each is not program.graph]
+        own = program._sample_bytes, program._workspace_bytes  # Kept for the first call.
+        needed = max(*own, *(_largest_bytes(each, program) for each in others))
     except hdf5.ArtifactError as error:
         raise hdf5.ArtifactError(f"{path} {error}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:

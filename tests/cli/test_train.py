@@ -220,11 +220,11 @@ def test_a_mistake_gets_one_line(flags, message, capsys, monkeypatch):
     assert not list(Path().glob("run/*"))
 
 
-def test_a_full_gpu_gets_one_line_with_the_cure(stand_in, capsys, monkeypatch):
+def test_a_full_gpu_gets_one_line_with_the_fix(stand_in, capsys, monkeypatch):
     def exhaust(*arguments, **options):
         raise sys.modules["cupy"].cuda.memory.OutOfMemoryError(1 << 40, 0)
 
-    monkeypatch.setattr("nplayers.training.loop.model_inputs", exhaust)
+    monkeypatch.setattr("nplayers.training.optimizers.Update.step", exhaust)
     assert main(command("--device cuda")) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "GPU's memory is full: use a smaller --batch-size" in line

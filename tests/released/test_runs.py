@@ -29,9 +29,10 @@ def released(request, tmp_path, monkeypatch):
 
 def answers(path):
     """By file, row and class; a regression has no class."""
-    _, *rows = csv.reader(Path(path).read_text(encoding="utf-8").splitlines())
+    header, *rows = csv.reader(Path(path).read_text(encoding="utf-8").splitlines())
     found = {}
     for file, row, *cells in rows:
+        cells = cells[:-1] if header[-1] == "time" else cells  # A new column: see the changelog.
         pairs = zip(cells[::2], cells[1::2], strict=True) if cells[1:] else [(None, *cells)]
         found |= {(Path(file), row, name): float(value) for name, value in pairs}
     return found

@@ -124,6 +124,7 @@ def test_two_thousand_nodes_save_load_and_run_in_the_memory_of_a_few(rng, tmp_pa
     expected = x
     for _ in range(1000):
         expected = np.tanh(expected) + x
+    nl.Program(fed_back(1), shape)(x)  # The first call of any program imports threadpoolctl.
     tracemalloc.start()
     try:
         assert_close(program(x), expected, 1e-6)
