@@ -1,5 +1,6 @@
 """Every way of installing gives the same package, which runs with numpy and h5py alone."""
 
+import base64
 import configparser
 import importlib.metadata
 import json
@@ -10,6 +11,7 @@ import sys
 import sysconfig
 import venv
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +131,9 @@ def test_the_extra_is_all_the_compiler_that_a_new_machine_needs(wheel, tmp_path)
     np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(0, 256, (4, 3, 32, 32), np.uint8))
     assert command("predict run/model.h5 x.npy --engine c") == command("predict run/model.h5 x.npy")
     command("export run/model.h5 shapes.html")
-    assert "AGFzbQ" in (tmp_path / "shapes.html").read_text("utf-8")  # "\0asm" in base64
+    page = (tmp_path / "shapes.html").read_text("utf-8")
+    packed = max(re.findall(r"[\w+/=]+", page), key=len)
+    assert zlib.decompress(base64.b64decode(packed)).startswith(b"\0asm")
 
 
 def test_the_wheel_holds_the_whole_source_under_one_name(wheel, checkout):

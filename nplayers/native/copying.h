@@ -51,10 +51,10 @@ INLINE void copy_sheet(copy_axis columns, copy_axis rows, const float *from, flo
         const isize high = least(block, rows.count - top);
         const float *source = from + top * rows.from;
         float *target = to + top * rows.to;
-        isize c = 0;
-        for (; rows.from == 1 && columns.to == 1 && c + 4 <= columns.count; c += 4)
+        const isize transposed = rows.from == 1 && columns.to == 1 ? columns.count / 4 * 4 : 0;
+        for (isize c = 0; c < transposed; c += 4)
             transpose_strip(source + c * columns.from, columns.from, target + c, rows.to, high);
-        for (; c < columns.count; c++)
+        for (isize c = transposed; c < columns.count; c++)
             for (isize r = 0; r < high; r++)
                 target[r * rows.to + c * columns.to] = source[r * rows.from + c * columns.from];
     }

@@ -1,5 +1,6 @@
 """Every C build of an int8 program gives NumPy's integers."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -134,7 +135,9 @@ def test_the_cases_hold_every_primitive():
     programs = (program for program, _ in [*of_every_kind(), *float_layers()])
     tried = {type(node.primitive) for program in programs for node in program.graph.nodes}
     public = (getattr(rt, name) for name in rt.__all__)
-    assert {each for each in public if getattr(each, "version", 0) == 3} <= tried
+    integer = {each for each in public if inspect.getmodule(each) is rt.quantized}
+    assert len(primitives := {each for each in integer if getattr(each, "version", 0) == 3}) >= 10
+    assert primitives <= tried
 
 
 def test_any_headers_can_share_a_file(compiler, tmp_path):

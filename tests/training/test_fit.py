@@ -125,7 +125,7 @@ def test_steps_do_not_wait_for_the_device(stand_in):
         fit(model, images(), epochs=1, batch_size=2, max_steps=steps, schedule="one-cycle")
         return stand_in.waits, stand_in.to_host
 
-    assert traffic(2) == traffic(20)
+    assert traffic(4) == traffic(20)  # The first three replayed steps are checked on the host.
 
 
 def test_memory_stays_flat_without_the_cycle_collector():

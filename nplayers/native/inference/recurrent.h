@@ -7,7 +7,7 @@
 #include "../product.h"
 
 /* The vectors of sums that are in registers at once: fewer would wait for each other. */
-#define STRIP 8
+#define GATE_STRIP 8
 
 typedef struct {
     enum { GRU, GRU_RESET_FIRST, LSTM } cell;
@@ -33,7 +33,7 @@ INLINE void sum_strip(const gate_matrix *m, const float *x, isize step, isize co
 {
     const isize panel = m->depth * PANEL;
     isize place = column / PANEL * panel + column % PANEL;
-    floats sums[STRIP];
+    floats sums[GATE_STRIP];
     UNROLLED for (int v = 0; v < width; v++) sums[v] = splat(0);
     ROLLED for (isize k = m->depth; k; k--, x += step, place += PANEL) {
         const floats value = splat(*x);
@@ -54,12 +54,12 @@ INLINE void sum_columns(const gate_matrix *m, const float *x, isize step, isize 
                         int backwards, float *out, const int is_int8)
 {
     first -= first % PANEL, end = round_up(end, PANEL);
-    const isize strips = parts_of(end - first, STRIP * LANES);
+    const isize strips = parts_of(end - first, GATE_STRIP * LANES);
     for (isize turn = 0; turn < strips; turn++) {
-        const isize column = first + (backwards ? strips - 1 - turn : turn) * STRIP * LANES;
-        const isize left = least(STRIP, (end - column) / LANES);
-        UNROLLED for (int width = 1; width <= STRIP; width++)
-            if ((width == STRIP || width * LANES % PANEL == 0) && width == left)
+        const isize column = first + (backwards ? strips - 1 - turn : turn) * GATE_STRIP * LANES;
+        const isize left = least(GATE_STRIP, (end - column) / LANES);
+        UNROLLED for (int width = 1; width <= GATE_STRIP; width++)
+            if ((width == GATE_STRIP || width * LANES % PANEL == 0) && width == left)
                 sum_strip(m, x, step, column, out, width, is_int8);
     }
 }
