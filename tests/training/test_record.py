@@ -172,8 +172,9 @@ def test_an_autoencoders_uint8_targets_are_scaled_as_its_inputs():
 @pytest.mark.parametrize("shape", [(2, 8, 8), (8, 8), (64,)])
 def test_inputs_are_not_moved_without_their_masks(moves, shape):
     masks = np.ones((60, *shape))
+    loss = "mse" if len(shape) == 3 else "bce"  # Labels for each pixel move with their images.
     with pytest.raises(ValueError, match="not their targets"):
-        nl.fit(nl.Conv2d(2, 2, 1), (images()[0], masks), loss="bce", **moves)
+        nl.fit(nl.Conv2d(2, 2, 1), (images()[0], masks), loss=loss, **moves)
     with pytest.raises(ValueError, match="not their targets"):
         nl.datasets.batches(Dataset(images()[0], masks, task="regression"), 8, **moves)
 

@@ -394,7 +394,7 @@ def test_other_obstacles_are_named():
     assert trained(mlp, rows(), None, **own)[1].replayed_steps == 0
     with pytest.raises(ValueError, match="the optimizer Slower"):
         trained(mlp, rows(), True, **own)
-    with pytest.raises(ValueError, match="not float64 on cpu"):
+    with pytest.raises(ValueError, match="only float32 is recorded, not float64"):
         trained(lambda: mlp().to(np.float64), rows(), True)
     nl.set_engine("numpy")
     with pytest.raises(ValueError, match="needs the C engine"):

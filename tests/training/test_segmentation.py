@@ -177,3 +177,11 @@ def test_from_the_command_line(tmp_path, capsys, monkeypatch):
     np.save("new.npy", scenes(2)[0])
     assert main(["predict", "run/model.h5", "new.npy"]) == 1
     assert ".predict(" in capsys.readouterr().err
+
+
+def test_fit_moves_the_labels_of_each_pixel_with_their_images(rng):
+    masks = np.float32(rng.random((16, 1, 6, 6)) < 0.5)
+    model = nl.Conv2d(1, 1, 1)
+    model.load_state_dict({"weight": np.full((1, 1, 1, 1), 40.0), "bias": np.full(1, -20.0)})
+    history = nl.fit(model, (masks, masks), loss="bce", flip=True, crop=1, epochs=2, **QUIET)
+    assert max(history.step_losses) < 1e-6
