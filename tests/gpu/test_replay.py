@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import nplayers as nl
 from nplayers.autograd.backend import device_of, to_device, to_host
@@ -55,7 +56,9 @@ def compare(monkeypatch):
 
     monkeypatch.setattr("nplayers.training.replay.checks_gpu", lambda: False)
     monkeypatch.setattr(GpuPlayer, "link", poisoned)
-    return both_ways
+    # The mock's products are the host's, whose rounding depends on how many threads BLAS has then.
+    with threadpoolctl.threadpool_limits(1):
+        yield both_ways
 
 
 QUICK = (
