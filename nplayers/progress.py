@@ -13,6 +13,11 @@ _DELAY_SECONDS = 1.0
 _are_shown = ContextVar("bars_are_shown", default=True)
 
 
+def on_terminal() -> bool:
+    """Whether someone would see a bar."""
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 @contextmanager
 def showing_bars(shown: bool) -> Iterator[None]:
     """Hide the bars within the block, unless `shown`."""
@@ -26,9 +31,8 @@ def showing_bars(shown: bool) -> Iterator[None]:
 @contextmanager
 def progress_bar(title: str, unit: str, total: int | None) -> Iterator[Callable[[int], object]]:
     """A bar for the block, and the function that adds to its count."""
-    is_watched = _are_shown.get() and sys.stderr is not None and sys.stderr.isatty()
     # An artifact also runs where only numpy and h5py are installed.
-    if not (is_watched and importlib.util.find_spec("tqdm")):
+    if not (_are_shown.get() and on_terminal() and importlib.util.find_spec("tqdm")):
         yield lambda _: None
         return
     from tqdm import tqdm

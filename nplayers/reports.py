@@ -56,6 +56,11 @@ def command_line(words: Iterable[str]) -> str:
     return " ".join(map(quoted, words))
 
 
+def next_line(words: Iterable[str]) -> str:
+    """The line that suggests running `nplayers` with these `words`."""
+    return f"next: {command_line(['nplayers', *words])}"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A Markdown table that also lines up in a terminal: names, then columns of figures."""
     cells = [list(map(markdown, row)) for row in (header, *rows)]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nplayers.artifact import Program
 from nplayers.files import printable
-from nplayers.reports import command_line
+from nplayers.reports import next_line
 from nplayers.runtime.quantized import is_quantized
 from nplayers.training.run import CHECKPOINT
 
@@ -18,4 +18,4 @@ def print_next(program: Program, path: Path) -> None:
         words = ["quantize", path, path.with_stem(f"{path.stem}_int8")]  # The run names the data.
     else:
         words = ["export", path, source]
-    print(printable(f"next: {command_line(['nplayers', *map(str, words)])}"))
+    print(printable(next_line(map(str, words))))

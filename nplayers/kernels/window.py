@@ -30,6 +30,12 @@ class Axis(NamedTuple):
         return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
+    def is_tiled(self) -> bool:
+        """Whether each input lies in exactly one window."""
+        is_plain = (self.stride, self.dilation, self.start) == (self.taps, 1, 0)
+        return is_plain and self.extent == self.size
+
+    @property
     def overlap(self) -> tuple[slice, slice]:
         """The real inputs within the `extent`, and where in it they lie."""
         low = max(self.start, 0)

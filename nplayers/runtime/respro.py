@@ -335,7 +335,4 @@ def _has_batch_last(stage: Primitive, shape: Shape) -> bool:
     if isinstance(stage, Convolution):
         is_plain = stage.groups == max(stage.dilation) == 1
         return is_plain and min(stage.weight.shape[:2]) <= _FEW_CHANNELS
-    return isinstance(stage, AveragePool) and all(
-        (axis.stride, axis.start, axis.extent) == (axis.taps, 0, axis.size)
-        for axis in stage.axes(shape)
-    )
+    return isinstance(stage, AveragePool) and all(axis.is_tiled for axis in stage.axes(shape))

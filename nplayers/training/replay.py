@@ -195,9 +195,8 @@ class Replayer:
             with _uncollected():
                 self._recordings[key] = recorded = self._record(feed)
         except Exception as error:
-            traceback.clear_frames(
-                error.__traceback__
-            )  # On a GPU, they hold a whole step's memory.
+            # On a GPU, its frames hold a whole step's memory.
+            traceback.clear_frames(error.__traceback__)
             return error
         _check_labels(self._step, recorded.outputs)
         return None

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import statistics
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -16,8 +15,8 @@ import numpy as np
 
 from nplayers.files import printable
 from nplayers.plotting import figure
-from nplayers.progress import showing_bars
-from nplayers.reports import command_line, save_text
+from nplayers.progress import on_terminal, showing_bars
+from nplayers.reports import next_line, save_text
 
 from .metrics import Scores, beside_baseline, metric_name, worded, worded_interval
 from .objective import TASKS
@@ -160,7 +159,7 @@ class Progress:
     @contextmanager
     def bar(self, done: int, steps: int) -> Iterator[None]:
         """Show a bar for a whole run during the block, which calls `advance` after each step."""
-        if not (self._shown and sys.stderr is not None and sys.stderr.isatty()):
+        if not (self._shown and on_terminal()):
             with showing_bars(False):
                 yield
             return
@@ -272,7 +271,7 @@ def last_lines(metrics: Mapping[str, Any], artifact: Path, data: str | None) -> 
     times = (_duration(metrics[key]) for key in ("training_seconds", "total_seconds"))
     lines = [
         "saved {} ({}); training took {}, and this whole run {}".format(artifact, written, *times),
-        f"next: {command_line(['nplayers', *_next_command(metrics, artifact, data)])}",
+        next_line(_next_command(metrics, artifact, data)),
     ]
     return list(map(printable, lines))
 

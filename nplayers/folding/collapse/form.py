@@ -10,6 +10,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, array_module, to_device, to_host
 from nplayers.kernels import banded, pointwise
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, tiles
+from nplayers.progress import progress_bar
 from nplayers.runtime import Block, Graph
 from nplayers.runtime.graph import chain
 from nplayers.runtime.primitive import Stages
@@ -37,14 +38,12 @@ def _for_probes(
     work: Callable[[slice], None], count: int, probe_bytes: int, device: str, title: str
 ) -> None:
     """Call `work` on slices of `count` probes, in parallel. A long wait gets a progress bar."""
-    from tqdm import tqdm
-
     like = to_device(np.empty(0), device)
-    with tqdm(total=count, desc=title, unit="probe", delay=2, leave=False, disable=None) as bar:
+    with progress_bar(title, "probes", count) as advance:
 
         def counted(part: slice) -> None:
             work(part)
-            bar.update(part.stop - part.start)
+            advance(part.stop - part.start)
 
         # A tile passes through many layers, so that a large one costs the cache little.
         map_tiles(counted, tiles(count, probe_bytes, like, 8 * TILE_BYTES), like)

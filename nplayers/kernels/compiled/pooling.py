@@ -14,7 +14,7 @@ from nplayers.native.pointers import Pointer
 from .. import pooling
 from ..buffers import empty
 from ..layout import channels_first, channels_last
-from ..window import Axes, Axis, counts, sizes
+from ..window import Axes, counts, sizes
 from .calling import FLOAT, NoKernel, allow_in_place, pointer, replaces, run
 
 # C reads an input once for each window that holds it, and sums a window in one float32. Beyond
@@ -65,15 +65,9 @@ def _spread(g: Array, axes: Axes, x: Array | None, factors: Pointer | None) -> A
     outputs, out = pointer(channels_last(g), call.output), empty(call.input, g)
     run("pool_gradient", call.window, inputs, outputs, factors, pointer(out, call.input))
     # Each window is read and then written. With fewer channels, a vector runs into the next one.
-    if inputs and g.shape[1] >= geometry.PANEL and all(map(_is_tiled, axes)):
+    if inputs and g.shape[1] >= geometry.PANEL and all(axis.is_tiled for axis in axes):
         allow_in_place(out, [inputs.array])
     return channels_first(out)
-
-
-def _is_tiled(axis: Axis) -> bool:
-    """Whether each input lies in exactly one window."""
-    is_plain = (axis.stride, axis.dilation, axis.start) == (axis.taps, 1, 0)
-    return is_plain and axis.count * axis.taps == axis.size
 
 
 @functools.lru_cache(maxsize=256)
