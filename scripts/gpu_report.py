@@ -15,7 +15,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().with_name("benchmarks")))
 
-from benchmarking.gpu_jobs import install_stand_in
+from benchmarking.gpu_jobs import install_mock
 from benchmarking.report import Report, make_parser
 
 from nplayers.cli.arguments import positive
@@ -98,7 +98,7 @@ class Check:
         """The GPU tests, in all the time that is left."""
         self.report.table("Tests")
         command = ["-m", "pytest", "-q", "-rf", "-m", "gpu", *self.args.tests]
-        command += [] if self.args.stand_in else ["--gpu"]
+        command += [] if self.args.mock else ["--gpu"]
         try:
             outcome = self._run("tests", command, self.end - time.monotonic(), ROOT)
             self.report.row({"Passed": "all", "pytest's summary": outcome})
@@ -109,7 +109,7 @@ class Check:
     def pytorch_runs(self) -> bool:
         """Whether PyTorch is installed, and sees the GPU."""
         try:
-            if importlib.util.find_spec("torch") and not self.args.stand_in:
+            if importlib.util.find_spec("torch") and not self.args.mock:
                 self._run("PyTorch", ["-c", PYTORCH_HAS_A_GPU], self._allowance(), BENCHMARKS)
                 return True
         except JobError:
@@ -119,7 +119,7 @@ class Check:
 
     def _measure(self, label: str, job: str, **keywords: Any) -> dict[str, Any]:
         command = ["-m", "benchmarking.gpu_jobs", job, json.dumps(keywords)]
-        command += ["--stand-in"] if self.args.stand_in else []
+        command += ["--mock"] if self.args.mock else []
         try:
             return dict(json.loads(self._run(label, command, self._allowance(), BENCHMARKS)))
         except (JobError, ValueError) as error:
@@ -168,12 +168,12 @@ class Check:
 def main() -> None:
     """Run every job, and report."""
     args = parse_arguments()
-    if args.stand_in:
-        install_stand_in()
+    if args.mock:
+        install_mock()
     check = Check(args)
     check.report.path.with_suffix(".log").write_bytes(b"")
-    if args.stand_in:
-        check.report.note("**This ran on the stand-in, so its times say nothing of a GPU.**")
+    if args.mock:
+        check.report.note("**This ran on the mock, so its times say nothing of a GPU.**")
     check.check_kernels()
     check.replay()
     beside_pytorch = check.pytorch_runs()
@@ -202,7 +202,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=positive, default=64, help="images in a step or a batch")
     add("--seconds", type=float, default=1.0, help="for each timing")
     add("--limit", type=positive, default=870, help="seconds for everything")
-    add("--stand-in", action="store_true", help="try this script without a GPU")
+    add("--mock", "--stand-in", action="store_true", help="try this script without a GPU")
     return parser.parse_args()
 
 

@@ -12,7 +12,7 @@ from nplayers.kernels import engine
 from nplayers.kernels.cuda.checking import is_sound
 from nplayers.kernels.cuda.launching import REALS
 from nplayers.native import BuildError, compilers
-from tests.support import standin
+from tests.support import mock_cupy
 
 
 def pytest_addoption(parser):
@@ -22,7 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu",
         action="store_true",
-        help='run "cuda" tests on a real GPU instead of the stand-in; add -m gpu for only those',
+        help='run "cuda" tests on a real GPU instead of the mock; add -m gpu for only those',
     )
 
 
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "toolchains: builds C with many compilers, in minutes")
-    config.addinivalue_line("markers", 'gpu: runs on "cuda": the stand-in, or a GPU with --gpu')
+    config.addinivalue_line("markers", 'gpu: runs on "cuda": the mock, or a GPU with --gpu')
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -110,23 +110,28 @@ def test_data():
 
 
 @pytest.fixture
-def stand_in(request, monkeypatch):
-    """Install the stand-in as CuPy, and give its count of transfers and waits."""
+def mock_gpu(request, monkeypatch):
+    """Install the mock as CuPy, and give its count of transfers and waits."""
     if request.config.getoption("--gpu"):
-        pytest.skip("counts the stand-in's transfers")
-    for name, module in standin.MODULES.items():
+        pytest.skip("counts the mock's transfers")
+    for name, module in mock_cupy.MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
     # What happens on the first use of a GPU is no part of a test's counts.
     free_bytes()
     for dtype in REALS:
         is_sound(print, dtype)
-    standin.traffic.reset()
-    return standin.traffic
+    mock_cupy.traffic.reset()
+    return mock_cupy.traffic
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Each device in turn."""
     if request.param == "cuda" and not request.config.getoption("--gpu"):
-        request.getfixturevalue("stand_in")
+        request.getfixturevalue("mock_gpu")
     return resolve_device(request.param)
+
+
+@pytest.fixture
+def stand_in(mock_gpu):
+    return mock_gpu

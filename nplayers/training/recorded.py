@@ -282,5 +282,5 @@ def _buffer(
     recorder: Recorder, optimizer: KernelOptimizer, parameter: Tensor, names: Any, name: str
 ) -> Placeholder:
     """One of a parameter's buffers. Like the tape's first step, the first link makes it."""
-    like = empty(parameter.shape, parameter.data).stand_in
+    like = empty(parameter.shape, parameter.data).dummy
     return recorder.given(lambda: optimizer.ready_state(parameter, names)[name], like)

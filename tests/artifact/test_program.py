@@ -118,13 +118,13 @@ def test_an_answer_is_the_callers_own(rng):
     assert not np.shares_memory(nl.fold(nl.Identity(), (4,))(batch), batch)
 
 
-def test_one_transfer_each_way(program, stand_in):
+def test_one_transfer_each_way(program, mock_gpu):
     program, images = program.to("cuda"), np.zeros((5, *SHAPE), np.uint8)
     program(images)
-    stand_in.reset()
+    mock_gpu.reset()
     program(images)
-    assert (stand_in.to_device, stand_in.to_host, stand_in.waits) == (1, 1, 1)
-    assert stand_in.bytes_to_device == images.nbytes
+    assert (mock_gpu.to_device, mock_gpu.to_host, mock_gpu.waits) == (1, 1, 1)
+    assert mock_gpu.bytes_to_device == images.nbytes
 
 
 def test_what_is_stored_beside_the_stages(model, tmp_path):

@@ -16,7 +16,7 @@ def test_a_move_keeps_values_and_copies_only_when_it_must(rng, device):
     np.testing.assert_array_equal(to_host(moved), values, strict=True)
 
 
-def test_auto_takes_a_gpu(stand_in):
+def test_auto_takes_a_gpu(mock_gpu):
     assert resolve_device("auto") == "cuda"
 
 
@@ -27,7 +27,7 @@ def test_without_cupy(monkeypatch):
         resolve_device("cuda")
 
 
-def test_without_a_gpu(stand_in, monkeypatch):
+def test_without_a_gpu(mock_gpu, monkeypatch):
     monkeypatch.setattr("cupy.is_available", lambda: False)
     assert resolve_device("auto") == "cpu"
     with pytest.raises(DeviceError, match="no GPU"):
@@ -39,13 +39,13 @@ def test_an_unknown_device():
         to_device(np.zeros(1), "tpu")
 
 
-def test_tensors_on_two_devices_do_not_mix(stand_in):
+def test_tensors_on_two_devices_do_not_mix(mock_gpu):
     with pytest.raises(DeviceError, match="cpu and cuda"):
         Tensor(np.ones(2)) + Tensor(np.ones(2)).to("cuda")
 
 
 @pytest.mark.parametrize("fault", [OSError("libcublas.so.12: not found\nsearched"), MemoryError()])
-def test_a_gpu_on_which_no_kernel_runs(fault, stand_in, monkeypatch, capsys):
+def test_a_gpu_on_which_no_kernel_runs(fault, mock_gpu, monkeypatch, capsys):
     def multiply(a, b):
         raise fault
 

@@ -130,14 +130,14 @@ def test_a_step_writes_into_neither_weight_nor_gradient(optimiser):
 
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS, ids=str)
-def test_a_step_neither_transfers_nor_waits(optimiser, stand_in):
+def test_a_step_neither_transfers_nor_waits(optimiser, mock_gpu):
     run = Run(optimiser, device="cuda", dtype=np.float32)
     for parameter, grad in zip(run.parameters, run.draw(1), strict=True):
         parameter.grad = grad
-    stand_in.reset()
+    mock_gpu.reset()
     for _ in range(33):
         run.optimizer.step()
-    assert (stand_in.to_device, stand_in.to_host, stand_in.waits) == (0, 0, 0)
+    assert (mock_gpu.to_device, mock_gpu.to_host, mock_gpu.waits) == (0, 0, 0)
 
 
 def test_the_state_of_a_dead_weight_ends_at_zero_and_not_denormal():

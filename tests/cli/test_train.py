@@ -220,7 +220,7 @@ def test_a_mistake_gets_one_line(flags, message, capsys, monkeypatch):
     assert not list(Path().glob("run/*"))
 
 
-def test_a_full_gpu_gets_one_line_with_the_fix(stand_in, capsys, monkeypatch):
+def test_a_full_gpu_gets_one_line_with_the_fix(mock_gpu, capsys, monkeypatch):
     def exhaust(*arguments, **options):
         raise sys.modules["cupy"].cuda.memory.OutOfMemoryError(1 << 40, 0)
 

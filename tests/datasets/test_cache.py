@@ -38,7 +38,7 @@ def test_the_lock_holds_on_any_system(tmp_path, monkeypatch):
 
 
 def test_a_rename_waits_for_a_scanner(tmp_path, server, monkeypatch):
-    """A stand-in for Windows, which refuses to rename a file that is open."""
+    """A mock of Windows, which refuses to rename a file that is open."""
     refusals, rename = [], Path.replace
 
     def replace(source, target):

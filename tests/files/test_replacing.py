@@ -65,7 +65,7 @@ def test_a_file_that_appears_during_the_write_is_kept(tmp_path):
 
 @pytest.mark.parametrize("refusals", [3, 1000])
 def test_a_file_that_windows_holds_is_waited_for_but_not_for_ever(refusals, tmp_path, monkeypatch):
-    """The stand-in refuses as Windows does while another process has the target open."""
+    """The mock refuses as Windows does while another process has the target open."""
     path, pauses, replace = tmp_path / "file.txt", [], Path.replace
     path.write_text("old")
 

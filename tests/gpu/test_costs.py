@@ -1,4 +1,4 @@
-"""What work costs on a GPU, counted on the stand-in: launches, waits, uploads and memory."""
+"""What work costs on a GPU, counted on the mock: launches, waits, uploads and memory."""
 
 import importlib
 import tracemalloc
@@ -14,9 +14,9 @@ from nplayers.kernels import threads
 from nplayers.kernels.cuda import convolution
 from nplayers.layers import training_step
 from tests.support.checks import assert_close
-from tests.support.standin import raw
+from tests.support.mock_cupy import raw
 
-pytestmark = pytest.mark.skipif(not raw.COMPILER, reason="the stand-in's kernels need C++")
+pytestmark = pytest.mark.skipif(not raw.COMPILER, reason="the mock's kernels need C++")
 
 
 def images(count, shape=(3, 32, 32)):
@@ -44,60 +44,60 @@ def counted(traffic, work):
 
 
 @pytest.mark.parametrize(("name", "most"), [("tcnn0", 280), ("lenet-cl", 100)])
-def test_launches_of_a_step(name, most, stand_in):
-    launches, waits = counted(stand_in, stepper(nl.models.build(name), images(2)))
+def test_launches_of_a_step(name, most, mock_gpu):
+    launches, waits = counted(mock_gpu, stepper(nl.models.build(name), images(2)))
     assert launches <= most and waits == 0
 
 
-def test_windows_are_built_again_only_where_memory_is_short(stand_in, monkeypatch):
+def test_windows_are_built_again_only_where_memory_is_short(mock_gpu, monkeypatch):
     step = stepper(nl.models.build("lenet"), images(2))
-    roomy, _ = counted(stand_in, step)
+    roomy, _ = counted(mock_gpu, step)
     assert not convolution._kept
     monkeypatch.setattr("cupy.cuda.runtime.memGetInfo", lambda: (0, 0))
     free_bytes()
-    assert counted(stand_in, step) == (roomy + 2, 0)
+    assert counted(mock_gpu, step) == (roomy + 2, 0)
 
 
-def test_dropout_is_two_launches(stand_in):
+def test_dropout_is_two_launches(mock_gpu):
     x = images(2)
-    assert counted(stand_in, lambda: nl.Dropout()(x)) == (2, 0)
+    assert counted(mock_gpu, lambda: nl.Dropout()(x)) == (2, 0)
 
 
 @pytest.mark.parametrize(
     "make", [Adam, AdamW, RMSprop, SGD, partial(SGD, momentum=0.9, weight_decay=0.1)]
 )
-def test_an_update_of_all_parameters_is_one_launch(make, stand_in):
+def test_an_update_of_all_parameters_is_one_launch(make, mock_gpu):
     parameters = nl.models.build("lenet").to("cuda").parameters()
     for each in parameters:
         each.grad = each.data * 2
-    assert counted(stand_in, make(parameters).step) == (1, 0)
-    assert counted(stand_in, lambda: clip_grad_norm_(parameters, 1)) == (5, 0)
+    assert counted(mock_gpu, make(parameters).step) == (1, 0)
+    assert counted(mock_gpu, lambda: clip_grad_norm_(parameters, 1)) == (5, 0)
 
 
-def test_toeplitz_layers_neither_wait_nor_upload_their_matrices(stand_in):
+def test_toeplitz_layers_neither_wait_nor_upload_their_matrices(mock_gpu):
     sparse = {"algorithm": "toeplitz"}
     layers = [nl.Conv2d(3, 2, 3, **sparse), nl.AvgPool2d(2, **sparse)]
     model = nl.Sequential(*layers, nl.ConvTranspose2d(2, 2, 2, **sparse), nl.Flatten())
-    _, waits = counted(stand_in, stepper(model, images(2, (3, 8, 8))))
-    assert (waits, stand_in.to_device) == (0, 1)  # The labels.
+    _, waits = counted(mock_gpu, stepper(model, images(2, (3, 8, 8))))
+    assert (waits, mock_gpu.to_device) == (0, 1)  # The labels.
 
 
 @pytest.mark.parametrize("name", ["resnet8", "mobilenet-tiny"])
-def test_an_ordinary_network_uploads_only_its_labels(name, stand_in):
+def test_an_ordinary_network_uploads_only_its_labels(name, mock_gpu):
     model = nl.Sequential(nl.AdaptiveAvgPool2d(8), nl.models.build(name, input_shape=(3, 8, 8)))
-    _, waits = counted(stand_in, stepper(model, images(2, (3, 11, 11))))
-    assert (waits, stand_in.to_device) == (0, 1)
+    _, waits = counted(mock_gpu, stepper(model, images(2, (3, 11, 11))))
+    assert (waits, mock_gpu.to_device) == (0, 1)
 
 
-def test_a_set_that_fits_is_uploaded_once(stand_in, monkeypatch):
+def test_a_set_that_fits_is_uploaded_once(mock_gpu, monkeypatch):
     data = nl.datasets.load("shapes", size=96)
 
     def uploaded():
         model = nl.Sequential(nl.AvgPool2d(8), nl.Flatten(), nl.Linear(48, len(data.classes)))
-        stand_in.reset()
+        mock_gpu.reset()
         options = {"epochs": 3, "crop": 2, "flip": True, "seed": 0, "progress": False}
         nl.fit(model.to("cuda"), data, **options)
-        return stand_in.bytes_to_device / data.images.nbytes
+        return mock_gpu.bytes_to_device / data.images.nbytes
 
     assert 1 < uploaded() < 1.2
     monkeypatch.setattr("cupy.cuda.runtime.memGetInfo", lambda: (data.images.nbytes, 0))
@@ -105,7 +105,7 @@ def test_a_set_that_fits_is_uploaded_once(stand_in, monkeypatch):
 
 
 @pytest.mark.parametrize("strategy", ["layers", "collapse"])
-def test_a_large_batch_takes_two_tiles_at_most(strategy, stand_in, monkeypatch):
+def test_a_large_batch_takes_two_tiles_at_most(strategy, mock_gpu, monkeypatch):
     program = nl.fold(nl.models.build("lenet-cl").eval(), (3, 32, 32), strategy=strategy)
     x = np.random.default_rng(0).random((200, 3, 32, 32), np.float32)
     expected, program = program(x), program.to("cuda")
@@ -121,8 +121,8 @@ def test_a_large_batch_takes_two_tiles_at_most(strategy, stand_in, monkeypatch):
     assert_close(found, expected, 1e-4)
 
 
-def test_each_gpu_has_its_own_caches(stand_in):
-    """The stand-in refuses an array of another GPU."""
+def test_each_gpu_has_its_own_caches(mock_gpu):
+    """The mock refuses an array of another GPU."""
     for gpu in (0, 1):
         with importlib.import_module("cupy").cuda.Device(gpu):
             model = nl.Sequential(

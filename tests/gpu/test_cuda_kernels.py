@@ -36,7 +36,7 @@ each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def launched(device, monkeypatch):
     """The names of the kernels that have run."""
     if not launching.can_launch():
-        pytest.skip("the stand-in's kernels need C++")
+        pytest.skip("the mock's kernels need C++")
     names, find = set(), launching._kernel
     # Any kernel may first reorder an array.
     ignored = {"copy_small"}

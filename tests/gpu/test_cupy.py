@@ -1,4 +1,4 @@
-"""All that the stand-in allows is in the real CuPy, and the library's kernels compile in it.
+"""All that the mock allows is in the real CuPy, and the library's kernels compile in it.
 
 Neither takes a GPU: CuPy imports and traces without a driver, and NVRTC compiles without one.
 """
@@ -15,8 +15,8 @@ import pytest
 
 from nplayers.autograd.backend import fused
 from nplayers.kernels.cuda import launching
-from tests.support import standin
-from tests.support.standin import allowed, raw, sparse
+from tests.support import mock_cupy
+from tests.support.mock_cupy import allowed, raw, sparse
 
 cupy = pytest.importorskip("cupy")
 
@@ -41,11 +41,11 @@ def addressless(shape, dtype):
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
-@pytest.mark.parametrize("name", standin.MODULES)
+@pytest.mark.parametrize("name", mock_cupy.MODULES)
 def test_names(name):
     real = resolve_name(name)
     assert {
-        member for member in public(standin.MODULES[name]) if not hasattr(real, member)
+        member for member in public(mock_cupy.MODULES[name]) if not hasattr(real, member)
     } == set()
 
 
@@ -72,7 +72,7 @@ def test_ufuncs():
 
 
 def test_members_of_arrays():
-    ours = standin.MODULES["cupy"]
+    ours = mock_cupy.MODULES["cupy"]
     array = addressless((2, 3), "float32")
     pythons = {"__weakref__", "__slotnames__"}  # The second comes when any test copies an array.
     assert set(dir(ours.ndarray)) - set(dir(array)) - pythons <= {"_values"}

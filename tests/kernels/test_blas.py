@@ -116,7 +116,7 @@ def test_a_limit_chosen_during_a_call_stays():
 
 @pytest.mark.parametrize("library", ["mkl", "accelerate"])
 def test_a_limit_for_each_thread(library, monkeypatch, request):
-    """On stand-ins for the two libraries. In both, a thread starts with the value 0."""
+    """On mocks of the two libraries. In both, a thread starts with the value 0."""
     local = threading.local()
 
     def get():

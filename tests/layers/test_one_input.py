@@ -63,7 +63,7 @@ def test_a_forward_of_two_arguments():
             call()
 
 
-def test_cuda_and_cpu_move_a_model(stand_in):
+def test_cuda_and_cpu_move_a_model(mock_gpu):
     model = nl.Linear(3, 2)
     assert (model.cuda().device, model.cpu().device) == ("cuda", "cpu")
 

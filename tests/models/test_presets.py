@@ -129,10 +129,10 @@ def test_trains_and_folds_in_float32(name, device):
 
 
 @pytest.mark.parametrize("name", ["lenet-cl", "lenet-binary", "lenet-masked", "tcnn-mnist"])
-def test_a_training_step_never_waits_for_the_gpu(name, stand_in, rng):
+def test_a_training_step_never_waits_for_the_gpu(name, mock_gpu, rng):
     model = build(name).to("cuda")
     x = to_device(rng.random((4, *PRESETS[name].input_shape), np.float32), "cuda")
     for _ in range(2):  # The first step may upload constants.
-        stand_in.reset()
+        mock_gpu.reset()
         nl.cross_entropy(model(x), np.arange(4)).backward()
-    assert (stand_in.waits, stand_in.to_device) == (0, 1)  # The labels.
+    assert (mock_gpu.waits, mock_gpu.to_device) == (0, 1)  # The labels.

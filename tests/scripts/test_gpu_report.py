@@ -1,4 +1,4 @@
-"""The GPU report, on the stand-in."""
+"""The GPU report, on the mock."""
 
 import json
 import os
@@ -23,14 +23,14 @@ def test_it_goes_on_after_a_failure_and_skips_what_does_not_exist(tmp_path):
     steps = ["--steps", "lenet:colour=red", "no-such-preset", "lenet-cl", "--depths", "1"]
     steps += ["--replays", "lenet-cl", "--fit-steps", "1"]
     briefly = ["--batch-size", "2", "--seconds", "0", "--tests", "tests/autograd/test_backend.py"]
-    assert run(tmp_path, "--stand-in", *steps, *briefly).returncode == 1
+    assert run(tmp_path, "--mock", *steps, *briefly).returncode == 1
     report = saved(tmp_path)
     (kernels,), (replayed, taped), (broken, step), (folded,), _, (tests,) = report[
         "tables"
     ].values()
     assert kernels["Failed"] == 0 == taped["Replayed steps"] < replayed["Replayed steps"]
     assert replayed["Last loss"] == pytest.approx(taped["Last loss"]) and replayed["ms"] > 0
-    assert report["machine"]["GPU"] == "stand-in" and "numpy" in report["machine"]
+    assert report["machine"]["GPU"] == "mock" and "numpy" in report["machine"]
     assert broken["nplayers ms"] is None and step["nplayers ms"] > 0 < folded["nplayers ms"]
     assert 1 < step["First value"] < 4  # About log 10.
     assert "passed" in tests["pytest's summary"]
@@ -42,7 +42,7 @@ def test_it_goes_on_after_a_failure_and_skips_what_does_not_exist(tmp_path):
 
 def test_it_keeps_to_its_time(tmp_path):
     arguments = ["--steps", "lenet", "--seconds", "1000", "--limit", "1"]
-    assert run(tmp_path, "--stand-in", *arguments, timeout=120).returncode == 1
+    assert run(tmp_path, "--mock", *arguments, timeout=120).returncode == 1
     assert saved(tmp_path)["notes"][-1].startswith("Failed: the kernels' check; replay of tcnn0")
     assert "step of lenet; inference of dk-cl" in saved(tmp_path)["notes"][-1]
 

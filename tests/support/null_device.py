@@ -2,7 +2,7 @@
 
 CuPy's own argument checks, fusion, code generation and memory pool all run, and NVRTC compiles
 every kernel. The calls of the driver, cuBLAS, cuSPARSE and cuFFT end here, where they are counted.
-No kernel runs, so values are for the mock in `standin/` to check: a download gives zeros.
+No kernel runs, so values are for the mock in `mock_cupy/` to check: a download gives zeros.
 
 `install` must come before the first import of CuPy in a process, and cannot be undone.
 """

@@ -118,12 +118,12 @@ def test_keep_prunes_the_smallest_weights_and_trains_again_from_the_start(device
     assert [np.count_nonzero(model.state_dict()[f"{n}.weight"]) for n in "03"] == [18, 108]
 
 
-def test_steps_do_not_wait_for_the_device(stand_in):
+def test_steps_do_not_wait_for_the_device(mock_gpu):
     def traffic(steps):
         model = network().to("cuda")
-        stand_in.reset()
+        mock_gpu.reset()
         fit(model, images(), epochs=1, batch_size=2, max_steps=steps, schedule="one-cycle")
-        return stand_in.waits, stand_in.to_host
+        return mock_gpu.waits, mock_gpu.to_host
 
     assert traffic(4) == traffic(20)  # The first three replayed steps are checked on the host.
 

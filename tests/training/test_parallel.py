@@ -47,17 +47,17 @@ class Mortal(nl.Identity):
 def mortal(num_classes):
     return nl.Sequential(tensor_network(num_classes), Mortal())
 """
-# From Python, on the stand-in device: ranks that start from different weights, a share of no
+# From Python, on the mock device: ranks that start from different weights, a share of no
 # samples (the last batch has 2 for 3 ranks), evaluation, and each kind of loss.
 SCRIPT = """
 import sys
 import numpy as np
 import nplayers as nl
 from nplayers.training import evaluate, fit, mpi_group
-from tests.support import standin
+from tests.support import mock_cupy
 from tests.support.tiny import images, network
 
-sys.modules.update(standin.MODULES)
+sys.modules.update(mock_cupy.MODULES)
 with mpi_group() as group:
     alone, shared = network(0).to("cpu", np.float64), network(group.rank).to("cuda", np.float64)
     options = {"epochs": 2, "batch_size": 8, "seed": 0, "progress": False}

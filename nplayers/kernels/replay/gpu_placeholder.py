@@ -28,14 +28,14 @@ class GpuMemory(Memory):
 
     __slots__ = ("lead", "span")
 
-    def __init__(self, stand_in: Array, source: Callable[[], Array] | None, written: bool) -> None:
-        self.lead, self.span = _reach(stand_in)
-        self.start, self.layout = stand_in.data.ptr - self.lead, layout_of(stand_in)
+    def __init__(self, dummy: Array, source: Callable[[], Array] | None, written: bool) -> None:
+        self.lead, self.span = _reach(dummy)
+        self.start, self.layout = dummy.data.ptr - self.lead, layout_of(dummy)
         self.size = (self.span // ALIGNMENT + 1) * ALIGNMENT if written else 0
         self.source, self.may_replace = source, ()
 
     def holds(self, array: Array) -> bool:
-        """Whether `array` is a view of the stand-in, which must still be alive."""
+        """Whether `array` is a view of the dummy, which must still be alive."""
         return bool(array.size and self.start <= array.data.ptr < self.start + self.span)
 
 
@@ -79,19 +79,19 @@ class _Ufunc:
 
 
 class GpuPlaceholder(Placeholder):
-    """A `Placeholder` whose stand-in is a CuPy array."""
+    """A `Placeholder` whose dummy is a CuPy array."""
 
     __slots__ = ()
     __array_priority__ = 101  # A CuPy array on an operator's left lets this one answer.
 
     module = _Module("cupy")
-    data: Any = property(operator.attrgetter("stand_in.data"))
+    data: Any = property(operator.attrgetter("dummy.data"))
 
     def transpose(self, *axes: Any) -> Placeholder:
-        return GpuPlaceholder(self.memory, self.stand_in.transpose(*axes))
+        return GpuPlaceholder(self.memory, self.dummy.transpose(*axes))
 
     def as_view(self) -> View:
-        array = self.stand_in
+        array = self.dummy
         offset = array.data.ptr - self.memory.start if array.size else 0
         return View(self.memory, offset, array.shape, array.strides, array.dtype, False)
 

@@ -1,6 +1,6 @@
 """The list of what a step does on a GPU: launches of our kernels, and calls of CuPy's.
 
-Our kernels are only listed. CuPy's functions also run, on the stand-ins, to show what they return;
+Our kernels are only listed. CuPy's functions also run, on the dummies, to show what they return;
 each is then listed in a form that writes into a fixed buffer, where it has one. What depends on the
 host's changing values, such as the labels, is recorded as on the CPU.
 """
@@ -65,14 +65,14 @@ class GpuRecorder(Recorder):
     def given(self, source: Callable[[], Array], like: Array, readable: bool = False) -> Any:
         if device_of(like) == "cpu":
             return super().given(source, like, readable)
-        stand_in = like.copy(order="K")
-        memory = GpuMemory(stand_in, source, written=True)
+        dummy = like.copy(order="K")
+        memory = GpuMemory(dummy, source, written=True)
         # Some kernels are chosen by whether 16 bytes can be moved at once.
-        if like.data.ptr % 16 or not (like.flags.c_contiguous or like.strides == stand_in.strides):
+        if like.data.ptr % 16 or not (like.flags.c_contiguous or like.strides == dummy.strides):
             self.refuse("has a parameter or a buffer that is a part of another array")
         if readable:
             self._readable[memory] = like
-        return GpuPlaceholder(memory, stand_in)
+        return GpuPlaceholder(memory, dummy)
 
     def unchanged(self, source: Callable[[], Array]) -> Placeholder:
         if device_of(array := source()) == "cpu":
@@ -80,7 +80,7 @@ class GpuRecorder(Recorder):
         return GpuPlaceholder(GpuMemory(array, source, written=False), array)
 
     def value_of(self, array: Placeholder) -> Any:
-        return array.stand_in.item() if _on_gpu(array) else super().value_of(array)
+        return array.dummy.item() if _on_gpu(array) else super().value_of(array)
 
     def copy(self, source: Array, target: Placeholder) -> None:
         """All such copies come at the end of the step, in one launch."""
@@ -198,7 +198,7 @@ class GpuRecorder(Recorder):
         if not new:
             self._add((function, arguments, options))
         elif name.startswith("empty"):
-            new[0].stand_in.fill(0)  # It may be read as indices while the step is recorded.
+            new[0].dummy.fill(0)  # It may be read as indices while the step is recorded.
         elif form := len(new) == 1 and _into(new[0], name, function, arguments, options):
             self._add(form)
         else:
@@ -214,7 +214,7 @@ class GpuRecorder(Recorder):
         options: dict[str, Any],
         creates: bool = False,
     ) -> tuple[Any, list[Placeholder]]:
-        """The result of a call on the stand-ins, and those of its placeholders that are no views.
+        """The result of a call on the dummies, and those of its placeholders that are no views.
 
         A result that owes nothing to a placeholder is a constant, unless the call `creates` an
         array to be written into.
@@ -242,10 +242,10 @@ class GpuRecorder(Recorder):
         return replaced(result, adopted), new
 
     def _zeroed(self, value: Any) -> Any:
-        return value.stand_in if type(value) is GpuPlaceholder else super()._zeroed(value)
+        return value.dummy if type(value) is GpuPlaceholder else super()._zeroed(value)
 
-    def _temporary(self, stand_in: Array) -> Placeholder:
-        return GpuPlaceholder(GpuMemory(stand_in, None, written=True), stand_in)
+    def _temporary(self, dummy: Array) -> Placeholder:
+        return GpuPlaceholder(GpuMemory(dummy, None, written=True), dummy)
 
     def _known(self, value: Any) -> Any:
         """A constant on the GPU as a placeholder, so that what meets it is recorded."""

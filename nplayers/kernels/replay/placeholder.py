@@ -40,14 +40,14 @@ class Memory:
 
     With a `source`, which gives the real array, they exist outside the step, and that array has
     the `layout` that was recorded. Without one they are temporary, and the player finds a place for
-    them. `size` is how many the step may write into, and `start` is their stand-in's address.
+    them. `size` is how many the step may write into, and `start` is their dummy's address.
     The call that first writes them could as well write over any of `may_replace`.
     """
 
     __slots__ = ("layout", "may_replace", "size", "source", "start")
 
-    def __init__(self, stand_in: Array, size: int, source: Callable[[], Array] | None = None):
-        self.start, self.layout = address_of(stand_in), layout_of(stand_in)
+    def __init__(self, dummy: Array, size: int, source: Callable[[], Array] | None = None):
+        self.start, self.layout = address_of(dummy), layout_of(dummy)
         self.size, self.source = size, source
         self.may_replace: Sequence[Memory] = ()
 
@@ -71,22 +71,22 @@ class View(NamedTuple):
 class Placeholder(Deferred):
     """What the step sees in place of an array, or with `is_scalar`, of a NumPy scalar.
 
-    `stand_in` is a real array of the same layout, whose values mean nothing.
+    `dummy` is a real array of the same layout, whose values mean nothing.
     """
 
-    __slots__ = ("__weakref__", "is_scalar", "memory", "stand_in")
+    __slots__ = ("__weakref__", "dummy", "is_scalar", "memory")
 
-    def __init__(self, memory: Memory, stand_in: Array, is_scalar: bool = False) -> None:
-        self.memory, self.stand_in, self.is_scalar = memory, stand_in, is_scalar
+    def __init__(self, memory: Memory, dummy: Array, is_scalar: bool = False) -> None:
+        self.memory, self.dummy, self.is_scalar = memory, dummy, is_scalar
 
-    shape: Any = property(operator.attrgetter("stand_in.shape"))
-    strides: Any = property(operator.attrgetter("stand_in.strides"))
-    dtype: Any = property(operator.attrgetter("stand_in.dtype"))
-    flags: Any = property(operator.attrgetter("stand_in.flags"))
-    ndim: Any = property(operator.attrgetter("stand_in.ndim"))
-    size: Any = property(operator.attrgetter("stand_in.size"))
-    itemsize: Any = property(operator.attrgetter("stand_in.itemsize"))
-    nbytes: Any = property(operator.attrgetter("stand_in.nbytes"))
+    shape: Any = property(operator.attrgetter("dummy.shape"))
+    strides: Any = property(operator.attrgetter("dummy.strides"))
+    dtype: Any = property(operator.attrgetter("dummy.dtype"))
+    flags: Any = property(operator.attrgetter("dummy.flags"))
+    ndim: Any = property(operator.attrgetter("dummy.ndim"))
+    size: Any = property(operator.attrgetter("dummy.size"))
+    itemsize: Any = property(operator.attrgetter("dummy.itemsize"))
+    nbytes: Any = property(operator.attrgetter("dummy.nbytes"))
 
     @property
     def T(self) -> "Placeholder":
@@ -95,14 +95,14 @@ class Placeholder(Deferred):
 
     def transpose(self, *axes: Any) -> "Placeholder":
         """A view with the axes in another order."""
-        return Placeholder(self.memory, self.stand_in.transpose(*axes), self.is_scalar)
+        return Placeholder(self.memory, self.dummy.transpose(*axes), self.is_scalar)
 
     def as_array(self) -> "Placeholder":
-        return Placeholder(self.memory, self.stand_in) if self.is_scalar else self
+        return Placeholder(self.memory, self.dummy) if self.is_scalar else self
 
     def as_view(self) -> View:
-        """Its description, which keeps no stand-in alive."""
-        array = self.stand_in
+        """Its description, which keeps no dummy alive."""
+        array = self.dummy
         offset = address_of(array) - self.memory.start
         return View(self.memory, offset, array.shape, array.strides, array.dtype, self.is_scalar)
 
@@ -116,7 +116,7 @@ class Placeholder(Deferred):
 
     def __getitem__(self, index: Any) -> Any:
         if _SLICES.issuperset(map(type, index)) if type(index) is tuple else type(index) in _SLICES:
-            view = self.stand_in[index]
+            view = self.dummy[index]
             if type(view) is np.ndarray:
                 return Placeholder(self.memory, view)
         return current_recorder().operation(operator.getitem, (self, index), {})
@@ -133,7 +133,7 @@ class Placeholder(Deferred):
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         name = function.__name__
         if name in _ABOUT_LAYOUT:
-            return function(*replaced(arguments, _stand_in), **options)
+            return function(*replaced(arguments, _dummy), **options)
         if name not in FUNCTIONS or (name == "where" and len(arguments) == 1):
             current_recorder().refuse(f"calls np.{name} on an array")
         return current_recorder().operation(function, arguments, options)
@@ -147,7 +147,7 @@ class Placeholder(Deferred):
         raise AssertionError
 
     def __len__(self) -> int:
-        return len(self.stand_in)
+        return len(self.dummy)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[place] for place in range(len(self)))
@@ -201,8 +201,8 @@ def _is_record(kind: type) -> bool:
     return kind is not View and issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
-def _stand_in(value: Any) -> Any:
-    return value.stand_in if isinstance(value, Placeholder) else value
+def _dummy(value: Any) -> Any:
+    return value.dummy if isinstance(value, Placeholder) else value
 
 
 def current_recorder() -> Any:

@@ -112,11 +112,11 @@ class Recorder:
 
         If `readable`, the step may read single elements of `like`, which then become `settings`.
         """
-        stand_in, _ = laid_out_like(like)
-        memory = Memory(stand_in, stand_in.nbytes, source)
+        dummy, _ = laid_out_like(like)
+        memory = Memory(dummy, dummy.nbytes, source)
         if readable:
             self._readable[memory] = like
-        return Placeholder(memory, stand_in)
+        return Placeholder(memory, dummy)
 
     def unchanged(self, source: Callable[[], Array]) -> Placeholder:
         """As `given`, for an array that the step never writes into, which may be of any size."""
@@ -126,8 +126,8 @@ class Recorder:
 
     def empty(self, shape: Shape, dtype: Any) -> Placeholder:
         """For a temporary array in C order."""
-        stand_in = np.ndarray(shape, dtype, _untouched(math.prod(shape) * dtype.itemsize))
-        return Placeholder(Memory(stand_in, stand_in.nbytes), stand_in)
+        dummy = np.ndarray(shape, dtype, _untouched(math.prod(shape) * dtype.itemsize))
+        return Placeholder(Memory(dummy, dummy.nbytes), dummy)
 
     def read(self, array: Placeholder) -> Any:
         """The value of one element of a readable array that no call has yet had."""
@@ -174,7 +174,7 @@ class Recorder:
 
     def pointer(self, array: Array) -> Pointer:
         """An address that `call` will know again, also inside a struct."""
-        pointer = pointer_to(array.stand_in if isinstance(array, Placeholder) else array)
+        pointer = pointer_to(array.dummy if isinstance(array, Placeholder) else array)
         pointer.array = self._pointed[pointer.value or 0] = array
         return pointer
 
@@ -207,9 +207,9 @@ class Recorder:
         """As `call_back`, for one of NumPy's functions, which may only make a view."""
         first, others = arguments[0], leaves([arguments[1:], options])
         if type(first) is Placeholder and Placeholder not in map(type, others):
-            stand_in = first.stand_in[()] if first.is_scalar else first.stand_in
-            result = function(stand_in, *replaced(arguments[1:], _read_only), **options)
-            if type(result) is np.ndarray and _owner(result) is _owner(first.stand_in):
+            dummy = first.dummy[()] if first.is_scalar else first.dummy
+            result = function(dummy, *replaced(arguments[1:], _read_only), **options)
+            if type(result) is np.ndarray and _owner(result) is _owner(first.dummy):
                 return Placeholder(first.memory, result)
         return self.call_back(function, arguments, options)
 
@@ -218,7 +218,7 @@ class Recorder:
     ) -> Any:
         """Record a call of `function`, which runs now on zeros to show what it returns."""
         given = replaced([arguments, options], _read_only)
-        own = {id(each.stand_in): each for each in leaves(given) if type(each) is Placeholder}
+        own = {id(each.dummy): each for each in leaves(given) if type(each) is Placeholder}
         on_zeros = replaced(given, self._zeroed)
         with as_recorder(None):
             result = function(*on_zeros[0], **on_zeros[1])
@@ -232,9 +232,9 @@ class Recorder:
                 self.refuse(f"gets a Python {type(value).__name__} from {function.__name__}")
             if not value.size and all(each.size for each in own.values()):
                 self.refuse("picks elements by a mask, so a shape depends on values")
-            stand_in, block = laid_out_like(np.asarray(value))
+            dummy, block = laid_out_like(np.asarray(value))
             memory = Memory(block, block.size)
-            made = Placeholder(memory, stand_in, isinstance(value, np.generic))
+            made = Placeholder(memory, dummy, isinstance(value, np.generic))
             results.append(made.as_view())
             return made
 
@@ -244,13 +244,13 @@ class Recorder:
         return result
 
     def _zeroed(self, value: Any) -> Any:
-        """Stand-ins are cleared only if a callback is to see them, since most stay untouched."""
+        """Dummies are cleared only if a callback is to see them, since most stay untouched."""
         if type(value) is not Placeholder:
             return value
         if value.memory not in self._filled:
             self._filled.add(value.memory)
-            _owner(value.stand_in)[...] = 0
-        return value.stand_in[()] if value.is_scalar else value.stand_in
+            _owner(value.dummy)[...] = 0
+        return value.dummy[()] if value.is_scalar else value.dummy
 
     def _argument(self, value: Any) -> int | View | Struct:
         kind = type(value)

@@ -70,12 +70,12 @@ def training(model: str, data: str) -> dict[str, Any]:
         return run_experiment(settings, Path(folder, "run"), device="cuda", progress=False)
 
 
-def install_stand_in() -> None:
-    """Let the tests' stand-in be CuPy."""
+def install_mock() -> None:
+    """Let the tests' mock be CuPy."""
     sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
-    from tests.support import standin
+    from tests.support import mock_cupy
 
-    sys.modules.update(standin.MODULES)
+    sys.modules.update(mock_cupy.MODULES)
 
 
 def _timed(workload: Workload, seconds: float) -> dict[str, Any]:
@@ -92,8 +92,8 @@ def _timed(workload: Workload, seconds: float) -> dict[str, Any]:
 
 def _main(arguments: Sequence[str]) -> None:
     name, keywords, *flags = arguments
-    if "--stand-in" in flags:
-        install_stand_in()
+    if "--mock" in flags:
+        install_mock()
     jobs: dict[str, Any] = {
         job.__name__: job for job in (kernels, replay, step, inference, training)
     }

@@ -1,4 +1,4 @@
-"""The stand-in's array. It wraps a NumPy array, since `np.asarray` sees through a subclass."""
+"""The mock's array. It wraps a NumPy array, since `np.asarray` sees through a subclass."""
 
 import ctypes
 import operator
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tests.support.standin import allowed
+from tests.support.mock_cupy import allowed
 
 
 @dataclass
@@ -137,7 +137,7 @@ class ndarray:
         return format(self.get(), specification)
 
     def __repr__(self):
-        return f"stand-in {self._values!r}"
+        return f"mock {self._values!r}"
 
     def __len__(self):
         return len(self._values)
@@ -214,7 +214,7 @@ def unwrap_index(index):
 
 def check_keywords(name, keywords, accepted):
     if unknown := set(keywords) - set(accepted.split()):
-        raise TypeError(f"the stand-in's {name}() does not take {sorted(unknown)}")
+        raise TypeError(f"the mock's {name}() does not take {sorted(unknown)}")
 
 
 # All other results are in C order whatever their inputs' layout, as CuPy allocates them.

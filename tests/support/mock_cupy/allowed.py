@@ -1,4 +1,4 @@
-"""What the stand-in has of CuPy: names, each with the keywords that it takes.
+"""What the mock has of CuPy: names, each with the keywords that it takes.
 
 To use more of CuPy in the library, add it here. `tests/test_cupy.py` checks that it exists.
 """

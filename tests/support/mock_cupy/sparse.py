@@ -1,10 +1,10 @@
-"""The stand-in's sparse matrices, which wrap SciPy's."""
+"""The mock's sparse matrices, which wrap SciPy's."""
 
 import numpy as np
 import scipy.sparse
 
-from tests.support.standin import allowed
-from tests.support.standin.array import check_keywords, ndarray, traffic, unwrap, wrap
+from tests.support.mock_cupy import allowed
+from tests.support.mock_cupy.array import check_keywords, ndarray, traffic, unwrap, wrap
 
 # At worst: CuPy 14.3 spares some of them its checks.
 _THROUGH_THE_CONSTRUCTOR = "T astype copy multiply tocoo tocsc tocsr transpose"
@@ -50,7 +50,7 @@ class spmatrix:
             return _wrap(getattr(self._matrix, name))
         if name in allowed.SPARSE_METHODS:
             return on_device(getattr(self._matrix, name), name, allowed.SPARSE_METHODS[name])
-        raise AttributeError(f"the stand-in's sparse matrices have no {name!r}")
+        raise AttributeError(f"the mock's sparse matrices have no {name!r}")
 
     def __matmul__(self, other):
         return _product(_factor(self), _factor(other))

@@ -7,8 +7,8 @@ from importlib.util import module_from_spec
 import numpy as np
 import scipy.sparse
 
-from tests.support.standin import allowed, raw, sparse
-from tests.support.standin.array import (
+from tests.support.mock_cupy import allowed, raw, sparse
+from tests.support.mock_cupy.array import (
     Device,
     check_keywords,
     ndarray,
@@ -19,7 +19,7 @@ from tests.support.standin.array import (
     unwrap_index,
     wrap,
 )
-from tests.support.standin.fusion import FUSABLE, fuse, traceable
+from tests.support.mock_cupy.fusion import FUSABLE, fuse, traceable
 
 MODULES = {}
 """What the fixture puts into `sys.modules`."""
@@ -140,7 +140,7 @@ _WRITTEN_OUT = {
     "cupy.cuda.runtime.runtimeGetVersion": lambda: 0,
     "cupy.cuda.runtime.getDevice": lambda: Device._current,
     "cupy.cuda.runtime.getDeviceCount": lambda: 2,
-    "cupy.cuda.runtime.getDeviceProperties": lambda device: {"name": b"stand-in"},
+    "cupy.cuda.runtime.getDeviceProperties": lambda device: {"name": b"mock"},
     "cupy.cuda.runtime.memGetInfo": lambda: Device.mem_info,
     "cupy.cuda.runtime.setDevice": lambda device: Device(device).use(),
     "cupy.fuse": fuse,

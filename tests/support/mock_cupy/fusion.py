@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from tests.support.standin.array import (
+from tests.support.mock_cupy.array import (
     BINARY_OPERATORS,
     COMPARISONS,
     ndarray,

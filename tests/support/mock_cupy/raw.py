@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.standin.array import ndarray, traffic, unwrap
+from tests.support.mock_cupy.array import ndarray, traffic, unwrap
 
 COMPILER = shutil.which("c++")
 KERNEL = re.compile(r'extern "C" __global__ void (\w+)\(([^)]*)\)')

@@ -1,4 +1,4 @@
-"""The stand-in is strict where CuPy is. With --gpu, the same tests check CuPy itself."""
+"""The mock is strict where CuPy is. With --gpu, the same tests check CuPy itself."""
 
 import importlib
 
@@ -82,20 +82,20 @@ def test_fused_function_keeps_float32_beside_python_numbers(device):
         (lambda x, beta: x if x > beta else -x, "Python scalar"),
     ],
 )
-def test_refuses_to_fuse_what_older_cupy_mistraces(stand_in, function, reason):
+def test_refuses_to_fuse_what_older_cupy_mistraces(mock_gpu, function, reason):
     kernel = importlib.import_module("cupy").fuse(kernel_name="k")(function)
     with pytest.raises(TypeError, match=reason):
         kernel(to_device(np.ones(2), "cuda"), 0.999)
 
 
-def test_counts_transfers_and_waits(stand_in):
+def test_counts_transfers_and_waits(mock_gpu):
     a = to_device(np.ones(4), "cuda")
     total = (a * a).sum()
-    assert (stand_in.to_device, stand_in.bytes_to_device, stand_in.waits) == (1, 32, 0)
+    assert (mock_gpu.to_device, mock_gpu.bytes_to_device, mock_gpu.waits) == (1, 32, 0)
     assert float(total) == total.item() == 4 and bool(total)
-    assert (stand_in.to_host, stand_in.waits) == (3, 3)
+    assert (mock_gpu.to_host, mock_gpu.waits) == (3, 3)
     assert len(a[a > 0]) == 4
-    assert (stand_in.to_host, stand_in.waits) == (3, 4)
+    assert (mock_gpu.to_host, mock_gpu.waits) == (3, 4)
 
 
 LAUNCHES = {
@@ -114,21 +114,21 @@ LAUNCHES = {
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
-def test_counts_launches(name, stand_in):
+def test_counts_launches(name, mock_gpu):
     expected, work = LAUNCHES[name]
     work(importlib.import_module("cupy"), to_device(np.ones((2, 3)), "cuda"))
-    assert stand_in.launches == expected
+    assert mock_gpu.launches == expected
 
 
-def test_counts_the_waits_of_a_sparse_matrix(stand_in):
+def test_counts_the_waits_of_a_sparse_matrix(mock_gpu):
     values, columns, starts = (to_device(np.array(each), "cuda") for each in ([2.0], [0], [0, 1]))
     matrix = sparse_module(values).csr_matrix((values, columns, starts), shape=(1, 1))
-    assert stand_in.waits == 1
+    assert mock_gpu.waits == 1
     _ = matrix @ (matrix @ values)
-    assert stand_in.waits == 2
+    assert mock_gpu.waits == 2
 
 
-def test_refuses_an_array_of_another_gpu(stand_in):
+def test_refuses_an_array_of_another_gpu(mock_gpu):
     a = to_device(np.ones(2), "cuda")
     with importlib.import_module("cupy").cuda.Device(1), pytest.raises(ValueError, match="GPU 0"):
         _ = a + 1
