@@ -1,7 +1,7 @@
 """Data sets: readers, downloads, batching, augmentation and corruptions.
 
 `catalogue.load` picks a reader. That finds its files (`paths`), makes a `Dataset` of them, and
-takes one split (`splits`), which `batching` then serves. `unlabelled` reads files for a trained
+takes one split (`splits`), which `batching` then serves. `unlabeled` reads files for a trained
 model, by the same `images` and `tables`.
 """
 

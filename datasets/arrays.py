@@ -9,18 +9,11 @@ from numpy.typing import NDArray
 
 from .archives import unpack
 from .classes import NORMAL
-from .dataset import (
-    Dataset,
-    MissingSplit,
-    Trained,
-    as_samples,
-    channels_first,
-    check_finite,
-    number_labels,
-)
+from .dataset import Dataset, MissingSplit, Trained, as_samples, channels_first, check_finite
 from .images.preprocessing import describe_preprocessing, is_picture
 from .paths import SPLIT_NAMES, SPLITS, Root, existing, find_files, read_npy
 from .splits import BY_POSITION, balanced_split, plan_split
+from .targets import number_labels
 
 _ROLES = dict.fromkeys(("x", "images", "inputs", "data"), "inputs")
 _ROLES |= dict.fromkeys(("y", "labels", "targets"), "labels")

@@ -5,38 +5,14 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from .augmentation import Warp, cropped, mirror
 from .dataset import Data, Dataset, as_dataset
-from .warping import Warp
 
 # Batches are prepared this many bytes at a time. Each NumPy call of the background thread takes
 # the interpreter's lock from the training loop, so calls are few and large; more costs memory.
 _GROUP_BYTES = 2 << 20
-
-
-def cropped(
-    samples: NDArray[Any], corners: NDArray[Any], padding: int, reflect: bool = False, fill: int = 0
-) -> NDArray[Any]:
-    """Pad (N, C, *size), and cut sample i back to `size` from `corners[i]` onwards.
-
-    The padding is `fill`, or with `reflect` the sample mirrored about its edge.
-    """
-    size = samples.shape[2:]
-    widths = [(0, 0)] * 2 + [(padding, padding)] * len(size)
-    padded = (
-        np.pad(samples, widths, "reflect")
-        if reflect
-        else np.pad(samples, widths, constant_values=fill)
-    )
-    windows = sliding_window_view(padded, (samples.shape[1], *size), tuple(range(1, samples.ndim)))
-    return np.asarray(windows[np.arange(len(samples)), 0, *corners.T])
-
-
-def mirror(samples: NDArray[Any], chosen: NDArray[np.bool_]) -> None:
-    """Reverse the last axis of the chosen samples, in place."""
-    samples[chosen] = samples[chosen][..., ::-1]
 
 
 class Batch(NamedTuple):

@@ -13,7 +13,7 @@ from .anomalies import anomaly_splits, normal_names
 from .archives import is_archive, unpack
 from .arrays import read_npz
 from .classes import change_task, matched
-from .dataset import Dataset, Trained, check_task
+from .dataset import Dataset, Trained
 from .folders.folder import Folder
 from .folders.layout import IMAGES
 from .images.folder import folder_splits
@@ -37,6 +37,7 @@ from .recordings.files import SOUNDS, UNREAD
 from .recordings.sensors import are_recordings, sensor_splits
 from .splits import BY_POSITION
 from .tables.reading import table_splits
+from .targets import check_task
 
 # A reader takes a root and a split, and gives a Dataset. One whose splits share their reading takes
 # only the root, and gives a function of the split.

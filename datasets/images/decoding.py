@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from nplayers.progress import progress_bar
 
 from ..archives import cached, file_state
-from ..dataset import Dataset, Targets
+from ..dataset import Dataset
 from ..paths import warn_of_skipped
+from ..targets import Targets
 from .preprocessing import UnreadableImage, read_image
 
 Listing: TypeAlias = Callable[[], Iterator[tuple[str, int]]]

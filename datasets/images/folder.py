@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dataset import Dataset, MissingSplit, Targets
+from ..dataset import Dataset, MissingSplit
 from ..folders.folder import Folder, home_of, plan_of
 from ..folders.labels import Labelled, find_tables
 from ..folders.layout import IMAGES, Layout, classes_by_folder, ordered_classes, split_folders
@@ -20,6 +20,7 @@ from ..splits import BY_POSITION, Plan, balanced_split, held_out_by_name
 from ..statistics import hashes_of
 from ..tables.columns import Choices, Division
 from ..tables.rows import Dialect
+from ..targets import Targets
 from .decoding import Listing, decoded_dataset
 from .preprocessing import Framing, UnreadableImage, upright_size
 

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..dataset import Dataset, MissingSplit, Targets
+from ..dataset import Dataset, MissingSplit
 from ..images.decoding import decoded_dataset
 from ..images.preprocessing import Framing
 from ..paths import Root, image_files, read_lines
 from ..splits import check_split
+from ..targets import Targets
 from .download import Remote, Source, locate
 
 TINY_IMAGENET = Source(

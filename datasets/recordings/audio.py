@@ -16,12 +16,13 @@ from nplayers.progress import tracked
 
 from ..anomalies import are_named
 from ..archives import cached, file_state
-from ..dataset import Dataset, Targets, Trained
+from ..dataset import Dataset, Trained
 from ..folders.folder import Folder, home_of
 from ..folders.labels import Labelled
 from ..paths import Root, as_names, existing, warn_of_skipped
 from ..tables.columns import Choices, Division
 from ..tables.rows import Dialect
+from ..targets import Targets
 from .files import SOUNDS, in_one_class, labelled_by_layout
 from .wav import Sound, UnreadableSound, Wav
 from .windows import by_split, check_steps, is_far_shorter, keep_apart, lay_out, name_in, windowed

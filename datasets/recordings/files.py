@@ -9,7 +9,6 @@ import numpy as np
 
 from ..archives import is_archive
 from ..classes import NORMAL
-from ..dataset import Targets
 from ..folders.folder import Folder, home_of
 from ..folders.labels import LABEL_WORDS, Labelled
 from ..folders.layout import Media, classes_by_folder, ordered_classes, split_folders
@@ -17,6 +16,7 @@ from ..paths import SPLIT_NAMES, find_files, split_in_name, words
 from ..tables.cells import usual_spellings
 from ..tables.columns import Division
 from ..tables.reading import table_file
+from ..targets import Targets
 from .windows import can_split, name_in
 
 PEOPLE = {"subject", "patient", "participant", "person", "user", "customer", "speaker"}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nplayers.progress import tracked
 
 from ..anomalies import are_named
-from ..dataset import Dataset, Targets, Trained
+from ..dataset import Dataset, Trained
 from ..folders.folder import Folder
 from ..folders.labels import Labelled
 from ..paths import Root, as_names, existing, words
@@ -23,6 +23,7 @@ from ..tables.labels import TargetReader
 from ..tables.reading import FILES, lacks_targets, split_files, table_file
 from ..tables.rows import Dialect
 from ..tables.schema import Inputs, Schema
+from ..targets import Targets
 from .files import PEOPLE, in_one_class, labelled_by_layout, log_folder, refuse_unread, unlabelled
 from .logs import LABEL_NAMES, MAX_RATE_RATIO, USUAL_WINDOW, Log, Stretch, read_log
 from .windows import (

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ..dataset import Dataset, MissingSplit, Targets
+from ..dataset import Dataset, MissingSplit
 from ..folders.folder import plan_of
 from ..paths import SPLITS
 from ..splits import BY_POSITION, BY_RECORDING, balanced_split
 from ..statistics import hashes_of
 from ..tables.columns import Division
+from ..targets import Targets
 
 
 def check_steps(**options: int | None) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..classes import NORMAL
-from ..dataset import Targets
 from ..paths import spelling
+from ..targets import Targets
 from .cells import MISSING, TRUTHS, Column, clean_label, is_numeral, tidy_names, usual_spellings
 
 _MARKS = {"1": 1, "0": 0} | TRUTHS

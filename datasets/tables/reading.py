@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..archives import is_archive, unpack
-from ..dataset import Dataset, MissingSplit, Targets, Trained
+from ..dataset import Dataset, MissingSplit, Trained
 from ..paths import SPLITS, TABLE_SUFFIXES, Root, as_names, existing, find_files, split_in_name
 from ..splits import BY_POSITION, balanced_split, plan_split
+from ..targets import Targets
 from .columns import (
     Choices,
     Division,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 
 from nplayers.datasets.classes import is_numbered
 from nplayers.datasets.recordings.logs import Time
-from nplayers.datasets.unlabelled import Samples, read_samples
+from nplayers.datasets.unlabeled import Samples, read_samples
 from nplayers.files import printable, writing
 
 from .predicting import Predictor

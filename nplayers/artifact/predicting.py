@@ -17,7 +17,7 @@ from nplayers.datasets.images.preprocessing import (
 )
 from nplayers.datasets.recordings.logs import Time
 from nplayers.datasets.tables.frames import frame_rows, is_frame
-from nplayers.datasets.unlabelled import Samples, frame_windows, read_samples, recording_samples
+from nplayers.datasets.unlabeled import Samples, frame_windows, read_samples, recording_samples
 from nplayers.runtime.activations import Elementwise
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.joins import Multiply, Where

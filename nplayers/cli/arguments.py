@@ -9,11 +9,11 @@ from typing import Any
 
 from nplayers.artifact import Program, load
 from nplayers.kernels.engine import ENGINES, get_engine
-from nplayers.models.recipe import Kind, Option
+from nplayers.options import DATA_OPTIONS, Kind, Option
+from nplayers.scoring.held_out import Source
 from nplayers.training.objective import LOSSES
 from nplayers.training.optimizers import OPTIMIZERS, SCHEDULES
-from nplayers.training.scoring import Source
-from nplayers.training.settings import DATA_OPTIONS, OPTIONS
+from nplayers.training.settings import OPTIONS
 
 # The options whose values are the names in a table.
 _CHOICES: dict[str, Collection[str]] = {

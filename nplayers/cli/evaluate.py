@@ -12,7 +12,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from nplayers.training.scoring import report_evaluation
+from nplayers.scoring.evaluation_report import report_evaluation
 
 from .arguments import add_data_arguments, add_device_argument, given_source, load_program, positive
 from .hints import print_next

@@ -15,11 +15,11 @@ import argparse
 import re
 from pathlib import Path
 
-from nplayers.datasets.dataset import TASKS
+from nplayers.datasets.targets import TASKS
 from nplayers.files import printable
 from nplayers.folding.pipeline import STRATEGIES
 from nplayers.onnx.converting import convert_onnx
-from nplayers.training.run import fold_checkpoint
+from nplayers.training.network import fold_checkpoint
 
 from .arguments import check_suffix, positive
 from .hints import print_next

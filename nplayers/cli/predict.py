@@ -17,8 +17,8 @@ from pathlib import Path
 
 from nplayers.artifact.answers import WRITERS, read_answers, save_answers
 from nplayers.files import check_replaceable, printable
+from nplayers.options import DATA_OPTIONS
 from nplayers.progress import tracked
-from nplayers.training.settings import DATA_OPTIONS
 
 from .arguments import (
     add_device_argument,

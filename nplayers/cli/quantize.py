@@ -13,7 +13,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from nplayers.training.quantizing import report_quantization
+from nplayers.scoring.quantization_report import report_quantization
 
 from .arguments import add_data_arguments, check_suffix, given_source
 from .hints import print_next

@@ -14,7 +14,7 @@ from pathlib import Path
 from nplayers.files import printable
 from nplayers.reports import command_line
 from nplayers.training import Search, run_sweep
-from nplayers.training.metrics import worded
+from nplayers.training.metrics.scores import worded
 from nplayers.training.optimizers import OPTIMIZERS
 from nplayers.training.report import Progress
 from nplayers.training.run import new_settings

@@ -11,7 +11,7 @@ from nplayers.autograd.backend import (
     device_cache,
     replaceable,
 )
-from nplayers.datasets.batching import cropped, mirror
+from nplayers.datasets.augmentation import cropped, mirror
 
 from .threads import serial_blas
 

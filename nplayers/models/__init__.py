@@ -1,10 +1,9 @@
 """Ready-made networks, by name."""
 
-from .backbone import Backbone
 from .presets import PRESETS, Preset, build, for_fine_tuning, pretrained_weights
+from .pretrained import Backbone, Weights
 from .recipe import Recipe
 from .tensor import quadruple_skip_block, triple_skip_block
-from .weights import Weights
 
 __all__ = [
     "PRESETS",

@@ -3,7 +3,9 @@
 Each takes a sample's shape and the number of classes; its keywords are the preset's options.
 """
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 
 from nplayers.autograd.backend import Shape
 from nplayers.layers import (
@@ -11,6 +13,7 @@ from nplayers.layers import (
     BinaryConv2d,
     BinaryLinear,
     Conv2d,
+    Flatten,
     Hardtanh,
     Linear,
     MaskedConv2d,
@@ -19,11 +22,10 @@ from nplayers.layers import (
     ReLU,
     Rescale,
     ReSPro,
+    Sequential,
     Sign,
 )
 from nplayers.layers.arguments import count
-
-from .stacks import classifier
 
 
 def lenet(shape: Shape, classes: int) -> list[Module]:
@@ -103,3 +105,18 @@ def _ended(block: list[Module], rescale: bool) -> list[Module]:
     if not isinstance(rescale, bool):
         raise ValueError(f"rescale must be true or false, not {rescale!r}")
     return [*block, Rescale()] if rescale else block
+
+
+def classifier(
+    features: Sequence[Module],
+    shape: Shape,
+    widths: Sequence[int],
+    dense: type[Linear] = Linear,
+    activation: Callable[[], list[Module]] = lambda: [ReLU()],
+) -> list[Module]:
+    """`features`, then Flatten and dense layers of `widths`, with activations between them."""
+    inputs = math.prod(Sequential(*features).output_shape(shape))
+    head: list[Module] = []
+    for before, after in itertools.pairwise([inputs, *widths]):
+        head += [*(activation() if head else []), dense(before, after)]
+    return [*features, Flatten(), *head]

@@ -9,15 +9,21 @@ from typing import Any, cast
 import numpy as np
 
 from nplayers.autograd.backend import Shape
-from nplayers.autograd.optim import Adam
 from nplayers.layers import Module, Normalize, Sequential, TableEncoder
 from nplayers.layers.arguments import count
 from nplayers.runtime.primitive import as_shape
 
-from . import conformal, fast, mobilenet, mobilenet_v3, resnet, signals, sound, tensor
-from .backbone import Backbone
+from . import conformal, fast, mobilenet, resnet, signals, sound, tensor
+from .pretrained import (
+    Backbone,
+    Pretrained,
+    Weights,
+    load_weights,
+    misfits,
+    read_weights,
+    with_own_parts,
+)
 from .recipe import Recipe
-from .weights import Pretrained, Weights, load_weights, misfits, read_weights, with_own_parts
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,7 @@ PRESETS: dict[str, Preset] = {
     "mobilenet-tiny": Preset(mobilenet.mobilenet_tiny, replace(_SHORT, epochs=6)),
     "resnet18": _imagenet(functools.partial(resnet.imagenet_resnet, 18), _RESNET18),
     "resnet50": _imagenet(functools.partial(resnet.imagenet_resnet, 50), _RESNET50),
-    "mobilenetv3-small": _imagenet(mobilenet_v3.mobilenet_v3_small, _MOBILENET),
+    "mobilenetv3-small": _imagenet(mobilenet.mobilenet_v3_small, _MOBILENET),
     "cnn-1d": Preset(signals.cnn_1d, signals.CNN_1D, "table", (3, 128)),
     "cnn-audio": Preset(sound.cnn_audio, sound.RECIPE, "audio", (1, 16000)),
     "mlp": Preset(signals.mlp, signals.MLP, "table", (16,)),
@@ -251,16 +257,3 @@ def for_fine_tuning(
         model.requires_grad_(False).freeze_statistics()
         model.head.requires_grad_(True)
     return model
-
-
-def fine_tuning_adam(
-    model: Module, lr: float = 0.01, weight_decay: float = 0.0, body_fraction: float = 0.01
-) -> Adam:
-    """Adam at `lr` on the last layer with parameters, and at `body_fraction` of that on the rest.
-
-    A rate at which a new head learns in a few dozen steps would undo what the body has learnt.
-    """
-    head = next(each for each in reversed(model.modules()) if each.parameters()).parameters()
-    body = [each for each in model.parameters() if not any(each is own for own in head)]
-    groups: list[dict[str, Any]] = [{"params": head}, {"params": body, "lr": lr * body_fraction}]
-    return Adam([group for group in groups if group["params"]], lr=lr, weight_decay=weight_decay)

@@ -1,76 +1,9 @@
-"""The settings that suit a network, and how an option of a run is declared."""
+"""`Recipe`: the settings of training that suit a network."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Annotated, Any, Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-Kind: TypeAlias = Literal[
-    "text",
-    "int",
-    "count",  # 1 or more
-    "float",
-    "floats",
-    "switch",  # --NAME or --no-NAME
-    "present",  # --NAME alone
-    "file",  # --NAME alone, or with a file
-    "pairs",  # KEY=VALUE, repeated
-    "columns",
-    "size",  # N or HxW
-    "validation",
-]
-
-
-@dataclass(frozen=True)
-class Option:
-    """An option's declaration, from which its flag and its check on resuming follow.
-
-    Attributes:
-        kind: How its value is written on a command line.
-        group: The heading that `--help` lists it under.
-        flag: Its flag, where that is not its name with dashes.
-        for_fit: Whether `fit` takes it under the same name.
-        free: Whether a resumed run may change it.
-        in_sweep: Whether `nplayers sweep` has its flag.
-        inherited: For a reader's option: whether it holds again when the model is scored.
-        of_file: For a reader's option: whether it describes the file, so that no model supplies it.
-    """
-
-    kind: Kind
-    help: str
-    metavar: str | None = None
-    _: KW_ONLY
-    choices: tuple[Any, ...] | None = None
-    group: str = "training"
-    flag: str | None = None
-    for_fit: bool = True
-    free: bool = False
-    in_sweep: bool = True
-    inherited: bool = False
-    of_file: bool = False
-
-    def flag_for(self, name: str) -> str:
-        """The flag of the option `name`."""
-        return self.flag or f"--{name.replace('_', '-')}"
-
-    def words(self, name: str, value: Any) -> list[str]:
-        """The part of a command line that gives the option `name` this value."""
-        flag = self.flag_for(name)
-        if value is None or (value is False and self.kind != "switch"):
-            return []
-        if isinstance(value, bool):
-            return [flag if value else f"--no-{flag[2:]}"]
-        if self.kind == "pairs":
-            return [word for key, each in value.items() for word in (flag, f"{key}={each!r}")]
-        if self.kind == "columns":  # A column's name may begin with a dash.
-            return [f"{flag}={column}" for column in value]
-        if self.kind == "floats":
-            return [flag, *map(str, value)]
-        return [flag, "x".join(map(str, value)) if isinstance(value, list) else str(value)]
-
-
-def options_of(declaring: type) -> dict[str, Option]:
-    """The `Option` of each field of a dataclass that is annotated with one."""
-    notes = {each.name: getattr(each.type, "__metadata__", ()) for each in fields(declaring)}
-    return {name: note[0] for name, note in notes.items() if note}
+from nplayers.options import Option
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from nplayers.layers import (
     Sequential,
 )
 
-from .backbone import Backbone
+from .pretrained import Backbone
 
 
 class BasicBlock(Module):

@@ -22,7 +22,7 @@ from nplayers.layers import (
 from nplayers.layers.arguments import count
 from nplayers.runtime.primitive import as_number, as_shape
 
-from .stacks import classifier
+from .conformal import classifier
 
 
 def triple_skip_block(modes: Sequence[int], channels: int = 1) -> Residual:

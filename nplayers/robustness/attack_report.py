@@ -15,9 +15,10 @@ from nplayers.datasets import Data, Dataset
 from nplayers.layers import Module
 from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, name_files, percent, relative, table
-from nplayers.training.checkpoint import Checkpoint, load_model, read_checkpoint
+from nplayers.scoring.held_out import Source, load_shared_data
+from nplayers.training.checkpoint import Checkpoint, read_checkpoint
 from nplayers.training.evaluation import numbered_for, output_kind, outputs_of
-from nplayers.training.scoring import Source, load_shared_data
+from nplayers.training.network import load_model
 
 from .attacks import Attack, MaskedGradientError, describe_zero_gradient, engine_for, run_attacks
 

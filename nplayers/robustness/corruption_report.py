@@ -13,7 +13,7 @@ from nplayers.artifact import Program
 from nplayers.datasets import CIFAR10C, CORRUPTIONS
 from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, percent, relative, table
-from nplayers.training.scoring import Source, load_shared_data
+from nplayers.scoring.held_out import Source, load_shared_data
 
 from .corruption import CorruptionErrors, corruption_errors
 

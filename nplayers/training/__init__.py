@@ -1,11 +1,16 @@
 """Training and evaluation: `fit`, checkpoints, whole runs, sweeps and data parallelism."""
 
 from .checkpoint import Checkpoint, load_checkpoint, read_checkpoint, save_checkpoint
-from .detection import AnomalyEvaluation
 from .detector import fit_detector
 from .evaluation import evaluate
 from .fitting import fit
-from .metrics import Evaluation, MultilabelEvaluation, RegressionEvaluation, SegmentationEvaluation
+from .metrics.anomalies import AnomalyEvaluation
+from .metrics.scores import (
+    Evaluation,
+    MultilabelEvaluation,
+    RegressionEvaluation,
+    SegmentationEvaluation,
+)
 from .parallel import Group, mpi_group
 from .report import Epoch, History
 from .run import run_experiment

@@ -1,18 +1,13 @@
-"""Checkpoints: the file, its upgrade from earlier releases, and the model that it describes."""
+"""Checkpoints: the file, its upgrade from earlier releases, and saving and loading a model."""
 
-import importlib.util
-import inspect
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nplayers import models
 from nplayers.artifact import hdf5
 from nplayers.artifact.hdf5 import ArtifactError, Limits
 from nplayers.artifact.info import ModelInfo
@@ -20,12 +15,11 @@ from nplayers.autograd.backend import Array, Shape
 from nplayers.autograd.optim import Optimizer
 from nplayers.datasets import Data, Dataset
 from nplayers.datasets.catalogue import OWN_DATA
-from nplayers.datasets.dataset import as_dataset, channels_first, check_task
+from nplayers.datasets.dataset import as_dataset, channels_first
 from nplayers.datasets.splits import BY_POSITION
-from nplayers.layers import Module, Normalize, Sequential, from_config
+from nplayers.datasets.targets import check_task
+from nplayers.layers import Module, from_config
 from nplayers.layers.config import config_of
-from nplayers.models.signals import plain_mlp
-from nplayers.models.sound import FOR_REGRESSION
 from nplayers.runtime.primitive import as_shape
 
 from .fingerprints import (
@@ -212,102 +206,6 @@ def load_checkpoint(
             Update(optimizer, schedule).check_rate(checkpoint.state)
     model.trained_on, model.sample_inputs = checkpoint.trained_on, None
     return model.eval()
-
-
-def load_model(checkpoint: StrPath, model: str | None = None) -> Module:
-    """A checkpoint's model, in evaluation mode.
-
-    `model` is the `file.py:function` that it was trained from. It is needed only for a user's own
-    layers, since a checkpoint holds no code and never causes any to run.
-    """
-    if model is None:
-        return load_checkpoint(checkpoint)
-    saved = read_checkpoint(checkpoint)
-    built = model_of_run(model, saved.input_shape, len(saved.classes), saved.settings)
-    return load_checkpoint(checkpoint, built)
-
-
-def model_of_run(
-    name: str,
-    input_shape: Shape,
-    outputs: int,
-    settings: Mapping[str, Any],
-    weights: bool | str = False,
-) -> Module:
-    """Build `name` as a run's stored `settings` say. `weights` are the pretrained ones to read.
-
-    A regression's model ends with a layer that undoes the standardization of its targets.
-    """
-    if settings.get("pretrained"):
-        unfreeze = bool(settings.get("unfreeze"))
-        model = models.for_fine_tuning(name, outputs, input_shape, weights, unfreeze)
-    else:
-        statistics, options = settings.get("statistics"), settings.get("options")
-        if name == "mlp" and settings.get("plain_mlp"):
-            first = [] if statistics is None else [Normalize(*statistics)]
-            model = Sequential(*first, *plain_mlp(input_shape, outputs, **options or {}))
-        else:
-            if name == "cnn-audio" and settings.get("target_statistics") is not None:
-                options = FOR_REGRESSION | (options or {})
-            rate = settings.get("sample_rate")
-            model = _build_model(name, input_shape, outputs, statistics, options, rate)
-    if settings.get("target_statistics") is None:
-        return model
-    mean, std = np.array(settings["target_statistics"])
-    return Sequential(model, Normalize(-mean / std, 1 / std))
-
-
-def _build_model(
-    name: str,
-    input_shape: Shape,
-    num_classes: int,
-    normalize: Sequence[Sequence[float]] | None = None,
-    options: Mapping[str, Any] | None = None,
-    sample_rate: int | None = None,
-) -> Module:
-    """Build a preset, or call "file.py:function"; `normalize=(mean, std)` adds a first layer.
-
-    The function gets `options`, and `num_classes`, `input_shape` and a sound's `sample_rate` if it
-    has such parameters.
-    """
-    of_sound = {"sample_rate": sample_rate} if sample_rate else {}
-    facts = {"num_classes": num_classes, "input_shape": input_shape, **of_sound}
-    options = dict(options or {})
-    if fixed := sorted(options.keys() & {*facts, "normalize"}):
-        raise ValueError(f"{fixed[0]} comes from the data, and cannot be given as an option")
-    if ":" not in name:
-        if name in models.PRESETS and "sample_rate" in models.PRESETS[name].options:
-            options |= of_sound
-        statistics = None if normalize is None else (normalize[0], normalize[1])
-        return models.build(name, num_classes, input_shape, statistics, **options)
-    function = _import_function(name)
-    signature = inspect.signature(function)
-    options |= {k: v for k, v in facts.items() if k in signature.parameters}
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        raise ValueError(f"cannot call {name}: {error}") from None
-    model = function(**options)
-    if not isinstance(model, Module):
-        raise ValueError(f"{name} must return a Module, not {type(model).__name__}")
-    return model if normalize is None else Sequential(Normalize(*normalize), model)
-
-
-def _import_function(name: str) -> Callable[..., Any]:
-    file, _, attribute = name.rpartition(":")
-    path = Path(file).resolve()
-    spec = importlib.util.spec_from_file_location(f"nplayers_model_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise FileNotFoundError(f"there is no Python file {file}; a model is file.py:function")
-    # As when the file is run as a script, it may import its neighbors.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    function: Callable[..., Any] | None = getattr(module, attribute, None)
-    if not callable(function):
-        raise ValueError(f"{file} has no function named {attribute!r}")
-    return function
 
 
 def _plan(optimizer: Optimizer | None, schedule: Schedule | None) -> dict[str, Any]:

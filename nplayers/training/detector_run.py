@@ -24,10 +24,11 @@ from nplayers.layers.config import config_of
 
 from . import report
 from .checkpoint import Checkpoint
-from .detection import AnomalyEvaluation, class_table, in_words, plot_scores
 from .detector import folded, trained_detector
 from .evaluation import evaluate_detector
-from .report import CURVES, METRICS, Progress, finite
+from .metrics.anomalies import AnomalyEvaluation, class_table, in_words, plot_scores
+from .metrics.scores import finite
+from .report import CURVES, METRICS, Progress
 from .settings import OPTIONS, Settings
 
 _USED = ("model", "dataset", "data", "seed", "cv", "false_alarms")

@@ -32,8 +32,8 @@ from nplayers.progress import progress_bar
 from nplayers.runtime import Graph
 from nplayers.runtime.primitive import as_floats
 
-from .detection import AnomalyEvaluation
-from .metrics import Scores
+from .metrics.anomalies import AnomalyEvaluation
+from .metrics.scores import Scores
 from .objective import TASKS, LossFunction, Objective, as_loss
 from .parallel import Group
 

@@ -22,7 +22,7 @@ from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.kernels import engine, release_buffers
 from nplayers.layers import Module, Whitening2d
 
-from .batches import WARPS, Augmentation, ProgressiveResizing, Sampling
+from .batches import WARPS, Augmentation, ProgressiveResizing, Sampling, batch_size_for
 from .checkpoint import Checkpoint, refusing_inconsistent
 from .evaluation import (
     check_gaps,
@@ -35,6 +35,7 @@ from .evaluation import (
     training_output_kind,
 )
 from .fingerprints import fingerprint, record_training
+from .initialization import adapt_to_table, with_mlp_recipe
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
 from .optimizers import Schedule, Update, make_optimizer, make_schedule
@@ -42,7 +43,6 @@ from .parallel import Group
 from .report import Epoch, History, Progress
 from .resume import Saver, locked_checkpoint
 from .settings import FIT_OPTIONS, OPTIONS, StrPath
-from .tables import adapt_to_table, batch_size_for, with_mlp_recipe
 
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32

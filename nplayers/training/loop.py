@@ -20,13 +20,12 @@ from nplayers.kernels import engine
 from nplayers.layers import Masked, Module
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
-from .batches import ProgressiveResizing, Sampling
+from .batches import FeatureCache, ProgressiveResizing, Sampling, Trained
 from .evaluation import model_inputs, outputs_of, score
-from .features import FeatureCache, Trained
 from .objective import Objective
 from .optimizers import Update
 from .parallel import Group
-from .replay import Replayer
+from .replay.replayer import Replayer
 from .report import Epoch, History, Progress
 from .step import CUT_OFF, Step
 

@@ -19,7 +19,7 @@ from nplayers.layers.losses import BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, 
 from nplayers.layers.shaping import cat
 from nplayers.models import PRESETS
 
-from .accumulators import (
+from .metrics.accumulators import (
     Accumulator,
     ClassAccumulator,
     ErrorAccumulator,

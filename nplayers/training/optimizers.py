@@ -19,7 +19,6 @@ from nplayers.autograd.schedules import (
 from nplayers.kernels.threads import serial_blas
 from nplayers.layers import BatchNorm, Module, TensorConv2d
 from nplayers.layers.linear import Weighted
-from nplayers.models.presets import fine_tuning_adam
 
 # Without a BatchNorm after it a weight's scale matters, and the full learning rate would swamp it.
 _UNNORMALIZED_FACTOR = 0.2
@@ -67,6 +66,19 @@ def muon_for(
         add([head.weight], min(1.0, head_rate / inputs), **_SGD)
     add(list(remaining.values()), bias_rate, **_SGD)
     return Muon(groups, lr, weight_decay, momentum, ns_steps=ns_steps)
+
+
+def fine_tuning_adam(
+    model: Module, lr: float = 0.01, weight_decay: float = 0.0, body_fraction: float = 0.01
+) -> Adam:
+    """Adam at `lr` on the last layer with parameters, and at `body_fraction` of that on the rest.
+
+    A rate at which a new head learns in a few dozen steps would undo what the body has learnt.
+    """
+    head = next(each for each in reversed(model.modules()) if each.parameters()).parameters()
+    body = [each for each in model.parameters() if not any(each is own for own in head)]
+    groups: list[dict[str, Any]] = [{"params": head}, {"params": body, "lr": lr * body_fraction}]
+    return Adam([group for group in groups if group["params"]], lr=lr, weight_decay=weight_decay)
 
 
 def _row_axes(layer: Weighted) -> tuple[int, ...]:

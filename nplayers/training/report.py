@@ -14,13 +14,21 @@ from typing import Any
 import numpy as np
 
 from nplayers.files import printable
+from nplayers.options import DATA_OPTIONS
 from nplayers.plotting import figure
 from nplayers.progress import on_terminal, showing_bars
 from nplayers.reports import next_line, save_text
 
-from .metrics import Scores, beside_baseline, metric_name, worded, worded_interval
+from .metrics.scores import (
+    Scores,
+    beside_baseline,
+    finite,
+    is_unbalanced,
+    metric_name,
+    worded,
+    worded_interval,
+)
 from .objective import TASKS
-from .settings import DATA_OPTIONS
 
 # The metrics that an epoch keeps. The first that it has sums it up.
 _METRICS = ("rmse", "f1", "iou", "accuracy")
@@ -28,8 +36,6 @@ _METRICS = ("rmse", "f1", "iou", "accuracy")
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 
 METRICS, CURVES = "metrics.json", "curves.png"
-# Where the balanced accuracy is worth a mention: the largest class over an even share.
-_UNBALANCED = 1.2
 
 
 @dataclass(frozen=True)
@@ -235,16 +241,6 @@ def save_metrics(metrics: Mapping[str, Any], out: Path) -> None:
     # A line for each key: indenting would give each of thousands of losses its own.
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items()]
     save_text(out / METRICS, "{\n" + ",\n".join(lines) + "\n}", "metrics")
-
-
-def finite(value: float | None) -> float | None:
-    """`value`, or None for what JSON cannot hold."""
-    return value if value is not None and math.isfinite(value) else None
-
-
-def is_unbalanced(majority_share: float, classes: int) -> bool:
-    """Whether the accuracy alone could mislead."""
-    return majority_share * classes > _UNBALANCED
 
 
 def introduction(facts: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """A whole run: settings in; a checkpoint, an artifact, metrics and learning curves out."""
 
 import difflib
-import math
 import re
 import time
 import warnings
@@ -31,14 +30,14 @@ from nplayers.folding.checking import checked_lower
 from nplayers.kernels import get_num_threads, set_num_threads
 from nplayers.layers import Module
 from nplayers.layers.losses import Loss
-from nplayers.reports import name_outputs
 
 from . import report
-from .checkpoint import Checkpoint, load_model, model_of_run, read_checkpoint, refusing_inconsistent
+from .checkpoint import Checkpoint, refusing_inconsistent
 from .detector_run import run_detector
 from .evaluation import evaluate, spread_samples
 from .fitting import split_off, train_model, training_set
-from .metrics import Scores, baseline, worded
+from .metrics.scores import Scores, baseline, worded
+from .network import model_of_run
 from .objective import TASKS, Objective, run_loss
 from .parallel import Group
 from .report import CURVES, METRICS, Epoch, Progress
@@ -425,34 +424,3 @@ def _save_artifact(model: Module, train: Dataset, path: Path, device: str) -> Pr
         warnings.warn(f"the artifact is right, but may be slower: {fallback}", stacklevel=3)
     program.save(path)
     return load(path, device=device)
-
-
-def fold_checkpoint(
-    path: Path,
-    out: Path,
-    input_shape: Sequence[int] | None = None,
-    builder: str | None = None,
-    **options: Any,
-) -> Program:
-    """Fold the checkpoint `path` into the artifact `out`, as `nplayers fold` does.
-
-    `builder` is the "file.py:function" of a model with layers of your own. `options` go to `fold`.
-    """
-    checkpoint = read_checkpoint(path)
-    check_replaceable(out, "artifact")
-    shape = checkpoint.input_shape or tuple(input_shape or ())
-    if not shape:
-        raise ValueError(f"{path} does not say what it takes: give --input-shape")
-    if input_shape and tuple(input_shape) != shape:
-        raise ValueError(f"{path} was trained on {shape}, so it takes no --input-shape")
-    model = load_model(path, builder)
-    try:
-        outputs = model.output_shape(shape)
-        is_named = checkpoint.classes and len(outputs) <= 1
-        classes = name_outputs(checkpoint.classes, math.prod(outputs)) if is_named else None
-        preprocessing = checkpoint.preprocessing
-        program = fold(model, shape, classes=classes, preprocessing=preprocessing, **options)
-    except TypeError as error:  # A forward that cannot be traced.
-        raise ValueError(f"cannot fold {path}: {error}") from error
-    program.save(out)
-    return program

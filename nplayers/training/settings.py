@@ -2,138 +2,38 @@
 
 import json
 import os
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Self
 
 from nplayers import datasets, models
-from nplayers.autograd.backend import Shape
 from nplayers.datasets.catalogue import NAMES, OWN_DATA
-from nplayers.datasets.dataset import TASKS
-from nplayers.datasets.images.preprocessing import INTERPOLATIONS
-from nplayers.datasets.recordings.sensors import are_recordings
-from nplayers.datasets.tables.reading import signal_steps
 from nplayers.models import PRESETS, Recipe
-from nplayers.models.recipe import Option, options_of
+from nplayers.options import DATA_OPTIONS, Option, options_of
 
-from .pretrained import FRAMING, PRETRAINED_MODEL, image_options, pretrained_model
+from .defaults import (
+    DEFAULT_MODEL,
+    FRAMING,
+    PRETRAINED_MODEL,
+    choose_dataset,
+    choose_model,
+    image_options,
+    pretrained_model,
+)
 
 StrPath = str | os.PathLike[str]
 
-DEFAULT_MODEL = "lenet-cl"
 DETECTOR = "mixture"
 """The model of the task anomaly, which has no other."""
 PHOTOGRAPHS = ("cifar10", "cifar100", "tiny-imagenet")
 """The sets in which a horizontal flip is known to keep an image's class."""
 
-# Convolutions, pools and random crops need a side of this many pixels or steps.
-_MIN_SIDE = 4
 
 _MUON_LR = 0.1
 _PATHS = ("data", "model", "pretrained")
 # These only confirm how the data is read. Fingerprints tell if a run without them read it alike.
 _CONFIRMING = (("white", 65535), ("labels", "folders"))
-
-# The readers' options, which `Settings.data_options` hands to `datasets.load`.
-DATA_OPTIONS = {
-    "image_size": Option("size", "resize images to N×N or H×W", "N|HxW", group="images"),
-    "channels": Option("int", "make images grayscale or color", choices=(1, 3), group="images"),
-    "resize": Option(
-        "text",
-        "how to change an image's proportions",
-        choices=("crop", "pad", "stretch"),
-        group="images",
-    ),
-    "interpolation": Option(
-        "text",
-        "for resizing (default: bilinear, or as pretrained weights expect)",
-        choices=INTERPOLATIONS,
-        group="images",
-    ),
-    "crop_fraction": Option(
-        "float",
-        "keep this much of an image's shorter side (default: 1, or as pretrained weights expect)",
-        "FRACTION",
-        group="images",
-    ),
-    "white": Option(
-        "float",
-        "what stands for white in 16- and 32-bit images",
-        "VALUE",
-        group="images",
-        inherited=True,
-    ),
-    "labels": Option(
-        "text",
-        "CIFAR-100's 100 or 20 classes; or for your files, their folders' names, despite a table",
-        choices=("fine", "coarse", "folders"),
-        group="data",
-        inherited=True,
-    ),
-    "test_size": Option(
-        "float",
-        "the fraction to hold out for testing, if your data has no splits (default: 0.2)",
-        "FRACTION",
-        group="data",
-        inherited=True,
-    ),
-    "skip_unreadable": Option(
-        "present", "leave out and count unreadable images and sounds", group="data", of_file=True
-    ),
-    "task": Option(
-        "text",
-        f"{', '.join(TASKS)} or anomaly (default: what the data says)",
-        "TASK",
-        choices=(*TASKS, "anomaly"),
-        group="common",
-    ),
-    "normal": Option(
-        "columns",
-        "for --task anomaly, the classes to learn from (default: the data has no labels)",
-        "CLASS",
-        group="anomalies",
-    ),
-    "target": Option("columns", "the columns to predict", group="common"),
-    "ignore": Option("columns", "the columns that are not inputs", group="tables"),
-    "include": Option("columns", "columns that are inputs, whatever their names", group="tables"),
-    "categorical": Option("columns", "columns whose numbers are categories", group="tables"),
-    "split_by": Option(
-        "text",
-        "the column of subjects, which stay whole, or of times; or random (default: by the names)",
-        "COLUMN",
-        group="data",
-        inherited=True,
-    ),
-    "window": Option(
-        "count", "cut a recording into samples of this length", "STEPS", group="recordings"
-    ),
-    "hop": Option("count", "the steps from one window to the next", "STEPS", group="recordings"),
-    "sample_rate": Option(
-        "count",
-        "resample sound to this (default: the files' lowest, up to 16000)",
-        "HZ",
-        group="recordings",
-    ),
-    "duration": Option(
-        "float",
-        "of a sample of sound (default: that of most clips, or 1)",
-        "SECONDS",
-        group="recordings",
-    ),
-    "encoding": Option(
-        "text",
-        "the text encoding, such as cp1252 (default: UTF-8)",
-        "NAME",
-        group="tables",
-        of_file=True,
-    ),
-    "sheet": Option("text", "the worksheet of an .xlsx file", "NAME", group="tables", of_file=True),
-    "decimal": Option(
-        "text", "the decimal mark", "MARK", choices=(".", ","), group="tables", of_file=True
-    ),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -337,13 +237,13 @@ class Settings(Recipe):
         pretrained, chosen = bool(changes.get("pretrained")), {"flip"}
         dataset = changes.pop("dataset", None)
         if dataset is None:
-            dataset = _choose_dataset(model, data, pretrained)
+            dataset = choose_dataset(model, data, pretrained)
             chosen |= {"dataset"} if data is not None else set()
         if model is None:
             model = (
                 pretrained_model(changes["pretrained"])
                 if pretrained
-                else _choose_model(dataset, data, options)
+                else choose_model(dataset, data, options)
             )
             chosen |= {"model", *(each.name for each in fields(Recipe))}
         if pretrained:
@@ -489,20 +389,6 @@ def differences(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     return "; ".join(f"{key} was {saved.get(key)}, not {given[key]}" for key in changed)
 
 
-def _choose_dataset(model: str | None, data: str | None, pretrained: bool) -> str:
-    """The reader for the path `data`, or without one, the model's usual set."""
-    preset = PRESETS.get(model or (PRETRAINED_MODEL if pretrained else DEFAULT_MODEL))
-    if data is None:
-        if preset is None:
-            raise ValueError(f"say which dataset to train {model} on, with --data or --dataset")
-        return preset.dataset
-    if model is None and not Path(data).expanduser().exists():
-        raise FileNotFoundError(
-            f"{data} does not exist. To download a published set, name it with --dataset"
-        )
-    return datasets.detect(data, None if preset is None else preset.dataset)
-
-
 def _was_downloaded(dataset: str, data: str | None) -> bool:
     """Whether a saved run took a published set from the cache, since `data` does not hold it."""
     if data is None or dataset in OWN_DATA:
@@ -511,33 +397,6 @@ def _was_downloaded(dataset: str, data: str | None) -> bool:
         return datasets.detect(data, dataset) != dataset
     except ValueError:
         return True
-
-
-def _choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) -> str:
-    """The preset for the samples: rows, signals, sound or images."""
-    if dataset not in OWN_DATA:
-        return DEFAULT_MODEL
-    if dataset == "audio":
-        return "cnn-audio"
-    if dataset == "table" and are_recordings(data, options):
-        return "cnn-1d"
-    if dataset == "table":
-        return "mlp" if signal_steps(data, options) < _MIN_SIDE else "cnn-1d"
-    channels, *sides = _sample_shape(dataset, data, options)
-    if dataset == "npz" and sides and channels > max(sides[-1], _MIN_SIDE):
-        raise ValueError(
-            f"the samples of {data} have {channels} channels on their first axis, and a last axis "
-            f"of {sides[-1]}. If that holds the channels, save np.moveaxis(x, -1, 1); if not, "
-            "name a --model"
-        )
-    if min(sides, default=0) < _MIN_SIDE:
-        return "mlp"
-    return {1: "cnn-1d", 2: "cnn-fast"}.get(len(sides), "mlp")
-
-
-def _sample_shape(dataset: str, data: str | None, options: Mapping[str, Any]) -> Shape:
-    with warnings.catch_warnings(action="ignore"):  # The run reads the data again, and warns then.
-        return datasets.load(dataset, data, "train", **options).sample_shape
 
 
 def _relative(path: str, folder: StrPath) -> str:

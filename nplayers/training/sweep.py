@@ -16,7 +16,7 @@ from nplayers.extras import require
 
 from .checkpoint import Checkpoint, read_checkpoint
 from .fingerprints import fingerprint, record_training
-from .metrics import worded
+from .metrics.scores import worded
 from .objective import TASKS
 from .report import Epoch, Progress
 from .run import CHECKPOINT, prepare, run_experiment

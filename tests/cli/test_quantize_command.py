@@ -9,7 +9,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
-from nplayers.training import quantizing
+from nplayers.scoring import quantization_report
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,9 @@ def run(tmp_path, monkeypatch, rng):
 
 def test_a_run_is_quantized_on_its_own_training_rows(capsys, monkeypatch):
     seen = []
-    monkeypatch.setattr(quantizing, "quantize", lambda p, x: seen.append(x) or nl.quantize(p, x))
+    monkeypatch.setattr(
+        quantization_report, "quantize", lambda p, x: seen.append(x) or nl.quantize(p, x)
+    )
     assert main(["quantize", "run/model.h5", "run/small.h5"]) == 0
     printed = capsys.readouterr().out
     assert all(title in printed for title in ("accuracy", "file, bytes", "RAM in C"))

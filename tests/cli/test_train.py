@@ -16,7 +16,7 @@ from nplayers.artifact import load
 from nplayers.cli import main
 from nplayers.models import PRESETS
 from nplayers.training import load_checkpoint, read_checkpoint
-from nplayers.training.checkpoint import load_model
+from nplayers.training.network import load_model
 from tests.support.tiny import assert_same_state, images, write_npz
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,7 +5,7 @@ import pytest
 
 from nplayers import Program
 from nplayers.datasets import MissingSplit, load
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabeled import read_samples
 from tests.support.layouts import pictures, save_picture
 
 

@@ -54,7 +54,7 @@ def compare(monkeypatch):
         assert_same_run(found, on_gpu(make, data, False, **options))
         return sorted(callbacks)
 
-    monkeypatch.setattr("nplayers.training.replay.checks_gpu", lambda: False)
+    monkeypatch.setattr("nplayers.training.replay.replayer.checks_gpu", lambda: False)
     monkeypatch.setattr(GpuPlayer, "link", poisoned)
     # The mock's products are the host's, whose rounding depends on how many threads BLAS has then.
     with threadpoolctl.threadpool_limits(1):
@@ -167,7 +167,7 @@ class Twins(Group):
 
 @pytest.mark.parametrize("checked", [False, True])
 def test_sums_over_ranks(checked, compare, monkeypatch):
-    monkeypatch.setattr("nplayers.training.replay.checks_gpu", lambda: checked)
+    monkeypatch.setattr("nplayers.training.replay.replayer.checks_gpu", lambda: checked)
     assert "sum" in compare(cnn, images(), group=Twins())
 
 
@@ -227,7 +227,7 @@ def test_a_replay_that_differs_gives_way_to_the_tape(patch, cause, monkeypatch, 
 
 
 def test_a_step_that_needs_much_of_the_memory_stays_on_the_tape(monkeypatch):
-    monkeypatch.setattr("nplayers.training.replay.free_bytes", lambda: 100_000)
+    monkeypatch.setattr("nplayers.training.replay.replayer.free_bytes", lambda: 100_000)
     assert on_gpu(cnn, images(), None, epochs=3)[1].replayed_steps == 0
     with pytest.raises(ValueError, match="a third of the GPU's free memory"):
         on_gpu(cnn, images(), True)

@@ -12,9 +12,9 @@ import nplayers as nl
 from nplayers import datasets
 from nplayers.datasets.images.preprocessing import read_image
 from nplayers.models import build, for_fine_tuning, pretrained_weights
-from nplayers.models.presets import fine_tuning_adam
-from nplayers.models.weights import read_weights
+from nplayers.models.pretrained import read_weights
 from nplayers.training import Settings
+from nplayers.training.optimizers import fine_tuning_adam
 from tests.support import torch_mobilenet, torch_resnet
 from tests.support.checks import assert_close
 

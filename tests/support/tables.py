@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nplayers.datasets import load
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabeled import read_samples
 
 
 def lines(table, separator=","):

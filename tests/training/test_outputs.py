@@ -7,7 +7,7 @@ from scipy import special
 import nplayers as nl
 from nplayers import functional as F
 from nplayers.autograd import record
-from nplayers.training.metrics import baseline
+from nplayers.training.metrics.scores import baseline
 
 
 class Ending(nl.Module):

@@ -7,7 +7,7 @@ import pytest
 import scipy.io.wavfile
 
 import nplayers as nl
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabeled import read_samples
 from tests.support.browser import in_node, mirror
 
 FILES = """Promise.all(given.map((path) => model.predictFile(file(path)).then(

@@ -1,4 +1,4 @@
-// The signals in a CSV file as samples, as datasets/recordings/new_tables.py makes them.
+// The signals in a CSV file as samples, as datasets/recordings/unlabeled.py makes them.
 
 import { readLog } from "./logs.js";
 import { isText, numberAt, readCsv } from "./tables.js";

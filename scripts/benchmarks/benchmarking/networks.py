@@ -19,7 +19,7 @@ from nplayers.layers import (
     ReSPro,
 )
 from nplayers.models import Preset
-from nplayers.models.stacks import classifier
+from nplayers.models.conformal import classifier
 
 
 def pooled_cnn(shape: Shape, classes: int, *, width: float = 1) -> list[Module]:

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from nplayers.datasets import UnreadableImage, load, read_image
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabeled import read_samples
 from tests.support.layouts import pictures, save_picture
 
 RED, WHITE = [255, 0, 0], [255, 255, 255]

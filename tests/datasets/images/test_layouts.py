@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nplayers.datasets import check_classes, check_splits, describe, detect, load
-from nplayers.datasets.folders import index
+from nplayers.datasets.folders.labels import _parts
 from tests.support.folders import fill, levels, model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -331,7 +331,7 @@ def test_images_of_one_name_take_work_in_proportion_to_their_number(tmp_path, mo
     fill(tmp_path, *(f"p{number:03}/scan.png" for number in range(120)))
     rows = "".join(f"p{number:03}/scan.png,{'ab'[number % 2]}\n" for number in range(120))
     (tmp_path / "labels.csv").write_text("file,label\n" + rows)
-    monkeypatch.setattr(index, "_parts", parts := mock.Mock(wraps=index._parts))
+    monkeypatch.setattr("nplayers.datasets.folders.labels._parts", parts := mock.Mock(wraps=_parts))
     assert read(tmp_path) == {number: "ab"[number % 2] for number in range(120)}
     assert parts.call_count < 30 * 120
 

@@ -8,7 +8,7 @@ import pytest
 from scipy.io import savemat
 
 from nplayers.datasets import detect, load
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabeled import read_samples
 from tests.support.recordings import save_log
 from tests.support.tables import lines, read, samples
 

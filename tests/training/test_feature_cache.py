@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.models.mobilenet_v3 import MobileNetV3
-from nplayers.training import features
+from nplayers.models.mobilenet import MobileNetV3
+from nplayers.training import batches
 from tests.support.checks import assert_close
 
 X = np.random.default_rng(0).random((20, 3, 16, 16), np.float32)
@@ -38,13 +38,13 @@ def weights(model):
 @pytest.fixture
 def images(monkeypatch):
     """The sizes of the batches of which `fit` keeps the features."""
-    sizes, compute = [], features.FeatureCache._compute
+    sizes, compute = [], batches.FeatureCache._compute
 
     def counting(self, model, data):
         sizes.append(len(data))
         return compute(self, model, data)
 
-    monkeypatch.setattr(features.FeatureCache, "_compute", counting)
+    monkeypatch.setattr(batches.FeatureCache, "_compute", counting)
     return sizes
 
 
@@ -69,7 +69,7 @@ def test_it_trains_as_the_whole_model_does(change, computed, images, monkeypatch
 
     cached, losses = train()
     assert images == computed
-    monkeypatch.setattr(features, "_MAX_SAMPLES", 0)
+    monkeypatch.setattr(batches, "_MAX_SAMPLES", 0)
     plain, expected = train()
     assert images == computed and cached.head.weight.numpy().any()
     assert_close(cached.head.weight.numpy(), plain.head.weight.numpy(), 1e-3)
@@ -90,8 +90,8 @@ def test_a_body_that_varies_is_run_in_each_step():
         pass
 
     def is_cached(model):
-        whole = features.Trained(model, nl.datasets.Dataset(*DATA), None)
-        return features.FeatureCache(whole, nl.training.Group()).trained().model is not model
+        whole = batches.Trained(model, nl.datasets.Dataset(*DATA), None)
+        return batches.FeatureCache(whole, nl.training.Group()).trained().model is not model
 
     assert is_cached(frozen())
     assert not is_cached(frozen().freeze_statistics(False))

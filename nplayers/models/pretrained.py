@@ -1,18 +1,20 @@
-"""Pretrained weights: where they come from, what they expect, and how they get into a model."""
+"""Pretrained networks: `Backbone`, where its weights come from, and how they get into it."""
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
+from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array
 from nplayers.extras import require
 from nplayers.files import cache_folder
+from nplayers.layers import Identity, Module, Normalize
 
-from .backbone import Backbone
 from .recipe import Recipe
 
 Pretrained: TypeAlias = bool | str | os.PathLike[str]
@@ -20,6 +22,40 @@ Pretrained: TypeAlias = bool | str | os.PathLike[str]
 
 _FILE = "model.safetensors"
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
+
+
+class Backbone(Module):
+    """An image classifier, whose `head` is its only layer after `features`."""
+
+    head_name: ClassVar[str]
+    """The head's attribute, and so the start of its keys in a file of weights."""
+
+    in_channels: int
+    num_classes: int
+
+    def features(self, x: Tensor) -> Tensor:
+        """One vector for each image: what the head takes."""
+        raise NotImplementedError
+
+    @property
+    def head(self) -> Any:
+        """The last layer."""
+        return getattr(self, self.head_name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self.features(x))
+        return outputs
+
+    def normalizing(self, normalize: Sequence[Any] | None) -> Self:
+        """Start by standardizing each channel with `(mean, std)`, or not at all."""
+        self.prepare = Identity() if normalize is None else Normalize(*normalize)
+        self.normalize = normalize
+        return self
+
+    def config(self) -> dict[str, Any]:
+        # The head may have been replaced by one for other classes, as is usual in PyTorch.
+        classes = getattr(self.head, "out_features", self.num_classes)
+        return super().config() | {"num_classes": classes}
 
 
 @dataclass(frozen=True)

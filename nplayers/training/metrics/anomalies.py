@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.files import printable
-from nplayers.plotting import figure, label, optional_plots
-from nplayers.reports import Report, markdown, percent, relative, table
+from nplayers.plotting import figure, label
+from nplayers.reports import percent, table
 
-from .metrics import Evaluation, ratio, wilson, worded, worded_interval
-from .report import finite
+from .scores import Evaluation, finite, ratio, wilson, worded, worded_interval
 
 # With more classes than this, a plot pools the anomalous ones.
 _MAX_PLOTTED = 8
@@ -154,28 +152,3 @@ def plot_scores(scores: AnomalyEvaluation, title: str, path: Path) -> None:
         axes.set(xlabel="score", ylabel="samples with a higher score (%)")
         axes.set_title(label(title))
         fig.legend(loc="outside right center")
-
-
-def report_detection(
-    scores: AnomalyEvaluation, rate: float | None, dataset: str, split: str | None, files: Report
-) -> None:
-    """Print and save what `nplayers evaluate` says of a detector."""
-    report: dict[str, Any] = {
-        "model": relative(files.models[0]),
-        "dataset": dataset,
-        "task": "anomaly",
-        "split": split,
-        "generated_data": False,
-        "samples": len(scores.labels),
-        "threshold": scores.threshold,
-        **scores.to_json(),
-    }
-    title = f"{dataset}, split {split}"
-    paragraphs = [
-        markdown(f"{title}: {in_words(scores, rate)}."),
-        markdown(f"Model: {report['model']}, whose threshold is {scores.threshold:g}"),
-        class_table(scores),
-    ]
-    with files.publishing(paragraphs, report) as (plot,), optional_plots():
-        plot_scores(scores, title, plot)
-        print(f"\nThe scores are plotted in {printable(plot)}")

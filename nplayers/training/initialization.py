@@ -49,11 +49,6 @@ def with_mlp_recipe(fit: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     return call
 
 
-def batch_size_for(train: Dataset) -> int:
-    """Large batches for speed, but enough steps in an epoch that a few epochs teach a small set."""
-    return min(max(len(train) // 10, 16), 128)
-
-
 def adapt_to_table(model: Module, train: Dataset, objective: Objective) -> None:
     """Set each new `TableEncoder` from `train`, and put a regression on the targets' scale."""
     encoders = [each for each in model.modules() if isinstance(each, TableEncoder)]

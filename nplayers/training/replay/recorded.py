@@ -20,8 +20,8 @@ from nplayers.kernels.replay.placeholder import Placeholder, View
 from nplayers.kernels.replay.player import Player
 from nplayers.kernels.replay.recorder import Recorder
 
-from .parallel import Group
-from .step import Feed, Step
+from ..parallel import Group
+from ..step import Feed, Step
 
 # How far a replay on a GPU may be from the tape, as a fraction of an array's largest value. Some of
 # CuPy's sums use atomics, whose order varies.

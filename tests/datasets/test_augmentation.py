@@ -3,8 +3,8 @@ import pytest
 from scipy import ndimage
 
 import nplayers as nl
-from nplayers.datasets import Dataset, batches, batching, warping
-from nplayers.datasets.warping import Warp
+from nplayers.datasets import Dataset, augmentation, batches, batching
+from nplayers.datasets.augmentation import Warp
 from tests.support.layouts import pictures
 
 WARPED = {"rotate": 30, "zoom": 0.2, "elastic": 1.0}
@@ -51,7 +51,7 @@ def test_only_seed_and_epoch_decide(monkeypatch):
     first = by_label()
     assert (first != by_label(epoch=1)).any((1, 2, 3)).all()
     monkeypatch.setattr(batching, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(warping, "_PIXELS", 100)
+    monkeypatch.setattr(augmentation, "_PIXELS", 100)
     np.testing.assert_array_equal(by_label(ranks=3), first)
 
 

@@ -23,6 +23,10 @@ _NAMES = {
 }
 
 
+# Where the balanced accuracy is worth a mention: the largest class over an even share.
+_UNBALANCED = 1.2
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """A classifier's mean loss, and each sample's true and predicted class, of `num_classes`.
@@ -295,6 +299,16 @@ def worded(key: str, value: float) -> str:
 def ratio(part: Array, whole: Array) -> Array:
     """`part / whole`, and NaN where `whole` is 0."""
     return part / np.where(whole > 0, whole, np.nan)
+
+
+def finite(value: float | None) -> float | None:
+    """`value`, or None for what JSON cannot hold."""
+    return value if value is not None and math.isfinite(value) else None
+
+
+def is_unbalanced(majority_share: float, classes: int) -> bool:
+    """Whether the accuracy alone could mislead."""
+    return majority_share * classes > _UNBALANCED
 
 
 def _ratio_of_sums(parts: Array, wholes: Array, groups: Array | None) -> tuple[float, ...]:

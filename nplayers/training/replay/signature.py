@@ -16,7 +16,7 @@ from nplayers.layers import Buffer, Module
 from nplayers.layers.module import is_stock
 from nplayers.tracing.recording import is_library
 
-from .step import Step
+from ..step import Step
 
 # The methods by which a step enters an optimizer, a schedule or a loss.
 _ENTRIES = ("__call__", "step", "update", "zero_grad", "buffers", "options")

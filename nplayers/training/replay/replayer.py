@@ -21,10 +21,10 @@ from nplayers.layers import CrossEntropyLoss
 from nplayers.tracing.recording import is_users
 from nplayers.tracing.tracer import Snapshot
 
-from .parallel import Group
+from ..parallel import Group
+from ..step import Feed, Step
 from .recorded import Exchange, RecordedStep, state_of
 from .signature import Signature, is_ours
-from .step import Feed, Step
 
 # A user's code is checked against the tape on so many first steps, and at each power of two. So is
 # any step on a GPU, on the first steps alone.

@@ -7,7 +7,8 @@ import numpy as np
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
 
-from .metrics import (
+from ..parallel import Group
+from .scores import (
     Evaluation,
     MultilabelEvaluation,
     RegressionEvaluation,
@@ -15,7 +16,6 @@ from .metrics import (
     SegmentationEvaluation,
     ratio,
 )
-from .parallel import Group
 
 
 class Accumulator(Protocol):

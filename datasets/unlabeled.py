@@ -16,7 +16,7 @@ from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, existing, find_files, read_np
 from .recordings.audio import Audio, audio_of
 from .recordings.files import SOUNDS, log_files
 from .recordings.logs import Log, Time, table_log
-from .recordings.new_tables import Found, of_log, table_samples
+from .recordings.unlabeled import Found, of_log, table_samples
 from .recordings.wav import Sound, UnreadableSound, Wav, array_blocks
 from .tables.frames import frame_table
 from .tables.rows import Dialect

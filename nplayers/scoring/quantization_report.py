@@ -11,17 +11,17 @@ from nplayers.artifact import Program, load
 from nplayers.autograd.backend import Array, notify
 from nplayers.datasets import Dataset
 from nplayers.datasets.paths import split_in_name
-from nplayers.datasets.unlabelled import read_samples
+from nplayers.datasets.unlabeled import read_samples
 from nplayers.export import c_memory
 from nplayers.files import check_replaceable, printable
 from nplayers.quantization.pipeline import MOST_SAMPLES, check_float, quantize
 from nplayers.reports import plain_table
+from nplayers.training.checkpoint import refusing_inconsistent
+from nplayers.training.evaluation import evaluate
+from nplayers.training.metrics.scores import metric_name, worded
+from nplayers.training.settings import Settings
 
-from .checkpoint import refusing_inconsistent
-from .evaluation import evaluate
-from .metrics import metric_name, worded
-from .scoring import Source, load_split, run_of
-from .settings import Settings
+from .held_out import Source, load_split, run_of
 
 
 def report_quantization(path: Path, out: Path, source: Source) -> Program:

@@ -1,10 +1,11 @@
-"""Random rotations, zooms and elastic distortions of images."""
+"""Augmentation: random crops, flips, rotations, zooms and elastic distortions."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 # An elastic field is a sum of Gaussian bumps on a grid with this many each way. Their standard
@@ -12,6 +13,29 @@ from numpy.typing import NDArray
 _BUMPS, _BUMP_WIDTH = 8, 1 / 7
 # The pixels that are resampled at a time. Many more would push their coordinates from the cache.
 _PIXELS = 1 << 16
+
+
+def cropped(
+    samples: NDArray[Any], corners: NDArray[Any], padding: int, reflect: bool = False, fill: int = 0
+) -> NDArray[Any]:
+    """Pad (N, C, *size), and cut sample i back to `size` from `corners[i]` onwards.
+
+    The padding is `fill`, or with `reflect` the sample mirrored about its edge.
+    """
+    size = samples.shape[2:]
+    widths = [(0, 0)] * 2 + [(padding, padding)] * len(size)
+    padded = (
+        np.pad(samples, widths, "reflect")
+        if reflect
+        else np.pad(samples, widths, constant_values=fill)
+    )
+    windows = sliding_window_view(padded, (samples.shape[1], *size), tuple(range(1, samples.ndim)))
+    return np.asarray(windows[np.arange(len(samples)), 0, *corners.T])
+
+
+def mirror(samples: NDArray[Any], chosen: NDArray[np.bool_]) -> None:
+    """Reverse the last axis of the chosen samples, in place."""
+    samples[chosen] = samples[chosen][..., ::-1]
 
 
 @dataclass(frozen=True)

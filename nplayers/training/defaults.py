@@ -1,4 +1,4 @@
-"""What `--pretrained` chooses: the preset, and how the images are prepared for its weights."""
+"""The defaults that the data decides: its reader, the preset, and a pretrained one's images."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -7,16 +7,67 @@ from pathlib import Path
 from typing import Any
 
 from nplayers import datasets
+from nplayers.autograd.backend import Shape
 from nplayers.datasets.archives import unpack
+from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.images.folder import in_proportion
 from nplayers.datasets.images.preprocessing import UnreadableImage, upright_size
 from nplayers.datasets.paths import image_files
-from nplayers.models import Weights
+from nplayers.datasets.recordings.sensors import are_recordings
+from nplayers.datasets.tables.reading import signal_steps
+from nplayers.models import PRESETS, Weights
 from nplayers.models.presets import preset_of_file
 
 PRETRAINED_MODEL = "mobilenetv3-small"
 FRAMING = ("image_size", "resize", "interpolation", "crop_fraction")
 """The options that `image_options` chooses. A resumed run keeps those that it began with."""
+
+
+DEFAULT_MODEL = "lenet-cl"
+
+# Convolutions, pools and random crops need a side of this many pixels or steps.
+_MIN_SIDE = 4
+
+
+def choose_dataset(model: str | None, data: str | None, pretrained: bool) -> str:
+    """The reader for the path `data`, or without one, the model's usual set."""
+    preset = PRESETS.get(model or (PRETRAINED_MODEL if pretrained else DEFAULT_MODEL))
+    if data is None:
+        if preset is None:
+            raise ValueError(f"say which dataset to train {model} on, with --data or --dataset")
+        return preset.dataset
+    if model is None and not Path(data).expanduser().exists():
+        raise FileNotFoundError(
+            f"{data} does not exist. To download a published set, name it with --dataset"
+        )
+    return datasets.detect(data, None if preset is None else preset.dataset)
+
+
+def choose_model(dataset: str, data: str | None, options: Mapping[str, Any]) -> str:
+    """The preset for the samples: rows, signals, sound or images."""
+    if dataset not in OWN_DATA:
+        return DEFAULT_MODEL
+    if dataset == "audio":
+        return "cnn-audio"
+    if dataset == "table" and are_recordings(data, options):
+        return "cnn-1d"
+    if dataset == "table":
+        return "mlp" if signal_steps(data, options) < _MIN_SIDE else "cnn-1d"
+    channels, *sides = _sample_shape(dataset, data, options)
+    if dataset == "npz" and sides and channels > max(sides[-1], _MIN_SIDE):
+        raise ValueError(
+            f"the samples of {data} have {channels} channels on their first axis, and a last axis "
+            f"of {sides[-1]}. If that holds the channels, save np.moveaxis(x, -1, 1); if not, "
+            "name a --model"
+        )
+    if min(sides, default=0) < _MIN_SIDE:
+        return "mlp"
+    return {1: "cnn-1d", 2: "cnn-fast"}.get(len(sides), "mlp")
+
+
+def _sample_shape(dataset: str, data: str | None, options: Mapping[str, Any]) -> Shape:
+    with warnings.catch_warnings(action="ignore"):  # The run reads the data again, and warns then.
+        return datasets.load(dataset, data, "train", **options).sample_shape
 
 
 def pretrained_model(pretrained: bool | str) -> str:

@@ -1,0 +1,1 @@
+"""Metrics: each task's `scores` and their `accumulators`, and a detector's, in `anomalies`."""
