@@ -36,7 +36,7 @@ from .checkpoint import Checkpoint, refusing_inconsistent
 from .detector_run import run_detector
 from .evaluation import evaluate, spread_samples
 from .fitting import split_off, train_model, training_set
-from .metrics.scores import Scores, baseline, worded
+from .metrics.scores import Scores, baseline, finite, worded
 from .network import model_of_run
 from .objective import TASKS, Objective, run_loss
 from .parallel import Group
@@ -317,7 +317,7 @@ def _score_fold(
     key, scored = TASKS[train.task].metric, run.test or test
     value = evaluate(run.model, scored, loss=run.loss, group=group).metrics[key]
     shown.say(f"{name}: {worded(key, value)} on {len(scored):,} samples")
-    return report.finite(value)
+    return finite(value)
 
 
 def _check_model(model: Module, train: Dataset) -> None:
@@ -407,7 +407,7 @@ def _save_and_test(run: Prepared, out: Path, device: str, shown: Progress) -> di
     figures = report.score_metrics(cast(Scores | None, scores), run.train.task)
     if run.test_with_copies is not None:  # Other people's figures for this set include them.
         whole = evaluate(program, run.test_with_copies, loss=run.loss)
-        figures["test_with_copies"] = report.finite(whole.metrics[TASKS[run.train.task].metric])
+        figures["test_with_copies"] = finite(whole.metrics[TASKS[run.train.task].metric])
     return figures | {
         "baseline": None if run.test is None else baseline(run.test),
         "test_samples": 0 if run.test is None else len(run.test),
