@@ -29,19 +29,25 @@ INLINE void transpose_strip(const float *from, isize step, float *to, isize pitc
         for (int c = 0; c < 4; c++) to[r * pitch + c] = from[c * step + r];
 }
 
+/* Rows of `half` to twice as many numbers, each as two ends that may overlap: no inner loop. */
+INLINE void copy_ends(isize count, copy_axis rows, const float *from, float *to, const int half)
+{
+    for (isize r = 0; r < rows.count; r++, from += rows.from, to += rows.to) {
+        copy_floats(to, from, half);
+        copy_floats(to + count - half, from + count - half, half);
+    }
+}
+
 INLINE void copy_sheet(copy_axis columns, copy_axis rows, const float *from, float *to)
 {
     if (columns.from == 1 && columns.to == 1 && columns.count >= 4) {
-        for (isize r = 0; r < rows.count; r++, from += rows.from, to += rows.to) {
-            if (columns.count > 64) {
-                copy_floats(to, from, columns.count);
-                continue;
-            }
-            for (isize next = 0; next < columns.count; next += 4) {
-                isize c = least(next, columns.count - 4);
-                *(quad *)(to + c) = *(const quad *)(from + c);
-            }
-        }
+        if (columns.count <= 8) copy_ends(columns.count, rows, from, to, 4);
+        else if (columns.count <= 16) copy_ends(columns.count, rows, from, to, 8);
+        else if (columns.count <= 32) copy_ends(columns.count, rows, from, to, 16);
+        else if (columns.count <= 64) copy_ends(columns.count, rows, from, to, 32);
+        else
+            for (isize r = 0; r < rows.count; r++)
+                copy_floats(to + r * rows.to, from + r * rows.from, columns.count);
         return;
     }
     /* Few rows at a time, if they are so far apart that they would push each other from
