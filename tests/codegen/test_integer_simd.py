@@ -101,6 +101,7 @@ def case():
             layer((1, 13, 10), 24, 5, 4, stride=(2, 1), extreme=True),
             layer((30, 5, 3), 43, 1, 1, extreme=True, high=99),
             layer((19, 6, 5), 19, 1, 1, residual=True),
+            layer((107, 3, 3), 107, 1, 1, residual=True),  # Four panels, then two, then one.
             layer((16, 7, 9), 8, 1, 1, stride=(2, 3)),
             layer((18, 33), 27, 3, groups=3, dilation=(2,)),
             layer((6, 5, 7), 12, 2, 3, groups=6),
@@ -147,6 +148,7 @@ def test_the_case_takes_every_kernel(case, tmp_path):
     [
         ["gcc", *SANITIZED, "-march=native"],
         ["clang", "-O2", "-march=native"],
+        pytest.param(["gcc", *SANITIZED, "-march=native", "-mno-avx512f"], marks=on_x86),
         ["gcc", "-O2", "-std=c99", "-pedantic"],
         pytest.param(["gcc", "-O1", "-U__SSE2__"], marks=on_x86),  # The plain loops.
     ],

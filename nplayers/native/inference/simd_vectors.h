@@ -1,5 +1,5 @@
-/* Vectors of integers, for the int8 kernels of application processors. Only this file knows the
- * instruction sets. Any that it does not name gets plain loops, on the same packed weights. */
+/* Vectors of integers, for the int8 kernels of application processors. Any instruction set that
+ * this file does not name gets plain loops, on the same packed weights. */
 
 #include "../vector.h"
 

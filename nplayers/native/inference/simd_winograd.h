@@ -159,13 +159,13 @@ KERNEL void simd_tiles_4(const simd_layer *l, const uint8_t *x, const void *weig
     simd_tiles(l, x, weights, scales, addend, out, scratch, 4);
 }
 
-/* Arm's dot product does four times the work of its int16 product, which Winograd cannot make up.
- * The compiler drops the weights of the way that is not taken. */
+/* The dot products of Arm and AVX-512 do four times the work of the int16 product here, which
+ * Winograd cannot make up. The compiler drops the weights of the way that is not taken. */
 INLINE void simd_winograd(const simd_layer *l, const uint8_t *x, const int32_t *places,
                           const void *quads, const void *scales, const uint8_t *addend,
                           uint8_t *out, void *scratch, const void *planes, const int side)
 {
-    if (FLIP) simd_direct(l, x, places, quads, scales, addend, out, scratch);
+    if (FLIP || WIDE_QUADS) simd_direct(l, x, places, quads, scales, addend, out, scratch);
     else if (side == 2) simd_tiles_2(l, x, planes, scales, addend, out, scratch);
     else simd_tiles_4(l, x, planes, scales, addend, out, scratch);
 }
