@@ -121,7 +121,7 @@ def _generate(program: Program, compact: bool) -> codegen.CSource:
     elif is_quantized(program.graph, program.input_shape):
         raw = "pixels" if program.trained_on.takes_pixels else "floats"
     graph = program.tuned_for(_target(compact)).graph
-    return codegen.generate(graph, program.input_shape, compact, raw)
+    return codegen.generate(graph, program.input_shape, compact, raw, takes_pixels=raw == "pixels")
 
 
 def _target(compact: bool) -> str:

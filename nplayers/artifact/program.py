@@ -29,7 +29,7 @@ from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 from nplayers.reports import plain_table
 from nplayers.runtime.graph import Graph, Skip, as_stages, as_stored, chain, cut
 from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
-from nplayers.runtime.quantized import Int8Weights, integer_values, is_quantized
+from nplayers.runtime.quantized import Int8Weights, integer_values, is_quantized, keeping_nan
 from nplayers.runtime.respro import Block, Collapsed, SplitBlock
 from nplayers.runtime.sharing import Pool
 
@@ -153,7 +153,7 @@ class Program:
 
         def work(chunk: slice) -> None:
             x = as_floats(to_device(batch[chunk], self.device), self.dtype)
-            run = self._run_few if on_numpy and len(x) <= latency.FEW_SAMPLES else self.graph.run
+            run = self._run_few if on_numpy and len(x) <= latency.FEW_SAMPLES else self._running.run
             out[chunk] = to_device(run(x), home)
 
         map_tiles(work, self._chunks(len(batch), like), like)
@@ -176,7 +176,7 @@ class Program:
         BuildError says what to install.
         """
         check_float32(self, "c")
-        compiled = Compiled(self._form("c"), self.input_shape)
+        compiled = Compiled(self._form("c"), self.input_shape, self._recorded.takes_pixels)
         if self.dtype == np.float32 and self.device == "cpu":  # Its arrays serve as they are.
             program = object.__new__(Program)
             vars(program).update(vars(self), report=dict(self.report))
@@ -281,12 +281,16 @@ class Program:
         return found
 
     @cached
+    def _running(self) -> Graph:
+        return keeping_nan(self.graph)
+
+    @cached
     def _run_one(self) -> Callable[[Array], Array]:
-        return latency.for_one_sample(self.graph, self.input_shape)
+        return latency.for_one_sample(self._running, self.input_shape)
 
     @cached
     def _run_few(self) -> Callable[[Array], Array]:
-        return latency.for_few_samples(self.graph, self.input_shape)
+        return latency.for_few_samples(self._running, self.input_shape)
 
     @cached
     def _sample_bytes(self) -> int:

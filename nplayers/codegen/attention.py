@@ -7,7 +7,7 @@ from nplayers.native.geometry import MOST_AXES, PANEL, round_up
 from nplayers.runtime import Embedding, Int8Weights, MatMul
 
 from . import windows
-from .schedule import Schedule, Struct, View, no_activation
+from .schedule import LOST, Schedule, Struct, View, no_activation
 
 _EMBEDDING = "inference/embedding.h"
 
@@ -40,9 +40,10 @@ def embed(stage: Embedding, schedule: Schedule, x: View, int8: Int8Weights | Non
     how = Struct("embedding", [x.size, *stage.weight.shape, PANEL if in_panels else 1])
     if int8:
         table, scales = schedule.weights(int8.integers["weight"], np.int8), int8.scales[0]
-        schedule.call(_EMBEDDING, "embed_int8", how, x, table, schedule.weights(scales), out)
+        kernel = f"{LOST} |= embed_int8"
+        schedule.call(_EMBEDDING, kernel, how, x, table, schedule.weights(scales), out)
     else:
         weight = to_host(stage.weight)
         table = schedule.weights(windows.panels(weight.T[None]) if in_panels else weight)
-        schedule.call(_EMBEDDING, "embed", how, x, table, out)
+        schedule.call(_EMBEDDING, f"{LOST} |= embed", how, x, table, out)
     return out

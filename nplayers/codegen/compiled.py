@@ -38,12 +38,12 @@ else:
 class Compiled:
     """Runs batches through the calls that `export.to_c` writes. Any thread may call."""
 
-    def __init__(self, graph: Graph, input_shape: Shape) -> None:
+    def __init__(self, graph: Graph, input_shape: Shape, takes_pixels: bool = False) -> None:
         self._input_shape, self._output_shape = input_shape, graph.output_shape(input_shape)
         library = building.load(
             "model",
-            fingerprint(graph, input_shape),
-            lambda: generate(graph, input_shape).batch_text(),
+            fingerprint(graph, input_shape, takes_pixels),
+            lambda: generate(graph, input_shape, takes_pixels=takes_pixels).batch_text(),
         )
         # The library holds the weights, so it should go with the program.
         weakref.finalize(self, _unload, library._handle).atexit = False

@@ -22,6 +22,10 @@ from . import expanding
 BYTES = "inference/bytes.h"
 # The kernels of that header that have a twin in simd_bytes.h.
 _ON_VECTORS = {"quantize", "dequantize", "look_up", "add_bytes", "multiply_bytes", "copy_bytes"}
+# Those that return whether they met a NaN.
+_QUANTIZING = {"quantize", "normalize_and_quantize"}
+LOST = "{lost}"
+"""How a statement names the sample's flag for a NaN that became a byte, or a wrong index."""
 # Starting a row costs more than a shorter one gains by being contiguous.
 _SHORTEST_ROW = 8
 _ALIGNMENT = 4 * PANEL
@@ -191,11 +195,12 @@ class Schedule:
 
     A `compact` one keeps the weights as small as they are, where larger ones would be quicker. One
     that is `downloaded` stores the small ones, and makes the larger ones as it loads. `sharing`
-    is that of the layer whose calls are being added.
+    is that of the layer whose calls are being added. One that `takes_pixels` looks for no NaN.
     """
 
-    def __init__(self, compact: bool, downloaded: bool = False) -> None:
+    def __init__(self, compact: bool, downloaded: bool = False, takes_pixels: bool = False) -> None:
         self.compact, self.downloaded, self.int8_weights = compact, downloaded, False
+        self.takes_pixels = takes_pixels
         self.calls: list[Call] = []
         self.headers: dict[str, None] = {"vector.h": None}
         self.functions: dict[str, str] = {}
@@ -308,11 +313,12 @@ class Schedule:
         if axes and axes[0][0] < _SHORTEST_ROW:
             axes.sort(key=lambda axis: -axis[0])
         how = Struct("walk", [len(axes) or 1, axes or [[1, [0, 0, 0]]]])
+        header, name = BYTES, kernel
         if not self.compact and kernel in _ON_VECTORS:
-            return self.call(
-                "inference/simd_bytes.h", f"simd_{kernel}", how, *inputs, out, *constants
-            )
-        return self.call(BYTES, kernel, how, *inputs, out, *constants)
+            header, name = "inference/simd_bytes.h", f"simd_{kernel}"
+        if kernel in _QUANTIZING and not self.takes_pixels:  # Compilers drop an unread check.
+            name = f"{LOST} |= {name}"
+        return self.call(header, name, how, *inputs, out, *constants)
 
     def viewed(self, x: View) -> View:
         """`x` with one step for each axis of its shape."""

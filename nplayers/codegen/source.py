@@ -21,7 +21,18 @@ from nplayers.version import __version__
 from . import expanding, respro
 from .integer import Image
 from .primitives import emit_graph
-from .schedule import Buffer, Call, Double, Schedule, Struct, View, Word, buffers_of, place_buffers
+from .schedule import (
+    LOST,
+    Buffer,
+    Call,
+    Double,
+    Schedule,
+    Struct,
+    View,
+    Word,
+    buffers_of,
+    place_buffers,
+)
 from .sound import read_sound
 
 Raw = Literal["pixels", "sound", "floats"]
@@ -30,6 +41,13 @@ _PACKAGE = Path(__file__).parents[1]
 
 _WORDS_A_LINE, _LINES_A_PIECE = 9, 1 << 16
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+
+_NO_FAST_MATH = """\
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "-ffast-math and -Ofast change this model's results: add -fno-fast-math for this file"
+#endif
+
+"""
 
 _ARRAY_MACROS = """\
 /* Each number is one wide character of a string, which holds its 32 bits. Compilers read that
@@ -66,6 +84,7 @@ static void run_group(isize samples, const float *inputs, float *outputs, float 
 {{
     float *const memory = workspace;
     double denominators[{group}];
+    int lost[{group}] = {{0}};
 {body}}}
 
 void run_batch(int count, const float *inputs, float *outputs, void *workspace)
@@ -137,7 +156,8 @@ class CSource:
         yield from self._definitions()
         for calls, sample in self._entries:
             used = [buffer for call in calls for buffer in buffers_of(call)]
-            body = self._statements(calls, denominator="denominator", group="&denominator, 1, 0")
+            names = {"denominator": "denominator", "group": "&denominator, 1, 0", "lost": "lost"}
+            body = ["int lost = 0;"] * _sets_lost(calls) + self._statements(calls, **names)
             if respro.HEADER in self._schedule.headers:
                 body.insert(0, "double denominator;")
             works = any(buffer.working for buffer in used)
@@ -154,7 +174,11 @@ class CSource:
         time, and the memory for those.
         """
         calls, pitch, body = self._entries[0].calls, self.workspace_bytes // 4, ""
-        names = {"denominator": "denominators[n]", "samples": f"samples, {pitch}"}
+        names = {
+            "denominator": "denominators[n]",
+            "lost": "lost[n]",
+            "samples": f"samples, {pitch}",
+        }
         names["group"] = f"denominators, {names['samples']}"
         most = _MOST_GROUP if any(call.grouped for call in calls) else _DENSE_GROUP
         calls = [self._for_group(call, most == _MOST_GROUP) for call in calls]
@@ -184,7 +208,7 @@ class CSource:
 
     def _definitions(self) -> Iterator[str]:
         """The kernels, the weights and the constants that the calls name."""
-        yield building.amalgamate(self._schedule.headers)
+        yield _NO_FAST_MATH + building.amalgamate(self._schedule.headers)
         yield from (f"\n{text}" for text in self._schedule.functions.values())
         for (macro, _), (function, constants) in self._schedule.specialized.items():
             yield f"\nstatic const {constants.type} of_{function} = {_literal(constants.fields)};"
@@ -226,11 +250,13 @@ def generate(
     compact: bool = False,
     raw: Raw | None = None,
     downloaded: bool = False,
+    takes_pixels: bool = False,
 ) -> CSource:
     """The C of a flat graph. Too large a one raises ValueError, at once.
 
     With `raw`, it also gets `run_raw`, which takes that kind of sample. A `downloaded` program
-    stores fewer weights, and has a function `expand_weights` to call before its first run.
+    stores fewer weights, and has a function `expand_weights` to call before its first run. Unless
+    it `takes_pixels`, a sample whose NaN would become a byte has NaN as its outputs.
     """
     count = sum(array.size for array in distinct_arrays(graph))
     if count > MOST_WEIGHTS:
@@ -238,7 +264,7 @@ def generate(
             f"this model has {count:,} weights, over the limit of {MOST_WEIGHTS:,} for C: "
             "run the artifact as it is, or export it to ONNX"
         )
-    schedule, inputs = Schedule(compact, downloaded), math.prod(input_shape)
+    schedule, inputs = Schedule(compact, downloaded, takes_pixels), math.prod(input_shape)
     schedule.note_sharing(graph, input_shape)
     if downloaded:
         schedule.headers[expanding.HEADER] = None
@@ -277,17 +303,24 @@ def _finish(graph: Graph, schedule: Schedule, x: View) -> list[Call]:
         y.buffer.name = "output"
     else:
         schedule.copy(y, View.of(Buffer(y.size, "output"), y.sizes))
+    if _sets_lost(schedule.calls):
+        template = "for (isize i = 0; {lost} && i < {}; i++) output[i] = NAN;"
+        schedule.statement("vector.h", template, y.size)
     calls, schedule.calls = schedule.calls, []
     return calls
 
 
-def fingerprint(graph: Graph, input_shape: Shape) -> str:
+def _sets_lost(calls: Iterable[Call]) -> bool:
+    return any(LOST in call.template for call in calls)
+
+
+def fingerprint(graph: Graph, input_shape: Shape, takes_pixels: bool = False) -> str:
     """A name for the text that `generate` would give, found in a fraction of its time.
 
     It covers every file of the package, so it does not matter which of them the generator uses.
     """
     generator = __version__, sorted(_stamps(_PACKAGE)), [each.c for each in FUNCTIONS.values()]
-    digest = hashlib.sha256(repr([input_shape, generator]).encode())
+    digest = hashlib.sha256(repr([input_shape, takes_pixels, generator]).encode())
 
     def add(value: Any) -> None:
         if isinstance(value, Primitive):

@@ -12,9 +12,10 @@ from nplayers.artifact.program import check_float32
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
 from nplayers.runtime import Graph
+from nplayers.runtime.quantized import quantized_values
 from nplayers.runtime.sharing import distinct_arrays
 
-from . import recurrent, spectra  # noqa: F401 (They register their primitives.)
+from . import recurrent, spectra  # noqa: F401 (They register their primitives.)from nplayers.runtime.quantized import quantized_values
 from .nodes import OnnxGraph
 from .qdq import convert_quantized
 
@@ -43,7 +44,10 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
         )
     graph = OnnxGraph()
     helper = graph.onnx.helper
-    result = convert_quantized(Graph.of([network]), graph, "input", program.input_shape)
+    flat = Graph.of([network])
+    # Pixels are never NaN, so a model of images stays plain QDQ, as accelerators want it.
+    watched = [value for value in quantized_values(flat) if not program.trained_on.takes_pixels]
+    result = convert_quantized(flat, graph, "input", program.input_shape, watched)
 
     def batch(name: str, shape: Shape) -> list[Any]:
         return [

@@ -24,6 +24,7 @@ from .network import Imported
 from .operators.quantized import TRUNCATED, look_up, whole_type
 from .operators.table import ML_OPERATORS, OPERATORS
 from .outputs import Output, choose_output, final_softmax, made_by
+from .qdq import KEEP_NAN
 from .reading import (
     CONSTANT_ONLY,
     ML_DOMAIN,
@@ -197,6 +198,10 @@ def from_onnx(
     limits = limits or Limits()
     with prefixed(f"cannot import {path}"):
         source = Source(path, limits)
+        for node in source.graph.node:
+            if (node.name, node.op_type) == (KEEP_NAN, "Where"):  # Every program does that itself.
+                node.op_type = "Identity"
+                del node.input[:2]
         if output is None and (shared := _shared_nodes(source.graph)):
             # Before asking for a choice among the outputs, tell what no choice would avoid.
             _only_input(source, shared)

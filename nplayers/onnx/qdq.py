@@ -21,6 +21,9 @@ from .primitives import convert, convert_node, end_padding
 # The part of a step by which whole zero points may miss an offset. More takes a float Add.
 _SLACK = 1 / 64
 
+KEEP_NAN = "nplayers_keep_nan"
+"""The name of the `Where` that gives NaN for a sample whose NaN was quantized."""
+
 
 class _Grid(NamedTuple):
     scale: float
@@ -38,8 +41,13 @@ class _Reading(NamedTuple):
     rest: float = 0.0
 
 
-def convert_quantized(network: rt.Graph, graph: OnnxGraph, x: str, shape: Shape) -> str:
-    """Add a flat graph, which may have integer primitives, and give its output."""
+def convert_quantized(
+    network: rt.Graph, graph: OnnxGraph, x: str, shape: Shape, watched: Sequence[int]
+) -> str:
+    """Add a flat graph, which may have integer primitives, and give its output.
+
+    A sample with a NaN in a `watched` value has NaN as its outputs.
+    """
     values, shapes, is_bytes = [x], network.shapes(shape), integer_values(network)
     readings = _readings(network, is_bytes)
     weighted = (n for n, (step, _) in enumerate(network.nodes, 1) if step.arrays() or step.inner())
@@ -71,7 +79,17 @@ def convert_quantized(network: rt.Graph, graph: OnnxGraph, x: str, shape: Shape)
             case _:
                 y = convert_node(step, graph, inputs, before)
         values.append(y)
-    return values[-1]
+    names = [values[n] for n in watched]
+    return _keep_nan(graph, values[-1], len(shapes[-1]), names) if names else values[-1]
+
+
+def _keep_nan(graph: OnnxGraph, y: str, rank: int, watched: list[str]) -> str:
+    marks = (graph.cast(graph.add("IsNaN", x), np.float32) for x in watched)
+    counts = [graph.add("ReduceSum", graph.add("Flatten", each), integers([1])) for each in marks]
+    lost = graph.cast(graph.reshape(graph.total(counts), [1] * rank), np.bool_)
+    y = graph.add("Where", lost, np.float32("nan"), y)
+    graph.nodes[-1].name = KEEP_NAN
+    return y
 
 
 def _readings(network: rt.Graph, is_bytes: Sequence[bool]) -> dict[int, _Reading]:

@@ -21,7 +21,7 @@ from nplayers.datasets.tables.frames import frame_rows, is_frame
 from nplayers.progress import tracked
 from nplayers.runtime import Graph, Node
 from nplayers.runtime.primitive import as_floats
-from nplayers.runtime.quantized import is_quantized, weight_names
+from nplayers.runtime.quantized import is_quantized, keeping_nan, weight_names
 from nplayers.runtime.sharing import Pool, is_weight
 
 from . import calibration
@@ -230,7 +230,7 @@ class _Judge:
     def _scores(self, graph: Graph, x: Array) -> Array:
         """A row for each sample, with logits in place of probabilities."""
         with np.errstate(all="ignore"):
-            y = np.concatenate([graph.run(batch) for batch in calibration.batches(graph, x)])
+            y = np.concatenate([*map(keeping_nan(graph).run, calibration.batches(graph, x))])
         y = y.astype(np.float64).reshape(len(x), -1)
         if self.kind != LOGITS and self.task != "regression":
             y = y.clip(_CERTAIN, 1 - _CERTAIN)

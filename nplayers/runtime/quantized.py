@@ -30,7 +30,7 @@ from .convolution import (
     window_workspace,
 )
 from .embedding import Embedding
-from .graph import Graph
+from .graph import Graph, Node
 from .joins import Concat
 from .primitive import (
     Field,
@@ -503,6 +503,36 @@ def integer_values(graph: Graph) -> list[bool]:
     if found[-1]:
         raise ValueError("a program must give floats: end it with a dequantize")
     return found
+
+
+def quantized_values(graph: Graph) -> list[int]:
+    """The values of a flat graph that are turned into bytes."""
+    return sorted({inputs[0] for step, inputs in graph.nodes if isinstance(step, Quantize)})
+
+
+def keeping_nan(graph: Graph) -> Graph:
+    """A flat graph as a program runs it: a sample whose NaN became a byte has NaN as its outputs.
+
+    No file holds the added node.
+    """
+    if not (values := quantized_values(graph)):
+        return graph
+    return Graph([*graph.nodes, Node(_KeepNan(), (len(graph.nodes), *values))])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _KeepNan(Join):
+    kind = "keep_nan"
+
+    def output_shape(self, shape: Shape, *others: Shape) -> Shape:
+        return shape
+
+    def run(self, x: Array, *others: Array) -> Array:
+        xp = array_module(x)
+        for each in others:
+            lost = xp.isnan(each).any(axis=tuple(range(1, each.ndim)))
+            x = xp.where(lost.reshape(-1, *[1] * (x.ndim - 1)), np.float32("nan"), x)
+        return x
 
 
 def is_quantized(graph: Graph, shape: Shape) -> bool:

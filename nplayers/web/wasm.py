@@ -23,7 +23,8 @@ def build(program: Program) -> bytes:
     """The binary module, which exports its memory and the functions of `entry.c`."""
     command = compiler()
     program = program.tuned_for("c")
-    source = codegen.generate(program.graph, program.input_shape, downloaded=True)
+    shape, pixels = program.input_shape, program.trained_on.takes_pixels
+    source = codegen.generate(program.graph, shape, downloaded=True, takes_pixels=pixels)
     check_float32(program)
     sizes = [
         f"-DINPUT_SIZE={math.prod(program.input_shape)}",

@@ -128,7 +128,7 @@ def assert_exact(printed, case):
 def test_compiled_layers_give_the_same_integers(compiler, case):
     program, x = case
     x = x.copy()
-    x[3, 6:9] = [np.nan, np.inf, -np.inf]
+    x[3, 6:8], x[2, 8] = [np.inf, -np.inf], np.nan
     np.testing.assert_array_equal(program.compile()(x), program(x))
 
 
@@ -139,7 +139,8 @@ def test_the_case_takes_every_kernel(case, tmp_path):
     sides = [call[-3] for call in calls if call.startswith("simd_winograd(")]
     assert sides == ["4", "4", "2", "4", "4", "2"]
     kernels = "direct depthwise dense add_bytes multiply_bytes look_up quantize copy_bytes"
-    assert {f"simd_{name}" for name in kernels.split()} <= {c.partition("(")[0] for c in calls}
+    called = {call.removeprefix("lost |= ").partition("(")[0] for call in calls}
+    assert {f"simd_{name}" for name in kernels.split()} <= called
 
 
 @pytest.mark.toolchains

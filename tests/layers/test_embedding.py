@@ -92,12 +92,19 @@ def test_an_index_out_of_range_is_an_error(tmp_path, compiler):
             in_onnx_runtime(program, np.array([[0, index]]), tmp_path)
 
 
-def test_c_gives_nan_for_an_index_out_of_range(compiler):
-    program = nl.fold(nl.Embedding(20, 3), (2,))
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_c_gives_nan_for_an_index_out_of_range(compiler, rng, in_int8):
+    """Also through a rectifier, a maximum and integers, each of which could lose a NaN."""
+    layers = nl.Embedding(20, 4), nl.ReLU(), nl.MaxPool1d(2), nl.Flatten(), nl.Linear(4, 2)
+    program = nl.fold(nl.Sequential(*layers), (2,))
+    if in_int8:
+        program = nl.quantize(program, rng.integers(20, size=(60, 2)))
+        assert program.report["quantization"]["layers"]["int8"] == 1
     bare = Compiled(program.graph, (2,))
     bare._lookups = []
-    y = bare(np.float32([[19, index] for index in WRONG]))
-    assert np.isnan(y[:, 1]).all() and (y[:, 0] == program(np.array([[19, 0]]))[0, 0]).all()
+    y = bare(np.float32([[19, index] for index in [*WRONG, 3]]))
+    assert np.isnan(y[:-1]).all()
+    assert_close(y[-1], program(np.array([[19, 3]]))[0], 1e-6)
 
 
 @pytest.mark.toolchains

@@ -129,16 +129,21 @@ INLINE uint8_t quantized(float value, float scale, int zero)
     return (uint8_t)(bits + (uint32_t)zero);
 }
 
-KERNEL void quantize(const walk *how, const float *restrict x, uint8_t *restrict out, float scale,
-                     int zero)
+/* These two tell whether they met a NaN, which no byte can stand for. */
+KERNEL int quantize(const walk *how, const float *restrict x, uint8_t *restrict out, float scale,
+                    int zero)
 {
-    EACH_PLACE(how, out[k] = quantized(x[i], scale, zero));
+    int lost = 0;
+    EACH_PLACE(how, lost |= x[i] != x[i]; out[k] = quantized(x[i], scale, zero));
+    return lost;
 }
 
-KERNEL void normalize_and_quantize(const walk *how, const float *restrict x, uint8_t *restrict out,
-                                   float gain, float bias, float scale, int zero)
+KERNEL int normalize_and_quantize(const walk *how, const float *restrict x, uint8_t *restrict out,
+                                  float gain, float bias, float scale, int zero)
 {
-    EACH_PLACE(how, out[k] = quantized(x[i] * gain + bias, scale, zero));
+    int lost = 0;
+    EACH_PLACE(how, lost |= x[i] != x[i]; out[k] = quantized(x[i] * gain + bias, scale, zero));
+    return lost;
 }
 
 KERNEL void dequantize(const walk *how, const uint8_t *restrict x, float *restrict out, float scale,

@@ -76,8 +76,9 @@ INLINE reals simd_reals(const float *from, isize step, isize count, const int v)
 }
 
 /* As `quantized`, but numbers past 255 are only brought within int32. */
-INLINE words simd_quantized(reals value, float scale, int zero)
+INLINE words simd_quantized(reals value, float scale, int zero, words *lost)
 {
+    *lost |= (words)(value != value);
     value /= scale;
     const words above = (words)(value > -256.0f), below = (words)(value < 256.0f);
     const words rounded = (words)(value + 12582912.0f) - (0x4b400000u - (uint32_t)zero);
@@ -86,10 +87,14 @@ INLINE words simd_quantized(reals value, float scale, int zero)
 
 #define QUANTIZED clipped_octets(total[0], total[1], (octets){0}, ~(octets){0})
 
-KERNEL void simd_quantize(const walk *how, const float *x, uint8_t *out, float scale, int zero)
+KERNEL int simd_quantize(const walk *how, const float *x, uint8_t *out, float scale, int zero)
 {
-    EACH_STRIP(QUANTIZED,
-               total[v] = simd_quantized(simd_reals(x + i, row.steps[0], left, v), scale, zero));
+    words lost = {0};
+    EACH_STRIP(QUANTIZED, total[v] = simd_quantized(simd_reals(x + i, row.steps[0], left, v),
+                                                    scale, zero, &lost));
+    uint32_t any = 0;
+    UNROLLED for (int lane = 0; lane < INTS; lane++) any |= lost[lane];
+    return any != 0;
 }
 
 KERNEL void simd_dequantize(const walk *how, const uint8_t *x, float *out, float scale, int zero)
