@@ -132,6 +132,14 @@ def copies_of(train: Dataset, data: Dataset) -> NDArray[np.bool_]:
     return copies & (copies.any() and not repeats_by_chance(train, len(train)))
 
 
+def without_copies(data: Dataset, copies: NDArray[np.bool_], split: str) -> Dataset:
+    """`data` less the `copies` of training samples, with a note that says so."""
+    rest = data.subset(~copies)
+    note = f"left out of the {split} set: {copies.sum():,} copies of training samples"
+    rest.notes = [*data.notes, note]
+    return rest
+
+
 def warn_of_copies(samples: str) -> None:
     """For data with so few distinct samples that none is left to hold out."""
     warnings.warn(

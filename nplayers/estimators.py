@@ -13,7 +13,7 @@ from nplayers.extras import require
 from nplayers.folding import fold
 from nplayers.training import Settings
 from nplayers.training.fitting import frame_for_training
-from nplayers.training.run import trained_model
+from nplayers.training.preparation import trained_model
 
 require("sklearn", "sklearn")
 

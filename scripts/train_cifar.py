@@ -11,7 +11,8 @@ from pathlib import Path
 
 from nplayers import cli, datasets
 from nplayers.cli.errors import exit_status
-from nplayers.training.run import CHECKPOINT, refuse_a_mistyped_run
+from nplayers.training.run import refuse_a_mistyped_run
+from nplayers.training.run_folder import CHECKPOINT
 
 
 def main() -> None:

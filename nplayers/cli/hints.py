@@ -6,7 +6,7 @@ from nplayers.artifact import Program
 from nplayers.files import printable
 from nplayers.reports import next_line
 from nplayers.runtime.quantized import is_quantized
-from nplayers.training.run import CHECKPOINT
+from nplayers.scoring.held_out import run_of
 
 
 def print_next(program: Program, path: Path) -> None:
@@ -14,7 +14,7 @@ def print_next(program: Program, path: Path) -> None:
     source = path.with_name("net.c")
     if "quantization" in program.report or is_quantized(program.graph, program.input_shape):
         words = ["export", path, source, "--compact"]
-    elif program.trained_on.signature and path.with_name(CHECKPOINT).exists():
+    elif (run := run_of(program, path)) is not None and run.is_of_run:
         words = ["quantize", path, path.with_stem(f"{path.stem}_int8")]  # The run names the data.
     else:
         words = ["export", path, source]

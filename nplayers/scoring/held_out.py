@@ -22,7 +22,7 @@ from nplayers.files import printable
 from nplayers.options import DATA_OPTIONS
 from nplayers.training.checkpoint import Checkpoint, read_checkpoint
 from nplayers.training.fingerprints import trained_on_already
-from nplayers.training.run import CHECKPOINT
+from nplayers.training.run_folder import CHECKPOINT
 
 # The options of a model's training run that hold again when the same reader is scored.
 _INHERITED = [name for name, option in DATA_OPTIONS.items() if option.inherited]

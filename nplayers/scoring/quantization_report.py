@@ -18,7 +18,7 @@ from nplayers.quantization.pipeline import MOST_SAMPLES, check_float, quantize
 from nplayers.reports import plain_table
 from nplayers.training.checkpoint import refusing_inconsistent
 from nplayers.training.evaluation import evaluate
-from nplayers.training.metrics.scores import metric_name, worded
+from nplayers.training.metrics.scores import formatted, metric_name
 from nplayers.training.settings import Settings
 
 from .held_out import Source, load_split, run_of
@@ -74,7 +74,7 @@ def _or_the_runs(source: Source, program: Program, path: Path) -> Source:
 
 
 def _is_test_set(path: Path) -> bool:
-    """Whether it is named test, or as the twin of a training set beside it."""
+    """Whether it is named test, or as a training set beside it is, but for the split."""
     split, rest = split_in_name(path.stem)
     if split != "test" or not path.exists():
         return False
@@ -127,7 +127,7 @@ def _scores(source: Source, path: Path, *programs: Program) -> list[tuple[str, .
     return [
         (
             f"{metric_name(key)}, {len(data):,} of split {source.split}",
-            *(worded(key, each[key]).split()[-1] for each in metrics),
+            *(formatted(key, each[key]) for each in metrics),
         )
         for key in keys
         if len(keys) == 1 or not math.isnan(metrics[0][key])

@@ -181,7 +181,7 @@ def _side(side: int, scale: float) -> int:
     return max(1, round(side * scale))
 
 
-class Trained(NamedTuple):
+class TrainedPart(NamedTuple):
     """The part of a model that a step must run, and the data as it reaches that part."""
 
     model: Module
@@ -192,12 +192,12 @@ class Trained(NamedTuple):
 class FeatureCache:
     """Keeps what a `Backbone`'s body makes of samples that are not augmented."""
 
-    def __init__(self, whole: Trained, group: Group) -> None:
+    def __init__(self, whole: TrainedPart, group: Group) -> None:
         self._whole, self._group = whole, group
         self._key: object = None
         self._features: list[Array] = []
 
-    def trained(self) -> Trained:
+    def trained(self) -> TrainedPart:
         """The head and the features while the body is frozen, and otherwise the whole model.
 
         Ask before each epoch, since a callback may have changed the body or the samples.
@@ -211,7 +211,7 @@ class FeatureCache:
         if (key := (_body_key(model), *map(fingerprint, sets))) != self._key:
             self._key, self._features = key, [self._compute(model, data) for data in sets]
         first, *rest = (d.with_samples(each) for d, each in zip(sets, self._features, strict=True))
-        return Trained(model.head, first, rest[0] if rest else None)
+        return TrainedPart(model.head, first, rest[0] if rest else None)
 
     def _compute(self, model: Backbone, data: Dataset) -> Array:
         def features(start: int) -> Array:

@@ -18,13 +18,13 @@ from nplayers.datasets.dataset import as_dataset
 from nplayers.datasets.statistics import chunks
 from nplayers.datasets.tables.frames import frame_dataset, is_frame
 from nplayers.datasets.tables.schema import learnable_categories, with_categories
-from nplayers.folding import fold
 from nplayers.layers import Flatten, Module, Sequential
 from nplayers.layers.anomalies import GaussianMixture, RowFeatures, SignalFeatures, SoundFeatures
 from nplayers.runtime.primitive import as_floats
 
 from .evaluation import check_gaps, outputs_of, spread_samples
 from .fingerprints import record_training
+from .network import checked_fold
 
 FALSE_ALARMS = 0.05
 """The rate of false alarms, unless another is asked for or the samples are too few for it."""
@@ -37,8 +37,8 @@ _FOLDS = 20
 _MOST_SAMPLES, _ALARMS = 20_000, 20
 # Shorter signals are taken for rows, and shorter sounds for signals.
 _LEAST_STEPS, _LEAST_SECONDS, _LEAST_SOUND = 16, 0.2, 1024
-# The samples that set a channel's scale or a column's fill, and on which the program is checked.
-_ADAPTED_VALUES, _CHECKED = 2_000_000, 128
+# How many values set a channel's scale or a column's fill, and the least number of samples.
+_ADAPTED_VALUES, _LEAST_ADAPTED = 2_000_000, 128
 
 Features: TypeAlias = RowFeatures | SignalFeatures | SoundFeatures
 
@@ -66,12 +66,7 @@ def fit_detector(
         data = frame_dataset(inputs, labels) if is_frame(inputs) else as_dataset((inputs, labels))
     train = normal_part(with_normal(data, normal_of(data) if normal is None else normal))
     train = with_categories(train, learnable_categories(train))
-    return folded(trained_detector(train, false_alarms, seed, {}), train)
-
-
-def folded(detector: Module, train: Dataset) -> Program:
-    """The detector as a program, which has been compared with it on training samples."""
-    return fold(detector, train.sample_shape, check=spread_samples(train, _CHECKED))
+    return checked_fold(trained_detector(train, false_alarms, seed, {}), train)
 
 
 def trained_detector(
@@ -88,7 +83,8 @@ def trained_detector(
     check_gaps(extractor, train, "training set")
     most = max(_MOST_SAMPLES, math.ceil(_ALARMS / rate))
     used = train.subset(np.sort(np.random.default_rng(seed).permutation(len(train))[:most]))
-    samples = spread_samples(used, max(_CHECKED, _ADAPTED_VALUES // math.prod(used.sample_shape)))
+    wanted = max(_LEAST_ADAPTED, _ADAPTED_VALUES // math.prod(used.sample_shape))
+    samples = spread_samples(used, wanted)
     features.adapt(as_floats(samples.reshape(len(samples), -1) if front else samples, np.float32))
     rows = np.concatenate([outputs_of(extractor, chunk).numpy() for chunk in chunks(used)])
     if not np.ptp(rows, axis=0).any():

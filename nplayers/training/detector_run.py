@@ -17,38 +17,35 @@ from nplayers.datasets.anomalies import are_normal, even_folds
 from nplayers.datasets.catalogue import splits_of
 from nplayers.datasets.classes import NORMAL
 from nplayers.datasets.splits import split_kind
-from nplayers.datasets.statistics import copies_of, listed
+from nplayers.datasets.statistics import copies_of, listed, without_copies
 from nplayers.files import printable
 from nplayers.layers import Module
 from nplayers.layers.config import config_of
 
-from . import report
+from . import run_folder
 from .checkpoint import Checkpoint
-from .detector import folded, trained_detector
+from .detector import trained_detector
 from .evaluation import evaluate_detector
 from .metrics.anomalies import AnomalyEvaluation, class_table, in_words, plot_scores
 from .metrics.scores import finite
-from .report import CURVES, METRICS, Progress
+from .network import checked_fold
+from .report import Progress
+from .run_folder import ARTIFACT, CHECKPOINT, CURVES
 from .settings import OPTIONS, Settings
 
 _USED = ("model", "dataset", "data", "seed", "cv", "false_alarms")
 
 
 def run_detector(
-    settings: Settings,
-    artifact: Path,
-    checkpoint: Path,
-    saved: Checkpoint | None,
-    test: bool,
-    shown: Progress,
+    settings: Settings, out: Path, saved: Checkpoint | None, test: bool, shown: Progress
 ) -> dict[str, Any]:
     """`run_experiment` for a detector. That is fitted at once, so resuming fits it again."""
-    began, out = time.perf_counter(), artifact.parent
+    began, artifact = time.perf_counter(), out / ARTIFACT
     _warn_of_unused(settings)
     read = splits_of(settings.dataset, settings.data, **settings.data_options)
     train, test_set = read("train"), None
     with suppress(MissingSplit):
-        test_set = _without_copies(read("test"), train) if test else None
+        test_set = _deduplicated(read("test"), train) if test else None
     shown.say(_introduction(train, test_set))
     stored = settings.to_json() | {"statistics": None} | settings.paths_from(out)
     detector = trained_detector(train, settings.false_alarms, settings.seed, stored)
@@ -58,11 +55,9 @@ def run_detector(
             f"cannot resume {out}: the training data has changed. Choose another --out"
         )
     folds = list(_cross_validated(settings, train, test_set, shown)) if settings.cv else []
-    program = folded(detector, train)
-    # Until the new ones are written, old reports would pass for the new artifact's.
-    for name in (METRICS, CURVES):
-        (out / name).unlink(missing_ok=True)
-    _checkpoint(detector, stored).save(checkpoint)
+    program = checked_fold(detector, train)
+    run_folder.remove_reports(out)
+    _checkpoint(detector, stored).save(out / CHECKPOINT)
     program.save(artifact)
     scores = None if test_set is None else evaluate_detector(load(artifact), test_set)
     figures = scores.to_json() if scores else dict.fromkeys(["auc", "caught", "false_alarms"])
@@ -86,10 +81,10 @@ def run_detector(
         "history": [],
         "step_losses": [],
     }
-    report.save_metrics(metrics, out)
+    run_folder.save_metrics(metrics, out)
     if scores is not None and importlib.util.find_spec("matplotlib"):
         plot_scores(scores, f"Test samples of {train.name}", out / CURVES)
-    last = report.last_lines(metrics, artifact, settings.data)
+    last = run_folder.last_lines(metrics, out, settings.data)
     shown.say("\n".join([info.alarm_rule(), *_verdict(scores, info.false_alarms or 0), *last]))
     return metrics
 
@@ -119,15 +114,12 @@ def _warn_of_unused(settings: Settings) -> None:
         )
 
 
-def _without_copies(test: Dataset, train: Dataset) -> Dataset:
+def _deduplicated(test: Dataset, train: Dataset) -> Dataset:
     """`test` without the normal samples that were trained on, which would hide false alarms."""
     copies = copies_of(train, test) & are_normal(test)
     if not copies.any() or copies.sum() == are_normal(test).sum():
         return test
-    rest = test.subset(~copies)
-    note = f"left out of the test set: {copies.sum():,} copies of training samples"
-    rest.notes = [*test.notes, note]
-    return rest
+    return without_copies(test, copies, "test")
 
 
 def _introduction(train: Dataset, test: Dataset | None) -> str:

@@ -1,11 +1,12 @@
 """`fit`, and `train_model`, which makes a training loop of its options or of a run's settings."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -20,7 +21,8 @@ from nplayers.datasets.splits import BY_POSITION
 from nplayers.datasets.statistics import listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.kernels import engine, release_buffers
-from nplayers.layers import Module, Whitening2d
+from nplayers.layers import DenseEnsemble, Module
+from nplayers.models.signals import MLP
 
 from .batches import WARPS, Augmentation, ProgressiveResizing, Sampling, batch_size_for
 from .checkpoint import Checkpoint, refusing_inconsistent
@@ -29,13 +31,12 @@ from .evaluation import (
     check_uses_input,
     objective_for,
     output_kind,
-    outputs_of,
     spread_samples,
     traced,
     training_output_kind,
 )
 from .fingerprints import fingerprint, record_training
-from .initialization import adapt_to_table, with_mlp_recipe
+from .initialization import adapt_to_table, fit_whitening
 from .loop import Stopping, Trainer
 from .objective import LossFunction, Objective
 from .optimizers import Schedule, Update, make_optimizer, make_schedule
@@ -47,11 +48,39 @@ from .settings import FIT_OPTIONS, OPTIONS, StrPath
 # The training samples that stay with the model, for `fold` to check itself on.
 _KEPT_SAMPLES = 32
 
-# How many input values to look at: about 500 images of 32×32, or the least number of large ones.
-_VALUES, _LEAST_SAMPLES = 1_500_000, 64
+# Each default that `mlp`'s recipe changes, and the argument which, if given, leaves it as it was.
+_MLP_DEFAULTS = {
+    "epochs": "epochs",
+    "min_steps": "epochs",
+    "batch_size": "batch_size",
+    "optimizer": "optimizer",
+    "lr": "optimizer",
+    "weight_decay": "optimizer",
+    "schedule": "optimizer",
+}
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-@with_mlp_recipe
+def _with_mlp_defaults(fit: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`fit`, whose defaults for a model with a `DenseEnsemble` are those of the command.
+
+    Only a wrapper can tell an argument that was left out from one that equals its default.
+    """
+
+    @functools.wraps(fit)
+    def call(*arguments: _Arguments.args, **given: _Arguments.kwargs) -> _Result:
+        model = arguments[0] if arguments else given.get("model")
+        if isinstance(model, Module) and any(isinstance(m, DenseEnsemble) for m in model.modules()):
+            for name in [name for name, unless in _MLP_DEFAULTS.items() if unless not in given]:
+                given.setdefault(name, getattr(MLP, name))
+        return fit(*arguments, **given)
+
+    return call
+
+
+@_with_mlp_defaults
 def fit(
     model: Module,
     train: Data,
@@ -336,18 +365,6 @@ def split_off(
             f"training set's, but has {held_out.labels.shape[1:]}"
         )
     return train, held_out
-
-
-def fit_whitening(model: Module, train: Dataset) -> None:
-    """Fit each `Whitening2d` that is still random, in order, to samples from all over `train`."""
-    layers = [m for m in model.modules() if isinstance(m, Whitening2d) and not m.fitted.numpy()]
-    if not layers:
-        return
-    wanted = max(_LEAST_SAMPLES, _VALUES // math.prod(train.sample_shape))
-    samples = spread_samples(train, wanted)
-    for layer in layers:
-        if (images := layer.input_within(lambda: outputs_of(model, samples))) is not None:
-            layer.whiten(images)
 
 
 def _numbered_as_before(train: Dataset, model: Module, saved: Checkpoint | None) -> Dataset:

@@ -1,9 +1,7 @@
-"""What `fit` does for a model with the layers for tables: their data, and the recipe of `mlp`."""
+"""Data-dependent initialization: the layers that `fit` sets from the training set."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,42 +9,28 @@ from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import to_host
 from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import target_statistics
-from nplayers.layers import DenseEnsemble, L1Loss, Module, MSELoss, TableEncoder
+from nplayers.layers import DenseEnsemble, L1Loss, Module, MSELoss, TableEncoder, Whitening2d
 from nplayers.layers.containers import spliced
-from nplayers.models.signals import MLP
 
-from .evaluation import outputs_of
+from .evaluation import outputs_of, spread_samples
 from .objective import Objective, Standardized
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-# How many input values an encoder is set from, and the least and the most samples.
+# How many input values a whitening is set from, about 500 images of 32×32, and the least samples.
+_WHITENED_VALUES, _LEAST_WHITENED = 1_500_000, 64
+# The same for an encoder, and the most samples.
 _VALUES, _LEAST_SAMPLES, _MOST_SAMPLES = 2_000_000, 256, 65_536
-# Each argument of `fit` that the recipe has, and the one without which it would not make sense.
-_RECIPE = {
-    "epochs": "epochs",
-    "min_steps": "epochs",
-    "batch_size": "batch_size",
-    "optimizer": "optimizer",
-    "lr": "optimizer",
-    "weight_decay": "optimizer",
-    "schedule": "optimizer",
-}
 
 
-def with_mlp_recipe(fit: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`fit`, whose defaults for a model with a `DenseEnsemble` are those of the command."""
-
-    @functools.wraps(fit)
-    def call(*arguments: _Arguments.args, **given: _Arguments.kwargs) -> _Result:
-        model = arguments[0] if arguments else given.get("model")
-        if isinstance(model, Module) and any(isinstance(m, DenseEnsemble) for m in model.modules()):
-            for name in [name for name, leader in _RECIPE.items() if leader not in given]:
-                given.setdefault(name, getattr(MLP, name))
-        return fit(*arguments, **given)
-
-    return call
+def fit_whitening(model: Module, train: Dataset) -> None:
+    """Fit each `Whitening2d` that is still random, in order, to samples from all over `train`."""
+    layers = [m for m in model.modules() if isinstance(m, Whitening2d) and not m.fitted.numpy()]
+    if not layers:
+        return
+    wanted = max(_LEAST_WHITENED, _WHITENED_VALUES // math.prod(train.sample_shape))
+    samples = spread_samples(train, wanted)
+    for layer in layers:
+        if (images := layer.input_within(lambda: outputs_of(model, samples))) is not None:
+            layer.whiten(images)
 
 
 def adapt_to_table(model: Module, train: Dataset, objective: Objective) -> None:

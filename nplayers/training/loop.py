@@ -20,7 +20,7 @@ from nplayers.kernels import engine
 from nplayers.layers import Masked, Module
 from nplayers.layers.module import evaluation_mode, hook, preserved
 
-from .batches import FeatureCache, ProgressiveResizing, Sampling, Trained
+from .batches import FeatureCache, ProgressiveResizing, Sampling, TrainedPart
 from .evaluation import model_inputs, outputs_of, score
 from .objective import Objective
 from .optimizers import Update
@@ -104,10 +104,10 @@ class Trainer:
         self._write = save
         callbacks = self.sampling.augment is not None, self.on_epoch is not None
         self._replayer = Replayer(self.replay, self.group, *callbacks)
-        self._whole = Trained(self.model, self.train, self.validation)
+        self._whole = TrainedPart(self.model, self.train, self.validation)
         is_plain = self.resizing is None and not self.sampling.augments
         self._features = FeatureCache(self._whole, self.group) if is_plain else None
-        self._trained: Trained | None = None
+        self._trained: TrainedPart | None = None
         self._step: Step | None = None
         whole = self.stopping.epochs * self.steps_per_epoch
         steps = int(min(whole, self.stopping.steps_left(0)))

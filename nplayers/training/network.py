@@ -13,6 +13,7 @@ import numpy as np
 from nplayers import models
 from nplayers.artifact import Program
 from nplayers.autograd.backend import Shape
+from nplayers.datasets import Dataset
 from nplayers.files import check_replaceable
 from nplayers.folding import fold
 from nplayers.layers import Module, Normalize, Sequential
@@ -21,7 +22,11 @@ from nplayers.models.sound import FOR_REGRESSION
 from nplayers.reports import name_outputs
 
 from .checkpoint import load_checkpoint, read_checkpoint
+from .evaluation import spread_samples
 from .settings import StrPath
+
+# Training samples on which the program is compared with the model. More would only cost time.
+_CHECKED = 128
 
 
 def model_of_run(
@@ -118,6 +123,11 @@ def load_model(checkpoint: StrPath, model: str | None = None) -> Module:
     saved = read_checkpoint(checkpoint)
     built = model_of_run(model, saved.input_shape, len(saved.classes), saved.settings)
     return load_checkpoint(checkpoint, built)
+
+
+def checked_fold(model: Module, train: Dataset) -> Program:
+    """`model` as a program, which has been compared with it on training samples."""
+    return fold(model, train.sample_shape, check=spread_samples(train, _CHECKED))
 
 
 def fold_checkpoint(

@@ -20,7 +20,8 @@ from nplayers.cli.errors import exit_status
 from nplayers.datasets import Dataset
 from nplayers.extras import require
 from nplayers.training import Settings, run_experiment
-from nplayers.training.run import ARTIFACT, prepare
+from nplayers.training.preparation import prepare
+from nplayers.training.run_folder import ARTIFACT
 
 # Each file's target and task. Without a header, a column goes by its number.
 TABLES = {

@@ -84,3 +84,15 @@ def test_a_model_without_its_run_is_not_sent_to_quantize(command, capsys):
     shutil.copy("run/model.h5", "alone.h5")
     assert main([*command, "alone.h5"]) == 0
     assert capsys.readouterr().out.endswith("\nnext: nplayers export alone.h5 net.c\n")
+
+
+def test_a_model_beside_a_checkpoint_that_cannot_name_its_data_is_not_sent_to_quantize(capsys, rng):
+    model = nl.Sequential(nl.Linear(3, 2))
+    data = rng.normal(size=(20, 3)), np.arange(20) % 2
+    nl.fit(model, data, epochs=1, checkpoint="checkpoint.h5", progress=False)
+    assert main(["fold", "checkpoint.h5", "fitted.h5"]) == 0
+    shutil.copy("run/model.h5", "other.h5")
+    for name in ("fitted.h5", "other.h5"):
+        assert main(["quantize", name, "out.h5"]) == 1
+        assert main(["inspect", name]) == 0
+        assert capsys.readouterr().out.endswith(f"\nnext: nplayers export {name} net.c\n")

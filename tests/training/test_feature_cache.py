@@ -90,7 +90,7 @@ def test_a_body_that_varies_is_run_in_each_step():
         pass
 
     def is_cached(model):
-        whole = batches.Trained(model, nl.datasets.Dataset(*DATA), None)
+        whole = batches.TrainedPart(model, nl.datasets.Dataset(*DATA), None)
         return batches.FeatureCache(whole, nl.training.Group()).trained().model is not model
 
     assert is_cached(frozen())

@@ -23,7 +23,7 @@ _NAMES = {
 }
 
 
-# Where the balanced accuracy is worth a mention: the largest class over an even share.
+# Where the balanced accuracy is worth a mention: the largest class's size over the mean size.
 _UNBALANCED = 1.2
 
 
@@ -275,14 +275,14 @@ def beside_baseline(key: str, value: float | None, constant: float) -> str:
     """The words that follow a score: its baseline, and whether the score fails to beat that."""
     answer = {"accuracy": "the majority class", "f1": "the commonest labels", "rmse": "the mean"}
     answer["iou"] = answer["accuracy"]
-    words = f"baseline {worded(key, constant).split()[-1]} ({answer[key]})"
+    words = f"baseline {formatted(key, constant)} ({answer[key]})"
     beats = value is not None and (value < constant if key == "rmse" else value > constant)
     return words if beats else f"{words}, which the model does not beat"
 
 
 def worded_interval(key: str, ends: Sequence[float | None]) -> str:
     """The words after a score for its confidence interval, if it has one."""
-    shown = [worded(key, end).split()[-1] for end in ends if end is not None and math.isfinite(end)]
+    shown = [formatted(key, end) for end in ends if end is not None and math.isfinite(end)]
     return " (95% interval {} to {})".format(*shown) if len(shown) == 2 else ""
 
 
@@ -293,7 +293,12 @@ def metric_name(key: str) -> str:
 
 def worded(key: str, value: float) -> str:
     """A metric and its value, such as "accuracy 54.20%" or "RMSE 0.8123"."""
-    return f"{metric_name(key)} {value:{'.4g' if key in ('rmse', 'mae', 'r2', 'auc') else '.2%'}}"
+    return f"{metric_name(key)} {formatted(key, value)}"
+
+
+def formatted(key: str, value: float) -> str:
+    """A metric's value alone."""
+    return format(value, ".4g" if key in ("rmse", "mae", "r2", "auc") else ".2%")
 
 
 def ratio(part: Array, whole: Array) -> Array:

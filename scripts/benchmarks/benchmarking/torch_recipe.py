@@ -11,7 +11,7 @@ from torch.nn import functional
 from nplayers import datasets, manual_seed, models
 from nplayers.layers import Normalize, Sequential
 from nplayers.training import Settings
-from nplayers.training.fitting import fit_whitening
+from nplayers.training.initialization import fit_whitening
 
 from . import torch_peer
 
