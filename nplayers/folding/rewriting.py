@@ -98,7 +98,7 @@ def map_branches(graph: Graph, shape: Shape, change: Callable[[Stages, Shape], S
 
     Each run comes out in one piece, so C can fuse a convolution with the activation after it.
     """
-    readers = _readers(graph)
+    readers = graph.reader_counts
     runs: dict[int, tuple[list[Primitive], tuple[int, ...]]] = {}  # By their last value.
     for made, (primitive, inputs) in enumerate(graph.nodes, 1):
         run = runs.get(inputs[0]) if readers[inputs[0]] == 1 else None
@@ -120,7 +120,7 @@ def _sweep(
     graph: Graph, shape: Shape, rules: Mapping[str, Rule], fired: Counter[str], outer: Set[int]
 ) -> Graph:
     """Offer each value in turn to the rules."""
-    readers, values = _readers(graph), [Value(None, (), shape)]
+    readers, values = graph.reader_counts, [Value(None, (), shape)]
     values[0].readers, gains = readers[0], later_gains(graph)
     shared, alike, pool = outer | shared_weights(graph), _followed_alike(graph, outer), Pool()
     for (primitive, inputs), after in zip(graph.nodes, graph.shapes(shape)[1:], strict=True):
@@ -144,7 +144,7 @@ def _sweep(
 
 def _followed_alike(graph: Graph, outer: Set[int]) -> set[int]:
     """The values of each shared layer whose uses are all equal, and have equal only readers."""
-    counts, pool, found = _readers(graph), Pool(), set[int]()
+    counts, pool, found = graph.reader_counts, Pool(), set[int]()
     readers = {value: step for step, inputs in graph.nodes for value in inputs}
     for parts in sharers(graph):
         keys = set(map(id, parts))
@@ -154,11 +154,6 @@ def _followed_alike(graph: Graph, outer: Set[int]) -> set[int]:
             if len(pairs) == 1 and not has_any(parts[0], outer):
                 found.update(uses)
     return found
-
-
-def _readers(graph: Graph) -> Counter[int]:
-    """The uses of each value, where being the output is one."""
-    return Counter([len(graph.nodes), *(value for node in graph.nodes for value in node.inputs)])
 
 
 def _release(value: Value) -> None:

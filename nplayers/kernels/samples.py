@@ -24,6 +24,9 @@ from .buffers import empty
 from .layout import Rows
 from .threads import serial_blas, stream_tiles, tiles
 
+# For up to so many, Python's `min` and `max` are quicker than NumPy's.
+_FEW_NUMBERS = 64
+
 
 @replaceable
 def norms(x: Array) -> Array:
@@ -33,8 +36,9 @@ def norms(x: Array) -> Array:
         return _scaled_norms(rows)
     with np.errstate(over="ignore", under="ignore"):
         squares = _row_dots(rows, rows)
-    result, (least, most) = np.sqrt(squares), safe_range(x.dtype)
-    if not _within(squares, least, most):
+    result = np.sqrt(squares)
+    if not in_safe_range(squares, x.dtype):
+        least, most = _safe_range(x.dtype)
         doubtful = (squares < least) | (squares > most)
         result[doubtful] = _scaled_norms(rows[doubtful])
     return result
@@ -52,7 +56,7 @@ def scale(x: Array, factors: Array) -> Array:
     """Each sample times its factor."""
     xp, layout = array_module(x), Rows(x)
     rows = layout.of(x)
-    if xp is np and _within(np.abs(factors), *safe_range(x.dtype)):
+    if xp is np and in_safe_range(np.abs(factors), x.dtype):
         factors = factors.astype(x.dtype)  # Quicker, but the factors may not fit.
     out = empty(rows.shape, x)
     stream_tiles(
@@ -116,17 +120,20 @@ def _row_dots(a: Array, b: Array) -> Array:
         return np.vecdot(a, b).astype(np.float64)
 
 
+def in_safe_range(magnitudes: Array, dtype: Any) -> bool:
+    """Whether some numbers on the host all lie in a type's `_safe_range`."""
+    least, most = _safe_range(dtype)
+    if magnitudes.size > _FEW_NUMBERS:
+        return bool(least <= magnitudes.min() and magnitudes.max() <= most)
+    listed = magnitudes.ravel().tolist()
+    return not listed or (least <= min(listed) and max(listed) <= most)
+
+
 @functools.cache
-def safe_range(dtype: Any) -> tuple[float, float]:
+def _safe_range(dtype: Any) -> tuple[float, float]:
     """The magnitudes at which a type is far from underflow, and short of overflow."""
     limits = np.finfo(dtype)
     return float(limits.tiny / limits.eps**2), float(limits.max)
-
-
-def _within(values: Array, least: float, most: float) -> bool:
-    # For a batch's few numbers, Python's own functions are quicker than NumPy's.
-    listed = values.tolist()
-    return not listed or (least <= min(listed) and max(listed) <= most)
 
 
 def _scaled_norms(rows: Array) -> Array:

@@ -10,9 +10,9 @@ from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Array
 
 from .activations import relu
-from .adapting import assign
 from .arguments import count
 from .config import reserve
+from .initialization import set_values
 from .linear import linear
 from .module import Module
 from .pooling import avg_pool1d
@@ -69,7 +69,7 @@ class RowFeatures(Module):
         for place, column in enumerate(rows.T[np.equal(self.categories, 0)]):
             if len(known := np.sort(column[column == column])):
                 fill[place] = known[len(known) // 4 :][: (len(known) + 1) // 2].mean(dtype=float)
-        assign(self, fill=fill)
+        set_values(self, fill=fill)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = []
@@ -107,7 +107,7 @@ class SignalFeatures(Module):
         """Bring each channel near to a standard deviation of 1, by a power of two."""
         spreads = signals.std(axis=2, dtype=np.float64)
         usual = [np.median(each[each > 0]) if each.any() else 1 for each in spreads.T]
-        assign(self, scale=2 ** -np.log2(usual).round())
+        set_values(self, scale=2 ** -np.log2(usual).round())
 
     def forward(self, x: Tensor) -> Tensor:
         # From the first step, which is exact for a constant channel and for a large offset.
@@ -214,9 +214,9 @@ class GaussianMixture(Module):
         wanted = max(1, min(_COMPONENTS, _ROWS // rank, size // _USUAL_MEMBERS))
         centers, whitening, costs = _gaussians(points, _clusters(points, wanted, rng), ridge)
         layer = cls(z.shape[1], rank, len(costs))
-        assign(layer, mean=mean, scale=scale, basis=basis.T, rest=1 / (rest + ridge) / varying)
+        set_values(layer, mean=mean, scale=scale, basis=basis.T, rest=1 / (rest + ridge) / varying)
         root = math.sqrt(varying)
-        assign(layer, centers=centers / root, whitening=whitening / root, costs=costs / varying)
+        set_values(layer, centers=centers / root, whitening=whitening / root, costs=costs / varying)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:

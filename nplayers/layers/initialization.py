@@ -1,6 +1,7 @@
-"""Starting weights: the identity, and whitening of patches (Jordan, arXiv 2404.00498)."""
+"""Starting weights: those set from data, the identity, and whitening (Jordan, arXiv 2404.00498)."""
 
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +13,6 @@ from nplayers.autograd.parameter import generator
 from nplayers.kernels.convolution import image_weight
 from nplayers.runtime.primitive import check_image
 
-from .adapting import Intercepting, Reached, assign
 from .arguments import Size, count, per_axis
 from .config import reserve
 from .convolution import Conv1d, Conv2d, Conv3d, Geometry, convolve, geometry_of
@@ -24,6 +24,35 @@ _Convolution = TypeVar("_Convolution", bound=Conv1d | Conv2d | Conv3d | TensorCo
 
 # More patches than this hardly change the covariance, and cost memory.
 _MOST_PATCHES = 500_000
+
+
+class Reached(Exception):
+    """Ends a forward pass at a layer, with its input."""
+
+
+class Intercepting:
+    """For a layer whose `forward` raises `Reached` while `_intercepting` is set."""
+
+    _intercepting = False
+
+    def input_within(self, forward: Callable[[], object]) -> Array | None:
+        """What reaches this layer during `forward`, which is cut short there."""
+        self._intercepting = True
+        try:
+            forward()
+        except Reached as reached:
+            return reached.args[0]
+        finally:
+            self._intercepting = False
+        return None
+
+
+def set_values(layer: Module, **values: object) -> None:
+    """Set buffers or parameters, which keep their shape, type and device."""
+    for name, value in values.items():
+        buffer = getattr(layer, name)
+        array = np.asarray(value, buffer.dtype).reshape(buffer.shape)
+        buffer.data = to_device(array, buffer.device)
 
 
 def init_identity(layer: _Convolution) -> _Convolution:
@@ -107,4 +136,4 @@ class Whitening2d(Intercepting, Module):
         vectors *= np.where(np.sqrt(np.arange(2, len(vectors) + 2)) @ vectors < 0, -1, 1)
         filters = (vectors / np.sqrt(variances.clip(0) + self.eps)).T[::-1][: self.components]
         filters = np.concatenate([filters, -filters])
-        assign(self, weight=filters, bias=-filters @ mean, fitted=1)
+        set_values(self, weight=filters, bias=-filters @ mean, fitted=1)

@@ -156,13 +156,10 @@ class Module(Configured):
         shape = primitive.as_shape(input_shape, "input_shape")
 
         def row(name: str, layer: Module, before: Shape) -> tuple[str, ...]:
-            stages = layer._summarized(before)
+            graph = chain(layer._summarized(before))
             size = sum(math.prod(parameter.shape) for parameter in layer.parameters())
-            after, cost = (
-                chain(stages).output_shape(before),
-                chain(stages).total_multiply_adds(before),
-            )
-            return name, str(after), f"{size:,}", f"{cost:,}"
+            cost = graph.total_multiply_adds(before)
+            return name, str(graph.output_shape(before)), f"{size:,}", f"{cost:,}"
 
         header = ("layer", "output", "parameters", "multiply-adds")
         total = ("total", "", *row("", self, shape)[2:])

@@ -29,9 +29,9 @@ from nplayers.runtime import ShapeError
 from nplayers.tracing import traced_as
 
 from .activations import relu
-from .adapting import Intercepting, Reached, assign
 from .arguments import count
 from .config import reserve
+from .initialization import Intercepting, Reached, set_values
 from .linear import linear, uniform
 from .module import Module
 from .screening import merge_bins, middles, quantile_edges, screen
@@ -128,7 +128,7 @@ class TableEncoder(Intercepting, Module):
         trust = min(1, len(rows) / _ROWS_FOR_EFFECTS)
         gains[:, 1:-1] += trust * _EFFECT_GAIN * np.sqrt(effects) / spreads[:, 1:]
         keys = _frequent_keys(codes, categorical, self.categories)
-        assign(self, gains=gains * scales[:, None], keys=keys, noise=noise, fitted=1)
+        set_values(self, gains=gains * scales[:, None], keys=keys, noise=noise, fitted=1)
 
     def _set_ramps(self, rows: Array, edges: Mapping[int, Array]) -> Array:
         """Lay the ramps over the columns that have `edges`, and give their standard deviations."""
@@ -145,7 +145,7 @@ class TableEncoder(Intercepting, Module):
                 ramp = ((values - centers[at]) * slopes[at]).clip(-1, 1)
                 means[at], spreads[at] = ramp.mean(), ramp.std()
         slopes = slopes.clip(max=np.finfo(self.dtype).max)
-        assign(self, fill=fill, centers=centers, slopes=slopes, means=means)
+        set_values(self, fill=fill, centers=centers, slopes=slopes, means=means)
         return spreads
 
     def forward(self, x: Tensor) -> Tensor:
@@ -227,7 +227,7 @@ class TableEncoder(Intercepting, Module):
         seen = np.concatenate([self._first_rows, step.sum(batch).astype(rows.dtype)])
         if len(seen).bit_length() > before.bit_length():
             self.adapt(np.unique(seen, axis=0))
-            assign(self, fitted=len(seen) >= _FIRST_ROWS)
+            set_values(self, fitted=len(seen) >= _FIRST_ROWS)
         self._first_rows = seen[:0].copy() if self.fitted.item() else seen
 
     def _check(self, shape: Shape) -> None:
@@ -260,7 +260,7 @@ class DenseEnsemble(Module):
 
     def scale_outputs(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """Multiply the outputs by `std`, and add `mean`."""
-        assign(self, mean=mean, std=std)
+        set_values(self, mean=mean, std=std)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:] != (self.in_features,):

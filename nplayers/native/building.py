@@ -67,19 +67,21 @@ def load(name: str, identity: str, source: Callable[[], Iterable[str]]) -> ctype
         ) from error
 
 
-def amalgamate(names: Iterable[str]) -> str:
+def amalgamate(
+    names: Iterable[str], folder: Path = FOLDER, include: re.Pattern[str] = _INCLUDE
+) -> str:
     """These files, each after the ones that it includes, and every file once."""
     texts: dict[Path, str] = {}
 
     def add(path: Path) -> None:
         if path not in texts:
             text = path.read_text(encoding="utf-8")
-            for name in _INCLUDE.findall(text):
+            for name in include.findall(text):
                 add((path.parent / name).resolve())
-            texts[path] = _INCLUDE.sub("", text).replace("\n\n\n", "\n\n")
+            texts[path] = include.sub("", text).replace("\n\n\n", "\n\n")
 
     for name in names:
-        add(FOLDER / name)
+        add(folder / name)
     return "\n".join(texts.values())
 
 

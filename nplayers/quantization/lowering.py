@@ -4,7 +4,6 @@ A dense layer or a convolution starts a run of integers. Any other node continue
 it reads is in integers already, and otherwise stays in float.
 """
 
-import collections
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
@@ -58,9 +57,8 @@ def is_pointwise(primitive: Primitive) -> bool:
 
 def sole_readers(graph: Graph) -> dict[int, int]:
     """For each value that is read only once, the value that is made from it."""
-    reads = [(value, made) for made, node in enumerate(graph.nodes, 1) for value in node.inputs]
-    counts = collections.Counter(value for value, _ in reads)
-    return {value: made for value, made in reads if counts[value] == 1}
+    reads = ((value, made) for made, node in enumerate(graph.nodes, 1) for value in node.inputs)
+    return {value: made for value, made in reads if graph.reader_counts[value] == 1}
 
 
 def fusions(graph: Graph, shape: Shape) -> dict[int, int]:

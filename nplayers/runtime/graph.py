@@ -12,6 +12,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -84,6 +85,11 @@ class Graph(Primitive):
         for value, place in readers.items():
             found[place].append(value)
         return found
+
+    @cached
+    def reader_counts(self) -> Counter[int]:
+        """How often each value is read, where being the output counts once."""
+        return Counter([len(self.nodes), *(value for node in self.nodes for value in node.inputs)])
 
     @property
     def linear(self) -> bool:

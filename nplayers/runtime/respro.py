@@ -70,7 +70,7 @@ class Block(Primitive):
         """The numerator z, and the denominator in float64."""
         if _is_small(x) and self.runs_batch_last(x.shape[1:], len(x)):
             calls = batch_last.calls_for(self, x, self._add_layers)
-            if _in_range(squares := calls.run(x), x.dtype):
+            if samples.in_safe_range(squares := calls.run(x), x.dtype):
                 o = np.sqrt(squares[0]) + np.dot(self.weights, squares[1:])
                 return calls.image.transpose(3, 2, 0, 1).copy(), o
         o = samples.norms(x)
@@ -231,7 +231,7 @@ class Collapsed(Primitive):
         """‖x‖ and xᵀQx for each sample."""
         if self.kind == Collapsed.kind and _is_small(x) and banded.is_one_task(self.form, len(x)):
             sums = batch_last.calls_for(self, x, self._add_form).run(x)
-            if _in_range(sums[0], x.dtype):
+            if samples.in_safe_range(sums[0], x.dtype):
                 return np.sqrt(sums[0]), sums[1]
         form = banded.quadratic(x, self.form, self.layout(x.shape[1:]), self.middle)
         return samples.norms(x), form
@@ -324,11 +324,6 @@ def _is_small(x: Array) -> bool:
     """Whether a batch is of images, for NumPy's kernels, and small."""
     is_images = type(x) is np.ndarray and x.ndim == 4
     return is_images and 0 < x.size <= _SMALL_BATCH and engine.library() is None
-
-
-def _in_range(squares: Array, dtype: Any) -> bool:
-    least, most = samples.safe_range(dtype)
-    return bool(least <= squares.min() and squares.max() <= most)
 
 
 def _has_batch_last(stage: Primitive, shape: Shape) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from nplayers.artifact import Program
 from nplayers.files import HTML_MARK, JS_MARK, check_replaceable, printable, writing
+from nplayers.native.building import amalgamate
 
 from . import wasm
 from .description import describe
@@ -94,22 +95,9 @@ def _script(program: Program, model: dict[str, Any], entry: str) -> str:
     # With "<" escaped, no name can end a <script> element or open a comment in it.
     description = json.dumps(model).replace("<", r"\u003c")
     binary = base64.b64encode(zlib.compress(wasm.build(program))).decode()
-    return f'const MODEL = {description};\nconst WASM = "{binary}";\n\n{_bundle(entry)}'
-
-
-def _bundle(entry: str) -> str:
-    """A file after all that it imports, in one scope. So no two may define the same name."""
-    texts: dict[Path, str] = {}
-
-    def add(path: Path) -> None:
-        if path not in texts:
-            text = path.read_text(encoding="utf-8")
-            for name in _IMPORT.findall(text):
-                add((path.parent / name).resolve())
-            texts[path] = _EXPORT.sub("", _IMPORT.sub("", text)).replace("\n\n\n", "\n\n")
-
-    add(_FOLDER / entry)
-    return "\n".join(texts.values())
+    # The files share one scope, so no two may define the same name.
+    code = _EXPORT.sub("", amalgamate([entry], _FOLDER, _IMPORT))
+    return f'const MODEL = {description};\nconst WASM = "{binary}";\n\n{code}'
 
 
 def _read(name: str) -> str:

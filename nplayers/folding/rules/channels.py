@@ -63,7 +63,7 @@ def _without_dead(graph: rt.Graph, shape: Shape, limit: float) -> rt.Graph:
 
 def _paths(graph: rt.Graph, shapes: Sequence[Shape]) -> Iterator[list[int]]:
     """The places of each chain from one layer to the next in which the channels stay apart."""
-    readers = Counter(value for node in graph.nodes for value in node.inputs)
+    readers = graph.reader_counts
     begun: dict[int, list[int]] = {}  # By their last value.
     shared = shared_weights(graph)
     for place, (step, (source, *_)) in enumerate(graph.nodes):

@@ -11,7 +11,15 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 
-from .placeholder import FUNCTIONS, Memory, Placeholder, View, current_recorder, layout_of
+from .placeholder import (
+    FUNCTIONS,
+    Memory,
+    Placeholder,
+    View,
+    current_recorder,
+    extent_of,
+    layout_of,
+)
 
 ALIGNMENT = 512
 """That of CuPy's pool. cuBLAS chooses its kernels, and so its rounding, by alignment."""
@@ -29,7 +37,7 @@ class GpuMemory(Memory):
     __slots__ = ("lead", "span")
 
     def __init__(self, dummy: Array, source: Callable[[], Array] | None, written: bool) -> None:
-        self.lead, self.span = _reach(dummy)
+        self.lead, self.span = extent_of(dummy)
         self.start, self.layout = dummy.data.ptr - self.lead, layout_of(dummy)
         self.size = (self.span // ALIGNMENT + 1) * ALIGNMENT if written else 0
         self.source, self.may_replace = source, ()
@@ -38,13 +46,8 @@ class GpuMemory(Memory):
         """Whether `array` is a view of the dummy, which must still be alive."""
         return bool(array.size and self.start <= array.data.ptr < self.start + self.span)
 
-
-def _reach(array: Array) -> tuple[int, int]:
-    """How many of an array's bytes lie before its first element, and how many it spans."""
-    if not array.size:
-        return 0, 0
-    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    return -sum(min(each, 0) for each in reaches), sum(map(abs, reaches)) + array.itemsize
+    def _fits(self, array: Array) -> bool:
+        return super()._fits(array) and not (array.data.ptr - self.lead - self.start) % 16
 
 
 class _Module(types.ModuleType):

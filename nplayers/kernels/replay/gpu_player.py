@@ -1,7 +1,6 @@
 """Replaying a recording on a GPU: a list of calls whose arguments are bound once, to an arena."""
 
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,8 +13,8 @@ from ..buffers import aligned
 from ..cuda.launching import packed
 from .gpu_placeholder import GpuMemory
 from .gpu_recorder import GpuRecorder, Launch
-from .placeholder import Memory, View, layout_of, replaced
-from .player import bound_callback, place_temporaries
+from .placeholder import Memory, View, replaced
+from .player import bound_callback, plan_memory
 from .recorder import Callback, real_array
 
 
@@ -30,13 +29,7 @@ class GpuPlayer:
     def __init__(self, recorder: GpuRecorder, results: Iterable[View]) -> None:
         self._calls = [call for call in recorder.calls if isinstance(call, Callback)]
         self._settings = recorder.settings
-        used = [[view.memory for view in call.views()] for call in self._calls]
-        used.append([view.memory for view in results])
-        on_gpu = [[memory for memory in some if type(memory) is GpuMemory] for some in used]
-        self._places, self.arena_bytes = place_temporaries(on_gpu)
-        used.append([view.memory for view, _ in self._settings])
-        everything = dict.fromkeys(itertools.chain.from_iterable(used))
-        self._outside = [memory for memory in everything if memory not in self._places]
+        self._places, self.arena_bytes, self._outside = plan_memory(recorder, results, GpuMemory)
         self.callbacks = [
             call.name
             for call in self._calls
@@ -104,10 +97,5 @@ def _bound(call: Callback, array: Callable[[View], Array]) -> Callable[[], Any]:
 def _origin(memory: Memory, copied: bool) -> Array:
     if memory.source is None:  # The host's temporary arrays are small, and share no memory.
         return aligned(memory.size)
-    array = memory.source()
-    is_shifted = (
-        isinstance(memory, GpuMemory) and (array.data.ptr - memory.lead - memory.start) % 16
-    )
-    if layout_of(array) != memory.layout or is_shifted:
-        raise RuntimeError("an array has changed its layout since the step was recorded")
+    array = memory.real()
     return array.copy(order="K") if copied and memory.size else array

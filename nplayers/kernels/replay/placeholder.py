@@ -51,10 +51,28 @@ class Memory:
         self.size, self.source = size, source
         self.may_replace: Sequence[Memory] = ()
 
+    def real(self) -> Array:
+        """What the source gives now."""
+        assert self.source is not None
+        if not self._fits(array := self.source()):
+            raise RuntimeError("an array has changed its layout since the step was recorded")
+        return array
+
+    def _fits(self, array: Array) -> bool:
+        return layout_of(array) == self.layout
+
 
 def layout_of(array: Array) -> tuple[Any, ...]:
     """What decides where an array's elements lie."""
     return array.shape, array.dtype, array.flags.c_contiguous or array.strides
+
+
+def extent_of(array: Array) -> tuple[int, int]:
+    """How many bytes of an array or a `View` lie before its first element, and how many in all."""
+    if 0 in array.shape:
+        return 0, 0
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    return -sum(min(each, 0) for each in reaches), sum(map(abs, reaches)) + array.dtype.itemsize
 
 
 class View(NamedTuple):
@@ -180,6 +198,11 @@ def replaced(value: Any, change: Callable[[Any], Any]) -> Any:
     if _is_record(kind):
         return kind._make([replaced(each, change) for each in value])
     return change(value)
+
+
+def as_views(value: Any) -> Any:
+    """`value` with a `View` for each placeholder."""
+    return replaced(value, lambda x: x.as_view() if isinstance(x, Placeholder) else x)
 
 
 def leaves(value: Any) -> list[Any]:

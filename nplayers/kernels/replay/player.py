@@ -17,7 +17,7 @@ from nplayers.native.pointers import address_of
 
 from ..compiled.calling import provide_memory, resources
 from ..threads import free_threads, serial_blas
-from .placeholder import Memory, View, layout_of, leaves, replaced
+from .placeholder import Memory, View, leaves, replaced
 from .recorder import (
     MOST_ARGUMENTS,
     WORD,
@@ -50,12 +50,7 @@ class Player:
 
     def __init__(self, recorder: Recorder, results: Iterable[View], library: Any) -> None:
         calls = recorder.calls
-        used = [[view.memory for view in call.views()] for call in calls]
-        used.append([view.memory for view in results])
-        self._places, self.arena_bytes = place_temporaries(used)
-        used.append([view.memory for view, _ in recorder.settings])
-        everything = dict.fromkeys(itertools.chain.from_iterable(used))
-        self._given = [memory for memory in everything if memory.source is not None]
+        self._places, self.arena_bytes, self._given = plan_memory(recorder, results, Memory)
         self._constants, self._settings = recorder.constants, recorder.settings
         self.callbacks = [call.name for call in calls if isinstance(call, Callback)]
         self._replay, self._threads = library.replay, _ThreadChoice()
@@ -193,9 +188,7 @@ def bound_callback(call: Callback, array: Callable[[View], Array]) -> Callable[[
 
 
 def _origin(memory: Memory, copied: bool) -> Array:
-    assert memory.source is not None
-    if layout_of(array := memory.source()) != memory.layout:
-        raise RuntimeError("an array has changed its layout since the step was recorded")
+    array = memory.real()
     if not (copied and memory.size):
         return array
     copy, _ = laid_out_like(array)
@@ -235,6 +228,17 @@ class _ThreadChoice:
         elif place == 2 * _TRIALS:
             before, since = self._times[:_TRIALS], self._times[_TRIALS:]
             self.alone ^= statistics.median(before) < statistics.median(since)
+
+
+def plan_memory(
+    recorder: Recorder, results: Iterable[View], kind: type[Memory]
+) -> tuple[dict[Memory, int], int, list[Memory]]:
+    """`place_temporaries` for a recording's memory of one `kind`, and all that it leaves out."""
+    used = [[view.memory for view in call.views()] for call in recorder.calls]
+    used.append([view.memory for view in results])
+    places, size = place_temporaries([[m for m in some if type(m) is kind] for some in used])
+    everything = dict.fromkeys(itertools.chain(*used, (v.memory for v, _ in recorder.settings)))
+    return places, size, [memory for memory in everything if memory not in places]
 
 
 def place_temporaries(used: Sequence[Sequence[Memory]]) -> tuple[dict[Memory, int], int]:

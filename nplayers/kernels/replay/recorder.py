@@ -22,12 +22,22 @@ from nplayers.native.pointers import Pointer, address_of, pointer_to
 
 from ..buffers import POOLED_BYTES
 from ..threads import one_thread
-from .placeholder import Memory, NotRecordable, Placeholder, View, leaves, replaced
+from .placeholder import (
+    Memory,
+    NotRecordable,
+    Placeholder,
+    View,
+    as_views,
+    extent_of,
+    leaves,
+    replaced,
+)
 
 MOST_ARGUMENTS = 16
 """As in replay.c."""
 
 WORD = ctypes.sizeof(Size)
+BY_MASK = "picks elements by a mask, so a shape depends on values"
 
 
 class Struct(NamedTuple):
@@ -231,7 +241,7 @@ class Recorder:
             if not isinstance(value, np.ndarray | np.generic):
                 self.refuse(f"gets a Python {type(value).__name__} from {function.__name__}")
             if not value.size and all(each.size for each in own.values()):
-                self.refuse("picks elements by a mask, so a shape depends on values")
+                self.refuse(BY_MASK)
             dummy, block = laid_out_like(np.asarray(value))
             memory = Memory(block, block.size)
             made = Placeholder(memory, dummy, isinstance(value, np.generic))
@@ -239,7 +249,7 @@ class Recorder:
             return made
 
         result = replaced(result, adopted)
-        arguments, options = replaced(given, lambda x: x.as_view() if type(x) is Placeholder else x)
+        arguments, options = as_views(given)
         self.calls.append(Callback(function, arguments, options, results))
         return result
 
@@ -280,14 +290,13 @@ class Recorder:
 
 def real_array(view: View, origin: Array, shift: int = 0) -> Array:
     """The array that `view` describes, if its memory starts `shift` bytes into `origin`."""
-    reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-    if 0 in view.shape:
+    lead, span = extent_of(view)
+    if not span:
         return np.empty(view.shape, view.dtype)
-    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
-    start = address_of(origin) + shift + view.offset + below
-    block: Any = (ctypes.c_byte * (above - below + view.dtype.itemsize)).from_address(start)
+    start = address_of(origin) + shift + view.offset - lead
+    block: Any = (ctypes.c_byte * span).from_address(start)
     block.origin = origin  # Kept alive.
-    return np.ndarray(view.shape, view.dtype, block, -below, view.strides)
+    return np.ndarray(view.shape, view.dtype, block, lead, view.strides)
 
 
 @contextmanager
