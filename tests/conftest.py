@@ -1,5 +1,6 @@
 """Fixtures that all tests share: seeds, devices and the real data sets."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -32,17 +33,26 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="builds much C: add --toolchains"))
 
 
+def pytest_collection_finish():
+    # Or each full collection of garbage would walk all the tests, and all that they import.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "toolchains: builds C with many compilers, in minutes")
     config.addinivalue_line("markers", 'gpu: runs on "cuda": the mock, or a GPU with --gpu')
 
 
 @pytest.fixture(scope="session", autouse=True)
-def offline(tmp_path_factory):
+def offline(request, tmp_path_factory):
     """No test, and no process that one starts, downloads or touches the user's cache."""
+    folder = tmp_path_factory.getbasetemp()
+    # The workers of a run share one cache, so that they build the C engine once.
+    cache = (folder.parent if hasattr(request.config, "workerinput") else folder) / "shared-cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPLAYERS_OFFLINE", "1")
-        patch.setenv("NPLAYERS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NPLAYERS_CACHE", str(cache))
         yield
 
 

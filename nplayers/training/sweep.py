@@ -267,13 +267,17 @@ def _open_study(url: str, name: str, pruner: Any, grace_seconds: int) -> Iterato
     """
     optuna = require("optuna", "sweep")
     with _quiet(optuna), _naming_database_errors():
-        yield optuna.create_study(
-            storage=_open_storage(optuna, url, grace_seconds),
-            study_name=name,
-            direction="maximize",
-            pruner=pruner,
-            load_if_exists=True,
-        )
+        storage = _open_storage(optuna, url, grace_seconds)
+        try:
+            yield optuna.create_study(
+                storage=storage,
+                study_name=name,
+                direction="maximize",
+                pruner=pruner,
+                load_if_exists=True,
+            )
+        finally:
+            storage.engine.dispose()  # Optuna leaves its connections open.
 
 
 def _work(

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -50,7 +51,11 @@ def command(flags):
 
 
 def trials(url="sqlite:///sweep/study.db"):
-    return optuna.load_study(study_name="sweep", storage=url).trials
+    storage = optuna.storages.RDBStorage(url)
+    try:
+        return optuna.load_study(study_name="sweep", storage=storage).trials
+    finally:
+        storage.engine.dispose()
 
 
 def states(*url):
@@ -115,6 +120,22 @@ def test_workers_share_a_study_through_a_url():
     assert outputs[0][-1] == outputs[1][-1]
     # Two workers may each start the last trial at the same moment.
     assert len({trial.params["lr"] for trial in trials(url)}) == len(states(url)) in (6, 7)
+
+
+def test_a_sweep_closes_its_database_however_it_ends(monkeypatch):
+    connections, connect = [], sqlite3.dbapi2.connect
+
+    def kept(*arguments, **options):
+        connections.append(connect(*arguments, **options))
+        return connections[-1]
+
+    monkeypatch.setattr(sqlite3.dbapi2, "connect", kept)
+    assert main(command("--trials 1 --epochs 1 --option colour=red")) == 1
+    assert main(command("--trials 1 --epochs 1")) == 0
+    assert connections
+    for connection in connections:
+        with pytest.raises(sqlite3.ProgrammingError, match="closed database"):
+            connection.cursor()
 
 
 def test_a_study_grows_but_keeps_its_settings(capsys):

@@ -10,6 +10,11 @@ from tests.support.layouts import pictures
 WARPED = {"rotate": 30, "zoom": 0.2, "elastic": 1.0}
 
 
+@pytest.fixture
+def cache():
+    """These tests train, so they keep the cache that has the C engine."""
+
+
 @pytest.mark.parametrize("reflect", [False, True])
 def test_rotations_and_zooms_are_scipys(rng, reflect):
     images, warp = rng.normal(size=(6, 2, 9, 14)), Warp(180, 0.7)

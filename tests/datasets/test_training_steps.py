@@ -1,11 +1,17 @@
 """The second paper's larger networks train on what the readers give."""
 
 import numpy as np
+import pytest
 
 from nplayers import datasets, models
 from nplayers.autograd import manual_seed
 from nplayers.training import evaluate, fit
 from tests.support.layouts import write_cifar100
+
+
+@pytest.fixture
+def cache():
+    """These tests train, so they keep the cache that has the C engine."""
 
 
 def assert_takes_steps(name, data):
@@ -20,7 +26,8 @@ def assert_takes_steps(name, data):
 
 def test_tcnn1_on_cifar100(tmp_path):
     write_cifar100(tmp_path, "binary", count=2)
-    assert_takes_steps("tcnn1", datasets.load("cifar100", tmp_path))
+    with pytest.warns(UserWarning, match="no training sample has the class 'fine_1'"):
+        assert_takes_steps("tcnn1", datasets.load("cifar100", tmp_path))
 
 
 def test_tcnn2_on_the_tiny_imagenet_sample(test_data):

@@ -5,6 +5,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.kernels import engine
+from tests.support.c_programs import UNOPTIMIZED
 
 
 class Counted:
@@ -27,7 +28,7 @@ def each_width(request, compiler, monkeypatch):
         if "-DLANES" in flags:
             pytest.skip("NPLAYERS_CFLAGS has chosen a width")
         # Optimising vectors that are wider than the registers takes a compiler ten times as long.
-        monkeypatch.setenv("NPLAYERS_CFLAGS", f"{flags} -DLANES=16 -O0")
+        monkeypatch.setenv("NPLAYERS_CFLAGS", f"{flags} -DLANES=16 {UNOPTIMIZED}")
     return request.param
 
 

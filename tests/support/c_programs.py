@@ -12,6 +12,8 @@ from nplayers.runtime.primitive import as_floats
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 SANITIZED = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Builds the engine in a tenth of the time. Even at -O0, a compiler expands every INLINE template.
+UNOPTIMIZED = "-O0 -Dalways_inline=unused"
 CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
 
 # A Cortex-M starts from a table of its stack and its first function, with the FPU off.

@@ -169,12 +169,17 @@ def test_logs_get_lines_and_only_a_terminal_gets_a_bar(silent_engine, capsys, mo
         ({"validation": 60}, "cannot hold out 60"),
         ({"validation": images(shape=(2, 9, 9))}, r"shape \(2, 8, 8\)"),
         ({"train": images(0)}, "no samples"),
-        ({"train": (images()[0], images()[1] + 1)}, "label.* 3"),
     ],
 )
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         fit(network(), **{"train": images()} | options)
+
+
+def test_labels_that_count_from_one_are_named():
+    warned = pytest.warns(UserWarning, match="no training sample has the class '0'")
+    with warned, pytest.raises(ValueError, match=r"label.* 3"):
+        fit(network(), (images()[0], images()[1] + 1))
 
 
 def test_a_rate_is_not_silently_ignored():

@@ -11,6 +11,7 @@ import pytest
 
 from nplayers.cli import main
 from nplayers.training import read_checkpoint
+from tests.support.c_programs import UNOPTIMIZED
 from tests.support.mpi import MPIEXEC, ROOT, needs_mpi
 from tests.support.tiny import write_npz
 
@@ -144,7 +145,8 @@ def test_the_number_of_ranks_does_not_change_the_result(model, each_engine, monk
 def test_ranks_build_the_c_engine_on_an_empty_cache_together(compiler, tmp_path):
     flags = "--model lenet-cl --epochs 1 --engine auto"
     assert main(command(f"{flags} --out alone")) == 0
-    job = mpiexec(2, "-m", "nplayers", *command(flags), NPLAYERS_CACHE=str(tmp_path / "empty"))
+    empty = {"NPLAYERS_CACHE": str(tmp_path / "empty"), "NPLAYERS_CFLAGS": UNOPTIMIZED}
+    job = mpiexec(2, "-m", "nplayers", *command(flags), **empty)
     assert job.returncode == 0, job.stderr
     assert job.stderr.count("building the C kernels") == 1
     assert_same_weights("run", "alone")

@@ -182,8 +182,10 @@ def test_like_follows_a_model(tmp_path):
 )
 def test_like_matches_by_number_where_one_side_has_no_names(folders, classes, named, tmp_path):
     fill(tmp_path, *(f"{name}/1.png" for name in folders))
-    with pytest.warns(UserWarning, match="matched by number"):
+    with pytest.warns(UserWarning, match="matched by number|sorted as text") as warned:
         data = load("folder", tmp_path, like=model(classes))
+    said = "".join(str(each.message) for each in warned)
+    assert "matched by number" in said and ("sorted as text" in said) == folders[0].isdigit()
     assert [data.classes[label] for label in data.labels] == named
 
 

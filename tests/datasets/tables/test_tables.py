@@ -297,9 +297,8 @@ def test_a_workbook(tmp_path, monkeypatch):
 def test_ucr_files_are_padded_to_the_longest_of_both(suffix, separator, write):
     path = write(lines([[-1, 1, 2, "NaN"], [1, 3, 4, 5]], separator), f"X_TRAIN.{suffix}")
     write(lines([[1, 6, 7, 8, 9]], separator), f"X_TEST.{suffix}")
-    with pytest.warns(UserWarning, match="2 of 2 signals are shorter than 4 steps, and padded"):
-        train = load("table", path)
-    test = load("table", path, "test")
+    with pytest.warns(UserWarning, match="TRAIN.*2 of 2 signals are shorter than 4 steps, and pad"):
+        train, test = load("table", path), load("table", path, "test")
     assert train.images.tolist() == [[[1, 2, 2, 2]], [[3, 4, 5, 5]]]
     assert (test.images.tolist(), test.classes) == ([[[6, 7, 8, 9]]], ["-1", "1"])
     assert test.labels.tolist() == [1]
