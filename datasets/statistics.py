@@ -39,10 +39,10 @@ def channel_statistics(dataset: Data) -> tuple[list[float], list[float]]:
     step = max(1, _CHUNK // size)
     for start in range(0, len(dataset), step):
         chunk = dataset.take(slice(start, start + step))
-        centred = chunk.reshape(len(chunk), channels, -1).astype(np.float64)
-        centred -= origin
-        sums += np.einsum("nci->c", centred)
-        squares += np.einsum("nci,nci->c", centred, centred)
+        centered = chunk.reshape(len(chunk), channels, -1).astype(np.float64)
+        centered -= origin
+        sums += np.einsum("nci->c", centered)
+        squares += np.einsum("nci,nci->c", centered, centered)
     count = len(dataset) * size // channels
     scale = 255 if dataset.dtype == np.uint8 else 1
     mean = (origin[:, 0] + sums / count) / scale

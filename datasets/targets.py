@@ -12,7 +12,7 @@ TASKS = ("classification", "multilabel", "regression", "segmentation")
 # Labels beyond this are identifiers or measurements, and naming each would fill the memory.
 _MAX_CLASSES = 1_000_000
 # What masks usually hold where a pixel has no class. It does not add to the number of classes.
-_UNLABELLED = 255
+_UNLABELED = 255
 
 
 class Targets(NamedTuple):
@@ -76,7 +76,7 @@ def _as_masks(labels: ArrayLike, names: Sequence[str] | None) -> tuple[NDArray[A
             "for other targets, choose the task multilabel or regression"
         )
     if names is None:
-        largest = numbers.max(initial=0, where=numbers != _UNLABELLED)
+        largest = numbers.max(initial=0, where=numbers != _UNLABELED)
         names = [str(number) for number in range(max(largest + 1, 2))]
     return numbers, [str(name) for name in names]
 

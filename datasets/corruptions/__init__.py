@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import camera, weather
-from .filters import quantise
+from .filters import quantize
 from .weather import frost, read_texture, spatter
 
 __all__ = ["CORRUPTIONS", "SEVERITIES", "corrupt"]
@@ -107,7 +107,7 @@ def corrupt(
     step = max(_TILE // (batch.shape[2] * batch.shape[3]), 1)
     for start in range(0, len(batch), step):
         tile = np.ascontiguousarray(batch[start : start + step]) / 255
-        result[start : start + step] = quantise(function(tile, rng, *constants))
+        result[start : start + step] = quantize(function(tile, rng, *constants))
     return result.reshape(images.shape)
 
 

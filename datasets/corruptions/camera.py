@@ -9,12 +9,12 @@ from numpy.random import Generator
 
 from .filters import (
     Array,
-    centre_zoom,
+    center_zoom,
     correlate,
     gather,
     gaussian,
     hsv_to_rgb,
-    quantise,
+    quantize,
     resample,
     rgb_to_hsv,
     smear,
@@ -56,7 +56,7 @@ def defocus_blur(x: Array, rng: Generator, radius: float, sigma: float) -> Array
 
 def glass_blur(x: Array, rng: Generator, sigma: float, passes: int) -> Array:
     """Between two blurs, let pixels copy a neighbour above or to the left, at random."""
-    pixels = quantise(gaussian(x, sigma))
+    pixels = quantize(gaussian(x, sigma))
     for _ in range(passes):
         # CIFAR-10-C visits the pixels one by one from the bottom right. None copies one that was
         # visited before it, so all can move at once.
@@ -75,11 +75,11 @@ def motion_blur(x: Array, rng: Generator, radius: int, sigma: float) -> Array:
 def zoom_blur(x: Array, rng: Generator, count: int) -> Array:
     """Average the image with `count` zooms, by 1.00, 1.01 and so on."""
     x = x.astype(np.float32)
-    return sum((centre_zoom(x, 1 + step / 100) for step in range(count)), x) / (count + 1)
+    return sum((center_zoom(x, 1 + step / 100) for step in range(count)), x) / (count + 1)
 
 
 if TYPE_CHECKING:
-    from PIL.Image import Image as Picture
+    from PIL.Image import Image as PillowImage
 
 
 def brightness(x: Array, rng: Generator, offset: float) -> Array:
@@ -140,7 +140,7 @@ def jpeg_compression(x: Array, rng: Generator, quality: int) -> Array:
     """Encode as JPEG, and decode."""
     from PIL import Image
 
-    def round_trip(image: "Picture") -> "Picture":
+    def round_trip(image: "PillowImage") -> "PillowImage":
         file = io.BytesIO()
         image.save(file, "JPEG", quality=quality)
         return Image.open(file, formats=["JPEG"])
@@ -148,10 +148,10 @@ def jpeg_compression(x: Array, rng: Generator, quality: int) -> Array:
     return _through_pillow(x, round_trip)
 
 
-def _through_pillow(x: Array, change: Callable[["Picture"], "Picture"]) -> Array:
+def _through_pillow(x: Array, change: Callable[["PillowImage"], "PillowImage"]) -> Array:
     from PIL import Image
 
-    pixels = quantise(x).transpose(0, 2, 3, 1).copy()
+    pixels = quantize(x).transpose(0, 2, 3, 1).copy()
     for image in pixels[..., 0] if x.shape[1] == 1 else pixels:
         image[...] = change(Image.fromarray(image))
     return pixels.transpose(0, 3, 1, 2) / 255

@@ -9,7 +9,7 @@ Array: TypeAlias = Any
 """A NumPy array, whose arithmetic its type stubs leave untyped."""
 
 
-def quantise(x: Array) -> Array:
+def quantize(x: Array) -> Array:
     """From the 0 to 1 scale to uint8. This truncates, as CIFAR-10-C's generator does."""
     return np.clip(x * 255, 0, 255).astype(np.uint8)
 
@@ -31,26 +31,26 @@ def match_channels(rgb: Array, x: Array) -> Array:
 
 
 def rgb_to_hsv(x: Array) -> tuple[Array, Array, Array]:
-    """Hue, saturation and value, each N×H×W and in 0 to 1. Grey has hue 0."""
+    """Hue, saturation and value, each N×H×W and in 0 to 1. Gray has hue 0."""
     red, green, blue = x.swapaxes(0, 1)
     value = x.max(axis=1)
     chroma = value - x.min(axis=1)
-    grey = chroma == 0
-    largest = [grey, blue == value, green == value]
+    gray = chroma == 0
+    largest = [gray, blue == value, green == value]
     sector = np.select(largest, [0, 4, 2], 0)
     lean = np.select(largest, [0, red - green, blue - red], green - blue)
-    hue = (sector + lean / np.where(grey, 1, chroma)) / 6
-    return hue + (hue < 0), chroma / np.where(grey, 1, value), value
+    hue = (sector + lean / np.where(gray, 1, chroma)) / 6
+    return hue + (hue < 0), chroma / np.where(gray, 1, value), value
 
 
 def hsv_to_rgb(hue: Array, saturation: Array, value: Array) -> Array:
     """The inverse of `rgb_to_hsv`."""
     sector = (hue * 6).astype(np.uint8)
     progress = hue * 6 - sector
-    # The share of the saturation that a channel loses, sector by sector, starting at its own hue.
+    # How much saturation a channel loses, sector by sector, starting at its own hue.
     loss = [0, progress, 1, 1, 1 - progress, 0]
     channels = [np.choose((sector + start) % 6, loss) for start in (0, 4, 2)]
-    return np.stack([value * (1 - share * saturation) for share in channels], axis=1)
+    return np.stack([value * (1 - lost * saturation) for lost in channels], axis=1)
 
 
 def gaussian(x: Array, sigma: float, mode: str = "nearest", cut: float = 4) -> Array:
@@ -68,8 +68,8 @@ def correlate(x: Array, kernel: Array, mode: str = "mirror") -> Array:
     return ndimage.correlate(x, weights, mode=mode)
 
 
-def centre_zoom(x: Array, factor: float) -> Array:
-    """Enlarge about the centre, bilinearly, and keep the size."""
+def center_zoom(x: Array, factor: float) -> Array:
+    """Enlarge about the center, bilinearly, and keep the size."""
     height, width = x.shape[-2:]
     wide = x.reshape(-1, width) @ _zoom_matrix(width, factor, x.dtype).T
     return _zoom_matrix(height, factor, x.dtype) @ wide.reshape(x.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ..images.preprocessing import describe_preprocessing, open_image, read_image
-from .filters import Array, centre_zoom, correlate, gaussian, luma, match_channels, quantise, smear
+from .filters import Array, center_zoom, correlate, gaussian, luma, match_channels, quantize, smear
 
 _SIDE = 256
 _GLASS = np.array([0.25, 0.36, 0.47])[:, None, None]
@@ -34,8 +34,8 @@ def snow(
     keep: float,
 ) -> Array:
     """Whiten the image, and add streaks of flakes and their half-turn."""
-    field = centre_zoom(rng.normal(mean, deviation, x[:, :1].shape), zoom)
-    flakes = quantise(np.where(field < threshold, 0, field)) / 255
+    field = center_zoom(rng.normal(mean, deviation, x[:, :1].shape), zoom)
+    flakes = quantize(np.where(field < threshold, 0, field)) / 255
     streaks = smear(flakes, rng.uniform(-135, -45, len(x)), radius, sigma)
     whitened = keep * x + (1 - keep) * np.maximum(x, 1.5 * luma(x) + 0.5)
     return whitened + (streaks + streaks[..., ::-1, ::-1])
@@ -63,11 +63,11 @@ def diamond_square(rng: Generator, count: int, side: int, decay: float) -> Array
     while maps.shape[1] < max(side, 2):
         below = maps + np.roll(maps, -1, axis=1)
         beside = maps + np.roll(maps, -1, axis=2)
-        centres = noisy_mean(below + np.roll(below, -1, axis=2))
+        centers = noisy_mean(below + np.roll(below, -1, axis=2))
         finer = maps.repeat(2, axis=1).repeat(2, axis=2)
-        finer[:, 1::2, 1::2] = centres
-        finer[:, ::2, 1::2] = noisy_mean(beside + centres + np.roll(centres, 1, axis=1))
-        finer[:, 1::2, ::2] = noisy_mean(below + centres + np.roll(centres, 1, axis=2))
+        finer[:, 1::2, 1::2] = centers
+        finer[:, ::2, 1::2] = noisy_mean(beside + centers + np.roll(centers, 1, axis=1))
+        finer[:, 1::2, ::2] = noisy_mean(below + centers + np.roll(centers, 1, axis=2))
         maps = finer
         amplitude /= decay**2
     maps -= maps.min(axis=(1, 2), keepdims=True)
@@ -84,13 +84,13 @@ def frost(
 ) -> Array:
     """Blend with a random patch of one of the textures, each 3×H×W in 0 to 1."""
     height, width = x.shape[2:]
-    sheets = [_cover(texture, height, width) for texture in textures or [_generated_texture()]]
+    covers = [_cover(texture, height, width) for texture in textures or [_generated_texture()]]
     patches = np.empty((len(x), 3, height, width))
     for patch, (which, down, across) in zip(patches, rng.random((len(x), 3)), strict=True):
-        sheet = sheets[int(which * len(sheets))]
-        top = int(down * (sheet.shape[1] - height + 1))
-        left = int(across * (sheet.shape[2] - width + 1))
-        patch[...] = sheet[:, top : top + height, left : left + width]
+        cover = covers[int(which * len(covers))]
+        top = int(down * (cover.shape[1] - height + 1))
+        left = int(across * (cover.shape[2] - width + 1))
+        patch[...] = cover[:, top : top + height, left : left + width]
     return image_weight * x + frost_weight * match_channels(patches, x)
 
 
@@ -146,24 +146,24 @@ def spatter(
         opacity = gaussian(wet.astype(float), level)[:, None]
         opacity[opacity < 0.8] = 0
         return (1 - opacity) * x + opacity * match_channels(_MUD, x)
-    drops = quantise(field * wet).astype(float)
+    drops = quantize(field * wet).astype(float)
     shine = (drops * _relief(drops))[:, None]
     peak = np.maximum(shine.max(axis=(2, 3), keepdims=True), 1)  # 0 where there are no drops
     return x + level * shine / peak * match_channels(_WATER, x)
 
 
 def _relief(drops: Array) -> Array:
-    """The distance to the drops' edges, equalised and embossed: N×H×W, in 0 to 255."""
+    """The distance to the drops' edges, equalized and embossed: N×H×W, in 0 to 255."""
     from scipy.ndimage import distance_transform_edt
 
     # With the images spaced far apart, one transform serves the batch.
     distance = distance_transform_edt(~_canny(drops, 50, 150), sampling=(_FAR, 1, 1))
     levels = (correlate(np.minimum(distance, _FAR), _BOX) / 9).astype(int)
-    embossed = np.clip(correlate(_equalise(levels), _EMBOSS), 0, 255)
+    embossed = np.clip(correlate(_equalize(levels), _EMBOSS), 0, 255)
     return correlate(embossed, _BOX) / 9
 
 
-def _equalise(levels: Array) -> Array:
+def _equalize(levels: Array) -> Array:
     """Spread each image's whole-number levels over 0 to 255, by their cumulative counts."""
     bins = levels + (_FAR + 1) * np.arange(len(levels))[:, None, None]
     ranks = np.bincount(bins.ravel()).cumsum()[bins]

@@ -7,7 +7,7 @@ from ..archives import unpack
 from ..splits import BY_POSITION, Plan, plan_split
 from ..tables.columns import Choices
 from ..tables.rows import Dialect
-from .labels import Labelled, find_tables, labels_from_tables, lists_files
+from .labels import Labeled, find_tables, labels_from_tables, lists_files
 from .layout import Media, check_layout, class_folders, class_list, nested_folders
 
 
@@ -36,7 +36,7 @@ class Folder:
         task: str | None,
         dialect: Dialect,
         split_by: str | None,
-    ) -> Labelled | None:
+    ) -> Labeled | None:
         """The labels that a table gives, unless `labels` is "folders"."""
         if labels not in (None, "folders") or (labels and target):
             raise ValueError(

@@ -144,7 +144,7 @@ def _parts(path: str) -> list[str]:
     return [part for part in re.split(r"[\\/]", text) if part not in ("", ".", "..")]
 
 
-class Labelled(NamedTuple):
+class Labeled(NamedTuple):
     """The files under `top` in the order of their paths, each with its split and its target."""
 
     top: Path
@@ -180,7 +180,7 @@ def labels_from_tables(
     task: str | None,
     dialect: Dialect,
     choices: Choices,
-) -> Labelled | None:
+) -> Labeled | None:
     """The labels in the tables of the first of the `nested` folders that has any.
 
     Class folders give way only to `target`, or to a table whose name says that it holds the labels.
@@ -196,8 +196,8 @@ def labels_from_tables(
                     "the labels from it with --target COLUMN, or from the folders with --labels "
                     "folders"
                 )
-        if labelled := _read_labels(top, media, tables, target, task, dialect, choices):
-            return labelled
+        if labeled := _read_labels(top, media, tables, target, task, dialect, choices):
+            return labeled
     return None
 
 
@@ -243,7 +243,7 @@ def _read_labels(
     task: str | None,
     dialect: Dialect,
     choices: Choices,
-) -> Labelled | None:
+) -> Labeled | None:
     """The files that `tables` label, or None if they name no file."""
     # The splits may be a level down, as in images/train/.
     layouts = map(split_folders, [top, *filter(media.is_wrapper, subfolders(top))])
@@ -287,18 +287,14 @@ def _read_labels(
     targets, present = reader.finish()
     if count := int((~present).sum()):
         notes.append(f"left out: {count:,} row{'s' * (count > 1)} with no target")
-    paths = [
-        path if is_labelled else None for path, is_labelled in zip(paths, present, strict=True)
-    ]
+    paths = [path if is_labeled else None for path, is_labeled in zip(paths, present, strict=True)]
     rows, targets = _by_file(paths, splits, targets)
     listed = read_lines(order) if (order := class_list(top)) else []
     if targets.task == "classification" and sorted(listed) == sorted(targets.names):
         numbers = np.array([listed.index(name) for name in targets.names], np.int64)
         targets = Targets(numbers[targets.labels], listed, targets.task)
-    split_by, *columns = joined_division(divisions)
-    groups, times = (None if values is None else values[rows] for values in columns)
     kept = [str(paths[row]) for row in rows], [splits[row] for row in rows]
-    return Labelled(top, *kept, targets, Division(split_by, groups, times), notes)
+    return Labeled(top, *kept, targets, joined_division(divisions).subset(rows), notes)
 
 
 def _with_splits(tables: list[Path], folders: dict[str, Path]) -> list[tuple[Path, str | None]]:
@@ -308,11 +304,9 @@ def _with_splits(tables: list[Path], folders: dict[str, Path]) -> list[tuple[Pat
     """
     by_folder = {folder: split for split, folder in folders.items()}
     pairs = [(t, by_folder.get(t.parent) or split_in_name(t.stem).split) for t in tables]
-    labelled = {split for table, split in pairs if _is_called_labels(table)}
+    labeled = {split for table, split in pairs if _is_called_labels(table)}
     pairs = [
-        (table, split)
-        for table, split in pairs
-        if _is_called_labels(table) or split not in labelled
+        (table, split) for table, split in pairs if _is_called_labels(table) or split not in labeled
     ]
     return sorted(pairs, key=lambda pair: pair[1] in ("val", "test"))
 
@@ -321,11 +315,11 @@ def _warn_of_unmatched(top: Path, media: Media, paths: list[str | None], absent:
     if absent:
         message = f"{len(absent):,} of {len(paths):,} rows name no {media.noun}"
         warnings.warn(f"{message}, such as {absent[0]}", stacklevel=2)
-    labelled = set(paths)
-    if unlabelled := [path for path in media.files(top) if path not in labelled]:
+    labeled = set(paths)
+    if unlabeled := [path for path in media.files(top) if path not in labeled]:
         warnings.warn(
-            f"{len(unlabelled):,} {media.noun}s have no row in a table of labels and are left "
-            f"out, such as {unlabelled[0]}",
+            f"{len(unlabeled):,} {media.noun}s have no row in a table of labels and are left "
+            f"out, such as {unlabeled[0]}",
             stacklevel=2,
         )
 

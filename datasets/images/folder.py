@@ -1,4 +1,4 @@
-"""Images in one folder a class or with a table of labels, with or without splits."""
+"""Images in a folder per class or with a table of labels, with or without splits."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..dataset import Dataset, MissingSplit
 from ..folders.folder import Folder, home_of, plan_of
-from ..folders.labels import Labelled, find_tables
+from ..folders.labels import Labeled, find_tables
 from ..folders.layout import IMAGES, Layout, classes_by_folder, ordered_classes, split_folders
 from ..paths import SPLITS, Root, as_names, existing, find_files, image_files
 from ..splits import BY_POSITION, Plan, balanced_split, held_out_by_name
@@ -69,15 +69,15 @@ def folder_splits(
     top, layout, dialect = folder.top, folder.layout, Dialect(encoding, decimal, sheet)
     if (top / "val" / "val_annotations.txt").exists() and (top / "wnids.txt").exists():
         raise ValueError(f"{top} is laid out as Tiny ImageNet: load it as tiny-imagenet")
-    if labelled := folder.table_labels(as_names(target), labels, task, dialect, split_by):
-        select = functools.partial(_select_rows, given, labelled, split_by)
+    if labeled := folder.table_labels(as_names(target), labels, task, dialect, split_by):
+        select = functools.partial(_select_rows, given, labeled, split_by)
     elif Choices(split_by=split_by).split_column:
         raise ValueError(f"--split-by names a column of a table of labels, and {given} has none")
     elif layout and not target and not folder.is_meant_for_table():
         folder.check_classes(labels)
         select = functools.partial(_select_folders, given, top, layout, split_by)
     else:
-        raise ValueError(_why_unlabelled(given, top, bool(target)))
+        raise ValueError(_why_unlabeled(given, top, bool(target)))
 
     @functools.cache
     def natural_size() -> tuple[int, int]:
@@ -99,8 +99,8 @@ def folder_splits(
         names = (path.removeprefix(str(top)) for path, _ in listing() if path not in skipped)
         dataset.keys = hashes_of(os.fsencode(name.replace(os.sep, "/")) for name in names)
         rows = np.fromiter((row for path, row in listing() if path not in skipped), np.intp)
-        dataset.groups, dataset.times = (None if v is None else v[rows] for v in division[1:])
-        dataset.split_by, dataset.notes = division.split_by, notes
+        dataset.split_by, dataset.groups, dataset.times = division.subset(rows)
+        dataset.notes = notes
         return dataset
 
     @functools.cache
@@ -125,7 +125,7 @@ def folder_splits(
     return read
 
 
-def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
+def _why_unlabeled(given: Path, top: Path, wants_table: bool) -> str:
     if volume := next(find_files(top, _VOLUME_SUFFIXES), None):
         return (
             f"{given} holds volumes, such as {volume}, which are not read: save them as arrays of "
@@ -143,9 +143,9 @@ def _why_unlabelled(given: Path, top: Path, wants_table: bool) -> str:
 
 
 def _select_rows(
-    given: Path, labelled: Labelled, split_by: str | None, split: str, test_size: float
+    given: Path, labeled: Labeled, split_by: str | None, split: str, test_size: float
 ) -> _Selection:
-    top, paths, splits, targets, division, notes = labelled
+    top, paths, splits, targets, division, notes = labeled
     present = [part for part in SPLITS if part in splits]
     plan = plan_of(given, present, split_by, split, test_size)
     groups: dict[int, list[int]] = {}

@@ -12,7 +12,7 @@ from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
 from ..paths import Root, read_lines
 from ..splits import check_split
-from .download import Remote, Source, locate
+from .download import PublishedSet, Remote, locate
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3072
@@ -24,7 +24,7 @@ def _archive(name: str, sha256: str) -> Remote:
 
 
 # The binary forms come first, and so are the ones downloaded, because they hold no pickles.
-CIFAR10 = Source(
+CIFAR10 = PublishedSet(
     "cifar10",
     folders=("cifar-10-batches-bin", "cifar-10-batches-py"),
     markers=("data_batch_1", "data_batch_1.bin", "test_batch", "test_batch.bin"),
@@ -39,7 +39,7 @@ CIFAR10 = Source(
         ),
     ),
 )
-CIFAR100 = Source(
+CIFAR100 = PublishedSet(
     "cifar100",
     folders=("cifar-100-binary", "cifar-100-python"),
     markers=("meta", "train.bin", "test.bin"),

@@ -9,9 +9,9 @@ from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
 from ..paths import Root, read_npy
 from .cifar import CIFAR10_CLASSES
-from .download import Remote, Source, locate
+from .download import PublishedSet, Remote, locate
 
-SOURCE = Source(
+SOURCE = PublishedSet(
     "cifar10-c",
     folders=("CIFAR-10-C",),
     markers=("labels.npy",),

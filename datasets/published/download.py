@@ -172,7 +172,7 @@ def _seconds_until(retry_after: str) -> float | None:
 
 
 @dataclass(frozen=True)
-class Source:
+class PublishedSet:
     """Where a data set's files are to be found.
 
     Attributes:
@@ -190,7 +190,7 @@ class Source:
     files: tuple[Remote, ...] = ()
 
 
-def locate(source: Source, root: Root) -> Path:
+def locate(source: PublishedSet, root: Root) -> Path:
     """The folder with the files of `source`, given that folder, its parent or an archive.
 
     Where `root` is None, new or empty, the set comes from the cache, or is downloaded into it.
@@ -227,13 +227,13 @@ def is_vacant(root: Path, but_for: Collection[str] = ()) -> bool:
     return not subfolders(root) and all(Path(file).name in but_for for file in files)
 
 
-def lies_under(source: Source, root: Path) -> Path | None:
+def lies_under(source: PublishedSet, root: Path) -> Path | None:
     """The set's folder or archive, if `root` is that folder or the parent of either."""
     archives = (root / remote.name for remote in source.archives)
     return _in_folder(source, root) or next(filter(Path.is_file, archives), None)
 
 
-def _from_cache(source: Source) -> Path:
+def _from_cache(source: PublishedSet) -> Path:
     home = cache_folder() / source.name
     for remote in source.files:
         download(remote, home)
@@ -243,14 +243,14 @@ def _from_cache(source: Source) -> Path:
     return _in_archive(source, download((present or source.archives)[0], home))
 
 
-def _in_folder(source: Source, root: Path) -> Path | None:
+def _in_folder(source: PublishedSet, root: Path) -> Path | None:
     for folder in (*(root / name for name in source.folders), root):
         if any(path.is_file() for marker in source.markers for path in folder.glob(marker)):
             return folder
     return None
 
 
-def _in_archive(source: Source, archive: Path) -> Path:
+def _in_archive(source: PublishedSet, archive: Path) -> Path:
     unpacked = unpack(archive)
     for folder in (unpacked, *sorted(unpacked.iterdir())):
         if found := _in_folder(source, folder):
@@ -258,7 +258,7 @@ def _in_archive(source: Source, archive: Path) -> Path:
     raise ValueError(f"{archive} does not hold {source.name}: it has no {source.markers[0]}")
 
 
-def _in_archive_under(source: Source, root: Path) -> Path | None:
+def _in_archive_under(source: PublishedSet, root: Path) -> Path | None:
     for remote in source.archives:
         if (root / remote.name).is_file():
             try:

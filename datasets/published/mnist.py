@@ -14,7 +14,7 @@ from ..dataset import Dataset
 from ..images.preprocessing import describe_preprocessing
 from ..paths import Root
 from ..splits import check_split
-from .download import Remote, Source, locate
+from .download import PublishedSet, Remote, locate
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _FILES = [
@@ -24,10 +24,12 @@ _FILES = [
 ]
 
 
-def _source(name: str, folders: tuple[str, ...], mirrors: tuple[str, ...], *sums: str) -> Source:
+def _source(
+    name: str, folders: tuple[str, ...], mirrors: tuple[str, ...], *sums: str
+) -> PublishedSet:
     files = zip(_FILES, sums, strict=True)
     remotes = tuple(Remote(file, mirrors, f"sha256:{sha}", 30_000_000) for file, sha in files)
-    return Source(name, folders, markers=("t*-images?idx3-ubyte*",), files=remotes)
+    return PublishedSet(name, folders, markers=("t*-images?idx3-ubyte*",), files=remotes)
 
 
 MNIST = _source(
@@ -83,7 +85,7 @@ def name_of_set(folder: Path) -> str | None:
     return _KNOWN_LABELS.get(zlib.crc32(labels.data))
 
 
-def _read(source: Source, classes: list[str], root: Root, split: str) -> Dataset:
+def _read(source: PublishedSet, classes: list[str], root: Root, split: str) -> Dataset:
     check_split(source.name, split, *_PREFIXES)
     folder = locate(source, root)
     labels = _read_idx(_find(folder, f"{_PREFIXES[split]}-labels?idx1-ubyte"), rank=1)

@@ -15,9 +15,9 @@ from ..images.preprocessing import Framing
 from ..paths import Root, image_files, read_lines
 from ..splits import check_split
 from ..targets import Targets
-from .download import Remote, Source, locate
+from .download import PublishedSet, Remote, locate
 
-TINY_IMAGENET = Source(
+TINY_IMAGENET = PublishedSet(
     "tiny-imagenet",
     folders=("tiny-imagenet-200",),
     markers=("wnids.txt",),

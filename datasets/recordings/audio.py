@@ -18,12 +18,12 @@ from ..anomalies import are_named
 from ..archives import cached, file_state
 from ..dataset import Dataset, Trained
 from ..folders.folder import Folder, home_of
-from ..folders.labels import Labelled
+from ..folders.labels import Labeled
 from ..paths import Root, as_names, existing, warn_of_skipped
-from ..tables.columns import Choices, Division
+from ..tables.columns import Choices
 from ..tables.rows import Dialect
 from ..targets import Targets
-from .files import SOUNDS, in_one_class, labelled_by_layout
+from .files import SOUNDS, in_one_class, labeled_by_layout
 from .wav import Sound, UnreadableSound, Wav
 from .windows import by_split, check_steps, is_far_shorter, keep_apart, lay_out, name_in, windowed
 
@@ -163,9 +163,7 @@ def audio_splits(
     dataset.notes, dataset.skipped = [*found.notes, _describe(wavs, audio, is_cut)], skipped
     rows, splits = rows[owners], np.array(found.splits)[rows[owners]]
     names = np.array([name_in(found.top, path) for path in found.paths])
-    column, groups, times = found.division
-    division = Division(column, *(None if each is None else each[rows] for each in (groups, times)))
-    keep_apart(dataset, names[rows], division, None if split_by else splits)
+    keep_apart(dataset, names[rows], found.division.subset(rows), None if split_by else splits)
     return by_split(given, dataset, splits, split_by, test_size)
 
 
@@ -196,7 +194,7 @@ def _find(
     task: str | None,
     dialect: Dialect,
     split_by: str | None,
-) -> Labelled:
+) -> Labeled:
     is_optional = task == "anomaly"
     if given.is_file() and SOUNDS.holds(given.name):
         if not is_optional:
@@ -211,7 +209,7 @@ def _find(
         return found
     if target:
         raise ValueError(f"--target names a column of a table of labels, and {given} has none")
-    found = labelled_by_layout(folder, labels, split_by, is_optional)
+    found = labeled_by_layout(folder, labels, split_by, is_optional)
     if Choices(split_by=split_by).split_column and found.division.groups is None:
         raise ValueError(f"--split-by names a column of a table of labels, and {given} has none")
     return found

@@ -10,7 +10,7 @@ import numpy as np
 from ..archives import is_archive
 from ..classes import NORMAL
 from ..folders.folder import Folder, home_of
-from ..folders.labels import LABEL_WORDS, Labelled
+from ..folders.labels import LABEL_WORDS, Labeled
 from ..folders.layout import Media, classes_by_folder, ordered_classes, split_folders
 from ..paths import SPLIT_NAMES, find_files, split_in_name, words
 from ..tables.cells import usual_spellings
@@ -93,18 +93,18 @@ def log_files(home: Path) -> Media:
     return Media((*_SHEETS, ".txt"), "recording", _WRAPPERS, frozenset(others))
 
 
-def refuse_unread(found: Labelled) -> None:
+def refuse_unread(found: Labeled) -> None:
     """Stop at a recording in another format, which would be lost, unless a copy of it is read.
 
     A JSON or HDF5 file with no number in its name holds settings or a model.
     """
-    twins = {each for path in map(Path, found.paths) for each in (path, path.with_suffix(""))}
-    has_own = any(path.parent == found.top for path in twins)
+    read = {each for path in map(Path, found.paths) for each in (path, path.with_suffix(""))}
+    has_own = any(path.parent == found.top for path in read)
     for path in map(Path, find_files(found.top, UNREAD)):
         is_about = path.suffix.lower() in (".json", ".h5") and not re.search(r"\d", path.stem)
-        is_twin = not twins.isdisjoint([path, path.with_suffix("")])
+        is_copy = not read.isdisjoint([path, path.with_suffix("")])
         is_beside = path.parent == found.top and not has_own
-        if not (is_about or is_beside or is_twin):
+        if not (is_about or is_beside or is_copy):
             raise ValueError(
                 f"{path} is among the recordings, and its format is not read: save it as CSV, or "
                 "move it out of the folder"
@@ -116,7 +116,7 @@ def _head(path: str) -> bytes:
         return file.read(_PEEKED_BYTES)
 
 
-def unlabelled(folder: Folder, split_by: str | None) -> Labelled:
+def unlabeled(folder: Folder, split_by: str | None) -> Labeled:
     """All recordings, each in the split that its folder or its name states, and in one class."""
     paths = list(folder.media.files(folder.top))
     if not paths:
@@ -145,17 +145,17 @@ def unlabelled(folder: Folder, split_by: str | None) -> Labelled:
     return found._replace(division=Division(word, np.array(groups)), notes=[note])
 
 
-def in_one_class(top: Path, paths: list[str], splits: list[str]) -> Labelled:
+def in_one_class(top: Path, paths: list[str], splits: list[str]) -> Labeled:
     """These files, as recordings without labels."""
     targets = Targets(np.zeros(len(paths), np.int64), [NORMAL], "classification")
-    return Labelled(top, paths, splits, targets, Division(), [])
+    return Labeled(top, paths, splits, targets, Division(), [])
 
 
-def labelled_by_layout(
+def labeled_by_layout(
     folder: Folder, labels: str | None, split_by: str | None, is_optional: bool
-) -> Labelled:
+) -> Labeled:
     """The recordings with their folders' names as classes, or else with the start of their own."""
-    top, paths, splits, _, division, notes = found = unlabelled(folder, split_by)
+    top, paths, splits, _, division, notes = found = unlabeled(folder, split_by)
     homes = {home: name for each in folder.layout.values() for name, home in each.items()}
     owners = [next((p for p in Path(path).parents if p in homes), None) for path in paths]
     stems = [Path(path).stem for path in paths]
@@ -172,8 +172,7 @@ def labelled_by_layout(
         rows = [row for row, home in enumerate(owners) if home]
         paths, splits = [paths[row] for row in rows], [splits[row] for row in rows]
         names = [classes[homes[home].name] for home in owners if home]
-        if division.groups is not None:
-            division = division._replace(groups=division.groups[rows])
+        division = division.subset(rows)
     elif names is not None:
         notes = [*notes, "labels from the files' names"]
     elif is_optional:
@@ -189,7 +188,7 @@ def labelled_by_layout(
     targets = Targets(np.array([numbers[name] for name in names]), ordered, "classification")
     if division.groups is not None and not can_split(division.groups, targets.labels, targets.task):
         division, notes = Division(), notes[1:]
-    return Labelled(top, paths, splits, targets, division, notes)
+    return Labeled(top, paths, splits, targets, division, notes)
 
 
 def _labels_below_people(

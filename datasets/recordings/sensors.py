@@ -15,16 +15,16 @@ from nplayers.progress import tracked
 from ..anomalies import are_named
 from ..dataset import Dataset, Trained
 from ..folders.folder import Folder
-from ..folders.labels import Labelled
+from ..folders.labels import Labeled
 from ..paths import Root, as_names, existing, words
 from ..splits import BY_POSITION
 from ..tables.columns import Choices, Division, choose_targets, split_column, stated_splits
 from ..tables.labels import TargetReader
-from ..tables.reading import FILES, lacks_targets, split_files, table_file
+from ..tables.reading import FILES, lacks_targets, schema_like, split_files, table_file
 from ..tables.rows import Dialect
 from ..tables.schema import Inputs, Schema
 from ..targets import Targets
-from .files import PEOPLE, in_one_class, labelled_by_layout, log_folder, refuse_unread, unlabelled
+from .files import PEOPLE, in_one_class, labeled_by_layout, log_folder, refuse_unread, unlabeled
 from .logs import LABEL_NAMES, MAX_RATE_RATIO, USUAL_WINDOW, Log, Stretch, read_log
 from .windows import (
     by_split,
@@ -81,13 +81,10 @@ def sensor_splits(
     """Reads each split of recordings: each is a sample if it is short, or else has windows."""
     given = existing(root, FILES)
     check_steps(window=window, hop=hop)
-    schema = Schema.stored_in(like.preprocessing if like else None)
-    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
+    schema, split_by = schema_like(like, target, task, split_by)
     schema.window, schema.hop = window or schema.window, hop or schema.hop
     if hop and not schema.window:
         raise ValueError("--hop is the distance between windows, so it needs --window")
-    if schema.columns is not None and schema.categories is None:
-        split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
     choices = Choices(ignore, include, categorical, split_by)
     known = like.classes if like and like.classes else None
     readers: dict[tuple[str, ...], Callable[[str], Dataset]] = {}
@@ -133,20 +130,20 @@ class _Reader:
         """How labels are read. Those of anomaly detection are classes."""
         return None if self.schema.task == "anomaly" else self.schema.task
 
-    def find(self, folder: Folder, target: list[str], labels: str | None) -> tuple[Labelled, bool]:
+    def find(self, folder: Folder, target: list[str], labels: str | None) -> tuple[Labeled, bool]:
         """A folder's files with their labels, and whether those are in a column of each instead."""
         named, is_optional = [] if labels else self.schema.targets, self.schema.task == "anomaly"
         split_by = self.choices.split_by
         if found := folder.table_labels(target or named, labels, self.task, self.dialect, split_by):
             return found, False
-        refuse_unread(found := unlabelled(folder, split_by))
+        refuse_unread(found := unlabeled(folder, split_by))
         with self.schema.open(Path(found.paths[0]), self.dialect) as sheet:
             has_column = any(map(sheet.matches, named or LABEL_NAMES * (not is_optional)))
         if target or (has_column and not labels):
             return found, True
-        return labelled_by_layout(folder, labels, split_by, is_optional), False
+        return labeled_by_layout(folder, labels, split_by, is_optional), False
 
-    def find_beside(self, given: Path, is_trained: bool, split: str) -> tuple[Labelled, bool]:
+    def find_beside(self, given: Path, is_trained: bool, split: str) -> tuple[Labeled, bool]:
         """`find` for one table, and those beside it that are named as its other splits."""
         files = split_files(table_file(given), self.schema, is_trained, split == "all")
         found = in_one_class(files[next(iter(files))].parent, [*map(str, files.values())], [*files])
@@ -154,7 +151,7 @@ class _Reader:
             found.notes.append(", ".join(f"{part} is {path.name}" for part, path in files.items()))
         return found, bool(self.schema.targets) or self.schema.task != "anomaly"
 
-    def read(self, found: Labelled, is_inside: bool) -> tuple[Dataset, NDArray[Any]]:
+    def read(self, found: Labeled, is_inside: bool) -> tuple[Dataset, NDArray[Any]]:
         """All samples, and the split that the data states for each."""
         schema, is_new = self.schema, self.schema.columns is None
         reader = TargetReader(self.task, self.classes) if is_inside else None
@@ -174,7 +171,7 @@ class _Reader:
             labels = window_targets(targets.labels[rows], targets.task, starts, window)
             lacking = np.cumsum(np.r_[0, ~present[rows]])
             if not (whole := lacking[starts + window] == lacking[starts]).all():
-                self.notes.append(f"left out: {(~whole).sum():,} windows with unlabelled rows")
+                self.notes.append(f"left out: {(~whole).sum():,} windows with unlabeled rows")
                 labels, owners, starts = labels[whole], owners[whole], starts[whole]
         lengths = np.array([len(piece.stretch.rows) for piece in pieces])
         if (lengths > window).any():
@@ -195,7 +192,7 @@ class _Reader:
         keep_apart(dataset, np.array(names, object)[owners], division, stated)
         return dataset, splits
 
-    def _parse(self, found: Labelled, targets: TargetReader | None) -> list[_Piece]:
+    def _parse(self, found: Labeled, targets: TargetReader | None) -> list[_Piece]:
         """The stretches of all files. The labels in their rows are added to `targets`."""
         schema, choices, pieces, first = self.schema, self.choices, list[_Piece](), 0
         is_trained, is_old = schema.columns is not None, choices.split_by == BY_POSITION
@@ -333,13 +330,11 @@ class _Reader:
         return kept
 
     def _division(
-        self, found: Labelled, pieces: list[_Piece], owners: NDArray[np.intp], dataset: Dataset
+        self, found: Labeled, pieces: list[_Piece], owners: NDArray[np.intp], dataset: Dataset
     ) -> Division:
         """Each sample's subject or time: from the table of labels, or a column of the files."""
-        split_by, groups, times = found.division
-        if groups is not None or times is not None:
-            files = np.array([piece.file for piece in pieces])[owners]
-            return Division(split_by, *(None if c is None else c[files] for c in (groups, times)))
+        if found.division.groups is not None or found.division.times is not None:
+            return found.division.subset(np.array([piece.file for piece in pieces])[owners])
         asked, candidates = self.choices.split_column, []
         for name in pieces[0].log.sources:
             if all(name in piece.log.sources for piece in pieces):

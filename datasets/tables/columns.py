@@ -102,6 +102,10 @@ class Division(NamedTuple):
     groups: NDArray[Any] | None = None
     times: NDArray[np.float64] | None = None
 
+    def subset(self, rows: Any) -> "Division":
+        """That of some `rows`."""
+        return Division(self.split_by, *(None if each is None else each[rows] for each in self[1:]))
+
 
 def choose_targets(sheet: Sheet, named: Sequence[str], among: Sequence[int]) -> list[int]:
     """The columns that the user named, or else the one of `among` that is plainly the target."""

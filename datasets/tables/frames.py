@@ -61,9 +61,8 @@ def frame_dataset(
     dataset = Dataset(
         rows.values[present], labels, classes, "frame", schema.preprocessing(), task=task
     )
-    dataset.split_by, groups, times = division(table, roles, choices)
-    dataset.groups = None if groups is None else groups[present]
-    dataset.times = None if times is None else times[present]
+    kept = division(table, roles, choices).subset(present)
+    dataset.split_by, dataset.groups, dataset.times = kept
     absent = int((~present).sum())
     dataset.notes = roles.notes + [f"left out: {absent:,} row(s) with no target"] * bool(absent)
     return with_categories(dataset, trained or learnable_categories(dataset))

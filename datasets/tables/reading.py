@@ -58,10 +58,7 @@ def table_splits(
 ) -> Callable[[str], Dataset]:
     """Reads each split of a table, or of signals that are one to a line."""
     given = table_file(existing(root, FILES))
-    schema = Schema.stored_in(like.preprocessing if like else None)
-    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
-    if schema.columns is not None and schema.categories is None:
-        split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
+    schema, split_by = schema_like(like, target, task, split_by)
     choices = Choices(ignore, include, categorical, split_by)
     dialect = Dialect(encoding, decimal, sheet)
     known = like.classes if like and like.classes else None
@@ -92,6 +89,17 @@ def table_splits(
         return with_categories(dataset, schema.categories or learnable_categories(train))
 
     return read
+
+
+def schema_like(
+    like: Trained | None, target: str | Sequence[str], task: str | None, split_by: str | None
+) -> tuple[Schema, str | None]:
+    """The schema of `like`, if any, with the user's target and task; and how to split for it."""
+    schema = Schema.stored_in(like.preprocessing if like else None)
+    schema.targets, schema.task = as_names(target) or schema.targets, task or schema.task
+    if schema.columns is not None and schema.categories is None:
+        split_by = split_by or BY_POSITION  # as the release that wrote such a schema split
+    return schema, split_by
 
 
 def signal_steps(root: Root, options: Mapping[str, Any]) -> int:

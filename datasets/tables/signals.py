@@ -65,20 +65,20 @@ def starts_with_labels(sheet: Sheet, length: int, classes: Sequence[str]) -> boo
         return False
     if is_ucr or (are_classes and steps == {length + 1}):
         return True
-    labelled = are_classes or max(steps) == length + 1
+    labeled = are_classes or max(steps) == length + 1
     warnings.warn(
         f"{sheet.path}: the model takes {length:,} steps, and the first column is "
-        + ("left out as labels" if labelled else "taken for the first of them, not for labels"),
+        + ("left out as labels" if labeled else "taken for the first of them, not for labels"),
         stacklevel=2,
     )
-    return labelled
+    return labeled
 
 
-def read_ucr(sheet: Sheet, labelled: bool, targets: TargetReader | None) -> list[Signal]:
-    """Rows of values, each after its label if they are `labelled`."""
+def read_ucr(sheet: Sheet, labeled: bool, targets: TargetReader | None) -> list[Signal]:
+    """Rows of values, each after its label if they are `labeled`."""
     signals, labels = [], {}
     for row, cells in sheet.rows():
-        signals.append(_values(sheet.numerals, cells[labelled:], f"row {row}, column", labelled))
+        signals.append(_values(sheet.numerals, cells[labeled:], f"row {row}, column", labeled))
         labels[f"row {row}, column 1"] = cells[0]
     _add_targets(targets, sheet.numerals, labels)
     return signals
@@ -92,9 +92,9 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
         lines = ((row, line) for row, line in lines if line and line[0] not in "#%")
         tags = _read_tags(path, lines)
         is_set = {tag for tag, words in tags.items() if words and words[0].lower() == "true"}
-        labelled = bool(is_set & {"classlabel", "targetlabel"})
+        labeled = bool(is_set & {"classlabel", "targetlabel"})
         if targets is not None:
-            if not labelled:
+            if not labeled:
                 raise ValueError(f"{path} has no labels: @classLabel or @targetLabel must be true")
             targets.task = targets.task or (
                 "classification" if "classlabel" in is_set else "regression"
@@ -103,11 +103,11 @@ def read_ts(path: Path, encoding: str | None, targets: TargetReader | None) -> l
         uneven, labels = 0, {}
         for row, line in lines:
             channels = (_STAMPED.sub(r"\1", line) if "timestamps" in is_set else line).split(":")
-            label = channels.pop().strip() if labelled else ""
+            label = channels.pop().strip() if labeled else ""
             if not channels or (signals and len(channels) != len(signals[0])):
                 raise ValueError(
                     f"{path}, row {row}: expected {len(signals[0]) if signals else 'the'} channels"
-                    f"{' and a label' * labelled} between colons. Is the line cut short?"
+                    f"{' and a label' * labeled} between colons. Is the line cut short?"
                 )
             if targets is not None:
                 if classes and clean_label(label).casefold() not in classes:

@@ -95,7 +95,7 @@ def plain_mlp(shape: Shape, classes: int, width: int = 128, depth: int = 2) -> l
     """What `mlp` was in earlier releases, whose stopped runs and sweeps go on with it."""
     features = math.prod(shape)
     # Normalize gives a whole channel one scale, and a table with no header is one channel.
-    layers: list[Module] = [Flatten(), _standardiser(features)] if len(shape) > 1 else []
+    layers: list[Module] = [Flatten(), _standardizer(features)] if len(shape) > 1 else []
     for _ in range(count(depth, "depth")):
         layers += [Linear(features, count(width, "width")), ReLU()]
         features = width
@@ -111,9 +111,9 @@ def _differences(channels: int) -> list[Module]:
     filters = Conv1d(channels, 3 * channels, 3, groups=channels, bias=False)
     filters.weight.data = np.tile(_DIFFERENCES, (channels, 1))[:, None]
     filters.requires_grad_(False)
-    return [filters, _standardiser(3 * channels)]
+    return [filters, _standardizer(3 * channels)]
 
 
-def _standardiser(channels: int) -> Module:
+def _standardizer(channels: int) -> Module:
     # What it sees never changes, so the plain mean over all batches is its best estimate.
     return BatchNorm1d(channels, eps=1e-8, momentum=None, affine=False)

@@ -39,8 +39,8 @@ def muon_for(
     """Muon on the weights of the hidden layers, and SGD on the last layer's and on the rest.
 
     A weight that is followed by a BatchNorm is held at a fixed norm. Any other parameter shrinks by
-    lr·weight_decay a step. The last layer's rate is lr·head_rate over its number of inputs, and
-    that of biases, scales and all else is lr·bias_rate.
+    lr·weight_decay per step. The last layer's learning rate is lr·head_rate over its number of
+    inputs, and that of biases, scales and all else is lr·bias_rate.
     """
     if not (head_rate > 0 and bias_rate > 0):
         raise ValueError(f"head_rate and bias_rate must be above 0; got {head_rate}, {bias_rate}")
