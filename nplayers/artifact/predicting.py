@@ -68,7 +68,7 @@ def fills_gaps(graph: Graph, batch: Array) -> bool:
     if np.isinf(batch).any():
         return False
     is_float = not is_quantized(graph, batch.shape[1:])
-    graph = graph.map_arrays(host_float64) if is_float else graph
+    graph = graph.map_arrays(host_float64 if is_float else to_host)
     values = {0: batch.astype(np.float64 if is_float else np.float32)}
     with np.errstate(all="ignore"):
         for made, (primitive, inputs) in enumerate(graph.nodes, 1):

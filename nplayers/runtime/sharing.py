@@ -59,7 +59,7 @@ class Pool:
 
 def is_weight(array: Array) -> bool:
     """Whether an array's numbers differ. Arrays of zeros or of ones are equal only by chance."""
-    return bool(array.size > 1 and (array != array.flat[0]).any())
+    return bool(array.size > 1 and (array != array[(0,) * array.ndim]).any())
 
 
 def _parts(primitive: Primitive) -> Iterator[Primitive]:
