@@ -89,7 +89,10 @@ def _described(
     classes, task = (read_lines(names) if names else info.classes, asked or info.task)
     if outputs == 1 and asked == "classification":
         classes = classes or ["0", "1"]
-    described = ModelInfo(task, classes, guessed_scale="pixels" not in image)
+    if task != "anomaly":
+        info = replace(info, task=task, threshold=None, false_alarms=None)
+    alarms: dict[str, Any] = {"threshold": info.threshold, "false_alarms": info.false_alarms}
+    described = ModelInfo(task, classes, guessed_scale="pixels" not in image, **alarms)
     if "pixels" in image:
         resize = (info.preprocessing or {}).get("resize", "crop")
         steps = describe_preprocessing(shape, resize) if is_picture(shape) else None
