@@ -106,6 +106,11 @@ def check_replaceable(path: str | os.PathLike[str], kind: FileKind) -> None:
         )
 
 
+def is_artifact(path: Path) -> bool:
+    """Whether the file says that it is an artifact, as opposed to a checkpoint or anything else."""
+    return _is_stored("artifact")(path)
+
+
 def _head(path: Path) -> bytes:
     with path.open("rb") as stream:
         return stream.read(1 << 16)

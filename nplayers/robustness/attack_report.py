@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nplayers.artifact import Program, load
 from nplayers.artifact.info import as_logits
 from nplayers.autograd.backend import Array, resolve_device, to_host
 from nplayers.datasets import Data, Dataset
+from nplayers.files import is_artifact
 from nplayers.layers import Module
 from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, name_files, percent, relative, table
@@ -43,12 +45,12 @@ class AttackCurve:
 
 
 def attack_curves(
-    models: Mapping[str, Module],
+    models: Mapping[str, Module | Program],
     data: Data,
     epsilons: Sequence[float],
     attack: str = "fgsm",
     *,
-    source: Module | None = None,
+    source: Module | Program | None = None,
     steps: int = 20,
     seed: int = 0,
     batch_size: int = 128,
@@ -57,7 +59,8 @@ def attack_curves(
     """The accuracy of each named model at each ε, under "fgsm" or "pgd".
 
     Each model is attacked with its own gradients (white-box). With a `source`, the images are
-    made once from that model's gradients and shown to them all (black-box, by transfer).
+    made once from that model's gradients and shown to them all (black-box, by transfer). The
+    `models` may then be programs, such as quantized ones, which have no gradients of their own.
     `steps` and `seed` are PGD's.
     """
     from tqdm import tqdm
@@ -97,7 +100,7 @@ def attack_curves(
     return curves
 
 
-def predict(model: Module, images: Array, kind: str) -> np.ndarray:
+def predict(model: Module | Program, images: Array, kind: str) -> np.ndarray:
     """The class that `model`, whose outputs are of this `kind`, gives each of a batch of images."""
     with engine_for(model):
         logits = as_logits(outputs_of(model, images).numpy(), kind, "classification")
@@ -204,29 +207,39 @@ def report_attacks(
 ) -> None:
     """Attack the checkpoints in `paths`, and report on them as `nplayers attack` does.
 
-    `surrogate` is a checkpoint whose adversarial images are also shown to the others. `builders`
-    are the "file.py:function" of models with layers of your own.
+    `surrogate` is a checkpoint whose adversarial images are also shown to the others, which may
+    then be artifacts. `builders` are the "file.py:function" of models with layers of your own.
     """
     device = resolve_device(device)
     files = name_files(list(paths) + ([surrogate] if surrogate else []))
-    checkpoints = {name: read_checkpoint(path) for name, path in files.items()}
-    models = {
-        name: _load(path, checkpoints[name], builders).to(device) for name, path in files.items()
-    }
-    targets = {n: models[n] for n in files if any(map(files[n].samefile, paths))}
     sources = [name for name in files if surrogate and files[name].samefile(surrogate)]
+    stored: dict[str, Checkpoint | Program] = {}
+    models: dict[str, Module | Program] = {}
+    for name, path in files.items():
+        if not is_artifact(path):
+            stored[name] = checkpoint = read_checkpoint(path)
+            models[name] = _load(path, checkpoint, builders).to(device)
+        elif sources and name not in sources:
+            stored[name] = models[name] = load(path, device)
+        else:
+            raise ValueError(
+                f"{path} is an artifact, which has no gradients to attack it with: attack its "
+                "run's checkpoint.h5, or give that as --source"
+            )
+    targets = {n: models[n] for n in files if any(map(files[n].samefile, paths))}
+    trainable = {name: each for name, each in targets.items() if isinstance(each, Module)}
     if sources == list(targets):
         raise ValueError("--source is the only model: give another to transfer the attack to")
     saved = Report(out, "attack", ["attack", "examples"], list(files.values()))
     saved.paths()
-    scored, data = load_shared_data(scored, checkpoints, files, limit)
+    scored, data = load_shared_data(scored, stored, files, limit)
     epsilons = sorted(set(epsilons))
     out.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, dict[str, AttackCurve]] = {}
     records, masked = [], []
     # A model's own gradients are no black-box attack on it.
-    rounds = [(None, [name]) for name in targets]
+    rounds = [(None, [name]) for name in trainable]
     transfers = [(source, [name for name in targets if name != source]) for source in sources]
     for group in (rounds, transfers):
         for attack, (source, names) in product(dict.fromkeys(attacks), group):
@@ -264,11 +277,11 @@ def report_attacks(
     ]
     with saved.publishing(paragraphs, settings | {"curves": records}) as plots, optional_plots():
         plot_curves(plots[0], results)
-        name, attack = next((n for n in targets if n not in masked), None), attacks[0]
+        name, attack = next((n for n in trainable if n not in masked), None), attacks[0]
         if name is not None and len(data.sample_shape) == 3:
             strengths = [Attack.named(attack, e, steps, seed) for e in epsilons]
             heading = f"{name}: {title(attack, steps, None)}"
-            plot_examples(plots[1], heading, targets[name], data, strengths)
+            plot_examples(plots[1], heading, trainable[name], data, strengths)
 
 
 def _load(path: Path, checkpoint: Checkpoint, given: Sequence[str]) -> Module:

@@ -139,24 +139,20 @@ class Attack:
 
 
 def run_attacks(
-    attacks: Sequence[Attack], model: Module, data: Dataset, batch_size: int
+    attacks: Sequence[Attack], model: object, data: Dataset, batch_size: int
 ) -> Iterator[list[Attacked]]:
     """Each batch of `data` under every attack. Those with no random start share a gradient."""
     if not isinstance(model, Module):
         raise TypeError(
             f"an attack needs a model's gradients, and a {type(model).__name__} has none: "
-            "use load_checkpoint"
+            "use load_checkpoint, or give attack_curves a model as its source"
         )
-    check_scale(data.take(slice(batch_size)), ModelInfo.of(model))
+    info = ModelInfo.of(model)
+    check_scale(data.take(slice(batch_size)), info)
     network = _Network.of(model, data)
     rngs = [None if each.seed is None else np.random.default_rng(each.seed) for each in attacks]
     for batch in batches(data, batch_size):
-        least, most = batch.inputs.min(), batch.inputs.max()
-        if data.dtype != np.uint8 and not 0 <= least <= most <= 1:
-            raise ValueError(
-                f"attacks take uint8 pixels or floats in 0 to 1, not {least:g} to {most:g}: "
-                "train on samples in that range, and normalize inside the model"
-            )
+        _check_inputs(batch.inputs, info)
         x = model_inputs(model, batch.inputs)
         at_clean = functools.cache(functools.partial(_ascent, network, x, batch.labels))
         with evaluation_mode(model), _frozen(model), engine_for(model):
@@ -167,9 +163,27 @@ def run_attacks(
         yield found
 
 
-def engine_for(model: Module) -> AbstractContextManager[str]:
-    """The engine that would train `model`, from the first image on."""
-    return engine.training(model.device == "cpu" and model.dtype == np.float32, quiet=True)
+def _check_inputs(inputs: Array, info: ModelInfo) -> None:
+    """Refuse samples for which a change of up to ε within 0 to 1 has no meaning."""
+    least, most = inputs.min(), inputs.max()
+    if "audio" in (info.preprocessing or {}):
+        problem = "and this model takes sound, which goes from -1 to 1"
+    elif info.categories:
+        problem = "and this model takes categories, which cannot change by a little"
+    elif np.isnan(least):
+        problem = "and these samples have missing values, which cannot change by a little"
+    elif inputs.dtype != np.uint8 and not 0 <= least <= most <= 1:
+        advice = "train on samples in that range, and normalize inside the model"
+        problem = f"not {least:g} to {most:g}: {advice}"
+    else:
+        return
+    raise ValueError(f"attacks take uint8 pixels or floats in 0 to 1, {problem}")
+
+
+def engine_for(model: object) -> AbstractContextManager[str]:
+    """The engine that would train `model`, from the first image on. A program keeps its own."""
+    is_for_c = isinstance(model, Module) and model.device == "cpu" and model.dtype == np.float32
+    return engine.training(is_for_c, quiet=True)
 
 
 class _Network(NamedTuple):
