@@ -45,13 +45,13 @@ def load_split(
 ) -> tuple[Source, Dataset]:
     """`source` with its reader and its split (by default test, or else val), and those samples.
 
-    `like` is the model in the file `path`. If that lies in its run's folder, the data is divided as
-    it was for training, and training samples are left out of a held-out split. So are those of
-    the `others`, which are more models with their files.
+    `like` is the model in the file `path`. If that lies in or beside its run's folder, the data is
+    divided as it was for training, and training samples are left out of a held-out split. So are
+    those of the `others`, which are more models with their files.
     """
     task = ModelInfo.of(like).task
     if isinstance(like, Program):
-        task, like = like.trained_on.task_for(like.output_shape), run_of(like, path) or like
+        task, like = like.trained_on.task_for(like.output_shape), _run_near(like, path) or like
     record = ModelInfo.of(like)
     dataset = source.dataset
     if dataset is None and source.data:
@@ -78,7 +78,7 @@ def load_split(
     if source.split in ("train", "all") or is_official:
         return found, data
     for other, file in others:
-        run = run_of(other, file) if isinstance(other, Program) else other
+        run = _run_near(other, file) if isinstance(other, Program) else other
         if (theirs := ModelInfo.of(run or other)).sketch:
             data = _unseen(data, theirs)
     if record.sketch:
@@ -122,6 +122,13 @@ def run_of(model: Program, path: Path) -> Checkpoint | None:
     except (OSError, ArtifactError):
         return None
     return run if signature in map(signature_of, reversed(run.weights.values())) else None
+
+
+def _run_near(model: Program, path: Path) -> Checkpoint | None:
+    """`run_of`, or else the run in a folder beside the artifact, as with run/ and small.h5."""
+    runs = path.resolve().parent.glob(f"*/{CHECKPOINT}")
+    latest_first = sorted(filter(Path.is_file, runs), key=lambda run: -run.stat().st_mtime)
+    return next(filter(None, (run_of(model, each) for each in (path, *latest_first))), None)
 
 
 def _unseen(data: Dataset, record: ModelInfo) -> Dataset:

@@ -55,8 +55,9 @@ def test_evaluate_scores_only_what_the_run_held_out(run, trained, asked, samples
 @pytest.mark.filterwarnings("default")
 def test_an_artifact_away_from_its_run_says_what_it_cannot_know(run):
     run(TRAIN)
-    shutil.copy("run/model.h5", "shipped.h5")
-    assert "not in its run's folder" in run("evaluate shipped.h5 --data data.npz").err
+    Path("shipped").mkdir()
+    shutil.copy("run/model.h5", "shipped")
+    assert "not in its run's folder" in run("evaluate shipped/model.h5 --data data.npz").err
     assert read("evaluation/evaluation.json")["accuracy"] == read()["test_accuracy"]
     run(f"{TRAIN} --test-size 0.5 --out other")
     shutil.copy("run/model.h5", "other/stranger.h5")
