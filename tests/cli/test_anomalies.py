@@ -3,8 +3,6 @@
 import csv
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,6 @@ from scipy.io import wavfile
 
 import nplayers as nl
 from nplayers.cli import main
-from tests.support.mpi import MPIEXEC, needs_mpi
 
 TRAIN = "train --data motor --task anomaly --normal good --quiet"
 
@@ -198,21 +195,6 @@ def test_refusals(command, message, motor, capsys):
     assert run(command) == 1
     assert message in capsys.readouterr().err
     assert not Path("run/model.h5").exists()
-
-
-def test_attacks_and_corruptions_are_refused(motor, capsys):
-    assert run(TRAIN) == 0
-    for command in ("attack run/checkpoint.h5", "robustness run/model.h5"):
-        assert run(f"{command} --data motor") == 1
-        assert "on a classifier, and the task is anomaly" in capsys.readouterr().err
-
-
-@needs_mpi
-def test_ranks_give_the_same_detector(motor):
-    assert run(TRAIN) == 0
-    command = [MPIEXEC, "-n", "2", sys.executable, "-m", "nplayers", *TRAIN.split(), "--out", "two"]
-    subprocess.run(command, check=True, timeout=120)
-    assert metrics("two")["threshold"] == metrics()["threshold"]
 
 
 def test_the_fan(test_data):

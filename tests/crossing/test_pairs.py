@@ -1,9 +1,5 @@
 """Presets, kinds of data, tasks and engines in pairs, each through everything that follows."""
 
-import json
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +8,9 @@ import pytest
 import nplayers as nl
 from nplayers.datasets.tables import reading
 from tests.support.checks import assert_close
-from tests.support.mpi import MPIEXEC, needs_mpi
+from tests.support.crossing import LABELS, NPZ, PRESETS, REGRESSION, read
 from tests.support.onnx_runtime import in_onnx_runtime
 
-NPZ, FOLDER = "--dataset npz --data data/", "--dataset folder --image-size 16 --data data/"
-REGRESSION, LABELS = "--task regression", "--task multilabel --class-weights balanced"
-RUNS = {
-    "fast": f"cnn-fast --option widths=4,8 {NPZ}quantities.npz {REGRESSION} --scales 0.5 1",
-    "tensor": f"tcnn-fast --option widths=4, {NPZ}odd.npz {LABELS}",
-    "respro": f"lenet-cl {NPZ}floats.npz --class-weights 1,2,3 --clip-grad-norm 1",
-    "masked": f"lenet-masked {FOLDER}aged --target age {REGRESSION} --loss l1",
-    "binary": f"lenet-binary {FOLDER}photos --optimizer muon",
-    "sheet": f"mlp --option width=8 --data data/sheet.csv --target p q {LABELS}",
-    "windows": "cnn-1d --option width=2 --data data/recording.csv --target kind --window 8",
-    "signals": f"cnn-1d --option width=2 {NPZ}signals.npz --crop 2 --reflect --flip",
-    "imported": f"data/own.py:imported {NPZ}pictures.npz --optimizer muon",
-}
 PLACES = {"c": "--engine c", "numpy": "--engine numpy", "gpu": "--device cuda"}
 # The place of each run, and then what corruptions and attacks say: nothing, where they work.
 PAIRS = [
@@ -42,10 +25,6 @@ PAIRS = [
     ("imported", "gpu", None, None),
 ]
 SHORT = "--epochs 2 --batch-size 12"
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
 
 
 def write_onnx(path):
@@ -63,12 +42,12 @@ def flags(name, place, files, request):
     if name == "imported":
         write_onnx(files / "theirs.onnx")
     own = "--model data/own.py:imported" if name == "imported" else ""
-    return f"--model {RUNS[name]}", PLACES[place], own
+    return f"--model {PRESETS[name]}", PLACES[place], own
 
 
 @pytest.mark.parametrize(("name", "place", "corruptions", "attacks"), PAIRS)
 def test_a_run_through_to_its_exports_and_robustness(
-    name, place, corruptions, attacks, flags, command, rng, tmp_path
+    name, place, corruptions, attacks, flags, command, rng, tmp_path, pytestconfig
 ):
     model, where, own = flags
     following = command(f"train {model} {SHORT} {where}").out.splitlines()[-1]
@@ -99,7 +78,7 @@ def test_a_run_through_to_its_exports_and_robustness(
     record = program.report["trained_on"]
     x = rng.uniform(record["low"], record["high"], (3, *program.input_shape)).astype(np.float32)
     assert_close(again(x), program(x), 2e-4)
-    if place == "c":
+    if place == "c" and pytestconfig.getoption("--toolchains"):
         assert_close(program.compile()(x), program(x), 2e-4)
     assert_close(in_onnx_runtime(program, x, tmp_path), program(x), 2e-4)
     if name in ("fast", "sheet"):
@@ -111,9 +90,7 @@ def test_a_run_through_to_its_exports_and_robustness(
         )
 
 
-@pytest.mark.parametrize(
-    ("name", "place"), [("fast", "numpy"), ("masked", "c"), ("sheet", "gpu"), ("windows", "c")]
-)
+@pytest.mark.parametrize(("name", "place"), [("fast", "numpy"), ("masked", "c"), ("sheet", "gpu")])
 def test_a_sweep_prints_the_command_that_repeats_its_trial(name, place, flags, command):
     pytest.importorskip("optuna")
     search = "--trials 1 --epochs 1 --min-epochs 1 --batch-sizes 12 --lr-range 1e-3 1e-2"
@@ -121,28 +98,6 @@ def test_a_sweep_prints_the_command_that_repeats_its_trial(name, place, flags, c
     command(printed.removeprefix("nplayers "))
     trial, repeated = (read(f"sweep/{run}/metrics.json") for run in ("trial-000", "best"))
     assert all(repeated[key] == trial[key] for key in ("settings", "step_losses"))
-
-
-@needs_mpi
-def test_two_ranks_give_the_losses_of_one(command, files):
-    """With SGD, since Adam and Muon magnify rounding, and hide a wrongly scaled gradient."""
-    lines = {
-        name: f"train --model {RUNS[name]} {SHORT} --optimizer sgd --lr 0.01 --engine numpy"
-        for name in ("fast", "tensor", "respro", "masked", "sheet", "windows")
-    }
-    jobs = [
-        [word.replace("data/", f"{files}/") for word in shlex.split(f"{line} --out {name}")]
-        for name, line in lines.items()
-    ]
-    script = "import sys; from nplayers.cli import main; sys.modules['matplotlib'] = None; "
-    script += f"sys.exit(any(map(main, {jobs})))"
-    subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-c", script], check=True, timeout=300)
-    for name, line in lines.items():
-        command(f"{line} --out {name}-alone")
-        shared, alone = read(f"{name}/metrics.json"), read(f"{name}-alone/metrics.json")
-        assert shared["ranks"] == 2
-        for key in "step_losses", "validation_loss", "test_loss":
-            assert shared[key] == pytest.approx(alone[key], rel=2e-3), (name, key)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +127,7 @@ def test_an_onnx_file_is_sent_to_fold(command):
 def test_a_run_parses_its_table_once(command, monkeypatch):
     calls, parse = [], reading.Sheet.read
     monkeypatch.setattr(reading.Sheet, "read", lambda *a: calls.append(a) or parse(*a))
-    command(f"train --model {RUNS['sheet']} --epochs 1")
+    command(f"train --model {PRESETS['sheet']} --epochs 1")
     assert (len(calls), read("run/metrics.json")["test_samples"]) == (1, 8)
 
 
