@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import updates
-from .backend import Array, array_module, as_type, device_of, reshaped, to_device, to_host
+from .backend import Array, array_module, as_type, device_of, to_device, to_host
 from .tensor import Tensor
 from .views import refresh_views
 
@@ -357,16 +357,14 @@ class Muon(KernelOptimizer):
         velocity, eps = state["momentum_buffer"], float(group["eps"])
         if weight.ndim < 2 or not group["orthogonalize"]:
             return updates.sgd_step(weight, grad, numbers, velocity)
-        leading = [axis % weight.ndim for axis in group["row_axes"]]
-        order = [*leading, *(axis for axis in range(weight.ndim) if axis not in leading)]
-        moved = updates.muon_direction(grad, numbers, velocity, eps).transpose(order)
-        rows = math.prod(weight.shape[axis] for axis in leading)
-        matrix = reshaped(moved, (rows, -1))
-        step = updates.orthogonalized(matrix, group["ns_coefficients"], group["ns_steps"])
-        step = reshaped(step, moved.shape).transpose(np.argsort(order).tolist())
-        factor = _MUON_ADJUSTMENTS[group["adjust_lr_fn"] or "original"](*matrix.shape)
+        leading = tuple(axis % weight.ndim for axis in group["row_axes"])
+        axes = leading, tuple(axis for axis in range(weight.ndim) if axis not in leading)
+        rows, columns = (math.prod(weight.shape[axis] for axis in some) for some in axes)
+        factor = _MUON_ADJUSTMENTS[group["adjust_lr_fn"] or "original"](rows, columns)
         norm = math.sqrt(rows) if group["hold_norm"] else 0.0
-        return updates.muon_step(weight, step, numbers, factor, norm, eps)
+        iteration = tuple(map(float, group["ns_coefficients"])), int(group["ns_steps"])
+        form = updates.MuonForm(axes, *iteration, factor, norm, eps)
+        return updates.muon(weight, grad, numbers, velocity, form)
 
 
 def clip_grad_norm_(

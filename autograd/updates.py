@@ -9,11 +9,23 @@ import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .backend import Array, array_module, fused, matmul, replaceable, ufuncs
+from .backend import (
+    Array,
+    Shape,
+    array_module,
+    copied,
+    device_cache,
+    fused,
+    matmul,
+    replaceable,
+    reshaped,
+    try_replacement,
+    ufuncs,
+)
 
 NUMBERS = 6
 """How many `numbers` a step takes."""
@@ -26,7 +38,7 @@ _waiting: ContextVar[dict[tuple[_Launch, Hashable], list[Any]] | None] = Context
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Let a GPU run the block's steps of SGD, Adam and RMSprop at its end, many in one launch.
+    """Let a GPU run the block's steps at its end, many in one launch.
 
     Until then, nothing may read their results or their state.
     """
@@ -99,6 +111,33 @@ def rmsprop_step(
     return add_scaled(weight, direction, -rate)
 
 
+class MuonForm(NamedTuple):
+    """What is the same in each of Muon's steps for a weight.
+
+    `axes` are those of its matrix's rows, and those of the columns. The rest goes to
+    `orthogonalized` and `muon_step`.
+    """
+
+    axes: tuple[Shape, Shape]
+    coefficients: tuple[float, ...]
+    steps: int
+    factor: float
+    norm: float
+    eps: float
+
+
+def muon(weight: Array, grad: Array, numbers: Array, velocity: Array, form: MuonForm) -> Array:
+    """Muon's step. A GPU replaces all of it, and C its parts."""
+    if (new := try_replacement(muon, weight, grad, numbers, velocity, form)) is not NotImplemented:
+        return new
+    rows, columns = form.axes
+    moved = muon_direction(grad, numbers, velocity, form.eps).transpose(rows + columns)
+    matrix = reshaped(moved, (math.prod(moved.shape[: len(rows)]), -1))
+    step = orthogonalized(matrix, form.coefficients, form.steps)
+    step = reshaped(step, moved.shape).transpose(np.argsort(rows + columns).tolist())
+    return muon_step(weight, step, numbers, form.factor, form.norm, form.eps)
+
+
 @replaceable
 def muon_direction(grad: Array, numbers: Array, velocity: Array, eps: float) -> Array:
     """Update the momentum, and give the direction, of norm 1. `numbers` are `sgd_step`'s."""
@@ -107,16 +146,18 @@ def muon_direction(grad: Array, numbers: Array, velocity: Array, eps: float) -> 
     velocity *= momentum
     velocity += added
     direction = add_scaled(added, velocity, momentum) if nesterov else velocity
-    return direction / frobenius_norm(direction, eps)
+    return direction / _frobenius_norm(direction, eps)
 
 
 def orthogonalized(x: Array, coefficients: Sequence[float], steps: int) -> Array:
-    """Map each singular value s of a matrix to a·s + b·s³ + c·s⁵, `steps` times."""
+    """Map each singular value s of a matrix, or of a stack, to a·s + b·s³ + c·s⁵, `steps` times."""
     a, b, c = map(float, coefficients)
-    tall = x.shape[0] > x.shape[1]
-    diagonal = a * array_module(x).eye(min(x.shape), dtype=x.dtype)
+    tall = x.shape[-2] > x.shape[-1]
+    diagonal = _diagonal(a, min(x.shape[-2:]), x.dtype, array_module(x))
     for _ in range(steps):
-        gram = matmul(x.T, x) if tall else matmul(x, x.T)  # The smaller of the two.
+        # CuPy would copy a transposed stack by itself, into memory that a replay cannot plan.
+        turned = x.T if x.ndim == 2 else copied(x.transpose(0, 2, 1))
+        gram = matmul(turned, x) if tall else matmul(x, turned)  # The smaller of the two.
         polynomial = _polynomial(diagonal, gram, matmul(gram, gram), b, c)
         x = matmul(x, polynomial) if tall else matmul(polynomial, x)
     return x
@@ -129,7 +170,7 @@ def muon_step(
     """Go along `step` at `factor` times the rate. If `norm` is not 0, scale to it first."""
     rate, *_, kept = numbers.tolist()
     return add_scaled(
-        weight * (norm / frobenius_norm(weight, eps) if norm else kept), step, -rate * factor
+        weight * (norm / _frobenius_norm(weight, eps) if norm else kept), step, -rate * factor
     )
 
 
@@ -153,10 +194,15 @@ def _decayed(weight: Array, grad: Array, decay: float, kept: float) -> tuple[Arr
     ) if decay else grad
 
 
-def frobenius_norm(array: Array, least: float) -> Array:
+def _frobenius_norm(array: Array, least: float) -> Array:
     """At least `least`, and left on the device: reading it would make the host wait for a GPU."""
     xp, flat = array_module(array), array.reshape(-1)
     return xp.maximum(xp.sqrt(flat @ flat), least)
+
+
+@device_cache(32)
+def _diagonal(value: float, size: int, dtype: Any, xp: Any) -> Array:
+    return value * xp.eye(size, dtype=dtype)
 
 
 @fused

@@ -40,6 +40,23 @@ def test_follows_the_definition(shape, nesterov, hold_norm, rng, device):
     np.testing.assert_allclose(found, by_definition(weight, grads, **options), atol=1e-10)
 
 
+def test_many_weights_move_as_each_does_alone(rng, device):
+    """A GPU stacks those of one shape, tall or wide. These overfill one launch."""
+    shapes = [(4, 6), (6, 4), (4, 2, 3), (2, 3, 2, 2), (5, 5), (130, 140), (3,)] * 6
+    forms = [{}, {"hold_norm": True, "lr": 0.1}, {"ns_steps": 2}, {"row_axes": (0, -1)}]
+    given = [(rng.normal(size=(3, *shape)), forms[n % 4]) for n, shape in enumerate(shapes)]
+    parameters = [Parameter(to_device(arrays[0].copy(), device)) for arrays, _ in given]
+    groups = [{"params": [p], **form} for p, (_, form) in zip(parameters, given, strict=True)]
+    optimizer = nl.Muon(groups)
+    for step in 1, 2:
+        for parameter, (arrays, _) in zip(parameters, given, strict=True):
+            parameter.grad = to_device(arrays[step], device)
+        optimizer.step()
+    for parameter, ((weight, *grads), form) in zip(parameters, given, strict=True):
+        alone = stepped(nl.Muon, weight, grads, **form)
+        np.testing.assert_allclose(parameter.numpy(), alone, atol=1e-12)
+
+
 @pytest.mark.parametrize("adjust", [None, "match_rms_adamw"])
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
 def test_matches_pytorch_within_bfloat16(shape, adjust, rng):
@@ -69,9 +86,9 @@ def test_vectors_follow_sgd(rng):
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
-def test_zeros_stay_zeros():
+def test_zeros_stay_zeros(device):
     zeros = np.zeros((3, 4), np.float32)
-    assert not stepped(nl.Muon, zeros, [zeros], hold_norm=True).any()
+    assert not stepped(nl.Muon, zeros, [zeros], device, hold_norm=True).any()
 
 
 @pytest.mark.parametrize(

@@ -136,19 +136,24 @@ def _updates(new: _Arrays) -> _Probes:
 
         return probe
 
-    weight, grad, velocity = new(3, 20, 15)
+    def muon() -> list[Array]:
+        """A wide and a tall matrix in one stack, and a lone one. The momentum has two forms."""
+        with updates.together():
+            weights = [updates.muon(*each) for each in matrices]
+        return weights + [each[3] for each in matrices]
+
+    matrices = []
+    for place, shape in enumerate([(20, 15), (15, 20), (8, 40)]):
+        weight, grad, velocity = new(3, *shape)
+        form = updates.MuonForm(((0,), (1,)), (3.0, -4.0, 2.0), 2, 2.0, 3.0 * place, 1e-7)
+        numbers = np.array([0.5, 0.75, 1, place % 2, 0, 0.875])
+        matrices.append((weight, grad, numbers, velocity, form))
     return {
         updates.sgd_step: steps(updates.sgd_step, (False,), (True,)),
         updates.adam_step: steps(updates.adam_step, (True, True, False), (True,) * 3),
         updates.rmsprop_step: steps(updates.rmsprop_step, (True, False, False), (True,) * 3),
-        updates.muon_direction: lambda: [
-            updates.muon_direction(grad, _NUMBERS, velocity, 1e-7),
-            velocity,
-        ],
-        **_calls(
-            *(partial(updates.muon_step, weight, grad, _NUMBERS, 2.0, n, 1e-7) for n in (0.0, 3.0)),
-            partial(updates.clipped, new(5000), new(3, 7), max_norm=2.0, power=2.0),
-        ),
+        updates.muon: muon,
+        **_calls(partial(updates.clipped, new(5000), new(3, 7), max_norm=2.0, power=2.0)),
     }
 
 

@@ -55,23 +55,6 @@ extern "C" __global__ void rmsprop(Parameters all, AllNumbers numbers, int count
     });
 }
 
-// The numbers are those of `sgd`.
-extern "C" __global__ void muon_direction(int size, Numbers n, const real *grad, real *velocity,
-                                          real *direction) {
-    int i = thread_number();
-    if (i >= size) return;
-    real added = grad[i] * n.rest_of_a, moved = velocity[i] = velocity[i] * n.a + added;
-    direction[i] = n.c ? added + moved * n.a : moved;
-}
-
-// If the weight's `length` is given, the weight is first scaled to `norm`.
-extern "C" __global__ void muon_step(int size, Numbers n, const real *weight, const real *step,
-                                     real factor, real norm, const real *length, real *updated) {
-    int i = thread_number();
-    if (i >= size) return;
-    updated[i] = weight[i] * (length ? norm / *length : n.kept) - step[i] * (n.rate * factor);
-}
-
 struct Gradient {
     const real *given;
     real *clipped;

@@ -21,7 +21,7 @@ _SHARE = 16
 
 
 def _update(kernel: str, weight: Array, grad: Array, numbers: Array, *state: Array | None) -> Array:
-    if not _alike(weight, grad, *state):
+    if not alike(weight, grad, *state):
         return NotImplemented
     out = next_weight(weight)
     entry = Entry([weight, grad, *(*state, None, None)[:3], out], weight.size)
@@ -32,35 +32,13 @@ def _update(kernel: str, weight: Array, grad: Array, numbers: Array, *state: Arr
 def _update_all(settings: Any, parameters: list[tuple[Entry, Array]]) -> None:
     (kernel, dtype), (entries, numbers) = settings, zip(*parameters, strict=True)
     for table, some, threads in tables(entries, _MOST_PARAMETERS):
-        given = by_value(_kernel_numbers(numbers[some], _MOST_PARAMETERS, dtype))
+        given = by_value(_kernel_numbers(numbers[some], dtype))
         launch(kernel, threads, entries[0].arrays[0], table, given, len(entries[some]))
 
 
 replaces(updates.sgd_step)(functools.partial(_update, "sgd"))
 replaces(updates.adam_step)(functools.partial(_update, "adam"))
 replaces(updates.rmsprop_step)(functools.partial(_update, "rmsprop"))
-
-
-@replaces(updates.muon_direction)
-def _muon_direction(grad: Array, numbers: Array, velocity: Array, eps: float) -> Array:
-    if not _alike(grad, velocity):
-        return NotImplemented
-    out, given = empty(grad.shape, grad), by_value(_kernel_numbers([numbers], 1, grad.dtype))
-    launch("muon_direction", grad.size, grad, grad.size, given, grad, velocity, out)
-    return out / updates.frobenius_norm(out, eps)
-
-
-@replaces(updates.muon_step)
-def _muon_step(
-    weight: Array, step: Array, numbers: Array, factor: float, norm: float, eps: float
-) -> Array:
-    if not _alike(weight, step := contiguous(step)):
-        return NotImplemented
-    out, given = next_weight(weight), by_value(_kernel_numbers([numbers], 1, weight.dtype))
-    length = updates.frobenius_norm(weight, eps) if norm else None
-    fixed = map(weight.dtype.type, (factor, norm))
-    launch("muon_step", out.size, out, out.size, given, weight, step, *fixed, length, out)
-    return out
 
 
 @replaces(updates.clipped)
@@ -86,15 +64,16 @@ def _clipped(*grads: Array, max_norm: float, power: float) -> Any:
 
 
 @replaceable  # So that a replay calls it on the host, with each step's numbers.
-def _kernel_numbers(numbers: Sequence[Array], rows: int, dtype: Any) -> Array:
-    """So many `Numbers` of updates.cu."""
-    found = np.zeros((rows, updates.NUMBERS + 2))
+def _kernel_numbers(numbers: Sequence[Array], dtype: Any) -> Array:
+    """The `AllNumbers` of updates.cu."""
+    found = np.zeros((_MOST_PARAMETERS, updates.NUMBERS + 2))
     found[: len(numbers), : updates.NUMBERS] = numbers
     found[:, updates.NUMBERS :] = 1 - found[:, 1:3]
     return found.astype(dtype)
 
 
-def _alike(like: Array, *others: Array | None) -> bool:
+def alike(like: Array, *others: Array | None) -> bool:
+    """Whether all are in C order, with one shape and type."""
     return all(
         each.flags.c_contiguous and (each.shape, each.dtype) == (like.shape, like.dtype)
         for each in (like, *others)
