@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd import Tensor
-from nplayers.autograd.backend import Array
+from nplayers.autograd.backend import Array, device_cache
 from nplayers.autograd.tensor import unshared
 from nplayers.runtime import Take
 
-from .arguments import Size, apply_linear, floats, per_axis, weight_for
+from .arguments import Size, apply_linear, floats, module_for_constants, per_axis
 from .module import Module
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
@@ -89,14 +89,23 @@ class Upsample(Module):
 
 def sample_at(x: Tensor, places: Array, axis: int) -> Tensor:
     """x at places along an axis, which may lie between its entries or beyond its ends."""
+    clipped = tuple(places.clip(0, x.shape[axis] - 1).tolist())
+    takes, weights = _neighbors(module_for_constants(x), x.dtype, axis, clipped)
+    if len(takes) == 1:
+        return apply_linear(x, takes[0])
+    below, above = (
+        apply_linear(x, take) * Tensor(weight.reshape(-1, *(1,) * (x.ndim - 1 - axis)))
+        for take, weight in zip(takes, weights, strict=True)
+    )
+    return below + above  # type: ignore[no-any-return]
 
-    def take(whole: Array) -> Tensor:
-        return apply_linear(x, Take(axis - 1, tuple(whole.astype(int).tolist())))
 
-    places = places.clip(0, x.shape[axis] - 1)
-    below = np.floor(places)
-    fractions = (places - below).reshape(-1, *(1,) * (x.ndim - 1 - axis))
-    if not fractions.any():
-        return take(below)
-    y: Tensor = take(below) * weight_for(x, 1 - fractions)
-    return y + take(np.ceil(places)) * weight_for(x, fractions)  # type: ignore[no-any-return]
+@device_cache(64)  # So that they go to a GPU once.
+def _neighbors(
+    xp: Any, dtype: Any, axis: int, places: tuple[float, ...]
+) -> tuple[list[Take], list[Array]]:
+    """The entries below the places and, if any place lies between two, above; and their weights."""
+    fractions = np.mod(places, 1)
+    ends = [np.floor(places), np.ceil(places)] if fractions.any() else [np.floor(places)]
+    takes = [Take(axis - 1, tuple(each.astype(int).tolist())) for each in ends]
+    return takes, [xp.asarray(each.astype(dtype)) for each in (1 - fractions, fractions)]

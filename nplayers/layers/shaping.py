@@ -1,5 +1,6 @@
 """Layers and functions that only move numbers: reshaping, joining and padding."""
 
+import functools
 import itertools
 import math
 import operator
@@ -229,8 +230,12 @@ def _extend(x: Tensor, axis: int, widths: tuple[int, int], mode: str) -> Tensor:
     (name, reach), size = _EXTENSIONS[mode], x.shape[axis + 1]
     if reach is not None and max(widths) > size + reach:
         raise ShapeError("pad", x.shape[1:], f"an axis long enough to {mode} by {max(widths)}")
-    sources: Any = np.pad(np.arange(size), widths, name)  # type: ignore[call-overload]
-    return apply_linear(x, Take(axis, tuple(sources.tolist())))
+    return apply_linear(x, _extension(axis, size, widths, name))
+
+
+@functools.lru_cache(maxsize=64)  # So that its indices go to a GPU once.
+def _extension(axis: int, size: int, widths: tuple[int, int], mode: Any) -> Take:
+    return Take(axis, tuple(np.pad(np.arange(size), widths, mode).tolist()))
 
 
 class _ZeroPad(Module):

@@ -74,6 +74,15 @@ def test_an_update_of_all_parameters_is_one_launch(make, mock_gpu):
     assert counted(mock_gpu, lambda: clip_grad_norm_(parameters, 1)) == (5, 0)
 
 
+@pytest.mark.parametrize("count", [2, 30])
+def test_muon_launches_no_more_for_more_matrices_of_a_shape(count, mock_gpu):
+    parameters = [nl.Parameter(images(1, (4, 6))[0]) for _ in range(count)]
+    for each in parameters:
+        each.grad = each.data * 2
+    # Each iteration is a transpose, three products and a polynomial.
+    assert counted(mock_gpu, nl.Muon(parameters, ns_steps=3).step) == (6 + 3 * 5, 0)
+
+
 def test_toeplitz_layers_neither_wait_nor_upload_their_matrices(mock_gpu):
     sparse = {"algorithm": "toeplitz"}
     layers = [nl.Conv2d(3, 2, 3, **sparse), nl.AvgPool2d(2, **sparse)]
@@ -87,6 +96,17 @@ def test_an_ordinary_network_uploads_only_its_labels(name, mock_gpu):
     model = nl.Sequential(nl.AdaptiveAvgPool2d(8), nl.models.build(name, input_shape=(3, 8, 8)))
     _, waits = counted(mock_gpu, stepper(model, images(2, (3, 11, 11))))
     assert (waits, mock_gpu.to_device) == (0, 1)
+
+
+def test_padding_and_resizing_upload_their_indices_once(mock_gpu):
+    modes = "reflect", "replicate", "circular"
+    model = nl.Sequential(
+        *(nl.Conv2d(3, 3, 3, padding=1, padding_mode=mode) for mode in modes),
+        *(nl.Upsample(scale_factor=1.5, mode=mode) for mode in ("nearest", "bilinear")),
+        nl.Flatten(),
+    )
+    _, waits = counted(mock_gpu, stepper(model, images(2, (3, 4, 4))))
+    assert (waits, mock_gpu.to_device) == (0, 1)  # The labels.
 
 
 def test_a_set_that_fits_is_uploaded_once(mock_gpu, monkeypatch):

@@ -119,16 +119,16 @@ def test_calls_of_a_step_on_the_tape(name, most, run):
     assert len(calls) <= most and not stalls
 
 
-@pytest.mark.parametrize("name", ["tcnn0", "lenet-cl"])
-def test_a_replay_makes_the_tapes_calls_and_allocates_only_its_loss(name, run):
+@pytest.mark.parametrize(("name", "copies"), [("tcnn0", 13), ("lenet-cl", 9), ("cnn-fast", 19)])
+def test_a_replay_makes_the_tapes_calls_and_allocates_only_its_loss(name, copies, run):
     def named(calls):
-        """A replay copies fewer gradients, but also its buffers, and at last its loss."""
-        return [each.removesuffix("_into") for each in calls if each not in ("copy", "copy_each")]
+        """A replay copies its weights at once, fewer gradients, and also its buffers and loss."""
+        copying = "copy", "copy_each", "copy_small", "cupy_copy__float32_float32"
+        return [each.removesuffix("_into") for each in calls if each not in copying]
 
     (taped, _, _), (replayed, _, allocated) = (run(with_recipe, name, way) for way in (False, True))
-    assert (
-        named(replayed[:-1]) == named(taped) and len(replayed) <= len(taped) + 2 and allocated == 1
-    )
+    assert named(replayed) == named(taped) and allocated == 1
+    assert len(replayed) <= min(len(taped), len(named(taped)) + copies)
 
 
 def folded(name, strategy):
