@@ -80,6 +80,13 @@ def test_the_printed_command_repeats_the_best_trial(capsys):
     )
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="no name there has a question mark")
+def test_a_folders_name_is_not_read_as_part_of_a_url():
+    assert main(command("--trials 1 --epochs 1 --out 'why?a=%41#'")) == 0
+    assert list(Path().rglob("*.db")) == [Path("why?a=%41#/study.db")]
+    assert not Path("why").exists()
+
+
 def test_an_interrupted_trial_is_taken_up_again(monkeypatch):
     def interrupt(trainer):
         if trainer.history.epochs:
