@@ -8,11 +8,13 @@ import pytest
 
 from nplayers.autograd import Parameter, optim, updates
 from nplayers.autograd.backend import extreme, to_device, to_host, total, write_each
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.datasets import Dataset, batches
 from nplayers.kernels import (
     batch_norm,
     channels,
     convolution,
+    pointwise,
     pooling,
     random,
     samples,
@@ -91,6 +93,17 @@ def test_convolutions(dtype, rng, launched, monkeypatch):
 
         assert_same(both_passes, x, weight, bias, g, layout=layout)
     assert launched == {"unfold", "unfold_packed", "fold"}
+
+
+@each_type
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_gelu(name, dtype, rng, launched):
+    (x, g), row = 4 * rng.standard_normal((2, 5, 3, 7, 6)).astype(dtype), FUNCTIONS[name]
+    for layout in LAYOUTS:
+        assert_same(pointwise.evaluate, x, row, 0.0, layout=layout)
+        y = pointwise.evaluate(x, row, 0.0)
+        assert_same(pointwise.gradient, x, y, g, row, 0.0, layout=layout)
+    assert launched == ({"gelu", "gelu_gradient"} if name == "gelu" else set())
 
 
 @each_type

@@ -12,10 +12,22 @@ import numpy as np
 
 from nplayers.autograd import backend, updates
 from nplayers.autograd.backend import Array, to_device
+from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.datasets import Dataset
 from nplayers.datasets import batches as batches_of
 
-from .. import batch_norm, batches, channels, convolution, layout, pooling, random, samples, softmax
+from .. import (
+    batch_norm,
+    batches,
+    channels,
+    convolution,
+    layout,
+    pointwise,
+    pooling,
+    random,
+    samples,
+    softmax,
+)
 from ..channels import Limits
 from ..window import Window, counts
 
@@ -180,6 +192,8 @@ def _others(new: _Arrays) -> _Probes:
 
     return {batches.take: lambda: [take(False), take(True)]} | _calls(
         partial(random.dropout_factors, x, 0.25, 2**32 - 100, keys),
+        partial(pointwise.evaluate, x, FUNCTIONS["gelu"], 0.0),
+        partial(pointwise.gradient, x, x, new.images(), FUNCTIONS["gelu"], 0.0),
         partial(backend.total, x, (1, 3)),
         *(partial(backend.extreme, x, (2,), which) for which in ("max", "min")),
         partial(layout.copy, x.transpose(3, 0, 2, 1)),

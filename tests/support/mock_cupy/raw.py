@@ -20,7 +20,7 @@ COMPILER = shutil.which("c++")
 KERNEL = re.compile(r'extern "C" __global__ void (\w+)\(([^)]*)\)')
 
 _PRELUDE = """
-extern "C" double sqrt(double), exp(double), log(double);
+extern "C" double sqrt(double), erfc(double), exp(double), log(double);
 #define __global__
 #define __device__ static
 #define __align__(bytes) alignas(bytes)
