@@ -13,11 +13,9 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.runtime.affine import Dense
-from nplayers.runtime.convolution import Convolution, TensorConvolution, TransposedConvolution
-from nplayers.runtime.embedding import Embedding
 from nplayers.runtime.graph import Graph
 from nplayers.runtime.primitive import Primitive, host_float64
-from nplayers.runtime.quantized import Dequantize
+from nplayers.runtime.quantized import Dequantize, weight_names
 
 OUTPUTS = LOGITS, PROBABILITIES, LABEL_PROBABILITIES = (
     "logits",
@@ -30,7 +28,6 @@ _PROBE_SIZES = (10.0, 1.0, 3.0, 0.3) * 16
 # Large outputs need fewer probes to show as much.
 _PROBE_NUMBERS = 1 << 12
 _ROUNDING = 1e-4
-_WEIGHTED = (Dense, Convolution, TransposedConvolution, TensorConvolution, Embedding)
 
 # All that an artifact or an export may hold of the record, and of a table's schema. A field that
 # is not named here stays in the checkpoint.
@@ -121,10 +118,9 @@ def _is_learned(primitive: Primitive) -> bool:
     """Whether this mixes its inputs by trained weights. Signs only pick or merge them."""
     if isinstance(primitive, Dequantize):  # What lies before it cannot take noise in floats.
         return True
-    if not isinstance(primitive, _WEIGHTED):
-        return bool(primitive.inner()) or hasattr(primitive, "numerator")
-    weight = primitive.weight
-    return not isinstance(primitive, Dense) or not _are_signs(weight)
+    if isinstance(primitive, Dense):
+        return not _are_signs(primitive.weight)
+    return bool(primitive.inner() or weight_names(type(primitive)))
 
 
 def _are_signs(weight: Array) -> bool:
@@ -295,12 +291,9 @@ class ModelInfo:
         if task == "anomaly":
             normal = f"; normal: {', '.join(self.normal)}" * bool(self.normal)
             return f"for anomalies: {self.alarm_rule()}{normal}"
-        line = f"for {task}" + f", with {self.outputs or LOGITS} as outputs" * (
-            task != "regression"
-        )
-        return (
-            line if self.range is None else "{}; inputs from {:g} to {:g}".format(line, *self.range)
-        )
+        outputs = f", with {self.outputs or LOGITS} as outputs" * (task != "regression")
+        inputs = "; inputs from {:g} to {:g}".format(*self.range) if self.range else ""
+        return f"for {task}{outputs}{inputs}"
 
 
 def _rounded_scale(low: float, high: float) -> list[float]:

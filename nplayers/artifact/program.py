@@ -28,7 +28,7 @@ from nplayers.kernels import engine
 from nplayers.kernels.threads import TILE_BYTES, map_tiles, serial_blas, tiles
 from nplayers.reports import plain_table
 from nplayers.runtime.graph import Graph, Skip, as_stages, as_stored, chain, cut
-from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached
+from nplayers.runtime.primitive import Join, Place, Stages, as_floats, as_shape, cached, check_batch
 from nplayers.runtime.quantized import Int8Weights, integer_values, is_quantized, keeping_nan
 from nplayers.runtime.respro import Block, Collapsed, SplitBlock
 from nplayers.runtime.sharing import Pool
@@ -135,9 +135,7 @@ class Program:
                 check_single(batch, "the model was given")
             by_name = is_frame(batch) and self._recorded.columns
             batch = np.asarray(frame_rows(batch, self.preprocessing) if by_name else batch)
-        if batch.shape[1:] != self.input_shape or not batch.ndim:
-            wanted = ", ".join(map(str, ("N", *self.input_shape)))
-            raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
+        check_batch(batch, self.input_shape)
         check_scale(batch, self._recorded)
         if self._compiled is not None and type(batch) is np.ndarray:
             return self._compiled(batch)

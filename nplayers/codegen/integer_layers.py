@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.kernels.window import Axes, Axis, counts
+from nplayers.kernels.window import Axes, Axis, counts, with_rank
 from nplayers.native.geometry import parts, round_up
 
-from .schedule import BYTES, Schedule, Struct, View
+from .schedule import BYTES, Schedule, Struct, View, padded
 
 _HEADER = "inference/integer_layers.h"
 # As in that header.
@@ -68,17 +68,12 @@ def max_pool(schedule: Schedule, x: View, axes: Axes) -> View:
     """The maxima of (1, *size, channels), over any number of axes."""
     x, shape = schedule.arranged(x, range(len(x.shape))), (1, *counts(axes), x.shape[-1])
     if len(axes) <= 2:
-        return pool(schedule, x, planar(axes), None).reshaped(shape)
+        return pool(schedule, x, with_rank(axes, 2), None).reshaped(shape)
     for place, axis in enumerate(axes):
         outer = math.prod(shape[: place + 1])
         x = x.reshaped((outer, axis.size, x.size // (outer * axis.size)))
-        x = pool(schedule, x, (Axis(outer, outer, 1, 1, 1, 0), axis), None)
+        x = pool(schedule, x, (Axis.of_points(outer), axis), None)
     return x.reshaped(shape)
-
-
-def planar(axes: Sequence[Axis]) -> Axes:
-    """A signal's axis as those of an image with one row."""
-    return (Axis(1, 1, 1, 1, 1, 0), *axes)[-2:]
 
 
 def _lead(x: View, axes: Axes, outputs: int, tile: int) -> int:
@@ -110,11 +105,11 @@ def _by_tile(
     gather = schedule.specialize("GATHER_WINDOWS", Struct("gathering", gathering))
     multiply = schedule.specialize("MULTIPLY_WINDOWS", Struct("tiling", tiling))
     sizes = [pixels, tile, groups, depth, outputs // groups, tile * steps]
-    twins, ends = _stream(runs, constants, groups, pairs, narrow)
+    words, ends = _stream(runs, constants, groups, pairs, narrow)
     step = Struct(
         "tiled_layer", [gather, multiply, *sizes, layer.zero, apart * ends.size // groups]
     )
-    stored = (twins, ends) if apart else (np.concatenate([twins, ends], 1), None)
+    stored = (words, ends) if apart else (np.concatenate([words, ends], 1), None)
     weights = (schedule.weights(each, np.uint32) for each in stored)
     spare = tile * outputs * bool(pixels % tile) + joined * depth
     scratch = schedule.new((tile * steps + parts(spare, 4),), dtype=np.uint32)
@@ -130,10 +125,8 @@ def _by_channel(
     schedule: Schedule, x: View, layer: Layer, constants: Array, addend: View | None, out: View
 ) -> None:
     (down, across), copies = layer.axes, len(layer.weight) // layer.groups
-    pitch, block = (
-        parts(across.extent, 2),
-        across.count if across.count <= _WIDEST_BLOCK else _BLOCK,
-    )
+    pitch = parts(across.extent, 2)
+    block = across.count if across.count <= _WIDEST_BLOCK else _BLOCK
     ending = [layer.low, layer.high, addend is not None]
     fields = [down, across, layer.groups, copies, pitch, block, ending]
     kernel = schedule.specialize("FILTER_CHANNELS", Struct("channel_layer", fields))
@@ -155,19 +148,17 @@ def _in_widened_order(runs: Array) -> Array:
     order = np.arange(round_up(length, 2))
     fours = order[: length - length % 4].reshape(-1, 4)
     fours[:] = fours[:, [0, 2, 1, 3]]
-    padded = np.pad(runs.astype(np.int64), [(0, 0), (0, 0), (0, length % 2)])
-    return padded[..., order].reshape(len(runs), -1)
+    return padded(runs.astype(np.int64), 2, 2)[..., order].reshape(len(runs), -1)
 
 
 def _stream(rows: Array, constants: Array, groups: int, pairs: int, narrow: bool) -> list[Array]:
-    """With a row for each tile of outputs: the weights as (steps, pairs) twins; the constants."""
+    """With a row for each tile of outputs: the weights as (steps, pairs) int16x2; the constants."""
 
     def by_tile(array: Array) -> Array:
         grouped = array.reshape(groups, -1, array.shape[1]).astype(np.int64)
-        whole = np.pad(grouped, [(0, 0), (0, -grouped.shape[1] % (2 * pairs)), (0, 0)])
-        return whole.reshape(-1, pairs, 2, array.shape[1])
+        return padded(grouped, 1, 2 * pairs).reshape(-1, pairs, 2, array.shape[1])
 
     first, second = np.moveaxis(by_tile(rows), 2, 0)
     halves = (256 * second + (first if narrow else first & 0xFF)) & 0xFFFF
-    twins = (halves[..., ::2] | halves[..., 1::2] << 16).swapaxes(1, 2)
-    return [each.reshape(len(twins), -1) & 0xFFFFFFFF for each in (twins, by_tile(constants))]
+    words = (halves[..., ::2] | halves[..., 1::2] << 16).swapaxes(1, 2)
+    return [each.reshape(len(words), -1) & 0xFFFFFFFF for each in (words, by_tile(constants))]

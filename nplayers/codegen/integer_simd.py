@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from nplayers.autograd.backend import Array
-from nplayers.kernels.window import Axis, counts
+from nplayers.kernels.window import Axis, counts, with_rank
 from nplayers.native.geometry import PANEL, parts, round_up
 
 from .integer_layers import Layer
-from .schedule import Schedule, Struct, View
+from .schedule import Schedule, Struct, View, padded
 
 _HEADER = "inference/simd_layers.h"
 # As in that header.
@@ -34,8 +34,8 @@ def convolve(schedule: Schedule, x: View, layer: Layer, addend: View | None) -> 
     """The layer's output, by the kernel that suits its shape."""
     outputs, depth = layer.weight.shape[:2]
     out = schedule.new((*counts(layer.axes), outputs), dtype=np.uint8)
-    whole = all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in layer.axes)
-    if whole and layer.groups == 1 and addend is None and not schedule.sharing.varies:
+    is_global = all(axis.is_global for axis in layer.axes)
+    if is_global and layer.groups == 1 and addend is None and not schedule.sharing.varies:
         _dense(schedule, x, layer, out)
     elif depth == 1 < layer.groups == outputs:
         _depthwise(schedule, x, layer, addend, out)
@@ -46,9 +46,8 @@ def convolve(schedule: Schedule, x: View, layer: Layer, addend: View | None) -> 
 
 def _dense(schedule: Schedule, x: View, layer: Layer, out: View) -> None:
     matrix = np.moveaxis(layer.weight, 1, -1).reshape(1, len(layer.weight), -1)
-    matrix = _padded(matrix, 2, 4 * _DENSE_RUN)
-    one = Axis(1, 1, 1, 1, 1, 0)
-    flat = layer._replace(axes=(one, one))
+    matrix = padded(matrix, 2, 4 * _DENSE_RUN)
+    flat = layer._replace(axes=with_rank((), 2))
     step, _ = _step(flat, x.size, matrix.shape[2] // 4)
     arrays = _quads(schedule, matrix), _scales(schedule, layer), out
     schedule.call(_HEADER, "simd_dense", step, x, *arrays, _scratch(schedule, 2 * matrix.shape[2]))
@@ -60,20 +59,20 @@ def _depthwise(schedule: Schedule, x: View, layer: Layer, addend: View | None, o
     span = min(
         [1] if schedule.sharing.varies else spans, key=lambda n: round_up(n * channels, PANEL) / n
     )
-    places = _padded(_taps(layer, channels).reshape(-1), 0, 2)
+    places = padded(_taps(layer, channels).reshape(-1), 0, 2)
     step, room = _step(layer, channels, len(places), span=span)
-    filters = _padded(np.tile(layer.weight.reshape(channels, -1), (span, 1)), 1, 2)
-    packed = _padded(filters, 0, PANEL).reshape(-1, PANEL, len(places)).swapaxes(1, 2)
+    filters = padded(np.tile(layer.weight.reshape(channels, -1), (span, 1)), 1, 2)
+    packed = padded(filters, 0, PANEL).reshape(-1, PANEL, len(places)).swapaxes(1, 2)
     arrays = schedule.weights(places, np.int32), schedule.weights(packed, np.int16)
     rest = _scales(schedule, layer._replace(groups=1), span), addend, out, _scratch(schedule, room)
     schedule.call(_HEADER, "simd_depthwise", step, x, *arrays, *rest)
 
 
 def _convolution(schedule: Schedule, x: View, layer: Layer, addend: View | None, out: View) -> None:
-    """A window is read in runs of neighbouring bytes, each in steps of four."""
+    """A window is read in runs of neighboring bytes, each in steps of four."""
     (outputs, depth), channels, across = layer.weight.shape[:2], x.shape[-1], layer.axes[1]
     joined = across.taps if layer.groups == across.dilation == 1 else 1
-    runs = _padded(np.moveaxis(layer.weight, 1, -1).reshape(outputs, -1, joined * depth), 2, 4)
+    runs = padded(np.moveaxis(layer.weight, 1, -1).reshape(outputs, -1, joined * depth), 2, 4)
     side = 0 if schedule.sharing.varies else _winograd_side(layer)
     starts = _taps(layer, channels, side or 1)[:, ::joined]
     places = np.add.outer(starts, np.arange(0, runs.shape[2], 4)).reshape(-1)
@@ -111,7 +110,7 @@ def _winograd_side(layer: Layer) -> int:
 
 def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | None:
     """G k Gᵀ, packed as simd_winograd.h takes it. No entry is beyond 12 · 12 · 127."""
-    g, weight = np.array(_WINOGRAD[side][0]), _padded(_padded(weight, 0, PANEL), 1, 4)
+    g, weight = np.array(_WINOGRAD[side][0]), padded(padded(weight, 0, PANEL), 1, 4)
 
     def packed(planes: Array) -> Array:
         panels, count = len(planes) // PANEL, planes[0, 0].size
@@ -155,7 +154,7 @@ def _scratch(schedule: Schedule, size: int) -> View:
 
 def _quads(schedule: Schedule, rows: Array) -> View | None:
     """(groups, outputs, 4 · steps) as (groups, panels, steps, PANEL, 4)."""
-    panels = _padded(rows, 1, PANEL).reshape(-1, PANEL, rows.shape[2] // 4, 4)
+    panels = padded(rows, 1, PANEL).reshape(-1, PANEL, rows.shape[2] // 4, 4)
     return schedule.weights(panels.swapaxes(1, 2), np.int8)
 
 
@@ -164,11 +163,5 @@ def _scales(schedule: Schedule, layer: Layer, span: int = 1) -> View | None:
     totals = layer.weight.sum((1, 2, 3), np.int64)
     given: list[Any] = [layer.multiplier, layer.offset, layer.addend_multiplier or 0, totals]
     table = np.tile(np.broadcast_arrays(*given), span).reshape(len(given), layer.groups, -1)
-    panels = _padded(table, 2, PANEL).reshape(len(given), -1, PANEL)
+    panels = padded(table, 2, PANEL).reshape(len(given), -1, PANEL)
     return schedule.weights(panels.swapaxes(0, 1), np.int32)
-
-
-def _padded(array: Array, axis: int, multiple: int) -> Array:
-    """With zeros after the end of an axis, up to a multiple."""
-    spare = -array.shape[axis] % multiple
-    return np.pad(array, [(0, spare * (each == axis)) for each in range(array.ndim)])

@@ -21,15 +21,14 @@ from nplayers.runtime.convolution import (
     TensorConvolution,
     TransposedConvolution,
 )
-from nplayers.runtime.embedding import Embedding
 from nplayers.runtime.graph import Graph, Node
-from nplayers.runtime.joins import Add, Concat, MatMul, Multiply, Where
+from nplayers.runtime.joins import Add, Concat, Multiply, Where
 from nplayers.runtime.primitive import Primitive, Stages
 from nplayers.runtime.quantized import Int8Weights
 from nplayers.runtime.shaping import Pad, Reshape, Slice, Take, Transpose
 
-from . import attention, integer_layers, windows
-from .schedule import BYTES, Schedule, Struct, View, Word, no_activation
+from . import integer_layers, windows
+from .schedule import BYTES, Schedule, Struct, View, Word, loop_axes, no_activation
 from .windows import Filters
 
 _MOST_AXES = 8
@@ -76,10 +75,6 @@ def emit(stage: Primitive, schedule: Schedule, /, *inputs: Any) -> View:
     raise ValueError(f"{type(stage).__name__} is not one of the primitives that C can run")
 
 
-emit.register(MatMul, attention.matmul)
-emit.register(Embedding, attention.embed)
-
-
 @emit.register
 def _convolution(stage: Convolution, schedule: Schedule, x: View, pad: Pad | None = None) -> View:
     """The convolution of `x`, which its kernel first pads with the zeros of `pad`."""
@@ -92,17 +87,17 @@ def _convolution(stage: Convolution, schedule: Schedule, x: View, pad: Pad | Non
 
 @emit.register
 def _transposed(stage: TransposedConvolution, schedule: Schedule, x: View) -> View:
-    """A convolution with the mirrored filters, over the input with zeros between its pixels."""
+    """A convolution with the flipped filters, over the input with zeros between its pixels."""
     forward, weight = stage.axes(x.shape), to_host(stage.weight)
     axes = tuple(
-        Axis((a.count - 1) * a.stride + 1, a.size, a.taps, 1, a.dilation, -a.start - _reach(a))
+        Axis((a.count - 1) * a.stride + 1, a.size, a.taps, 1, a.dilation, -a.start - a.reach)
         for a in forward
     )
     spaced = [slice(None), *(slice(None, None, axis.stride) for axis in forward)]
     x = schedule.embedded(x, (x.shape[0], *(axis.size for axis in axes)), spaced)
     swapped = weight.reshape(stage.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    mirrored = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, weight.ndim)))
-    filters = Filters(mirrored, stage.bias, axes, stage.groups)
+    flipped = np.flip(swapped.reshape(-1, *swapped.shape[2:]), tuple(range(2, weight.ndim)))
+    filters = Filters(flipped, stage.bias, axes, stage.groups)
     return _from_image(windows.convolve(schedule, _as_image(schedule, x), filters))
 
 
@@ -124,7 +119,7 @@ def _dense(stage: Dense, schedule: Schedule, x: View) -> View:
     shape, rows = stage.output_shape(x.shape), math.prod(x.shape[:-1])
     if rows == 1 and not schedule.sharing.varies:
         return windows.dense(schedule, x, stage.weight, stage.bias).reshaped(shape)
-    filters = Filters(stage.weight[..., None], stage.bias, (Axis(rows, rows, 1, 1, 1, 0),))
+    filters = Filters(stage.weight[..., None], stage.bias, (Axis.of_points(rows),))
     return windows.convolve(schedule, x.reshaped((1, rows, x.shape[-1])), filters).reshaped(shape)
 
 
@@ -134,7 +129,7 @@ def _pool(stage: AveragePool | MaxPool, schedule: Schedule, x: View) -> View:
     if x.dtype == np.uint8:
         return _from_image(integer_layers.max_pool(schedule, _as_image(schedule, x), axes))
     padded = stage.count_include_pad if isinstance(stage, AveragePool) else None
-    if all(a.count == a.dilation == 1 and (a.taps, a.start) == (a.size, 0) for a in axes):
+    if all(a.is_global and a.dilation == 1 for a in axes):
         whole = Reduce("max" if padded is None else "mean", tuple(range(1, len(x.shape))))
         return emit(whole, schedule, x)
     return _from_image(windows.pool(schedule, _as_image(schedule, x), axes, padded))
@@ -271,16 +266,10 @@ def combine(schedule: Schedule, operation: str, *operands: View) -> View:
     order = max(inputs, key=lambda each: (each.size, each.buffer.content is None)).order
     inputs = [schedule.arranged(each, order) for each in inputs]
     inputs += inputs[:1] * (3 - len(inputs))
-    axes: list[Any] = []
-    for axis in reversed(order):
-        steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in inputs]
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
-            axes[-1][0] *= shape[axis]
-        elif shape[axis] > 1:
-            axes.append([shape[axis], steps])
+    axes = loop_axes(inputs, shape, order)
     if len(axes) > _MOST_AXES:
         raise ValueError(f"C cannot broadcast to shape {shape}: it has too many axes")
-    out, then, axes = schedule.new(shape, order), no_activation(), axes or [[1, [0, 0, 0]]]
+    out, then = schedule.new(shape, order), no_activation()
     how = Struct("combination", [Word(operation), then, len(axes), axes])
     schedule.call(
         "inference/combining.h", "combine", how, *inputs, out, result=out, activation=then
@@ -339,10 +328,6 @@ def _by_channel(numbers: Array, x: View) -> Array:
     return numbers.reshape((-1, *(1,) * len(x.shape))[: len(x.shape)])
 
 
-def _reach(axis: Axis) -> int:
-    return (axis.taps - 1) * axis.dilation
-
-
 def _transposes_before_pads(nodes: Sequence[Node]) -> list[Node]:
     """A transpose that alone reads a padding goes before it, so that a convolution meets that."""
     found, reads = list(nodes), collections.Counter(each for node in nodes for each in node.inputs)
@@ -364,4 +349,4 @@ def _only_pads_windows(pad: Pad, readers: Stages) -> bool:
     """Whether its readers can pad for themselves: the kernels do so unevenly too."""
     layers = [each.layer if isinstance(each, Int8Weights) else each for each in readers]
     convolved = layers and all(isinstance(each, Convolution) for each in layers)
-    return bool(convolved) and not (pad.value or pad.before[0] or pad.after[0])
+    return bool(convolved) and pad.is_spatial and not pad.value

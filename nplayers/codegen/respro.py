@@ -8,16 +8,18 @@ import math
 
 import numpy as np
 
-from nplayers.autograd.backend import to_host
+from nplayers.autograd.backend import Array, to_host
 from nplayers.kernels import banded
 from nplayers.native.geometry import PANEL, parts
 from nplayers.runtime import Block, Collapsed, Graph, Int8Weights, ScaleShift, SplitBlock
 
 from . import windows
 from .primitives import combine, emit, emit_graph
-from .schedule import Double, Schedule, Struct, View
+from .schedule import Double, Schedule, Struct, View, padded
 
 HEADER = "inference/respro.h"
+# As in banded.h.
+_PIECE_ROWS = 3
 
 
 @emit.register
@@ -98,7 +100,7 @@ def _add_quadratic(
     places = np.arange(reach).reshape(layout.window[0], -1, span)
     own = places[:tall, :, beside : beside + wide].ravel()
     blocks = stored.integers["form"] if stored else to_host(stage.form)
-    table, weights = windows.pieces(blocks.reshape(-1, rows, reach), own)
+    table, weights = _pieces(blocks.reshape(-1, rows, reach), own)
     steps = height * depth * span, tall * depth * span
     axes = zip((across, down), stage.form.shape[:2], stage.middle, steps, strict=True)
     form = Struct("banded_form", [*axes, table.shape[1], Double(stage.form_scale)])
@@ -123,9 +125,27 @@ def _strips(schedule: Schedule, grid: View, layout: banded.Layout, height: int) 
     """
     (rows, depth, columns), (_, wide), (_, beside) = layout
     across, span = layout.blocks[0], layout.window[1]
-    padded = schedule.new((height, *grid.sizes[1:3], across * wide + 2 * beside))
-    schedule.call("inference/combining.h", "fill", padded, padded.size, 0.0)
+    wider = schedule.new((height, *grid.sizes[1:3], across * wide + 2 * beside))
+    schedule.call("inference/combining.h", "fill", wider, wider.size, 0.0)
     inside = [slice(rows), slice(None), slice(None), slice(beside, beside + columns)]
-    schedule.copy(grid, padded.sliced(inside))
-    steps = wide, padded.steps[0], padded.sizes[-1], 1
-    return schedule.arranged(View(padded.buffer, (across, height, depth, span), steps), range(4))
+    schedule.copy(grid, wider.sliced(inside))
+    steps = wide, wider.steps[0], wider.sizes[-1], 1
+    return schedule.arranged(View(wider.buffer, (across, height, depth, span), steps), range(4))
+
+
+def _pieces(blocks: Array, own: Array) -> tuple[Array, Array]:
+    """The table (blocks, pieces, columns) and the weights of banded.h.
+
+    `blocks` is (count, rows, window), and `own` has the place in a window of each row's number.
+    """
+    rows = padded(padded(blocks, 1, _PIECE_ROWS), 2, PANEL)
+    split = rows.reshape(len(blocks), -1, _PIECE_ROWS, rows.shape[-1] // PANEL, PANEL)
+    used = split.any(axis=(2, 4))
+    kept = (used.cumsum(axis=-1) > 0) & (used[..., ::-1].cumsum(axis=-1)[..., ::-1] > 0)
+    kept[0, 0, 0] |= not kept.any()  # C has no empty arrays.
+    first, count = kept.argmax(axis=-1), kept.sum(axis=-1)
+    table = np.empty((*count.shape, 3 + _PIECE_ROWS), np.int32)
+    table[..., 0] = _PIECE_ROWS * (count.cumsum().reshape(count.shape) - count)
+    table[..., 1], table[..., 2] = first * PANEL, (first + count) * PANEL
+    table[..., 3:] = padded(own, 0, _PIECE_ROWS).reshape(-1, _PIECE_ROWS)
+    return table, split.swapaxes(2, 3)[kept]

@@ -1,4 +1,4 @@
-"""The calls that run one sample, the views that they pass, and their buffers' places in memory."""
+"""The calls that run one sample, and the buffers and views that they pass."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.native import geometry
-from nplayers.native.geometry import PANEL, round_up
+from nplayers.native.geometry import PANEL
 from nplayers.runtime import Graph, Primitive
 from nplayers.runtime.sharing import Pool, sharers
 
 from . import expanding
 
 BYTES = "inference/bytes.h"
-# The kernels of that header that have a twin in simd_bytes.h.
+# The kernels of that header that have a vectorized version in simd_bytes.h.
 _ON_VECTORS = {"quantize", "dequantize", "look_up", "add_bytes", "multiply_bytes", "copy_bytes"}
 # Those that return whether they met a NaN.
 _QUANTIZING = {"quantize", "normalize_and_quantize"}
@@ -28,7 +28,6 @@ LOST = "{lost}"
 """How a statement names the sample's flag for a NaN that became a byte, or a wrong index."""
 # Starting a row costs more than a shorter one gains by being contiguous.
 _SHORTEST_ROW = 8
-_ALIGNMENT = 4 * PANEL
 
 
 @dataclasses.dataclass(eq=False)
@@ -301,18 +300,12 @@ class Schedule:
 
     def each(self, kernel: str, inputs: Sequence[View], out: View, *constants: Any) -> Call:
         """Add one of bytes.h's element-wise kernels, on one or two inputs that broadcast."""
-        views, axes = [inputs[0], inputs[-1], out], list[Any]()
-        for axis in reversed(out.order):
-            steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in views]
-            if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
-                axes[-1][0] *= out.sizes[axis]
-            elif out.sizes[axis] > 1:
-                axes.append([out.sizes[axis], steps])
+        axes = loop_axes([inputs[0], inputs[-1], out], out.sizes, out.order)
         if len(axes) > geometry.MOST_AXES:
             raise ValueError(f"C cannot move a value of shape {out.sizes}: it has too many axes")
-        if axes and axes[0][0] < _SHORTEST_ROW:
+        if axes[0][0] < _SHORTEST_ROW:
             axes.sort(key=lambda axis: -axis[0])
-        how = Struct("walk", [len(axes) or 1, axes or [[1, [0, 0, 0]]]])
+        how = Struct("walk", [len(axes), axes])
         header, name = BYTES, kernel
         if not self.compact and kernel in _ON_VECTORS:
             header, name = "inference/simd_bytes.h", f"simd_{kernel}"
@@ -350,73 +343,22 @@ class Schedule:
         return whole
 
 
-def buffers_of(call: Call) -> Iterator[Buffer]:
-    """Those that a call reads or writes."""
-    return (argument.buffer for argument in call.arguments if isinstance(argument, View))
+def loop_axes(views: Sequence[View], shape: Shape, order: Shape) -> list[Any]:
+    """The nested loops over views that broadcast to `shape`, innermost first and at least one.
 
-
-@dataclasses.dataclass(eq=False)
-class _Life:
-    """The bytes that a buffer holds, from one call to another."""
-
-    size: int
-    born: int
-    dead: int
-
-
-def place_buffers(
-    calls: Sequence[Call], given: Buffer | None = None
-) -> tuple[dict[Buffer, int], int]:
-    """Each working buffer's offset, and the size of the whole, in bytes.
-
-    `given` is one that the caller fills. The largest goes first, and each into the lowest gap that
-    it fits. Where results trail their inputs, it may be better to start from the last.
+    Each is a size and every view's step. Axes that are contiguous in all the views are joined.
     """
-    lives = {given: _Life(given.bytes, -1, -1)} if given else {}
-    for time, call in enumerate(calls):
-        for buffer in buffers_of(call):
-            if buffer.working:
-                lives.setdefault(buffer, _Life(buffer.bytes, time, time)).dead = time
-
-    # Buffers that overwrite one another form a chain, which has one offset.
-    chains, leads = {life: [life] for life in lives.values()}, dict[tuple[_Life, _Life], int]()
-    for time, call in enumerate(calls):
-        if not (call.result and (made := lives.get(call.result.buffer))):
-            continue
-        old = call.overwrites and not call.overwrites.offset and lives.get(call.overwrites.buffer)
-        if old and old.dead == time:
-            chains[made] = chains[old]
-            chains[made].append(made)
-        elif call.trails and (read := lives.get(call.trails[0].buffer)) and read.dead == time:
-            leads[read, made] = round_up(call.trails[1], _ALIGNMENT)
-
-    distinct = [chain for life, chain in chains.items() if chain[0] is life]
-    orders = [sorted(distinct, key=lambda chain: -max(life.size for life in chain))]
-    if leads:  # Scratch memory lives for one call, and can fill the gaps.
-        orders.append(sorted(distinct, key=lambda c: (c[0].born == c[-1].dead, -c[-1].dead)))
-    starts, size = min((_place(order, leads) for order in orders), key=lambda found: found[1])
-    return {buffer: starts[life] for buffer, life in lives.items()}, size
+    axes: list[Any] = []
+    for axis in reversed(order):
+        steps = [each.steps[axis] * (each.sizes[axis] > 1) for each in views]
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
+            axes[-1][0] *= shape[axis]
+        elif shape[axis] > 1:
+            axes.append([shape[axis], steps])
+    return axes or [[1, [0] * len(views)]]
 
 
-def _place(
-    chains: Sequence[list[_Life]], leads: dict[tuple[_Life, _Life], int]
-) -> tuple[dict[_Life, int], int]:
-    """Each in turn at its lowest start. `leads[a, b]` lets a overlap b, from that far into it."""
-    lives = [life for chain in chains for life in chain]
-    starts, placed = dict[_Life, int](), np.zeros((len(lives), 4), np.int64)
-    for chain in chains:
-        start, others, barred = 0, placed[: len(starts)], []
-        for life in chain:
-            size = round_up(life.size, _ALIGNMENT)
-            for at in np.flatnonzero((others[:, 2] <= life.dead) & (others[:, 3] >= life.born)):
-                other, (first, end) = lives[int(at)], others[at, :2].tolist()
-                below = min(leads.get((other, life), size), size)
-                barred.append((first - below, min(first + leads.get((life, other), end), end)))
-        for low, high in sorted(barred):
-            if low >= start:
-                break
-            start = max(start, high)
-        for life in chain:
-            end = start + round_up(life.size, _ALIGNMENT)
-            placed[len(starts)], starts[life] = (start, end, life.born, life.dead), start
-    return starts, int(placed[:, 1].max(initial=_ALIGNMENT))
+def padded(array: Array, axis: int, multiple: int) -> Array:
+    """With zeros after the end of an axis, up to a multiple."""
+    spare = -array.shape[axis] % multiple
+    return np.pad(array, [(0, spare * (each == axis)) for each in range(array.ndim)])

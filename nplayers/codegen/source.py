@@ -19,8 +19,9 @@ from nplayers.runtime.sharing import distinct_arrays
 from nplayers.version import __version__
 
 from . import expanding, respro
-from .integer import Image
+from .memory import buffers_of, place_buffers
 from .primitives import emit_graph
+from .raw import Image, read_sound
 from .schedule import (
     LOST,
     Buffer,
@@ -30,10 +31,7 @@ from .schedule import (
     Struct,
     View,
     Word,
-    buffers_of,
-    place_buffers,
 )
-from .sound import read_sound
 
 Raw = Literal["pixels", "sound", "floats"]
 
@@ -102,7 +100,7 @@ _EACH_SAMPLE = """\
 """
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """A function's calls, and the buffer of the workspace in which it finds its sample, if any."""
 
     calls: list[Call]
@@ -118,16 +116,16 @@ class CSource:
         raw: The offset and the size in bytes of `run_raw`'s sample, if there is that function.
     """
 
-    def __init__(self, schedule: Schedule, entries: list[Entry], inputs: int, outputs: int) -> None:
+    def __init__(
+        self, schedule: Schedule, entries: list[EntryPoint], inputs: int, outputs: int
+    ) -> None:
         self._schedule, self._sizes = schedule, {"inputs": inputs, "outputs": outputs}
         self._entries, self._offsets, self.workspace_bytes = entries, dict[Buffer, int](), 0
         self.raw: tuple[int, int] | None = None
         for calls, sample in entries:
             offsets, size = place_buffers(calls, sample)
-            self._offsets, self.workspace_bytes = (
-                self._offsets | offsets,
-                max(self.workspace_bytes, size),
-            )
+            self._offsets |= offsets
+            self.workspace_bytes = max(self.workspace_bytes, size)
             self.raw = (offsets[sample], sample.bytes) if sample else None
         calls = [call for entry in entries for call in entry.calls]
         self._weights, self._arrays = dict[Buffer, str](), dict[Hashable, tuple[str, Buffer]]()
@@ -142,9 +140,8 @@ class CSource:
         distinct = dict.fromkeys((struct.type, _literal(struct.fields)) for struct in structs)
         self._structs = {struct: f"step_{number}" for number, struct in enumerate(distinct)}
         self.weight_bytes = sum(buffer.bytes for _, buffer in self._arrays.values())
-        self.code_bytes = _LAYER_CODE * len(schedule.specialized) + _HEADER_CODE * len(
-            schedule.headers
-        )
+        layers, headers = len(schedule.specialized), len(schedule.headers)
+        self.code_bytes = _LAYER_CODE * layers + _HEADER_CODE * headers
         if self.workspace_bytes > _MOST_WORKSPACE_BYTES:
             raise ValueError(
                 f"this model needs a workspace of {self.workspace_bytes:,} bytes in C, over the "
@@ -268,27 +265,23 @@ def generate(
     schedule.note_sharing(graph, input_shape)
     if downloaded:
         schedule.headers[expanding.HEADER] = None
-    x = View.of(Buffer(inputs, "input"), input_shape)
     image = Image.of(graph, input_shape) if raw == "pixels" else None
-    if image and compact:
-        entries = [Entry(_finish(image.rest, schedule, image.from_floats(schedule, x)))]
-    elif raw == "sound":
-        rest, start = read_sound(graph, schedule, x)
-        entries = [Entry(_finish(rest, schedule, start))]
-    else:
-        entries = [Entry(_finish(graph, schedule, x))]
-    if image:
-        x = image.pixels(schedule)
-        entries.append(
-            Entry(_finish(image.rest, schedule, image.from_pixels(schedule, x)), x.buffer)
-        )
-    elif raw == "sound":
-        x = schedule.new(input_shape, dtype=np.int16)
-        rest, start = read_sound(graph, schedule, x)
-        entries.append(Entry(_finish(rest, schedule, start), x.buffer))
-    elif raw:
-        x = schedule.new(input_shape)
-        entries.append(Entry(_finish(graph, schedule, x), x.buffer))
+
+    def calls_from(x: View) -> list[Call]:
+        rest = graph
+        if raw == "sound":
+            rest, x = read_sound(graph, schedule, x)
+        elif image and x.dtype == np.uint8:
+            rest, x = image.rest, image.from_pixels(schedule, x)
+        elif image and compact:
+            rest, x = image.rest, image.from_floats(schedule, x)
+        return _finish(rest, schedule, x)
+
+    entries = [EntryPoint(calls_from(View.of(Buffer(inputs, "input"), input_shape)))]
+    if raw:
+        dtype = np.int16 if raw == "sound" else np.float32
+        x = image.pixels(schedule) if image else schedule.new(input_shape, dtype=dtype)
+        entries.append(EntryPoint(calls_from(x), x.buffer))
     return CSource(schedule, entries, inputs, math.prod(graph.output_shape(input_shape)))
 
 

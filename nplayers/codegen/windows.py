@@ -11,15 +11,11 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.kernels.pooling import divisors
-from nplayers.kernels.window import Axes, Axis, counts
+from nplayers.kernels.window import Axes, Axis, counts, with_rank
 from nplayers.native import geometry
-from nplayers.native.geometry import PANEL, Geometry, parts, round_up, widened_filters
+from nplayers.native.geometry import PANEL, Geometry, round_up, widened_filters
 
-from .integer_layers import planar
-from .schedule import Schedule, Struct, View, Word, no_activation
-
-# As in banded.h.
-_PIECE_ROWS = 3
+from .schedule import Schedule, Struct, View, Word, no_activation, padded
 
 _HEADER = "inference/convolving.h"
 # One sample uses each weight so few times that reading it counts. These are the multiply-adds that
@@ -35,7 +31,6 @@ _PLANAR_OUTPUTS = 6
 _PLANAR_GAIN = 0.8
 # A matrix of this many numbers outgrows the fastest cache, so samples gain by sharing its reading.
 _SHARED_MATRIX = 1 << 13
-_POINT = Axis(1, 1, 1, 1, 1, 0)
 
 
 class Filters(NamedTuple):
@@ -69,8 +64,8 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
     shape = (images, *counts(axes), outputs)
     if schedule.int8_weights:
         return _convolve_mixed(schedule, x, weight, axes, groups).reshaped(shape)
-    is_whole = all(a[:3] == (a.taps, 1, a.taps) and not a.start for a in axes)
-    if images == groups == 1 and is_whole and not schedule.sharing.varies:
+    is_global = all(axis.is_global for axis in axes)
+    if images == groups == 1 and is_global and not schedule.sharing.varies:
         matrix = np.moveaxis(weight, 1, -1).reshape(outputs, -1)
         return dense(schedule, x, matrix, bias).reshaped(shape)
 
@@ -88,7 +83,7 @@ def convolve(schedule: Schedule, x: View, filters: Filters) -> View:
         kernel, packed = f"winograd_{side}_block", _winograd_planes(schedule, weight, side)
     elif method == "depthwise":
         kernel = "depthwise_patch"
-        packed = schedule.weights(_whole_panels(weight.reshape(outputs, -1).T))
+        packed = schedule.weights(padded(weight.reshape(outputs, -1).T, 1, PANEL))
     else:
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
         kernel = "direct_patch"
@@ -147,9 +142,9 @@ def dense(schedule: Schedule, x: View, matrix: Array, bias: Array | None) -> Vie
     x = schedule.arranged(dataclasses.replace(x, reshaped_to=None), x.order)
     if schedule.int8_weights:
         row = x.transposed(x.order).reshaped((1, 1, x.size))
-        return _convolve_mixed(schedule, row, matrix, (_POINT,), 1)
+        return _convolve_mixed(schedule, row, matrix, (), 1)
     out, then = schedule.new((len(matrix),)), no_activation()
-    arrays = x, schedule.weights(_whole_panels(matrix)), schedule.weights(bias), out
+    arrays = x, schedule.weights(padded(matrix, 1, PANEL)), schedule.weights(bias), out
     layer = Struct("dense_layer", [*matrix.shape, then])
     call = schedule.call("inference/dense.h", "dense", layer, *arrays, result=out, activation=then)
     if x.buffer.working and matrix.size >= _SHARED_MATRIX:
@@ -176,25 +171,6 @@ def pool(schedule: Schedule, x: View, axes: Axes, count_include_pad: bool | None
     if not _pool_in_convolution(schedule, x, window, factors, out):
         schedule.call(_HEADER, "pool", Struct("window", _fields(window)), x, factors, out)
     return out
-
-
-def pieces(blocks: Array, own: Array) -> tuple[Array, Array]:
-    """The table (blocks, pieces, columns) and the weights of banded.h.
-
-    `blocks` is (count, rows, window), and `own` has the place in a window of each row's number.
-    """
-    spare = -len(own) % _PIECE_ROWS
-    rows = _whole_panels(np.pad(blocks, [(0, 0), (0, spare), (0, 0)]))
-    split = rows.reshape(len(blocks), -1, _PIECE_ROWS, rows.shape[-1] // PANEL, PANEL)
-    used = split.any(axis=(2, 4))
-    kept = (used.cumsum(axis=-1) > 0) & (used[..., ::-1].cumsum(axis=-1)[..., ::-1] > 0)
-    kept[0, 0, 0] |= not kept.any()  # C has no empty arrays.
-    first, count = kept.argmax(axis=-1), kept.sum(axis=-1)
-    table = np.empty((*count.shape, 3 + _PIECE_ROWS), np.int32)
-    table[..., 0] = _PIECE_ROWS * (count.cumsum().reshape(count.shape) - count)
-    table[..., 1], table[..., 2] = first * PANEL, (first + count) * PANEL
-    table[..., 3:] = np.pad(own, (0, spare)).reshape(-1, _PIECE_ROWS)
-    return table, split.swapaxes(2, 3)[kept]
 
 
 def _pool_in_convolution(
@@ -244,7 +220,7 @@ def _convolve_planar(
         )
         rows, columns = (each._replace(size=each.extent, start=0) for each in (rows, columns))
     window = geometry.plain(sizes._replace(y=rows, x=columns))
-    whole = np.pad(weight.reshape(len(weight), -1), [(0, -len(weight) % _PLANAR_OUTPUTS), (0, 0)])
+    whole = padded(weight.reshape(len(weight), -1), 0, _PLANAR_OUTPUTS)
     window.patch[:], window.scratch = (1, rows.count, columns.count), len(whole) * columns.count
     packed = schedule.weights(whole.reshape(-1, _PLANAR_OUTPUTS, whole.shape[1]).swapaxes(1, 2))
     schedule.headers["inference/planar.h"] = None
@@ -258,7 +234,7 @@ def _convolve_mixed(schedule: Schedule, x: View, weight: Array, axes: Axes, grou
     tile = _MIXED_TILE if pixels > 2 else 1
     sizes = [x.shape[0], groups, weight.shape[1], outputs // groups, tile]
     x, out = schedule.arranged(x, range(len(x.shape))), schedule.new((pixels * outputs,))
-    step = Struct("mixed_layer", [*planar(axes), *sizes])
+    step = Struct("mixed_layer", [*with_rank(axes, 2), *sizes])
     arrays = x, schedule.weights(np.moveaxis(weight, 1, -1), np.int8), out
     scratch = schedule.new((tile * weight[0].size,))
     schedule.call("inference/int8_weights.h", "convolve_mixed", step, *arrays, scratch)
@@ -318,15 +294,8 @@ def _winograd_planes(schedule: Schedule, weight: Array, side: int) -> View | Non
 
 def panels(matrices: Array) -> Array:
     """(count, depth, columns) as (count, panels, depth, PANEL)."""
-    count, depth, columns = matrices.shape
-    return (
-        _whole_panels(matrices).reshape(count, depth, parts(columns, PANEL), PANEL).swapaxes(1, 2)
-    )
-
-
-def _whole_panels(array: Array) -> Array:
-    """With zeros after each row, up to a multiple of PANEL."""
-    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % PANEL)])
+    count, depth, _ = matrices.shape
+    return padded(matrices, 2, PANEL).reshape(count, depth, -1, PANEL).swapaxes(1, 2)
 
 
 def _fields(struct: Any) -> list[Any]:

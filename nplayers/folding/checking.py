@@ -20,7 +20,7 @@ from nplayers.layers.module import evaluation_mode, graph_of, hook, preserved
 from nplayers.runtime import Binarize, Block, Collapsed, Graph, Primitive
 from nplayers.runtime.embedding import as_indices, lookups
 from nplayers.runtime.graph import as_stages, chain
-from nplayers.runtime.primitive import as_floats, host_float64
+from nplayers.runtime.primitive import as_floats, check_batch, host_float64
 from nplayers.runtime.quantized import is_quantized
 from nplayers.tracing import is_library
 
@@ -162,9 +162,7 @@ def _chunks(x: Array) -> list[Array]:
 
 def _as_batch(samples: Any, shape: Shape) -> Array:
     batch = np.asarray(to_host(samples.data if isinstance(samples, Tensor) else samples))
-    if batch.shape[1:] != shape or not batch.ndim:
-        wanted = ", ".join(map(str, ("N", *shape)))
-        raise ValueError(f"the samples have shape {batch.shape}, but the model expects ({wanted})")
+    check_batch(batch, shape)
     if not len(batch):
         raise ValueError("a fold cannot be checked on no samples")
     return batch

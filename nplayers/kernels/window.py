@@ -24,6 +24,21 @@ class Axis(NamedTuple):
     dilation: int
     start: int
 
+    @classmethod
+    def of_points(cls, size: int) -> "Axis":
+        """The axis of a window of one tap, which reads each input by itself."""
+        return cls(size, size, 1, 1, 1, 0)
+
+    @property
+    def reach(self) -> int:
+        """How far the last tap lies from the first."""
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def is_global(self) -> bool:
+        """Whether there is one window, with a tap for each input."""
+        return (self.size, self.count, self.start) == (self.taps, 1, 0)
+
     @property
     def extent(self) -> int:
         """How many inputs, padding included, lie from the first read to the last."""
@@ -54,6 +69,13 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, ...]
+
+_POINT = Axis.of_points(1)
+
+
+def with_rank(axes: Axes, rank: int) -> Axes:
+    """With axes of size 1 in front: a signal as an image of one row, or an image as a volume."""
+    return (_POINT,) * (rank - len(axes)) + tuple(axes)
 
 
 @dataclass(frozen=True)

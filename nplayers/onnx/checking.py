@@ -58,27 +58,12 @@ def compare_with_runtime(
 ) -> Difference:
     """Run `program` on random pixels, and the file on what `front` makes of them."""
     runtime, onnx = require("onnxruntime", "bench"), require("onnx", "onnx")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    # Higher levels are less exact: they quantize the inputs of a product with int8 weights. Between
-    # quantized values, even the basic level rounds float weights.
-    quantized, levels = (
-        is_quantized(program.graph, program.input_shape),
-        runtime.GraphOptimizationLevel,
-    )
-    options.graph_optimization_level = (
-        levels.ORT_DISABLE_ALL if quantized else levels.ORT_ENABLE_BASIC
-    )
+    quantized = is_quantized(program.graph, program.input_shape)
     try:
         model = onnx.load(path, format="protobuf")
         operators = {node.op_type for node in model.graph.node}
-        if [each.name for each in model.graph.output] != [imported.output]:
-            del model.graph.output[:]
-            model.graph.output.add().name = imported.output
-        _unsign_weights(onnx, model.graph)
-        session = runtime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        _prepare(onnx, model.graph, imported.output)
+        session = _session(runtime, model, quantized)
         entry = imported.entry
         (kind,) = (each.type for each in session.get_inputs() if each.name == entry.name)
         dtype = _TYPES[kind.removeprefix("tensor(").removesuffix(")")]
@@ -131,8 +116,26 @@ def compare_with_runtime(
     )
 
 
-def _unsign_weights(onnx: Any, graph: Any) -> None:
-    """Give integer products uint8 weights: with int8, ONNX Runtime's sums saturate without VNNI."""
+def _session(runtime: Any, model: Any, quantized: bool) -> Any:
+    options, levels = runtime.SessionOptions(), runtime.GraphOptimizationLevel
+    options.log_severity_level = 4
+    # Higher levels are less exact: they quantize the inputs of a product with int8 weights. Between
+    # quantized values, even the basic level rounds float weights.
+    level = levels.ORT_DISABLE_ALL if quantized else levels.ORT_ENABLE_BASIC
+    options.graph_optimization_level = level
+    return runtime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def _prepare(onnx: Any, graph: Any, output: str) -> None:
+    """Leave a graph one output, and give its integer products uint8 weights.
+
+    With int8 ones, ONNX Runtime's sums saturate without VNNI.
+    """
+    if [each.name for each in graph.output] != [output]:
+        del graph.output[:]
+        graph.output.add().name = output
     signed = {
         each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.INT8
     }

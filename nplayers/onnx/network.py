@@ -14,6 +14,7 @@ from nplayers.autograd.backend import Shape
 from nplayers.autograd.tensor import unshared
 from nplayers.datasets.images.preprocessing import is_picture
 from nplayers.layers import Buffer, Linear, Module
+from nplayers.runtime.primitive import check_batch
 
 from .reading import Entry
 
@@ -85,9 +86,7 @@ class Imported(Module, buildable=False):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim > 2 and (math.prod(x.shape[1:]),) == self.input_shape:
             x = x.flatten(1)  # A file that takes rows takes images too.
-        if x.shape[1:] != self.input_shape:
-            wanted = ", ".join(map(str, ("N", *self.input_shape)))
-            raise ValueError(f"the model got shape {x.shape}, but expects ({wanted})")
+        check_batch(x, self.input_shape)
         if (len(self.layers), len(self.constants)) != self._counts:
             raise ValueError(
                 "an imported model's layers and constants can be replaced, but not added or "

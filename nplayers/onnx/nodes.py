@@ -73,10 +73,8 @@ class OnnxGraph:
         if self._in_int8 and array.dtype == np.float32 and array.ndim > 1:
             for turned in np.asarray, np.transpose:
                 if found := int8_rows(turned(array)):
-                    whole, scales = (
-                        found[0],
-                        np.float32(found[1]).reshape(-1, *[1] * (array.ndim - 1)),
-                    )
+                    whole = found[0]
+                    scales = np.float32(found[1]).reshape(-1, *[1] * (array.ndim - 1))
                     # After a DequantizeLinear, ONNX Runtime would quantize the layer's input too.
                     floats = self.cast(self._stored(turned(whole)), np.float32)
                     return self.add("Mul", floats, self._stored(turned(scales)))

@@ -253,7 +253,7 @@ def _can_rescale(layer: Primitive, shape: Shape, shared: set[int]) -> bool:
 def _keeps_gain(step: Primitive) -> bool:
     """Whether a positive factor on each channel passes through."""
     if isinstance(step, rt.Pad):
-        return not (step.value or step.before[0] or step.after[0])
+        return step.is_spatial and not step.value
     return isinstance(step, rt.Rectifier | rt.MaxPool | rt.AveragePool)
 
 

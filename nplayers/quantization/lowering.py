@@ -13,11 +13,10 @@ import numpy as np
 
 from nplayers import runtime as rt
 from nplayers.autograd.backend import Array, Shape
+from nplayers.folding.rules.integers import MOST_AXES, as_int32, border, clip_limits, reduced_window
 from nplayers.runtime import Graph, Node, Primitive
-from nplayers.runtime.quantized import INT32, moves_bytes, rounded_rows
-
-# The C kernels slide windows over signals and images.
-_MOST_AXES = 2
+from nplayers.runtime.primitive import INT32
+from nplayers.runtime.quantized import moves_bytes, rounded_rows
 
 
 class Grid(NamedTuple):
@@ -44,7 +43,7 @@ def row_scales(weight: Array) -> Array:
 
 def starts_integers(primitive: Primitive) -> bool:
     """Whether a layer has an integer form that is worth converting its input for."""
-    is_convolution = isinstance(primitive, rt.Convolution) and primitive.window.rank <= _MOST_AXES
+    is_convolution = isinstance(primitive, rt.Convolution) and primitive.window.rank <= MOST_AXES
     return is_convolution or isinstance(primitive, rt.Dense)
 
 
@@ -74,7 +73,7 @@ def fusions(graph: Graph, shape: Shape) -> dict[int, int]:
         if isinstance(then, rt.Add) and isinstance(first, rt.Convolution):
             if {shapes[each] for each in inputs} == {shapes[made]} and len(inputs) == 2:
                 found = {v: m for v, m in found.items() if m != made} | {value: made}
-        elif _limits(then) and (isinstance(first, _SUMMING) or value in found.values()):
+        elif clip_limits(then) and (isinstance(first, _SUMMING) or value in found.values()):
             found[value] = made
     return found
 
@@ -128,11 +127,11 @@ class _Output:
 
     def multiplier(self, unit: Any, bits: int = 32) -> Any:
         exact = np.asarray(unit, np.float64) / self.grid.scale * 2.0**bits
-        return _int32(np.minimum(exact, INT32) if bits == 32 else exact)
+        return as_int32(np.minimum(exact, INT32) if bits == 32 else exact)
 
     def offset(self, bias: Any, taken: Any = 0) -> Any:
         """For a real bias, less what the inputs' zero points add, in 256ths of a step."""
-        return _int32(256 * (bias / self.grid.scale + self.grid.zero + 0.5) - taken)
+        return as_int32(256 * (bias / self.grid.scale + self.grid.zero + 0.5) - taken)
 
 
 class _Builder:
@@ -212,7 +211,7 @@ class _Builder:
         ends, limits = [made], (-math.inf, math.inf)
         while ends[-1] in self.fused:
             ends.append(self.fused[ends[-1]])
-            low, high = np.clip(limits, *_limits(self.old[ends[-1] - 1].primitive) or limits)
+            low, high = np.clip(limits, *clip_limits(self.old[ends[-1] - 1].primitive) or limits)
             limits = low, high
         grid = self.grids.get(ends[-1])
         if grid is None or not (is_ready or starts_integers(primitive)):
@@ -245,9 +244,9 @@ class _Builder:
 
     def _as_move(self, primitive: Primitive, shape: Shape) -> Primitive | None:
         if isinstance(primitive, rt.Reduce) and primitive.operation == "max":
-            kernel = _reduced_window(primitive, shape)
+            kernel = reduced_window(primitive, shape)
             return rt.MaxPool(kernel) if kernel else None
-        is_deep = isinstance(primitive, rt.MaxPool) and primitive.window.rank > _MOST_AXES
+        is_deep = isinstance(primitive, rt.MaxPool) and primitive.window.rank > MOST_AXES
         return primitive if moves_bytes(primitive) and not is_deep else None
 
     def _move(self, primitive: Primitive, inputs: Shape, made: int) -> None:
@@ -322,7 +321,7 @@ class _Builder:
                 out = _Output(grid, limits, scales.prod())
                 factor = out.multiplier(scales.prod())
                 made = rt.IntegerMultiply(tuple(zeros), factor, out.offset(0.0), **out.limits)
-            case rt.Reduce(operation="mean" | "sum") if kernel := _reduced_window(primitive, shape):
+            case rt.Reduce(operation="mean" | "sum") if kernel := reduced_window(primitive, shape):
                 count = math.prod(kernel) if primitive.operation == "mean" else 1
                 return self._pooled(rt.AveragePool(kernel), count, inputs[0], grid, limits)
             case rt.AveragePool() if _has_one_divisor(primitive, shape):
@@ -357,7 +356,7 @@ class _Builder:
         limits: tuple[float, float],
     ) -> _Bytes:
         """A scale and a shift for each channel, as a depthwise convolution of one tap."""
-        image = shape if 1 < len(shape) <= _MOST_AXES + 1 else (shape[0], math.prod(shape[1:]))
+        image = shape if 1 < len(shape) <= MOST_AXES + 1 else (shape[0], math.prod(shape[1:]))
         weight = step.scale.reshape(-1, *(1,) * len(image))
         layer = rt.Convolution(weight, step.bias, groups=len(weight))
         if image != shape:
@@ -368,14 +367,11 @@ class _Builder:
 
     def _bordered(self, value: int, padding: Shape) -> tuple[_Bytes | None, dict[str, Any]]:
         """A window's input without any border of zeros, and the whole border as fields."""
-        before = after = np.array(padding)
-        pad, inputs = self.old[value - 1] if value else (None, ())
-        if isinstance(pad, rt.Pad) and not (pad.value or pad.before[0] or pad.after[0]):
-            before, after = before + pad.before[1:], after + pad.after[1:]
-            source = self.as_bytes(inputs[0]) or self.as_bytes(inputs[0], self.grids.get(value))
-        else:
-            source = self.as_bytes(value)
-        return source, {"before": tuple(before), "after": tuple(after)}
+        step, inputs = self.old[value - 1] if value else (None, ())
+        has_pad, fields = border(step, padding, 0)
+        if not has_pad:
+            return self.as_bytes(value), fields
+        return self.as_bytes(inputs[0]) or self.as_bytes(inputs[0], self.grids.get(value)), fields
 
     def _sources(self, values: Collection[int]) -> list[_Bytes]:
         return [source for value in values if (source := self.as_bytes(value))]
@@ -390,29 +386,8 @@ class _Builder:
         return len(self.nodes)
 
 
-def _limits(primitive: Primitive) -> tuple[float, float] | None:
-    """The bounds of a primitive that only clips."""
-    if isinstance(primitive, rt.Rectifier) and primitive.slope is None:
-        return 0.0, math.inf
-    return (primitive.low, primitive.high) if isinstance(primitive, rt.Clip) else None
-
-
-def _reduced_window(reduce: rt.Reduce, shape: Shape) -> Shape:
-    """The kernel of the pooling that reduces the same axes, or () if there is none."""
-    if 0 in reduce.axes or len(shape) > _MOST_AXES + 1:
-        return ()
-    return tuple(size if axis in reduce.axes else 1 for axis, size in enumerate(shape))[1:]
-
-
 def _has_one_divisor(pool: rt.AveragePool, shape: Shape) -> bool:
     """Whether every window is divided by the size of the kernel."""
     overhangs = any(axis.extent > axis.size - 2 * axis.start for axis in pool.axes(shape))
     is_whole = pool.count_include_pad or not any(pool.padding)
-    return pool.window.rank <= _MOST_AXES and is_whole and not overhangs
-
-
-def _int32(exact: Any) -> Any:
-    rounded = np.rint(exact)
-    if not (np.abs(rounded) <= INT32).all():
-        raise OverflowError("a multiplier or an offset does not fit 32 bits")
-    return rounded.astype(np.int32)
+    return pool.window.rank <= MOST_AXES and is_whole and not overhangs

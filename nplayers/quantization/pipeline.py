@@ -20,7 +20,7 @@ from nplayers.datasets import Dataset
 from nplayers.datasets.tables.frames import frame_rows, is_frame
 from nplayers.progress import tracked
 from nplayers.runtime import Graph, Node
-from nplayers.runtime.primitive import as_floats
+from nplayers.runtime.primitive import as_floats, check_batch
 from nplayers.runtime.quantized import is_quantized, keeping_nan, weight_names
 from nplayers.runtime.sharing import Pool, is_weight
 
@@ -109,9 +109,7 @@ def _checked_samples(program: Program, graph: Graph, samples: Any) -> tuple[Arra
     if is_frame(samples) and program.trained_on.columns:
         samples = frame_rows(samples, program.preprocessing)
     batch = samples.images if isinstance(samples, Dataset) else np.asarray(to_host(samples))
-    if batch.shape[1:] != program.input_shape or not batch.shape:
-        wanted = ", ".join(map(str, ("N", *program.input_shape)))
-        raise ValueError(f"the samples have shape {batch.shape}, but the model takes ({wanted})")
+    check_batch(batch, program.input_shape)
     advice = f"give at least {FEWEST_SAMPLES} real training samples, and better a hundred"
     if len(batch) < FEWEST_SAMPLES:
         raise ValueError(f"{len(batch)} samples are too few to quantize with: {advice}")

@@ -40,8 +40,7 @@ def image_axes(
 
 def window_field(axis: Axis) -> Field:
     """The receptive field of a sliding window."""
-    end = axis.start + (axis.taps - 1) * axis.dilation
-    return Field(Fraction(axis.stride), Fraction(axis.start), Fraction(end))
+    return Field(Fraction(axis.stride), Fraction(axis.start), Fraction(axis.start + axis.reach))
 
 
 def window_workspace(axes: Axes, depth: int) -> int:

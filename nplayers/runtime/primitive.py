@@ -16,6 +16,9 @@ from nplayers.autograd.backend import Array, Shape, array_module, current_gpu, t
 _T = TypeVar("_T")
 _INTEGER = int | np.integer
 
+INT32 = 2**31 - 1
+"""The largest magnitude of an integer field, or of a sum in an int8 program."""
+
 
 class cached(Generic[_T]):
     """As `functools.cached_property`, whose lock in Python 3.11 a forked child may find held.
@@ -56,6 +59,15 @@ def as_shape(values: Any, name: str, least: int = 1) -> Shape:
     return tuple(map(int, shape))
 
 
+def as_whole(value: Any, name: str, least: int = -INT32, most: int = INT32) -> int:
+    """`value` as a Python integer from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, _INTEGER):
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+    return int(value)
+
+
 def as_number(value: Any, name: str, finite: bool = True) -> float:
     """`value` as a Python float."""
     if not isinstance(value, numbers.Real) or (finite and not math.isfinite(value)):
@@ -64,12 +76,14 @@ def as_number(value: Any, name: str, finite: bool = True) -> float:
 
 
 def check_array(
-    array: Array, name: str, shape: Sequence[int | None], optional: bool = False
+    array: Array, name: str, shape: Sequence[int | None], optional: bool = False, dtype: Any = None
 ) -> None:
-    """Insist on floats of a shape, in which None is any size but 0."""
+    """Insist on floats, or else on a `dtype`, and on a shape, in which None is any size but 0."""
     if array is None and optional:
         return
-    if not is_array(array) or array.dtype.kind != "f":
+    if dtype and not (is_array(array) and array.dtype == dtype):
+        raise ValueError(f"{name} must be an array of {np.dtype(dtype)}")
+    if not dtype and not (is_array(array) and array.dtype.kind == "f"):
         raise ValueError(f"{name} must be an array of floats, not {type(array).__name__}")
     if len(shape) != array.ndim or any(
         size == 0 or wanted not in (None, size)
@@ -77,6 +91,13 @@ def check_array(
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {array.shape}, expected ({wanted})")
+
+
+def check_batch(batch: Any, shape: Shape) -> None:
+    """Insist on a batch of samples of `shape`, for a whole model."""
+    if batch.shape[1:] != shape or not batch.shape:
+        wanted = ", ".join(map(str, ("N", *shape)))
+        raise ValueError(f"the model got shape {batch.shape}, but expects ({wanted})")
 
 
 def check_rank(who: str, shape: Shape, rank: int) -> None:

@@ -33,23 +33,22 @@ from .embedding import Embedding
 from .graph import Graph, Node
 from .joins import Concat
 from .primitive import (
+    INT32,
     Field,
     Join,
     Primitive,
     Stages,
     as_number,
     as_shape,
+    as_whole,
     broadcast,
     cached,
+    check_array,
     check_features,
-    is_array,
 )
 from .recurrent import Recurrent
 from .respro import Collapsed
 from .shaping import Pad, Selection
-
-INT32 = 2**31 - 1
-"""The largest magnitude of a multiplier, an offset or a sum."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +62,7 @@ class _Conversion(Primitive):
     def __post_init__(self) -> None:
         if not 1e-36 <= as_number(self.scale, "scale") <= 1e36:
             raise ValueError(f"scale must be from 1e-36 to 1e36, not {self.scale}")
-        self._set(scale=float(np.float32(self.scale)), zero=_whole(self.zero, "zero", 0, 255))
+        self._set(scale=float(np.float32(self.scale)), zero=as_whole(self.zero, "zero", 0, 255))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,7 +103,7 @@ class Lookup(IntegerPrimitive):
     table: Array
 
     def __post_init__(self) -> None:
-        _check_typed(self.table, "table", np.uint8, (256,))
+        check_array(self.table, "table", (256,), dtype=np.uint8)
 
     def run(self, x: Array) -> Array:
         return self._beside(x, "table")[x]
@@ -118,8 +117,8 @@ class _Requantized(IntegerPrimitive):
     high: int = dataclasses.field(default=255, kw_only=True)
 
     def __post_init__(self) -> None:
-        self._set(low=_whole(self.low, "low", 0, 255))
-        self._set(high=_whole(self.high, "high", self.low, 255))
+        self._set(low=as_whole(self.low, "low", 0, 255))
+        self._set(high=as_whole(self.high, "high", self.low, 255))
 
     def _bytes(self, total: Array) -> Array:
         total >>= 8
@@ -143,9 +142,9 @@ class _Weighted(_Requantized):
     offset: Array
 
     def _check_weights(self, rank: int, more: int = 0) -> None:
-        _check_typed(self.weight, "weight", np.int8, (None,) * rank)
-        _check_typed(self.multiplier, "multiplier", np.int32, self.weight.shape[:1])
-        _check_typed(self.offset, "offset", np.int32, self.weight.shape[:1])
+        check_array(self.weight, "weight", (None,) * rank, dtype=np.int8)
+        check_array(self.multiplier, "multiplier", self.weight.shape[:1], dtype=np.int32)
+        check_array(self.offset, "offset", self.weight.shape[:1], dtype=np.int32)
         if self.weight.min() < -127:
             raise ValueError("weights must be from -127 to 127")
         self._check_total(self.largest_sums, self.multiplier, self.offset, more)
@@ -206,7 +205,7 @@ class _Windowed(_Requantized):
             stride=as_shape(self.stride or ones, "stride"),
             before=as_shape(self.before or zeros, "before", 0),
             after=as_shape(self.after or zeros, "after", 0),
-            zero=_whole(self.zero, "zero", 0, 255),
+            zero=as_whole(self.zero, "zero", 0, 255),
         )
         if not len(self.before) == len(self.after) == len(kernel_size):
             raise ValueError(f"before and after must each be {len(kernel_size)} whole number(s)")
@@ -294,7 +293,7 @@ class ResidualConvolution(IntegerConvolution, Join):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(addend_multiplier=_whole(self.addend_multiplier, "addend_multiplier"))
+        self._set(addend_multiplier=as_whole(self.addend_multiplier, "addend_multiplier"))
         self._check_weights(self.weight.ndim, _largest_term(self.addend_multiplier))
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
@@ -324,8 +323,8 @@ class IntegerAveragePool(_Windowed):
         self._set(
             kernel_size=as_shape(self.kernel_size, "kernel_size"),
             stride=self.stride or self.kernel_size,
-            multiplier=_whole(self.multiplier, "multiplier"),
-            offset=_whole(self.offset, "offset"),
+            multiplier=as_whole(self.multiplier, "multiplier"),
+            offset=as_whole(self.offset, "offset"),
         )
         self._set_window(self.kernel_size, ())
         self._check_total(255 * math.prod(self.kernel_size), self.multiplier, self.offset)
@@ -363,8 +362,8 @@ class IntegerAdd(_Pair):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        first, second = (_whole(each, "a multiplier") for each in self.multipliers)
-        self._set(multipliers=(first, second), offset=_whole(self.offset, "offset"))
+        first, second = (as_whole(each, "a multiplier") for each in self.multipliers)
+        self._set(multipliers=(first, second), offset=as_whole(self.offset, "offset"))
         self._check_total(0, 0, self.offset, _largest_term(first) + _largest_term(second))
 
     def run(self, x: Array, *others: Array) -> Array:
@@ -383,11 +382,11 @@ class IntegerMultiply(_Pair):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        first, second = (_whole(each, "a zero point", 0, 255) for each in self.zeros)
+        first, second = (as_whole(each, "a zero point", 0, 255) for each in self.zeros)
         self._set(
             zeros=(first, second),
-            multiplier=_whole(self.multiplier, "multiplier"),
-            offset=_whole(self.offset, "offset"),
+            multiplier=as_whole(self.multiplier, "multiplier"),
+            offset=as_whole(self.offset, "offset"),
         )
         self._check_total(255 * 255, self.multiplier, self.offset)
 
@@ -416,7 +415,7 @@ class Int8Weights(Primitive):
             raise ValueError("int8_weights needs a layer with weights, and scales for each of them")
         self._set(scales=tuple(self.scales))
         for name, scale in zip(names, self.scales, strict=True):
-            _check_typed(scale, "a scale", np.float32, getattr(self.layer, name).shape[:1])
+            check_array(scale, "a scale", getattr(self.layer, name).shape[:1], dtype=np.float32)
             if not (np.isfinite(scale) & (scale > 0)).all():
                 raise ValueError("the scales of int8 weights must be positive and finite")
         rows = zip(self.integers.items(), self.scales, strict=True)
@@ -551,21 +550,3 @@ def _term(x: Array, multiplier: int) -> Array:
 
 def _largest_term(multiplier: int) -> int:
     return (255 * abs(multiplier) >> 16) + 1
-
-
-def _whole(value: Any, name: str, least: int = -INT32, most: int = INT32) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
-    return int(value)
-
-
-def _check_typed(array: Array, name: str, dtype: Any, shape: Sequence[int | None]) -> None:
-    """Insist on a type and a shape, in which None is any size but 0."""
-    if not is_array(array) or array.dtype != dtype:
-        raise ValueError(f"{name} must be an array of {np.dtype(dtype)}")
-    sizes = zip(shape, array.shape, strict=False)
-    if array.ndim != len(shape) or not array.size or any(n not in (None, m) for n, m in sizes):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} has shape {array.shape}, expected ({wanted})")

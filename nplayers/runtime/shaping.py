@@ -44,7 +44,7 @@ class Reshape(Selection):
 
     def output_shape(self, shape: Shape) -> Shape:
         if math.prod(shape) != math.prod(self.shape):
-            raise ShapeError(self.kind, shape, f"{math.prod(self.shape)} numbers a sample")
+            raise ShapeError(self.kind, shape, f"{math.prod(self.shape)} numbers per sample")
         return self.shape
 
     def run(self, x: Array) -> Array:
@@ -152,6 +152,11 @@ class Pad(Primitive):
     @property
     def linear(self) -> bool:
         return math.isfinite(self.value)
+
+    @property
+    def is_spatial(self) -> bool:
+        """Whether it adds no channels."""
+        return not (self.before[0] or self.after[0])
 
     def output_shape(self, shape: Shape) -> Shape:
         check_rank(self.kind, shape, len(self.before))

@@ -7,7 +7,7 @@ from typing import Any
 from nplayers.autograd.backend import Array, Shape
 from nplayers.kernels.spectra import Bands, Frames, spectrogram
 
-from .primitive import Primitive, ShapeError, as_number, as_shape
+from .primitive import Primitive, ShapeError, as_number, as_shape, as_whole
 
 # Together these bound the filters that a file can ask for.
 MOST_FFT, MOST_MELS = 16384, 1024
@@ -26,10 +26,10 @@ class Spectrogram(Primitive):
     pad_mode: str
 
     def __post_init__(self) -> None:
-        n_fft = _within(self.n_fft, "n_fft", 2, MOST_FFT)
+        n_fft = as_whole(self.n_fft, "n_fft", 2, MOST_FFT)
         self._set(
             n_fft=n_fft,
-            win_length=_within(self.win_length, "win_length", 2, n_fft),
+            win_length=as_whole(self.win_length, "win_length", 2, n_fft),
             hop_length=as_shape([self.hop_length], "hop_length")[0],
             power=float(one_of(self.power, "power", 1, 2)),
             center=bool(self.center),
@@ -86,7 +86,7 @@ class LogMel(Spectrogram):
         numbers = "sample_rate", "f_min", "f_max", "eps"
         self._set(
             **{name: as_number(getattr(self, name), name) for name in numbers},
-            n_mels=_within(self.n_mels, "n_mels", 1, MOST_MELS),
+            n_mels=as_whole(self.n_mels, "n_mels", 1, MOST_MELS),
             unit_area=bool(self.unit_area),
             mel_scale=one_of(self.mel_scale, "mel_scale", "htk", "slaney"),
         )
@@ -101,13 +101,6 @@ class LogMel(Spectrogram):
     @property
     def bands(self) -> Bands:
         return Bands(*(getattr(self, name) for name in Bands._fields))
-
-
-def _within(value: Any, name: str, least: int, most: int) -> int:
-    (number,) = as_shape([value], name, least)
-    if number > most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {number}")
-    return number
 
 
 def one_of(value: Any, name: str, *choices: Any) -> Any:

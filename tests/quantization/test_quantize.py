@@ -175,7 +175,7 @@ def test_the_ranges_do_not_reveal_the_extreme_sample(rng):
         (lambda x: x[[0, 1, 2] * 50], "only 3 of the samples differ"),
         (lambda x: np.where(x > 2, np.nan, x), "NaN"),
         (lambda x: np.where(x > 2, np.inf, x), "infinity"),
-        (lambda x: x[:, :7], r"takes \(N, 8\)"),
+        (lambda x: x[:, :7], r"expects \(N, 8\)"),
     ],
 )
 def test_samples_that_cannot_calibrate_are_refused(change, message, rng):

@@ -88,7 +88,7 @@ def _keeps_apart(step: rt.Primitive, shape: Shape, channels: int) -> bool:
         case rt.Convolution():
             return step.groups == shape[0]
         case rt.Pad():
-            return step.before[0] == step.after[0] == 0
+            return step.is_spatial
         case rt.Reduce():
             return 0 not in step.axes
         case rt.Reshape():

@@ -13,9 +13,13 @@ import numpy as np
 
 from nplayers import runtime as rt
 from nplayers.autograd.backend import Array, Shape
-from nplayers.runtime.quantized import INT32, IntegerPrimitive, moves_bytes, weight_names
+from nplayers.runtime.primitive import INT32
+from nplayers.runtime.quantized import IntegerPrimitive, moves_bytes, weight_names
 
 from ..rewriting import Rule, Value, apply, rewrite
+
+MOST_AXES = 2
+"""Of an integer window: the C kernels slide those over signals and images."""
 
 _BYTES = np.arange(256, dtype=np.uint8)
 # The most steps in a row that become one table. The search may double with each.
@@ -140,11 +144,9 @@ def _into_integers(value: Value) -> Value | None:
     """A layer, an average, a sum or a product of dequantized values, perhaps clipped."""
     if not isinstance(out := value.primitive, rt.Quantize):
         return None
-    made, ends = value.source, np.array([-np.inf, np.inf])
-    clip = made.primitive
-    if isinstance(clip, rt.Clip) or (isinstance(clip, rt.Rectifier) and clip.slope is None):
-        made, ends = made.source, clip.run(ends[None])[0]
-    low, high = out.run(ends).tolist()
+    limits = clip_limits(value.source.primitive)
+    made = value.source.source if limits else value.source
+    low, high = out.run(np.array(limits or (-np.inf, np.inf))).tolist()
     try:
         return _integer_form(made, out, {"low": low, "high": high})
     except OverflowError:
@@ -153,7 +155,7 @@ def _into_integers(value: Value) -> Value | None:
 
 def _integer_form(value: Value, out: rt.Quantize, limits: dict[str, Any]) -> Value | None:
     step, grids = value.primitive, _grids(value.inputs)
-    if len(value.shape) > 3:  # The C kernels slide windows over signals and images.
+    if len(value.shape) > MOST_AXES + 1:
         return None
     if isinstance(step, rt.Add) and len(value.inputs) == 2 and not grids:
         for layer, addend in value.inputs, value.inputs[::-1]:
@@ -166,7 +168,7 @@ def _integer_form(value: Value, out: rt.Quantize, limits: dict[str, Any]) -> Val
     zeros, sources = [each.zero for each in grids], [each.source for each in value.inputs]
     shape = value.source.shape
     if isinstance(step, rt.Reduce) and step.operation == "mean" and 0 not in step.axes:
-        step = rt.AveragePool(tuple(n if a in step.axes else 1 for a, n in enumerate(shape))[1:])
+        step = rt.AveragePool(reduced_window(step, shape))
     match step:
         case rt.Convolution() | rt.Dense():
             return _layer(step, value.source, out, limits)
@@ -182,7 +184,7 @@ def _integer_form(value: Value, out: rt.Quantize, limits: dict[str, Any]) -> Val
             step.count_include_pad or not any(step.padding)
         ):
             source, window = _bordered(sources[0], step.padding, zeros[0])
-            multiplier = _int32(gains[0] * 2**32 / math.prod(step.kernel_size)).item()
+            multiplier = as_int32(gains[0] * 2**32 / math.prod(step.kernel_size)).item()
             offset = _offset(out, -gains[0] * zeros[0]).item()
             pool = rt.IntegerAveragePool(
                 step.kernel_size, multiplier, offset, stride=step.stride, **window, **limits
@@ -190,12 +192,12 @@ def _integer_form(value: Value, out: rt.Quantize, limits: dict[str, Any]) -> Val
             return apply(pool, source)
         case rt.Add() if len(grids) == 2:
             offset = _offset(out, 1 / 512 - gains @ zeros).item()  # Both terms are rounded down.
-            return apply(rt.IntegerAdd(_int32(gains * 2**24).tolist(), offset, **limits), *sources)
-        case rt.Multiply() if len(grids) == 2:
-            multiplier, offset = (
-                _int32(gains[0] * grids[1].scale * 2**32).item(),
-                _offset(out, 0).item(),
+            return apply(
+                rt.IntegerAdd(as_int32(gains * 2**24).tolist(), offset, **limits), *sources
             )
+        case rt.Multiply() if len(grids) == 2:
+            multiplier = as_int32(gains[0] * grids[1].scale * 2**32).item()
+            offset = _offset(out, 0).item()
             return apply(rt.IntegerMultiply(zeros, multiplier, offset, **limits), *sources)
     return None
 
@@ -208,7 +210,7 @@ def _layer(
         return None
     (weight, scales), (grid,) = found, _grids([x])
     rows = weight.reshape(len(weight), -1)
-    multiplier = _int32(rows.any(axis=1) * scales * grid.scale / out.scale * 2**32)
+    multiplier = as_int32(rows.any(axis=1) * scales * grid.scale / out.scale * 2**32)
     level = _or_zero(layer.bias) / out.scale - multiplier / 2**32 * grid.zero * rows.sum(axis=1)
     if isinstance(layer, rt.Dense):
         return apply(rt.IntegerDense(weight, multiplier, _offset(out, level), **limits), x.source)
@@ -219,20 +221,11 @@ def _layer(
         return apply(rt.IntegerConvolution(weight, multiplier, offset, **fields), source)
     (other,) = _grids([addend])
     gain = other.scale / out.scale
-    fields["addend_multiplier"] = _int32(gain * 2**24).item()
+    fields["addend_multiplier"] = as_int32(gain * 2**24).item()
     offset = _offset(out, level - gain * other.zero)
     return apply(
         rt.ResidualConvolution(weight, multiplier, offset, **fields), source, addend.source
     )
-
-
-def _bordered(x: Value, padding: Shape, zero: int) -> tuple[Value, dict[str, Any]]:
-    """The bytes that a window reads and its border, which takes in a `Pad` of the zero point."""
-    before = after = np.array(padding)
-    pad = x.primitive
-    if isinstance(pad, rt.Pad) and pad.value == zero and pad.before[0] == pad.after[0] == 0:
-        x, before, after = x.source, before + pad.before[1:], after + pad.after[1:]
-    return x, {"before": tuple(before), "after": tuple(after), "zero": zero}
 
 
 def _reshaped(x: Value, shape: Shape) -> Value:
@@ -245,10 +238,40 @@ def _or_zero(bias: Array | None) -> Array:
 
 def _offset(out: rt.Quantize, level: Array) -> Array:
     """The offset that adds `level` steps and the zero point, and rounds."""
-    return _int32(256 * (level + out.zero + 0.5))
+    return as_int32(256 * (level + out.zero + 0.5))
 
 
-def _int32(numbers: Array) -> Array:
-    if not np.max(np.abs(numbers)) < INT32:
-        raise OverflowError("it does not fit 32 bits")
-    return np.rint(numbers).astype(np.int32)
+def _bordered(x: Value, padding: Shape, zero: int) -> tuple[Value, dict[str, Any]]:
+    """The bytes that a window reads, and its fields."""
+    has_pad, fields = border(x.primitive, padding, zero)
+    return x.source if has_pad else x, fields | {"zero": zero}
+
+
+def border(source: Any, padding: Shape, zero: int) -> tuple[bool, dict[str, Any]]:
+    """Whether a window's `source` only pads with `zero`, and the fields of the whole border."""
+    before = after = np.array(padding)
+    if has_pad := isinstance(source, rt.Pad) and source.is_spatial and source.value == zero:
+        before, after = before + source.before[1:], after + source.after[1:]
+    return has_pad, {"before": tuple(before), "after": tuple(after)}
+
+
+def clip_limits(primitive: rt.Primitive | None) -> tuple[float, float] | None:
+    """The bounds of a primitive that only clips."""
+    if isinstance(primitive, rt.Rectifier) and primitive.slope is None:
+        return 0.0, math.inf
+    return (primitive.low, primitive.high) if isinstance(primitive, rt.Clip) else None
+
+
+def reduced_window(reduce: rt.Reduce, shape: Shape) -> Shape:
+    """The kernel of the pooling that reduces the same axes, or () if there is none."""
+    if 0 in reduce.axes or len(shape) > MOST_AXES + 1:
+        return ()
+    return tuple(size if axis in reduce.axes else 1 for axis, size in enumerate(shape))[1:]
+
+
+def as_int32(exact: Any) -> Any:
+    """Numbers rounded to int32, or an OverflowError."""
+    rounded = np.rint(exact)
+    if not (np.abs(rounded) <= INT32).all():
+        raise OverflowError("a multiplier or an offset does not fit 32 bits")
+    return rounded.astype(np.int32)

@@ -154,7 +154,7 @@ def into_window(value: Value) -> Value | None:
     if move is not None:
         pad, shape = before_transpose(pad, inverted(move.axes)), move.output_shape(shape)
         assert isinstance(pad, Pad)
-    if pad.before[0] or pad.after[0] or (wider := _widened(window, pad)) is None:
+    if not pad.is_spatial or (wider := _widened(window, pad)) is None:
         return None
     try:
         if wider.output_shape(shape) != value.shape:

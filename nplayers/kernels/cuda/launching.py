@@ -12,15 +12,13 @@ import numpy as np
 
 from nplayers.autograd.backend import RECORDER, Array
 
-from ..window import Axes, Axis
+from ..window import Axes, with_rank
 
 BLOCK = 256
 """The threads of a block."""
 MOST_ELEMENTS = 1 << 30
 """Kernels index with 32 bits, since a GPU divides those several times faster than 64."""
 REALS = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
-
-_NO_AXIS = Axis(1, 1, 1, 1, 1, 0)
 
 
 class Table(NamedTuple):
@@ -99,7 +97,7 @@ def window(axes: Axes, channels: int) -> Array | None:
     reaches = (abs(n) for axis in axes for n in (*axis, axis.extent))
     if len(axes) > 3 or max(reaches) >= MOST_ELEMENTS // 2:
         return None
-    three = (*[_NO_AXIS] * (3 - len(axes)), *axes)
+    three = with_rank(axes, 3)
     return structure("19i", *(number for axis in three for number in axis), channels)
 
 
