@@ -11,7 +11,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.kernels.window import Axis, counts
-from nplayers.native.building import vectorisable
+from nplayers.native.building import vectorizable
 from nplayers.runtime.activations import Binarize, Clip, Elementwise, Rectifier, Reduce, Softmax
 from nplayers.runtime.affine import Affine, Constant, Dense, ScaleShift
 from nplayers.runtime.convolution import (
@@ -293,7 +293,7 @@ def _clamp(schedule: Schedule, x: View, low: float, high: float) -> View:
 def _apply(schedule: Schedule, x: View, name: str, expression: str, parameter: float) -> View:
     """A C expression of `x` and `a`, which must come from this library and not from a file."""
     name = f"apply_{name}"
-    schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorisable(expression))
+    schedule.functions[name] = _FUNCTION.format(name=name, expression=vectorizable(expression))
     x = schedule.arranged(x)
     out = schedule.new(x.shape, x.order)
     schedule.call("exponential.h", name, x.size, float(parameter), x, out)

@@ -295,8 +295,8 @@ class Schedule:
         axes = geometry.copy_axes(source.sizes, source.steps, target.steps)
         if len(axes) > geometry.MOST_AXES:
             raise ValueError(f"C cannot move a value of shape {source.sizes}: it has too many axes")
-        how, sheets = Struct("copy_plan", [len(axes), axes]), math.prod(a[0] for a in axes[2:])
-        self.call("copying.h", "copy_sheets", how, 0, sheets, source, target)
+        how, matrices = Struct("copy_plan", [len(axes), axes]), math.prod(a[0] for a in axes[2:])
+        self.call("copying.h", "copy_matrices", how, 0, matrices, source, target)
 
     def each(self, kernel: str, inputs: Sequence[View], out: View, *constants: Any) -> Call:
         """Add one of bytes.h's element-wise kernels, on one or two inputs that broadcast."""

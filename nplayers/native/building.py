@@ -85,7 +85,7 @@ def amalgamate(
     return "\n".join(texts.values())
 
 
-def vectorisable(expression: str) -> str:
+def vectorizable(expression: str) -> str:
     """A C expression with the functions of exponential.h in place of libm's."""
     return re.sub(r"\b(exp|tanh|erfc)f\(", r"inline_\1(", expression)
 
@@ -95,7 +95,7 @@ def training_source() -> str:
     files = amalgamate(sorted(f"training/{path.name}" for path in FOLDER.glob("training/*.c")))
     files = f"#define NEEDS_VECTORS /* If only in software. */\n{files}"
     rows = (
-        f"FUNCTION({kernel}, {vectorisable(row.c)}, {vectorisable(row.c_slope or '')})\n"
+        f"FUNCTION({kernel}, {vectorizable(row.c)}, {vectorizable(row.c_slope or '')})\n"
         for row, kernel in FUNCTION_KERNELS.items()
     )
     return "".join([files, *rows])

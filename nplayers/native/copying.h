@@ -7,7 +7,7 @@
 /* An axis with its steps through the source and the target. */
 typedef struct { isize count, from, to; } copy_axis;
 
-/* The two innermost axes, `columns` and then `rows`, come first. Together they are a sheet. */
+/* The two innermost axes, `columns` and then `rows`, come first. Together they are a matrix. */
 typedef struct { isize rank; copy_axis axes[MOST_AXES]; } copy_plan;
 
 /* Four columns, each of which is contiguous in the source, to rows of the target. */
@@ -38,7 +38,7 @@ INLINE void copy_ends(isize count, copy_axis rows, const float *from, float *to,
     }
 }
 
-INLINE void copy_sheet(copy_axis columns, copy_axis rows, const float *from, float *to)
+INLINE void copy_matrix(copy_axis columns, copy_axis rows, const float *from, float *to)
 {
     if (columns.from == 1 && columns.to == 1 && columns.count >= 4) {
         if (columns.count <= 8) copy_ends(columns.count, rows, from, to, 4);
@@ -66,21 +66,22 @@ INLINE void copy_sheet(copy_axis columns, copy_axis rows, const float *from, flo
     }
 }
 
-INLINE isize count_sheets(const copy_plan *plan)
+INLINE isize count_matrices(const copy_plan *plan)
 {
     isize count = 1;
     for (isize i = 2; i < plan->rank; i++) count *= plan->axes[i].count;
     return count;
 }
 
-KERNEL void copy_sheets(const copy_plan *plan, isize first, isize end, const float *from, float *to)
+KERNEL void copy_matrices(const copy_plan *plan, isize first, isize end, const float *from,
+                          float *to)
 {
-    for (isize sheet = first; sheet < end; sheet++) {
-        isize source = 0, target = 0, rest = sheet;
+    for (isize matrix = first; matrix < end; matrix++) {
+        isize source = 0, target = 0, rest = matrix;
         for (isize i = 2; i < plan->rank; rest /= plan->axes[i++].count) {
             source += rest % plan->axes[i].count * plan->axes[i].from;
             target += rest % plan->axes[i].count * plan->axes[i].to;
         }
-        copy_sheet(plan->axes[0], plan->axes[1], from + source, to + target);
+        copy_matrix(plan->axes[0], plan->axes[1], from + source, to + target);
     }
 }

@@ -1,4 +1,4 @@
-/* Convolution of each channel with its own filter. A vector holds neighbouring channels.
+/* Convolution of each channel with its own filter. A vector holds neighboring channels.
  *
  * The weights are packed as (y.taps, x.taps, channels rounded up to a PANEL). */
 

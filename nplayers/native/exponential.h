@@ -1,4 +1,4 @@
-/* Three of libm's functions without a call or a branch, so that loops over them vectorise. */
+/* Three of libm's functions without a call or a branch, so that loops over them vectorize. */
 
 #include "vector.h"
 

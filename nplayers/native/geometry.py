@@ -202,7 +202,7 @@ def copy_axes(
             axes[-1] = (axes[-1][0] * count, *axes[-1][1:])
         elif count > 1:
             axes.append((count, read, written))
-    if len(axes) > 2 and axes[0][1] != 1:  # A sheet is read along its rows.
+    if len(axes) > 2 and axes[0][1] != 1:  # A matrix is read along its rows.
         axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda i: abs(axes[i][1]))))
     return [*axes, (1, 1, 1), (1, 0, 0)][: max(len(axes), 2)]
 

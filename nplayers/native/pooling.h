@@ -1,4 +1,4 @@
-/* Maximum and average pooling of channels-last images. A vector holds neighbouring channels. */
+/* Maximum and average pooling of channels-last images. A vector holds neighboring channels. */
 
 #include "window.h"
 

@@ -24,14 +24,14 @@ INLINE floats interleaved(floats a, floats b)
     return SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
 }
 
-/* The sums of neighbouring lanes: those of a, and then those of b. */
+/* The sums of neighboring lanes: those of a, and then those of b. */
 INLINE floats pair_sums(floats a, floats b)
 {
     return SHUFFLE(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
          + SHUFFLE(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
 }
 
-/* Four columns of neighbouring rows, with each column's steps side by side. */
+/* Four columns of neighboring rows, with each column's steps side by side. */
 INLINE floats by_column(const float *b, isize step)
 {
     return interleaved(interleaved(load(b), load(b + 2 * step)),

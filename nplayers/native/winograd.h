@@ -152,7 +152,7 @@ INLINE isize tiles_of_plane(const tile_counts *counts, const int m, int plane)
     return counts->of_kind[kind_at(m, plane / 6, plane % 6)];
 }
 
-/* Neighbouring tiles in one row of tiles. */
+/* Neighboring tiles in one row of tiles. */
 typedef struct { isize image, y, x, count; } tile_row;
 
 INLINE tile_row run_at(const window *w, const int m, isize tile, isize end)
@@ -163,7 +163,7 @@ INLINE tile_row run_at(const window *w, const int m, isize tile, isize end)
 }
 
 /* Transform tiles of `side` pixels: m + 2 for inputs, and m for outputs. Down the image this is
- * one pass along whole rows, which neighbouring tiles share, and which pads them as it goes. */
+ * one pass along whole rows, which neighboring tiles share, and which pads them as it goes. */
 INLINE void transform_tiles(const window *w, const images *in, isize first, isize end,
                             const planes *to, float *rows, const int m, const int side)
 {

@@ -4,8 +4,8 @@
 #include "bytes.h"
 
 /* Two int16, low and high. */
-typedef uint32_t twin __attribute__((may_alias));
-typedef uint16_t half_twin __attribute__((may_alias));
+typedef uint32_t word __attribute__((may_alias));
+typedef uint16_t half_word __attribute__((may_alias));
 
 /* A large processor gains little by unrolling these loops, and sanitizers would take minutes. */
 #if HAS_VECTORS
@@ -24,13 +24,13 @@ typedef uint16_t half_twin __attribute__((may_alias));
     __extension__({ type result; __asm__ volatile(code : "=r"(result) : __VA_ARGS__); result; })
 #define IS_ZERO(sum) (__builtin_constant_p(sum) && !(sum))
 
-INLINE twin fetch(const twin *from) { return *(const volatile twin *)from; }
-INLINE twin even_bytes(twin x) { return INSTRUCTION(twin, "uxtb16 %0, %1", "r"(x)); }
-INLINE twin odd_bytes(twin x) { return INSTRUCTION(twin, "uxtb16 %0, %1, ror #8", "r"(x)); }
-INLINE twin even_signed(twin x) { return INSTRUCTION(twin, "sxtb16 %0, %1", "r"(x)); }
-INLINE twin odd_signed(twin x) { return INSTRUCTION(twin, "sxtb16 %0, %1, ror #8", "r"(x)); }
+INLINE word fetch(const word *from) { return *(const volatile word *)from; }
+INLINE word even_bytes(word x) { return INSTRUCTION(word, "uxtb16 %0, %1", "r"(x)); }
+INLINE word odd_bytes(word x) { return INSTRUCTION(word, "uxtb16 %0, %1, ror #8", "r"(x)); }
+INLINE word even_signed(word x) { return INSTRUCTION(word, "sxtb16 %0, %1", "r"(x)); }
+INLINE word odd_signed(word x) { return INSTRUCTION(word, "sxtb16 %0, %1, ror #8", "r"(x)); }
 
-INLINE uint32_t add_two(uint32_t sum, twin a, twin b)
+INLINE uint32_t add_two(uint32_t sum, word a, word b)
 {
     if (IS_ZERO(sum)) return INSTRUCTION(uint32_t, "smuad %0, %1, %2", "r"(a), "r"(b));
     return INSTRUCTION(uint32_t, "smlad %0, %1, %2, %3", "r"(a), "r"(b), "r"(sum));
@@ -41,7 +41,7 @@ INLINE uint32_t add_two(uint32_t sum, twin a, twin b)
                   : INSTRUCTION(uint32_t, "smla" halves " %0, %1, %2, %3", "r"(a), "r"(b), \
                                 "r"(sum)))
 
-INLINE uint32_t add_one(uint32_t sum, twin a, int high_a, twin b, int high_b)
+INLINE uint32_t add_one(uint32_t sum, word a, int high_a, word b, int high_b)
 {
     if (high_a) return high_b ? ADD_ONE("tt") : ADD_ONE("tb");
     return high_b ? ADD_ONE("bt") : ADD_ONE("bb");
@@ -59,19 +59,19 @@ INLINE int32_t add_scaled(int32_t value, int32_t multiplier, int32_t byte)
 
 #else
 
-INLINE int32_t half_of(twin x, int high) { return (int16_t)(high ? x >> 16 : x); }
-INLINE twin fetch(const twin *from) { return *from; }
-INLINE twin even_bytes(twin x) { return x & 0x00ff00ff; }
-INLINE twin odd_bytes(twin x) { return even_bytes(x >> 8); }
-INLINE twin even_signed(twin x) { return (uint16_t)(int8_t)x | (twin)(int8_t)(x >> 16) << 16; }
-INLINE twin odd_signed(twin x) { return even_signed(x >> 8); }
+INLINE int32_t half_of(word x, int high) { return (int16_t)(high ? x >> 16 : x); }
+INLINE word fetch(const word *from) { return *from; }
+INLINE word even_bytes(word x) { return x & 0x00ff00ff; }
+INLINE word odd_bytes(word x) { return even_bytes(x >> 8); }
+INLINE word even_signed(word x) { return (uint16_t)(int8_t)x | (word)(int8_t)(x >> 16) << 16; }
+INLINE word odd_signed(word x) { return even_signed(x >> 8); }
 
-INLINE uint32_t add_one(uint32_t sum, twin a, int high_a, twin b, int high_b)
+INLINE uint32_t add_one(uint32_t sum, word a, int high_a, word b, int high_b)
 {
     return sum + (uint32_t)(half_of(a, high_a) * half_of(b, high_b));
 }
 
-INLINE uint32_t add_two(uint32_t sum, twin a, twin b)
+INLINE uint32_t add_two(uint32_t sum, word a, word b)
 {
     return add_one(add_one(sum, a, 0, b, 0), a, 1, b, 1);
 }
@@ -98,11 +98,11 @@ INLINE uint8_t ended(const ending *end, int32_t value, int32_t factor, const uin
     return to_byte(value, end->low, end->high);
 }
 
-/* A tile is `pixels` windows by `pairs` pairs of outputs. The windows are widened to twins and
+/* A tile is `pixels` windows by `pairs` pairs of outputs. The windows are widened to words and
  * interleaved, so that one pointer serves them all; another runs through the weights, where each
  * tile's are followed by its outputs' constants.
  *
- * Each half of a twin of weights holds both outputs' weights. If the layer is `narrow`, which is to
+ * Each half of a word of weights holds both outputs' weights. If the layer is `narrow`, which is to
  * say that its sums fit 24 bits, it is 256 * second + first, and multiplying by it as it is gives
  * 256 * the second sum + the first. Otherwise it is two plain bytes. */
 typedef struct {
@@ -112,23 +112,23 @@ typedef struct {
     int apart; /* The constants lie in an array of their own, so that layers can share weights. */
 } tiling;
 
-INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const twin *w, const twin *x,
+INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const word *w, const word *x,
                       isize count)
 {
     WHOLLY for (isize step = 0; step < count; step++, w += t->pairs, x += t->pixels) {
         if (t->pixels == 1) {
-            const twin value = fetch(x);
+            const word value = fetch(x);
             WHOLLY for (int pair = 0; pair < t->pairs; pair++) {
-                const twin both = fetch(w + pair);
+                const word both = fetch(w + pair);
                 sums[pair][1] = add_two(sums[pair][1], value, t->narrow ? both : odd_signed(both));
                 sums[pair][0] = add_two(sums[pair][0], value, even_signed(both));
             }
             continue;
         }
         /* Loads that follow each other take one cycle less. */
-        twin second = fetch(w), first = 0;
+        word second = fetch(w), first = 0;
         WHOLLY for (int p = 0; p < 4; p += 2) {
-            const twin a = fetch(x + p), b = fetch(x + p + 1);
+            const word a = fetch(x + p), b = fetch(x + p + 1);
             if (!p) first = even_signed(second), second = t->narrow ? second : odd_signed(second);
             sums[p][0] = add_two(sums[p][0], a, first);
             sums[p][1] = add_two(sums[p][1], a, second);
@@ -139,23 +139,23 @@ INLINE void add_steps(const tiling *t, uint32_t sums[4][2], const twin *w, const
 }
 
 /* All the outputs of one group, for the windows at `windows`. Gives the next group's weights. */
-INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *windows,
-                                    const uint8_t *addend, uint8_t *out, const twin *ends)
+INLINE const word *multiply_windows(const tiling *t, const word *w, const word *windows,
+                                    const uint8_t *addend, uint8_t *out, const word *ends)
 {
     const isize rounds = t->steps / t->unrolled, rest = t->steps % t->unrolled;
     const int width = 2 * t->pairs, constants = 2 + t->end.adds;
     /* What the sums leave no register for is kept in memory, and read once for each tile. */
     uint8_t *volatile next = out, *const volatile last = out + t->outputs;
     const uint8_t *volatile next_addend = addend;
-    const twin *const volatile first_window = windows;
+    const word *const volatile first_window = windows;
     do {
         uint32_t sums[4][2] = {{0}};
-        const twin *x = first_window;
+        const word *x = first_window;
         if (rounds == 1) {
             add_steps(t, sums, w, x, t->steps);
             w += t->steps * t->pairs;
         } else {
-            const twin *const volatile end = x + t->steps * t->pixels;
+            const word *const volatile end = x + t->steps * t->pixels;
             add_steps(t, sums, w, x, rest);
             w += rest * t->pairs, x += rest * t->pixels;
             ROLLED do {
@@ -167,7 +167,7 @@ INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *
         }
         out = next;
         if (t->end.adds) addend = next_addend, next_addend = addend + width;
-        const twin *const c = t->apart ? ends : w;
+        const word *const c = t->apart ? ends : w;
         if (t->apart) ends += width * constants;
         const int passed = t->apart ? 0 : width * constants;
         WHOLLY for (int o = 0; o < width; o++) {
@@ -189,31 +189,31 @@ INLINE const twin *multiply_windows(const tiling *t, const twin *w, const twin *
     return w;
 }
 
-typedef const twin *multiplying(const twin *, const twin *, const uint8_t *, uint8_t *,
-                                const twin *);
+typedef const word *multiplying(const word *, const word *, const uint8_t *, uint8_t *,
+                                const word *);
 
 #define MULTIPLY_WINDOWS(name, constants) \
-    KERNEL const twin *name(const twin *w, const twin *x, const uint8_t *addend, uint8_t *out, \
-                            const twin *ends) \
+    KERNEL const word *name(const word *w, const word *x, const uint8_t *addend, uint8_t *out, \
+                            const word *ends) \
     { \
         return multiply_windows(constants, w, x, addend, out, ends); \
     }
 
-/* Bytes as twins that lie `pitch` apart. Of each four, the first goes with the third. */
-INLINE void widen(const uint8_t *from, isize count, twin *to, int pitch)
+/* Bytes as words that lie `pitch` apart. Of each four, the first goes with the third. */
+INLINE void widen(const uint8_t *from, isize count, word *to, int pitch)
 {
     isize i = 0;
     for (; count > 64 && i + 32 <= count; i += 32)
         WHOLLY for (int j = 0; j < 8; j++, to += 2 * pitch) {
-            const twin four = four_bytes(from + i + 4 * j);
+            const word four = four_bytes(from + i + 4 * j);
             to[0] = even_bytes(four), to[pitch] = odd_bytes(four);
         }
     from += i, count = count > 64 ? count % 32 : count;
     WHOLLY for (isize j = 0; j < count / 4; j++, from += 4, to += 2 * pitch) {
-        const twin four = four_bytes(from);
+        const word four = four_bytes(from);
         to[0] = even_bytes(four), to[pitch] = odd_bytes(four);
     }
-    if (count % 4) to[0] = from[0] | (count % 4 > 1 ? (twin)from[1] << 16 : 0);
+    if (count % 4) to[0] = from[0] | (count % 4 > 1 ? (word)from[1] << 16 : 0);
     if (count % 4 == 3) to[pitch] = from[2];
 }
 
@@ -222,7 +222,7 @@ typedef struct { byte_axis y, x; isize channels, depth, joined, pixels; } gather
 
 /* Widen the windows of `count` outputs from `pixel` on. `edge` has room for one run. */
 INLINE void gather_windows(const gathering *g, const uint8_t *image, isize pixel, isize count,
-                           int zero, twin *windows, uint8_t *edge)
+                           int zero, word *windows, uint8_t *edge)
 {
     const byte_axis y = g->y, x = g->x;
     const isize run = g->joined * g->depth;
@@ -230,7 +230,7 @@ INLINE void gather_windows(const gathering *g, const uint8_t *image, isize pixel
     isize column = (isize)((size_t)pixel % (size_t)x.count);
     ROLLED for (; count; count--, windows++) {
         const isize left = x.start + column * x.stride;
-        twin *to = windows;
+        word *to = windows;
         const int is_small = x.taps == g->joined && y.taps * run <= 64;
         if (is_small && lies_inside(y, top) && lies_inside(x, left)) {
             const uint8_t *const from = image + (top * x.size + left) * g->channels;
@@ -260,10 +260,10 @@ INLINE void gather_windows(const gathering *g, const uint8_t *image, isize pixel
     }
 }
 
-typedef void gatherer(const uint8_t *, isize, isize, int, twin *, uint8_t *);
+typedef void gatherer(const uint8_t *, isize, isize, int, word *, uint8_t *);
 
 #define GATHER_WINDOWS(name, constants) \
-    KERNEL void name(const uint8_t *image, isize pixel, isize count, int zero, twin *windows, \
+    KERNEL void name(const uint8_t *image, isize pixel, isize count, int zero, word *windows, \
                      uint8_t *edge) \
     { \
         gather_windows(constants, image, pixel, count, zero, windows, edge); \
@@ -272,7 +272,7 @@ typedef void gatherer(const uint8_t *, isize, isize, int, twin *, uint8_t *);
 typedef struct {
     gatherer *gather;
     multiplying *multiply;
-    isize pixels, tile, groups, depth, outputs, twins;
+    isize pixels, tile, groups, depth, outputs, words;
     int zero;
     isize ends; /* The words of one group's constants, if they lie apart. */
 } tiled_layer;
@@ -284,14 +284,14 @@ KERNEL void convolve_tiles(const tiled_layer *layer, const uint8_t *image, const
 {
     const tiled_layer l = *layer;
     const isize pitch = l.groups * l.outputs;
-    uint8_t *const spare = (uint8_t *)(scratch + l.twins);
+    uint8_t *const spare = (uint8_t *)(scratch + l.words);
     uint8_t *const edge = spare + (l.pixels % l.tile ? l.tile * pitch : 0);
     for (isize pixel = 0; pixel < l.pixels; pixel += l.tile) {
         const isize count = least(l.pixels - pixel, l.tile);
         uint8_t *const target = count < l.tile ? spare : out + pixel * pitch;
         const uint8_t *added = addend ? addend + pixel * pitch : target;
         if (addend && count < l.tile) copy_run(spare, added, count * pitch), added = spare;
-        const twin *w = weights;
+        const word *w = weights;
         for (isize group = 0; group < l.groups; group++) {
             l.gather(image + group * l.depth, pixel, count, l.zero, scratch, edge);
             w = l.multiply(w, scratch, added + group * l.outputs, target + group * l.outputs,
@@ -302,7 +302,7 @@ KERNEL void convolve_tiles(const tiled_layer *layer, const uint8_t *image, const
 }
 
 /* A depthwise layer goes one channel at a time, through a padded plane of int16 whose rows are
- * `pitch` twins apart. So it may write where it reads. Each channel has `copies` outputs. */
+ * `pitch` words apart. So it may write where it reads. Each channel has `copies` outputs. */
 typedef struct {
     byte_axis y, x;
     isize channels, copies, pitch, block;
@@ -311,8 +311,8 @@ typedef struct {
 
 #define MOST_TAPS 128
 
-/* `count` neighbouring outputs. `w` has each tap with the next one in its row, times 256. */
-INLINE void filter_block(const channel_layer *l, const twin *plane, const twin *w, const int32_t *c,
+/* `count` neighboring outputs. `w` has each tap with the next one in its row, times 256. */
+INLINE void filter_block(const channel_layer *l, const word *plane, const word *w, const int32_t *c,
                          const uint8_t *addend, uint8_t *out, const isize count)
 {
     const isize taps = l->x.taps, outputs = l->channels * l->copies;
@@ -321,9 +321,9 @@ INLINE void filter_block(const channel_layer *l, const twin *plane, const twin *
         WHOLLY for (isize j = 0; j < count; j++)
             WHOLLY for (isize tap = 0; tap < taps; tap++) {
                 const isize at = j * l->x.stride + tap * l->x.dilation;
-                const twin *const from = plane + i * l->y.dilation * l->pitch + at / 2;
+                const word *const from = plane + i * l->y.dilation * l->pitch + at / 2;
                 const int is_last = tap == taps - 1, high = is_last && tap;
-                const twin both = w[i * taps + tap - high];
+                const word both = w[i * taps + tap - high];
                 if (l->x.dilation > 1 || (at % 2 ? !tap : is_last))
                     sums[j] = add_one(sums[j], *from, (int)(at % 2), both, high);
                 else if (at % 2 == 0)
@@ -335,17 +335,17 @@ INLINE void filter_block(const channel_layer *l, const twin *plane, const twin *
             ended(&l->end, high_product(sums[j], multiplier, offset), factor, addend, j * outputs);
 }
 
-INLINE void filter_channel(const channel_layer *l, const twin *plane, const int8_t *weights,
+INLINE void filter_channel(const channel_layer *l, const word *plane, const int8_t *weights,
                            const int32_t *constants, const uint8_t *addend, uint8_t *out)
 {
     const isize taps = l->x.taps, outputs = l->channels * l->copies, rest = l->x.count % l->block;
     const isize blocks = l->x.count / l->block, stride = l->block * l->x.stride / 2;
-    twin w[MOST_TAPS];
+    word w[MOST_TAPS];
     WHOLLY for (isize i = 0; i < l->y.taps * taps; i++)
-        w[i] = (twin)(uint8_t)weights[i] << 8 |
-               (i % taps < taps - 1 ? (twin)(uint8_t)weights[i + 1] << 24 : 0);
+        w[i] = (word)(uint8_t)weights[i] << 8 |
+               (i % taps < taps - 1 ? (word)(uint8_t)weights[i + 1] << 24 : 0);
     ROLLED for (isize row = 0; row < l->y.count; row++) {
-        const twin *from = plane + row * l->y.stride * l->pitch;
+        const word *from = plane + row * l->y.stride * l->pitch;
         ROLLED for (isize block = 0; block < blocks; block++, from += stride) {
             filter_block(l, from, w, constants, addend, out, l->block);
             out += l->block * outputs, addend += l->end.adds * l->block * outputs;
@@ -355,14 +355,14 @@ INLINE void filter_channel(const channel_layer *l, const twin *plane, const int8
     }
 }
 
-INLINE void fill_plane(const channel_layer *l, const uint8_t *image, twin *plane)
+INLINE void fill_plane(const channel_layer *l, const uint8_t *image, word *plane)
 {
     const byte_axis y = l->y, x = l->x;
     const isize top = most(y.start, 0), bottom = least(y.start + extent_of(y), y.size);
     const isize left = most(x.start, 0), width = least(x.start + extent_of(x), x.size) - left;
     ROLLED for (isize row = top; row < bottom && width > 0; row++) {
         const uint8_t *from = image + (row * x.size + left) * l->channels;
-        half_twin *to = (half_twin *)(plane + (row - y.start) * l->pitch) + left - x.start;
+        half_word *to = (half_word *)(plane + (row - y.start) * l->pitch) + left - x.start;
         ROLLED for (isize done = 0; done + 12 <= width; done += 12) {
             WHOLLY for (isize i = 0; i < 12; i++) to[done + i] = from[(done + i) * l->channels];
         }
@@ -372,7 +372,7 @@ INLINE void fill_plane(const channel_layer *l, const uint8_t *image, twin *plane
 
 /* The filter is a function of its own, so that all the registers are free for it. */
 #define FILTER_CHANNELS(name, l) \
-    KERNEL void name##_one(const twin *plane, const int8_t *weights, const int32_t *constants, \
+    KERNEL void name##_one(const word *plane, const int8_t *weights, const int32_t *constants, \
                            const uint8_t *addend, uint8_t *out) \
     { \
         filter_channel(l, plane, weights, constants, addend, out); \
@@ -381,7 +381,7 @@ INLINE void fill_plane(const channel_layer *l, const uint8_t *image, twin *plane
                      int zero, const uint8_t *addend, uint8_t *out, uint32_t *plane) \
     { \
         for (isize i = 0; i < extent_of((l)->y) * (l)->pitch; i++) \
-            ((twin *)plane)[i] = (twin)zero * 0x10001; \
+            ((word *)plane)[i] = (word)zero * 0x10001; \
         ROLLED for (isize o = 0; o < (l)->channels * (l)->copies; o++) { \
             if (o % (l)->copies == 0) fill_plane(l, image + o / (l)->copies, plane); \
             name##_one(plane, weights + o * (l)->y.taps * (l)->x.taps, \

@@ -1,6 +1,6 @@
 /* Convolution of one channels-first image into few channels, with a stride of 1 and no padding.
  *
- * Few outputs would leave much of a vector empty, so here a vector holds neighbouring pixels. A row
+ * Few outputs would leave much of a vector empty, so here a vector holds neighboring pixels. A row
  * has at least PANEL of them. The weights are (outputs / 6, channels, y.taps, x.taps, 6), with
  * zeros after the last output. The result is channels-last, as every other kernel's is. */
 
@@ -44,8 +44,8 @@ KERNEL void planar_patch(const window *w, isize index, const float *x, const flo
                             last->bias ? last->bias + o : NULL, least(at, end),
                             least(at + LANES, end), scratch + o * count, count);
         const isize first = y * w->steps.rows;
-        copy_sheet((copy_axis){w->outputs, count, 1}, (copy_axis){count, 1, w->outputs}, scratch,
-                   out + first);
+        copy_matrix((copy_axis){w->outputs, count, 1}, (copy_axis){count, 1, w->outputs}, scratch,
+                    out + first);
         if (last->addend || last->then.kind != KEEP)
             for (isize i = 0; i < size; i += LANES)
                 finish(last, load_some(out + first + i, size - i), out, first + i, size - i);

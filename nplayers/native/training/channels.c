@@ -1,7 +1,7 @@
 /* Kernels with one number for each channel: BatchNorm with the activation after it, and sums.
  *
  * An array is taken as rows of a few whole pixels, and the channels' numbers are spread into such
- * a row. So the loops are long, and vectorise, with any number of channels. */
+ * a row. So the loops are long, and vectorize, with any number of channels. */
 
 #include "team.h"
 
@@ -114,8 +114,8 @@ INLINE void add_moments(const channelwise *c, spaced_rows rows, const int height
     INDEPENDENT for (isize j = 0; j < rows.count; j++) {
         float total = sums[j], squares = sums[width + j];
         EACH_ROW {
-            const float centred = x[i] - mean[j];
-            total += centred, squares += centred * centred;
+            const float centered = x[i] - mean[j];
+            total += centered, squares += centered * centered;
         }
         sums[j] = total, sums[width + j] = squares;
     }
@@ -129,9 +129,9 @@ static void moments_task(const void *job, isize task, float *sums)
     keep_sums(c, task, sums, 2);
 }
 
-/* Each channel's sum and its sum of squares. If `centres`, the values are centred on the mean of
+/* Each channel's sum and its sum of squares. If `centers`, the values are centered on the mean of
  * the first few while they are summed, so that a large mean costs float no digits. */
-EXPORT void moments(resources *call, const layout *shape, const float *x, isize centres,
+EXPORT void moments(resources *call, const layout *shape, const float *x, isize centers,
                     double *totals)
 {
     channelwise c = plan_rows(call, shape, x);
@@ -140,7 +140,7 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     if (!reserved(call, 2 * c.width)) return;
     clear_floats(pivot, channels);
     c.mean = spread(&c, pivot, row);
-    if (centres) {
+    if (centers) {
         moments_task(&c, 0, call->scratch);
         for (isize i = 0; i < channels; i++)
             pivot[i] = (float)(c.partial[i] / (double)(least(c.each, shape->size) / channels));
@@ -148,7 +148,7 @@ EXPORT void moments(resources *call, const layout *shape, const float *x, isize 
     }
     share(call, moments_task, &c, c.tasks);
     total_sums(&c, 2, totals);
-    for (isize i = 0; centres && i < channels; i++) {
+    for (isize i = 0; centers && i < channels; i++) {
         double whole = (double)pivot[i] * (double)(shape->size / channels) + totals[i];
         totals[channels + i] += pivot[i] * (whole + totals[i]);
         totals[i] = whole;

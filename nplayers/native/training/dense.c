@@ -46,14 +46,14 @@ static void matmul_task(const void *job, isize index, float *packed)
         for (isize j = 0; j < p.columns; j += PANEL) {
             const isize count = least(PANEL, p.columns - j);
             if (count < PANEL) clear_floats(packed + j * depth, p.panel);
-            copy_sheet((copy_axis){count, s.b.column, 1}, (copy_axis){depth, s.b.row, PANEL},
-                       b + k * s.b.row + j * s.b.column, packed + j * depth);
+            copy_matrix((copy_axis){count, s.b.column, 1}, (copy_axis){depth, s.b.row, PANEL},
+                        b + k * s.b.row + j * s.b.column, packed + j * depth);
         }
         if (m->packs_a) {
             const isize pitch = round_up(p.rows[0].count, 2 * PANEL) + PANEL;
             float *columns = packed + BLOCK_DEPTH * BLOCK_COLUMNS;
-            copy_sheet((copy_axis){p.rows[0].count, 1, 1}, (copy_axis){depth, s.a.column, pitch},
-                       p.a, columns);
+            copy_matrix((copy_axis){p.rows[0].count, 1, 1}, (copy_axis){depth, s.a.column, pitch},
+                        p.a, columns);
             p.a = columns, p.depth[0].a = pitch;
         }
         multiply(&p);

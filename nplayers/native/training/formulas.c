@@ -70,7 +70,7 @@ typedef struct {
 } evaluation;
 
 /* A block's part of one array. */
-typedef struct { isize start, rows, row, columns, column; } sheet;
+typedef struct { isize start, rows, row, columns, column; } matrix;
 
 #define EACH_CELL(statement)                                                    \
     for (isize r = 0; r < s.rows; r++, cells += s.row, values += s.columns) {   \
@@ -93,7 +93,7 @@ typedef struct { isize start, rows, row, columns, column; } sheet;
     }
 
 /* Load a register from an array, or store it. */
-static void move_sheet(void *array, isize type, sheet s, void *block, isize wide, int stores)
+static void move_matrix(void *array, isize type, matrix s, void *block, isize wide, int stores)
 {
     if (wide) switch (type) { TYPES(MOVE, double) }
     else switch (type) { TYPES(MOVE, float) }
@@ -124,11 +124,11 @@ static void fill_block(void *block, isize wide, isize count, double value)
     else for (isize i = 0; i < count; i++) ((float *)block)[i] = (float)value;
 }
 
-static sheet sheet_of(const evaluation *e, const isize *place, isize array)
+static matrix matrix_of(const evaluation *e, const isize *place, isize array)
 {
     const isize *steps = e->over->steps[array], *counts = e->over->counts;
-    sheet s = {0, least(e->rows, counts[1] - place[1]), steps[1],
-               least(e->columns, counts[0] - place[0]), steps[0]};
+    matrix s = {0, least(e->rows, counts[1] - place[1]), steps[1],
+                least(e->columns, counts[0] - place[0]), steps[0]};
     for (isize i = 0; i < e->over->rank; i++) s.start += place[i] * steps[i];
     if (s.row == s.columns * s.column) s.columns *= s.rows, s.rows = 1;
     return s;
@@ -138,20 +138,21 @@ static sheet sheet_of(const evaluation *e, const isize *place, isize array)
 static void evaluate_block(const evaluation *e, const isize *place, int first, float *scratch)
 {
     const program *p = e->p;
-    const sheet own = sheet_of(e, place, 0);
+    const matrix own = matrix_of(e, place, 0);
     const isize count = own.rows * own.columns, pitch = FORMULA_BLOCK << p->wide;
     void *held[FORMULA_LENGTH];
     for (const instruction *op = p->code; op < p->code + p->length; op++) {
         void *out = scratch + op->to * pitch;
         const isize array = op->code <= CODE_store ? op->b : op->home;
-        const sheet s = array < 0 ? own : sheet_of(e, place, array);
+        const matrix s = array < 0 ? own : matrix_of(e, place, array);
         const int at_home = op->home >= 0 && s.rows == 1 && s.column == 1;
         if (at_home) out = (float *)e->arrays[array] + s.start * (1 + p->wide);
         if (op->code == CODE_store) {
-            if (!at_home) move_sheet(e->arrays[array], p->types[array], s, held[op->a], p->wide, 1);
+            if (!at_home)
+                move_matrix(e->arrays[array], p->types[array], s, held[op->a], p->wide, 1);
             continue;
         } else if (op->code == CODE_load) {
-            if (!at_home) move_sheet(e->arrays[array], p->types[array], s, out, p->wide, 0);
+            if (!at_home) move_matrix(e->arrays[array], p->types[array], s, out, p->wide, 0);
         } else if (op->code > CODE_constant) {
             operate(op->code, p->wide, count, held[op->a], held[op->b], held[op->c], out);
         } else if (first) {

@@ -113,11 +113,11 @@ static void pack_recurrent_task(const void *job, isize index, float *scratch UNU
     float *panel = r->packed + index * r->depth * PANEL, *bias = panel + features * PANEL;
     clear_floats(panel, r->depth * PANEL);
     if (of_x >= 0)
-        copy_sheet((copy_axis){count, features, 1}, (copy_axis){features, 1, PANEL},
-                   r->in.weight_ih + (of_x + unit) * features, panel);
+        copy_matrix((copy_axis){count, features, 1}, (copy_axis){features, 1, PANEL},
+                    r->in.weight_ih + (of_x + unit) * features, panel);
     if (of_h >= 0)
-        copy_sheet((copy_axis){count, hidden, 1}, (copy_axis){hidden, 1, PANEL},
-                   r->in.weight_hh + (of_h + unit) * hidden, bias + PANEL);
+        copy_matrix((copy_axis){count, hidden, 1}, (copy_axis){hidden, 1, PANEL},
+                    r->in.weight_hh + (of_h + unit) * hidden, bias + PANEL);
     for (isize j = 0; r->in.bias_ih && j < count; j++)
         bias[j] = (of_x < 0 ? 0 : r->in.bias_ih[of_x + unit + j])
                   + (of_h < 0 ? 0 : r->in.bias_hh[of_h + unit + j]);
@@ -207,8 +207,8 @@ static void pack_transposed_task(const void *job, isize index, float *scratch UN
     for (isize gate = 0; gate < gates; gate++) {
         const float *rows = is_x ? r->in.weight_ih + rows_of_x(r, gate) * columns
                                  : r->in.weight_hh + gate * hidden * columns;
-        copy_sheet((copy_axis){count, 1, 1}, (copy_axis){hidden, columns, PANEL}, rows + column,
-                   panel + gate * hidden * PANEL);
+        copy_matrix((copy_axis){count, 1, 1}, (copy_axis){hidden, columns, PANEL}, rows + column,
+                    panel + gate * hidden * PANEL);
     }
 }
 
@@ -359,13 +359,13 @@ static void unpack_recurrent_task(const void *job, isize index, float *panel)
             INDEPENDENT for (isize j = 0; j < PANEL; j++) panel[k * PANEL + j] += part[j];
         }
     if (of_x >= 0) {
-        copy_sheet((copy_axis){features, PANEL, 1}, (copy_axis){count, 1, features}, panel,
-                   r->d.weight_ih + (of_x + unit) * features);
+        copy_matrix((copy_axis){features, PANEL, 1}, (copy_axis){count, 1, features}, panel,
+                    r->d.weight_ih + (of_x + unit) * features);
         if (r->d.bias_ih) copy_floats(r->d.bias_ih + of_x + unit, bias, count);
     }
     if (of_h >= 0) {
-        copy_sheet((copy_axis){hidden, PANEL, 1}, (copy_axis){count, 1, hidden}, bias + PANEL,
-                   r->d.weight_hh + (of_h + unit) * hidden);
+        copy_matrix((copy_axis){hidden, PANEL, 1}, (copy_axis){count, 1, hidden}, bias + PANEL,
+                    r->d.weight_hh + (of_h + unit) * hidden);
         if (r->d.bias_hh) copy_floats(r->d.bias_hh + of_h + unit, bias, count);
     }
 }

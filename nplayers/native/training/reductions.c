@@ -50,7 +50,7 @@ INLINE void reduce_strip(const reducing *r, isize index, const int kind)
     const isize columns = least(REDUCED_COLUMNS, s.inner - left), shard = part % r->shards;
     const isize first = s.count * shard / r->shards;
     const isize rows = s.count * (shard + 1) / r->shards - first;
-    /* Short rows are taken several at a time, so that the loop is long enough to vectorise. */
+    /* Short rows are taken several at a time, so that the loop is long enough to vectorize. */
     const isize together = most(least(2 * PANEL / columns, rows / 4), 1);
     const isize start = (part / r->shards * s.count + first) * s.inner + left;
     double results[REDUCED_COLUMNS];

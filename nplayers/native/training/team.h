@@ -162,7 +162,7 @@ static void share(const resources *c, task_function *work, const void *job, isiz
 /* The floats that a task of a streaming kernel passes over: enough to be worth handing out. */
 #define STREAM 16384
 
-/* Before a loop whose arrays do not overlap, so that it is vectorised with no test of that. */
+/* Before a loop whose arrays do not overlap, so that it is vectorized with no test of that. */
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else

@@ -31,9 +31,9 @@ static void pack_window(const void *job, isize index, float *row)
     const filters *f = &c->weights;
     clear_floats(row + window_pitch(w) - PANEL, PANEL);
     for (isize ty = 0; ty < w->y.taps; ty++)
-        copy_sheet((copy_axis){w->channels, f->channel, 1},
-                   (copy_axis){w->x.taps, f->column, w->channels},
-                   f->data + index * f->output + ty * f->row, row + ty * w->x.taps * w->channels);
+        copy_matrix((copy_axis){w->channels, f->channel, 1},
+                    (copy_axis){w->x.taps, f->column, w->channels},
+                    f->data + index * f->output + ty * f->row, row + ty * w->x.taps * w->channels);
     for (isize j = 0; j < window_pitch(w); j += PANEL)
         copy_floats(c->packed + j * w->outputs + index * PANEL, row + j, PANEL);
 }
