@@ -1,4 +1,4 @@
-"""Accuracy against an attack's strength, as tables, a plot and a sheet of adversarial images."""
+"""Accuracy against an attack's strength, as tables, a plot and a grid of adversarial images."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -18,8 +18,10 @@ from .checkpoint import Checkpoint, read_checkpoint
 from .fingerprints import fingerprint, record_training
 from .metrics.scores import worded
 from .objective import TASKS
+from .preparation import prepare
 from .report import Epoch, Progress
-from .run import CHECKPOINT, prepare, run_experiment
+from .run import run_experiment
+from .run_folder import CHECKPOINT
 from .settings import Settings, StrPath, differences, upgrade_settings
 
 _HEARTBEAT_SECONDS = 5
