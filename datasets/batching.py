@@ -54,7 +54,8 @@ def batches(
     """One pass over `dataset`, as host arrays of the stored type.
 
     Order and augmentation depend only on `seed` and `epoch`, not on the number of processes.
-    Masks move with their samples. Where a crop uncovers one, it holds `ignore_index`, or else 0.
+    Masks move with their samples. Where a crop uncovers one, it holds `ignore_index`. Without one,
+    both are padded as with `reflect`.
 
     Args:
         crop: Shift each sample by up to this many places along every axis after the channels,
@@ -87,6 +88,7 @@ def batches(
     if warp and deferred:
         raise ValueError("rotate, zoom and elastic cannot be deferred")
     moves_masks = (crop or flip or warp) and _has_masks(data)
+    reflect = reflect or must_reflect(data)
     if crop and not 0 < crop < min(shape[1:]):
         raise ValueError(f"crop must be from 0 to {min(shape[1:]) - 1} for {shape}, not {crop}")
 
@@ -143,10 +145,20 @@ def batches(
     return _prefetch(prepare, groups)
 
 
+def must_reflect(data: Dataset) -> bool:
+    """Whether the targets are masks with no number for a border, which would pass for class 0."""
+    return _masks_fit(data) and data.ignore_index is None
+
+
+def _masks_fit(data: Dataset) -> bool:
+    sides, targets = data.sample_shape[1:], data.labels.shape[1:]
+    return (data.task, sides) in (("segmentation", targets), ("multilabel", targets[1:]))
+
+
 def _has_masks(data: Dataset) -> bool:
     """Whether the targets are masks over the samples. Other spatial targets cannot be moved."""
     shape, targets = data.sample_shape, data.labels.shape[1:]
-    if (data.task, shape[1:]) in (("segmentation", targets), ("multilabel", targets[1:])):
+    if _masks_fit(data):
         return True
     if (
         len(targets) > 1

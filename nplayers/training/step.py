@@ -9,6 +9,7 @@ import numpy as np
 from nplayers.autograd import Tensor
 from nplayers.autograd.backend import Array, Shape, as_type, device_of, to_device
 from nplayers.datasets import Batch, Dataset
+from nplayers.datasets.batching import must_reflect
 from nplayers.datasets.statistics import listed
 from nplayers.kernels import batches as kernels
 from nplayers.layers import Module, training_step
@@ -99,7 +100,8 @@ class Step:
     ) -> tuple[Tensor, Array]:
         """Give the parameters their gradients; return the outputs and the whole batch's loss."""
         offset, total, sides, counts = feed.form
-        seed, reflect = self.sampling.seed, self.sampling.options["reflect"]
+        seed = self.sampling.seed
+        reflect = self.sampling.options["reflect"] or must_reflect(self.train)
         self.update.optimizer.zero_grad()
         with training_step(seed, feed.number, offset, total, group.sum if group.size > 1 else None):
             x = feed.inputs if stored is None else kernels.take(*stored, feed.inputs, reflect)

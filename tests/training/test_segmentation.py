@@ -109,6 +109,22 @@ def test_what_a_crop_uncovers_counts_for_nothing(rng, device):
     assert any(each is not None and not each.all() for each in seen)
 
 
+@pytest.mark.filterwarnings("ignore:no training sample has the class")
+@pytest.mark.parametrize("moves", [{"crop": 2}, {"rotate": 40}])
+def test_a_loss_with_no_ignore_index_meets_no_invented_border(moves, rng, device):
+    def loss(outputs, targets):
+        seen.append((outputs.numpy()[:, 0], targets))
+        return (outputs * 0).mean()
+
+    masks, seen, model = rng.integers(1, 3, (8, 5, 6)), [], nl.Conv2d(1, 3, 1)
+    model.load_state_dict({"weight": np.ones((3, 1, 1, 1)), "bias": np.zeros(3)})
+    data = Dataset(np.float32(masks[:, None]), masks)
+    nl.fit(model.to(device), data, loss=loss, optimizer="sgd", epochs=2, **moves, **QUIET)
+    images, moved = map(np.concatenate, zip(*seen, strict=True))
+    assert moved.min() == 1 and images.min() > 0.999
+    assert "rotate" in moves or (images == moved).all()
+
+
 @pytest.mark.parametrize("form", ["own loss", "one output", "a channel axis", "floats", "sigmoids"])
 def test_other_spellings(form, rng):
     x = rng.standard_normal((32, 1, 4, 4), np.float32)
