@@ -18,6 +18,8 @@ from .statistics import chunks, hashes_of, repeats_by_chance
 Mask: TypeAlias = NDArray[np.bool_]
 
 _HELD_OUT = " (held-out"
+# More stretches of time give a steadier interval, but shorter ones are less independent.
+_STRETCHES = 10
 
 BY_POSITION = "random rows"
 """The `split_by` that draws single samples by their place, whatever they hold.
@@ -141,6 +143,23 @@ def folds(dataset: Dataset, count: int, seed: int = 0) -> Iterator[tuple[Dataset
         tested = np.isin(np.arange(len(dataset)), rest[chosen])
         yield dataset.subset(~tested), dataset.subset(tested)
         rest = rest[~chosen]
+
+
+def independent_units(dataset: Dataset) -> NDArray[Any] | None:
+    """For each sample, its group, or else its stretch of time. None if each sample stands alone.
+
+    Neighbors in time are alike, and so are their errors. A stretch is no shorter than a window.
+    """
+    moments, count = dataset.times, _STRETCHES
+    if dataset.groups is not None or not len(dataset):
+        return dataset.groups
+    if dataset.spans is not None:
+        moments, ends = np.sort(dataset.spans, axis=0).T
+        rows = (ends - np.maximum(moments, np.r_[moments[0], ends[:-1]])).sum()
+        moments, count = dataset.spans[:, 0], min(count, rows // (ends - moments).max())
+    if moments is None:
+        return None
+    return np.asarray(np.searchsorted(np.sort(moments), moments) * count // len(moments))
 
 
 def _strata(dataset: Dataset) -> NDArray[np.intp]:

@@ -16,6 +16,7 @@ from nplayers.datasets import Data, Dataset, batches
 from nplayers.datasets.anomalies import are_normal, normal_of, with_normal
 from nplayers.datasets.classes import NORMAL, check_columns, is_numbered, matched
 from nplayers.datasets.dataset import as_dataset, as_samples, check_pair
+from nplayers.datasets.splits import independent_units
 from nplayers.datasets.statistics import chunks, listed
 from nplayers.datasets.tables.frames import frame_dataset, has_frame
 from nplayers.layers import Module, ReSPro
@@ -128,7 +129,10 @@ def evaluate_detector(model: Module | Program, data: Data) -> AnomalyEvaluation:
     check_gaps(model, dataset, "data")
     scores = np.concatenate([outputs_of(model, chunk).numpy()[:, 0] for chunk in chunks(dataset)])
     labels = dataset.labels, dataset.classes, len(normal_of(dataset))
-    return AnomalyEvaluation(scores.astype(float), info.threshold or 0.0, *labels, dataset.groups)
+    units = np.zeros(len(dataset), object)  # Only the false alarms have an interval.
+    units[are_normal(dataset)] = found = independent_units(dataset.subset(are_normal(dataset)))
+    groups = None if found is None else units
+    return AnomalyEvaluation(scores.astype(float), info.threshold or 0.0, *labels, groups)
 
 
 def score(

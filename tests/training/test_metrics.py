@@ -41,6 +41,24 @@ def test_the_interval_covers_the_truth_when_a_groups_samples_are_alike(task, rng
     assert 180 <= covered <= 198
 
 
+@pytest.mark.parametrize("order", ["times", "spans"])
+def test_the_interval_covers_the_truth_when_neighbors_in_time_are_alike(order, rng):
+    starts, covered = rng.permutation(1000), 0
+    for _ in range(200):
+        z = np.convolve(rng.normal(size=1019), np.full(20, 20**-0.5), "valid")[starts]
+        data = Dataset(np.stack([0 * z, z + 0.5], 1), np.ones(1000, int))
+        setattr(data, order, starts / 7 if order == "times" else np.add.outer(starts, [0, 20]))
+        low, high = nl.evaluate(nl.Identity(), data, 1000).interval
+        covered += low <= stats.norm.cdf(0.5) <= high
+    assert 180 <= covered <= 198
+
+
+def test_windows_that_all_overlap_give_no_interval():
+    data = Dataset(np.eye(2)[np.arange(30) % 2], np.ones(30, int))
+    data.spans = np.add.outer(np.arange(30), [0, 100])
+    assert np.isnan(nl.evaluate(nl.Identity(), data).interval).all()
+
+
 def test_one_group_gives_no_interval():
     data = Dataset(np.eye(2), [0, 1], groups=["only", "only"])
     assert np.isnan(nl.evaluate(nl.Identity(), data).interval).all()

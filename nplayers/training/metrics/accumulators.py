@@ -6,6 +6,7 @@ import numpy as np
 
 from nplayers.autograd.backend import Array
 from nplayers.datasets import Dataset
+from nplayers.datasets.splits import independent_units
 
 from ..parallel import Group
 from .scores import (
@@ -34,7 +35,7 @@ class ClassAccumulator:
     def __init__(self, data: Dataset) -> None:
         self._labels, self._classes = data.labels, len(data.classes)
         self._predicted, self._margins = np.zeros(len(data), np.int64), np.zeros(len(data))
-        self._groups = data.groups
+        self._groups = independent_units(data)
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
         if outputs.ndim != 2 or targets.max(initial=0) >= outputs.shape[1]:
@@ -59,7 +60,7 @@ class LabelAccumulator:
     def __init__(self, data: Dataset) -> None:
         self._samples, self._exact = len(data), 0
         self._counts = np.zeros((3, data.labels.shape[1]), np.int64)
-        self._by_sample, self._groups = np.zeros((3, len(data)), np.int64), data.groups
+        self._by_sample, self._groups = np.zeros((3, len(data)), np.int64), independent_units(data)
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
         if outputs.shape != targets.shape:
@@ -101,7 +102,7 @@ class MaskAccumulator:
             total[start : start + count] = cells.reshape(count, classes)
 
     def scores(self, loss: float, group: Group) -> SegmentationEvaluation:
-        return SegmentationEvaluation(loss, group.sum(self._counts), self._data.groups)
+        return SegmentationEvaluation(loss, group.sum(self._counts), independent_units(self._data))
 
 
 class ErrorAccumulator:
@@ -112,7 +113,7 @@ class ErrorAccumulator:
         self._mean = data.labels.mean(axes, np.float64, keepdims=True)
         self._count = data.labels.size // self._mean.size
         self._sums = np.zeros((3, self._mean.size))
-        self._squares, self._groups = np.zeros(len(data)), data.groups
+        self._squares, self._groups = np.zeros(len(data)), independent_units(data)
 
     def add(self, outputs: Array, targets: Array, start: int) -> None:
         if outputs.shape != targets.shape:
