@@ -9,6 +9,7 @@ from ..paths import spelling
 from .cells import MISSING, holds_numbers, is_amount, is_number, is_numeral
 
 _MAX_TITLE_ROWS = 50
+_INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 
 
 def commented_header(
@@ -34,9 +35,9 @@ def find_start(
     The header is the fullest row above the data, of those with an expected name if there are any.
     """
     expected = set(map(heading, expected))
-    had_none = sum(name.startswith("column ") for name in expected) > 1
     body = rows[len(rows) // 2 :][-_MAX_TITLE_ROWS:]
     usual_width = statistics.median_high(map(count_filled, body))
+    had_none = sum(name.startswith("column ") for name in expected) > (usual_width > 1)
     numeric = [i for i in range(max(map(len, body))) if holds_numbers(present_cells(body, i))]
     # A target given by its number is not a name, though a year is.
     numerals = {name for name in expected if is_number(name)}
@@ -58,7 +59,7 @@ def find_start(
             return False
         if not numeric:
             return not had_none
-        words = (i for i in numeric if i < len(cells) and not is_amount(cells[i]))
+        words = (i for i in numeric if i < len(cells) and not _is_value(cells[i]))
         return (
             any(cells[i] not in MISSING and not recurs(cells, i) for i in words)
             or (are_names and len(numerals.difference(cells)) <= (len(numerals) > 2))
@@ -85,10 +86,14 @@ def find_start(
     return len(list(titles)), False
 
 
+def _is_value(cell: str) -> bool:
+    return is_amount(cell) or bool(_INFINITY.fullmatch(cell))
+
+
 def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
     """Whether a row numbers the columns, or counts wavelengths beside a word that is no class."""
     counted = cells[cells[0] == "" : used_width(cells)]
-    if len(counted) > 1 and counted == [*map(str, range(len(counted)))]:  # as pandas does
+    if counted and counted == [*map(str, range(len(counted)))]:  # as pandas does
         return len(counted) > 2 or _is_unlike_zero_one(cells, below)
     numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     if len({a < b for a, b in itertools.pairwise(numbers)}) != 1 or len(set(numbers)) < 3:
@@ -103,27 +108,28 @@ def _is_axis(cells: list[str], below: list[list[str]]) -> bool:
 
 
 def _is_unlike_zero_one(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether `0,1` is no row like those below: it tops an index, or a column of no such integers.
+    """Whether `0` or `0,1` is unlike the rows below: it tops an index, or a column of no integers.
 
     A curve may well start at (0, 1), and rises from there in its first column.
     """
-    first, second = (present_cells(below, i) for i in (0, 1))
+    columns = [present_cells(below, i) for i in range(used_width(cells))]
+    first = columns[0]
     if not cells[0]:
         return first[:2] == ["0", "1"]
-    pairs = zip("01", (first, second), strict=True)
+    pairs = zip("01", columns, strict=False)
     if texts := [(cell, each) for cell, each in pairs if not holds_numbers(each)]:
         return any(each and cell not in each for cell, each in texts)
     steps = [0, *(float(cell) for cell in first if re.fullmatch(r"\d+(\.\d+)?", cell))]
     is_curve = len(steps) > len(first) and all(a < b for a, b in itertools.pairwise(steps))
     return not is_curve and any(
-        not any(cell.lstrip("-").isdecimal() for cell in each) for each in (first, second)
+        not any(cell.lstrip("-").isdecimal() for cell in each) for each in columns
     )
 
 
 def holds_units(rows: list[list[str]]) -> bool:
     """Whether the first row has words above numbers, no number, and nothing that recurs below."""
     first, *below = rows
-    if any(is_amount(cell) and cell.partition("/")[0] != "1" for cell in first):
+    if any(_is_value(cell) and cell.partition("/")[0] != "1" for cell in first):
         return False
     filled = [
         (cell, present_cells(below, i))

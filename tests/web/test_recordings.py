@@ -80,6 +80,12 @@ def test_logs(tmp_path, rng):
     compare(mirror((2, 20), preprocessing={"table": table}), tmp_path, files, refused)
 
 
+def test_the_header_of_pandas(tmp_path, rng):
+    table, values = {"columns": ["0"], "window": 20, "hop": 8}, rng.random((30, 1))
+    files = {"series.csv": text_of("0", values)}
+    compare(mirror((1, 20), preprocessing={"table": table}), tmp_path, files, {})
+
+
 def test_signals_with_no_names(tmp_path, rng):
     values = rng.normal(size=(40, 24)).round(3)
     files = {

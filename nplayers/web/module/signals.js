@@ -5,7 +5,7 @@ import { isText, numberAt, readCsv } from "./tables.js";
 
 /** Each window of a log, or the sample on each line, with the rows that it covers. */
 export function* csvSamples(text, schema, shape) {
-  const table = readCsv(text);
+  const table = readCsv(text, schema.columns);
   const [channels, steps] = shape;
   const width = table.rows[0].cells.length;
   // Beside its channels, a log may have a clock, a subject and a label.

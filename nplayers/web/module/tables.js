@@ -67,7 +67,7 @@ export function checkUnit(values, name, [low, high], smallest) {
 }
 
 /** A CSV file's header or null, and its other rows that are not empty, with their lines. */
-export function readCsv(text) {
+export function readCsv(text, columns) {
   if (text.includes("\0")) throw new Error("it is not a text file: save it as CSV UTF-8");
   const lines = text
     .split(/\r\n?|\n/)
@@ -83,7 +83,9 @@ export function readCsv(text) {
   const comment = first ? split(lines[first - 1].content.replace(/^#\s*/, "")) : [];
   const commented = comment.length === rows[0].cells.length ? comment : null;
   const isName = (cell, place) => isText(cell) && !isText(rows[1]?.cells[place] ?? "");
-  const header = rows[0].cells.some(isName) ? rows.shift().cells : commented;
+  // The header may hold numbers, as that of pandas does.
+  const isKnown = columns?.join() === rows[0].cells.filter(Boolean).join();
+  const header = isKnown || rows[0].cells.some(isName) ? rows.shift().cells : commented;
   if (!rows.length) throw new Error("it has no rows of numbers");
   return { header, rows };
 }

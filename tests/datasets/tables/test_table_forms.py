@@ -196,3 +196,28 @@ def test_a_contests_test_file_with_no_header(write):
     write(lines(row[:3] for row in ROWS), "test.csv")
     with pytest.warns(UserWarning, match="test.csv has no targets"):
         assert "held-out" in load("table", write(lines(ROWS), "train.csv"), "test", target=4).name
+
+
+@pytest.mark.parametrize("header", ["", "a,b,c\n"])
+@pytest.mark.parametrize("row", ["inf,2,0", "1,-Inf,1", "inf,inf,inf"])
+def test_infinity_in_the_first_row_is_neither_a_header_nor_units(header, row, write):
+    path = write(f"{header}{row}\n3.5,1,0\n0.5,7,1\n2.5,4,1\n")
+    with pytest.raises(ValueError, match=f"row {1 + bool(header)}, column"):
+        read(path, target="c" if header else "3", task="regression")
+
+
+@pytest.mark.parametrize("form", [{"index": False}, {}, {"index": False, "header": False}])
+def test_pandas_header_of_one_column_is_no_reading(form, tmp_path, rng):
+    pandas, signals = pytest.importorskip("pandas"), 1013 + rng.random((2, 3, 12))
+    for label, number in np.ndindex(2, 3):
+        path = tmp_path / f"{'ab'[label]}_{number}.csv"
+        pandas.Series(signals[label, number]).to_csv(path, **form)
+    np.testing.assert_array_equal(read(tmp_path).images, np.float32(signals).reshape(6, 1, 12))
+
+
+def test_among_logs_with_no_header_a_first_0_is_a_reading(tmp_path, rng):
+    signals = rng.random((2, 3, 12)).round(3)
+    signals[1, 1, 0] = 0
+    for label, number in np.ndindex(2, 3):
+        np.savetxt(tmp_path / f"{'ab'[label]}_{number}.csv", signals[label, number], "%g")
+    np.testing.assert_array_equal(read(tmp_path).images, np.float32(signals).reshape(6, 1, 12))
