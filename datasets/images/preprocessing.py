@@ -110,6 +110,8 @@ if TYPE_CHECKING:
 
 # Data of up to 14 bits stays below this share of a 16-bit file's white.
 _DARK_SHARE = 0.25
+# So many of the brightest pixels may be a sensor's hot ones, which say nothing of its range.
+_HOT_SHARE = 0.001
 _WHITE = 65535
 _ADVICE = "white, or --white, sets the value of white, such as 255, 1023 or 4095"
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_PLANES = 0x112, 256, 257, 284
@@ -301,6 +303,8 @@ def _in_eight_bits(values: NDArray[Any], white: float | None, clear: Any, name: 
     is_float, colour, alpha = values.dtype.kind == "f", values[..., :3], values[..., 3:]
     full = white or (1 if is_float else _WHITE)
     low, high = colour.min(), colour.max()
+    if not is_float and high <= _WHITE and (hot := round(_HOT_SHARE * colour[..., 0].size)):
+        high = np.partition(colour.max(axis=2), -1 - hot, axis=None)[-1 - hot]
     if not 0 <= low <= high <= full:
         raise ValueError(
             f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {_ADVICE}"
@@ -316,7 +320,7 @@ def _in_eight_bits(values: NDArray[Any], white: float | None, clear: Any, name: 
         pixels = (values >> 8).astype(np.uint8)  # as Pillow does
     else:
         scales = np.array([255 / full] * 3 + [255 / opaque], np.float32)[: values.shape[2]]
-        pixels = np.rint(values.astype(np.float32) * scales).astype(np.uint8)
+        pixels = np.rint(values.astype(np.float32) * scales).clip(0, 255).astype(np.uint8)
     if clear is not None:
         pixels[(values == clear).all(axis=2)] = 255
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

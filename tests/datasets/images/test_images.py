@@ -179,6 +179,17 @@ def test_few_bits_in_a_16_bit_colour_tiff(order, compression, rng, tmp_path):
             np.testing.assert_array_equal(sample.transpose(1, 2, 0), np.rint(values / 1023 * 255))
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_hot_pixel_hides_no_12_bit_range(channels, rng):
+    values = rng.integers(0, 4096, (28, 28, channels))
+    values[3, 4] = 65535
+    with pytest.raises(ValueError, match="--white"):
+        read(deep_png(values), 28, 28)
+    steps = {"shape": [channels, 28, 28], "resize": "crop", "white": 4095}
+    expected = np.rint(values / 4095 * 255).clip(0, 255)
+    np.testing.assert_array_equal(read_image(deep_png(values), steps).transpose(1, 2, 0), expected)
+
+
 def test_few_bits_in_a_16_bit_ppm(rng):
     values = rng.integers(0, 256, (4, 5, 3))
     ppm = b"P6 5 4 65535\n" + values.astype(">u2").tobytes()
