@@ -162,6 +162,8 @@ def _splits_of(
             dataset = _framed(dataset, framing)
         if name not in OWN_DATA:
             dataset.split_by = BY_POSITION
+        elif name != "npz":  # Its files name their classes.
+            dataset.has_numbers = False
         if task not in (None, "anomaly", dataset.task):
             change_task(dataset, str(task))
         return dataset if like is None else _as_trained(dataset, like)

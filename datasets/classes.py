@@ -44,7 +44,7 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
     """`data` with the targets that a model of `classes` expects. The samples are shared.
 
     Names decide, in any letter case, so the data may lack some classes. Where one side has only
-    numbers for names, they are the places of the other's names. Any other mismatch is refused.
+    numbers, they are the other's class numbers, if it has any. Any other mismatch is refused.
     """
     classes = list(classes)
     if data.classes == classes or not data.named:
@@ -57,9 +57,15 @@ def matched(data: Dataset, classes: Sequence[str]) -> Dataset:
     if unknown:
         places = {str(number): number for number in range(len(classes))}
         if is_numbered(classes) and len(data.classes) == len(classes) and not numbers:
+            if data.task != "regression" and not data.has_numbers:
+                raise ValueError(
+                    f"the model's classes are only numbered, so it is not clear which is "
+                    f"{unknown[0]!r} of {data.name}: give the data's classes as those numbers, or "
+                    "the model its names, with fold(classes=) or an ONNX file's --classes"
+                )
             numbers = {name: number for number, name in enumerate(data.classes)}
             classes = data.classes
-        elif not numbers and places.keys() >= set(present):
+        elif not numbers and places.keys() >= set(present) and not all(map(str.isdecimal, classes)):
             numbers = places
         else:
             raise ValueError(

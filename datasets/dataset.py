@@ -175,6 +175,7 @@ class Dataset:
         labels: Class numbers as int64 (N,), or masks of int32; for the other tasks, floats (N, K).
         ignore_index: The number in a mask that the loss passes over, if `fit` knows of one.
         named: Whether `classes` are names, and do not only count the labels' numbers.
+        has_numbers: Whether the class numbers came with the data, and not from ordering its names.
         times: For each sample, when it was taken, or None. A split then holds out the latest.
         split_by: The column that gave the groups or the times, or "random".
         keys: For each sample, a number that stands for it when a split is drawn, or None.
@@ -203,7 +204,9 @@ class Dataset:
         elif task == "regression":
             labels = pixel_targets(labels, self._stored)
         self.labels, self.classes = as_targets(labels, classes, task)
-        self.named = classes is not None or has_named_labels((images, labels))
+        has_names = has_named_labels((images, labels))
+        self.named = classes is not None or has_names
+        self.has_numbers = classes is not None or not has_names
         if len(self._stored) != len(self.labels):
             raise ValueError(f"there are {len(self._stored)} samples but {len(self.labels)} labels")
         self.name = name

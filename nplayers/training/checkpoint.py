@@ -23,8 +23,8 @@ from nplayers.layers.config import config_of
 from nplayers.runtime.primitive import as_shape
 
 from .fingerprints import (
-    activations_of,
     arguments_of,
+    forward_of,
     layer_change,
     layers_of,
     record_training,
@@ -109,7 +109,7 @@ def save_checkpoint(
     state |= {
         "plan": _plan(optimizer, schedule),
         "layers": layers_of(model),
-        "activations": activations_of(model, record.input_shape),
+        "forward": forward_of(model, record.input_shape),
     }
     Checkpoint(
         config=config_of(model),
@@ -137,7 +137,7 @@ def upgrade(old: Checkpoint) -> Checkpoint:
     state: dict[str, Any] = {
         "trained_on": {"classes": old.classes, "preprocessing": old.preprocessing},
         "layers": None,  # None is what the file did not record.
-        "activations": None,
+        "forward": {},
         "probe": None,
         **old.state,
     }
@@ -224,10 +224,13 @@ def _refuse_another_network(path: StrPath, checkpoint: Checkpoint, model: Module
         # Dropout has no say in what the weights mean, and fine-tuning may well change it.
         same = {k: v for k, v in given.items() if v.startswith("Dropout(") and k in (saved or {})}
         change = None if saved is None else layer_change(saved | same, given)
-    before = checkpoint.state["activations"]
-    if not change and before is not None:
-        now = activations_of(model, checkpoint.input_shape)
-        change = None if now in (None, before) else f"its activations were {before}, not {now}"
+        before = dict(checkpoint.state["forward"])
+    if not change and before:
+        now = before | forward_of(model, checkpoint.input_shape)
+        changed = (
+            f"its {k} were {old}, not {now[k]}" for k, old in before.items() if old != now[k]
+        )
+        change = next(changed, None)
     if change:
         raise ValueError(
             f"the weights in {path} are another network's: {change}. To use them all the same, "

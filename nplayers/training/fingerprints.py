@@ -15,6 +15,8 @@ from nplayers.datasets import Dataset
 from nplayers.datasets.statistics import chunks, sample_hashes
 from nplayers.layers import Conv1d, Conv2d, Conv3d, Module
 from nplayers.layers.config import config_of, describe, library_class
+from nplayers.runtime import Graph
+from nplayers.runtime.quantized import weight_names
 from nplayers.tracing import is_library
 
 from .evaluation import traced
@@ -110,10 +112,10 @@ def layer_change(saved: Mapping[str, str], given: Mapping[str, str]) -> str | No
     return None
 
 
-def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
-    """The activations in a `forward` of the user's own, which its layers' arguments do not show."""
+def forward_of(model: Module, shape: Sequence[int]) -> dict[str, Any]:
+    """What a `forward` of the user's own does that its layers' arguments do not show."""
     if not shape or is_library_only(model) or (graph := traced(model, shape)) is None:
-        return None
+        return {}
     stages = (stage for stage, _ in graph.walk(tuple(shape)))
     names = {
         "leaky " * (getattr(stage, "slope", None) is not None)
@@ -121,7 +123,18 @@ def activations_of(model: Module, shape: Sequence[int]) -> list[str] | None:
         for stage in stages
         if stage.kind in _ACTIVATIONS
     }
-    return sorted(names - {"power"})  # How a norm is spelt may change between releases.
+    # How a norm is spelt may change between releases.
+    return {"activations": sorted(names - {"power"}), "connections": _connections(graph)}
+
+
+def _connections(graph: Graph) -> int:
+    """How many pairs, of the input, the layers with weights and the output, feed one another."""
+    sources, count = [{0}], 0
+    for made, (step, inputs) in enumerate(graph.nodes, 1):
+        sources.append(set[int]().union(*(sources[value] for value in inputs)))
+        if step.inner() or weight_names(type(step)):
+            count, sources[made] = count + len(sources[made]), {made}
+    return count + len(sources[-1])
 
 
 def is_library_only(model: Module) -> bool:

@@ -20,9 +20,9 @@ from nplayers.layers.losses import Loss
 from .checkpoint import Checkpoint, read_checkpoint, refusing_inconsistent
 from .evaluation import outputs_of
 from .fingerprints import (
-    activations_of,
     arguments_of,
     fingerprint,
+    forward_of,
     is_library_only,
     layer_change,
     layers_of,
@@ -77,7 +77,7 @@ class Saver:
         self._trainer, self._path, self._record, self._settings = trainer, path, record, settings
         model = trainer.model
         self._layers = layers_of(model)
-        self._activations = activations_of(model, record.input_shape)
+        self._forward = forward_of(model, record.input_shape)
         self._plan = _plan(trainer, options, record)
 
     def save(self) -> None:
@@ -88,7 +88,7 @@ class Saver:
         state: dict[str, Any] = trainer.state_dict() | {
             "plan": self._plan,
             "layers": self._layers,
-            "activations": self._activations,
+            "forward": self._forward,
             "epochs": trainer.stopping.epochs,
             "probe": self._sample_outputs(),
             "start": trainer.start,

@@ -26,6 +26,35 @@ def perfect():
     return model
 
 
+def test_names_are_not_guessed_for_a_model_that_learned_numbers():
+    model, x = perfect(), np.eye(3, dtype=np.float32)
+    nl.fit(model, (x, np.arange(3)), epochs=1, progress=False)
+    for data in (x, NAMES[::-1]), Dataset(x, NAMES[::-1]):
+        with pytest.raises(ValueError, match="not clear which is 'ant'"):
+            nl.evaluate(model, data)
+    with pytest.warns(UserWarning, match="matched by number"):
+        assert nl.evaluate(model, Dataset(x, np.arange(3), NAMES[::-1])).accuracy == 1
+    assert nl.evaluate(nl.fold(model, (3,), classes=NAMES[::-1]), (x, NAMES[::-1])).accuracy == 1
+    with pytest.raises(ValueError, match="class '0', which the model lacks"):
+        nl.evaluate(nl.fold(model, (3,), classes=list("357")), Dataset(x, list("012")))
+
+
+def test_a_forward_that_has_lost_a_skip_connection_is_another_network(tmp_path):
+    class Block(nl.Module):
+        def __init__(self, join):
+            self.first, self.second, self.join = nl.Linear(3, 3), nl.Linear(3, 3), join
+
+        def forward(self, x):
+            x = self.first(x)
+            return nl.functional.relu(self.join(x, self.second(x)))
+
+    path = tmp_path / "checkpoint.h5"
+    nl.fit(Block(lambda x, y: x + y), one_hot([0, 1, 2]), epochs=1, checkpoint=path, progress=False)
+    nl.load_checkpoint(path, Block(lambda x, y: nl.stack([y, x], 1).sum(1)))
+    with pytest.raises(ValueError, match="another network's: its connections were 4, not 3"):
+        nl.load_checkpoint(path, Block(lambda x, y: y))
+
+
 def test_a_set_that_lacks_a_class_is_matched_by_name(tmp_path):
     model, lacking, path = perfect(), one_hot([1, 2, 2]), tmp_path / "checkpoint.h5"
     history = nl.fit(model, one_hot([0, 1, 2]), lacking, epochs=1, checkpoint=path)

@@ -176,17 +176,19 @@ def test_like_follows_a_model(tmp_path):
     assert data.preprocessing == {"shape": [1, 4, 6], "resize": "pad"}
 
 
-@pytest.mark.parametrize(
-    ("folders", "classes", "named"),
-    [(["10", "2"], list("abcdefghijk"), ["k", "c"]), (["cat", "dog"], ["0", "1"], ["cat", "dog"])],
-)
-def test_like_matches_by_number_where_one_side_has_no_names(folders, classes, named, tmp_path):
-    fill(tmp_path, *(f"{name}/1.png" for name in folders))
+def test_like_takes_numbered_folders_as_class_numbers(tmp_path):
+    fill(tmp_path, "10/1.png", "2/1.png")
     with pytest.warns(UserWarning, match="matched by number|sorted as text") as warned:
-        data = load("folder", tmp_path, like=model(classes))
+        data = load("folder", tmp_path, like=model(list("abcdefghijk")))
     said = "".join(str(each.message) for each in warned)
-    assert "matched by number" in said and ("sorted as text" in said) == folders[0].isdigit()
-    assert [data.classes[label] for label in data.labels] == named
+    assert "matched by number" in said and "sorted as text" in said
+    assert [data.classes[label] for label in data.labels] == ["k", "c"]
+
+
+def test_like_does_not_guess_the_numbers_of_named_folders(tmp_path):
+    fill(tmp_path, "cat/1.png", "dog/1.png")
+    with pytest.raises(ValueError, match="not clear which is 'cat'"):
+        load("folder", tmp_path, like=model(["0", "1"]))
 
 
 def test_like_names_a_class_that_the_model_lacks(tmp_path):
