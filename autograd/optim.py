@@ -42,7 +42,7 @@ class Optimizer:
     def __init__(self, params: Parameters, defaults: Mapping[str, Any]) -> None:
         given: list[Any] = [] if isinstance(params, Tensor) else list(params)
         if not given:
-            raise ValueError("an optimiser needs a list of parameters, such as model.parameters()")
+            raise ValueError("an optimizer needs a list of parameters, such as model.parameters()")
         groups = given if isinstance(given[0], Mapping) else [{"params": given}]
         self.param_groups: list[dict[str, Any]] = [
             {**defaults, **group, "params": _leaves(group["params"])} for group in groups
@@ -52,7 +52,7 @@ class Optimizer:
         self._parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
         self._state: dict[Tensor, dict[str, Any]] = {p: {} for p in self._parameters}
         if len(self._state) < len(self._parameters):
-            raise ValueError("a parameter was given to the optimiser twice")
+            raise ValueError("a parameter was given to the optimizer twice")
 
     def buffers(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """The names of the arrays kept for each parameter, which start as zeros of its shape."""
@@ -118,7 +118,7 @@ class Optimizer:
         if (len(groups), len(states)) != (len(self.param_groups), len(self._parameters)):
             raise ValueError(
                 f"the state is of {len(states)} parameters in {len(groups)} groups, but the "
-                f"optimiser has {len(self._parameters)} in {len(self.param_groups)}"
+                f"optimizer has {len(self._parameters)} in {len(self.param_groups)}"
             )
         remaining = iter(states)
         for own, group in zip(self.param_groups, groups, strict=True):
@@ -398,7 +398,7 @@ def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
     for each in listed:
         if not (isinstance(each, Tensor) and each.is_leaf):
             kind = "computed tensor" if isinstance(each, Tensor) else type(each).__name__
-            raise ValueError(f"an optimiser takes parameters themselves, not a {kind}")
+            raise ValueError(f"an optimizer takes parameters themselves, not a {kind}")
     return listed
 
 

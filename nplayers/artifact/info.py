@@ -145,7 +145,7 @@ class ModelInfo:
         signature: In a run's artifact, a hash of the last weight, by which to know its checkpoint.
         threshold, false_alarms: A detector's one output is a score, and one above `threshold` is an
             anomaly. That was set so that about the fraction `false_alarms` of normal samples are.
-        normal: The classes that a detector learnt from; none if its data had no labels.
+        normal: The classes that a detector learned from; none if its data had no labels.
         dataset, options, split_by: The reader, its options, and how samples were held out.
         samples, network: Fingerprints of the training set and of the layers.
         sketch: The lowest hashes of single training samples, by which to know them again.
@@ -297,7 +297,7 @@ class ModelInfo:
 
 
 def _rounded_scale(low: float, high: float) -> list[float]:
-    """The range of all inputs. Those on the scale of bytes stay recognisable as such."""
+    """The range of all inputs. Those on the scale of bytes stay recognizable as such."""
     return [0.0, 255.0] if low >= 0 and 127 < high <= 255 else _rounded_outwards(low, high)
 
 

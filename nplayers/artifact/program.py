@@ -220,7 +220,7 @@ class Program:
         lines = [f"input {self.input_shape}, {self.dtype}", table]
         before = self.report.get("multiply_adds")
         unfolded = f", {before:,} before folding" if isinstance(before, int) else ""
-        lines.append(f"multiply-adds a sample: {self.multiply_adds:,}{unfolded}")
+        lines.append(f"multiply-adds per sample: {self.multiply_adds:,}{unfolded}")
         lines += self.block_notes()
         for stage, _ in self.graph.walk(self.input_shape):
             if remark := stage.remark():

@@ -18,7 +18,7 @@ from .schedule import BYTES, Schedule, Struct, View, padded
 _HEADER = "inference/integer_layers.h"
 # As in that header.
 _TILE, _MOST_TAPS = 4, 128
-# Each step that is unrolled takes about 50 bytes of flash, and a loop takes 7 instructions a round.
+# Each unrolled step takes about 50 bytes of flash, and a loop takes 7 instructions per round.
 # A tile of up to the first many steps has no loop, and a loop has up to the second many.
 _MOST_STEPS, _MOST_LOOPED = 18, 12
 # The outputs of a depthwise layer whose sums fit the registers, beside its weights.

@@ -90,7 +90,7 @@ def gather(x: Array, steps: Shape, out: Array) -> None:
 
 
 class Rows:
-    """Arrays of one shape as matrices of one row a sample, in the memory order of the first.
+    """Arrays of one shape as matrices of one row per sample, in the memory order of the first.
 
     Element-wise kernels work on these, so they never reorder memory or meet a short inner loop.
     """

@@ -34,7 +34,7 @@ def softmax_gradient(y: Array, g: Array, axis: int, log: bool) -> Array:
     return _gradient(y, g, total(multiply(g, y), (axis,)))
 
 
-class Labelling(NamedTuple):
+class LossOptions(NamedTuple):
     """The options of a cross-entropy. `weight` is float64 on the host, or None."""
 
     weight: Array | None
@@ -54,7 +54,7 @@ def check_labels(labels: Array, classes: int, ignore_index: int) -> None:
 
 @replaceable
 def cross_entropy(
-    logits: Array, labels: Array, by: Labelling, learns: bool
+    logits: Array, labels: Array, by: LossOptions, learns: bool
 ) -> tuple[Array, Array | None]:
     """The loss of rows of logits, for int64 labels on the host; and if it `learns`, its gradient.
 

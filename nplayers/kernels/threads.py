@@ -1,4 +1,4 @@
-"""Work split into cache-sized tiles, and run on one Python thread a core.
+"""Work split into cache-sized tiles, and run on one Python thread per core.
 
 NumPy releases the GIL inside copies, ufuncs and matrix products, so tiles really run side by
 side. BLAS is held to one thread meanwhile, because its idle threads spin and starve ours.

@@ -303,5 +303,7 @@ def _sum(x: Tensor, outputs: Sequence[Tensor]) -> Tensor:
     """The sum of what some branches made of x."""
     if len(set(shapes := [y.shape[1:] for y in outputs])) > 1:
         given = " and ".join(map(str, shapes))
-        raise ShapeError("a sum", x.shape[1:], f"its branches to agree; they give {given} a sample")
+        raise ShapeError(
+            "a sum", x.shape[1:], f"its branches to agree; they give {given} per sample"
+        )
     return functools.reduce(add, outputs)

@@ -83,7 +83,7 @@ class Whitening2d(Intercepting, Module):
     in_channels·kh·kw components, and otherwise those of the largest variance. `eps` is added to
     each variance. Padding repeats the edge, since whitening would magnify a step down to zero.
 
-    The filters are not learnt. They are random until `fit`, or `whiten`, sets them from data.
+    The filters are not learned. They are random until `fit`, or `whiten`, sets them from data.
     """
 
     linear = True

@@ -64,7 +64,7 @@ def cross_entropy(
     labels = _class_labels(logits, target)
     if logits.ndim > 2:
         logits = logits.permute(0, *range(2, logits.ndim), 1).reshape(-1, classes)
-    by = softmax.Labelling(weight, ignore_index, float(label_smoothing), reduction)
+    by = softmax.LossOptions(weight, ignore_index, float(label_smoothing), reduction)
     learns = logits.requires_grad and recording.get()
     value, slopes = softmax.cross_entropy(logits.data, labels, by, learns)
     loss = record(value, [logits], lambda g: [multiply(slopes, g[..., None])])
@@ -183,7 +183,7 @@ class L1Loss(Loss):
 
 
 class BCEWithLogitsLoss(Loss):
-    """`binary_cross_entropy_with_logits`, for any number of labels a sample."""
+    """`binary_cross_entropy_with_logits`, for any number of labels per sample."""
 
     task = "multilabel"
 

@@ -209,7 +209,7 @@ class ReSProBlock:
                 inverse, unit = _restarted(norms.data, unit)
                 z = scale(z, Tensor(inverse))
         alphas = [term.alpha for term in terms]
-        # This refuses an α that is too small. A learnt one would have to be fetched from a GPU.
+        # This refuses an α that is too small. A learned one would have to be fetched from a GPU.
         _weights(itertools.takewhile(lambda alpha: not isinstance(alpha, Tensor), alphas))
         factors = divide(unit, _denominator(start, terms))
         may_look = z.device == "cpu" or current_step().key is None  # A step never waits for a GPU.
@@ -373,7 +373,7 @@ def _warn_if_vanished(norms: np.ndarray, factors: np.ndarray, shape: Shape, dtyp
     """Warn if a block's numerators, times their factors, are too small for `dtype` to hold."""
     if norms.any() and (norms * factors).max() < np.finfo(dtype).tiny * math.sqrt(math.prod(shape)):
         warnings.warn(
-            f"this ReSPro block's output underflows {np.dtype(dtype)}, so nothing can be learnt "
+            f"this ReSPro block's output underflows {np.dtype(dtype)}, so nothing can be learned "
             "from it: end the block with Rescale()",
             RuntimeWarning,
             stacklevel=3,

@@ -63,7 +63,7 @@ _NO_KEY = np.iinfo(np.int64).max
 
 
 class TableEncoder(Intercepting, Module):
-    """A learnt vector for each cell of a raw row: from (N, columns) to (N, columns · features).
+    """A learned vector for each cell of a raw row: from (N, columns) to (N, columns · features).
 
     A number is standardized and clipped, and also spread over up to `bins` bins, piecewise
     linearly (Gorishniy et al., arXiv 2203.05556). A category is given as its index, and the

@@ -149,7 +149,7 @@ def _is_bytes(operand: Operand) -> bool:
 
 
 def _check_arguments(converter: Any, inputs: Sequence[Any], attributes: dict[str, Any]) -> None:
-    """A converter's signature says what it honours, and which inputs may be computed."""
+    """A converter's signature says what it honors, and which inputs may be computed."""
     parameters = list(inspect.signature(converter).parameters.values())[1:]
     names = [each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY]
     if unknown := [name for name in attributes if name not in names]:

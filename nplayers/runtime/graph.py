@@ -259,7 +259,9 @@ class Skip(Graph):
 def check_kept(who: str, before: Shape, after: Shape) -> Shape:
     """`before`, if a residual's branch kept that shape."""
     if after != before:
-        raise ShapeError(who, before, f"its layers to keep that shape; they give {after} a sample")
+        raise ShapeError(
+            who, before, f"its layers to keep that shape; they give {after} per sample"
+        )
     return before
 
 

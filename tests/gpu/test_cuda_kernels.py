@@ -167,7 +167,7 @@ def test_cross_entropy(reduction, dtype, rng, launched):
     logits, labels = rng.standard_normal((270, 7)).astype(dtype), rng.integers(7, size=270)
     options = [300, 1], [None, rng.random(7)], [-100, 3], [0.0, 0.2]
     for scale, weight, ignored, smoothing in itertools.product(*options):
-        by = softmax.Labelling(weight, ignored, smoothing, reduction)
+        by = softmax.LossOptions(weight, ignored, smoothing, reduction)
         given = np.where(labels[:, None] == ignored, np.nan, scale * logits)
         assert_same(
             lambda x, by=by: softmax.cross_entropy(x, labels, by, True), given, layout="strided"

@@ -219,7 +219,9 @@ def test_cross_entropy(both, seed, reduction):
     count, classes = [(1, 1), (33, 6), (3000, 3), (5, 5000)][seed % 4]
     logits, labels = 20 * scattered(rng, (count, classes)), rng.integers(classes, size=count)
     labels[rng.random(count) < 0.2 * (seed > 3)] = -100
-    by = softmax.Labelling(rng.random(classes) if seed % 2 else None, -100, seed % 3 / 4, reduction)
+    by = softmax.LossOptions(
+        rng.random(classes) if seed % 2 else None, -100, seed % 3 / 4, reduction
+    )
     found, wanted = both(lambda: softmax.cross_entropy(logits, labels, by, True))
     assert_alike(found, map(np.asarray, wanted))
     assert both.calls["cross_entropy"]
@@ -255,7 +257,7 @@ def test_the_usual_depthwise_filters(both, rng, taps, stride, channels, size):
 
 def test_results_do_not_depend_on_the_threads(c_engine, rng, monkeypatch):
     x, labels = rng.normal(size=(30000, 10)).astype(np.float32), rng.integers(10, size=30000)
-    by, found = softmax.Labelling(None, -100, 0.1, "mean"), []
+    by, found = softmax.LossOptions(None, -100, 0.1, "mean"), []
     for threads in (1, 3):
         monkeypatch.setattr("nplayers.kernels.threads._threads", threads)
         sums = backend.total(x, (0,)), backend.total(x, (0, 1)), backend.matmul(x.T, x)

@@ -73,10 +73,10 @@ def _candidates(
         yield None, block
     if first and isinstance(first[0], ScaleShift) and (large is None or is_large(first[0].bias)):
         yield _cut(block, 0, 1)
-    if (centre := _centre(large or leading(block, terms), shape, limit)) is not None:
-        ones = np.ones_like(centre)
-        segments = [(ScaleShift(ones, centre), *first), *block.segments[1:]]
-        front = Block([[ScaleShift(ones, -centre)]], [], 1.0)
+    if (center := _center(large or leading(block, terms), shape, limit)) is not None:
+        ones = np.ones_like(center)
+        segments = [(ScaleShift(ones, center), *first), *block.segments[1:]]
+        front = Block([[ScaleShift(ones, -center)]], [], 1.0)
         yield front, Block(segments, block.weights, block.scale)
     if large is not None:
         yield None, block
@@ -147,7 +147,7 @@ def _descent(block: Block, shape: Shape, linear: Array) -> Iterator[Array]:
         yield x
 
 
-def _centre(block: Block, shape: Shape, limit: float) -> Array | None:
+def _center(block: Block, shape: Shape, limit: float) -> Array | None:
     """The level of each channel at which the form is least.
 
     None if the form is blind to some mix of levels, since the data's own may then be anywhere.
@@ -160,8 +160,8 @@ def _centre(block: Block, shape: Shape, limit: float) -> Array | None:
     gram = flat @ operator(block, shape)(levels).reshape(flat.shape).T / np.outer(sizes, sizes)
     if not np.isfinite(gram).all() or np.linalg.eigvalsh(gram)[0] < 1 / limit:
         return None
-    centre = np.linalg.solve(gram, -flat @ linear / (2 * sizes)) / sizes
-    return centre.astype(np.float32).astype(np.float64)  # What the program will subtract, exactly.
+    center = np.linalg.solve(gram, -flat @ linear / (2 * sizes)) / sizes
+    return center.astype(np.float32).astype(np.float64)  # What the program will subtract, exactly.
 
 
 class Collapse:

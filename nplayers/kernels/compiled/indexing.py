@@ -11,11 +11,11 @@ from nplayers.native.geometry import Size, struct
 from .. import layout, random, softmax, tables
 from ..buffers import empty
 from ..layout import Rows, channels_first, contiguous
-from ..softmax import Labelling
+from ..softmax import LossOptions
 from .calling import DOUBLE, FLOAT, is_array, numbers, pointer, replaces, require, run
 
-_Labelling = struct(
-    "labelling",
+_LossOptions = struct(
+    "loss_options",
     **dict.fromkeys(("count", "classes", "ignored"), Size),
     smoothing=ctypes.c_double,
     averages=Size,
@@ -46,7 +46,7 @@ def _along(kernel: str, x: Array, indices: Array, axis: int, size: int, length: 
 
 
 @replaces(softmax.cross_entropy)
-def _cross_entropy(logits: Array, labels: Array, by: Labelling, _: bool) -> tuple[Array, Array]:
+def _cross_entropy(logits: Array, labels: Array, by: LossOptions, _: bool) -> tuple[Array, Array]:
     count, classes = logits.shape
     require(labels.shape == (count,))
     if not isinstance(labels, Deferred):  # A replay's labels are checked beforehand, all at once.
@@ -56,7 +56,7 @@ def _cross_entropy(logits: Array, labels: Array, by: Labelling, _: bool) -> tupl
     losses, loss, slopes = results = [
         empty(shape, logits) for shape in ((count,), (), logits.shape)
     ]
-    options = _Labelling(count, classes, by.ignore_index, by.smoothing, by.reduction == "mean")
+    options = _LossOptions(count, classes, by.ignore_index, by.smoothing, by.reduction == "mean")
     run("cross_entropy", ctypes.byref(options), *inputs, *(pointer(y, y.shape) for y in results))
     return losses if by.reduction == "none" else loss, slopes
 

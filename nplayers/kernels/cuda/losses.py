@@ -17,7 +17,7 @@ _MOST_CLASSES = 256
 
 
 @replaces(softmax.cross_entropy)
-def _cross_entropy(logits: Array, labels: Array, by: softmax.Labelling, learns: bool) -> Any:
+def _cross_entropy(logits: Array, labels: Array, by: softmax.LossOptions, learns: bool) -> Any:
     count, classes = logits.shape
     if classes > _MOST_CLASSES or labels.dtype != np.int64:
         return NotImplemented
@@ -31,7 +31,7 @@ def _cross_entropy(logits: Array, labels: Array, by: softmax.Labelling, learns: 
 
 
 @replaceable  # So that a replay calls it on the host, with each step's labels.
-def _checked_mass(labels: Array, classes: int, by: softmax.Labelling) -> Array:
+def _checked_mass(labels: Array, classes: int, by: softmax.LossOptions) -> Array:
     """The `Mass` of losses.cu. The kernel indexes by the labels, so they must be in range."""
     counted = labels
     if 0 <= by.ignore_index < classes or labels.view(np.uint64).max() >= classes:

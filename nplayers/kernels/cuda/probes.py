@@ -171,8 +171,8 @@ def _updates(new: _Arrays) -> _Probes:
 
 def _losses(new: _Arrays) -> _Probes:
     labels = np.arange(300) % 7
-    plain = softmax.Labelling(None, -100, 0.0, "mean")
-    weighted = softmax.Labelling(np.linspace(0.5, 2, 7), 3, 0.25, "none")
+    plain = softmax.LossOptions(None, -100, 0.0, "mean")
+    weighted = softmax.LossOptions(np.linspace(0.5, 2, 7), 3, 0.25, "none")
     loss = partial(softmax.cross_entropy, new(300, 7), labels)
     return _calls(partial(loss, plain, True), partial(loss, weighted, True))
 

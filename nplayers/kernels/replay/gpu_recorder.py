@@ -19,8 +19,8 @@ from .. import layout
 from ..buffers import empty
 from ..cuda.launching import BLOCK
 from .gpu_placeholder import GpuMemory, GpuPlaceholder, writing_into
-from .placeholder import NotRecordable, Placeholder, View, leaves, replaced
-from .recorder import Callback, Recorder, as_recorder
+from .placeholder import NotRecordable, Placeholder, View, as_views, leaves, replaced
+from .recorder import BY_MASK, Callback, Recorder, as_recorder
 
 _Form = tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]
 
@@ -38,7 +38,6 @@ _TAKE_OUT = {"all", "any", "concatenate", "dot", "max", "mean", "min", "prod", "
 # Each gives its first argument's elements in C order, or a view.
 _COPIES = {"array", "asarray", "ascontiguousarray", "astype", "copy", "flatten", "ravel", "reshape"}
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
-_BY_MASK = "picks elements by a mask, so a shape depends on values"
 
 
 class Launch(Callback):
@@ -93,7 +92,7 @@ class GpuRecorder(Recorder):
 
     def launch(self, kernel: Any, grid: tuple[int], arguments: Sequence[Any]) -> None:
         """Record a launch of one of our kernels."""
-        self.calls.append(Launch(kernel, self._views([grid, (BLOCK,), arguments]), {}, []))
+        self.calls.append(Launch(kernel, as_views([grid, (BLOCK,), arguments]), {}, []))
 
     def upload(self, array: Placeholder) -> Placeholder:
         """Record the copy of a host array to the GPU."""
@@ -183,7 +182,7 @@ class GpuRecorder(Recorder):
         if name == "where" and len(arguments) == 1:
             self.refuse("calls where on a mask alone, so a shape depends on values")
         if name == "getitem" and any(getattr(x, "dtype", 0) == "?" for x in leaves(arguments[1])):
-            self.refuse(_BY_MASK)
+            self.refuse(BY_MASK)
         return self._call(name, function, arguments, options)
 
     def _call(
@@ -200,7 +199,7 @@ class GpuRecorder(Recorder):
         creates = name.removesuffix("_like") in (*_FILLS, "full")
         result, new = self._try(function, arguments, options, creates)
         if name == "callback" and _has_empty(result) and not _has_empty([arguments, options]):
-            self.refuse(_BY_MASK)
+            self.refuse(BY_MASK)
         if not new and target is None and name != "callback":
             return result  # A view, or a constant.
         if not new:
@@ -269,11 +268,8 @@ class GpuRecorder(Recorder):
         is_constant = _on_gpu(value) and not isinstance(value, Placeholder)
         return self.unchanged(lambda: value) if is_constant else value
 
-    def _views(self, value: Any) -> Any:
-        return replaced(value, lambda x: x.as_view() if isinstance(x, Placeholder) else x)
-
     def _add(self, form: _Form, results: Sequence[View | None] = ()) -> None:
-        function, arguments, options = self._views(form)
+        function, arguments, options = as_views(form)
         self.calls.append(Callback(function, arguments, options, list(results)))
 
 

@@ -7,10 +7,10 @@ typedef struct {
     isize count, classes, ignored;
     double smoothing;
     isize averages; /* Whether all is divided by the labels' total weight. */
-} labelling;
+} loss_options;
 
 typedef struct {
-    labelling shape;
+    loss_options shape;
     const float *logits, *weights;
     const int64_t *labels;
     float *losses, *slopes;
@@ -77,7 +77,7 @@ static void entropy_task(const void *job, isize task, float *tops)
 }
 
 /* Each row's loss, their sum or mean, and its gradient for the logits. `weights` may be NULL. */
-EXPORT void cross_entropy(resources *call, const labelling *shape, const float *logits,
+EXPORT void cross_entropy(resources *call, const loss_options *shape, const float *logits,
                           const int64_t *labels, const float *weights, float *losses, float *loss,
                           float *slopes)
 {

@@ -1,7 +1,7 @@
 """Arithmetic and activations.
 
 A converter's positional parameters are a node's inputs, and its keywords the attributes that it
-honours, with ONNX's defaults. An input that is no `Computed` or `Operand` must be a constant.
+honors, with ONNX's defaults. An input that is no `Computed` or `Operand` must be a constant.
 """
 
 import functools
