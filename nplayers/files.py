@@ -184,9 +184,9 @@ _KINDS: dict[FileKind, tuple[str, _Test]] = {
         "a file of predictions",
         _starts(
             r'(\xef\xbb\xbf)?"file","row","',
-            r'\[\s+\{"file": ".*", "row": (null|\d+), "(predictions|labels|values)": ',
-            r"(?=.* (\d+\.\d%|\(no label\))\r?\n).*(\.\w+|\[\d+\])  ",
-            r"(?=.*\S -?\d[\d.e+-]*\r?\n).*(\.\w+|\[\d+\])  +\S+ ",
+            r'\[\s+\{"file": ".*", "row": (null|\d+), "(predictions|labels|values|anomaly)": ',
+            r"(?=.* (\d+\.\d%|\(no label\))(  at .*)?\r?\n).*(\.\w+|\[\d+\])  ",
+            r"(?=.*\S -?\d[\d.e+-]*(  at .*)?\r?\n).*(\.\w+|\[\d+\])  +\S+ ",
         ),
     ),
     "metrics": ("a run's metrics", _is_json_with({"settings", "history", "step_losses"})),

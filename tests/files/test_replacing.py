@@ -10,6 +10,7 @@ from PIL import Image
 import nplayers as nl
 from nplayers import files
 from nplayers.artifact import hdf5
+from nplayers.artifact.answers import WRITERS, Answer, save_answers
 
 KINDS = (
     *("artifact", "checkpoint", "onnx", "c", "module", "page"),
@@ -54,6 +55,16 @@ def test_only_a_file_of_the_same_kind_may_be_replaced(tmp_path):
             else:
                 with pytest.raises(OSError, match=path.name):
                     files.check_replaceable(path, kind)
+
+
+@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("time", [None, 1.5, "2024-05-01 10:00:00"])
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression", "anomaly"])
+def test_new_predictions_replace_those_of_any_task_and_form(task, time, form, tmp_path):
+    for name in "first.csv", "second.csv":
+        answer = Answer(name, 0, task, [("score", 0.25), ("threshold", 0.125)], time, bool(time))
+        save_answers([[answer]], tmp_path / "out", form)
+    assert "second.csv" in (tmp_path / "out").read_text()
 
 
 def test_a_file_that_appears_during_the_write_is_kept(tmp_path):
