@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .archives import unpack
 from .classes import NORMAL
 from .dataset import Dataset, MissingSplit, Trained, as_samples, channels_first, check_finite
-from .images.preprocessing import describe_preprocessing, is_picture
+from .images.preprocessing import describe_preprocessing, is_image_shape
 from .paths import SPLIT_NAMES, SPLITS, Root, existing, find_files, read_npy
 from .splits import BY_POSITION, balanced_split, plan_split
 from .targets import number_labels
@@ -107,7 +107,7 @@ def _inputs(path: Path, like: Trained | None) -> NDArray[Any]:
 
 def _preprocessing(samples: NDArray[Any]) -> dict[str, Any] | None:
     """How image files become such samples: images that are not uint8 have their own scale."""
-    if not (is_picture(samples.shape[1:]) and samples.size):
+    if not (is_image_shape(samples.shape[1:]) and samples.size):
         return None
     if samples.dtype == np.uint8:
         return describe_preprocessing(samples.shape[1:])

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ OWN_DATA = ("folder", "npz", "table", "audio")
 _PUBLISHED = (CIFAR10, CIFAR100, MNIST, FASHION_MNIST, TINY_IMAGENET)
 _ARRAYS = (".npz", ".npy")
 # Images may each have a table or a sound beside them. With more of those, the images are plots.
-_MAX_FILES_PER_IMAGE = 2
+_FILES_PER_IMAGE = 2
 
 
 def load(
@@ -152,13 +151,13 @@ def _splits_of(
 
     def load_split(split: str) -> Dataset:
         dataset = read(split)
-        if not _holds_pictures(dataset) and asked != Framing():
+        if not _holds_images(dataset) and asked != Framing():
             raise ValueError(
                 "image_size, channels, resize and white are for uint8 images, and the samples "
                 f"are {dataset.dtype} of shape {dataset.sample_shape}"
             )
         # Readers of image files resize as they decode.
-        if _holds_pictures(dataset) and "framing" not in takes:
+        if _holds_images(dataset) and "framing" not in takes:
             dataset = _framed(dataset, framing)
         if name not in OWN_DATA:
             dataset.split_by = BY_POSITION
@@ -171,7 +170,7 @@ def _splits_of(
     return load_split
 
 
-def _holds_pictures(dataset: Dataset) -> bool:
+def _holds_images(dataset: Dataset) -> bool:
     return "shape" in (dataset.preprocessing or {})
 
 
@@ -184,7 +183,7 @@ def _framed(dataset: Dataset, framing: Framing) -> Dataset:
 
 def _as_trained(dataset: Dataset, model: Trained) -> Dataset:
     """With the scale of pixels and the class numbers that `model` was trained on."""
-    if _holds_pictures(dataset) and "range" in (model.preprocessing or {}):
+    if _holds_images(dataset) and "range" in (model.preprocessing or {}):
         dataset = dataset.with_samples(on_scale_of(model.preprocessing, dataset.images))
     # A regression may be scored on a column of another name than it was trained on.
     is_named = model.classes and dataset.task != "regression"
@@ -233,31 +232,23 @@ def _published_under(root: Path, usual: str | None) -> set[str]:
 
 def _own_data(given: Path, folder: Path) -> str:
     """Images are the data where they have labels. Others may be plots beside what is."""
-    has_images = any(image_files(folder))
-    if has_images and not _are_plots(folder) and _has_labels(Folder(folder.resolve(), IMAGES)):
-        return "folder"
+    images = sum(1 for _ in image_files(folder))
+    if images and sum(1 for _ in find_files(folder, (".csv", ".wav"))) <= _FILES_PER_IMAGE * images:
+        found = Folder(folder.resolve(), IMAGES)
+        if found.has_classes or found.has_table():
+            return "folder"
     if any(find_files(folder, _ARRAYS, recursive=False)):
         return "npz"
     if any(SOUNDS.files(folder)):
         return "audio"
     tables = [Path(path) for path in find_files(folder, TABLE_SUFFIXES)]
-    if any(table.suffix.lower() != ".txt" or not has_images for table in tables):
+    if any(table.suffix.lower() != ".txt" or not images for table in tables):
         return "table"
-    if not has_images and (other := next(find_files(folder, UNREAD), None)):
+    if not images and (other := next(find_files(folder, UNREAD), None)):
         raise ValueError(
             f"{given} holds files such as {other}, whose format is not read: save them as CSV or "
             "WAV files, or as arrays in an .npz file"
         )
-    if has_images or subfolders(folder):
+    if images or subfolders(folder):
         return "folder"  # whose reader says what is missing
     raise ValueError(f"{given} holds no images, tables or arrays, and no sound")
-
-
-def _are_plots(folder: Path) -> bool:
-    recordings = sum(1 for _ in find_files(folder, (".csv", ".wav")))
-    enough = -(-recordings // _MAX_FILES_PER_IMAGE)
-    return len(list(islice(image_files(folder), enough))) < enough
-
-
-def _has_labels(folder: Folder) -> bool:
-    return folder.has_classes or folder.has_table()

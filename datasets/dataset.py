@@ -21,7 +21,7 @@ _UNEQUAL_LENGTHS = (
 # Numbers checked at a time.
 _CHUNK = 1 << 20
 # Floats with a shorter side than this are not taken for images.
-_MIN_PICTURE_SIDE = 8
+_MIN_IMAGE_SIDE = 8
 # A last axis up to this length holds a signal's channels, if the other is four times as long.
 _MAX_SENSORS = 12
 
@@ -72,8 +72,8 @@ def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
         return samples[:, None]
     if samples.ndim == 3 and not is_uint8 and shape[2] <= min(_MAX_SENSORS, shape[1] // 4):
         return np.moveaxis(samples, -1, 1)
-    ends_in_colours = samples.ndim in (4, 5) and shape[-1] in (1, 3) and shape[1] not in (1, 3)
-    if ends_in_colours and (is_uint8 or min(shape[1:-1]) >= _MIN_PICTURE_SIDE):
+    ends_in_colors = samples.ndim in (4, 5) and shape[-1] in (1, 3) and shape[1] not in (1, 3)
+    if ends_in_colors and (is_uint8 or min(shape[1:-1]) >= _MIN_IMAGE_SIDE):
         return np.moveaxis(samples, -1, 1)
     return samples
 
@@ -81,13 +81,13 @@ def channels_first(samples: NDArray[Any]) -> NDArray[Any]:
 def as_batch(array: NDArray[Any], shape: Sequence[int]) -> tuple[NDArray[Any], bool] | None:
     """`array` as samples of `shape`, and whether it was a single one. None if it has another shape.
 
-    Its channels may be first or last, and a square grey image may be a row of its pixels.
+    Its channels may be first or last, and a square gray image may be a row of its pixels.
     """
     for arrange in (np.asarray, channels_first):
         for batch, is_single in ((array, False), (array[None], True)):
             if arrange(batch).shape[1:] == tuple(shape):
                 return as_samples(arrange(batch)), is_single
-    is_image = (side := math.isqrt(math.prod(shape))) >= _MIN_PICTURE_SIDE
+    is_image = (side := math.isqrt(math.prod(shape))) >= _MIN_IMAGE_SIDE
     if tuple(shape) in (alike := [(side * side,), (1, side, side), (side, side)]) and is_image:
         for batch, is_single in ((array, False), (array[None], True)):
             if batch.shape[1:] in alike:
@@ -162,7 +162,7 @@ class Dataset:
         labels: For classification, N class numbers from 0, or N class names. For multilabel,
             (N, K) zeros and ones. For regression, N numbers, or N arrays of one shape. For
             segmentation, N masks, with a class number for each pixel or step.
-        classes: The name of each of a model's outputs: a class, or a quantity to predict. By
+        classes: The name of each of a model's outputs: a class, or a regression target. By
             default the sorted names, or the numbers.
         name: What reports call the data.
         preprocessing: How a file becomes a sample, as JSON-ready data.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .dataset import Trained, as_batch
 from .images.decoding import read_images
-from .images.preprocessing import is_picture, on_scale_of, preprocessing_for
+from .images.preprocessing import is_image_shape, on_scale_of, preprocessing_for
 from .paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, existing, find_files, read_npy, warn_of_skipped
 from .recordings.audio import Audio, audio_of
 from .recordings.files import SOUNDS, log_files
@@ -66,12 +66,14 @@ def read_samples(
                 run, model, batch_size, sample_rate, skipped if skip_unreadable else None
             )
         else:
-            stream = _pictures(run, model, batch_size, white, skipped if skip_unreadable else None)
+            stream = _images(run, model, batch_size, white, skipped if skip_unreadable else None)
         for samples in stream:
             count += len(samples.inputs)
             yield samples
     warn_of_skipped(
-        skipped, count + len(skipped), "images" if is_picture(model.input_shape) else "recordings"
+        skipped,
+        count + len(skipped),
+        "images" if is_image_shape(model.input_shape) else "recordings",
     )
     if not count:
         raise ValueError("the inputs hold no sample that can be read")
@@ -84,7 +86,7 @@ def _files(given: str, model: Trained, sample_rate: int | None) -> Iterable[str]
         return [path]
     schema, others = Schema.stored_in(model.preprocessing), frozenset[str]()
     suffixes: tuple[str, ...]
-    if is_picture(model.input_shape):
+    if is_image_shape(model.input_shape):
         suffixes, wanted = IMAGE_SUFFIXES, "images"
     elif "table" in (model.preprocessing or {}):
         logs = log_files(Path(path)) if schema.window else None
@@ -107,7 +109,7 @@ def _kind(file: str, model: Trained) -> str:
     suffix = Path(file).suffix.lower()
     if suffix == ".npy":
         return "array"
-    if is_picture(model.input_shape) or suffix in IMAGE_SUFFIXES:
+    if is_image_shape(model.input_shape) or suffix in IMAGE_SUFFIXES:
         return "image"
     if suffix in SOUNDS.suffixes or "audio" in (model.preprocessing or {}):
         return "sound"
@@ -199,7 +201,7 @@ def recording_samples(
     return _from(source, of_log(log, schema, shape, batch_size))
 
 
-def _pictures(
+def _images(
     files: Iterator[str],
     model: Trained,
     batch_size: int,
@@ -207,7 +209,7 @@ def _pictures(
     skipped: list[str] | None,
 ) -> Iterator[Samples]:
     shape = tuple(model.input_shape)
-    if not is_picture(shape):
+    if not is_image_shape(shape):
         raise ValueError(f"the model takes arrays of shape {shape}: give .npy, not {next(files)}")
     preprocessing = preprocessing_for(model, white)
     while chunk := list(itertools.islice(files, batch_size)):

@@ -36,7 +36,7 @@ class Framing:
 
     def following(self, shape: Sequence[int], preprocessing: Mapping[str, Any] | None) -> "Framing":
         """With the choices that are left open made as for a model whose input has `shape`."""
-        if not is_picture(shape):
+        if not is_image_shape(shape):
             return self
         stored = preprocessing or {}
         return Framing(
@@ -71,7 +71,7 @@ class Framing:
         return recipe | {"white": float(self.white)}
 
 
-def is_picture(shape: Sequence[int]) -> bool:
+def is_image_shape(shape: Sequence[int]) -> bool:
     """Whether an image file can become a sample of `shape`."""
     return len(shape) == 3 and shape[0] in (1, 3)
 
@@ -82,7 +82,7 @@ def describe_preprocessing(shape: Sequence[int], resize: str = "crop") -> dict[s
     `resize` says what becomes of an image of other proportions: "crop" keeps its middle, "pad"
     puts white beside it, and "stretch" distorts it.
     """
-    if not is_picture(shape):
+    if not is_image_shape(shape):
         raise ValueError(f"images have the shape (1, H, W) or (3, H, W), not {tuple(shape)}")
     if min(shape) < 1 or shape[1] * shape[2] > MAX_PIXELS:
         raise ValueError(f"an image cannot have the size {shape[1]}×{shape[2]}")
@@ -108,10 +108,10 @@ def on_scale_of(preprocessing: Mapping[str, Any] | None, pixels: NDArray[np.uint
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Data of up to 14 bits stays below this share of a 16-bit file's white.
-_DARK_SHARE = 0.25
+# Data of up to 14 bits stays below this fraction of a 16-bit file's white.
+_DARK_FRACTION = 0.25
 # So many of the brightest pixels may be a sensor's hot ones, which say nothing of its range.
-_HOT_SHARE = 0.001
+_HOT_FRACTION = 0.001
 _WHITE = 65535
 _ADVICE = "white, or --white, sets the value of white, such as 255, 1023 or 4095"
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_PLANES = 0x112, 256, 257, 284
@@ -147,8 +147,8 @@ def read_image(path: Source, preprocessing: Mapping[str, Any]) -> NDArray[np.uin
         try:
             if image is not path:  # A caller's own is at the frame that they chose.
                 _check_single_frame(image)
-            if _has_deep_colour(image):
-                values = _deep_colour(image)
+            if _has_deep_color(image):
+                values = _deep_color(image)
                 image = _in_eight_bits(values, white, image.info.get("transparency"), name)
             else:
                 image = image.copy() if image is path else image  # the caller's stays as it is
@@ -258,25 +258,25 @@ def _check_single_frame(image: "Image") -> None:
     image.seek(0)
 
 
-def _has_deep_colour(image: "Image") -> bool:
+def _has_deep_color(image: "Image") -> bool:
     """Whether the file has 16 bits for each of several channels."""
     tiles = str(getattr(image, "tile", ""))
     is_deep = re.search(r"'(RGB[AX]?|LA);16[BLN]'|'ppm'.*'RGB', 65535", tiles)
     return image.mode in ("RGB", "RGBA") and bool(is_deep)
 
 
-def _deep_colour(image: Any) -> NDArray[Any]:
+def _deep_color(image: Any) -> NDArray[Any]:
     """The upright values (H, W, C). Pillow keeps one byte of each, so it decodes them twice."""
     import PIL.Image
     from PIL import ImageOps
 
     def decoded(layout: str) -> NDArray[np.uint16]:
-        twin: Any = PIL.Image.open(image.fp, formats=[image.format])
-        for place, tile in enumerate(twin.tile):
+        second: Any = PIL.Image.open(image.fp, formats=[image.format])
+        for place, tile in enumerate(second.tile):
             parts = (*tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:]))
-            twin.tile[place] = tile._make(parts) if hasattr(tile, "_make") else parts
-        twin.load()
-        return np.asarray(ImageOps.exif_transpose(twin), np.uint16)
+            second.tile[place] = tile._make(parts) if hasattr(tile, "_make") else parts
+        second.load()
+        return np.asarray(ImageOps.exif_transpose(second), np.uint16)
 
     _, _, offset, arguments = image.tile[0]
     if image.format == "PPM":
@@ -288,7 +288,7 @@ def _deep_colour(image: Any) -> NDArray[Any]:
         stored = decoded("RGBA")
         return (stored[..., ::2] << 8 | stored[..., 1::2])[..., [0, 0, 0, 1]]
     if getattr(image, "tag_v2", {}).get(_TIFF_PLANES, 1) != 1:
-        raise ValueError("it has 16-bit colour in separate planes: save it as PNG")
+        raise ValueError("it has 16-bit color in separate planes: save it as PNG")
     is_big_endian = layout[-1] == "B" or (layout[-1] == "N" and sys.byteorder == "big")
     return decoded(layout) << 8 | decoded(layout[:-1] + ("L" if is_big_endian else "B"))
 
@@ -300,16 +300,16 @@ def _in_eight_bits(values: NDArray[Any], white: float | None, clear: Any, name: 
     """
     import PIL.Image
 
-    is_float, colour, alpha = values.dtype.kind == "f", values[..., :3], values[..., 3:]
+    is_float, color, alpha = values.dtype.kind == "f", values[..., :3], values[..., 3:]
     full = white or (1 if is_float else _WHITE)
-    low, high = colour.min(), colour.max()
-    if not is_float and high <= _WHITE and (hot := round(_HOT_SHARE * colour[..., 0].size)):
-        high = np.partition(colour.max(axis=2), -1 - hot, axis=None)[-1 - hot]
+    low, high = color.min(), color.max()
+    if not is_float and high <= _WHITE and (hot := round(_HOT_FRACTION * color[..., 0].size)):
+        high = np.partition(color.max(axis=2), -1 - hot, axis=None)[-1 - hot]
     if not 0 <= low <= high <= full:
         raise ValueError(
             f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {_ADVICE}"
         )
-    if white is None and not is_float and 0 < high < _DARK_SHARE * full:
+    if white is None and not is_float and 0 < high < _DARK_FRACTION * full:
         raise UnknownWhite(
             f"{name} holds only {low} to {high} of 0 to {full}, and would be read as nearly black: "
             f"{_ADVICE}, or {full} if it is that dark"

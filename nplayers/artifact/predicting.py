@@ -10,7 +10,7 @@ import numpy as np
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.datasets.dataset import Trained, as_batch
 from nplayers.datasets.images.preprocessing import (
-    is_picture,
+    is_image_shape,
     on_scale_of,
     preprocessing_for,
     read_image,
@@ -287,7 +287,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _image(model: _Program, source: Any) -> Array:
-    if not is_picture(model.input_shape):
+    if not is_image_shape(model.input_shape):
         raise ValueError(f"the model takes arrays of shape {model.input_shape}, not images")
     return on_scale_of(model.preprocessing, read_image(source, preprocessing_for(model))[None])
 
@@ -298,7 +298,7 @@ def _as_batch(model: _Program, array: Array) -> Array:
         batch, _ = found
         return on_scale_of(model.preprocessing, batch) if batch.dtype == np.uint8 else batch
     is_photograph = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
-    if array.dtype == np.uint8 and is_photograph and is_picture(model.input_shape):
+    if array.dtype == np.uint8 and is_photograph and is_image_shape(model.input_shape):
         import PIL.Image
 
         return _image(model, PIL.Image.fromarray(array))

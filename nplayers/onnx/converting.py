@@ -13,7 +13,7 @@ import numpy as np
 from nplayers.artifact import Program
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd.backend import Shape
-from nplayers.datasets.images.preprocessing import describe_preprocessing, is_picture
+from nplayers.datasets.images.preprocessing import describe_preprocessing, is_image_shape
 from nplayers.datasets.paths import read_lines
 from nplayers.files import check_replaceable
 from nplayers.folding import fold
@@ -67,7 +67,7 @@ def convert_onnx(
     if model.dtype != np.float32 and is_quantized(graph_of(whole, shape), shape):
         whole.to(dtype=np.float32)
     program = fold(whole, shape, classes=info.classes or None, **options)
-    if info.guessed_scale and (front.hint or is_picture(shape)):
+    if info.guessed_scale and (front.hint or is_image_shape(shape)):
         last = " and --channels-last" if front.hint else ""
         print(f"It takes floats as the file does. For images, add --pixels BLACK WHITE{last}.")
     if check:
@@ -95,7 +95,7 @@ def _described(
     described = ModelInfo(task, classes, guessed_scale="pixels" not in image, **alarms)
     if "pixels" in image:
         resize = (info.preprocessing or {}).get("resize", "crop")
-        steps = describe_preprocessing(shape, resize) if is_picture(shape) else None
+        steps = describe_preprocessing(shape, resize) if is_image_shape(shape) else None
         return replace(described, preprocessing=steps, low=0.0, high=1.0)
     return described if image else replace(info, task=task, classes=classes)
 

@@ -12,7 +12,7 @@ import numpy as np
 from nplayers.autograd import Parameter, Tensor
 from nplayers.autograd.backend import Shape
 from nplayers.autograd.tensor import unshared
-from nplayers.datasets.images.preprocessing import is_picture
+from nplayers.datasets.images.preprocessing import is_image_shape
 from nplayers.layers import Buffer, Linear, Module
 from nplayers.runtime.primitive import check_batch
 
@@ -175,7 +175,7 @@ class PictureInput(Module, buildable=False):
     def hint(self) -> str:
         """What to add to a message, if the channels seem to be last and nobody has said so."""
         shape = self.input_shape
-        seems_last = is_picture(shape[::-1]) and not is_picture(shape)
+        seems_last = is_image_shape(shape[::-1]) and not is_image_shape(shape)
         return ": add --channels-last" if seems_last else ""
 
     def forward(self, x: Tensor) -> Tensor:

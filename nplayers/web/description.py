@@ -9,7 +9,7 @@ from nplayers.artifact import Program
 from nplayers.artifact.info import LOGITS, ModelInfo
 from nplayers.artifact.predicting import Predictor, check_scale, fills_gaps
 from nplayers.datasets.classes import is_numbered
-from nplayers.datasets.images.preprocessing import is_picture, on_scale_of, preprocessing_for
+from nplayers.datasets.images.preprocessing import is_image_shape, on_scale_of, preprocessing_for
 from nplayers.datasets.tables.schema import Schema
 
 # A row of more numbers than this, with no names, is sooner read from a file than typed.
@@ -52,7 +52,7 @@ def _output_names(program: Program) -> list[str] | None:
 
 def _reader(program: Program, info: ModelInfo) -> dict[str, Any]:
     shape, schema = program.input_shape, Schema.stored_in(info.preprocessing)
-    if is_picture(shape):
+    if is_image_shape(shape):
         return {"image": _image_recipe(program)}
     if audio := (info.preprocessing or {}).get("audio"):
         return {"audio": audio}
