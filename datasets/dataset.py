@@ -9,11 +9,7 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .targets import TASKS as TASKS
-from .targets import (
-    as_targets,
-    pixel_targets,
-)
+from .targets import as_targets, pixel_targets
 
 _UNEQUAL_LENGTHS = (
     "the samples differ in length or shape: datasets.pad_signals brings signals to one length"

@@ -13,7 +13,7 @@ from nplayers.artifact.hdf5 import Limits
 from nplayers.artifact.info import ModelInfo
 from nplayers.autograd import no_grad
 from nplayers.autograd.backend import Array, Shape
-from nplayers.datasets.dataset import TASKS
+from nplayers.datasets.targets import TASKS
 from nplayers.layers.embedding import Embedding
 from nplayers.layers.module import graph_of
 from nplayers.runtime.embedding import as_indices
