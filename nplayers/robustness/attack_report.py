@@ -277,11 +277,11 @@ def report_attacks(
     ]
     with saved.publishing(paragraphs, settings | {"curves": records}) as plots, optional_plots():
         plot_curves(plots[0], results)
-        name, attack = next((n for n in trainable if n not in masked), None), attacks[0]
-        if name is not None and len(data.sample_shape) == 3:
+        shown, attack = next((n for n in trainable if n not in masked), None), attacks[0]
+        if shown is not None and len(data.sample_shape) == 3:
             strengths = [Attack.named(attack, e, steps, seed) for e in epsilons]
-            heading = f"{name}: {title(attack, steps, None)}"
-            plot_examples(plots[1], heading, trainable[name], data, strengths)
+            heading = f"{shown}: {title(attack, steps, None)}"
+            plot_examples(plots[1], heading, trainable[shown], data, strengths)
 
 
 def _load(path: Path, checkpoint: Checkpoint, given: Sequence[str]) -> Module:
