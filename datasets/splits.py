@@ -150,7 +150,8 @@ def independent_units(dataset: Dataset) -> NDArray[Any] | None:
 
     Neighbors in time are alike, and so are their errors. A stretch is no shorter than a window.
     """
-    moments, count = dataset.times, _STRETCHES
+    moments: NDArray[Any] | None = dataset.times
+    count = _STRETCHES
     if dataset.groups is not None or not len(dataset):
         return dataset.groups
     if dataset.spans is not None:
