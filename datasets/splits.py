@@ -155,9 +155,9 @@ def independent_units(dataset: Dataset) -> NDArray[Any] | None:
     if dataset.groups is not None or not len(dataset):
         return dataset.groups
     if dataset.spans is not None:
-        moments, ends = np.sort(dataset.spans, axis=0).T
-        rows = (ends - np.maximum(moments, np.r_[moments[0], ends[:-1]])).sum()
-        moments, count = dataset.spans[:, 0], min(count, rows // (ends - moments).max())
+        starts, ends = np.sort(dataset.spans, axis=0).T
+        rows = (ends - np.maximum(starts, np.r_[starts[0], ends[:-1]])).sum()
+        moments, count = dataset.spans[:, 0], min(count, rows // (ends - starts).max())
     if moments is None:
         return None
     return np.asarray(np.searchsorted(np.sort(moments), moments) * count // len(moments))
