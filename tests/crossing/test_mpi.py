@@ -29,7 +29,7 @@ def test_two_ranks_give_the_results_of_one(command, run_of, files):
         how = "--engine c --replay" if fastest == "c" else "--engine numpy"
     presets = {
         name: f"train --model {PRESETS[name]} {SGD}"
-        for name in ("fast", "tensor", "respro", "masked")
+        for name in ("fast", "tensor", "respro", "masked", "sheet", "windows")
     }
     lines = [f"{line} --out {name}" for name, line in presets.items()]
     for name in RESUMED:

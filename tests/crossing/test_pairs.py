@@ -90,7 +90,9 @@ def test_a_run_through_to_its_exports_and_robustness(
         )
 
 
-@pytest.mark.parametrize(("name", "place"), [("fast", "numpy"), ("masked", "c"), ("sheet", "gpu")])
+@pytest.mark.parametrize(
+    ("name", "place"), [("fast", "numpy"), ("masked", "c"), ("sheet", "gpu"), ("windows", "c")]
+)
 def test_a_sweep_prints_the_command_that_repeats_its_trial(name, place, flags, command):
     pytest.importorskip("optuna")
     search = "--trials 1 --epochs 1 --min-epochs 1 --batch-sizes 12 --lr-range 1e-3 1e-2"
