@@ -40,6 +40,8 @@ def pytest_collection_finish():
 
 
 def pytest_configure(config):
+    # MPICH's ranks sleep while they wait. By default they spin, on cores that the others need.
+    os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     config.addinivalue_line("markers", "toolchains: builds C with many compilers, in minutes")
     config.addinivalue_line("markers", 'gpu: runs on "cuda": the mock, or a GPU with --gpu')
 
@@ -48,11 +50,13 @@ def pytest_configure(config):
 def offline(request, tmp_path_factory):
     """No test, and no process that one starts, downloads or touches the user's cache."""
     folder = tmp_path_factory.getbasetemp()
-    # The workers of a run share one cache, so that they build the C engine once.
-    cache = (folder.parent if hasattr(request.config, "workerinput") else folder) / "shared-cache"
+    # The workers of a run share their caches, so that they build each library once.
+    shared = folder.parent if hasattr(request.config, "workerinput") else folder
+    (shared / "mock-kernels").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPLAYERS_OFFLINE", "1")
-        patch.setenv("NPLAYERS_CACHE", str(cache))
+        patch.setenv("NPLAYERS_CACHE", str(shared / "shared-cache"))
+        patch.setenv("MOCK_CUPY_CACHE", str(shared / "mock-kernels"))
         yield
 
 
@@ -81,6 +85,14 @@ def no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "no programs"))
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setitem(sys.modules, "ziglang", None)
+
+
+@pytest.fixture
+def no_matplotlib(monkeypatch):
+    """No plots are drawn, here or in a process started here. They cost more than a small run."""
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    hiding = Path(__file__).with_name("support") / "no_matplotlib"
+    monkeypatch.setenv("PYTHONPATH", str(hiding), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -66,11 +66,6 @@ def workspace(tmp_path, monkeypatch):
     Path("mine.py").write_text(OWN_MODELS)
 
 
-@pytest.fixture
-def no_curves(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-
-
 def command(flags):
     return f"train --model lenet-cl --data data.npz --batch-size 16 --epochs 2 {flags}".split()
 
@@ -84,7 +79,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def test_a_run_writes_an_artifact_that_has_the_reported_accuracy(device, no_curves):
+def test_a_run_writes_an_artifact_that_has_the_reported_accuracy(device, no_matplotlib):
     metrics = train(f"--device {device} --epochs 4 --threads 1")
     pixels, labels = images(30, (3, 16, 16), seed=1)
     program = load("run/model.h5")
@@ -109,7 +104,7 @@ def test_max_steps_logs_by_step_and_draws_curves(capsys):
     assert len(json.loads(Path("run/metrics.json").read_text())["step_losses"]) == 6
 
 
-def test_resume_takes_its_settings_from_the_checkpoint(no_curves):
+def test_resume_takes_its_settings_from_the_checkpoint(no_matplotlib):
     flags = "--model lenet --schedule plateau --lr 0.004 --crop 1 --flip --seed 3"
     straight = train(f"{flags} --epochs 4", "straight")
     train(flags)
@@ -126,7 +121,7 @@ def test_resume_takes_its_settings_from_the_checkpoint(no_curves):
         ("--resume --model lenet", "model was lenet-cl, not lenet"),
     ],
 )
-def test_a_run_is_not_overwritten(flags, message, capsys, no_curves):
+def test_a_run_is_not_overwritten(flags, message, capsys, no_matplotlib):
     train()
     before = contents("run")
     assert main(command(flags)) == 1
@@ -134,14 +129,14 @@ def test_a_run_is_not_overwritten(flags, message, capsys, no_curves):
     assert contents("run") == before
 
 
-def test_validating_on_the_test_set_is_labelled(capsys, no_curves):
+def test_validating_on_the_test_set_is_labelled(capsys, no_matplotlib):
     metrics = train("--validation test --patience 1 --no-normalize")
     assert (metrics["train_samples"], metrics["validated_on_test"]) == (60, True)
     assert metrics["test_loss"] == pytest.approx(metrics["validation_loss"], rel=1e-3)
     assert "optimistic" in capsys.readouterr().out
 
 
-def test_a_run_needs_neither_validation_nor_test_set(no_curves):
+def test_a_run_needs_neither_validation_nor_test_set(no_matplotlib):
     pixels, labels = images(30, (3, 16, 16))
     np.savez("data.npz", x_train=pixels, y_train=labels, x_val=pixels[:6], y_val=labels[:6])
     metrics = train()
@@ -149,7 +144,7 @@ def test_a_run_needs_neither_validation_nor_test_set(no_curves):
     assert train("--validation 0", "other")["validation_accuracy"] is None
 
 
-def test_lenet_masked_ends_with_a_fifth_of_its_weights(no_curves):
+def test_lenet_masked_ends_with_a_fifth_of_its_weights(no_matplotlib):
     train("--model lenet-masked --epochs 1")
     weights = read_checkpoint("run/checkpoint.h5").weights
     shares = [np.mean(array != 0) for key, array in weights.items() if key.endswith("weight")]
@@ -157,7 +152,7 @@ def test_lenet_masked_ends_with_a_fifth_of_its_weights(no_curves):
 
 
 @pytest.mark.parametrize("flags", ["", "--normalize"])
-def test_a_model_of_ones_own(flags, capsys, no_curves):
+def test_a_model_of_ones_own(flags, capsys, no_matplotlib):
     metrics = train(f"--model mine.py:build --option hidden=6 {flags}")
     assert metrics["parameters"] == 769 * 6 + 7 * 3
     assert "warning" not in capsys.readouterr().err
@@ -251,7 +246,7 @@ def test_help_has_the_common_flags_first(capsys):
 
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_a_stopped_process_resumes_exactly(name, no_curves):
+def test_a_stopped_process_resumes_exactly(name, no_matplotlib):
     flags = "--model lenet --schedule constant"
     script = [sys.executable, ROOT / "scripts/train_cifar.py"]
     with subprocess.Popen(

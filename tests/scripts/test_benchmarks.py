@@ -18,6 +18,15 @@ from tests.support.c_programs import need
 
 SCRIPTS = Path(depth.__file__).parent
 BRIEFLY = ["--rounds", "2", "--seconds", "0.01"]
+HELP_OF_EACH = """
+import runpy, sys
+for script in sys.argv[1:]:
+    sys.argv = [script, "--help"]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        assert stop.code == 0, script
+"""
 
 
 def run(name, folder, *arguments):
@@ -26,11 +35,12 @@ def run(name, folder, *arguments):
     return json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))["tables"]
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in SCRIPTS.glob("*.py")))
-def test_help_prints_in_a_windows_code_page(script):
+def test_each_script_starts_with_only_its_own_folder_on_the_path():
+    scripts = sorted(path.name for path in SCRIPTS.glob("*.py"))
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    command = [sys.executable, SCRIPTS / script, "--help"]
-    assert subprocess.check_output(command, env=environment).startswith(b"usage:")
+    command = [sys.executable, "-c", HELP_OF_EACH, *scripts]
+    printed = subprocess.check_output(command, cwd=SCRIPTS, env=environment)
+    assert printed.count(b"usage:") == len(scripts)
 
 
 @pytest.mark.toolchains

@@ -92,11 +92,10 @@ with mpi_group() as group:
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, no_matplotlib):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NPLAYERS_OFFLINE", "1")
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
     write_npz("data.npz")
     Path("nets.py").write_text(MODELS)
 

@@ -213,7 +213,7 @@ def unwrap_index(index):
 
 
 def check_keywords(name, keywords, accepted):
-    if unknown := set(keywords) - set(accepted.split()):
+    if keywords and (unknown := set(keywords) - set(accepted.split())):
         raise TypeError(f"the mock's {name}() does not take {sorted(unknown)}")
 
 

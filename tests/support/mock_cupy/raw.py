@@ -4,8 +4,11 @@ So a kernel's arithmetic and indexing are checked, provided that its threads do 
 `__shared__`, barriers and atomics do not compile here.
 """
 
+import contextlib
 import ctypes
 import functools
+import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -101,8 +104,19 @@ def _compiled(code):
     dtypes = {"int": np.int32, "unsigned": np.uint32, "float": np.float32, "double": np.float64}
     dtypes["long long"] = np.int64
     dtypes |= {new: dtypes[old] for old, new in re.findall(r"typedef (float|double) (\w+);", code)}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = str(Path(folder, "kernels.so"))
-        command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", path]
-        subprocess.run(command, input=_PRELUDE + code + launchers, encoding="utf-8", check=True)
-        return ctypes.CDLL(path), signatures, dtypes
+    return _library(_PRELUDE + code + launchers), signatures, dtypes
+
+
+def _library(source):
+    """Processes share what they build in the folder `MOCK_CUPY_CACHE`, if that is set."""
+    cache = os.environ.get("MOCK_CUPY_CACHE")
+    with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as folder:
+        path = Path(cache or folder, f"{hashlib.sha256(source.encode()).hexdigest()[:24]}.so")
+        if not path.exists():
+            draft = Path(folder, "kernels.so")
+            command = [COMPILER, "-std=c++17", "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", draft]
+            subprocess.run(command, input=source, encoding="utf-8", check=True)
+            # Windows cannot replace a library that another process has built meanwhile, and loaded.
+            with contextlib.suppress(PermissionError):
+                draft.replace(path)
+        return ctypes.CDLL(str(path))
