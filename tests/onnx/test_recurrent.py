@@ -77,8 +77,8 @@ def test_an_export_comes_back_with_as_few_steps_stored(kind, style, tmp_path):
     [
         ("GRU", "", "W, R"),
         ("GRU", 'direction="reverse", activations=["Sigmoid", "Relu"],', "W, R, B"),
-        ("GRU", 'direction="bidirectional", linear_before_reset=1,', 'W, R, B, "", first'),
-        ("LSTM", 'direction="bidirectional",', 'W, R, B, "", "", first, P'),
+        ("GRU", 'direction="bidirectional", linear_before_reset=1,', "W, R, B, , first"),
+        ("LSTM", 'direction="bidirectional",', "W, R, B, , , first, P"),
     ],
 )
 def test_options(operator, options, inputs, batch, tmp_path):
@@ -147,7 +147,7 @@ def test_operators_on_values_whose_batch_is_not_first(body, tmp_path):
         ("all = GRU<hidden_size=3>(t, W, R)" + BATCH_FIRST, "its W has the shape"),
         ('all = GRU<activations=["HardSigmoid", "Tanh"]>(t, W, R)' + BATCH_FIRST, "HardSigmoid"),
         ("all = GRU<hidden_size=2>(t, W, R, B, lengths)" + BATCH_FIRST, "sequence_lens"),
-        ('all = GRU<hidden_size=2>(t, W, R, B, "", H)' + BATCH_FIRST, "differs along"),
+        ("all = GRU<hidden_size=2>(t, W, R, B, , H)" + BATCH_FIRST, "differs along"),
         ("all = LSTM<hidden_size=2, input_forget=1>(t, W, R)" + BATCH_FIRST, "input_forget"),
     ],
 )
