@@ -161,9 +161,10 @@ def upgrade(old: Checkpoint) -> Checkpoint:
     if settings["dataset"] in OWN_DATA and new.trained_on.split_by == BY_POSITION:
         implied["split_by"] = BY_POSITION
     settings["implied_options"] = implied
-    # A file without a record does not say its type, and uint8 is moved most readily.
-    batch = np.empty((0, *old.input_shape), new.trained_on.dtype or np.uint8)
-    is_moved = channels_first(batch).shape != batch.shape
+    # A file without a record does not say its type, on which the move depends.
+    dtypes = [new.trained_on.dtype] if new.trained_on.dtype else ["uint8", "float32"]
+    shape = (0, *old.input_shape)
+    is_moved = any(channels_first(np.empty(shape, dtype)).shape != shape for dtype in dtypes)
     settings["channels_last"] = settings["dataset"] == "npz" and is_moved
     return replace(new, settings=settings)
 

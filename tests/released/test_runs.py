@@ -4,6 +4,7 @@ import csv
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.released import runs
@@ -33,7 +34,10 @@ def answers(path):
     found = {}
     for file, row, *cells in rows:
         cells = cells[:-1] if header[-1] == "time" else cells  # A new column: see the changelog.
-        pairs = zip(cells[::2], cells[1::2], strict=True) if cells[1:] else [(None, *cells)]
+        if header[2] == "labels":
+            pairs = zip(header[3:], cells[1:], strict=True)
+        else:
+            pairs = zip(cells[::2], cells[1::2], strict=True) if cells[1:] else [(None, *cells)]
         found |= {(Path(file), row, name): float(value) for name, value in pairs}
     return found
 
@@ -57,7 +61,7 @@ def test_the_artifact_predicts_the_same(released):
 @each_of(RUNS)
 def test_the_checkpoint_resumes_to_the_same_model(released, each_engine):
     Path("run/model.h5").unlink()
-    runs.resume("run")
+    runs.resume(released.name, "run")
     assert_predicts_as(released)
 
 
@@ -66,3 +70,8 @@ def test_the_same_command_finishes_the_sweep(released):
     pytest.importorskip("optuna")
     runs.sweep(released.name, "run")
     assert_predicts_as(released, "run/trial-001")
+
+
+def test_a_loop_of_ones_own_goes_on_from_its_checkpoint():
+    outputs = runs.loop(HERE / "2d7536d" / "loop.h5", resuming=True)
+    np.testing.assert_allclose(outputs, np.load(HERE / "2d7536d" / "loop.npy"), 1e-4, 1e-5)
