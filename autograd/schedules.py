@@ -175,7 +175,7 @@ class OneCycleLR(LRScheduler):
         groups = len(optimizer.param_groups)
         self.max_lr = list(max_lr) if isinstance(max_lr, Sequence) else [max_lr] * groups
         if len(self.max_lr) != groups:
-            raise ValueError(f"max_lr has {len(self.max_lr)} rates for {groups} parameter groups")
+            raise ValueError(f"max_lr has {len(self.max_lr)} values for {groups} parameter groups")
         self.pct_start, self.anneal_strategy = pct_start, anneal_strategy
         self.div_factor, self.final_div_factor = div_factor, final_div_factor
         self.cycle_momentum = cycle_momentum

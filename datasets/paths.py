@@ -1,5 +1,6 @@
 """Finding the data in a folder, and the names that people give to files, splits and classes."""
 
+import difflib
 import os
 import re
 import unicodedata
@@ -164,5 +165,7 @@ def existing(root: Root, expected: str) -> Path:
         raise ValueError(f"say where the data is (root, or --data): {expected}")
     path = Path(root).expanduser()
     if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
+        similar = difflib.get_close_matches(path.name, [p.name for p in path.parent.glob("*")], 1)
+        guess = f", but {path.with_name(similar[0])} does" if similar else ""
+        raise FileNotFoundError(f"{path} does not exist{guess}")
     return path

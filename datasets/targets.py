@@ -107,7 +107,7 @@ def number_labels(
     if array.ndim != 1:
         raise ValueError(
             f"labels must have shape (N,), not {array.shape}; for one-hot rows, take "
-            "argmax(axis=1), and for several targets a row, the task multilabel or regression. "
+            "argmax(axis=1), and for several targets per row, the task multilabel or regression. "
             "For a class at each pixel or step, the task is segmentation, and the model gives "
             "(N, classes, ...)"
         )
@@ -140,7 +140,7 @@ def _advice(label: float) -> str:
     if not np.isfinite(label):
         return ""
     if label % 1:
-        return ": to predict a quantity, choose the task regression"
+        return ": to predict a number, choose the task regression"
     return ": as text, labels.astype(str), each value that occurs is a class"
 
 

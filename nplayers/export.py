@@ -154,7 +154,7 @@ def _header(program: Program, name: str, generated: codegen.CSource, compact: bo
         f"The input has shape {program.input_shape}, in C order: the last axis varies fastest. "
         + " ".join(input_notes(program, f"{macro}_COLUMN_NAMES", categories)),
         f"The output has shape {program.output_shape}, in C order. {output_note(program)}",
-        f"The weights take {generated.weight_bytes:,} bytes of constant memory. An optimised build "
+        f"The weights take {generated.weight_bytes:,} bytes of constant memory. An optimized build "
         f"takes under {STACK_BYTES // 1024} kB of stack. For speed, build with GCC or Clang and "
         f"{flags} -ffp-contract=fast -fno-trapping-math, but never -ffast-math.",
     ]

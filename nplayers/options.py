@@ -82,7 +82,7 @@ DATA_OPTIONS = {
     "channels": Option("int", "make images grayscale or color", choices=(1, 3), group="images"),
     "resize": Option(
         "text",
-        "how to change an image's proportions",
+        "how to change an image's aspect ratio",
         choices=("crop", "pad", "stretch"),
         group="images",
     ),
@@ -100,14 +100,14 @@ DATA_OPTIONS = {
     ),
     "white": Option(
         "float",
-        "what stands for white in 16- and 32-bit images",
+        "the value of white in 16- and 32-bit images",
         "VALUE",
         group="images",
         inherited=True,
     ),
     "labels": Option(
         "text",
-        "CIFAR-100's 100 or 20 classes; or for your files, their folders' names, despite a table",
+        "fine or coarse for CIFAR-100; folders labels your files by folder, despite a table",
         choices=("fine", "coarse", "folders"),
         group="data",
         inherited=True,
@@ -141,7 +141,7 @@ DATA_OPTIONS = {
     "categorical": Option("columns", "columns whose numbers are categories", group="tables"),
     "split_by": Option(
         "text",
-        "the column of subjects, which stay whole, or of times; or random (default: by the names)",
+        "split by this column of groups or times, or at random (default: by the columns' names)",
         "COLUMN",
         group="data",
         inherited=True,
@@ -158,7 +158,7 @@ DATA_OPTIONS = {
     ),
     "duration": Option(
         "float",
-        "of a sample of sound (default: that of most clips, or 1)",
+        "the length of a sound sample (default: that of most clips, or 1)",
         "SECONDS",
         group="recordings",
     ),

@@ -70,12 +70,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def plain_table(rows: Sequence[Sequence[str]]) -> str:
-    """Rows as aligned lines without rules: two columns of text, then numbers."""
+def plain_table(rows: Sequence[Sequence[str]], texts: int = 2) -> str:
+    """Rows as aligned lines without rules: `texts` columns of text, then numbers."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])])
+        "  ".join(
+            [*map(str.ljust, row[:texts], widths), *map(str.rjust, row[texts:], widths[texts:])]
+        )
         for row in rows
     )
 
@@ -162,6 +164,8 @@ class Report:
             if earlier is not None:
                 print("\n" + printable(f"The previous report has moved to {earlier}"))
             yield plots
+            written = (str(path) for path in (text, record, *plots) if path.exists())
+            print("\n" + printable(f"saved {', '.join(written)}"))
 
     def _is_ours(self, path: Path) -> bool:
         """Whether `path` is free, or holds a report on these models."""

@@ -187,7 +187,7 @@ def _select_folders(
     ]
     targets = Targets(np.arange(len(classes)), classes, "classification")
     numbered = all(name.isdecimal() for name in classes)
-    notes = ["each number is a class: --task regression would predict it as a quantity"] * numbered
+    notes = ["each number is a class: --task regression would predict its value"] * numbered
     return _Selection(listing, targets, plan, Division(split_by), examples, notes)
 
 

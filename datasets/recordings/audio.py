@@ -176,7 +176,7 @@ def audio_of(
         if shape[:-1] != (1,) or "table" in (model.preprocessing or {}):
             raise ValueError(f"{source} is sound, and the model takes samples of shape {shape}")
         if sample_rate is None:
-            raise ValueError("the model does not know the rate of its sound: give --sample-rate")
+            raise ValueError("the model does not know its sample rate: give --sample-rate")
         audio = Audio(_checked_rate(sample_rate), shape[-1])
     steps = audio.steps if duration is None else round(duration * audio.sample_rate)
     if sample_rate not in (None, audio.sample_rate) or steps != audio.steps:

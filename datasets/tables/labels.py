@@ -194,7 +194,7 @@ class TargetReader:
                 first = (odd or self._entries)[0]
                 raise ValueError(
                     f"{first.place()}: {first.labels[0]} is one of {len(classes):,} values that "
-                    f"look like quantities. Add --task regression to predict them, {anyway}"
+                    f"look continuous. Add --task regression to predict them, {anyway}"
                 )
             return
         alone = set(classes)

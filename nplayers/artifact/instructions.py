@@ -9,7 +9,7 @@ from .program import Program
 
 _LAYOUTS = {1: "NC", 2: "NCL", 3: "NCHW", 4: "NCDHW"}
 _COLORS = {1: "grey", 3: "RGB"}
-_FITTINGS = {"crop": "cropped to its middle", "pad": "padded with white", "stretch": "stretched"}
+_FITTINGS = {"crop": "center-cropped", "pad": "padded with white", "stretch": "stretched"}
 _CATEGORIES = "the metadata's preprocessing.table.categories"
 
 
@@ -51,7 +51,7 @@ def input_notes(program: Program, columns: str, categories: str) -> Iterator[str
     if "colour" in known:
         yield f"Images are {known['colour']}, one whole plane after another, row by row."
         if fitting := _FITTINGS.get(str((info.preprocessing or {}).get("resize"))):
-            yield f"In training, an image of other proportions was {fitting}."
+            yield f"In training, an image of another aspect ratio was {fitting}."
         if fraction := (info.preprocessing or {}).get("crop_fraction"):
             yield f"Each was cropped to the central {float(fraction):.1%} of its shorter side."
     if "columns" in known:
@@ -59,7 +59,7 @@ def input_notes(program: Program, columns: str, categories: str) -> Iterator[str
     if info.categories:
         yield (
             f"Give a category as its index from 0 in {categories}. Give NaN for one that is not "
-            "listed, and for a missing cell."
+            "listed, and for a missing value."
         )
     if "sample_rate" in known:
         yield (
@@ -71,14 +71,14 @@ def input_notes(program: Program, columns: str, categories: str) -> Iterator[str
         low, high = known["range"]
         yield f"It was trained on values from {low:g} to {high:g}{pixels}."
     elif info.guessed_scale:
-        yield "Scale and normalise it as for the file that it was converted from."
+        yield "Scale and normalize it as for the file that it was converted from."
         return
     elif len(shape) == 3 and shape[0] in _COLORS:
         yield (
             f"If it was trained on images that nplayers read, they are {_COLORS[shape[0]]}, "
             "from 0 to 1: divide 8-bit pixels by 255."
         )
-    yield "Any normalisation is inside the model."
+    yield "Any normalization is inside the model."
 
 
 def output_note(program: Program) -> str:

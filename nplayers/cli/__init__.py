@@ -75,7 +75,7 @@ def _arguments() -> list[str]:
 
 
 def _run(argv: Sequence[str]) -> None:
-    args = _parser(argv).parse_args(argv)
+    args = _parser(argv).parse_args(argv or ["--help"])
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(showing_bars(not getattr(args, "quiet", False)))
         engine = getattr(args, "engine", None)

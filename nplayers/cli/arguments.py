@@ -156,11 +156,17 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:
     """Add the flags for the data and the report, whose folder is `out` by default."""
-    parser.add_argument("--out", type=Path, default=out, metavar="DIR", help=f"(default: {out})")
-    parser.add_argument("--split", metavar="NAME", help="(default: test, or else val)")
+    parser.add_argument(
+        "--out", type=Path, default=out, metavar="DIR", help=f"the report's folder (default: {out})"
+    )
+    parser.add_argument(
+        "--split", metavar="NAME", help="what to score on (default: test, or else val)"
+    )
     parser.add_argument("--limit", type=positive, metavar="N", help="use only N of the images")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
-    parser.add_argument("--batch-size", type=positive, default=128, metavar="N")
+    parser.add_argument(
+        "--batch-size", type=positive, default=128, metavar="N", help="(default: 128)"
+    )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     add_data_arguments(parser)
 
@@ -177,7 +183,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, options: Mapping[str, Opt
         "--threads",
         type=positive,
         metavar="N",
-        help="for each process (default: its share of the cores)",
+        help="threads per process (default: the cores, divided among the processes)",
     )
     parser.add_argument("--quiet", action="store_true", help="print no progress")
     # The help lists the data first.

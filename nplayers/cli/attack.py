@@ -17,6 +17,7 @@ from pathlib import Path
 from nplayers.robustness.attack_report import report_attacks
 
 from .arguments import add_comparison_arguments, add_device_argument, given_source, positive
+from .hints import after_attack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["fgsm", "pgd"],
         help="(default: both)",
     )
-    parser.add_argument("--steps", type=positive, default=20, help="of PGD (default: 20)")
+    parser.add_argument("--steps", type=positive, default=20, help="PGD's iterations (default: 20)")
     parser.add_argument(
         "--source",
         type=Path,
@@ -74,6 +75,7 @@ def run(args: argparse.Namespace) -> None:
         device=args.device,
         progress=not args.quiet,
     )
+    print(after_attack(args.checkpoints[0]))
 
 
 def _epsilon(text: str) -> float:

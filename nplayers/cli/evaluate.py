@@ -15,7 +15,7 @@ from pathlib import Path
 from nplayers.scoring.evaluation_report import report_evaluation
 
 from .arguments import add_data_arguments, add_device_argument, given_source, load_program, positive
-from .hints import print_next
+from .hints import next_step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,4 +40,4 @@ def run(args: argparse.Namespace) -> None:
     """Run the command."""
     program = load_program(args.model, args)
     report_evaluation(program, args.model, given_source(args), args.out, args.batch_size)
-    print_next(program, args.model)
+    print(next_step(program, args.model))

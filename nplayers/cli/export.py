@@ -1,8 +1,8 @@
 """Convert an artifact to ONNX, C, a JavaScript module or a web page.
 
-MODEL.onnx maps "input" to "output", both float32 with a free batch axis, and its metadata says how
-to feed it. NAME.c comes with NAME.h, which says the same, and needs only libc's headers and libm.
-Divide pixels by 255 first; any normalization is inside the model.
+MODEL.onnx maps "input" to "output", both float32 with a dynamic batch axis, and its metadata says
+how to feed it. NAME.c comes with NAME.h, which says the same, and needs only libc's headers and
+libm. Divide pixels by 255 first; any normalization is inside the model.
 
 NAME.mjs runs in browsers, workers and Node, and NAME.d.mts has its types. NAME.html is one offline
 page on which to try the model. Both hold WebAssembly, which Clang or the extra `compiler` builds.
@@ -23,6 +23,7 @@ from nplayers.artifact import load
 from nplayers.artifact.instructions import instructions
 from nplayers.export import describe_memory, to_c, to_html, to_mjs, to_onnx
 from nplayers.files import printable
+from nplayers.reports import command_line
 
 from .arguments import check_suffix
 
@@ -49,7 +50,9 @@ def run(args: argparse.Namespace) -> None:
         header = printable(args.out.with_suffix(".h"))
         print(f"saved {out} ({args.out.stat().st_size:,} bytes) and {header}")
         print(f"It needs {describe_memory(program, args.compact)}.")
-        print(f"Call {args.out.stem}_run(input, output, workspace); the header says how.")
+        print(f"Call {args.out.stem}_run from your main.c; the header says how.")
+        build = ["cc", "-O2", f"-I{args.out.parent}", "main.c", str(args.out), "-lm"]
+        print(printable(f"next: {command_line(build)}"))
         return
     formats = "the formats are ONNX (.onnx), C (.c), a JavaScript module (.mjs) and a page (.html)"
     check_suffix(args.out, [".onnx", ".mjs", ".html"], formats)

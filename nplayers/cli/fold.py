@@ -22,7 +22,7 @@ from nplayers.onnx.converting import convert_onnx
 from nplayers.training.network import fold_checkpoint
 
 from .arguments import check_suffix, positive
-from .hints import print_next
+from .hints import next_step
 
 _OPTIONS = ("strategy", "tolerance", "batch_size", "max_memory")
 
@@ -51,15 +51,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tolerance", type=float, metavar="X", help="fraction of Q to drop at most (default: 1e-4)"
     )
-    add("--batch-size", type=positive, metavar="N", help="what auto plans for (default: 64)")
-    add("--max-memory", type=_bytes, metavar="SIZE", help="for folding, such as 500M or 8G")
+    add(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help="the batch size that auto optimizes for (default: 64)",
+    )
+    add(
+        "--max-memory",
+        type=_bytes,
+        metavar="SIZE",
+        help="the most that folding may use, such as 500M or 8G",
+    )
     add("--model", metavar="FILE.py:FUNCTION", help="what built it, if it has layers of your own")
     add(
         "--input-shape",
         type=positive,
         nargs="+",
         metavar="N",
-        help="one sample's sizes, in the file's own order, where it leaves some free",
+        help="one sample's sizes, in the file's own order, where some are dynamic",
     )
     _add_onnx_arguments(parser)
 
@@ -91,7 +101,7 @@ def run(args: argparse.Namespace) -> None:
         )
     print(program.summary())
     print(f"saved {printable(args.out)} ({args.out.stat().st_size:,} bytes)")
-    print_next(program, args.out)
+    print(next_step(program, args.out))
 
 
 def _bytes(text: str) -> int:
@@ -111,14 +121,14 @@ def _add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
         help="the values that the file expects for black and white, such as 0 255 or -1 1; the "
         "artifact then takes images, uint8, or floats from 0 to 1",
     )
-    add("--mean", type=float, nargs="+", metavar="X", help="to subtract then, from each channel")
-    add("--std", type=float, nargs="+", metavar="X", help="to divide each channel by after that")
+    add("--mean", type=float, nargs="+", metavar="X", help="each channel's mean, to subtract next")
+    add("--std", type=float, nargs="+", metavar="X", help="each channel's standard deviation")
     add(
         "--channels-last",
         action="store_true",
         help="the file takes (H, W, C); the artifact takes (C, H, W), as images are read",
     )
-    add("--classes", type=Path, metavar="FILE", help="the outputs' names, one on each line")
+    add("--classes", type=Path, metavar="FILE", help="the outputs' names, one per line")
     add(
         "--task",
         choices=TASKS,
@@ -129,6 +139,6 @@ def _add_onnx_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--per-sample",
         action="store_true",
-        help="take a free batch size to be 1, for a file that moves its batch axis",
+        help="take a dynamic batch size to be 1, for a file that moves its batch axis",
     )
     add("--no-check", action="store_true", help="do not compare with ONNX Runtime")

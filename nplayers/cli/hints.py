@@ -1,21 +1,52 @@
 """The line with which a command suggests the next one."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from nplayers.artifact import Program
+from nplayers.artifact import Program, load
+from nplayers.artifact.hdf5 import ArtifactError
 from nplayers.files import printable
-from nplayers.reports import next_line
+from nplayers.reports import command_line, next_line
 from nplayers.runtime.quantized import is_quantized
-from nplayers.scoring.held_out import run_of
+from nplayers.training.run import ARTIFACT, CHECKPOINT
+
+# Few microcontrollers have more flash than this.
+_FLASH_BYTES = 1_000_000
 
 
-def print_next(program: Program, path: Path) -> None:
-    """Print the next step from the artifact in `path` toward a device."""
-    source = path.with_name("net.c")
+def next_step(program: Program, path: Path) -> str:
+    """The next step from the artifact in `path` toward a device."""
+    source, small = path.with_name("net.c"), path.with_stem(f"{path.stem}_int8")
     if "quantization" in program.report or is_quantized(program.graph, program.input_shape):
-        words = ["export", path, source, "--compact"]
-    elif (run := run_of(program, path)) is not None and run.is_of_run:
-        words = ["quantize", path, path.with_stem(f"{path.stem}_int8")]  # The run names the data.
-    else:
-        words = ["export", path, source]
-    print(printable(next_line(map(str, words))))
+        if path.stat().st_size <= _FLASH_BYTES:
+            return _line("export", path, source, "--compact")
+        is_for_a_page = program.trained_on.takes_pixels and len(program.output_shape) == 1
+        return _line("export", path, path.with_suffix(".html") if is_for_a_page else source)
+    if _has_run(program, path):
+        return _line("quantize", path, small)  # The run names the data.
+    quantize = command_line(["nplayers", "quantize", str(path), str(small), "--data", "SAMPLES"])
+    return f"for int8: {printable(quantize)}\n{_line('export', path, source)}"
+
+
+def after_robustness(program: Program, path: Path) -> str:
+    """An attack, if the artifact has its checkpoint; or else the next step toward a device."""
+    if _has_run(program, path):
+        return _line("attack", path.with_name(CHECKPOINT))
+    return next_step(program, path)
+
+
+def after_attack(checkpoint: Path) -> str:
+    """The next step from a checkpoint toward a device."""
+    path = checkpoint.with_name(ARTIFACT)
+    if checkpoint.name == CHECKPOINT:
+        with suppress(OSError, ArtifactError):
+            return next_step(load(path), path)
+    return _line("fold", checkpoint, checkpoint.with_stem(f"{checkpoint.stem}_folded"))
+
+
+def _has_run(program: Program, path: Path) -> bool:
+    return bool(program.trained_on.signature) and path.with_name(CHECKPOINT).exists()
+
+
+def _line(*words: str | Path) -> str:
+    return printable(next_line(map(str, words)))

@@ -15,7 +15,7 @@ from nplayers.artifact import Program, load
 from nplayers.export import describe_memory
 from nplayers.files import printable
 
-from .hints import print_next
+from .hints import next_step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"rules fired: {printable(fired) or 'none'}")
     print(printable(program.trained_on.summary(program.output_shape)))
     print(_memory_in_c(program))
-    print_next(program, args.model)
+    print(next_step(program, args.model))
 
 
 def _memory_in_c(program: Program) -> str:

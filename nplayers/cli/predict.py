@@ -1,10 +1,10 @@
 """Run an artifact on images, recordings, folders of them, .npy arrays and tables.
 
-Prints a line for each sample: its file, then the likeliest classes with their probabilities; for
-several labels a sample, each that is more likely than not; for a regression, the values. Images
-are prepared exactly as in training, and a table's columns are matched by name. An .npy file holds
-one sample or a batch: uint8 for 0 to 255, or floats, which pass unscaled. A model of windows
-answers for each window of a recording, with its time; one of whole sounds for the loudest stretch.
+Prints one line per sample: its file, then the likeliest classes with their probabilities. A
+multilabel model gives each label above 50%, and a regression its values. Images are preprocessed
+as in training, and a table's columns are matched by name. An .npy file holds one sample or a batch:
+uint8 for 0 to 255, or floats, which pass unscaled. A long recording gets an answer per window, or
+from a model of whole sounds, one for its loudest stretch.
 
 examples:
   nplayers predict run/model.h5 photo.jpg holiday/ --top 3
@@ -18,7 +18,7 @@ from pathlib import Path
 from nplayers.artifact.answers import WRITERS, read_answers, save_answers
 from nplayers.files import check_replaceable, printable
 from nplayers.options import DATA_OPTIONS
-from nplayers.progress import tracked
+from nplayers.progress import on_terminal, tracked
 
 from .arguments import (
     add_device_argument,
@@ -28,6 +28,7 @@ from .arguments import (
     load_program,
     positive,
 )
+from .hints import next_step
 
 _TABLE_FILE = {
     k: each for k, each in DATA_OPTIONS.items() if each.of_file and each.group == "tables"
@@ -43,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=WRITERS, help="(default: by the suffix of --out, or else table)")
     add("--out", type=Path, metavar="FILE", help="write here instead of printing")
     add("--skip-unreadable", action="store_true", help="leave out unreadable images and sounds")
-    add("--white", type=float, metavar="VALUE", help="of 16-bit images (default: as in training)")
-    add("--sample-rate", type=positive, metavar="HZ", help="for a model that does not know its own")
+    add("--white", type=float, metavar="VALUE", help="the value of white in 16-bit images")
+    add("--sample-rate", type=positive, metavar="HZ", help="the sample rate of an imported model")
     add("--batch-size", type=positive, default=128, metavar="N", help="(default: 128)")
     add_options(parser, _TABLE_FILE)
     add_device_argument(parser, artifacts=True)
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     if len(program.output_shape) > 1:
         raise ValueError(
             f"{args.model} is no classifier: it outputs {program.output_shape}, and predict prints "
-            "one row of numbers a sample: in Python, use nplayers.load(MODEL).predict(INPUT)"
+            "one row of numbers per sample: in Python, use nplayers.load(MODEL).predict(INPUT)"
         )
     suffix = args.out.suffix[1:].lower() if args.out else ""
     form = args.format or (suffix if suffix in WRITERS else "table")
@@ -74,6 +75,9 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.out is None:
         WRITERS[form](batches, sys.stdout)
+        if on_terminal():  # The standard output holds only predictions, for programs to read.
+            sys.stdout.flush()
+            print(next_step(program, args.model), file=sys.stderr)
     else:
         save_answers(tracked(batches, "predicting", "batches"), args.out, form)
-        print(f"saved {printable(args.out)}")
+        print(f"saved {printable(args.out)}", next_step(program, args.model), sep="\n")

@@ -16,7 +16,7 @@ from pathlib import Path
 from nplayers.scoring.quantization_report import report_quantization
 
 from .arguments import add_data_arguments, check_suffix, given_source
-from .hints import print_next
+from .hints import next_step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,4 +38,5 @@ def run(args: argparse.Namespace) -> None:
         [".h5", ".hdf5", ".hdf"],
         "quantize writes an artifact (.h5), which export turns into ONNX or C",
     )
-    print_next(report_quantization(args.model, args.out, given_source(args)), args.out)
+    small = report_quantization(args.model, args.out, given_source(args))
+    print(next_step(small, args.out))

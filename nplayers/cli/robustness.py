@@ -17,6 +17,7 @@ from nplayers.reports import name_files
 from nplayers.robustness.corruption_report import report_corruptions
 
 from .arguments import add_comparison_arguments, add_device_argument, given_source, load_program
+from .hints import after_robustness
 
 _GROUPS = {"15": CORRUPTIONS[:15], "19": CORRUPTIONS}
 
@@ -75,3 +76,5 @@ def run(args: argparse.Namespace) -> None:
         batch_size=args.batch_size,
         progress=not args.quiet,
     )
+    last = list(files)[-1]
+    print(after_robustness(programs[last], files[last]))

@@ -1,8 +1,8 @@
 """Train a model, fold it into an artifact, and test that.
 
-Writes model.h5, checkpoint.h5, metrics.json and curves.png into --out. A setting that is not given
-comes from the preset's recipe, or with --resume, from the checkpoint. Under mpiexec, the processes
-share each batch.
+Writes model.h5, checkpoint.h5, metrics.json and, if matplotlib is installed, curves.png into --out.
+A setting that is not given comes from the preset's recipe, or with --resume, from the checkpoint.
+Under mpiexec, each batch is divided among the processes.
 
 examples:
   nplayers train --data recordings

@@ -36,7 +36,7 @@ class Normalize(Module):
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         means, stds = (np.ravel(np.asarray(each, np.float64)) for each in (mean, std))
         if 1 not in (len(means), len(stds)) and len(means) != len(stds):
-            raise ValueError(f"Normalize got {len(means)} means and {len(stds)} deviations")
+            raise ValueError(f"Normalize got {len(means)} means and {len(stds)} stds")
         if not (np.isfinite([*means, *stds]).all() and (stds > 0).all()):
             raise ValueError(f"Normalize needs a finite mean and a positive std, not {mean}, {std}")
         self.mean, self.std = (tuple(a.tolist()) for a in np.broadcast_arrays(means, stds))
@@ -59,7 +59,7 @@ class _Statistics(NamedTuple):
 
 
 def _refuse_statistics(x: Symbol) -> NoReturn:
-    raise mixing("normalises by the batch's own statistics")
+    raise mixing("normalizes by the batch's own statistics")
 
 
 @traced_as(_refuse_statistics)
@@ -67,7 +67,7 @@ def _batch_size(x: Tensor) -> int:
     """How many values each channel has in the global batch."""
     size = current_step().samples(len(x)) * math.prod(x.shape[2:])
     if size == 1:
-        raise ShapeError("BatchNorm", x.shape[1:], "several values a channel in training")
+        raise ShapeError("BatchNorm", x.shape[1:], "several values per channel in training")
     return size
 
 

@@ -57,9 +57,9 @@ def provenance(results: Results) -> str:
     """Where the images came from, which decides what the scores compare with."""
     first = next(iter(results.values()))
     if first.official:
-        return f"Official CIFAR-10-C images, {first.images:,} a set."
+        return f"Official CIFAR-10-C images, {first.images:,} per set."
     return (
-        f"Generated corruptions, {first.images:,} images a set: "
+        f"Generated corruptions, {first.images:,} images per set: "
         "not comparable with scores on the official files."
     )
 
@@ -146,7 +146,7 @@ def plot_errors(path: Path, *panels: Results) -> None:
                     places, values.mean(1), values.std(1), fmt="o", lw=1, label=label(name)
                 )
             axes.set_xticks(range(len(names) + 1), ["clean", *names], rotation=40, ha="right")
-            axes.set_ylabel("Error (%), mean ± deviation over severities")
+            axes.set_ylabel("Error (%), mean ± std over severities")
             axes.grid(False, axis="x")
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         fig.suptitle(provenance(panels[0]), fontsize="medium")

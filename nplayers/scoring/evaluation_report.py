@@ -8,7 +8,6 @@ import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.autograd.backend import Array
-from nplayers.files import printable
 from nplayers.plotting import figure, label, optional_plots
 from nplayers.reports import Report, markdown, name_outputs, percent, relative, table
 from nplayers.training.evaluation import evaluate
@@ -97,7 +96,6 @@ def report_evaluation(
     with files.publishing(paragraphs, report) as (plot,), optional_plots():
         if confusion is not None:
             _plot(confusion, classes[: len(confusion)], headline, plot)
-            print(f"\nThe confusion matrix is in {printable(plot)}")
 
 
 def report_detection(
@@ -122,7 +120,6 @@ def report_detection(
     ]
     with files.publishing(paragraphs, report) as (plot,), optional_plots():
         plot_scores(scores, title, plot)
-        print(f"\nThe scores are plotted in {printable(plot)}")
 
 
 def _by_output(scores: Scores) -> tuple[Array | None, dict[str, Array]]:

@@ -47,7 +47,7 @@ def report_quantization(path: Path, out: Path, source: Source) -> Program:
         sizes = zip(c_memory(program), c_memory(small), strict=True)
         for name, pair in zip(("weights in C, bytes", "RAM in C, bytes"), sizes, strict=True):
             rows.append((name, *(f"{size:,}" for size in pair)))
-    print(plain_table([("", "float", "quantized"), *rows]))
+    print(plain_table([("", "float", "quantized"), *rows], texts=1))
     print(f"saved {printable(out)}")
     return small
 

@@ -12,7 +12,7 @@ from nplayers.datasets.archives import unpack
 from nplayers.datasets.catalogue import OWN_DATA
 from nplayers.datasets.images.folder import in_proportion
 from nplayers.datasets.images.preprocessing import UnreadableImage, upright_size
-from nplayers.datasets.paths import image_files
+from nplayers.datasets.paths import existing, image_files
 from nplayers.datasets.recordings.sensors import are_recordings
 from nplayers.datasets.tables.reading import signal_steps
 from nplayers.models import PRESETS, Weights
@@ -22,8 +22,9 @@ PRETRAINED_MODEL = "mobilenetv3-small"
 FRAMING = ("image_size", "resize", "interpolation", "crop_fraction")
 """The options that `image_options` chooses. A resumed run keeps those that it began with."""
 
-
 DEFAULT_MODEL = "lenet-cl"
+# To name one of these is to name its paper's data set, which is downloaded if `data` is missing.
+_OF_THE_PAPERS = ("lenet-cl", "dk-cl", "tcnn0", "tcnn1", "tcnn2", "tcnn-mini", "tcnn-mnist")
 
 # Convolutions, pools and random crops need a side of this many pixels or steps.
 _MIN_SIDE = 4
@@ -36,10 +37,8 @@ def choose_dataset(model: str | None, data: str | None, pretrained: bool) -> str
         if preset is None:
             raise ValueError(f"say which dataset to train {model} on, with --data or --dataset")
         return preset.dataset
-    if model is None and not Path(data).expanduser().exists():
-        raise FileNotFoundError(
-            f"{data} does not exist. To download a published set, name it with --dataset"
-        )
+    if model not in _OF_THE_PAPERS:
+        existing(data, "a file or a folder")
     return datasets.detect(data, None if preset is None else preset.dataset)
 
 

@@ -155,7 +155,7 @@ class Update:
         rate = loaded["optimizer"]["param_groups"][0]["lr"]
         if not math.isclose(rate, self.lr, rel_tol=1e-6):
             raise ValueError(
-                f"the schedule has changed, and gives the rate {self.lr:.3g}, not {rate:.3g}"
+                f"the schedule has changed: its learning rate is {self.lr:.3g}, not {rate:.3g}"
             )
 
     def state_dict(self) -> dict[str, Any]:

@@ -33,7 +33,9 @@ def to_mjs(program: Program, path: str | os.PathLike[str]) -> None:
         check_replaceable(file, "module")
     model = describe(program)
     script = _script(program, model, "module/model.js")
-    source = "Picture | Blob | Pixels | " if model["image"] else "Row | " * bool(model["columns"])
+    source = (
+        "BrowserImage | Blob | Pixels | " if model["image"] else "Row | " * bool(model["columns"])
+    )
     answer = f"{model['task'].capitalize()}Answer" if model["names"] else "never"
     types = (
         f"{JS_MARK}\n\n{_read('module/model.d.mts')}\n"

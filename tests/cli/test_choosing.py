@@ -113,11 +113,17 @@ def test_a_presets_usual_set_wins_and_is_downloaded(run):
     write_images("both", count=2)
     write_cifar10(Path("both"), "python")
     Path("empty").mkdir()
-    for model, data in [(None, "both"), (None, "empty"), ("lenet", "both"), ("lenet", "new")]:
+    for model, data in [(None, "both"), (None, "empty"), ("lenet", "both"), ("tcnn0", "new")]:
         settings = Settings.from_recipe(model, data=data)
         assert (settings.dataset, settings.model) == ("cifar10", model or "lenet-cl")
-    assert "no such folder" in run("train --model lenet --data new --max-steps 1").err
-    assert "phtos does not exist" in run("train --data phtos --max-steps 1 --out typo", 1).err
+    assert "no such folder" in run("train --model lenet-cl --data new --max-steps 1").err
+
+
+@pytest.mark.parametrize("command", ["train", "train --model cnn-fast", "sweep --model lenet"])
+def test_a_mistyped_path_is_an_error_and_no_download(run, command):
+    Path("photos").mkdir()
+    error = run(f"{command} --data phtos", 1).err
+    assert error == "nplayers: error: phtos does not exist, but photos does\n"
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_robustness_says_when_images_are_official(command, test_data, tmp_path, 
     report = command(f"robustness {tmp_path}/lenet.h5 --data {test_data} --official {sample}")
     assert (report["source"], report["baseline"]) == ("official", None)
     assert len(report["models"]["lenet"]["corrupted"]) == 4
-    assert "Official CIFAR-10-C images, 40 a set" in capsys.readouterr().out
+    assert "Official CIFAR-10-C images, 40 per set" in capsys.readouterr().out
 
 
 def test_results_survive_a_missing_matplotlib(command, device, monkeypatch, capsys):

@@ -181,7 +181,7 @@ def _apply(
         raise ValueError(f"its sequence_lens must all be {steps}, the length of its input")
     if count > _MOST_SEQUENCES:
         raise ValueError(
-            f"it takes {count} sequences a sample, over the limit of {_MOST_SEQUENCES}"
+            f"it takes {count} sequences per sample, over the limit of {_MOST_SEQUENCES}"
         )
     if layers[0].weight_ih.shape != (rows, features):
         raise ValueError(f"its W does not fit an input of {features} features")

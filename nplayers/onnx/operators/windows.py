@@ -285,7 +285,7 @@ def resize(
     if b.opset < 11:
         scales, coordinate_transformation_mode, nearest_mode = roi, "asymmetric", "floor"
         if mode == "nearest" and (scales < 1).any():
-            raise ValueError("its opset does not say which neighbours a scale below 1 takes")
+            raise ValueError("its opset does not say which neighbors a scale below 1 takes")
     for name, value, honoured in (
         ("mode", mode, ("nearest", "linear")),
         ("nearest_mode", nearest_mode, _ROUNDINGS),

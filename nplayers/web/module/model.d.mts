@@ -20,7 +20,7 @@ export interface Model {
 }
 
 /** Node has no ImageBitmapSource, so this takes the type from the DOM's library if it is there. */
-export type Picture = typeof globalThis extends {
+export type BrowserImage = typeof globalThis extends {
   createImageBitmap(image: infer Source, ...rest: any[]): unknown;
 }
   ? Source
