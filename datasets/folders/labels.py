@@ -355,7 +355,7 @@ def _by_file(
         elif np.any(labels[kept] != labels[row]):
             raise ValueError(
                 f"{path} is on several rows with different labels: keep one, or for several labels "
-                "a file, add --task multilabel"
+                "per file, add --task multilabel"
             )
     # In one order on every system, so that a run resumes on another.
     rows = [first[k] for k in sorted(first, key=lambda k: (k[0].replace(os.sep, "/"), k[1]))]

@@ -138,8 +138,8 @@ class TargetReader:
         labels = [name for name, mark in zip(names, marks, strict=True) if mark]
         if len(labels) != 1 and self.task != "multilabel":
             raise ValueError(
-                f"{place()}: the row marks {len(labels)} classes, not one. For several labels a "
-                "row, add --task multilabel"
+                f"{place()}: the row marks {len(labels)} classes, not one. For several labels "
+                "per row, add --task multilabel"
             )
         return _Entry(labels, place, True)
 

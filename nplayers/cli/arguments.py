@@ -4,6 +4,7 @@ import argparse
 import ast
 import functools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -151,7 +152,8 @@ def given_options(args: argparse.Namespace, options: Mapping[str, Option]) -> di
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     """Add --dataset, --data and the readers' options."""
-    add_options(parser, {name: OPTIONS[name] for name in ("data", "dataset")} | DATA_OPTIONS)
+    data = replace(OPTIONS["data"], help="the data's file, folder or archive (default: the run's)")
+    add_options(parser, {"data": data, "dataset": OPTIONS["dataset"]} | DATA_OPTIONS)
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser, out: str) -> None:

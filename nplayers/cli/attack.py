@@ -5,7 +5,7 @@ Each model is attacked with its own gradients (white-box), and with --source als
 attack.md, attack.json, attack.png and examples.png into --out.
 
 examples:
-  nplayers attack run/checkpoint.h5 --dataset cifar10 --epsilons 0 2/255 4/255 8/255
+  nplayers attack run/checkpoint.h5 --limit 1000 --epsilons 0 2/255 4/255 8/255
   nplayers attack a/checkpoint.h5 b/checkpoint.h5 --source c/checkpoint.h5 --dataset mnist
   nplayers attack small.h5 --source run/checkpoint.h5 --data photos
 """

@@ -2,9 +2,10 @@
 
 Prints the scores, and writes evaluation.md, evaluation.json and, for a classifier, confusion.png
 into --out; a second model there gets evaluation-2.md and so on. Data is prepared and divided as in
-training, and classes are matched by name.
+training, and classes are matched by name. Without --data or --dataset, it is the run's own data.
 
 examples:
+  nplayers evaluate run/model.h5
   nplayers evaluate run/model.h5 --dataset cifar10 --data data
   nplayers evaluate run/model.h5 --dataset folder --data new-photos --split all
 """

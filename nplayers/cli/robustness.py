@@ -5,6 +5,7 @@ files. Only scores on those compare with published ones. Writes robustness.md, r
 robustness.png into --out.
 
 examples:
+  nplayers robustness run/model.h5 --limit 1000
   nplayers robustness relu/model.h5 respro/model.h5 --dataset shapes
   nplayers robustness run/model.h5 --baseline lenet/model.h5 --data data --official CIFAR-10-C
 """

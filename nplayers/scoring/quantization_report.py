@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +15,10 @@ from nplayers.export import c_memory
 from nplayers.files import check_replaceable, printable
 from nplayers.quantization.pipeline import MOST_SAMPLES, check_float, quantize
 from nplayers.reports import plain_table
-from nplayers.training.checkpoint import refusing_inconsistent
 from nplayers.training.evaluation import evaluate
 from nplayers.training.metrics.scores import formatted, metric_name
-from nplayers.training.settings import Settings
 
-from .held_out import Source, load_split, run_of
+from .held_out import ModelData, Source
 
 
 def report_quantization(path: Path, out: Path, source: Source) -> Program:
@@ -31,8 +28,12 @@ def report_quantization(path: Path, out: Path, source: Source) -> Program:
         raise FileExistsError(f"{out} is the float model: give the quantized one another name")
     check_replaceable(out, "artifact")
     check_float(program)
-    source = _or_the_runs(source, program, path)
-    samples, origin, is_labeled = _calibration_samples(source, program, path)
+    if source.data and _is_test_set(Path(source.data).expanduser().resolve()):
+        raise ValueError(
+            f"{source.data} is a test set, and calibrating on it would flatter the score: give the "
+            "training samples, or the folder that holds both, as --data"
+        )
+    samples, origin, labeled = _calibration_samples(source, program, path)
     small = quantize(program, samples)
     small.save(out)
     record = small.report["quantization"]
@@ -41,7 +42,7 @@ def report_quantization(path: Path, out: Path, source: Source) -> Program:
         f"the loss on {record['measured_on']} others is {record['loss']:.1%}"
     )
     print("layers: " + ", ".join(f"{n} {form}" for form, n in record["layers"].items() if n))
-    rows = _scores(source, path, program, small) if is_labeled else []
+    rows = _scores(labeled, source.split, program, small) if labeled else []
     rows.append(("file, bytes", *(f"{each.stat().st_size:,}" for each in (path, out))))
     with contextlib.suppress(ValueError):  # What C cannot take has no such figures.
         sizes = zip(c_memory(program), c_memory(small), strict=True)
@@ -50,27 +51,6 @@ def report_quantization(path: Path, out: Path, source: Source) -> Program:
     print(plain_table([("", "float", "quantized"), *rows], texts=1))
     print(f"saved {printable(out)}")
     return small
-
-
-def _or_the_runs(source: Source, program: Program, path: Path) -> Source:
-    """`source`, or if that names no data, the data that the model was trained on."""
-    if source.data and _is_test_set(Path(source.data).expanduser().resolve()):
-        raise ValueError(
-            f"{source.data} is a test set, and calibrating on it would flatter the score: give the "
-            "training samples, or the folder that holds both, as --data"
-        )
-    if source.data or source.dataset:
-        return source
-    run, folder = run_of(program, path), path.resolve().parent
-    if run is None or not run.is_of_run:
-        raise ValueError(
-            f"{path} is not in its run's folder, so say which training samples to calibrate on, "
-            "with --data PATH or --dataset NAME"
-        )
-    with refusing_inconsistent(folder):
-        settings = Settings.from_stored(run.settings, folder)
-    options = settings.data_options | dict(source.options)
-    return Source(settings.dataset, settings.data, source.split, options)
 
 
 def _is_test_set(path: Path) -> bool:
@@ -83,11 +63,12 @@ def _is_test_set(path: Path) -> bool:
 
 def _calibration_samples(
     source: Source, program: Program, path: Path
-) -> tuple[Dataset | Array, str, bool]:
-    """The training samples, what to call them, and whether their labels suit the model."""
+) -> tuple[Dataset | Array, str, ModelData | None]:
+    """The training samples, what to call them, and all the data if its labels suit the model."""
     given = Path(source.data or "").expanduser()
     try:
-        _, data = load_split(replace(source, split="train"), program, path)
+        labeled = ModelData(source, program, path)
+        _, data = labeled.load("train")
     except ValueError as error:
         if not source.data:
             raise
@@ -98,8 +79,8 @@ def _calibration_samples(
         except (ValueError, OSError):
             raise error from None
         notify(f"no score: the samples are read without labels, since {printable(str(error))}")
-        return samples, str(given), False
-    return data, f"{data.name}, split train", True
+        return samples, str(given), None
+    return data, f"{data.name}, split train", labeled
 
 
 def _unlabeled(path: Path, program: Program) -> Array:
@@ -115,10 +96,10 @@ def _unlabeled(path: Path, program: Program) -> Array:
     return np.stack(kept)
 
 
-def _scores(source: Source, path: Path, *programs: Program) -> list[tuple[str, ...]]:
+def _scores(labeled: ModelData, split: str | None, *programs: Program) -> list[tuple[str, ...]]:
     """Rows with each program's scores; none if there are no held-out samples that they can take."""
     try:
-        source, data = load_split(source, programs[0], path)
+        source, data = labeled.load(split)
         metrics = [evaluate(each, data).metrics for each in programs]
     except ValueError as error:
         notify(f"no score: {printable(str(error))}")

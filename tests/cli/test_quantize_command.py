@@ -1,5 +1,6 @@
 """`nplayers quantize`, from a run or from flags, and the other commands on its result."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 import nplayers as nl
 from nplayers.cli import main
-from nplayers.scoring import quantization_report
+from nplayers.scoring import held_out, quantization_report
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +55,10 @@ def test_samples_without_labels_and_what_is_refused(capsys):
     assert "no score" in capsys.readouterr().err
     for name in "rows-train.csv", "rows-test.csv":
         shutil.copy("rows.csv", name)
+    Path("away").mkdir()
+    shutil.copy("alone.h5", "away")
     for arguments, message in [
-        ("alone.h5 out.h5", "--data PATH"),
+        ("away/alone.h5 out.h5", "--data PATH"),
         ("alone.h5 out.h5 --data rows-test.csv", "is a test set"),
         ("small.h5 out.h5 --data x.npy", "quantized already"),
         ("run/model.h5 run/model.h5", "another name"),
@@ -96,3 +99,42 @@ def test_a_model_beside_a_checkpoint_that_cannot_name_its_data_is_not_sent_to_qu
         assert main(["quantize", name, "out.h5"]) == 1
         assert main(["inspect", name]) == 0
         assert capsys.readouterr().out.endswith(f"\nnext: nplayers export {name} net.c\n")
+
+
+def test_the_data_is_opened_once_for_calibrating_and_scoring(monkeypatch, capsys):
+    opened, splits_of = [], held_out.splits_of
+    monkeypatch.setattr(
+        held_out, "splits_of", lambda *a, **k: opened.append(a) or splits_of(*a, **k)
+    )
+    assert main(["quantize", "run/model.h5", "small.h5"]) == 0
+    assert len(opened) == 1 and "accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("model", ["run/model.h5", "beside.h5"])
+def test_evaluate_scores_the_runs_own_data_by_default(model):
+    shutil.copy("run/model.h5", "beside.h5")
+    assert main(["evaluate", model]) == 0
+    run, again = (
+        json.loads(Path(name).read_bytes())
+        for name in ("run/metrics.json", "evaluation/evaluation.json")
+    )
+    assert (again["samples"], again["accuracy"]) == (run["test_samples"], run["test_accuracy"])
+
+
+def test_predict_suggests_a_command_but_never_among_its_answers(capsys, monkeypatch):
+    hint = f"next: nplayers quantize {Path('run/model.h5')} {Path('run/model_int8.h5')}\n"
+    assert main(["predict", "run/model.h5", "rows.csv", "--out", "answers.csv"]) == 0
+    assert capsys.readouterr().out == f"saved answers.csv\n{hint}"
+    monkeypatch.setattr("nplayers.cli.predict.on_terminal", lambda: True)
+    assert main(["predict", "run/model.h5", "rows.csv", "--format", "json"]) == 0
+    printed = capsys.readouterr()
+    assert len(json.loads(printed.out)) == 300 and printed.err == hint
+
+
+def test_an_image_model_too_large_for_a_microcontroller_is_sent_to_a_page(capsys):
+    images = nl.datasets.load("shapes", size=20)
+    model = nl.Sequential(nl.Flatten(), nl.Linear(3072, 400), nl.ReLU(), nl.Linear(400, 10))
+    nl.fit(model, images, epochs=1, lr=1e-5, progress=False)
+    nl.quantize(nl.fold(model, images.sample_shape), images).save("large.h5")
+    assert main(["inspect", "large.h5"]) == 0
+    assert capsys.readouterr().out.endswith("next: nplayers export large.h5 large.html\n")

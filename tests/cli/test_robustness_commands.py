@@ -173,3 +173,28 @@ def test_a_mistake_gets_one_line(command, line, message, capsys):
 def test_files_get_short_distinct_names(tmp_path):
     paths = [tmp_path / name for name in ("a/model.h5", "b.h5", "x/c.h5", "y/c.h5", "b.h5")]
     assert list(name_files(paths)) == ["a", "b", str(paths[2]), str(paths[3])]
+
+
+def test_both_commands_take_the_runs_data_and_end_with_their_files_and_a_command(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    images = nl.datasets.load("shapes", size=60)
+    np.savez("data.npz", x=images.images, y=images.labels % 2)
+    assert main(["train", "--model", "lenet", "--data", "data.npz", "--max-steps", "1"]) == 0
+    words = ["robustness", "run/model.h5"]
+    for flags in (["--corruptions", "fog"], ["--attacks", "fgsm", "--epsilons", "0"]):
+        assert main([*words, *flags, "--limit", "4"]) == 0
+        saved, hint = capsys.readouterr().out.replace("\\", "/").splitlines()[-2:]
+        assert saved.startswith(f"saved {words[0]}/{words[0]}.md, ")
+        words = hint.removeprefix("next: nplayers ").split()
+    assert words[:2] == ["quantize", "run/model.h5"]
+
+
+def test_a_mistyped_path_is_not_replaced_by_the_published_set_of_the_model(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--model", "lenet", "--dataset", "shapes", "--max-steps", "1"]) == 0
+    assert main(["robustness", "run/model.h5", "--data", "photos"]) == 1
+    assert "photos does not exist" in capsys.readouterr().err
