@@ -66,8 +66,9 @@ typedef __CHAR32_TYPE__ character;
 MOST_WEIGHTS = 1 << 25
 """The numbers in a program beyond which its C would outgrow a compiler's memory."""
 
-# The usual bytes of a specialized function and of a header's kernels, from GCC with -O2.
-_LAYER_CODE, _HEADER_CODE = 650, 1200
+# The usual bytes of a specialized function, of a header's kernels and of a call's constant
+# arguments, from GCC with -O2.
+_LAYER_CODE, _HEADER_CODE, _STRUCT_BYTES = 650, 1200, 140
 
 # Sizes in C are ptrdiff_t, which has 32 bits on small processors.
 _MOST_WORKSPACE_BYTES = (1 << 31) - 1
@@ -142,6 +143,7 @@ class CSource:
         self.weight_bytes = sum(buffer.bytes for _, buffer in self._arrays.values())
         layers, headers = len(schedule.specialized), len(schedule.headers)
         self.code_bytes = _LAYER_CODE * layers + _HEADER_CODE * headers
+        self.code_bytes += _STRUCT_BYTES * len(self._structs)
         if self.workspace_bytes > _MOST_WORKSPACE_BYTES:
             raise ValueError(
                 f"this model needs a workspace of {self.workspace_bytes:,} bytes in C, over the "

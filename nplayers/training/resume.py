@@ -214,7 +214,7 @@ def _plan_of_update(update: Update) -> dict[str, Any]:
         "lr": initial_rates(update.optimizer),
         "weight_decay": [float(group.get("weight_decay", 0)) for group in groups],
         "schedule": "constant" if schedule is None else type(schedule).__name__,
-        **{f"the optimiser's {key}": [plain(group.get(key)) for group in groups] for key in others},
+        **{f"the optimizer's {key}": [plain(group.get(key)) for group in groups] for key in others},
         **arguments_of(schedule, "schedule"),
     }
 

@@ -176,7 +176,7 @@ def test_a_run_that_began_with_other_defaults_resumes_from_python(run):
 
 
 def test_a_run_on_a_downloaded_set_resumes_beside_other_files(run):
-    run("train --model lenet --data data --max-steps 1")
+    run("train --model lenet --dataset cifar10 --data data --max-steps 1")
     write_images("data", count=2)
     run("train --resume --max-steps 2")
     assert (metrics()["dataset"], metrics()["steps"]) == ("cifar10", 2)

@@ -95,6 +95,7 @@ def test_a_model_beside_a_checkpoint_that_cannot_name_its_data_is_not_sent_to_qu
     nl.fit(model, data, epochs=1, checkpoint="checkpoint.h5", progress=False)
     assert main(["fold", "checkpoint.h5", "fitted.h5"]) == 0
     shutil.copy("run/model.h5", "other.h5")
+    shutil.rmtree("run")
     for name in ("fitted.h5", "other.h5"):
         assert main(["quantize", name, "out.h5"]) == 1
         assert main(["inspect", name]) == 0

@@ -65,7 +65,7 @@ def test_robustness_scores_19_and_15_against_a_baseline(command, tmp_path, capsy
         assert scores["mce"] == pytest.approx(np.mean(a[:count].sum(1) / b[:count].sum(1)))
     assert len(report["models"]["a"]["welch_pvalue"]) == 19
     text = (tmp_path / "robustness.md").read_text(encoding="utf-8")
-    assert text == capsys.readouterr().out
+    assert capsys.readouterr().out.startswith(f"{text}\nsaved ")
     assert "Generated corruptions, 20 images" in text
     assert "Relative mCE is undefined: b does not degrade under" in text
     assert report["models"]["a"]["scores"][0]["relative_mce"] is None

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,3 +139,20 @@ def test_a_run_parses_its_table_once(rng, monkeypatch):
     monkeypatch.setattr(Sheet, "read", lambda sheet: parsed.append(read(sheet)))
     run("train --data a.csv --epochs 1 --max-steps 1")
     assert len(parsed) == 1
+
+
+def test_the_manuals_c_program_gives_the_class_that_predict_does(tmp_path, rng):
+    header = ["species", "island", "bill", "depth", "flipper", "mass", "sex"]
+    rows = [
+        [name, rng.choice(["Biscoe", "Dream"]), *rng.normal((bill, 18, 197, 3750), 2), sex]
+        for name, bill in [("Adelie", 39), ("Chinstrap", 50)]
+        for sex in ["MALE", "FEMALE"] * 15
+    ]
+    save("penguins.csv", [header, *rows])
+    run("train --data penguins.csv --target species --epochs 20 --quiet")
+    run("export run/model.h5 net.c")
+    page = (Path(__file__).parents[2] / "docs" / "tables.md").read_text(encoding="utf-8")
+    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
+    save("new.csv", [header[1:], ["Dream", 50.5, "", 197, 3750, "MALE"]])
+    assert predictions("new.csv", tmp_path)[0]["class"] == "Chinstrap"
+    assert c_programs.on_this_machine(tmp_path, ["main.c", "net.c"], "-std=c11") == "Chinstrap\n"

@@ -285,3 +285,18 @@ def test_the_manuals_program_runs_on_a_cortex_m4(classifier, tmp_path):
     (tmp_path / "sample.raw").write_bytes(images[0].transpose(1, 2, 0).tobytes())
     commands = re.search(r"```sh\n(arm-none-eabi-gcc .*?)```", page, re.DOTALL)[1]
     assert shell(tmp_path, "sh", "-ec", commands) == f"class {program(images[:1]).argmax()}\n"
+
+
+@pytest.mark.toolchains
+def test_the_flash_estimate_holds_for_a_model_of_many_small_steps(rng, tmp_path):
+    need("arm-none-eabi-gcc", "arm-none-eabi-size")
+    detector = nl.fit_detector(rng.normal(size=(60, 3, 200)))
+    nl.export.to_c(detector, tmp_path / "net.c", compact=True)
+    flags = "-O2 -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
+    shell(tmp_path, "arm-none-eabi-gcc", *flags.split(), "-c", "net.c")
+    built = int(shell(tmp_path, "arm-none-eabi-size", "net.o").splitlines()[1].split()[0])
+    estimate = 1000 * int(
+        re.search(r"about (\d+) kB", nl.export.describe_memory(detector, True))[1]
+    )
+    weights, _ = c_memory(detector)
+    assert estimate - weights == pytest.approx(built - weights, rel=0.2)

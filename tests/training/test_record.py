@@ -390,7 +390,7 @@ def test_an_optimiser_with_other_options_does_not_resume(kind, key, value, tmp_p
         return nl.fit(model, data, epochs=epochs, optimizer=optimizer, checkpoint=path, resume=True)
 
     train(1)
-    with pytest.raises(ValueError, match=f"the optimiser's {key} was"):
+    with pytest.raises(ValueError, match=f"the optimizer's {key} was"):
         train(2, **{key: value})
     assert len(train(2).epochs) == 2
 
