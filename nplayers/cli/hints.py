@@ -6,9 +6,10 @@ from pathlib import Path
 from nplayers.artifact import Program, load
 from nplayers.artifact.hdf5 import ArtifactError
 from nplayers.files import printable
-from nplayers.reports import command_line, next_line
+from nplayers.reports import command_line, next_line, relative
 from nplayers.runtime.quantized import is_quantized
-from nplayers.training.run import ARTIFACT, CHECKPOINT
+from nplayers.scoring.held_out import find_run
+from nplayers.training.run_folder import ARTIFACT, CHECKPOINT
 
 # Few microcontrollers have more flash than this.
 _FLASH_BYTES = 1_000_000
@@ -22,7 +23,7 @@ def next_step(program: Program, path: Path) -> str:
             return _line("export", path, source, "--compact")
         is_for_a_page = program.trained_on.takes_pixels and len(program.output_shape) == 1
         return _line("export", path, path.with_suffix(".html") if is_for_a_page else source)
-    if _has_run(program, path):
+    if _run_folder(program, path):
         return _line("quantize", path, small)  # The run names the data.
     quantize = command_line(["nplayers", "quantize", str(path), str(small), "--data", "SAMPLES"])
     return f"for int8: {printable(quantize)}\n{_line('export', path, source)}"
@@ -30,8 +31,8 @@ def next_step(program: Program, path: Path) -> str:
 
 def after_robustness(program: Program, path: Path) -> str:
     """An attack, if the artifact has its checkpoint; or else the next step toward a device."""
-    if _has_run(program, path):
-        return _line("attack", path.with_name(CHECKPOINT))
+    if folder := _run_folder(program, path):
+        return _line("attack", relative(folder / CHECKPOINT))
     return next_step(program, path)
 
 
@@ -44,8 +45,9 @@ def after_attack(checkpoint: Path) -> str:
     return _line("fold", checkpoint, checkpoint.with_stem(f"{checkpoint.stem}_folded"))
 
 
-def _has_run(program: Program, path: Path) -> bool:
-    return bool(program.trained_on.signature) and path.with_name(CHECKPOINT).exists()
+def _run_folder(program: Program, path: Path) -> Path | None:
+    run, folder = find_run(program, path)
+    return folder if run is not None and run.is_of_run else None
 
 
 def _line(*words: str | Path) -> str:

@@ -58,7 +58,7 @@ class ModelData:
     """`load_split` for several splits, whose files are parsed once."""
 
     def __init__(self, source: Source, like: Trained, path: Path) -> None:
-        task, (run, folder) = ModelInfo.of(like).task, _run_near(like, path)
+        task, (run, folder) = ModelInfo.of(like).task, find_run(like, path)
         if isinstance(like, Program):
             task = like.trained_on.task_for(like.output_shape)
         if not (source.data or source.dataset):
@@ -90,7 +90,7 @@ class ModelData:
         if split in ("train", "all") or is_official:
             return found, data
         for other, file in others:
-            if (theirs := ModelInfo.of(_run_near(other, file)[0] or other)).sketch:
+            if (theirs := ModelInfo.of(find_run(other, file)[0] or other)).sketch:
                 data = _unseen(data, theirs)
         if record.sketch:
             return found, _unseen(data, record)
@@ -170,7 +170,7 @@ def load_shared_data(
     return source, data.subset(slice(limit))
 
 
-def _run_near(model: Trained, path: Path) -> tuple[Checkpoint | None, Path]:
+def find_run(model: Trained, path: Path) -> tuple[Checkpoint | None, Path]:
     """The checkpoint that the model in `path` is, or was folded from, and that one's folder.
 
     An artifact may lie in its run's folder or beside it, as with run/ and small.h5.

@@ -85,6 +85,7 @@ def test_each_command_suggests_the_next_one_up_to_c(capsys):
 @pytest.mark.parametrize("command", [["inspect"], ["evaluate", "--data", "rows.csv"]])
 def test_a_model_without_its_run_is_not_sent_to_quantize(command, capsys):
     shutil.copy("run/model.h5", "alone.h5")
+    shutil.rmtree("run")
     assert main([*command, "alone.h5"]) == 0
     assert capsys.readouterr().out.endswith("\nnext: nplayers export alone.h5 net.c\n")
 
