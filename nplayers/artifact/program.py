@@ -161,7 +161,7 @@ class Program:
         """The form that `fold` chose for "numpy", "c", "microcontroller" or "gpu", by itself.
 
         Forms differ in which ReSPro blocks are collapsed, and in how Q is laid out. `compile`,
-        `to`, `quantize` and the exports each take theirs, so this is only for looking at one.
+        `to`, `quantize` and the exports each take theirs, so this is for viewing or saving one.
         """
         if target not in TARGETS:
             raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")

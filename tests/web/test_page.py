@@ -31,8 +31,8 @@ def open_page(browser, tmp_path):
     page.set_default_timeout(60_000)
     page.on("request", lambda asked: faults.append(asked.url))
     page.on("filechooser", lambda _: None)  # Or the first one may open before it is listened for.
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
     page.on("console", lambda said: said.type == "error" and faults.append(said.text))
     path = tmp_path / "a & b.html"
 
