@@ -10,7 +10,7 @@ import pytest
 
 from nplayers.autograd.backend import free_bytes, resolve_device
 from nplayers.kernels import engine
-from nplayers.kernels.cuda.checking import is_sound
+from nplayers.kernels.cuda.checking import is_verified
 from nplayers.kernels.cuda.launching import REALS
 from nplayers.native import BuildError, compilers
 from tests.support import mock_cupy
@@ -141,7 +141,7 @@ def mock_gpu(request, monkeypatch):
     # What happens on the first use of a GPU is no part of a test's counts.
     free_bytes()
     for dtype in REALS:
-        is_sound(print, dtype)
+        is_verified(print, dtype)
     mock_cupy.traffic.reset()
     return mock_cupy.traffic
 
@@ -152,8 +152,3 @@ def device(request):
     if request.param == "cuda" and not request.config.getoption("--gpu"):
         request.getfixturevalue("mock_gpu")
     return resolve_device(request.param)
-
-
-@pytest.fixture
-def stand_in(mock_gpu):
-    return mock_gpu

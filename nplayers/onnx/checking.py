@@ -13,7 +13,7 @@ from nplayers.folding.checking import INT8_AGREEMENT, INT8_MARGIN, jittered
 from nplayers.runtime.embedding import as_indices, lookups
 from nplayers.runtime.quantized import is_quantized
 
-from .network import Imported, PictureInput
+from .network import ImageInput, Imported
 
 _TYPES = {"float": np.float32, "double": np.float64} | {
     name: np.dtype(name).type for name in ("float16", "uint8", "int32", "int64")
@@ -52,7 +52,7 @@ class RuntimeRefusal(Exception):
 def compare_with_runtime(
     program: Program,
     path: str | os.PathLike[str],
-    front: PictureInput,
+    front: ImageInput,
     imported: Imported,
     per_sample: bool,
 ) -> Difference:

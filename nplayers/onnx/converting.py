@@ -23,7 +23,7 @@ from nplayers.runtime.quantized import is_quantized
 
 from .checking import RuntimeRefusal, compare_with_runtime
 from .importing import from_onnx
-from .network import Imported, PictureInput
+from .network import ImageInput, Imported
 
 _BGR = ("image.bitmappixelformat", "bgr8")
 
@@ -56,7 +56,7 @@ def convert_onnx(
     image = {"pixels": pixels, "mean": mean, "std": std, "channels_last": channels_last}
     given: dict[str, Any] = {name: value for name, value in image.items() if value}
     has_bgr = any((key.lower(), value.lower()) == _BGR for key, value in model.metadata.items())
-    front = PictureInput(model.input_shape, **given, bgr=has_bgr and bool(pixels))
+    front = ImageInput(model.input_shape, **given, bgr=has_bgr and bool(pixels))
     shape, outputs = front.input_shape, model.output_shape(model.input_shape)
     if pixels and front.hint:
         raise ValueError(f"--pixels is for images, and these have the shape {shape}{front.hint}")
@@ -101,7 +101,7 @@ def _described(
 
 
 def _check(
-    program: Program, path: Path, front: PictureInput, model: Imported, per_sample: bool
+    program: Program, path: Path, front: ImageInput, model: Imported, per_sample: bool
 ) -> None:
     if importlib.util.find_spec("onnxruntime") is None:
         print("not checked against ONNX Runtime: pip install onnxruntime for that")

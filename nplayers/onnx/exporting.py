@@ -15,7 +15,7 @@ from nplayers.runtime import Graph
 from nplayers.runtime.quantized import quantized_values
 from nplayers.runtime.sharing import distinct_arrays
 
-from . import recurrent, spectra  # noqa: F401 (They register their primitives.)
+from . import sequences  # noqa: F401 (It registers its primitives.)
 from .nodes import OnnxGraph
 from .qdq import convert_quantized
 

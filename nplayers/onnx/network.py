@@ -134,7 +134,7 @@ def _add_bias(layer: Module, *operands: Tensor) -> Tensor:
     return y + bias if is_own else y
 
 
-class PictureInput(Module, buildable=False):
+class ImageInput(Module, buildable=False):
     """From pixels of 0 to 1, channels first, to what a file with samples of `file_shape` takes.
 
     Black and white become `pixels`. From that `mean` is taken, and the rest is divided by `std`:

@@ -38,7 +38,7 @@ def write_onnx(path):
 def flags(name, place, files, request):
     """The flags of a run's model and data, of its place, and those that name its own code."""
     if place != "numpy":
-        request.getfixturevalue("compiler" if place == "c" else "stand_in")
+        request.getfixturevalue("compiler" if place == "c" else "mock_gpu")
     if name == "imported":
         write_onnx(files / "theirs.onnx")
     own = "--model data/own.py:imported" if name == "imported" else ""

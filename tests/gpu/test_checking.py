@@ -25,7 +25,7 @@ def restart(device, tmp_path, monkeypatch):
         pytest.skip("the mock's kernels need C++")
 
     def forget():
-        checking._unsound.cache_clear()
+        checking._faulty.cache_clear()
         launching._kernel.cache_clear()
 
     monkeypatch.setenv("NPLAYERS_CACHE", str(tmp_path))
@@ -98,8 +98,8 @@ def test_it_runs_once_for_each_card_and_version(restart, damage, monkeypatch, tm
     def checks_again():
         before = len(runs)
         restart()
-        assert not checking.is_sound(nl.kernels.samples.dots)
-        assert checking.is_sound(nl.kernels.samples.norms)
+        assert not checking.is_verified(nl.kernels.samples.dots)
+        assert checking.is_verified(nl.kernels.samples.norms)
         assert len(capsys.readouterr().err.splitlines()) == 1
         return len(runs) > before
 
@@ -118,4 +118,4 @@ def test_it_runs_once_for_each_card_and_version(restart, damage, monkeypatch, tm
 def test_the_variable_skips_it(damage, monkeypatch, tmp_path):
     monkeypatch.setenv("NPLAYERS_CHECK_GPU", "0")
     damage("0x85EBCA6Bu", "1")
-    assert checking.is_sound(nl.kernels.random.dropout_factors) and not list(tmp_path.iterdir())
+    assert checking.is_verified(nl.kernels.random.dropout_factors) and not list(tmp_path.iterdir())

@@ -8,14 +8,14 @@ from nplayers.autograd.backend import Array, Shape, replaceable, to_device
 
 from .. import batches
 from ..buffers import empty
-from .checking import is_sound, replaces
+from .checking import is_verified, replaces
 from .launching import MOST_ELEMENTS, launch, structure
 
 
 def suits(batch_shape: Shape) -> bool:
     """Whether the kernel can make batches of this shape."""
     fits = len(batch_shape) <= 5 and math.prod(batch_shape) < MOST_ELEMENTS
-    return fits and all(batch_shape[1:]) and is_sound(batches.take)
+    return fits and all(batch_shape[1:]) and is_verified(batches.take)
 
 
 @replaces(batches.take, any_type=True)

@@ -52,7 +52,7 @@ def replaces(function: _Function, any_type: bool = False) -> Callable[[_Function
     def offer(kernel: _Function) -> None:
         def attempt(x: Array, *arguments: Any, **options: Any) -> Any:
             suits = any_type or (x.dtype in REALS and 0 < x.size < MOST_ELEMENTS)
-            if suits and is_sound(function, _FLOAT if any_type else x.dtype):
+            if suits and is_verified(function, _FLOAT if any_type else x.dtype):
                 return kernel(x, *arguments, **options)
             return NotImplemented
 
@@ -61,12 +61,12 @@ def replaces(function: _Function, any_type: bool = False) -> Callable[[_Function
     return offer
 
 
-def is_sound(function: _Function, dtype: Any = _FLOAT) -> bool:
+def is_verified(function: _Function, dtype: Any = _FLOAT) -> bool:
     """Whether the kernel for `function` may run on the current GPU."""
     if (tried := _on_trial.get()) is not None:
         return function in tried
     cupy = sys.modules["cupy"]
-    return function not in _unsound(cupy, current_gpu(cupy), dtype)
+    return function not in _faulty(cupy, current_gpu(cupy), dtype)
 
 
 def faults(dtype: Any) -> dict[str, str]:
@@ -93,7 +93,7 @@ def card_name() -> str:
 
 
 @functools.cache
-def _unsound(cupy: Any, gpu: int, dtype: Any) -> frozenset[_Function]:
+def _faulty(cupy: Any, gpu: int, dtype: Any) -> frozenset[_Function]:
     if not can_launch():
         return frozenset(DEVICE_REPLACEMENTS)
     if not checks_gpu():

@@ -14,7 +14,7 @@ from nplayers.layers import Module
 from nplayers.layers.recurrent import recur
 
 from ..builder import Builder, Computed, Operand
-from ..recurrent import ONNX_GATES, reordered
+from ..sequences import ONNX_GATES, reordered
 from .shaping import concat, take, transpose
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
