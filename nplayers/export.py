@@ -10,7 +10,7 @@ from pathlib import Path
 from nplayers import codegen
 from nplayers.artifact import Program
 from nplayers.artifact.instructions import input_notes, output_note, sample_rate
-from nplayers.artifact.program import check_float32
+from nplayers.artifact.program import check_float32, check_program
 from nplayers.files import C_MARK, check_replaceable, writing
 from nplayers.onnx.exporting import to_onnx
 from nplayers.runtime.quantized import is_quantized
@@ -73,8 +73,7 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     has it. The same program always gives the same bytes. `compact` is for a microcontroller: it
     keeps the weights and the workspace small, and lays integer layers out for a Cortex-M.
     """
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
+    check_program(program)
     source, name = Path(path), _name(Path(path))
     header = source.with_suffix(".h")
     for file in (source, header):

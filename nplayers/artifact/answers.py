@@ -9,7 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from nplayers.datasets.classes import is_numbered
 from nplayers.datasets.recordings.logs import Time
 from nplayers.datasets.unlabeled import Samples, read_samples
 from nplayers.files import printable, writing
@@ -173,8 +172,6 @@ def _answers(predictor: Predictor, samples: Samples, top: int | None) -> Iterato
     task, names = predictor.task, predictor.names
     if task == "multilabel" and top is not None:
         task = "classification"
-    if task == "regression" and is_numbered(names):
-        names = ["value"] if len(names) == 1 else [f"value_{name}" for name in names]
     rows = predictor(samples.inputs, lambda place: _origin(*samples.origins[place]))
     times = samples.times or [None] * len(rows)
     for (path, row), values, time in zip(samples.origins, rows, times, strict=True):

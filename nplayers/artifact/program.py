@@ -36,8 +36,8 @@ from nplayers.runtime.sharing import Pool
 from . import hdf5, latency, predicting
 from .encoding import check_size, decode, encode, format_version, upgrade
 from .info import LOGITS, ModelInfo, kind_of_outputs
+from .inputs import check_scale
 from .precision import float32_problem
-from .predicting import check_scale
 
 TARGETS = ("numpy", "c", "microcontroller", "gpu")
 """Where a program may run. It can have a form for each."""
@@ -367,6 +367,12 @@ def _workspace_numbers(graph: Graph, shape: Shape) -> int:
 
 def _as_graph(stages: Graph | Stages) -> Graph:
     return stages if isinstance(stages, Graph) else chain(as_stages(stages))
+
+
+def check_program(program: object) -> None:
+    """Refuse a model that has not been folded."""
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
 
 
 def check_float32(program: Program, target: str = "numpy") -> None:

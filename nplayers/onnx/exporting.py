@@ -8,7 +8,7 @@ import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.artifact.instructions import feeding, instructions
-from nplayers.artifact.program import check_float32
+from nplayers.artifact.program import check_float32, check_program
 from nplayers.autograd.backend import Array, Shape, to_host
 from nplayers.files import writing
 from nplayers.runtime import Graph
@@ -33,8 +33,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
     layout and scale as JSON, and its doc string says in words how to feed and read it. A quantized
     program is written in QDQ form.
     """
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
+    check_program(program)
     network = program.graph.map_arrays(_float32)
     check_float32(program)
     if (size := sum(array.nbytes for array in distinct_arrays(network))) > _MAX_BYTES:

@@ -13,7 +13,7 @@ import numpy as np
 from nplayers import runtime as rt
 from nplayers.artifact import Program
 from nplayers.artifact.info import LOGITS, PROBABILITIES, ModelInfo, as_logits
-from nplayers.artifact.predicting import check_scale, fills_gaps
+from nplayers.artifact.inputs import check_scale, fills_gaps
 from nplayers.artifact.program import check_float32
 from nplayers.autograd.backend import Array, notify, to_host
 from nplayers.datasets import Dataset

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nplayers.artifact.info import LOGITS, ModelInfo, as_logits
-from nplayers.artifact.predicting import check_scale
+from nplayers.artifact.inputs import check_scale
 from nplayers.autograd import Tensor, grad
 from nplayers.autograd.backend import Array, array_module, to_host
 from nplayers.autograd.tensor import unshared

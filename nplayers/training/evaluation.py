@@ -9,7 +9,7 @@ import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.artifact.info import LOGITS, ModelInfo, as_logits, kind_of_outputs, kind_of_values
-from nplayers.artifact.predicting import check_scale, fills_gaps
+from nplayers.artifact.inputs import check_scale, fills_gaps
 from nplayers.autograd import Tensor, no_grad
 from nplayers.autograd.backend import Array, to_device, to_host
 from nplayers.datasets import Data, Dataset, batches

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from nplayers.artifact.info import ModelInfo
-from nplayers.artifact.predicting import check_scale
+from nplayers.artifact.inputs import check_scale
 from nplayers.autograd.optim import Optimizer
 from nplayers.autograd.parameter import generator
 from nplayers.datasets import Data, Dataset, balanced_split, check_classes

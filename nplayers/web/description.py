@@ -1,14 +1,13 @@
 """What the JavaScript must know of a program: how to make its samples, and name its outputs."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from nplayers.artifact import Program
 from nplayers.artifact.info import LOGITS, ModelInfo
-from nplayers.artifact.predicting import Predictor, check_scale, fills_gaps
-from nplayers.datasets.classes import is_numbered
+from nplayers.artifact.inputs import check_scale, fills_gaps
+from nplayers.artifact.predicting import Predictor
 from nplayers.datasets.images.preprocessing import is_image_shape, on_scale_of, preprocessing_for
 from nplayers.datasets.tables.schema import Schema
 
@@ -29,7 +28,7 @@ def describe(program: Program) -> dict[str, Any]:
         "task": info.task_for(program.output_shape),
         "outputKind": info.outputs or LOGITS,
         "classes": info.classes or None,
-        "names": _output_names(program),
+        "names": Predictor(program).output_names if len(program.output_shape) < 2 else None,
         "threshold": info.threshold,
         "falseAlarms": info.false_alarms,
         "takesPixels": info.takes_pixels and info.range == (0, 1),
@@ -37,17 +36,6 @@ def describe(program: Program) -> dict[str, Any]:
         **dict.fromkeys(("image", "audio", "columns", "csv")),
         **_reader(program, info),
     }
-
-
-def _output_names(program: Program) -> list[str] | None:
-    """As `nplayers predict` names them. None if they are not one row of numbers."""
-    if len(program.output_shape) > 1:
-        return None
-    names, count = program.trained_on.classes, math.prod(program.output_shape)
-    names = names + [str(number) for number in range(len(names), count)]
-    if Predictor(program).task == "regression" and is_numbered(names):
-        return ["value"] if count == 1 else [f"value_{name}" for name in names]
-    return names
 
 
 def _reader(program: Program, info: ModelInfo) -> dict[str, Any]:

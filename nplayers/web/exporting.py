@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nplayers.artifact import Program
+from nplayers.artifact.program import check_program
 from nplayers.files import HTML_MARK, JS_MARK, check_replaceable, printable, writing
 from nplayers.native.building import amalgamate
 
@@ -70,8 +71,7 @@ def to_html(program: Program, path: str | os.PathLike[str]) -> None:
 
 
 def _checked(program: Program, path: str | os.PathLike[str], suffix: str) -> Path:
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a program, not {type(program).__name__}: call fold on it first")
+    check_program(program)
     if Path(path).suffix.lower() != suffix:
         raise ValueError(f"the file's name must end in {suffix}, unlike {Path(path).name!r}")
     return Path(path)

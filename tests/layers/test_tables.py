@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nplayers as nl
-from nplayers.artifact.predicting import fills_gaps
+from nplayers.artifact.inputs import fills_gaps
 from nplayers.layers import DenseEnsemble, TableEncoder, training_step
 from nplayers.layers.screening import screen
 from tests.support import c_programs
