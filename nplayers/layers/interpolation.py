@@ -97,7 +97,7 @@ def sample_at(x: Tensor, places: Array, axis: int) -> Tensor:
         apply_linear(x, take) * Tensor(weight.reshape(-1, *(1,) * (x.ndim - 1 - axis)))
         for take, weight in zip(takes, weights, strict=True)
     )
-    return below + above  # type: ignore[no-any-return]
+    return below + above
 
 
 @device_cache(64)  # So that they go to a GPU once.
