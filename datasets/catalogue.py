@@ -109,6 +109,11 @@ def splits_of(
     """`load` as a function of the split. A table that several splits share is parsed once."""
     if name not in _READERS:
         raise ValueError(f"unknown data set {name!r}: choose from {', '.join(NAMES)}")
+    if like is not None and not hasattr(like, "preprocessing"):
+        raise TypeError(
+            "like takes a program from nplayers.load or a checkpoint from "
+            f"nplayers.training.read_checkpoint, not {type(like).__name__}"
+        )
     normal = options.pop("normal", None)
     if task != "anomaly":
         if normal is not None:

@@ -141,3 +141,8 @@ def test_unknown_names_and_options_list_the_known_ones():
         load("cifar-ten")
     with pytest.raises(ValueError, match=r"no option colour.*size, seed"):
         load("shapes", colour=True)
+
+
+def test_like_refuses_a_path():
+    with pytest.raises(TypeError, match=r"nplayers\.load .* not str"):
+        load("shapes", like="model.h5")
