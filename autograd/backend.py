@@ -188,7 +188,8 @@ def fused(function: _Function) -> _Function:
     """Mark an element-wise function, which then runs as one kernel in C and on a GPU.
 
     Its first argument is an array, and the others are arrays or Python numbers. It takes its
-    ufuncs from `ufuncs(first_argument)`, and does not branch on values.
+    ufuncs from `ufuncs(first_argument)`, and does not branch on values. Each Python number must
+    meet an array directly: before CuPy 14.3, arithmetic on numbers alone runs in half precision.
     """
 
     @functools.wraps(function)

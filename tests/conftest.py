@@ -124,7 +124,11 @@ def rng():
 
 @pytest.fixture(scope="session")
 def test_data():
-    """The folder of real data sets and reference vectors."""
+    """The folder of real data sets and reference vectors.
+
+    It holds cifar-10-batches-py, mnist, tiny-imagenet-200, cifar-10-c-sample, photos, signals,
+    tables, gestures, fan and digits; ONNX files in models and more-models; and vectors in golden.
+    """
     folder = os.environ.get("NPLAYERS_TEST_DATA")
     if not folder:
         pytest.skip("NPLAYERS_TEST_DATA is not set")

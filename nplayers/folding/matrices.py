@@ -118,7 +118,8 @@ def respro_blocks(
     """The ReSPro blocks of a model or a program, in order, each with its α, M and Q.
 
     A model needs the `input_shape` of a sample, and is taken in evaluation mode. A block that a
-    program holds collapsed gives the very M and Q that it runs; any other's are built.
+    program holds collapsed gives the very M and Q that it runs; any other's are built, with Q to a
+    tolerance of 1e-9.
     """
     recorded: list[Any] = []
     if isinstance(model, Program):

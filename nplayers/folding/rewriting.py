@@ -2,6 +2,11 @@
 
 A rule looks at one value and those behind it, and returns an equal value or None. Values never
 change, so a rule cannot disturb another reader of those that it looks at.
+
+It builds its result with `apply`, may merge only an `absorbable` source, and must not match its own
+result forever. Its weights are float64, on the host. A rule that merges layers goes in
+rules/convolutions.py, which `INT8_RULES` leaves out. A rewrite that needs the tolerance or the
+whole graph is no rule, but a pass that `_attempts` in pipeline.py calls.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ Down the image this is Winograd's minimal filtering F(m, 3) (Lavin and Gray, 201
 take m + 2 row products instead of 3m. Across the image the convolution stays direct, because a
 second pair of transforms costs NumPy more than it saves. Every third window along a row starts
 where the last one ended, so the windows form three matrices that BLAS reads in place.
+In float32, the error is about 1e-6 of the largest output.
 
 Arrays here are channels-last: images (N, H, W, C), and kernels (3, 3, C, O).
 """

@@ -169,8 +169,10 @@ class ReSPro(Module):
     """Spherical reflection, scaling and projection, with a sphere of radius `alpha`.
 
     With `alpha=None` the radius is the product of the `gain()` of the linear layers since the
-    previous ReSPro, and gradients flow through it. A ReSPro works together with the layers around
-    it: see `Sequential`. Called alone it is a block of one, y = x / (α‖x‖/2 + ‖x‖² / (2α)).
+    previous ReSPro, and gradients flow through it. An α of 0 counts as 1.
+
+    A ReSPro works together with the layers around it: see `Sequential`. Called alone it is a block
+    of one, y = x / (α‖x‖/2 + ‖x‖² / (2α)).
     """
 
     def __init__(self, alpha: float | None = None) -> None:

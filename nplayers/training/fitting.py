@@ -131,7 +131,8 @@ def fit(
         loss: A loss such as `MSELoss()`, its name, or any function from a batch's outputs and
             targets to their mean loss. By default, the usual one for the task.
         task: For a pair: "classification", "multilabel", "regression" or "segmentation". By
-            default the loss and the targets' type and shape tell.
+            default it is the loss's, or without a loss, the targets are classes or masks. With a
+            loss of your own, the targets' type and shape tell.
         epochs: Passes over `train` in all, those before a resume included.
         min_steps: Add epochs until the run has this many steps. It then prints and saves about
             once a second, not after each epoch.
