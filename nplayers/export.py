@@ -71,7 +71,8 @@ def to_c(program: Program, path: str | os.PathLike[str], compact: bool = False) 
     The function `NAME_run` computes one sample, with no heap, thread or writable global. A
     quantized program, or one of sound, also gets `NAME_run_raw`, which takes the sample as a device
     has it. The same program always gives the same bytes. `compact` is for a microcontroller: it
-    keeps the weights and the workspace small, and lays integer layers out for a Cortex-M.
+    keeps the weights and the workspace small, and lays integer layers out for a Cortex-M. Layers
+    then work in place, and none uses Winograd's method, whose weights are up to 4 times as large.
     """
     check_program(program)
     source, name = Path(path), _name(Path(path))

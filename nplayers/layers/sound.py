@@ -28,6 +28,9 @@ def _apply(x: Tensor, transform: runtime.Spectrogram) -> Tensor:
 class Spectrogram(Module):
     """Signals (N, ..., steps) as (N, ..., n_fft // 2 + 1, frames), as torchaudio computes it.
 
+    In C it is a mixed-radix FFT, which in a compact export takes 8·`n_fft` bytes of RAM, or twice
+    that for an odd length. In ONNX it is a strided convolution, and needs no STFT operator.
+
     Args:
         n_fft: The steps in a frame. Any number will do, and one with small factors is quickest.
         win_length: The length of the Hann window, in the middle of the frame; by default `n_fft`.
@@ -64,7 +67,8 @@ class LogMel(Spectrogram):
     """Signals (N, ..., steps) as (N, ..., n_mels, frames): log(mel spectrogram + `eps`).
 
     The mel spectrogram is torchaudio's `MelSpectrogram`, and the logarithm is the natural one.
-    `Spectrogram` describes the arguments for the frames.
+    `Spectrogram` describes the arguments for the frames. For librosa's defaults, set `mel_scale`
+    and `norm` to "slaney", and `pad_mode` to "constant".
 
     Args:
         sample_rate: The steps per second.

@@ -72,6 +72,8 @@ class TableEncoder(Intercepting, Module):
 
     `fit`, or `adapt`, sets the layer from the training set. In another training loop it sets itself
     from its first 4,096 rows, and takes every column for a number.
+
+    In a column that had no gap in training, one acts as a typical value.
     """
 
     def __init__(

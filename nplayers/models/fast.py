@@ -28,10 +28,12 @@ from nplayers.runtime.primitive import as_number, as_shape
 
 from .recipe import Recipe
 
+# The recipe and the default options were chosen on a validation split of CIFAR-10.
 RECIPE = Recipe(
     epochs=10,
     min_steps=300,
     batch_size=250,
+    # A short last batch would get a whole step of Muon, and skew BatchNorm's running statistics.
     full_batches=True,
     optimizer="muon",
     lr=0.1,
@@ -73,7 +75,7 @@ def cnn_fast(
 
     Stage i has about `width`·`widths[i]` channels and `depth[i]` convolutions, of which the first
     has the stride `strides[i]` and a pool of `pools[i]`; one number serves all stages. The last
-    three options are the whitening's.
+    three options are the whitening's. There are no RepVGG branches, since they gain no accuracy.
     """
     layers = _whitening(shape, patch, patch_stride, components)
     channels, *sides = Sequential(*layers).output_shape(shape)

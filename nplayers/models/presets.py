@@ -96,6 +96,8 @@ _RESNET50 = Weights(
     _NEW_HEAD,
     _UNFROZEN,
 )
+# The default. Over five folds and four seeds of the ants and bees, with learning rates chosen on
+# those folds, it averages 95.2% and resnet18 94.5%. resnet50 has 97.6% on uncropped images.
 _MOBILENET = Weights(
     "timm/mobilenetv3_small_100.lamb_in1k",
     "76b303ec28c466e9df37f4745dfb7aef20ab87ae",

@@ -54,7 +54,10 @@ _STRETCHES = 4
 
 
 def cnn_1d(shape: Shape, classes: int, width: int = 16) -> list[Module]:
-    """Three convolutions over (channels, steps), or over a row of numbers as one channel."""
+    """Three convolutions over (channels, steps), or over a row of numbers as one channel.
+
+    It has no spectrum: a `LogMel` branch gains little, and takes half as long again to train.
+    """
     if len(shape) > 2 or shape[-1] < 3:
         raise ValueError(
             f"cnn-1d takes signals (channels, steps) of 3 steps or more, not samples of shape "

@@ -20,7 +20,8 @@ _TYPES = {"float": np.float32, "double": np.float64} | {
 }
 # Of the largest output. Rounding stays well below these, and a misread operator well above.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
-# Enough to show what rounding does to a quantized model's outputs.
+# Enough to show what rounding does to a quantized model's outputs. About one integer in a thousand
+# is a step from ONNX's, which changes later roundings.
 _INT8_SAMPLES = 16
 
 

@@ -31,7 +31,7 @@ def to_onnx(program: Program, path: str | os.PathLike[str]) -> None:
     pixels by 255 first. A float64 program is refused unless samples show that float32 gives its
     results. The model's metadata holds the class names, the task, the preprocessing and the input's
     layout and scale as JSON, and its doc string says in words how to feed and read it. A quantized
-    program is written in QDQ form.
+    program is written in QDQ form, where a residual sum may be off by two steps.
     """
     check_program(program)
     network = program.graph.map_arrays(_float32)

@@ -56,10 +56,19 @@ def quantize(program: Program, samples: Any) -> Program:
     """A program that computes in int8 wherever that changes its outputs little.
 
     Two thirds of the samples set the ranges of the activations, and the rest measure the loss. The
-    layers that lose most stay in float, with int8 weights if they can, until the outputs are within
-    about 5% of the largest one and a classifier keeps every answer that is not near a tie.
-    `report["quantization"]` of the result has the figures. A detector of anomalies gets only int8
-    weights, and only where its scores stay so close that its threshold still holds.
+    layers that lose most stay in float, with int8 weights if they can, until these limits hold:
+
+    - A classifier changes no answer, except near a tie. The margin between its two best classes
+      changes by at most 8% of its usual size and 0.64 logits, as a root mean square, and no logit
+      by more than 8% of the largest. A classifier is a model that was trained as one, names its
+      classes, ends in a softmax, or is calibrated on a `Dataset` with a class per output.
+    - An anomaly detector gets only int8 weights, and its normal scores move by at most 4% of their
+      interquartile range, so its threshold still holds.
+    - Other outputs change by at most 4% of the largest. A regression target's root mean square
+      error is also within 4% of its standard deviation.
+
+    `report["quantization"]` of the result has the `loss`, whose limit is 4%, and counts the
+    `layers` of each form. The result holds no sample, only rounded ranges and bias corrections.
 
     Args:
         program: From `fold` or `load`.

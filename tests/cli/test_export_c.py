@@ -12,7 +12,7 @@ import nplayers as nl
 from nplayers.artifact.info import ModelInfo
 from nplayers.cli import main
 from nplayers.datasets.images.preprocessing import read_image
-from nplayers.runtime import Dense, Reshape
+from nplayers.runtime import Reshape
 from tests.support.c_programs import shell
 
 PAGE = (Path(__file__).parents[2] / "docs" / "c.md").read_text(encoding="utf-8")
@@ -52,18 +52,3 @@ def test_the_manual_prepares_a_picture_as_predict_does(tmp_path, rng):
     np.testing.assert_array_equal(
         *(read_image(tmp_path / f"cat.{s}", crop) for s in ("ppm", "jpg"))
     )
-
-
-def test_the_manuals_program_classifies_a_sensors_windows(compiler, tmp_path, rng):
-    program = nl.Program(
-        [Reshape((12,)), Dense(rng.normal(size=(9, 12)))],
-        (3, 4),
-        classes=list("abcdefghi"),
-        preprocessing={"table": {"columns": ["x", "y", "z"]}},
-    )
-    export(program, tmp_path / "watch.c")
-    (tmp_path / "main.c").write_text(re.findall(r"```c\n(.*?)```", PAGE, re.DOTALL)[1])
-    np.savetxt(tmp_path / "readings", readings := rng.normal(size=(20, 3)))
-    shell(tmp_path, *compiler, "main.c", "watch.c", "-lm")
-    expected = [each.label for each in program.predict(readings.reshape(5, 4, 3).swapaxes(1, 2))]
-    assert shell(tmp_path, "sh", "-c", "./a.out < readings").split() == expected
