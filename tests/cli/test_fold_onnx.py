@@ -187,7 +187,7 @@ def test_images_are_refused_until_their_scale_is_given(fold, tmp_path, capsys):
     image = save_picture(tmp_path / "album/0/a.png")
     save_picture(tmp_path / "album/1/b.png")
     fold(path)
-    for line in (f"predict model.h5 {image}", "evaluate model.h5 --data album --split all"):
+    for line in ("predict model.h5 album/0/a.png", "evaluate model.h5 --data album --split all"):
         assert main(line.split()) == 1
         assert "--pixels" in capsys.readouterr().err
     with pytest.raises(ValueError, match="--pixels"):

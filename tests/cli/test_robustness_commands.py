@@ -1,4 +1,5 @@
 import json
+import shlex
 import sys
 
 import numpy as np
@@ -34,13 +35,17 @@ def runs(tmp_path_factory):
     return folder
 
 
+def quoted(path):
+    return shlex.quote(str(path))
+
+
 @pytest.fixture
 def command(runs, tmp_path, monkeypatch):
     """Run a command line beside the runs, and give its JSON, or None if it fails."""
     monkeypatch.chdir(runs)
 
     def run(line):
-        name, *rest = line.split()
+        name, *rest = shlex.split(line)
         if main([name, *rest, "--out", str(tmp_path), "--quiet"]) == 0:
             return json.loads((tmp_path / f"{name}.json").read_bytes())
         return None
@@ -75,7 +80,8 @@ def test_robustness_scores_19_and_15_against_a_baseline(command, tmp_path, capsy
 def test_robustness_says_when_images_are_official(command, test_data, tmp_path, capsys):
     nl.fold(nl.models.build("lenet"), (3, 32, 32)).save(tmp_path / "lenet.h5")
     sample = test_data / "cifar-10-c-sample"
-    report = command(f"robustness {tmp_path}/lenet.h5 --data {test_data} --official {sample}")
+    model, data, sample = map(quoted, [tmp_path / "lenet.h5", test_data, sample])
+    report = command(f"robustness {model} --data {data} --official {sample}")
     assert (report["source"], report["baseline"]) == ("official", None)
     assert len(report["models"]["lenet"]["corrupted"]) == 4
     assert "Official CIFAR-10-C images, 40 per set" in capsys.readouterr().out
@@ -111,9 +117,10 @@ def test_attack_reports_zero_gradients_of_a_users_own_model(command, tmp_path, c
     exec(OWN_LAYER, own)
     train = nl.datasets.load("shapes", size=20)
     fit(own["build"](), train, max_steps=1, checkpoint=tmp_path / "own.h5", progress=False)
-    line = f"attack {tmp_path}/own.h5 --dataset shapes --limit 2 --attacks fgsm --epsilons 0.1"
+    line = f"attack {quoted(tmp_path)}/own.h5 --dataset shapes --limit 2 --attacks fgsm"
+    line += " --epsilons 0.1"
     assert command(line) is None
-    assert command(f"{line} --model {tmp_path}/own.py:build")["curves"][0]["stuck"] == [1]
+    assert command(f"{line} --model {quoted(tmp_path)}/own.py:build")["curves"][0]["stuck"] == [1]
     assert "own: the loss gradient is zero for 100%" in capsys.readouterr().out
 
 
@@ -125,8 +132,8 @@ def test_a_model_that_hides_its_gradient_gets_only_the_transferred_attack(
     exec(code, own := {})
     train = nl.datasets.load("shapes", size=20)
     fit(own["build"](), train, max_steps=1, checkpoint=tmp_path / "own.h5", progress=False)
-    line = f"attack {tmp_path}/own.h5 --dataset shapes --limit 2 --attacks fgsm --epsilons 0.1"
-    line += f" --model {tmp_path}/own.py:build"
+    line = f"attack {quoted(tmp_path)}/own.h5 --dataset shapes --limit 2 --attacks fgsm"
+    line += f" --epsilons 0.1 --model {quoted(tmp_path)}/own.py:build"
     assert command(line) is None
     assert "--source" in capsys.readouterr().err
     with_source = command(f"{line} --source a/checkpoint.h5")
