@@ -150,6 +150,7 @@ def upgrade(old: Checkpoint) -> Checkpoint:
             each.setdefault("held", [])
     else:
         state.setdefault("plan", {})
+    state["plan"] = {k.replace("optimiser", "optimizer"): v for k, v in state["plan"].items()}
     new = replace(old, state=state)
     if not new.is_of_run:
         return new

@@ -99,7 +99,7 @@ def test_more_epochs_are_announced_only_where_they_change_the_course(train):
 
 def test_a_schedule_whose_function_changed_is_refused(train):
     train(schedule=partial(ByFunction, function=lambda step: 0.01), max_steps=2)
-    with pytest.raises(ValueError, match=r"the rate 0\.02, not 0\.01"):
+    with pytest.raises(ValueError, match=r"learning rate is 0\.02, not 0\.01"):
         train(schedule=partial(ByFunction, function=lambda step: 0.02))
 
 

@@ -30,7 +30,7 @@ RANK = """
 import json, os, signal, socket, sys
 from pathlib import Path
 from nplayers.cli import main
-from nplayers.training.replay import Replayer
+from nplayers.training.replay.replayer import Replayer
 
 def mortal(self, feed, step=Replayer.__call__):
     if feed.number == 5 and Path("doomed").exists():

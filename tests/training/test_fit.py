@@ -138,7 +138,8 @@ def test_memory_stays_flat_without_the_cycle_collector():
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert used[-1] - used[2] < 100_000
+    # A leak grows in every epoch, whereas the test runner's own threads allocate now and then.
+    assert np.median(np.diff(used[2:])) < 20_000
 
 
 def test_logs_get_lines_and_only_a_terminal_gets_a_bar(silent_engine, capsys, monkeypatch):

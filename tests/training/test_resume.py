@@ -59,5 +59,5 @@ def test_a_resume_reads_its_checkpoint_once(released, monkeypatch):
         return read(path, kind, *others)
 
     monkeypatch.setattr(hdf5, "read", counting)
-    runs.resume("run")
+    runs.resume("folder", "run")
     assert kinds.count("checkpoint") == 1
