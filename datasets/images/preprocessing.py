@@ -302,13 +302,15 @@ def _in_eight_bits(values: NDArray[Any], white: float | None, clear: Any, name: 
 
     is_float, color, alpha = values.dtype.kind == "f", values[..., :3], values[..., 3:]
     full = white or (1 if is_float else _WHITE)
-    low, high = color.min(), color.max()
+    low, greatest = color.min(), color.max()
+    high = greatest
     if not is_float and high <= _WHITE and (hot := round(_HOT_FRACTION * color[..., 0].size)):
         high = np.partition(color.max(axis=2), -1 - hot, axis=None)[-1 - hot]
     if not 0 <= low <= high <= full:
         raise ValueError(
             f"its values, {low:g} to {high:g}, are not within 0 to {full:g}: {_ADVICE}"
         )
+    high = high or greatest  # A few spots on black are all that there is to see.
     if white is None and not is_float and 0 < high < _DARK_FRACTION * full:
         raise UnknownWhite(
             f"{name} holds only {low} to {high} of 0 to {full}, and would be read as nearly black: "

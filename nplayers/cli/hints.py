@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nplayers.artifact import Program, load
 from nplayers.artifact.hdf5 import ArtifactError
-from nplayers.files import printable
+from nplayers.files import is_artifact, printable
 from nplayers.reports import command_line, next_line, relative
 from nplayers.runtime.quantized import is_quantized
 from nplayers.scoring.held_out import find_run
@@ -37,7 +37,9 @@ def after_robustness(program: Program, path: Path) -> str:
 
 
 def after_attack(checkpoint: Path) -> str:
-    """The next step from a checkpoint toward a device."""
+    """The next step from a checkpoint, or an artifact attacked by transfer, toward a device."""
+    if is_artifact(checkpoint):
+        return next_step(load(checkpoint), checkpoint)
     path = checkpoint.with_name(ARTIFACT)
     if checkpoint.name == CHECKPOINT:
         with suppress(OSError, ArtifactError):

@@ -196,6 +196,9 @@ def test_both_commands_take_the_runs_data_and_end_with_their_files_and_a_command
         assert saved.startswith(f"saved {words[0]}/{words[0]}.md, ")
         words = hint.removeprefix("next: nplayers ").split()
     assert words[:2] == ["quantize", "run/model.h5"]
+    transfer = ["attack", "run/model.h5", "--source", "run/checkpoint.h5", *flags, "--limit", "4"]
+    assert main(transfer) == 0
+    assert capsys.readouterr().out.replace("\\", "/").splitlines()[-1] == hint
 
 
 def test_a_mistyped_path_is_not_replaced_by_the_published_set_of_the_model(

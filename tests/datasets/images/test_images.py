@@ -190,6 +190,13 @@ def test_a_hot_pixel_hides_no_12_bit_range(channels, rng):
     np.testing.assert_array_equal(read_image(deep_png(values), steps).transpose(1, 2, 0), expected)
 
 
+def test_a_few_12_bit_spots_on_black_are_not_read_as_nearly_black():
+    values = np.zeros((64, 64, 1), int)
+    values[3, 4:7] = 4000
+    with pytest.raises(ValueError, match=r"0 to 4000 .*--white"):
+        read(deep_png(values), 64, 64)
+
+
 def test_few_bits_in_a_16_bit_ppm(rng):
     values = rng.integers(0, 256, (4, 5, 3))
     ppm = b"P6 5 4 65535\n" + values.astype(">u2").tobytes()
