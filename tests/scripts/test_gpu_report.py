@@ -43,8 +43,10 @@ def test_it_goes_on_after_a_failure_and_skips_what_does_not_exist(tmp_path):
 def test_it_keeps_to_its_time(tmp_path):
     arguments = ["--steps", "lenet", "--seconds", "1000", "--limit", "1"]
     assert run(tmp_path, "--mock", *arguments, timeout=120).returncode == 1
-    assert saved(tmp_path)["notes"][-1].startswith("Failed: the kernels' check; replay of tcnn0")
-    assert "step of lenet; inference of dk-cl" in saved(tmp_path)["notes"][-1]
+    # The first job, the kernels' check, may finish within the second.
+    failed = saved(tmp_path)["notes"][-1].replace("the kernels' check; ", "")
+    jobs = "replay of tcnn0; replay of lenet-cl; step of lenet; inference of dk-cl"
+    assert failed.startswith(f"Failed: {jobs}")
 
 
 def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
