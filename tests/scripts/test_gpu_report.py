@@ -9,6 +9,8 @@ import gpu_report
 import pytest
 from benchmarking.steps import step_workloads
 
+from tests.support.mock_cupy.raw import COMPILER
+
 
 def run(folder, *arguments, **options):
     command = [sys.executable, gpu_report.__file__, "--out", folder, *arguments]
@@ -19,6 +21,7 @@ def saved(folder):
     return json.loads((folder / "gpu-report-cuda.json").read_text(encoding="utf-8"))
 
 
+@pytest.mark.skipif(not COMPILER, reason="the mock builds the CUDA kernels as C++")
 def test_it_goes_on_after_a_failure_and_skips_what_does_not_exist(tmp_path):
     steps = ["--steps", "lenet:colour=red", "no-such-preset", "lenet-cl", "--depths", "1"]
     steps += ["--replays", "lenet-cl", "--fit-steps", "1"]

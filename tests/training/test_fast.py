@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import nplayers as nl
 from nplayers.autograd import Tensor, gradcheck
@@ -95,7 +96,9 @@ def test_a_rate_does_not_carry_over_to_or_from_muon():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_learns_resumes_exactly_and_folds(name, device, tmp_path):
+def test_learns_resumes_exactly_and_folds(name, device, tmp_path, request):
+    if device != "cpu":  # The mock's products round by the number of threads that BLAS has then.
+        request.addfinalizer(threadpoolctl.threadpool_limits(1).restore_original_limits)
     whole, history = trained(name, device)
     assert history.epochs[-1].train_loss < 0.6 * history.epochs[0].train_loss
     path = tmp_path / "run.h5"
