@@ -21,6 +21,10 @@ start)
         ip -n node$number link set eth0 up
         ip -n node$number link set lo up
     done
+    # Linux reports a link's carrier up to a second late, and MPI ignores a link that has none.
+    for node in node0 node1; do
+        until ip -n $node link show eth0 | grep -q 'state UP'; do sleep 0.05; done
+    done
     # mpiexec is on node0, and this script stands in for its rsh.
     mpiexec=$2 && shift 2
     sh "$0" login node0 '"$@"' "$mpiexec" -hosts node0,node1 -n 2 \
