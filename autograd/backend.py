@@ -299,8 +299,28 @@ def compute(function: Callable[..., Any], *arguments: Any) -> Any:
 
     C traces it once and finds it again by identity, so it must not be a new closure at each call.
     It returns arrays of the arguments' broadcast shape, or writes into arguments of that shape.
+    On a GPU it returns one array.
     """
-    return function(*arguments)
+    if type(arguments[0]) is np.ndarray or not (order := _order_on_gpu(arguments)):
+        return function(*arguments)
+    ndim = len(order)
+    moved = [
+        each[(None,) * (ndim - each.ndim)].transpose(order) if getattr(each, "ndim", 0) else each
+        for each in arguments
+    ]
+    return function(*moved).transpose([order.index(axis) for axis in range(ndim)])
+
+
+def _order_on_gpu(arguments: Sequence[Any]) -> list[int] | None:
+    """The axes of the largest array from its longest stride on, if CuPy would lose that order.
+
+    NumPy's results keep it. CuPy's are in C order, which the next convolution would have to copy.
+    """
+    arrays = [each for each in arguments if getattr(each, "ndim", 0) > 2]
+    x = max(arrays, key=lambda each: (each.ndim, each.size), default=None)
+    if x is None or array_module(x) is np or x.flags.c_contiguous:
+        return None
+    return [0, *sorted(range(1, x.ndim), key=lambda axis: -abs(x.strides[axis]))]
 
 
 def add(a: Array, b: Any) -> Array:

@@ -8,7 +8,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from nplayers.autograd.backend import (
     Shape,
     array_module,
     replaceable,
+    reshaped,
     try_replacement,
     write,
 )
@@ -33,12 +33,14 @@ _SWAP_GAIN = 16
 
 
 @replaceable
-def held(x: Array) -> Array:
-    """`x` for one call of `convolve`, and then for the gradient of its weight.
+def held(x: Array, weight: Array, axes: Axes, groups: int, modes: int | None = None) -> list[Array]:
+    """`x` and the weight for one call of `convolve`, and then for its gradients.
 
-    It is reordered once for both. On a GPU its windows are kept too, where memory allows.
+    Each is reordered once for all. On a GPU the windows are kept too, where memory allows. With
+    `modes`, the weight is a tensor convolution's, and comes back as its `image_weight`.
     """
-    return channels_first(channels_last(x))
+    weight = weight if modes is None else image_weight(weight, modes)
+    return [channels_first(channels_last(x)), weight]
 
 
 @replaceable
@@ -51,7 +53,7 @@ def convolver(
     weight: Array, bias: Array | None, axes: Axes, groups: int = 1
 ) -> Callable[[Array], Array]:
     """`convolve` for many batches, with the weights rearranged once."""
-    if array_module(weight) is not np:  # The order in which the CUDA kernels read it.
+    if array_module(weight) is not np and groups == 1:  # The order in which cuBLAS reads it.
         weight = as_weight(contiguous(as_kernel(weight)))
     reference = _prepared(weight, bias, axes, groups)
 
@@ -146,16 +148,30 @@ def from_images(y: Array, shape: Shape, modes: int) -> Array:
     return moved.transpose(0, split - 1, split - 3, split - 2, *kept, *range(split, len(shape)))
 
 
-def image_weight(weight: Any, modes: int) -> Any:
+def image_weight(weight: Array, modes: int) -> Array:
     """(O, C, kh, kw, *reversed(contract), *produce) as (O·Π produce, C·Π contract, kh, kw).
 
-    `modes` is the length of `contract`. The weight may be an array or a Tensor.
+    `modes` is the length of `contract`.
     """
-    split = 4 + modes
     # The one copy goes straight to the order in which a matrix product takes the weight.
-    moved = weight.transpose(2, 3, 1, *reversed(range(4, split)), 0, *range(split, weight.ndim))
-    outputs = weight.shape[0] * math.prod(weight.shape[split:])
-    return moved.reshape(*weight.shape[2:4], -1, outputs).transpose(3, 2, 0, 1)
+    moved = contiguous(by_taps(weight, modes))
+    return as_weight(moved.reshape(*moved.shape[:2], math.prod(moved.shape[2 : 3 + modes]), -1))
+
+
+def from_image_weight(weight: Array, shape: Shape, modes: int) -> Array:
+    """The inverse of `image_weight` for a result of `shape`, as a view."""
+    order = _neuron_order(len(shape), modes)
+    moved = reshaped(as_kernel(weight), [shape[axis] for axis in order])
+    return moved.transpose([order.index(axis) for axis in range(len(order))])
+
+
+def by_taps(weight: Array, modes: int) -> Array:
+    """A view of a tensor convolution's weight as (kh, kw, C, *contract, O, *produce)."""
+    return weight.transpose(_neuron_order(weight.ndim, modes))
+
+
+def _neuron_order(ndim: int, modes: int) -> Shape:
+    return 2, 3, 1, *reversed(range(4, 4 + modes)), 0, *range(4 + modes, ndim)
 
 
 def _prepared(

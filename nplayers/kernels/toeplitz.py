@@ -18,6 +18,7 @@ from nplayers.autograd.backend import (
     sparse_module,
 )
 
+from .convolution import image_weight
 from .layout import reshape
 from .pooling import divisors
 from .threads import tiles
@@ -64,6 +65,11 @@ def pooling_matrix(axes: Axes, channels: int, count_include_pad: bool, like: Arr
     scales = xp.tile(1 / divisors(axes, count_include_pad, xp, like.dtype).reshape(-1), channels)
     matrix.data *= scales[_entry_rows(matrix.indptr, matrix.nnz)]
     return matrix
+
+
+def held(x: Array, weight: Array, axes: Axes, groups: int, modes: int | None = None) -> list[Array]:
+    """As `convolution.held`."""
+    return [x, weight if modes is None else image_weight(weight, modes)]
 
 
 @replaceable

@@ -103,25 +103,32 @@ def convolve(
 
 
 def convolve_placed(
-    x: Tensor, weight: Tensor, bias: Tensor | None, axes: Axes, groups: int, algorithm: str
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    axes: Axes,
+    groups: int,
+    algorithm: str,
+    modes: int | None = None,
 ) -> Tensor:
-    """`convolve`, for a window that is already placed."""
-    kernels, w = _KERNELS[algorithm], weight.data
+    """`convolve`, for a window that is already placed. `modes` is as in `convolution.held`."""
+    kernels, shape = _KERNELS[algorithm], weight.shape
     to_images, to_weight = x.requires_grad, weight.requires_grad
-    images = convolution.held(x.data) if to_weight else x.data
     to_bias = bias is not None and bias.requires_grad
+    images, w = kernels.held(x.data, weight.data, axes, groups, modes)
+    y = kernels.convolve(images, w, axes, groups, None if bias is None else bias.data)
+    images = images if to_weight else None
 
     def backward(g: Array) -> list[Array | None]:
         if to_images and to_weight:
-            gradients = kernels.gradients(images, g, w, axes, groups)
+            of_x, of_w = kernels.gradients(images, g, w, axes, groups)
         else:
-            gradients = [
-                kernels.transpose(g, w, axes, groups) if to_images else None,
-                kernels.weight_gradient(images, g, w, axes, groups) if to_weight else None,
-            ]
-        return [*gradients, channels.sums(g) if to_bias else None]
+            of_x = kernels.transpose(g, w, axes, groups) if to_images else None
+            of_w = kernels.weight_gradient(images, g, w, axes, groups) if to_weight else None
+        if to_weight and modes is not None:
+            of_w = convolution.from_image_weight(of_w, shape, modes)
+        return [of_x, of_w, channels.sums(g) if to_bias else None]
 
-    y = kernels.convolve(images, w, axes, groups, None if bias is None else bias.data)
     return record(y, [x, weight, bias], backward)
 
 
@@ -144,8 +151,9 @@ def _convolve_transposed(
     to_bias = bias is not None and bias.requires_grad
 
     def backward(g: Array) -> list[Array | None]:
+        g, ordered = kernels.held(g, w, axes, groups)
         return [
-            kernels.convolve(g, w, axes, groups) if to_images else None,
+            kernels.convolve(g, ordered, axes, groups) if to_images else None,
             kernels.weight_gradient(g, images, w, axes, groups) if to_weight else None,
             channels.sums(g) if to_bias else None,
         ]

@@ -88,8 +88,7 @@ def _tensor_convolve(x: Tensor, layer: TensorConv2d) -> Tensor:
 
     images = convolution.to_images(x.data, taken)
     x = record(images, [x], lambda g: [convolution.from_images(g, before, taken)])
-    weight = convolution.image_weight(layer.effective_weight(), taken)
-    y = convolve_placed(x, weight, bias, axes, 1, layer.algorithm)
+    y = convolve_placed(x, layer.effective_weight(), bias, axes, 1, layer.algorithm, taken)
     after = (before[0], layer.out_channels, *y.shape[2:], *kept, *layer.produce)
     output = convolution.from_images(y.data, after, made)
     return record(output, [y], lambda g: [convolution.to_images(g, made)])

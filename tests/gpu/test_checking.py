@@ -77,7 +77,12 @@ def test_every_kernel_is_tried_and_passes(dtype, monkeypatch):
         ("*new_seen = *seen + 1", "*new_seen = *seen", "batch_norm.track"),
         ("p.second[i] * n.b", "p.second[i] * n.a", "updates.adam_step"),
         ("s.width - 1 - x", "x", "batches.take"),
-        ("copy.source[from]", "copy.source[i]", "layout.copy, backend.write_each"),
+        (
+            "copy.source[from]",
+            "copy.source[i]",
+            "convolution.held, layout.copy, backend.write_each",
+        ),
+        ("x[input] * g[i]", "x[input]", "convolution.weight_gradient"),
         ("struct Mass", "no C++ struct Mass", "softmax.cross_entropy"),
     ],
 )

@@ -49,13 +49,31 @@ def test_launches_of_a_step(name, most, mock_gpu):
     assert launches <= most and waits == 0
 
 
+@pytest.mark.parametrize(
+    ("layer", "launches"),
+    [
+        (partial(nl.Conv2d, 4, 4, 3, padding=1), 5),  # Three products, the windows and their fold.
+        (partial(nl.Conv2d, 4, 4, 1), 3),
+        (partial(nl.Conv2d, 4, 4, 3, padding=1, groups=4), 4),
+        (partial(nl.TensorConv2d, 1, 1, 3, (4, 1), (4, 1), padding=1), 5),
+    ],
+)
+def test_no_launch_only_reorders_a_weight(layer, launches, mock_gpu):
+    def of_depth(depth):
+        first = [nl.ToNeurons()] * (layer.func is nl.TensorConv2d)
+        model = nl.Sequential(*first, *(layer(bias=False) for _ in range(depth)), nl.Flatten())
+        return counted(mock_gpu, stepper(model, images(2, (4, 5, 5))))[0]
+
+    assert of_depth(5) - of_depth(3) == 2 * launches
+
+
 def test_windows_are_built_again_only_where_memory_is_short(mock_gpu, monkeypatch):
     step = stepper(nl.models.build("lenet"), images(2))
     roomy, _ = counted(mock_gpu, step)
     assert not convolution._kept
     monkeypatch.setattr("cupy.cuda.runtime.memGetInfo", lambda: (0, 0))
     free_bytes()
-    assert counted(mock_gpu, step) == (roomy + 2, 0)
+    assert counted(mock_gpu, step) == (roomy + 4, 0)  # And each weight is reordered apart.
 
 
 def test_dropout_is_two_launches(mock_gpu):

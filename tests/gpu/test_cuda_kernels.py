@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
 
 from nplayers.autograd import Parameter, optim, updates
-from nplayers.autograd.backend import extreme, to_device, to_host, total, write_each
+from nplayers.autograd.backend import compute, extreme, to_device, to_host, total, write_each
 from nplayers.autograd.elementwise import FUNCTIONS
 from nplayers.datasets import Dataset, batches
 from nplayers.kernels import (
@@ -23,7 +24,7 @@ from nplayers.kernels import (
 )
 from nplayers.kernels.batches import take
 from nplayers.kernels.channels import Limits
-from nplayers.kernels.cuda import launching
+from nplayers.kernels.cuda import depthwise, launching
 from nplayers.kernels.layout import contiguous
 from nplayers.kernels.window import Window, counts
 from tests.support.checks import LAYOUTS, TOLERANCE, assert_close, laid_out
@@ -74,6 +75,13 @@ def random_axes(rng, dilated=True):
     return window.axes(tuple(size)), size, taps
 
 
+def both_passes(x, weight, bias, g, axes, groups=1, modes=None):
+    x, weight = convolution.held(x, weight, axes, groups, modes)
+    y = convolution.convolve(x, weight, axes, groups, bias)
+    again = convolution.weight_gradient
+    return y, *convolution.gradients(x, g, weight, axes, groups), again(x, g, weight, axes, groups)
+
+
 @each_type
 def test_convolutions(dtype, rng, launched, monkeypatch):
     for case in range(24):
@@ -84,15 +92,43 @@ def test_convolutions(dtype, rng, launched, monkeypatch):
         if case > 15:  # Several tiles.
             image = max(x[0].size, math.prod(counts(axes)) * weight[0].size)
             monkeypatch.setattr(threads, "GPU_TILE_BYTES", 2 * image * x.itemsize)
-
-        def both_passes(x, weight, bias, g, axes=axes):
-            x = convolution.held(x)
-            y = convolution.convolve(x, weight, axes, 1, bias)
-            again = convolution.weight_gradient
-            return y, *convolution.gradients(x, g, weight, axes), again(x, g, weight, axes)
-
-        assert_same(both_passes, x, weight, bias, g, layout=layout)
+        assert_same(both_passes, x, weight, bias, g, axes, layout=layout)
     assert launched == {"unfold", "unfold_packed", "fold"}
+
+
+@each_type
+@pytest.mark.parametrize("taps", [1, 2])
+@pytest.mark.parametrize("contract", [(), (2,), (3, 2), (2, 3, 2, 3, 2)])
+def test_a_weight_is_reordered_with_the_windows(contract, taps, dtype, rng):
+    """It is larger than they are. The last has too many axes for that, and is copied apart."""
+    axes, depth = Window((taps, taps), (1, 1), (0, 0), (1, 1)).axes((2, 3)), 2 * math.prod(contract)
+    own = (50, 2, taps, taps, *contract[::-1], 2, 3)
+    shapes = (1, depth, 2, 3), own, (300,), (1, 300, *counts(axes))
+    arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+    assert_same(both_passes, *arrays, axes, 1, len(contract), layout=LAYOUTS[0])
+
+
+@each_type
+def test_depthwise_convolutions(dtype, rng, launched, monkeypatch):
+    for case in range(24):
+        axes, size, taps = random_axes(rng)
+        depth = (2, 5, 70)[case % 3]
+        shapes = (3, depth, *size), (depth, 1, *taps), (depth,), (3, depth, *counts(axes))
+        x, weight, bias, g = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
+        if case > 11:  # A thread sums several pixels.
+            monkeypatch.setattr(depthwise, "_MOST_THREADS", case // 5 * weight.size - 300)
+        bias = bias if case % 5 else None
+        assert_same(both_passes, x, weight, bias, g, axes, depth, layout=LAYOUTS[case % 4])
+    assert launched == {"depthwise", "depthwise_transpose", "depthwise_parts"}
+
+
+@pytest.mark.parametrize("other", [(), (5,), (3, 1, 1), (2, 3, 1, 1), (2, 3, 4, 5)])
+def test_arithmetic_keeps_a_memory_order(other, rng):
+    x, y = rng.standard_normal((2, 3, 4, 5)), rng.standard_normal(other)
+    a, b = moved(x, "channels-last"), moved(y, "channels-last" if y.ndim == 4 else LAYOUTS[0])
+    for found, wanted in (compute(operator.sub, a, b), x - y), (compute(operator.sub, b, a), y - x):
+        assert found.strides == a.strides
+        np.testing.assert_array_equal(to_host(found), wanted)
 
 
 @each_type

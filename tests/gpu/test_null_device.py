@@ -119,16 +119,16 @@ def test_calls_of_a_step_on_the_tape(name, most, run):
     assert len(calls) <= most and not stalls
 
 
-@pytest.mark.parametrize(("name", "copies"), [("tcnn0", 13), ("lenet-cl", 9), ("cnn-fast", 19)])
+@pytest.mark.parametrize(("name", "copies"), [("tcnn0", 10), ("lenet-cl", 6), ("cnn-fast", 15)])
 def test_a_replay_makes_the_tapes_calls_and_allocates_only_its_loss(name, copies, run):
     def named(calls):
-        """A replay copies its weights at once, fewer gradients, and also its buffers and loss."""
+        """A replay copies fewer gradients, and also its buffers and its loss."""
         copying = "copy", "copy_each", "copy_small", "cupy_copy__float32_float32"
         return [each.removesuffix("_into") for each in calls if each not in copying]
 
     (taped, _, _), (replayed, _, allocated) = (run(with_recipe, name, way) for way in (False, True))
     assert named(replayed) == named(taped) and allocated == 1
-    assert len(replayed) <= min(len(taped), len(named(taped)) + copies)
+    assert len(replayed) <= min(len(taped) + 2, len(named(taped)) + copies)
 
 
 def folded(name, strategy):

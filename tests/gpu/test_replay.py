@@ -141,24 +141,6 @@ def test_many_classes_and_toeplitz_matrices(compare):
     assert "cross_entropy" in compare(make, images(), optimizer="sgd")
 
 
-def test_the_first_launch_reorders_the_weights_of_all_convolutions(compare, monkeypatch):
-    def make():
-        convolutions = (nl.Conv2d(3, 3, 2) for _ in range(5))
-        return nl.Sequential(*convolutions, nl.Flatten(), nl.Linear(27, 3))
-
-    def link(player, *arguments, real=GpuPlayer.link):
-        real(player, *arguments)
-        firsts.append(player._calls[0])
-
-    if not launching.can_launch():
-        pytest.skip("the mock's kernels need C++")
-    firsts = []
-    monkeypatch.setattr(GpuPlayer, "link", link)
-    compare(make, images(), optimizer="sgd")
-    found = {(each.function.name, int(each.arguments[2][1])) for each in firsts}
-    assert found == {("copy_each", 5)}
-
-
 def test_a_callback_that_changes_the_model(compare):
     def freezing(model):
         return lambda epoch: (model[0].requires_grad_(False), model.freeze_statistics())

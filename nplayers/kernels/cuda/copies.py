@@ -9,21 +9,30 @@ from nplayers.autograd.backend import Array, Shape
 from .. import layout
 from ..buffers import empty
 from .checking import replaces
-from .launching import MOST_ELEMENTS, Entry, launch, tables
+from .launching import MOST_ELEMENTS, Entry, Table, launch, structure, tables
 
-# As in copies.cu.
+# As in copies.cu and threads.cu.
 _MOST_COPIES, _MOST_AXES, _WORD = 56, 6, 4
 # A copy of up to so many elements takes longer to launch than to run, and CuPy's launch is slower.
 _SMALL = 1 << 18
 
+NO_COPY = structure(f"2P{2 + 2 * _MOST_AXES}i", *[0] * (4 + 2 * _MOST_AXES))
+"""A `Copy` of nothing."""
+
+
+def description(x: Array, out: Array) -> tuple[Table, int] | None:
+    """The `Copy` of `x` into the contiguous `out` and its threads, if a `Copy` can describe it."""
+    if not (axes := _axes(x.shape, x.strides, x.itemsize)):
+        return None
+    ((table, _, threads),) = tables([Entry((out, x), out.nbytes // _WORD, axes)], 1)
+    return table, threads
+
 
 @replaces(layout.copy)
 def _copy(x: Array) -> Array:
-    if x.size > _SMALL or not (axes := _axes(x.shape, x.strides, x.itemsize)):
+    if x.size > _SMALL or not (found := description(x, out := empty(x.shape, x))):
         return NotImplemented
-    out = empty(x.shape, x)
-    ((table, _, threads),) = tables([Entry((out, x), out.nbytes // _WORD, axes)], 1)
-    launch("copy_small", threads, None, table)
+    launch("copy_small", found[1], None, found[0])
     return out
 
 

@@ -82,14 +82,14 @@ def _flat(results: Iterable[Any]) -> Iterator[Array]:
 
 def _convolutions(new: _Arrays) -> _Probes:
     calls = []
-    for depth in 3, 4:  # Four channels are copied as one.
-        x, weight, g = new.images(depth), new(2, depth, 3, 2), new.outputs(2)
+    for depth, groups in (3, 1), (4, 1), (3, 3):  # Four channels are copied as one.
+        x, weight, g = new.images(depth), new(3, depth // groups, 3, 2), new.outputs(3)
         calls += [
-            partial(convolution.held, x),
-            partial(convolution.convolve, x, weight, _AXES, 1, new(2)),
-            partial(convolution.transpose, g, weight, _AXES),
-            partial(convolution.weight_gradient, x, g, weight, _AXES),
-            partial(convolution.gradients, x, g, weight, _AXES),
+            partial(convolution.held, x, weight, _AXES, groups),
+            partial(convolution.convolve, x, weight, _AXES, groups, new(3)),
+            partial(convolution.transpose, g, weight, _AXES, groups),
+            partial(convolution.weight_gradient, x, g, weight, _AXES, groups),
+            partial(convolution.gradients, x, g, weight, _AXES, groups),
         ]
     return _calls(*calls)
 

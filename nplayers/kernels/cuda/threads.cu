@@ -21,3 +21,19 @@ template <class Table> __device__ int entry_of_block(const Table &table, int cou
     }
     return low;
 }
+
+// A copy into a contiguous array, in words of 4 bytes. The source's axes go from the innermost.
+struct Copy {
+    unsigned *target;
+    const unsigned *source;
+    int size, first_block, lengths[6], steps[6];
+};
+
+__device__ void copy_word(const Copy &copy) {
+    int i = (blockIdx.x - copy.first_block) * blockDim.x + threadIdx.x, rest = i, from = 0;
+    if (i >= copy.size) return;
+#pragma unroll
+    for (int axis = 0; axis < 6; axis++)
+        if (rest) from += take_digit(rest, copy.lengths[axis]) * copy.steps[axis];
+    copy.target[i] = copy.source[from];
+}

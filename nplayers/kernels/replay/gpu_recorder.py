@@ -15,8 +15,6 @@ import numpy as np
 
 from nplayers.autograd.backend import Array, device_of, fused_kernel, write_each
 
-from .. import layout
-from ..buffers import empty
 from ..cuda.launching import BLOCK
 from .gpu_placeholder import GpuMemory, GpuPlaceholder, writing_into
 from .placeholder import NotRecordable, Placeholder, View, as_views, leaves, replaced
@@ -34,7 +32,9 @@ _UFUNCS = {
 }  # fmt: skip
 _IN_PLACE = {f"i{name.rstrip('_')}": ufunc for name, ufunc in _UFUNCS.items()}
 _WRITE_FIRST = {"at", "copyto", "put_along_axis", "setitem"}
-_TAKE_OUT = {"all", "any", "concatenate", "dot", "max", "mean", "min", "prod", "sum", "take"}
+_TAKE_OUT = {
+    "all", "any", "clip", "concatenate", "dot", "max", "mean", "min", "prod", "sum", "take",
+}  # fmt: skip
 # Each gives its first argument's elements in C order, or a view.
 _COPIES = {"array", "asarray", "ascontiguousarray", "astype", "copy", "flatten", "ravel", "reshape"}
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
@@ -53,18 +53,15 @@ class GpuRecorder(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
-        # Targets and sources, for one launch at the start of the step and one at its end.
-        self._first_copies: list[tuple[Placeholder, Array]] = []
-        self._last_copies: list[tuple[Placeholder, Array]] = []
+        self._copies: list[tuple[Placeholder, Array]] = []  # Targets and sources.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with super().recording():
             yield
-            _write_pairs(self._last_copies)
-            later, self.calls = self.calls, []
-            _write_pairs(self._first_copies)
-            self.calls += later
+            if self._copies:
+                targets, sources = zip(*self._copies, strict=True)
+                write_each(*targets, sources=sources)
 
     def given(self, source: Callable[[], Array], like: Array, readable: bool = False) -> Any:
         if device_of(like) == "cpu":
@@ -88,7 +85,7 @@ class GpuRecorder(Recorder):
 
     def copy(self, source: Array, target: Placeholder) -> None:
         """All such copies come at the end of the step, in one launch."""
-        self._last_copies.append((target, source))
+        self._copies.append((target, source))
 
     def launch(self, kernel: Any, grid: tuple[int], arguments: Sequence[Any]) -> None:
         """Record a launch of one of our kernels."""
@@ -112,9 +109,6 @@ class GpuRecorder(Recorder):
         if not (any(map(_on_gpu, given)) and any(isinstance(x, Placeholder) for x in given)):
             return super().kernel(function, None, arguments, options)
         arguments, options = replaced([arguments, options], self._known)
-        if function is layout.copy and self._is_untouched(source := arguments[0]):
-            self._first_copies.append((out := empty(source.shape, source), source))
-            return out
         before = len(self.calls), self._refusal
         try:
             return function.unrecorded(*arguments, **options)  # type: ignore[attr-defined]
@@ -207,10 +201,7 @@ class GpuRecorder(Recorder):
         elif name.startswith("empty"):
             new[0].dummy.fill(0)  # It may be read as indices while the step is recorded.
         elif form := len(new) == 1 and _into(new[0], name, function, arguments, options):
-            if name in _COPIES and self._is_untouched(source := arguments[0]):
-                self._first_copies.append((form[1][0], source))
-            else:
-                self._add(form)
+            self._add(form)
         else:
             fresh = set(map(id, new))
             results = [each.as_view() if id(each) in fresh else None for each in leaves(result)]
@@ -251,12 +242,6 @@ class GpuRecorder(Recorder):
 
         return replaced(result, adopted), new
 
-    def _is_untouched(self, array: Array) -> bool:
-        """Whether it is state, such as a weight, that no call has used: it can be copied first."""
-        if not (isinstance(array, Placeholder) and array.memory.source and array.memory.size):
-            return False
-        return array.memory not in (view.memory for call in self.calls for view in call.views())
-
     def _zeroed(self, value: Any) -> Any:
         return value.dummy if type(value) is GpuPlaceholder else super()._zeroed(value)
 
@@ -294,12 +279,6 @@ def _into(
     if name in _COPIES and _on_gpu(first) and target.flags.c_contiguous and not reorders:
         return operator.setitem, (target.reshape(first.shape), ..., first), {}
     return None
-
-
-def _write_pairs(pairs: Sequence[tuple[Placeholder, Array]]) -> None:
-    if pairs:
-        targets, sources = zip(*pairs, strict=True)
-        write_each(*targets, sources=sources)
 
 
 def _has_empty(value: Any) -> bool:
