@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -39,7 +40,7 @@ def workspace(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(command, status=0):
-        assert main(command.split()) == status, capsys.readouterr().err
+        assert main(shlex.split(command)) == status, capsys.readouterr().err
         return capsys.readouterr()
 
     return run
@@ -211,8 +212,8 @@ def test_a_run_holds_no_absolute_path_and_moves_with_its_data(run, tmp_path, mon
     home = tmp_path / "jsmith"
     write_images(home / "photos", count=5)
     (home / "mine.py").write_text(OWN_MODEL)
-    data = f"--dataset folder --data {home}/photos"
-    run(f"train --model {home}/mine.py:build {data} --out {home}/run --max-steps 1")
+    data = f"--dataset folder --data '{home}/photos'"
+    run(f"train --model '{home}/mine.py:build' {data} --out '{home}/run' --max-steps 1")
     assert "jsmith" not in str(read_checkpoint(home / "run/checkpoint.h5").settings)
     assert_holds_no("jsmith", home / "run")
     moved = Path(shutil.move(home, tmp_path / "jdoe"))
@@ -233,9 +234,9 @@ def test_a_sweep_chooses_alike_and_holds_no_absolute_path(run, tmp_path):
     home = tmp_path / "jsmith"
     write_images(home / "photos", count=5)
     (home / "mine.py").write_text(OWN_MODEL)
-    sweep = f"sweep --data {home}/photos --trials 1 --min-epochs 1 --epochs 1"
+    sweep = f"sweep --data '{home}/photos' --trials 1 --min-epochs 1 --epochs 1"
     assert "--dataset folder --model cnn-fast" in run(sweep).out.splitlines()[0]
-    run(f"{sweep} --model {home}/mine.py:build --out {home}/sweep")
+    run(f"{sweep} --model '{home}/mine.py:build' --out '{home}/sweep'")
     assert_holds_no("jsmith", home / "sweep")
 
 

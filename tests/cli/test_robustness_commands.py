@@ -147,7 +147,7 @@ def test_a_model_that_hides_its_gradient_gets_only_the_transferred_attack(
 def test_a_second_model_gets_its_own_report(command, runs, tmp_path, line):
     pytest.importorskip("matplotlib")
     line += " --dataset shapes --limit 2"
-    command(line.format(runs / "a"))
+    command(line.format(quoted(runs / "a")))
     first = {path: path.read_bytes() for path in tmp_path.iterdir()}
     command(line.format("b"))
     assert first == {path: path.read_bytes() for path in first}

@@ -1,5 +1,6 @@
 """Presets, kinds of data, tasks and engines in pairs, each through everything that follows."""
 
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from nplayers.datasets.tables import reading
 from tests.support.checks import assert_close
 from tests.support.crossing import LABELS, NPZ, PRESETS, REGRESSION, read
 from tests.support.onnx_runtime import in_onnx_runtime
+from tests.support.shell import words_of
 
 PLACES = {"c": "--engine c", "numpy": "--engine numpy", "gpu": "--device cuda"}
 # The place of each run, and then what corruptions and attacks say: nothing, where they work.
@@ -97,7 +99,7 @@ def test_a_sweep_prints_the_command_that_repeats_its_trial(name, place, flags, c
     pytest.importorskip("optuna")
     search = "--trials 1 --epochs 1 --min-epochs 1 --batch-sizes 12 --lr-range 1e-3 1e-2"
     printed = command(f"sweep {flags[0]} {flags[1]} {search}").out.splitlines()[-1]
-    command(printed.removeprefix("nplayers "))
+    command(shlex.join(words_of(printed.removeprefix("nplayers "))))
     trial, repeated = (read(f"sweep/{run}/metrics.json") for run in ("trial-000", "best"))
     assert all(repeated[key] == trial[key] for key in ("settings", "step_losses"))
 

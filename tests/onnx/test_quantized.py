@@ -118,7 +118,8 @@ def test_static_quantization(activations, weights, options, float_file, tmp_path
 
     path, types = tmp_path / "int8.onnx", quantization.QuantType
     options |= {"activation_type": types[activations], "weight_type": types[weights]}
-    quantization.quantize_static(float_file, path, Samples(), **options)
+    # Given a path, it fails on Windows if a letter is outside the code page.
+    quantization.quantize_static(onnx.load(float_file), path, Samples(), **options)
     assert_imports(path, X, 0.02)
     assert main(["fold", str(path), str(tmp_path / "model.h5")]) == 0
     program = nl.load(tmp_path / "model.h5")
@@ -129,7 +130,7 @@ def test_static_quantization(activations, weights, options, float_file, tmp_path
 @pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
 def test_dynamic_quantization_takes_each_sample_alone(weights, float_file, tmp_path):
     path, kind = tmp_path / "int8.onnx", quantization.QuantType[weights]
-    quantization.quantize_dynamic(float_file, path, weight_type=kind, reduce_range=True)
+    quantization.quantize_dynamic(onnx.load(float_file), path, weight_type=kind, reduce_range=True)
     assert main(["fold", str(path), str(tmp_path / "model.h5")]) == 0
     x = np.stack([X[0], 100 * X[1], np.abs(X[2]), -np.abs(X[3]), 0 * X[4]])
     for found, sample in zip(nl.load(tmp_path / "model.h5")(x), x, strict=True):

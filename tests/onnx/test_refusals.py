@@ -93,7 +93,8 @@ def test_external_data(tmp_path):
     with pytest.raises(ValueError, match="must lie beside it"):
         from_onnx(path)
     (folder / "link").symlink_to(outside)
-    for location in ("../w", str(outside), "link"):
+    links = ["link"] if (folder / "link").is_symlink() else []  # Wine makes none.
+    for location in ("../w", str(outside), *links):
         model = onnx.load(path, load_external_data=False)
         model.graph.initializer[0].external_data[0].value = location
         path.write_bytes(model.SerializeToString())

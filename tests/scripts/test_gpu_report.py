@@ -14,7 +14,7 @@ from tests.support.mock_cupy.raw import COMPILER
 
 def run(folder, *arguments, **options):
     command = [sys.executable, gpu_report.__file__, "--out", folder, *arguments]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", **options)
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def saved(folder):
