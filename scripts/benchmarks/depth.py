@@ -164,12 +164,13 @@ def plot(path: Path, curves: dict[int, Curve], meter: EnergyMeter | None) -> Non
     """A panel for each batch size's time, and for the largest's memory and CO₂."""
     panels: list[tuple[str, int, Callable[[Measurement], float]]]
     panels = [("Time (ms)", batch_size, lambda side: side.ms) for batch_size in curves]
-    panels.append(("Peak memory (MB)", max(curves), lambda side: side.mb))
+    if any(side.mb > 0 for sides in curves[max(curves)].values() for side in sides.values()):
+        panels.append(("Peak memory (MB)", max(curves), lambda side: side.mb))  # Only on Linux.
     if meter:
         panels.append((f"CO₂ (µg, {meter.basis})", max(curves), co2_micrograms))
     rows = 2 if len(panels) == 4 else 1
     grid = {"nrows": rows, "ncols": len(panels) // rows, "figsize": (9, 0.4 + 3 * rows)}
-    with figure(path, **grid) as (fig, axes):
+    with figure(path, squeeze=False, **grid) as (fig, axes):
         for ax, (title, batch_size, value) in zip(axes.flat, panels, strict=True):
             draw(ax, curves[batch_size], value)
             ax.set_title(f"{title}, batch {batch_size}")
