@@ -301,26 +301,31 @@ def compute(function: Callable[..., Any], *arguments: Any) -> Any:
     It returns arrays of the arguments' broadcast shape, or writes into arguments of that shape.
     On a GPU it returns one array.
     """
-    if type(arguments[0]) is np.ndarray or not (order := _order_on_gpu(arguments)):
+    if type(arguments[0]) is np.ndarray or (x := _out_of_order_on_gpu(arguments)) is None:
         return function(*arguments)
-    ndim = len(order)
+    order, undo = memory_order(x.strides)
     moved = [
-        each[(None,) * (ndim - each.ndim)].transpose(order) if getattr(each, "ndim", 0) else each
+        each[(None,) * (x.ndim - each.ndim)].transpose(order) if getattr(each, "ndim", 0) else each
         for each in arguments
     ]
-    return function(*moved).transpose([order.index(axis) for axis in range(ndim)])
+    return function(*moved).transpose(undo)
 
 
-def _order_on_gpu(arguments: Sequence[Any]) -> list[int] | None:
-    """The axes of the largest array from its longest stride on, if CuPy would lose that order.
+def _out_of_order_on_gpu(arguments: Sequence[Any]) -> Array | None:
+    """The largest array, if CuPy would lose its memory order.
 
     NumPy's results keep it. CuPy's are in C order, which the next convolution would have to copy.
     """
     arrays = [each for each in arguments if getattr(each, "ndim", 0) > 2]
     x = max(arrays, key=lambda each: (each.ndim, each.size), default=None)
-    if x is None or array_module(x) is np or x.flags.c_contiguous:
-        return None
-    return [0, *sorted(range(1, x.ndim), key=lambda axis: -abs(x.strides[axis]))]
+    return None if x is None or array_module(x) is np or x.flags.c_contiguous else x
+
+
+@functools.lru_cache(maxsize=1024)
+def memory_order(strides: Shape) -> tuple[Shape, Shape]:
+    """The batch axis, then the others from the longest stride to the shortest; and the inverse."""
+    order = (0, *sorted(range(1, len(strides)), key=lambda axis: -abs(strides[axis])))
+    return order, tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def add(a: Array, b: Any) -> Array:

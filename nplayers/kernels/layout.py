@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nplayers.autograd.backend import Array, Shape, array_module, replaceable, write
+from nplayers.autograd.backend import Array, Shape, array_module, memory_order, replaceable, write
 
 from .buffers import empty
 from .threads import stream_tiles, tiles
@@ -96,7 +96,7 @@ class Rows:
     """
 
     def __init__(self, x: Array) -> None:
-        self.order, self.undo = _memory_order(x.strides)
+        self.order, self.undo = memory_order(x.strides)
         self.shape: Shape = x.transpose(self.order).shape
         self.width = math.prod(self.shape[1:])
 
@@ -146,13 +146,6 @@ def take_transpose(g: Array, indices: Array, axis: int, size: int) -> Array:
     out[...] = 0
     array_module(g).add.at(out, (*[slice(None)] * axis, indices), g)
     return out
-
-
-@functools.lru_cache(maxsize=1024)
-def _memory_order(strides: Shape) -> tuple[Shape, Shape]:
-    """The batch axis, then the others from the longest stride to the shortest; and the inverse."""
-    order = (0, *sorted(range(1, len(strides)), key=lambda axis: -abs(strides[axis])))
-    return order, tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def _whole_runs(x: Array, out: Array) -> tuple[Array, Array]:

@@ -116,7 +116,7 @@ def test_depthwise_convolutions(dtype, rng, launched, monkeypatch):
         shapes = (3, depth, *size), (depth, 1, *taps), (depth,), (3, depth, *counts(axes))
         x, weight, bias, g = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
         if case > 11:  # A thread sums several pixels.
-            monkeypatch.setattr(depthwise, "_MOST_THREADS", case // 5 * weight.size - 300)
+            monkeypatch.setattr(depthwise, "MOST_SUMMERS", case // 5 * weight.size - 300)
         bias = bias if case % 5 else None
         assert_same(both_passes, x, weight, bias, g, axes, depth, layout=LAYOUTS[case % 4])
     assert launched == {"depthwise", "depthwise_transpose", "depthwise_parts"}

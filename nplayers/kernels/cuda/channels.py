@@ -13,10 +13,8 @@ from ..buffers import constant, empty
 from ..channels import Activation, Limits
 from ..layout import contiguous
 from .checking import replaces
-from .launching import launch, structure
+from .launching import MOST_SUMMERS, launch, structure
 
-# More threads keep a large GPU busier, and leave more partial sums to add.
-_MOST_THREADS = 1 << 17
 _LEAST_ELEMENTS_A_THREAD = 8
 
 
@@ -26,7 +24,7 @@ class _Channels(channels.Channels):
     def __init__(self, x: Array, count: int) -> None:
         super().__init__(x, count)
         period = count * self.inner
-        most = min(_MOST_THREADS, x.size // _LEAST_ELEMENTS_A_THREAD)
+        most = min(MOST_SUMMERS, x.size // _LEAST_ELEMENTS_A_THREAD)
         self.threads = period * max(most // period, 1)
 
     def launch(self, name: str, *arguments: Any) -> None:

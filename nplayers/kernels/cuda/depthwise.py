@@ -7,10 +7,7 @@ from nplayers.autograd.backend import Array, Shape
 from ..buffers import empty
 from ..layout import channels_first, channels_last, contiguous
 from ..window import Axes, counts, sizes
-from .launching import MOST_ELEMENTS, launch, window
-
-# More threads keep a large GPU busier, and leave more parts of the weight's gradient to add.
-_MOST_THREADS = 1 << 17
+from .launching import MOST_ELEMENTS, MOST_SUMMERS, launch, window
 
 
 def suits(weight: Array, axes: Axes, groups: int, *arrays: Array) -> bool:
@@ -38,7 +35,7 @@ def transpose(g: Array, weight: Array, axes: Axes) -> Array:
 
 def weight_gradient(x: Array, g: Array, weight: Array, axes: Axes) -> Array:
     """As `convolution.weight_gradient`."""
-    count = max(1, min(_MOST_THREADS // weight.size, g.size // len(weight)))
+    count = max(1, min(MOST_SUMMERS // weight.size, g.size // len(weight)))
     parts, geometry = empty((*weight.shape, count), x), window(axes, len(weight))
     arrays = channels_last(x), channels_last(g)
     launch("depthwise_parts", parts.size, x, geometry, g.size, *arrays, count, parts)

@@ -18,6 +18,8 @@ BLOCK = 256
 """The threads of a block."""
 MOST_ELEMENTS = 1 << 30
 """Kernels index with 32 bits, since a GPU divides those several times faster than 64."""
+MOST_SUMMERS = 1 << 17
+"""The threads that share a sum. More keep a large GPU busier, and leave more parts to add."""
 REALS = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
 
 
